@@ -1,0 +1,1 @@
+"""Reinforcement-learning runs that fit their memory budget and survive being killed."""

@@ -1,0 +1,36 @@
+"""Where the package's own files are, and where it keeps its cache."""
+
+import hashlib
+import os
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+PACKAGE_DIR = Path(__file__).resolve().parent
+CONF_DIR = PACKAGE_DIR.parent / "conf"
+DOCKER_DIR = PACKAGE_DIR.parent / "docker"
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("HARNESS_CACHE") or platformdirs.user_cache_dir("harness")).absolute()
+
+
+def source_files() -> dict[str, bytes]:
+    """The package's source, by its path in the image."""
+    return {
+        path.relative_to(PACKAGE_DIR.parent).as_posix(): path.read_bytes()
+        for path in sorted(PACKAGE_DIR.rglob("*.py"))
+    }
+
+
+def digest(files: dict[str, bytes]) -> str:
+    total = hashlib.sha256()
+    for name in sorted(files):
+        total.update(name.encode() + b"\0" + hashlib.sha256(files[name]).digest())
+    return total.hexdigest()[:16]
+
+
+@cache
+def source_digest() -> str:
+    return digest(source_files())

@@ -1,0 +1,25 @@
+"""The failures that a user is told of. A message gives the cause, its numbers and what to do next."""
+
+
+class HarnessError(Exception):
+    """A failure that needs no traceback to be understood."""
+
+    exit_code = 1
+
+
+class Refused(HarnessError):
+    """The request cannot work, and no training was done."""
+
+    exit_code = 2
+
+
+class Corrupt(HarnessError):
+    """Stored or received bytes are not what was written."""
+
+
+class EnvFault(HarnessError):
+    """The env broke Gymnasium's contract, so a restart would not help."""
+
+
+class WriteFailed(HarnessError):
+    """The disk refused a write, most often because it is full."""

@@ -1,0 +1,18 @@
+"""Installs into .venv if need be, then runs the linters and the tests. Arguments go to pytest."""
+
+import subprocess
+import sys
+
+from bootstrap import ROOT, install
+
+if __name__ == "__main__":
+    tools = install(dev=True).parent
+    for tool, *arguments in [
+        ["ruff", "check", "."],
+        ["ruff", "format", "--check", "."],
+        ["mypy"],
+        ["lint-imports"],
+        ["pytest", "--numprocesses=2", "--dist=worksteal", "--durations=10", *sys.argv[1:]],
+    ]:
+        if code := subprocess.call([tools / tool, *arguments], cwd=ROOT):
+            sys.exit(code)

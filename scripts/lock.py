@@ -1,0 +1,16 @@
+"""Rewrites the hashed locks from pyproject.toml. Arguments go to uv, as in `--upgrade`."""
+
+import subprocess
+import sys
+
+from bootstrap import DEV_LOCK, INSTALLER_LOCK, PRODUCT_LOCK, ROOT, install
+
+if __name__ == "__main__":
+    compile_lock = [str(install()), "-m", "uv", "pip", "compile", "--quiet", "--universal"]
+    compile_lock += ["--python-version=3.11", "--generate-hashes", "--no-header", "--no-annotate"]
+    for lock, sources in {
+        PRODUCT_LOCK: ["pyproject.toml"],
+        INSTALLER_LOCK: ["--group=installer"],
+        DEV_LOCK: ["--group=dev", f"--constraints={PRODUCT_LOCK}"],
+    }.items():
+        subprocess.run([*compile_lock, *sources, "-o", str(lock), *sys.argv[1:]], cwd=ROOT, check=True)
