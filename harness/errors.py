@@ -23,3 +23,11 @@ class EnvFault(HarnessError):
 
 class WriteFailed(HarnessError):
     """The disk refused a write, most often because it is full."""
+
+
+class Diverged(HarnessError):
+    """Learning produced a NaN or an infinity, as it would again after a restart."""
+
+
+class NoGoodCheckpoint(HarnessError):
+    """The run had checkpoints, and damage has spoiled them all."""

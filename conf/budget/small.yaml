@@ -1,0 +1,5 @@
+defaults:
+  - laptop
+  - _self_
+
+memory: 2GiB

@@ -1,0 +1,5 @@
+defaults:
+  - laptop
+  - _self_
+
+memory: 16GiB

@@ -1,0 +1,5 @@
+defaults:
+  - gym
+  - _self_
+
+id: CartPole-v1

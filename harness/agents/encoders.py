@@ -1,0 +1,78 @@
+"""RLlib encoders for any observation: its MLP for a vector, its CNN for each image, and a layer to join them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from ray.rllib.core.models.base import ENCODER_OUT, Encoder
+from ray.rllib.core.models.configs import CNNEncoderConfig, MLPEncoderConfig, ModelConfig
+from ray.rllib.core.models.torch.base import TorchModel
+
+# A large image gets further halving layers, until its last feature map is no wider than this.
+MAX_MAP_SIDE = 10
+
+
+class AnyObservation:
+    """Mixed into an RLlib catalog. Reads `fcnet_hiddens`, `fcnet_activation`, `conv_filters`, `conv_hidden`."""
+
+    @classmethod
+    def _get_encoder_config(cls, observation_space: Any, model_config_dict: dict[str, Any], **_: Any) -> Any:
+        is_dict = isinstance(observation_space, spaces.Dict)
+        boxes = dict(observation_space) if is_dict else {"": observation_space}
+        parts = {name: _part_config(box.shape, model_config_dict) for name, box in boxes.items()}
+        if not is_dict and isinstance(parts[""], MLPEncoderConfig):
+            return parts[""]
+        return JoinedConfig(parts=parts, width=model_config_dict["conv_hidden"])
+
+
+@dataclass
+class JoinedConfig(ModelConfig):
+    parts: dict[str, Any] = field(default_factory=dict)
+    width: int = 0
+
+    @property
+    def output_dims(self) -> tuple[int]:
+        return (self.width,)
+
+    def build(self, framework: str = "torch") -> "Joined":
+        return Joined(self)
+
+
+class Joined(TorchModel, Encoder):
+    def __init__(self, config: JoinedConfig) -> None:
+        TorchModel.__init__(self, config)
+        Encoder.__init__(self, config)
+        self.parts = torch.nn.ModuleList(part.build(framework="torch") for part in config.parts.values())
+        self.join = torch.nn.Linear(sum(part.output_dims[0] for part in config.parts.values()), config.width)
+
+    def _forward(self, inputs: dict[str, Any], **_: Any) -> dict[str, torch.Tensor]:
+        given = inputs["obs"]
+        named = zip(self.config.parts, self.parts, strict=True)
+        encoded = [part({"obs": given[name] if name else given})[ENCODER_OUT] for name, part in named]
+        return {ENCODER_OUT: torch.relu(self.join(torch.cat(encoded, dim=-1)))}
+
+
+def _part_config(shape: tuple[int, ...], model: dict[str, Any]) -> Any:
+    if len(shape) == 3:
+        return CNNEncoderConfig(input_dims=shape, cnn_filter_specifiers=_fit(model["conv_filters"], *shape[:2]))
+    *hidden, last = model["fcnet_hiddens"]
+    return MLPEncoderConfig(
+        input_dims=shape,
+        hidden_layer_dims=hidden,
+        hidden_layer_activation=model["fcnet_activation"],
+        output_layer_dim=last,
+        output_layer_activation=model["fcnet_activation"],
+    )
+
+
+def _fit(layers: list[tuple[int, int, int]], height: int, width: int) -> list[list[Any]]:
+    """A kernel shrinks to fit a small image."""
+    fitted: list[list[Any]] = []
+    waiting = list(layers)
+    while waiting or (max(height, width) > MAX_MAP_SIDE and min(height, width) >= 3):
+        channels, kernel, stride = waiting.pop(0) if waiting else (fitted[-1][0], 3, 2)
+        kernel = min(kernel, height, width)
+        fitted.append([channels, kernel, stride, "valid"])
+        height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
+    return fitted

@@ -1,0 +1,71 @@
+"""Writes that survive a kill or a power cut: a file is the old one or the new one, never a part."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_exponential
+
+from harness.errors import WriteFailed
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns the system's error into one that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise WriteFailed(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def write(path: Path, content: bytes) -> None:
+    """Writes and syncs a file that nothing reads yet."""
+    with writing(path), path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def append(path: Path, content: bytes | memoryview) -> None:
+    with writing(path), path.open("ab") as file:
+        file.write(content)
+
+
+def replace(path: Path, content: bytes) -> None:
+    draft = path.with_name(path.name + ".tmp")
+    write(draft, content)
+    rename(draft, path)
+
+
+def rename(source: Path, target: Path) -> None:
+    with writing(target):
+        _rename(source, target)
+    sync_folder(target.parent)
+
+
+def sync_file(path: Path) -> None:
+    with writing(path), path.open("ab") as file:
+        os.fsync(file.fileno())
+
+
+def sync_folder(path: Path) -> None:
+    if os.name == "nt":  # Windows cannot open a folder, and NTFS journals its entries.
+        return
+    with writing(path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@retry(
+    retry=retry_if_exception_type(PermissionError),
+    wait=wait_exponential(0.02, max=1),
+    stop=stop_after_delay(10),
+    reraise=True,
+)
+def _rename(source: Path, target: Path) -> None:
+    """Windows denies a rename while a virus scanner, an indexer or a reader has the file open."""
+    source.replace(target)

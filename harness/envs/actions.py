@@ -1,0 +1,51 @@
+"""From an agent's action to one in the env's own space."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from harness.envs.spec import Actions
+from harness.errors import EnvFault
+
+
+class ActionWriter:
+    def __init__(self, space: spaces.Space[Any]) -> None:
+        self._space = space
+        self.spec = _describe(space)
+        if isinstance(space, spaces.Box):
+            bounded = _bounded(space)
+            low, high = np.where(bounded, space.low, -1.0), np.where(bounded, space.high, 1.0)
+            self._middle, self._reach = low / 2 + high / 2, high / 2 - low / 2
+
+    def write(self, action: np.ndarray) -> Any:
+        space = self._space
+        if isinstance(space, spaces.Discrete):
+            return int(action) + int(space.start)
+        if isinstance(space, spaces.Box):
+            scaled = self._middle + self._reach * action.reshape(space.shape)
+            scaled = np.rint(scaled) if np.dtype(space.dtype).kind != "f" else scaled
+            return np.asarray(np.clip(scaled, space.low, space.high), space.dtype)
+        return (action.reshape(space.shape or ()) + getattr(space, "start", 0)).astype(space.dtype)
+
+
+def _describe(space: spaces.Space[Any]) -> Actions:
+    text = f"{space!r:.120}"
+    if isinstance(space, spaces.Discrete):
+        return Actions(shape=(), dtype="int64", kind="discrete", choices=(int(space.n),), space=text)
+    if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary):
+        counts = np.broadcast_to(getattr(space, "nvec", 2), space.shape).ravel().tolist()
+        return Actions(shape=(len(counts),), dtype="int64", kind="multi_discrete", choices=counts, space=text)
+    if isinstance(space, spaces.Box):
+        shape, bounded = (math.prod(space.shape),), bool(_bounded(space).all())
+        return Actions(shape=shape, dtype="float32", kind="continuous", bounded=bounded, space=text)
+    raise EnvFault(
+        f"The action space {text} is not supported. Wrap the env so that it takes Gymnasium's Discrete, "
+        "MultiDiscrete, MultiBinary or Box."
+    )
+
+
+def _bounded(space: spaces.Box) -> np.ndarray:
+    """Many envs write a type's largest number for "no bound"."""
+    return (np.abs(space.low.astype(float)) < 1e30) & (np.abs(space.high.astype(float)) < 1e30)

@@ -1,0 +1,58 @@
+"""The envs that live in one process, by slot. The same host serves a trainer and a sidecar."""
+
+import random
+from typing import Any
+
+import numpy as np
+
+from harness import seeds
+from harness.config.schema import Config
+from harness.envs.checked import CheckedEnv
+from harness.envs.outcome import Outcome
+from harness.replay.lane import Observation
+from harness.trees import State
+
+
+class Host:
+    """Many envs draw on `random` and `np.random`. Each slot gets its own of both, seeded at every reset."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._envs: dict[int, CheckedEnv] = {}
+        self._numpy_generators: dict[int, np.random.BitGenerator] = {}
+        self._python_states: dict[int, Any] = {}
+        self._current = 0
+
+    def describe(self, slot: int) -> State:
+        """Makes the slot's env, if need be."""
+        if slot not in self._envs:
+            self._numpy_generators[slot] = np.random.MT19937(0)
+            self._enter(slot, seeds.derive(self._config.seed, seeds.Stream.CONSTRUCTION))
+            self._envs[slot] = CheckedEnv(self._config.env)
+        return {"spec": self._envs[slot].spec.model_dump(), "carry": self._envs[slot].carry()}
+
+    def reset(self, slot: int, seed: int, carry: Any) -> Observation:
+        self._enter(slot, seed)
+        return self._envs[slot].reset(seed, carry)
+
+    def step(self, first_slot: int, actions: np.ndarray) -> list[Outcome]:
+        """Steps one env for each action, from `first_slot` up."""
+        outcomes = []
+        for slot, action in enumerate(actions, first_slot):
+            self._enter(slot)
+            outcomes.append(self._envs[slot].step(action))
+        return outcomes
+
+    def close(self) -> None:
+        for env in self._envs.values():
+            env.close()
+
+    def _enter(self, slot: int, seed: int | None = None) -> None:
+        np.random.set_bit_generator(self._numpy_generators[slot])
+        if slot != self._current:
+            self._python_states[self._current], self._current = random.getstate(), slot
+            if seed is None:
+                random.setstate(self._python_states[slot])
+        if seed is not None:
+            random.seed(seed)
+            np.random.seed(seed)

@@ -1,0 +1,27 @@
+"""What one step of an env gives."""
+
+import struct
+from typing import Any, NamedTuple
+
+import xxhash
+
+from harness.replay.lane import Observation
+
+
+class Outcome(NamedTuple):
+    observation: Observation
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    carry: Any = None  # at an episode's end, the env's state that outlives it
+
+    @property
+    def done(self) -> bool:
+        return self.terminated or self.truncated
+
+    def digest(self, before: int = 0) -> int:
+        """A running hash of an episode, which tells whether playing it again gave the same."""
+        digest = xxhash.xxh3_64_intdigest(struct.pack("<d??", *self[1:4]), before)
+        for part in self.observation.values():
+            digest = xxhash.xxh3_64_intdigest(part.data, digest)
+        return digest

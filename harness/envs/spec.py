@@ -1,0 +1,41 @@
+"""An env's spaces as plain data: flat, named parts that need no Gymnasium to be understood."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from harness.config.schema import Config
+from harness.replay.layout import Field, Layout
+
+
+class Part(Field):
+    """One array of an observation. It is a vector unless it is an image or has categories."""
+
+    image: tuple[int, int, int, int] | None = None  # its shape as planes, height, width, channels
+    categories: tuple[int, ...] | None = None  # how many values each entry can take, from 0 up
+    scale: float = 1.0  # the factor that brings it into the range a network expects
+
+
+class Actions(Field):
+    """As the agent sees them: choices count from 0, and bounded numbers run from -1 to 1."""
+
+    kind: Literal["discrete", "multi_discrete", "continuous"]
+    choices: tuple[int, ...] = ()
+    bounded: bool = True
+    space: str
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    observation: dict[str, Part]
+    actions: Actions
+
+    def layout(self, config: Config, capacity: int) -> Layout:
+        return Layout(
+            observation={name: Field(shape=p.shape, dtype=p.dtype) for name, p in self.observation.items()},
+            action=Field(shape=self.actions.shape, dtype=self.actions.dtype),
+            capacity=capacity,
+            frame_stack=config.env.frame_stack,
+            lanes=config.train.total_envs,
+        )

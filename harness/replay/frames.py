@@ -1,0 +1,124 @@
+"""An append-only log of images, compressed in small chunks that are checked at every read."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+import zstandard
+
+from harness.replay.layout import CHUNK_INDEX, Layout
+from harness.replay.rows import Rows
+from harness.replay.segments import Damaged, Segments
+
+
+class Frames:
+    def __init__(self, folder: Path, layout: Layout, lane: int) -> None:
+        self.per_chunk = layout.frames_per_chunk
+        self._open = np.zeros(self.per_chunk, layout.frame_dtype)
+        self._open_bytes = self._open.view(np.uint8).reshape(self.per_chunk, -1)
+        per_segment = layout.per_segment(self._open.nbytes, self.per_chunk * layout.lanes)
+        self.files = Segments(folder, f"frames{lane}", per_segment)
+        self.index = Rows(folder, f"chunks{lane}", CHUNK_INDEX, per_segment)
+        self._filled = 0
+        self._readers: dict[int, io.FileIO] = {}
+        self._compressor = zstandard.ZstdCompressor(level=1)
+        self._decompressor = zstandard.ZstdDecompressor()
+        self._segment_bytes = 0
+
+    def append(self, record: tuple[Any, ...]) -> None:
+        self._open[self._filled] = record
+        self._filled += 1
+        if self._filled < self.per_chunk:
+            return
+        segment, position = divmod(self.index.count, self.files.per_segment)
+        offset = self._segment_bytes if position else 0
+        chunk = self._compressor.compress(self._open_bytes.data)
+        self.files.append(segment, chunk)
+        self.index.append((offset, len(chunk), xxhash.xxh3_64_intdigest(chunk)))
+        self._segment_bytes, self._filled = offset + len(chunk), 0
+
+    def read(self, numbers: np.ndarray) -> np.ndarray:
+        """The records with these numbers, in the same shape. Each chunk is unpacked once."""
+        out = np.empty((numbers.size, self._open_bytes.shape[1]), np.uint8)
+        wanted: dict[int, list[tuple[int, int]]] = {}
+        for place, number in enumerate(numbers.ravel().tolist()):
+            wanted.setdefault(number // self.per_chunk, []).append((place, number % self.per_chunk))
+        for place, position in wanted.pop(self.index.count, ()):
+            out[place] = self._open_bytes[position]
+        entries = self.index.read(np.fromiter(wanted, np.int64)).tolist()
+        for (chunk, places), entry in zip(wanted.items(), entries, strict=True):
+            unpacked = self._decompressor.decompress(self._read_chunk(chunk, *entry))
+            frames = np.frombuffer(unpacked, np.uint8).reshape(self._open_bytes.shape)
+            for place, position in places:
+                out[place] = frames[position]
+        return out.view(self._open.dtype).reshape(numbers.shape)
+
+    def open_chunk(self) -> np.ndarray:
+        return self._open_bytes[: self._filled]
+
+    def reopen(self, chunks: int) -> None:
+        self.index.reopen(chunks)
+
+    def flush(self) -> None:
+        """A chunk is written as soon as it is full. The open one goes into the checkpoint."""
+
+    def load_open_chunk(self, open_chunk: np.ndarray) -> None:
+        self._filled = len(open_chunk)
+        self._open_bytes[: self._filled] = open_chunk
+
+    def cut(self) -> None:
+        """Drops what a dead writer added after the point that this log was reopened at."""
+        chunks = self.index.count
+        self._segment_bytes = self._end_of(chunks - 1) if chunks % self.files.per_segment else 0
+        self.files.cut(chunks, self._segment_bytes)
+
+    def release(self, first: int) -> None:
+        for segment in [n for n in self._readers if n < first // self.files.per_segment]:
+            self._readers.pop(segment).close()
+        self.files.release(first)
+
+    def close(self) -> None:
+        while self._readers:
+            self._readers.popitem()[1].close()
+
+    def check_sizes(self, first: int) -> None:
+        for segment, (start, end) in self.files.covering(first, self.index.count):
+            if (size := self.files.size(segment)) < self._end_of(end - 1):
+                entries = self.index.read(np.arange(start, end))
+                whole = int(np.searchsorted(entries["offset"] + entries["length"], size, side="right"))
+                raise self.files.damaged("is cut short", start + whole)
+
+    def verify(self, first: int) -> Iterator[Damaged]:
+        """Reads every chunk, and yields each damaged one."""
+        for _, (start, end) in self.files.covering(first, self.index.count):
+            try:
+                entries = self.index.read(np.arange(start, end)).tolist()
+            except Damaged:
+                continue  # The index reports its own damage.
+            for chunk, entry in enumerate(entries, start):
+                try:
+                    self._read_chunk(chunk, *entry)
+                except Damaged as damage:
+                    yield damage
+            self.close()
+
+    def _end_of(self, chunk: int) -> int:
+        entry = self.index.one(chunk)
+        return int(entry["offset"] + entry["length"])
+
+    def _read_chunk(self, chunk: int, offset: int, length: int, digest: int) -> bytes:
+        segment = chunk // self.files.per_segment
+        try:
+            if segment not in self._readers:
+                self._readers[segment] = io.FileIO(self.files.path(segment))
+        except FileNotFoundError:
+            raise self.files.damaged("is missing", segment * self.files.per_segment) from None
+        self._readers[segment].seek(offset)
+        content = self._readers[segment].read(length)
+        if xxhash.xxh3_64_intdigest(content) != digest:
+            problem = "is cut short" if len(content) < length else "fails its checksum"
+            raise self.files.damaged(problem, chunk, chunk + 1)
+        return content

@@ -1,0 +1,145 @@
+"""Transitions on disk, each observation once. Frame stacks and n-step returns are built when read.
+
+Envs step together, so transition `t` belongs to lane `t % lanes`. `save` names a range of the logs and
+copies none of it. Files are only appended to, cut back to a saved state, or released when too old.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from harness import durable
+from harness.replay.frames import Frames
+from harness.replay.lane import Lane, Observation
+from harness.replay.layout import Layout, row_bytes
+from harness.replay.rows import Rows
+from harness.replay.segments import Damaged, Span
+from harness.trees import State
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Each part of an observation has the shape (batch, frame stack, ...), oldest frame first."""
+
+    observations: Observation
+    actions: np.ndarray
+    returns: np.ndarray  # the discounted sum of `n_steps` rewards
+    n_steps: np.ndarray  # fewer than asked for where the episode or the data ends
+    terminated: np.ndarray  # false after a truncation, where the future still has a value
+    next_observations: Observation
+
+
+class Store:
+    def __init__(self, folder: Path, layout: Layout) -> None:
+        self.layout = layout
+        self._folder = folder
+        per_segment = layout.per_segment(row_bytes(layout.step_dtype))
+        self._steps = Rows(folder, "steps", layout.step_dtype, per_segment)
+        self._lanes = [Lane(folder, layout, lane) for lane in range(layout.lanes)]
+        self._logs: list[Rows | Frames] = [self._steps, *(log for lane in self._lanes for log in lane.logs)]
+
+    @property
+    def window(self) -> Span:
+        """The numbers of the transitions that can be read: the newest `capacity` of them."""
+        return max(0, self._steps.count - self.layout.capacity), self._steps.count
+
+    def begin(self, lane: int, observation: Observation) -> None:
+        """Starts an episode. One that was still going in that lane counts as truncated."""
+        self._lanes[lane].append(observation)
+        self._lanes[lane].age = 0
+
+    def add(self, action: np.ndarray, reward: float, terminated: bool, observation: Observation) -> None:
+        """Adds a step to the lane whose turn it is."""
+        lane = self._lanes[self._steps.count % len(self._lanes)]
+        self._steps.append((lane.count - 1, reward, lane.age, terminated, action))
+        lane.append(observation)
+        lane.age = min(lane.age + 1, self.layout.frame_stack - 1)
+
+    def read(self, numbers: np.ndarray, n_step: int, gamma: float) -> Batch:
+        ahead = np.arange(n_step)
+        later = numbers[:, None] + ahead * len(self._lanes)
+        steps = self._steps.read(np.where(later < self._steps.count, later, numbers[:, None]))
+        first = steps[:, 0]
+        # A new episode skips an observation, so only an unbroken episode counts them up one by one.
+        unbroken = np.logical_and.accumulate(steps["observation"] == first["observation"][:, None] + ahead, 1)
+        n_steps = unbroken.sum(axis=1)
+        newest = np.stack([first["observation"], first["observation"] + n_steps])
+        stacks = newest[:, :, None] + np.arange(1 - self.layout.frame_stack, 1)
+        both = self._read_stacks(numbers, np.maximum(stacks, (first["observation"] - first["age"])[:, None]))
+        return Batch(
+            observations={name: part[0] for name, part in both.items()},
+            actions=first["action"].copy(),
+            returns=(steps["reward"] * unbroken * gamma**ahead).sum(axis=1).astype(np.float32),
+            n_steps=n_steps,
+            terminated=(steps["terminated"] & unbroken).any(axis=1),
+            next_observations={name: part[1] for name, part in both.items()},
+        )
+
+    def save(self) -> State:
+        """Puts all data safely on disk. `spans` says which records of each log this state needs."""
+        for log in self._logs:
+            log.flush()
+            log.files.sync()
+        durable.sync_folder(self._folder)
+        spans = self._spans()
+        self._check_sizes(spans)
+        lanes = [lane.save() for lane in self._lanes]
+        return {"layout": self.layout.model_dump(), "spans": spans, "lanes": lanes}
+
+    def load(self, state: State) -> None:
+        """Changes no file. Raises Damaged if one is too short for this state."""
+        for log in self._logs:
+            log.reopen(state["spans"][log.files.log][1])
+        for lane, lane_state in zip(self._lanes, state["lanes"], strict=True):
+            lane.load(lane_state)
+        self._check_sizes(state["spans"])
+
+    def cut(self) -> None:
+        """Deletes all that is newer than the loaded state. Call it before adding."""
+        for log in self._logs:
+            log.cut()
+
+    def release(self, spans: dict[str, Span]) -> None:
+        """Deletes the files that are wholly older than a saved state's spans."""
+        for log in self._logs:
+            log.release(spans[log.files.log][0])
+
+    def verify(self, spans: dict[str, Span]) -> Iterator[Damaged]:
+        """Reads every byte, from the start of the files that `spans` begin in up to their ends."""
+        for log in self._logs:
+            first, end = spans[log.files.log]
+            log.reopen(end)
+            yield from log.verify(first - first % log.files.per_segment)
+
+    def close(self) -> None:
+        for log in self._logs:
+            log.close()
+
+    def _read_stacks(self, numbers: np.ndarray, stacks: np.ndarray) -> Observation:
+        if len(self._lanes) == 1:
+            return self._lanes[0].read(stacks)
+        fields = self.layout.observation.items()
+        both = {name: np.empty(stacks.shape + field.shape, field.dtype) for name, field in fields}
+        lanes = numbers % len(self._lanes)
+        for lane in np.unique(lanes):
+            for name, part in self._lanes[lane].read(stacks[:, lanes == lane]).items():
+                both[name][:, lanes == lane] = part
+        return both
+
+    def _check_sizes(self, spans: dict[str, Span]) -> None:
+        for log in self._logs:
+            log.check_sizes(spans[log.files.log][0])
+
+    def _spans(self) -> dict[str, Span]:
+        first, end = self.window
+        spans = {"steps": (first, end)}
+        for number in range(first, first + len(self._lanes)):
+            lane = self._lanes[number % len(self._lanes)]
+            oldest = max(0, lane.count - 1 - lane.age)
+            if number < end:
+                step = self._steps.one(number)
+                oldest = int(step["observation"]) - int(step["age"])
+            spans |= lane.spans(oldest)
+        return spans

@@ -1,0 +1,69 @@
+"""The supervisor's writing: run.json, events.jsonl and run.log. On a full disk it can still say so."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from logging.handlers import RotatingFileHandler
+from typing import Any
+
+from harness import durable
+from harness.errors import WriteFailed
+from harness.runs.folder import RunFolder
+from harness.runs.record import Record
+from harness.units import KIB, MIB
+
+RESERVE_BYTES = 256 * KIB
+LOG_BYTES = 2 * MIB  # for each of two files
+MAX_EVENT_BYTES = 64 * KIB
+
+
+class Journal:
+    """The first write that fails frees a reserve of disk, and is kept in `failure` for the run to stop on."""
+
+    def __init__(self, folder: RunFolder, record: Record) -> None:
+        self.record = record
+        self.failure: WriteFailed | None = None
+        self._folder = folder
+        self._log = _QuietLog(folder.log, maxBytes=LOG_BYTES, backupCount=1, encoding="utf-8", delay=True)
+        self._log.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        self._attempt(lambda: durable.write(folder.reserve, os.urandom(RESERVE_BYTES)), again=False)
+
+    def event(self, kind: str, step: int, **fields: Any) -> None:
+        line = json.dumps({"kind": kind, "step": step, "time": round(time.time(), 3), **fields})
+        self.log(line)
+        self._attempt(lambda: self._append_event(line.encode() + b"\n"))
+
+    def save(self, *, with_spare: bool = True) -> None:
+        self._attempt(lambda: self.record.write(self._folder, with_spare=with_spare))
+
+    def log(self, text: str) -> None:
+        self._log.handle(logging.makeLogRecord({"msg": text}))
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._log.close()
+
+    def _append_event(self, line: bytes) -> None:
+        with durable.writing(self._folder.events), self._folder.events.open("a+b") as file:
+            start = file.seek(max(0, file.seek(0, os.SEEK_END) - MAX_EVENT_BYTES))
+            if not (tail := file.read()).endswith(b"\n"):  # A line that a kill or a full disk cut short.
+                file.truncate(start + tail.rfind(b"\n") + 1)
+            file.write(line)
+
+    def _attempt(self, write: Callable[[], None], *, again: bool = True) -> None:
+        try:
+            write()
+        except WriteFailed as failure:
+            self.failure = self.failure or failure
+            with suppress(OSError):
+                self._folder.reserve.unlink()
+            if again:
+                self._attempt(write, again=False)
+
+
+class _QuietLog(RotatingFileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A log line that the disk has no room for is dropped."""

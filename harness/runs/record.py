@@ -1,0 +1,111 @@
+"""run.json: what a run is and how far it has come. Only the run's owner writes it."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, computed_field
+
+from harness import durable
+from harness.config import frozen, schema
+from harness.config.schema import Config
+from harness.errors import Corrupt, Refused
+from harness.runs.folder import FORMAT, RunFolder, require_format
+from harness.units import MIB
+
+MAX_BYTES = 8 * MIB
+
+RunState = Literal["running", "done", "stopped", "failed"]
+
+
+class Provenance(BaseModel):
+    command: list[str]
+    created: str
+    code_sha256: str | None
+    # Package versions, the image's id, the hardware and the thread count, at the first start.
+    setting: dict[str, str] = {}
+    # The same at the latest start, where it differs.
+    changed: dict[str, str] = {}
+
+    @property
+    def latest(self) -> dict[str, str]:
+        return self.setting | self.changed
+
+
+class Record(BaseModel):
+    format: int = FORMAT
+    state: RunState = "running"
+    message: str | None = None
+    steps: int = 0
+    checkpoint_step: int = 0
+    weights_sha256: str | None = None
+    recent_return: float | None = None
+    starts: int = 0
+    sim_restarts: int = 0
+    inexact_reasons: list[str] = []
+    peaks: dict[str, int] = {}
+    plan: dict[str, Any]
+    provenance: Provenance
+    config: dict[str, Any]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def restarts(self) -> int:
+        return max(0, self.starts - 1)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def exact(self) -> bool:
+        return not self.inexact_reasons
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.peaks.values())
+
+    def write(self, folder: RunFolder, *, with_spare: bool = True) -> None:
+        content = self.model_dump_json(indent=1).encode() + b"\n"
+        if with_spare:
+            durable.replace(folder.spare_of(folder.record), content)
+        durable.replace(folder.record, content)
+
+
+def read(folder: RunFolder) -> Record:
+    try:
+        return parse(folder.record)
+    except Corrupt as damage:
+        try:
+            return parse(folder.spare_of(folder.record))
+        except Corrupt:
+            raise damage from None
+
+
+def parse(path: Path) -> Record:
+    try:
+        with path.open("rb") as file:
+            values = json.loads(file.read(MAX_BYTES))
+        require_format(values["format"], path)
+        return Record.model_validate(values)
+    except (FileNotFoundError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise Corrupt(f"{path} is damaged: {str(error).splitlines()[0]}.") from error
+
+
+def read_config(folder: RunFolder, record: Record) -> Config:
+    """config.yaml may have been edited, but only in ways that leave the result alone."""
+    recorded = schema.validate(record.config)
+    try:
+        with folder.config.open("rb") as file:
+            config = frozen.parse(file.read(frozen.MAX_BYTES + 1))
+        frozen.require_same_result(recorded, config, "It")
+    except FileNotFoundError:
+        return recorded
+    except Refused as error:
+        remedy = "Mend the file, or delete it to go back to the run's own config."
+        raise Refused(f"{folder.config} cannot be used. {error} {remedy}") from error
+    return config
+
+
+def write_config(folder: RunFolder, record: Record, config: Config) -> None:
+    record.config = config.plain()
+    durable.replace(folder.config, frozen.dump(config))
+    record.write(folder)

@@ -1,0 +1,110 @@
+"""episodes.csv and metrics.csv, in which each row appears once, however often its stretch was run.
+
+A checkpoint holds a table's length and checksum, and a restore cuts it back to that. Every table has a
+second copy, so one that was damaged, or saved over by a spreadsheet, is mended from the other.
+"""
+
+import csv
+import io
+import os
+import shutil
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import zip_longest
+from pathlib import Path
+
+from harness import durable
+from harness.errors import Corrupt, WriteFailed
+from harness.runs.folder import RunFolder
+from harness.trees import State
+from harness.units import MIB
+
+EPISODE_COLUMNS = ("step", "return", "length")
+
+
+class Table:
+    def __init__(self, folder: RunFolder, path: Path) -> None:
+        self._shown, self._spare = path, folder.spare_of(path)
+        self._pending = io.StringIO()
+        self._writer = csv.writer(self._pending, lineterminator="\n")
+        self._state: State = {"length": 0, "crc32": 0}
+
+    def begin(self, columns: Sequence[str]) -> None:
+        for path in (self._spare, self._shown):
+            durable.write(path, b"")
+        self.add(columns)
+        self.flush()
+
+    def add(self, row: Sequence[object]) -> None:
+        self._writer.writerow(row)
+
+    def flush(self) -> None:
+        if content := self._pending.getvalue().encode():
+            durable.append(self._spare, content)
+            with suppress(WriteFailed):  # Windows denies this while a spreadsheet has the file open.
+                durable.append(self._shown, content)
+            length, crc32 = self._state["length"] + len(content), zlib.crc32(content, self._state["crc32"])
+            self._state = {"length": length, "crc32": crc32}
+            self._pending.seek(0)
+            self._pending.truncate()
+
+    def save(self) -> State:
+        self.flush()
+        durable.sync_file(self._spare)
+        if any(_size(path) != self._state["length"] for path in (self._spare, self._shown)):
+            self.load(self._state)
+        return self._state
+
+    def load(self, state: State) -> None:
+        """Raises Corrupt, and changes nothing, if neither copy begins as `state` says."""
+        damaged = self.damaged_copies(state)
+        if len(damaged) == 2:
+            raise Corrupt(f"{self._shown.name} and its copy are both damaged")
+        self._state = state
+        for path, other in ((self._spare, self._shown), (self._shown, self._spare)):
+            try:
+                with durable.writing(path):
+                    if path in damaged:
+                        shutil.copyfile(other, path)
+                    os.truncate(path, state["length"])
+                durable.sync_file(path)
+            except WriteFailed as failure:
+                if path == self._spare or not isinstance(failure.__cause__, PermissionError):
+                    raise
+
+    def mend(self) -> None:
+        self.load(self.save())
+
+    def damaged_copies(self, state: State) -> list[Path]:
+        return [path for path in (self._shown, self._spare) if _crc32(path, state["length"]) != state["crc32"]]
+
+
+def first_difference(ours: Path, theirs: Path, *, whole: bool) -> int | None:
+    """The step of the first row that differs. Unless `whole`, `ours` may have fewer rows so far."""
+    for our_row, their_row in zip_longest(_rows(ours), _rows(theirs)):
+        if our_row is None and not whole:
+            break
+        if our_row != their_row:
+            return min(int(row.split(b",")[0]) for row in (our_row, their_row) if row)
+    return None
+
+
+def _rows(path: Path) -> Iterator[bytes]:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.readline()
+        yield from (line for line in file if line.endswith(b"\n"))
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _crc32(path: Path, length: int) -> int | None:
+    if _size(path) < length:
+        return None
+    crc32 = 0
+    with path.open("rb") as file:
+        for start in range(0, length, MIB):
+            crc32 = zlib.crc32(file.read(min(MIB, length - start)), crc32)
+    return crc32

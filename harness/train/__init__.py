@@ -1,0 +1,1 @@
+"""The jobs that hold an agent: training, the planner's probe and evaluation."""
