@@ -77,7 +77,9 @@ class Dqn(Agent):
     def fit(self, batch: dict[str, Any]) -> Metrics:
         """One gradient step on a batch in RLlib's form."""
         with torch.no_grad():
-            outputs = {"qf_target_next_preds": self._rl_module.forward_target({"obs": batch["new_obs"]})["qf_preds"]}
+            outputs = {
+                "qf_target_next_preds": self._rl_module.forward_target({"obs": batch["new_obs"]})["qf_preds"]
+            }
             if self._settings.double:
                 outputs["qf_next_preds"] = self._q_values(batch["new_obs"])
         loss = self._loss(batch, outputs | {"qf_preds": self._q_values(batch["obs"])})

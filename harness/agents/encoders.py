@@ -55,7 +55,9 @@ class Joined(TorchModel, Encoder):
 
 def _part_config(shape: tuple[int, ...], model: dict[str, Any]) -> Any:
     if len(shape) == 3:
-        return CNNEncoderConfig(input_dims=shape, cnn_filter_specifiers=_fit(model["conv_filters"], *shape[:2]))
+        return CNNEncoderConfig(
+            input_dims=shape, cnn_filter_specifiers=_fit(model["conv_filters"], *shape[:2])
+        )
     *hidden, last = model["fcnet_hiddens"]
     return MLPEncoderConfig(
         input_dims=shape,

@@ -16,7 +16,10 @@ Inputs = torch.Tensor | dict[str, torch.Tensor]
 
 
 class Features:
-    """A single input is a bare tensor in a Box space. Several are a dict, in a Dict space."""
+    """A single input is a bare tensor in a Box space. Several are a dict, in a Dict space.
+
+    Every input is in memory of torch's own, which is always aligned alike: sums can differ with alignment.
+    """
 
     def __init__(self, spec: Spec, frame_stack: int) -> None:
         self._images = {name: part for name, part in spec.observation.items() if part.image}
@@ -36,7 +39,7 @@ class Features:
         inputs = [_image(observations[name], part) for name, part in self._images.items()]
         if self._vectors:
             columns = [_columns(observations[name], part) for name, part in self._vectors.items()]
-            inputs.append(torch.from_numpy(columns[0] if len(columns) == 1 else np.concatenate(columns, 1)))
+            inputs.append(torch.cat([torch.from_numpy(each) for each in columns], dim=1))
         return inputs[0] if len(inputs) == 1 else dict(zip(self._names, inputs, strict=True))
 
 
@@ -48,7 +51,7 @@ def _image(stacks: np.ndarray, part: Part) -> torch.Tensor:
     pixels = np.empty((len(stacks), height, width, planes.shape[1]), pixel)
     for plane in range(planes.shape[1]):
         pixels[..., plane] = planes[:, plane, :, :, 0]
-    return torch.from_numpy(pixels.view(stacks.dtype)).to(torch.float32).mul_(part.scale)
+    return torch.from_numpy(pixels.view(stacks.dtype)).to(torch.float32, copy=True).mul_(part.scale)
 
 
 def _columns(stacks: np.ndarray, part: Part) -> np.ndarray:

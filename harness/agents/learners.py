@@ -25,7 +25,9 @@ class Loss:
 
         self.logged = Logged()
         self._config = config.copy(copy_frozen=False).learners(learner_class=WithoutOptimizers)
-        self.learner = self._config.build_learner(spaces={DEFAULT_MODULE_ID: (observation_space, action_space)})
+        self.learner = self._config.build_learner(
+            spaces={DEFAULT_MODULE_ID: (observation_space, action_space)}
+        )
         self.learner.metrics = self.logged
         self.module = self.learner.module[DEFAULT_MODULE_ID]
 
@@ -45,6 +47,10 @@ class Loss:
 
 def with_networks(config: Any, catalog: type, settings: Any, **model: Any) -> Any:
     """Gives an RLlib config the networks that an agent's settings describe."""
-    sizes = {"fcnet_hiddens": settings.hidden, "conv_filters": settings.conv, "conv_hidden": settings.conv_hidden}
+    sizes = {
+        "fcnet_hiddens": settings.hidden,
+        "conv_filters": settings.conv,
+        "conv_hidden": settings.conv_hidden,
+    }
     model = {"fcnet_activation": "relu", "head_fcnet_hiddens": [], **sizes, **model}
     return config.rl_module(rl_module_spec=RLModuleSpec(catalog_class=catalog), model_config=model)

@@ -22,9 +22,9 @@ TOKEN_WAIT_S = 2.0
 class Lost(Exception):
     """A bank's process is gone, with every episode in it."""
 
-    def __init__(self, *, hung: bool = False) -> None:
-        super().__init__("the simulator hung" if hung else "the simulator was lost")
-        self.hung = hung
+    def __init__(self, hung_s: float | None = None) -> None:
+        super().__init__("the simulator hung" if hung_s else "the simulator was lost")
+        self.hung_s = hung_s
 
 
 class Bank(Protocol):
@@ -91,12 +91,13 @@ class SidecarBank:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._listener.settimeout(TICK_S)
         self._channel: Channel | None = None
-        self._ask_for_sidecar(hung=False)
+        self._ask_for_sidecar(None)
 
     def request(self, method: str, *arguments: Any) -> None:
         starting = self._patience.is_start(method)
         envs = len(arguments[1]) if method == "step" else 1
-        self._left_s = self._env.start_timeout_s if starting else self._env.timeout_s * envs
+        self._limit_s = self._env.start_timeout_s if starting else self._env.timeout_s * envs
+        self._waited_s = 0.0
         self._loss: Lost | None = None
         try:
             self._channel = self._channel or self._accept()
@@ -122,17 +123,17 @@ class SidecarBank:
         if self._channel:
             self._channel.connection.close()
         self._channel = None
-        self._ask_for_sidecar(hung=loss.hung)
+        self._ask_for_sidecar(loss.hung_s)
 
     def close(self) -> None:
         if self._channel:
             self._channel.connection.close()
         self._listener.close()
 
-    def _ask_for_sidecar(self, *, hung: bool) -> None:
+    def _ask_for_sidecar(self, hung_s: float | None) -> None:
         self._token, self._patience = secrets.token_hex(TOKEN_CHARACTERS // 2), _Patience()
         port, where = self._listener.getsockname()[1], self._link.pulse.read()
-        self._link.send("sim_wanted", index=self._index, port=port, token=self._token, hung=hung, **where)
+        self._link.send("sim_wanted", index=self._index, port=port, token=self._token, hung_s=hung_s, **where)
 
     def _accept(self) -> Channel:
         while True:
@@ -154,6 +155,6 @@ class SidecarBank:
         self._link.check_stop()
         if self._link.take("sim_gone", self._token):
             raise Lost
-        self._left_s -= TICK_S
-        if self._left_s <= 0:
-            raise Lost(hung=True)
+        self._waited_s += TICK_S
+        if self._waited_s >= self._limit_s:
+            raise Lost(self._limit_s)

@@ -19,7 +19,11 @@ def serve(link: Link) -> None:
     if link.job["code"]:
         unpack_code(Path(link.job["code"]), link.scratch)
     host = Host(config)
-    methods: dict[str, Callable[..., Any]] = {"describe": host.describe, "reset": host.reset, "step": host.step}
+    methods: dict[str, Callable[..., Any]] = {
+        "describe": host.describe,
+        "reset": host.reset,
+        "step": host.step,
+    }
     channel = Channel(socket.create_connection(("127.0.0.1", link.job["port"])))
     channel.connection.sendall(link.job["token"].encode())
     link.pulse.beat(Phase.ENV)

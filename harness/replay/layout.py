@@ -47,7 +47,9 @@ class Layout(BaseModel):
     def step_dtype(self) -> np.dtype:
         """`observation` numbers what was seen before the action. `age` counts its episode's earlier steps."""
         action = ("action", self.action.dtype, self.action.shape)
-        return np.dtype([("observation", "<i8"), ("reward", "<f4"), ("age", "u1"), ("terminated", "?"), action])
+        return np.dtype(
+            [("observation", "<i8"), ("reward", "<f4"), ("age", "u1"), ("terminated", "?"), action]
+        )
 
     @cached_property
     def vector_dtype(self) -> np.dtype:

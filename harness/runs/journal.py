@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from logging.handlers import RotatingFileHandler
 from typing import Any
@@ -67,3 +67,11 @@ class Journal:
 class _QuietLog(RotatingFileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
         """A log line that the disk has no room for is dropped."""
+
+
+def read_events(folder: RunFolder) -> Iterator[dict[str, Any]]:
+    """Passes over a line that was cut short."""
+    with suppress(FileNotFoundError), folder.events.open("rb") as file:
+        for line in file:
+            with suppress(ValueError):
+                yield json.loads(line)

@@ -5,17 +5,19 @@ a trainer that has lost its supervisor writes its last checkpoint.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from harness import durable
-from harness.errors import Refused
+from harness.errors import Refused, WriteFailed
 from harness.runs.folder import RunFolder
 
 # Long enough to outlast a `status` that is trying the lock.
 OWNER_WAIT_S = 1.0
+# Time for a trainer that lost its supervisor to write its last checkpoint.
+LAST_CHECKPOINT_WAIT_S = 45.0
 
 
 @contextmanager
@@ -26,16 +28,36 @@ def own(folder: RunFolder) -> Iterator[None]:
 
 
 @contextmanager
-def write(folder: RunFolder, wait_s: float) -> Iterator[None]:
-    with _hold(folder.writer_lock, wait_s, f"An earlier trainer is still writing to {folder.path}."):
+def write(folder: RunFolder) -> Iterator[None]:
+    with _hold(
+        folder.writer_lock, LAST_CHECKPOINT_WAIT_S, f"An earlier trainer is still writing to {folder.path}."
+    ):
+        yield
+
+
+@contextmanager
+def reading(folder: RunFolder) -> Iterator[None]:
+    """Keeps the run's files still. An archived, read-only run needs no lock."""
+    with ExitStack() as held:
+        with suppress(WriteFailed):
+            held.enter_context(own(folder))
+            held.enter_context(write(folder))
         yield
 
 
 def is_owned(folder: RunFolder) -> bool:
-    if not folder.owner_lock.exists():
+    return _is_held(folder.owner_lock)
+
+
+def is_written(folder: RunFolder) -> bool:
+    return _is_held(folder.writer_lock)
+
+
+def _is_held(path: Path) -> bool:
+    if not path.exists():
         return False
     try:
-        with FileLock(folder.owner_lock, timeout=0.1):
+        with FileLock(path, timeout=0.1):
             return False
     except Timeout:
         return True

@@ -77,23 +77,24 @@ class Table:
         self.load(self.save())
 
     def damaged_copies(self, state: State) -> list[Path]:
-        return [path for path in (self._shown, self._spare) if _crc32(path, state["length"]) != state["crc32"]]
+        return [
+            path for path in (self._shown, self._spare) if _crc32(path, state["length"]) != state["crc32"]
+        ]
 
 
-def first_difference(ours: Path, theirs: Path, *, whole: bool) -> int | None:
-    """The step of the first row that differs. Unless `whole`, `ours` may have fewer rows so far."""
-    for our_row, their_row in zip_longest(_rows(ours), _rows(theirs)):
-        if our_row is None and not whole:
-            break
+def first_difference(ours: Path, theirs: Path, last_step: int) -> int | None:
+    """The step of the first row, up to `last_step`, that is not the same in both tables."""
+    for our_row, their_row in zip_longest(_rows(ours, last_step), _rows(theirs, last_step)):
         if our_row != their_row:
-            return min(int(row.split(b",")[0]) for row in (our_row, their_row) if row)
+            return min(int(row[0]) for row in (our_row, their_row) if row)
     return None
 
 
-def _rows(path: Path) -> Iterator[bytes]:
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        file.readline()
-        yield from (line for line in file if line.endswith(b"\n"))
+def _rows(path: Path, last_step: int) -> Iterator[list[str]]:
+    with suppress(FileNotFoundError), path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        yield from (
+            row for row in csv.reader(file) if row and row[0].isdecimal() and int(row[0]) <= last_step
+        )
 
 
 def _size(path: Path) -> int:

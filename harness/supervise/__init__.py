@@ -1,0 +1,1 @@
+"""The restart policy, over one small runtime interface: Docker or local processes."""

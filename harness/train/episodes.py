@@ -36,7 +36,9 @@ class Episode:
 
     @staticmethod
     def load(state: dict[str, Any]) -> "Episode":
-        return Episode(**state | {"actions": None if state["actions"] is None else bytearray(state["actions"])})
+        return Episode(
+            **state | {"actions": None if state["actions"] is None else bytearray(state["actions"])}
+        )
 
 
 class Stacks:

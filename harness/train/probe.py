@@ -29,14 +29,14 @@ def main(link: Link) -> None:
         spec = Spec.model_validate(description["spec"])
         digests = [_play(banks[0], spec.actions, seed, description["carry"]) for seed in REPEAT_SEEDS]
     except Lost as loss:
-        banks[0].replace(loss)  # Tells the supervisor, which knows why, and ends the probe.
-        while True:
-            call(banks[0], "describe", 0)
+        banks[0].replace(loss)  # Tells the supervisor, which knows the cause.
+        raise
 
     link.pulse.beat(Phase.STARTING)
     from harness.train import assembly
 
     parts = assembly.assemble(config, spec, folder, banks, link)
+    setup.setting(config)
     parts.restore(expected=False)
     _collect(config, spec, parts)
     for _ in range(UPDATES):
@@ -53,7 +53,6 @@ def main(link: Link) -> None:
         repeatable=digests[0] == digests[-1],
         episode_steps=parts.collector.step / max(1, episodes),
         checkpoint_bytes=parts.saved_bytes,
-        setting=setup.setting(config),
     )
     setup.close_banks(banks)
 

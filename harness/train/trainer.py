@@ -5,12 +5,10 @@ from harness.runs import locks
 from harness.train import setup
 from harness.worker.link import Link, run_job
 
-WRITER_WAIT_S = 30
-
 
 def main(link: Link) -> None:
     config, folder = setup.open_job(link)
-    with locks.write(folder, WRITER_WAIT_S):
+    with locks.write(folder):
         banks = setup.open_banks(config, link)
         from harness.train import assembly, loop  # Takes seconds, in which a sidecar starts.
 

@@ -86,7 +86,14 @@ def run_job(main: Callable[[Link], None]) -> NoReturn:
         link.send("failed", error=type(error).__name__, message=str(error))
     except BaseException as error:
         traceback.print_exc()
-        link.send("error", error=type(error).__name__, message=f"{type(error).__name__}: {error}"[:1000])
+        link.send("error", error=type(error).__name__, message=_describe(error, link.scratch))
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)  # An env's threads must not keep the process alive.
+
+
+def _describe(error: BaseException, scratch: Path) -> str:
+    """The error, and where it was raised: in the user's own code, if that was on the way."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = ([frame for frame in frames if Path(frame.filename).is_relative_to(scratch)] or frames)[-1]
+    return f"{type(error).__name__}: {error!s:.600}, at {Path(frame.filename).name} line {frame.lineno}"

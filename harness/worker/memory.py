@@ -57,6 +57,8 @@ def read_processes(processes: Iterable[psutil.Process]) -> Reading:
 def _process_bytes(process: psutil.Process) -> int:
     if sys.platform == "linux":  # psutil does not tell shared memory from mapped files.
         lines = Path(f"/proc/{process.pid}/status").read_bytes().splitlines()
-        return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith((b"RssAnon", b"RssShmem")))
+        return 1024 * sum(
+            int(line.split()[1]) for line in lines if line.startswith((b"RssAnon", b"RssShmem"))
+        )
     info = process.memory_info()
     return getattr(info, "private", info.rss)

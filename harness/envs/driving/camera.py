@@ -25,7 +25,9 @@ class Camera:
     def __init__(self, size: int) -> None:
         centres = (np.arange(size, dtype=np.float32) + 0.5) * np.float32(VIEW_M / size)
         self._ahead, self._right = (VIEW_M - BEHIND_M - centres)[:, None], (centres - VIEW_M / 2)[None, :]
-        self._car = (np.abs(self._ahead) <= LENGTH_M / 2) & (np.abs(self._right) <= max(WIDTH_M / 2, centres[0]))
+        self._car = (np.abs(self._ahead) <= LENGTH_M / 2) & (
+            np.abs(self._right) <= max(WIDTH_M / 2, centres[0])
+        )
         self._table_x = np.arange(-VIEW_M, VIEW_M, TABLE_STEP_M)
 
     def shoot(self, road: Road, car: Car) -> np.ndarray:

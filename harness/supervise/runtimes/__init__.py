@@ -1,0 +1,1 @@
+"""Where workers run: in Docker containers, or as local processes."""

@@ -5,6 +5,7 @@ Tags are digests of what went in, so finding an image that is up to date takes n
 
 import io
 import os
+import re
 import shutil
 import ssl
 import subprocess
@@ -19,18 +20,21 @@ from docker.errors import APIError, ImageNotFound
 from filelock import FileLock
 
 from harness import assets
+from harness.config.schema import Config
 from harness.errors import Refused
 
 REPOSITORY = "rl-harness"
 MADE_BASE = f"{REPOSITORY}:base-bookworm"
 RECIPE_FILES = ("Dockerfile", "installer.lock", "requirements.lock")
 
+_COLOUR = re.compile(r"\x1b\[\d+m")
+
 Say = Callable[[str], None]
 
 
-def current_tags(base: str) -> tuple[str, str]:
+def current_tags(config: Config) -> tuple[str, str]:
     """The tags of the image with the packages alone, and of the one with today's source on top."""
-    packages = assets.digest({**_recipe(), "base": base.encode()})[:10]
+    packages = assets.digest({**_recipe(), "base": config.runtime.base_image.encode()})[:10]
     return f"{REPOSITORY}:packages-{packages}", f"{REPOSITORY}:run-{packages}-{assets.source_digest()[:10]}"
 
 
@@ -42,16 +46,16 @@ def find(client: DockerClient, name: str) -> str | None:
         return None
 
 
-def ensure(client: DockerClient, base: str, say: Say) -> str:
+def ensure(client: DockerClient, config: Config, say: Say) -> str:
     """Returns the id of the image for today's lock and source, building what is missing."""
-    packages_tag, run_tag = current_tags(base)
+    packages_tag, run_tag = current_tags(config)
     if image_id := find(client, run_tag):
         return image_id
     assets.cache_dir().mkdir(parents=True, exist_ok=True)
     with FileLock(assets.cache_dir() / "build.lock"):
         if not find(client, packages_tag):
             say("Building the image, once: about 7 GB and some minutes. Only this step uses the network.")
-            arguments = {"BASE": _get_base(client, base, say)}
+            arguments = {"BASE": _get_base(client, config.runtime.base_image, say)}
             if index := os.environ.get("PIP_INDEX_URL"):
                 arguments["PIP_INDEX_URL"] = index
             files = {**_recipe(), "certificates.pem": _host_certificates()}
@@ -125,6 +129,7 @@ def _build(
             archive.addfile(member, io.BytesIO(content))
     context.seek(0)
     recent: deque[str] = deque(maxlen=10)
+    unfinished = ""
     for update in client.api.build(
         fileobj=context,
         custom_context=True,
@@ -137,7 +142,8 @@ def _build(
     ):
         if "error" in update:
             raise Refused("\n".join(["The image could not be built:", *recent, update["error"][-200:]]))
-        for line in update.get("stream", "").replace("\x1b[91m", "").replace("\x1b[0m", "").splitlines():
-            if line.strip() and not line.startswith((" + ", " --->")):
-                recent.append(f"  {line.strip()[:160]}")
+        *lines, unfinished = (unfinished + _COLOUR.sub("", update.get("stream", ""))).split("\n")
+        for line in lines:
+            if line.strip() and not line.startswith((" + ", " - ", " --->", "Removing intermediate")):
+                recent.append(f"  {line.strip()[:110]}")
                 say(recent[-1])

@@ -1,0 +1,66 @@
+"""Removes what this tool left behind, and nothing else. Run folders are never touched."""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from docker.errors import APIError
+
+from harness.config import compose
+from harness.errors import HarnessError, Refused
+from harness.plan.footprint import probes_dir
+from harness.runs import locks, record, registry
+from harness.runs.folder import RunFolder
+from harness.supervise.runtimes import containers, image
+
+
+def clean(roots: Iterable[Path], *, dry_run: bool = False) -> Iterator[str]:
+    """Yields a line for each thing. Runs under `roots` count beside those that this user has started."""
+    verb = "Would remove" if dry_run else "Removed"
+    try:
+        runtime = containers.DockerRuntime()
+    except Refused as reason:
+        yield f"Containers and images were not looked at. {reason}"
+    else:
+        for container in runtime.containers():
+            if not _is_in_use(RunFolder(Path(container.labels[containers.FOLDER_LABEL]))):
+                if not dry_run:
+                    containers.remove(container)
+                yield f"{verb} container {container.short_id} of {container.labels['harness.run']}."
+        runs = [*registry.known(), *(RunFolder(path) for root in roots for path in root.glob("*"))]
+        for tag in _unneeded_tags(runtime, [run for run in runs if run.exists()]):
+            with suppress(APIError):  # A container has just started from it.
+                if not dry_run:
+                    runtime.client.images.remove(tag)
+                yield f"{verb} image {tag}."
+    for path in probes_dir().glob("probe-*"):
+        if not _is_in_use(RunFolder(path)):
+            if not dry_run:
+                shutil.rmtree(path, ignore_errors=True)
+            yield f"{verb} the unfinished probe {path}."
+
+
+def _is_in_use(folder: RunFolder) -> bool:
+    try:
+        return locks.is_owned(folder) or locks.is_written(folder)
+    except OSError:
+        return True  # Another user's.
+
+
+def _unneeded_tags(runtime: containers.DockerRuntime, runs: list[RunFolder]) -> list[str]:
+    needed_tags, needed_ids = {image.MADE_BASE, *image.current_tags(compose.compose([]))}, set()
+    for folder in runs:
+        with suppress(HarnessError):
+            if (run := record.read(folder)).state != "done":
+                needed_ids.add(run.provenance.latest.get("image"))
+    images = runtime.client.images.list(image.REPOSITORY)
+    kept = [each for each in images if each.id in needed_ids or needed_tags & set(each.tags)]
+    layers = [each.attrs["RootFS"]["Layers"] for each in kept]
+
+    def is_under_a_kept_one(own: list[str]) -> bool:
+        return any(others[: len(own)] == own for others in layers)
+
+    unneeded = [each for each in images if not is_under_a_kept_one(each.attrs["RootFS"]["Layers"])]
+    tags = [tag for each in unneeded for tag in each.tags if tag.startswith(f"{image.REPOSITORY}:")]
+    return sorted(tags, reverse=True)  # Thin layers go before the images under them.

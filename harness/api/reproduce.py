@@ -1,0 +1,61 @@
+"""Trains a run again beside the first, with its config, code and image, and compares the two as it goes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.api import training
+from harness.errors import Refused
+from harness.plan import planner
+from harness.runs import locks, record
+from harness.runs.folder import RunFolder
+from harness.runs.journal import read_events
+from harness.runs.tables import first_difference
+from harness.supervise.bookkeeping import differences
+from harness.supervise.progress import Watcher
+from harness.supervise.supervisor import Ending
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    folder: RunFolder
+    ending: Ending
+    difference: tuple[int, str] | None  # the first step that differs, and where that shows
+    changes: dict[str, tuple[str, str]]
+    original_inexact_reasons: list[str]
+
+
+def reproduce(original: RunFolder, watcher: Watcher, command: Sequence[str]) -> Reproduction:
+    first = record.read(original)
+    if locks.is_owned(original) or not first.weights_sha256:
+        raise Refused(f"{original.path} is still running, or has no checkpoint to compare with.")
+    config = record.read_config(original, first)
+    config = config.but(
+        train={"steps": first.checkpoint_step}, run={"name": None, "root": str(original.path.parent)}
+    )
+    planned = planner.plan_again(config, original, first, watcher.say, in_place=False)
+    weights = _weights_by_step(original) | {first.checkpoint_step: first.weights_sha256}
+
+    with training.create(planned, command) as again:
+
+        def difference() -> tuple[int, str] | None:
+            ours, last_step = _weights_by_step(again.folder), again.record.checkpoint_step
+            found = [
+                (step, "the weights") for step in ours.keys() & weights.keys() if ours[step] != weights[step]
+            ]
+            for table in (original.episodes, original.metrics):
+                if step := first_difference(again.folder.path / table.name, table, last_step):
+                    found.append((step, table.name))
+            return min(found, default=None)
+
+        watcher.say(f"Training it again in {again.folder.path}.")
+        ending = again.train(watcher, stop_if=lambda: difference() is not None)
+        changes = differences(first.provenance.setting, again.record.provenance.latest)
+        return Reproduction(again.folder, ending, difference(), changes, first.inexact_reasons)
+
+
+def _weights_by_step(folder: RunFolder) -> dict[int, str]:
+    return {
+        event["step"]: event["weights_sha256"]
+        for event in read_events(folder)
+        if event["kind"] == "checkpoint"
+    }

@@ -1,0 +1,156 @@
+"""From a footprint and a budget to caps, replay capacity and disk. Pure: it reads no machine and no clock."""
+
+from pydantic import BaseModel
+
+from harness.config.schema import Config
+from harness.errors import Refused
+from harness.plan.footprint import Footprint
+from harness.replay.priorities import PEAK_BYTES_PER_SLOT
+from harness.runs.journal import LOG_BYTES, RESERVE_BYTES
+from harness.supervise.caps import Caps
+from harness.units import MIB, exact_bytes, round_up, show_bytes
+
+# The one margin on everything that the probe measured. Leaks are left out.
+MARGIN = 0.10
+# Page cache for the library code that a process runs. With less, it rereads that code from disk.
+TRAINER_LIBRARY_BYTES, SIM_LIBRARY_BYTES = 160 * MIB, 32 * MIB
+# A simulator's use moves with its episodes, and the probe sees few of them.
+SIM_HEADROOM, MIN_SIM_BYTES, SIM_UNIT_BYTES = 1.5, 256 * MIB, 128 * MIB
+MIN_CAPACITY = 1000
+EPISODE_ROW_BYTES, METRICS_ROW_BYTES, EVENT_BYTES = 48, 256, 256
+
+
+class Plan(BaseModel):
+    """`trainer_bytes` and `sim_bytes` are the caps. They add up to `memory_bytes`."""
+
+    replay_capacity: int
+    bytes_per_transition: int
+    trainer_bytes: int
+    sim_bytes: int
+    predicted_peak_bytes: int
+
+    memory_bytes: int
+    sims: int
+    predicted_trainer_bytes: int
+    replay_room_bytes: int
+    capacity_in_ram: int
+    transitions_held: int
+    disk_bytes: int
+    footprint: Footprint
+
+    @property
+    def caps(self) -> Caps:
+        return Caps(self.trainer_bytes, self.sim_bytes // max(1, self.sims), self.sims)
+
+    @property
+    def trainer_floor_bytes(self) -> int:
+        return self.predicted_trainer_bytes + TRAINER_LIBRARY_BYTES
+
+
+def compute(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
+    sims = config.train.banks if config.env.sidecar else 0
+    sim_bytes = sims * _sim_cap(config, footprint) if sims else 0
+    trainer_bytes = memory_bytes - sim_bytes
+
+    working = _with_margin(footprint.trainer_bytes)
+    room = trainer_bytes - working - TRAINER_LIBRARY_BYTES
+    heap_each = PEAK_BYTES_PER_SLOT if config.agent.prioritized else 0
+    each = footprint.spec.layout(config, 1).bytes_per_transition(footprint.episode_steps) + heap_each
+
+    # A capacity that the user sets is served from disk, and needs room only for its priorities.
+    least_room = min(MIN_CAPACITY, config.agent.max_capacity) * each
+    if config.replay.capacity:
+        least_room = min(config.replay.capacity, config.train.steps) * heap_each
+    if room < least_room:
+        raise Refused(_too_small(memory_bytes, working, least_room, sim_bytes))
+
+    in_ram = room // each
+    ceiling = config.agent.max_capacity
+    capacity = config.replay.capacity or (ceiling if in_ram >= ceiling else _round_down(in_ram))
+    held = min(capacity, config.train.steps)
+    predicted_trainer = working + held * heap_each
+    return Plan(
+        replay_capacity=capacity,
+        bytes_per_transition=each,
+        trainer_bytes=trainer_bytes,
+        sim_bytes=sim_bytes,
+        predicted_peak_bytes=predicted_trainer + sims * _with_margin(footprint.sim_bytes),
+        memory_bytes=memory_bytes,
+        sims=sims,
+        predicted_trainer_bytes=predicted_trainer,
+        replay_room_bytes=room,
+        capacity_in_ram=in_ram,
+        transitions_held=held,
+        disk_bytes=_disk_bytes(config, footprint, capacity, held * heap_each),
+        footprint=footprint,
+    )
+
+
+def check_disk(plan: Plan, config: Config, free_bytes: int, already_bytes: int, where: object) -> None:
+    """`already_bytes` is what a resumed run has on disk."""
+    limit = config.budget.disk
+    if limit and plan.disk_bytes > limit:
+        has, remedy = f"budget.disk is {show_bytes(limit)}", f"Set budget.disk={_typed(plan.disk_bytes, MIB)}"
+    elif plan.disk_bytes - already_bytes > free_bytes:
+        has = f"only {show_bytes(free_bytes)} is free at {where}"
+        has += f", beside the {show_bytes(already_bytes)} that it holds" if already_bytes else ""
+        remedy = f"Free {show_bytes(plan.disk_bytes - already_bytes - free_bytes)}, or use a larger disk"
+        remedy += "" if already_bytes else " with run.root"
+    else:
+        return
+    smaller = (
+        "checkpoint.keep or checkpoint.every_steps" if already_bytes else "replay.capacity or train.steps"
+    )
+    raise Refused(
+        f"Too little disk: the run may need {show_bytes(plan.disk_bytes)}, and {has}. That is "
+        f"{plan.transitions_held:,} transitions of {show_bytes(plan.bytes_per_transition)} uncompressed, and "
+        f"{config.checkpoint.keep + 1} checkpoints with their replay. {remedy}, or lower {smaller}."
+    )
+
+
+def _sim_cap(config: Config, footprint: Footprint) -> int:
+    if not (asked := config.budget.sim_memory):
+        roomy = footprint.sim_bytes * SIM_HEADROOM + SIM_LIBRARY_BYTES
+        return max(MIN_SIM_BYTES, round_up(roomy, SIM_UNIT_BYTES))
+    if asked < (needed := _with_margin(footprint.sim_bytes) + SIM_LIBRARY_BYTES):
+        raise Refused(
+            f"budget.sim_memory={exact_bytes(asked)} is too small: the simulator took "
+            f"{show_bytes(footprint.sim_bytes)} in the probe, and needs {show_bytes(needed)} with its margin "
+            f"and libraries. Set budget.sim_memory={_typed(needed)} or more."
+        )
+    return asked
+
+
+def _disk_bytes(config: Config, footprint: Footprint, capacity: int, priority_bytes: int) -> int:
+    steps, keep, every = config.train.steps, config.checkpoint.keep, config.checkpoint.every_steps
+    replay = footprint.spec.layout(config, capacity).disk_bytes(steps, keep * every, footprint.episode_steps)
+    checkpoints = (keep + 1) * (_with_margin(footprint.checkpoint_bytes) + priority_bytes)
+    rows = steps / footprint.episode_steps * EPISODE_ROW_BYTES
+    rows += steps / config.train.log_every_steps * METRICS_ROW_BYTES
+    records = 2 * rows + steps / every * EVENT_BYTES + 2 * LOG_BYTES + RESERVE_BYTES + MIB
+    return int(replay + checkpoints + records + footprint.code_bytes)
+
+
+def _too_small(memory_bytes: int, working: int, least_room: int, sim_bytes: int) -> str:
+    needed = working + TRAINER_LIBRARY_BYTES + least_room + sim_bytes
+    parts = f"the trainer {show_bytes(working)} + its libraries {show_bytes(TRAINER_LIBRARY_BYTES)}"
+    parts += f" + the least replay {show_bytes(least_room)}"
+    parts += f" + the simulator {show_bytes(sim_bytes)}" if sim_bytes else ""
+    return (
+        f"budget.memory={exact_bytes(memory_bytes)} is too small. This run needs {show_bytes(needed)}: "
+        f"{parts}. Set budget.memory={_typed(needed)} or more."
+    )
+
+
+def _with_margin(measured_bytes: int) -> int:
+    return int(measured_bytes * (1 + MARGIN))
+
+
+def _round_down(count: int) -> int:
+    """To 1, 2 or 5 times a power of ten, so that noise in the probe rarely moves it."""
+    power = 10 ** (len(str(count)) - 1)
+    return max(step * power for step in (1, 2, 5) if step * power <= count)
+
+
+def _typed(needed_bytes: int, unit: int = 64 * MIB) -> str:
+    return exact_bytes(round_up(needed_bytes, unit))

@@ -1,0 +1,139 @@
+"""Where a run may live: writable, on a real disk, and short enough for every path that it will write."""
+
+import os
+import re
+import shutil
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from harness.config.schema import Config
+from harness.errors import Refused
+from harness.runs import names
+from harness.runs.folder import LONGEST_INNER_PATH, RunFolder
+
+# Each counts the zero that ends a path.
+PATH_LIMITS = {"win32": 260, "darwin": 1024}
+POSIX_PATH_LIMIT = 4096
+MEMORY_BACKED = {"tmpfs", "ramfs", "devtmpfs"}
+NETWORK = re.compile(
+    r"nfs|cifs|smb|afp|9p|lustre|gpfs|beegfs|ceph|gluster|davfs|fuse\.(sshfs|rclone|s3fs|gcsfuse)"
+)
+SYNCED = re.compile(
+    r"dropbox|onedrive|google ?drive|my drive|icloud|mobile documents|cloudstorage|nextcloud|owncloud|box sync",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Location:
+    folder: RunFolder
+    path_limit: int
+    warnings: list[str]
+
+    @property
+    def longest_path(self) -> int:
+        return _longest_path(self.folder.path)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(_nearest_existing(self.folder.path)).free
+
+
+def choose(config: Config) -> Location:
+    """For a new run. It creates nothing."""
+    name = names.check(config.run.name) if config.run.name else names.invent(config)
+    if config.run.root:
+        location = check(RunFolder(Path(config.run.root).expanduser().resolve() / name), config)
+    else:
+        location = _default_or_shorter(name, config)
+    if os.path.lexists(location.folder.path):
+        path = location.folder.path
+        raise Refused(
+            f"{path} already exists. Pick another run.name, or go on with: python -m harness resume {path}"
+        )
+    return location
+
+
+def check(folder: RunFolder, config: Config) -> Location:
+    limit = config.run.path_limit or PATH_LIMITS.get(sys.platform, POSIX_PATH_LIMIT)
+    _check_suitable(folder.path, limit)
+    _check_writable(folder.path)
+    warnings = []
+    if NETWORK.match(kind := _filesystem(folder.path)) or folder.path.drive.startswith("\\\\"):
+        warnings.append(f"{folder.path.parent} is a network folder ({kind}). Replay is read at every update.")
+    elif service := SYNCED.search(str(folder.path.parent)):
+        warnings.append(
+            f"{folder.path.parent} looks like a synced folder ({service[0]}), which can lock files."
+        )
+    return Location(folder, limit, [f"{warning} A local run.root is safer." for warning in warnings])
+
+
+class _Unsuitable(Refused):
+    """A root that is too long or in memory. Where it is only the default, another is tried."""
+
+
+def _default_or_shorter(name: str, config: Config) -> Location:
+    try:
+        return check(RunFolder((Path.cwd() / "runs").resolve() / name), config)
+    except _Unsuitable as problem:
+        shortest = Path(Path.cwd().anchor, "runs") if sys.platform == "win32" else Path("/var/tmp/runs")
+        for root in (Path.home() / "runs", shortest):
+            try:
+                location = check(RunFolder(root.resolve() / name), config)
+            except Refused:
+                continue
+            location.warnings.append(f"./runs is too long a path, or is in memory. The run goes to {root}.")
+            return location
+        raise problem from None
+
+
+def _check_suitable(path: Path, limit: int) -> None:
+    if (longest := _longest_path(path)) >= limit:
+        most = limit - 1 - (longest - _length(path.parent))
+        remedy = (
+            f"Set run.root to a path of at most {most} characters" if most > 1 else "Raise run.path_limit"
+        )
+        raise _Unsuitable(
+            f"The run root is too long: its {_length(path.parent)} characters, the name's {len(path.name)} and "
+            f"the files inside make a path of {longest}, and the limit is {limit} with its closing zero. "
+            f"{remedy}, or shorten run.name."
+        )
+    if (kind := _filesystem(path)) in MEMORY_BACKED:
+        raise _Unsuitable(
+            f"{path.parent} is in memory ({kind}), so replay data there would count against the memory cap "
+            "and vanish at a reboot. Set run.root to a folder on a disk."
+        )
+
+
+def _check_writable(path: Path) -> None:
+    existing = _nearest_existing(path)
+    try:
+        if not existing.stat().st_mode & 0o222:  # Root could write all the same, and should not.
+            raise PermissionError(0, "it is read-only")
+        if any(len(os.fsencode(part)) > 255 for part in path.parts):
+            raise OSError(0, "a folder's name is longer than 255 bytes")
+        with tempfile.TemporaryFile(dir=existing):
+            pass
+    except OSError as error:
+        remedy = "Set run.root to a folder that you can write to."
+        raise Refused(f"Cannot write to {existing}: {error.strerror}. {remedy}") from error
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if os.path.exists(each))  # noqa: PTH110
+
+
+def _filesystem(path: Path) -> str:
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+
+
+def _longest_path(path: Path) -> int:
+    return _length(path / LONGEST_INNER_PATH)
+
+
+def _length(path: Path) -> int:
+    return len(str(path).encode("utf-16-le")) // 2 if sys.platform == "win32" else len(os.fsencode(path))

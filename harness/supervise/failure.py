@@ -1,0 +1,37 @@
+"""How a worker died, in the terms that the policy and the user need."""
+
+import signal
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.units import show_bytes
+
+NAMES = {"trainer": "the trainer", "sim": "the simulator's sidecar"}
+
+
+@dataclass(frozen=True)
+class Failure:
+    role: Literal["trainer", "sim"]
+    cause: Literal["oom", "crash", "hang", "corrupt"]
+    step: int
+    cap_bytes: int
+    detail: str = ""
+    rebuilding: bool = False
+    rebuilt_steps: int = 0
+
+    def __str__(self) -> str:
+        what = {
+            "oom": f"ran out of memory at its cap of {show_bytes(self.cap_bytes)}",
+            "crash": "crashed",
+            "hang": "hung",
+            "corrupt": "read damaged data",
+        }[self.cause]
+        return f"{NAMES[self.role]} {what}" + (f" ({self.detail})" if self.detail else "")
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "killed from outside"
+    if -code in list(signal.Signals):
+        return f"signal {signal.Signals(-code).name}"
+    return f"exit code {code}"

@@ -1,0 +1,70 @@
+"""What the supervisor needs of a runtime."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from harness.runs.folder import RunFolder
+
+KEEPER_ARGUMENTS = ["-P", "-m", "harness.worker.keeper"]
+
+
+class Process(Protocol):
+    """A keeper, with all that it has started."""
+
+    scratch: str
+
+    def read(self) -> Iterator[bytes]:
+        """Its output, in pieces of any size, until it is gone."""
+
+    def write(self, content: bytes) -> None: ...
+
+    def resize(self, cap_bytes: int) -> None: ...
+
+    def end(self) -> None:
+        """Kills whatever is left, and returns once it is gone."""
+
+
+@dataclass(frozen=True)
+class Box:
+    """What one worker may use."""
+
+    role: str
+    folder: RunFolder
+    access: Literal["write", "read", "code", "none"]
+    cap_bytes: int
+    cpus: float | None
+    threads: int
+    network: bool
+    beside: Process | None = None  # whose loopback it shares
+
+    def environment(self) -> dict[str, str]:
+        """The same in every runtime and role, since thread counts and hash order can change a result."""
+        return {
+            "OMP_NUM_THREADS": str(self.threads),
+            "MKL_NUM_THREADS": str(self.threads),
+            "OPENBLAS_NUM_THREADS": "1",
+            "MALLOC_ARENA_MAX": "2",
+            "PYTHONHASHSEED": "0",
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONUTF8": "1",
+        }
+
+
+class Runtime(Protocol):
+    kind: Literal["docker", "local"]
+    image_id: str | None
+
+    def start(self, box: Box) -> Process:
+        """Raises HarnessError if it cannot."""
+
+    def inside(self, folder: RunFolder) -> RunFolder:
+        """The folder as a worker sees it."""
+
+    def free_bytes(self) -> int:
+        """The memory that workers could take now, without pushing anything else out."""
+
+    def cpus(self) -> int: ...
+
+    def remove_leftovers(self, folder: RunFolder) -> None:
+        """Ends the workers of a dead supervisor. Only the folder's owner may call it."""

@@ -1,0 +1,42 @@
+"""Picks the runtime that a config asks for, and says which it took."""
+
+from collections.abc import Callable
+
+import psutil
+
+from harness.config.schema import Config
+from harness.errors import Refused
+from harness.supervise.runtimes.base import Runtime
+from harness.supervise.runtimes.local import LocalRuntime
+
+LOCAL = "local processes. Their memory caps are watched, not enforced, and their network is open."
+
+
+def choose(config: Config, say: Callable[[str], None], recorded_image: str | None = None) -> Runtime:
+    if config.runtime.kind == "local":
+        say(f"Runtime: {LOCAL}")
+        return LocalRuntime()
+    try:
+        return _docker(config, say, recorded_image)
+    except Refused as reason:
+        if config.runtime.kind == "docker":
+            raise Refused(f"{reason} To go on without Docker, add runtime=local.") from reason
+        say(f"{reason}\nRuntime: falling back to {LOCAL}")
+        return LocalRuntime()
+
+
+def _docker(config: Config, say: Callable[[str], None], recorded_image: str | None) -> Runtime:
+    from harness.supervise.runtimes import containers, image  # Slow to import, and only needed here.
+
+    runtime = containers.DockerRuntime()
+    try:
+        found = image.find(runtime.client, recorded_image) if recorded_image else None
+        if recorded_image and not found:
+            say(f"The run's image, {recorded_image[:19]}, is gone. Taking one built from today's source.")
+        runtime.image_id = found or image.ensure(runtime.client, config, say)
+    except containers.ENGINE_ERRORS as error:
+        raise Refused(f"No image can be had: {error}.") from error
+    say("Runtime: docker. The kernel enforces the memory caps.")
+    if not runtime.limits_swap and psutil.swap_memory().total:
+        say("Warning: this Docker engine cannot limit swap, so a container at its cap may swap.")
+    return runtime
