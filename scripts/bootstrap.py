@@ -20,7 +20,7 @@ def install(*, dev: bool = False) -> Path:
     if not (3, 11) <= sys.version_info[:2] <= (3, 13):
         sys.exit(f"The harness needs Python 3.11 to 3.13, and this is {sys.version.split()[0]}.")
     python = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    uv_install = [python, "-m", "uv", "pip", "install", "--python", python, "--compile-bytecode"]
+    uv_install = [str(python), "-m", "uv", "pip", "install", f"--python={python}", "--compile-bytecode"]
     if _stale(INSTALLER_LOCK):
         _step(sys.executable, "-m", "venv", VENV)
         _step(python, "-m", "pip", "install", "--quiet", "--require-hashes", "-r", INSTALLER_LOCK)

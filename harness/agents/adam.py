@@ -5,6 +5,7 @@ Making a `torch.optim.Adam` imports torch's compiler, which costs every start se
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch.optim.adam import adam
@@ -39,7 +40,7 @@ class Adam:
                 )
             if norm + 1e-6 > self._clip:
                 torch._foreach_mul_(laid_out, self._clip / (norm + 1e-6))
-            state = (self._parameters, laid_out, self._means, self._squares, [], self._counts)
+            state: Any = (self._parameters, laid_out, self._means, self._squares, [], self._counts)
             fixed = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
             adam(*state, fused=True, lr=lr, eps=self._eps, **fixed)  # type: ignore[arg-type]
             self._updates += 1

@@ -1,4 +1,4 @@
-"""RLlib encoders for any observation: its MLP for a vector, its CNN for each image, and a layer to join them."""
+"""Encoders for any observation: RLlib's MLP for a vector, its CNN for each image, and a joining layer."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,7 @@ MAX_MAP_SIDE = 10
 
 
 class AnyObservation:
-    """Mixed into an RLlib catalog. Reads `fcnet_hiddens`, `fcnet_activation`, `conv_filters`, `conv_hidden`."""
+    """Mixed into an RLlib catalog, whose model config comes from `learners.with_networks`."""
 
     @classmethod
     def _get_encoder_config(cls, observation_space: Any, model_config_dict: dict[str, Any], **_: Any) -> Any:

@@ -19,7 +19,7 @@ class Logged(dict[str, Any]):
 
 class Loss:
     def __init__(self, config: Any, observation_space: Any, action_space: Any) -> None:
-        class WithoutOptimizers(config.learner_class):  # type: ignore[name-defined]
+        class WithoutOptimizers(config.learner_class):
             def configure_optimizers(self) -> None:
                 """harness.agents.adam does the stepping."""
 

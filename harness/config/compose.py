@@ -70,7 +70,7 @@ def _parse(typed: str) -> Override:
     if not (equals or prefixed.startswith("~")):
         raise Refused(f"{typed!r} is not of the form key=value. Put quotes round a value that has a space.")
     is_free = key.startswith("env.kwargs")
-    if key not in schema.keys() and not is_free:
+    if key not in schema.known_keys() and not is_free:
         raise Refused(schema.unknown_key(key))
     if key in TEXT_KEYS + SIZE_KEYS and value not in ("", "null") and not value.startswith(("'", '"')):
         value = QuotedString(value, Quote.single).with_quotes()

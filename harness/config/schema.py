@@ -180,7 +180,7 @@ def validate(values: Any) -> Config:
     raise Refused(f"{key}={str(first['input'])[:80]}: {problem}.")
 
 
-def keys() -> list[str]:
+def known_keys() -> list[str]:
     found = []
     for name, field in Config.model_fields.items():
         found += [name, *(f"{name}.{key}" for key in getattr(field.annotation, "model_fields", ()))]
@@ -188,6 +188,6 @@ def keys() -> list[str]:
 
 
 def unknown_key(key: str) -> str:
-    same_leaf = [known for known in keys() if known.endswith(f".{key.rpartition('.')[2]}")]
-    close = difflib.get_close_matches(key, keys(), n=1, cutoff=0.75) or same_leaf
+    same_leaf = [known for known in known_keys() if known.endswith(f".{key.rpartition('.')[2]}")]
+    close = difflib.get_close_matches(key, known_keys(), n=1, cutoff=0.75) or same_leaf
     return f"There is no setting {key}." + (f" Did you mean {close[0]}?" if close else "")

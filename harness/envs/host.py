@@ -48,7 +48,7 @@ class Host:
             env.close()
 
     def _enter(self, slot: int, seed: int | None = None) -> None:
-        np.random.set_bit_generator(self._numpy_generators[slot])
+        np.random.set_bit_generator(self._numpy_generators[slot])  # type: ignore[attr-defined]
         if slot != self._current:
             self._python_states[self._current], self._current = random.getstate(), slot
             if seed is None:

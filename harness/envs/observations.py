@@ -71,7 +71,7 @@ def _leaves(space: spaces.Space[Any], path: tuple[Any, ...]) -> Iterator[_Leaf]:
             yield from _leaves(inner, (*path, key))
     elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         counts = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-        part = Part(shape=counts.shape, dtype="int64", categories=counts.ravel().tolist())
+        part = Part(shape=counts.shape, dtype="int64", categories=tuple(counts.ravel().tolist()))
         yield _Leaf(name, path, part, np.dtype("int64"), space.start)
     elif isinstance(space, spaces.Box | spaces.MultiBinary):
         if math.prod(space.shape):

@@ -36,7 +36,7 @@ def encode(tree: Any) -> bytes:
 
 def decode(read: Callable[[int], np.ndarray]) -> Any:
     """`read` gives exactly as many bytes as it is asked for."""
-    header_bytes, body_bytes = _LENGTHS.unpack(read(_LENGTHS.size))
+    header_bytes, body_bytes = _LENGTHS.unpack(read(_LENGTHS.size).data)
     if problem := _too_large(header_bytes, body_bytes):
         raise Corrupt(f"The sidecar's wire carried {problem}.")
     header, body = read(header_bytes), read(body_bytes)

@@ -23,7 +23,7 @@ NETWORK = re.compile(
     r"nfs|cifs|smb|afp|9p|lustre|gpfs|beegfs|ceph|gluster|davfs|fuse\.(sshfs|rclone|s3fs|gcsfuse)"
 )
 SYNCED = re.compile(
-    r"dropbox|onedrive|google ?drive|my drive|icloud|mobile documents|cloudstorage|nextcloud|owncloud|box sync",
+    r"dropbox|onedrive|google ?drive|my drive|icloud|mobile documents|cloudstorage|nextcloud|box sync",
     re.IGNORECASE,
 )
 
@@ -97,8 +97,8 @@ def _check_suitable(path: Path, limit: int) -> None:
             f"Set run.root to a path of at most {most} characters" if most > 1 else "Raise run.path_limit"
         )
         raise _Unsuitable(
-            f"The run root is too long: its {_length(path.parent)} characters, the name's {len(path.name)} and "
-            f"the files inside make a path of {longest}, and the limit is {limit} with its closing zero. "
+            f"The run root is too long: its {_length(path.parent)} characters, the name's {len(path.name)} "
+            f"and the files inside make a path of {longest}, and the limit is {limit} with its closing zero. "
             f"{remedy}, or shorten run.name."
         )
     if (kind := _filesystem(path)) in MEMORY_BACKED:

@@ -97,8 +97,8 @@ def _plan(
     if memory > free_memory:
         lower = f", or set budget.memory={exact_bytes(fits)}" if fits else ""
         raise Refused(
-            f"budget.memory={exact_bytes(memory)} is more than the {show_bytes(free_memory)} that is free for "
-            f"{runtime.kind} runs now. Close other programs{lower}."
+            f"budget.memory={exact_bytes(memory)} is more than the {show_bytes(free_memory)} that is free "
+            f"for {runtime.kind} runs now. Close other programs{lower}."
         )
     if (config.budget.cpus or 0) > runtime.cpus():
         raise Refused(f"budget.cpus={config.budget.cpus:g} is more than the {runtime.cpus()} that there are.")

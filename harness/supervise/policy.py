@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from harness.supervise.caps import Caps
 from harness.supervise.failure import Failure
-from harness.units import MIB, exact_bytes, show_bytes
+from harness.units import MIB, exact_bytes
 
 # A process that died after N steps is likely to again, so its successor checkpoints at this share of N.
 LIFETIME_SHARE = 0.8
@@ -77,11 +77,12 @@ def _grow_sims(now: Situation) -> Caps | None:
 def _diagnose(failure: Failure, now: Situation, tries: int) -> str:
     budget = now.caps.total_bytes
     remedies = {
-        "oom": f"It needs more than budget.memory={exact_bytes(budget)} leaves it. Raise budget.memory, say to "
-        f"{show_bytes(2 * budget).replace(' ', '')}, or make the env use less.",
+        "oom": f"It needs more than budget.memory={exact_bytes(budget)} leaves it. Make the env use less, "
+        f"or raise that, say to budget.memory={exact_bytes(2 * budget)}.",
         "hang": "If it is only slow, raise env.timeout_s (a step), env.start_timeout_s (the env's start) "
         "or train.timeout_s (an update).",
         "crash": "Its output is in run.log.",
         "corrupt": "New data keeps going bad, so check the disk.",
     }
-    return f"Gave up at step {failure.step:,} after {tries} tries with no progress: {failure}. {remedies[failure.cause]}"
+    where = f"Gave up at step {failure.step:,} after {tries} tries with no progress"
+    return f"{where}: {failure}. {remedies[failure.cause]}"

@@ -36,9 +36,9 @@ class Episode:
 
     @staticmethod
     def load(state: dict[str, Any]) -> "Episode":
-        return Episode(
-            **state | {"actions": None if state["actions"] is None else bytearray(state["actions"])}
-        )
+        episode = Episode(**state)
+        episode.actions = None if episode.actions is None else bytearray(episode.actions)
+        return episode
 
 
 class Stacks:

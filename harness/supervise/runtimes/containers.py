@@ -11,13 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-import docker
 import psutil
 from docker.errors import DockerException, NotFound
 from docker.models.containers import Container
 from docker.types import LogConfig, Mount
 from docker.utils.socket import SocketError, frames_iter
 
+import docker
 from harness.errors import HarnessError, Refused
 from harness.runs.folder import RunFolder
 from harness.supervise.runtimes.base import KEEPER_ARGUMENTS, Box
@@ -37,7 +37,7 @@ class ContainerProcess:
         try:
             streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
             self._stream: Any = self.container.attach_socket(params=streams)
-            self._socket = getattr(self._stream, "_sock", self._stream)
+            self._socket: Any = getattr(self._stream, "_sock", self._stream)
             self.container.start()
         except BaseException:
             remove(self.container)

@@ -15,10 +15,10 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from docker import DockerClient
 from docker.errors import APIError, ImageNotFound
 from filelock import FileLock
 
+from docker import DockerClient
 from harness import assets
 from harness.config.schema import Config
 from harness.errors import Refused

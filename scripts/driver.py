@@ -1,0 +1,162 @@
+"""Runs the harness as a user would, and finds that run's own processes. For the campaign and the tests."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+from docker.models.containers import Container
+
+import docker
+from bootstrap import ROOT
+
+T = TypeVar("T")
+MODULES = {"trainer": "harness.train.trainer", "sim": "harness.envs.sidecar"}
+
+
+class Run:
+    def __init__(self, path: Path, *overrides: str, environment: dict[str, str] | None = None) -> None:
+        self.path, self.overrides = path, overrides
+        self.output_file = path.parent / f"{path.name}.out"
+        self._environment = os.environ | {"PYTHONPATH": str(ROOT)} | (environment or {})
+
+    def start(self, *flags: str) -> "Run":
+        return self._launch(
+            *self.overrides, f"run.root={self.path.parent}", f"run.name={self.path.name}", *flags
+        )
+
+    def resume(self, *arguments: str) -> "Run":
+        return self._launch("resume", str(self.path), *arguments)
+
+    def wait(self, timeout_s: float = 600) -> int:
+        return self.supervisor.wait(timeout_s)
+
+    def end(self) -> None:
+        if hasattr(self, "supervisor") and self.alive:
+            self.supervisor.kill()
+            self.wait()
+
+    @property
+    def alive(self) -> bool:
+        return self.supervisor.poll() is None
+
+    @property
+    def output(self) -> str:
+        return self.output_file.read_text()
+
+    @property
+    def record(self) -> dict[str, Any]:
+        with suppress(OSError, ValueError):
+            return json.loads((self.path / "run.json").read_bytes())
+        return {}
+
+    @property
+    def result(self) -> tuple[str, bytes, bytes]:
+        tables = [(self.path / name).read_bytes() for name in ("episodes.csv", "metrics.csv")]
+        return self.record["weights_sha256"], tables[0], tables[1]
+
+    def events(self, *kinds: str) -> list[dict[str, Any]]:
+        path = self.path / "events.jsonl"
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        return [event for event in map(json.loads, lines) if event["kind"] in kinds]
+
+    def until(self, condition: Callable[[], T], timeout_s: float = 300, every_s: float = 0.02) -> T | None:
+        """None if the supervisor ends first."""
+        found = until(
+            lambda: [value] if (value := condition()) else not self.alive and [None], timeout_s, every_s
+        )
+        return found[0] if found else None
+
+    def containers(self, role: str | None = None) -> list[Container]:
+        labels = [f"harness.folder={self.path}", *([f"harness.role={role}"] if role else [])]
+        client = docker.from_env()
+        try:
+            return client.containers.list(filters={"label": labels}, ignore_removed=True)
+        finally:
+            client.close()
+
+    def keepers(self, role: str | None = None) -> list[psutil.Process]:
+        found = []
+        if self.record.get("plan", {}).get("runtime") == "docker":
+            for container in self.containers(role):
+                with suppress(psutil.Error):
+                    found += [psutil.Process(pid)] if (pid := container.attrs["State"]["Pid"]) else []
+            return found
+        with suppress(psutil.Error):
+            for child in psutil.Process(self.supervisor.pid).children():
+                with suppress(psutil.Error):
+                    found += [child] if role is None or role in child.cmdline()[4:5] else []
+        return found
+
+    def job(self, role: str) -> psutil.Process | None:
+        """The process that does the work, under its keeper."""
+        for keeper in self.keepers(role):
+            with suppress(psutil.Error):
+                for child in keeper.children():
+                    if MODULES[role] in child.cmdline():
+                        return child
+        return None
+
+    def workers(self) -> list[psutil.Process]:
+        found = self.keepers()
+        for keeper in list(found):
+            with suppress(psutil.Error):
+                found += keeper.children(recursive=True)
+        return found
+
+    def _launch(self, *arguments: str) -> "Run":
+        self.output_file.parent.mkdir(parents=True, exist_ok=True)
+        with self.output_file.open("ab") as output:
+            command = [sys.executable, "-m", "harness", *arguments]
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            self.supervisor = subprocess.Popen(command, env=self._environment, **streams)
+        return self
+
+
+def until(condition: Callable[[], T], timeout_s: float = 300, every_s: float = 0.02) -> T:
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Waited {timeout_s} s in vain.")
+        time.sleep(every_s)
+    return value
+
+
+def is_gone(process: psutil.Process) -> bool:
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextmanager
+def small_disk(folder: Path, size_bytes: int) -> Iterator[Path]:
+    """A real ext4 file system of its own, mounted at `folder`. It needs root."""
+    image = folder.with_suffix(".img")
+    folder.mkdir(parents=True)
+    with image.open("wb") as file:
+        file.truncate(size_bytes)
+    try:
+        subprocess.run(["mkfs.ext4", "-q", "-m", "0", image], check=True, capture_output=True)
+        subprocess.run(["mount", "-o", "loop", image, folder], check=True, capture_output=True)
+        try:
+            yield folder
+        finally:
+            subprocess.run(["umount", "--lazy", folder], check=True)
+    finally:
+        image.unlink()
+
+
+def fill(ballast: Path) -> None:
+    """Grows a file until its disk has no block left."""
+    with ballast.open("ab") as file:
+        for size in (2**24, 2**20, 2**16, 2**10):
+            with suppress(OSError):
+                while True:
+                    os.posix_fallocate(file.fileno(), os.fstat(file.fileno()).st_size, size)

@@ -1,0 +1,175 @@
+"""Real faults for a live run. Each returns whether it landed, and leaves a supervisor to carry on."""
+
+import mmap
+import os
+import random
+import signal
+import struct
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from driver import Run, fill, is_gone, until
+from harness.worker.pulse import Phase
+
+Fault = Callable[[Run, random.Random], bool]
+
+
+def is_training(run: Run) -> bool:
+    """Whether a trainer has restored, and has its sidecar if it needs one."""
+    with suppress(psutil.Error, OSError, IndexError):
+        if (job := run.job("trainer")) and struct.unpack_from("3q", _pulse(job))[2] != Phase.STARTING:
+            return not run.record.get("config", {}).get("env", {}).get("sidecar") or bool(run.job("sim"))
+    return False
+
+
+def kill(role: str, run: Run, rng: random.Random) -> bool:
+    """`kill -9` of the job alone, or of its keeper, which in Docker is the whole container."""
+    if not (job := run.job(role)):
+        return False
+    return _seen(run, "crash", lambda: (job if rng.random() < 0.5 else psutil.Process(job.ppid())).kill())
+
+
+def kill_supervisor(run: Run, rng: random.Random) -> bool:
+    workers = run.workers()
+    run.supervisor.kill()
+    if run.wait() != -signal.SIGKILL:
+        return False
+    if at_once := rng.random() < 0.5:
+        run.resume()
+    until(lambda: all(map(is_gone, workers)), 90)  # Nothing trains on unwatched.
+    if not at_once:
+        run.resume()
+    return True
+
+
+def hang_sidecar(run: Run, rng: random.Random) -> bool:
+    job = run.job("sim")
+    return job is not None and _seen(run, "hang", job.suspend)
+
+
+def out_of_memory(run: Run, rng: random.Random) -> bool:
+    job = run.job("sim" if run.record["config"]["env"]["sidecar"] else "trainer")
+    if job is None or not run.until(lambda: _catches(job, signal.SIGUSR1)):
+        return False
+    return _seen(run, "oom", lambda: job.send_signal(signal.SIGUSR1))
+
+
+def kill_in_save(run: Run, rng: random.Random) -> bool:
+    job = run.job("trainer")
+    return job is not None and _freeze_in_storage(run, job, rng) and _seen(run, "crash", job.kill)
+
+
+def kill_in_restore(run: Run, rng: random.Random) -> bool:
+    """Kills the trainer, and then its successor while that reads a checkpoint."""
+    if not run.until(lambda: run.record.get("checkpoint_step")):
+        return False
+    while (job := run.job("trainer")) and _seen(run, "crash", job.kill):
+        resumes = len(run.events("resume"))
+        if not (successor := run.until(lambda: run.job("trainer"), every_s=0.2)):
+            break
+        if _freeze_in_storage(run, successor, rng) and len(run.events("resume")) == resumes:
+            return _seen(run, "crash", successor.kill)
+        with suppress(psutil.Error):
+            successor.resume()
+    return False
+
+
+def damage(how: Callable[[Path, random.Random], None], run: Run, rng: random.Random) -> bool:
+    """Damages a stored file, and kills the trainer so that the next one has to read it."""
+    if not run.until(lambda: len(run.events("checkpoint")) >= 2 and run.record.get("checkpoint_step")):
+        return False
+    if not (job := run.job("trainer")):
+        return False
+    job.suspend()
+    until(lambda: is_gone(job) or job.status() == psutil.STATUS_STOPPED)
+    newest = max((run.path / "ckpt").iterdir(), key=lambda path: int(path.name), default=run.path / "ckpt")
+    groups = [newest.iterdir(), newest.iterdir(), (run.path / "replay").iterdir(), run.path.glob("*.csv")]
+    files = [[path for path in sorted(group) if path.stat().st_size] for group in groups]
+    how(rng.choice(rng.choice([group for group in files if group])), rng)
+    return _seen(run, "crash", job.kill)
+
+
+def flip_bit(path: Path, rng: random.Random) -> None:
+    with path.open("r+b") as file:
+        byte = os.pread(file.fileno(), 1, offset := rng.randrange(path.stat().st_size))[0]
+        os.pwrite(file.fileno(), bytes([byte ^ 1 << rng.randrange(8)]), offset)
+
+
+def cut_short(path: Path, rng: random.Random) -> None:
+    os.truncate(path, rng.randrange(path.stat().st_size))
+
+
+def full_disk(run: Run, rng: random.Random) -> bool:
+    """The run's root must be a small disk of its own."""
+    ballast = run.path.parent / "ballast"
+    fill(ballast)
+    code = run.wait()
+    ballast.unlink()
+    if code == 0 or "No good checkpoint" in run.record["message"]:
+        return False
+    if (code, run.record["state"]) != (1, "stopped") or "No space left" not in run.record["message"]:
+        raise AssertionError(f"A full disk ended the run with exit code {code}: {run.record['message']}")
+    run.resume()
+    return True
+
+
+def _seen(run: Run, kind: str, strike: Callable[[], None]) -> bool:
+    """A fault has landed once the supervisor has written it down as what it was."""
+    before = len(run.events(kind))
+    try:
+        strike()
+    except psutil.NoSuchProcess:
+        return False
+    return bool(run.until(lambda: len(run.events(kind)) > before, 120))
+
+
+def _pulse(job: psutil.Process) -> mmap.mmap:
+    with Path(f"/proc/{job.pid}/root{job.cmdline()[-1]}/pulse").open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _catches(process: psutil.Process, number: int) -> bool:
+    with suppress(OSError):
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        return bool(int(status.partition("SigCgt:")[2].split()[0], 16) >> (number - 1) & 1)
+    return True  # It is gone, which the caller finds out.
+
+
+def _freeze_in_storage(run: Run, job: psutil.Process, rng: random.Random) -> bool:
+    """Suspends a trainer at a random moment of a save or a restore, as its own pulse shows them."""
+    with suppress(psutil.Error, OSError):
+        pulse = _pulse(job)
+
+        def storing() -> bool:
+            return struct.unpack_from("3q", pulse)[2] == Phase.SAVING
+
+        while run.alive and not is_gone(job):
+            for _ in range(200):
+                time.sleep(0.0005)
+                if storing():
+                    time.sleep(rng.uniform(0, 0.004))
+                    job.suspend()
+                    until(lambda: job.status() == psutil.STATUS_STOPPED, every_s=0.001)
+                    if storing():
+                        return True
+                    job.resume()
+    return False
+
+
+FAULTS: dict[str, Fault] = {
+    "kill trainer": partial(kill, "trainer"),
+    "kill sidecar": partial(kill, "sim"),
+    "kill supervisor": kill_supervisor,
+    "hang sidecar": hang_sidecar,
+    "out of memory": out_of_memory,
+    "kill in save": kill_in_save,
+    "kill in restore": kill_in_restore,
+    "flip a bit": partial(damage, flip_bit),
+    "cut a file": partial(damage, cut_short),
+    "full disk": full_disk,
+}
