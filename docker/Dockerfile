@@ -1,4 +1,4 @@
-# Built by the harness on first use. The base needs Python 3.11 to 3.13 with its venv module.
+# Built by the harness on first use, one stage at a time. The base needs Python 3.11 to 3.13 with venv.
 ARG BASE
 
 FROM ${BASE} AS packages
@@ -16,6 +16,22 @@ RUN set -eu; \
     /opt/venv/bin/uv pip install --python /opt/venv/bin/python --no-cache --compile-bytecode \
         --require-hashes -r /opt/build/requirements.lock
 
+# env.apt and env.pip, where a config has any. The locked packages keep their versions.
+FROM packages AS extras
+ARG PIP_INDEX_URL
+COPY apt.txt pip.txt certificates.pem /opt/build/
+RUN set -eu; \
+    if [ -s /opt/build/certificates.pem ]; then export SSL_CERT_FILE=/opt/build/certificates.pem; fi; \
+    if [ -n "${PIP_INDEX_URL:-}" ]; then export UV_DEFAULT_INDEX="$PIP_INDEX_URL"; fi; \
+    if [ -s /opt/build/apt.txt ]; then \
+        apt-get update -qq; \
+        DEBIAN_FRONTEND=noninteractive xargs -a /opt/build/apt.txt \
+            apt-get install -qq --no-install-recommends; \
+        rm -rf /var/lib/apt/lists/*; \
+    fi; \
+    /opt/venv/bin/uv pip install --python /opt/venv/bin/python --no-cache \
+        -c /opt/build/requirements.lock -r /opt/build/pip.txt
+
 # The thin layer: all that a change to the source rebuilds.
-FROM packages
+FROM extras AS run
 COPY harness /opt/app/harness

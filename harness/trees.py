@@ -78,6 +78,12 @@ def join(skeleton: Any, arrays: list[np.ndarray]) -> Any:
         raise Corrupt(f"malformed state ({error!r})") from error
 
 
+def copy(tree: Any) -> Any:
+    """The tree as it would come back from a checkpoint."""
+    skeleton, arrays = split(tree)
+    return join(skeleton, [array.copy() for array in arrays])
+
+
 def non_finite(tree: Any, path: str = "") -> Iterator[str]:
     """The dotted names of the arrays that hold a NaN or an infinity."""
     if isinstance(tree, dict | list):

@@ -17,7 +17,7 @@ import docker
 from bootstrap import ROOT
 
 T = TypeVar("T")
-MODULES = {"trainer": "harness.train.trainer", "sim": "harness.envs.sidecar"}
+MODULES = {"trainer": "harness.train.training", "sim": "harness.envs.sidecar"}
 
 
 class Run:

@@ -1,9 +1,18 @@
-# Any Gymnasium env: env=gym env.id=my_module:MyEnv-v0 env.code=.
+# Any Gymnasium env: env=gym env.id=my_module:MyEnv-v0 env.code=. See docs/envs.md.
 id: ???
 kwargs: {}
-code: null
+wrappers: [] # each a class's full name, or {_target_: that name, and its arguments}
 frame_stack: 1
+clip_reward: false # learn from rewards clipped to -1..1; returns are reported unclipped
+info_keys: [] # numbers in `info` to average into metrics.csv
+
+code: null # a folder with your own modules
+data: [] # folders to mount read-only, at the same path
+pip: [] # packages to add to the image
+apt: []
+
 sidecar: false
+server: null
 network: false
 timeout_s: 60 # for one step or reset
 start_timeout_s: 600 # for starting the env and its first reset

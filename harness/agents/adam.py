@@ -24,14 +24,17 @@ class Adam:
         self._means = [torch.zeros_like(parameter) for parameter in self._parameters]
         self._squares = [torch.zeros_like(parameter) for parameter in self._parameters]
         self._counts = [torch.zeros(()) for _ in self._parameters]
-        self._updates = 0
+        self.updates = 0
 
     def minimize(self, loss: torch.Tensor, lr: float) -> float:
         """Takes one step, and returns the gradient's norm before clipping."""
         gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
         with torch.no_grad():
             # The fused step walks memory in order, so a gradient must be laid out as its parameter is.
-            laid_out = [gradient.contiguous() for gradient in gradients]
+            laid_out = [
+                gradient if gradient.stride() == like.stride() else torch.empty_like(like).copy_(gradient)
+                for gradient, like in zip(gradients, self._parameters, strict=True)
+            ]
             norm = float(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(laid_out))))
             if not math.isfinite(norm):
                 raise Diverged(
@@ -43,17 +46,17 @@ class Adam:
             state: Any = (self._parameters, laid_out, self._means, self._squares, [], self._counts)
             fixed = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
             adam(*state, fused=True, lr=lr, eps=self._eps, **fixed)  # type: ignore[arg-type]
-            self._updates += 1
-            if self._updates % FLUSH_EVERY == 0:
+            self.updates += 1
+            if self.updates % FLUSH_EVERY == 0:
                 for moment in self._means + self._squares:
                     moment[moment.abs() < TINY] = 0
         return norm
 
     def save(self) -> State:
         tensors = self._means + self._squares + self._counts
-        return {"tensors": [tensor.numpy() for tensor in tensors], "updates": self._updates}
+        return {"tensors": [tensor.numpy() for tensor in tensors], "updates": self.updates}
 
     def load(self, state: State) -> None:
         for tensor, array in zip(self._means + self._squares + self._counts, state["tensors"], strict=True):
             tensor.copy_(torch.from_numpy(array))
-        self._updates = state["updates"]
+        self.updates = state["updates"]

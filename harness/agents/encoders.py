@@ -1,6 +1,6 @@
 """Encoders for any observation: RLlib's MLP for a vector, its CNN for each image, and a joining layer."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -45,12 +45,33 @@ class Joined(TorchModel, Encoder):
         Encoder.__init__(self, config)
         self.parts = torch.nn.ModuleList(part.build(framework="torch") for part in config.parts.values())
         self.join = torch.nn.Linear(sum(part.output_dims[0] for part in config.parts.values()), config.width)
+        self.parts.to(memory_format=torch.channels_last)  # As the images are, which spares a copy a layer.
 
     def _forward(self, inputs: dict[str, Any], **_: Any) -> dict[str, torch.Tensor]:
         given = inputs["obs"]
         named = zip(self.config.parts, self.parts, strict=True)
         encoded = [part({"obs": given[name] if name else given})[ENCODER_OUT] for name, part in named]
         return {ENCODER_OUT: torch.relu(self.join(torch.cat(encoded, dim=-1)))}
+
+
+class WithAction(torch.nn.Module):
+    """A critic's encoder. An action joins a vector at the input, and an image after its own encoder."""
+
+    def __init__(self, observation_config: Any, action_size: int) -> None:
+        super().__init__()
+        if isinstance(observation_config, MLPEncoderConfig):
+            self.observation = None
+            joint = replace(observation_config, input_dims=(observation_config.input_dims[0] + action_size,))
+        else:
+            self.observation, width = observation_config.build(framework="torch"), observation_config.width
+            joint = _part_config(
+                (width + action_size,), {"fcnet_hiddens": [width], "fcnet_activation": "relu"}
+            )
+        self.joint = joint.build(framework="torch")
+
+    def forward(self, inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
+        seen = self.observation(inputs)[ENCODER_OUT] if self.observation else inputs["obs"]
+        return self.joint({"obs": torch.cat([seen, inputs["actions"]], dim=-1)})
 
 
 def _part_config(shape: tuple[int, ...], model: dict[str, Any]) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from harness.agents.moments import Moments
 from harness.envs.spec import Part, Spec
 from harness.replay.lane import Observation
 
@@ -21,7 +22,7 @@ class Features:
     Every input is in memory of torch's own, which is always aligned alike: sums can differ with alignment.
     """
 
-    def __init__(self, spec: Spec, frame_stack: int) -> None:
+    def __init__(self, spec: Spec, frame_stack: int, normalize: bool) -> None:
         self._images = {
             name: (part.image, part.scale) for name, part in spec.observation.items() if part.image
         }
@@ -35,24 +36,31 @@ class Features:
         self._names = list(shapes)
         boxes: dict[str, Any] = {name: spaces.Box(-np.inf, np.inf, shape) for name, shape in shapes.items()}
         self.space: spaces.Space[Any] = spaces.Dict(boxes) if len(boxes) > 1 else boxes[self._names[0]]
+        self.moments = Moments(shapes[VECTOR]) if normalize and self._vectors else None
 
     def __call__(self, observations: Observation) -> Inputs:
         inputs = [_image(observations[name], *how) for name, how in self._images.items()]
         if self._vectors:
-            columns = [_columns(observations[name], part) for name, part in self._vectors.items()]
-            inputs.append(torch.cat([torch.from_numpy(each) for each in columns], dim=1))
+            vector = self.vector(observations)
+            inputs.append(
+                torch.from_numpy(self.moments.standardize(vector) if self.moments else vector).clone()
+            )
         return inputs[0] if len(inputs) == 1 else dict(zip(self._names, inputs, strict=True))
+
+    def vector(self, observations: Observation) -> np.ndarray:
+        columns = [_columns(observations[name], part) for name, part in self._vectors.items()]
+        return columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)
 
 
 def _image(stacks: np.ndarray, shape: tuple[int, int, int, int], scale: float) -> torch.Tensor:
     _, height, width, channels = shape
-    # Moving whole pixels, still in their own dtype, is several times faster than moving channels as floats.
-    pixel = np.dtype((np.void, channels * stacks.itemsize))
-    planes = np.ascontiguousarray(stacks).reshape(len(stacks), -1, height, width, channels).view(pixel)
-    pixels = np.empty((len(stacks), height, width, planes.shape[1]), pixel)
-    for plane in range(planes.shape[1]):
-        pixels[..., plane] = planes[:, plane, :, :, 0]
-    return torch.from_numpy(pixels.view(stacks.dtype)).to(torch.float32, copy=True).mul_(scale)
+    planes = stacks.reshape(len(stacks), -1, height * width, channels)
+    pixels = np.empty((len(stacks), height * width, planes.shape[1], channels), stacks.dtype)
+    # A channel at a time, still in its own dtype, is several times faster than one permuting copy.
+    for plane, channel in np.ndindex(planes.shape[1], channels):
+        pixels[:, :, plane, channel] = planes[:, plane, :, channel]
+    images = torch.from_numpy(pixels.reshape(len(stacks), height, width, -1))
+    return images.to(torch.float32, copy=True).mul_(scale)
 
 
 def _columns(stacks: np.ndarray, part: Part) -> np.ndarray:

@@ -1,10 +1,14 @@
-"""An RLlib Learner reduced to its module and its loss. `Learner.update` costs more than a whole step here."""
+"""An RLlib Learner, used for its module and its loss. `Learner.update` costs more than a whole step here."""
 
 from typing import Any
 
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
-from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
+
+from harness.config.agents import OwnAgentConfig
+from harness.envs.code import find
+from harness.errors import Refused
 
 
 class Logged(dict[str, Any]):
@@ -24,33 +28,54 @@ class Loss:
                 """harness.agents.adam does the stepping."""
 
         self.logged = Logged()
-        self._config = config.copy(copy_frozen=False).learners(learner_class=WithoutOptimizers)
-        self.learner = self._config.build_learner(
-            spaces={DEFAULT_MODULE_ID: (observation_space, action_space)}
-        )
+        self.spaces = {DEFAULT_MODULE_ID: (observation_space, action_space)}
+        self.config = config
+        lean = config.copy(copy_frozen=False).learners(learner_class=WithoutOptimizers)
+        self.learner = lean.build_learner(spaces=self.spaces)
         self.learner.metrics = self.logged
         self.module = self.learner.module[DEFAULT_MODULE_ID]
+        if self.module.is_stateful():
+            raise Refused("agent.module is recurrent, which only agent=rllib can train.")
+        self._pairs: tuple[list[torch.Tensor], list[torch.Tensor]] | None = None
 
     def __call__(self, batch: dict[str, Any], outputs: dict[str, Any]) -> torch.Tensor:
         return self.learner.compute_loss_for_module(
-            module_id=DEFAULT_MODULE_ID, config=self._config, batch=batch, fwd_out=outputs
+            module_id=DEFAULT_MODULE_ID, config=self.config, batch=batch, fwd_out=outputs
         )
 
-    def number(self, name: str) -> float:
-        return self.logged[name].item()
+    def numbers(self, **names: str) -> dict[str, float]:
+        """What the last loss logged, from RLlib's names to ours. A user's own loss may log less."""
+        return {ours: self.logged[theirs].item() for ours, theirs in names.items() if theirs in self.logged}
 
     @torch.no_grad()
     def move_targets(self, share: float = 1.0) -> None:
-        for online, target in self.module.get_target_network_pairs():
-            torch._foreach_lerp_(list(target.parameters()), list(online.parameters()), share)
+        if not self._pairs:
+            networks = zip(*self.module.get_target_network_pairs(), strict=True)
+            online, target = (
+                [t for net in nets for t in net.state_dict().values() if t.is_floating_point()]
+                for nets in networks
+            )
+            self._pairs = online, target
+        torch._foreach_lerp_(self._pairs[1], self._pairs[0], share)
 
 
-def with_networks(config: Any, catalog: type, settings: Any, **model: Any) -> Any:
-    """Gives an RLlib config the networks that an agent's settings describe."""
-    sizes = {
+def with_networks(config: Any, catalog: type, settings: OwnAgentConfig, **model: Any) -> Any:
+    """Gives an RLlib config the networks, and the user's own classes, that an agent's settings name."""
+    model |= {
         "fcnet_hiddens": settings.hidden,
-        "conv_filters": settings.conv,
-        "conv_hidden": settings.conv_hidden,
+        "fcnet_activation": settings.activation,
+        "head_fcnet_hiddens": [],
     }
-    model = {"fcnet_activation": "relu", "head_fcnet_hiddens": [], **sizes, **model}
-    return config.rl_module(rl_module_spec=RLModuleSpec(catalog_class=catalog), model_config=model)
+    model |= {"conv_filters": settings.conv, "conv_hidden": settings.conv_hidden, **settings.model}
+    module = _subclass("agent.module", settings.module, RLModule)
+    config = config.rl_module(rl_module_spec=RLModuleSpec(module, catalog_class=catalog), model_config=model)
+    if learner := _subclass("agent.learner", settings.learner, config.learner_class):
+        config = config.learners(learner_class=learner)
+    return config.training(gamma=settings.gamma)
+
+
+def _subclass(key: str, name: str | None, base: type) -> type | None:
+    found = find(key, name) if name else None
+    if name and not (isinstance(found, type) and issubclass(found, base)):
+        raise Refused(f"{key}={name} must be a subclass of {base.__module__}.{base.__name__}.")
+    return found

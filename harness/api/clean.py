@@ -9,9 +9,9 @@ from docker.errors import APIError
 
 from harness.config import compose
 from harness.errors import HarnessError, Refused
-from harness.plan.footprint import probes_dir
 from harness.runs import locks, record, registry
 from harness.runs.folder import RunFolder
+from harness.supervise.errand import scratch_root
 from harness.supervise.runtimes import containers, image
 
 
@@ -34,11 +34,11 @@ def clean(roots: Iterable[Path], *, dry_run: bool = False) -> Iterator[str]:
                 if not dry_run:
                     runtime.client.images.remove(tag)
                 yield f"{verb} image {tag}."
-    for path in probes_dir().glob("probe-*"):
+    for path in scratch_root().glob("*"):
         if not _is_in_use(RunFolder(path)):
             if not dry_run:
                 shutil.rmtree(path, ignore_errors=True)
-            yield f"{verb} the unfinished probe {path}."
+            yield f"{verb} the scratch folder {path}."
 
 
 def _is_in_use(folder: RunFolder) -> bool:
@@ -49,7 +49,10 @@ def _is_in_use(folder: RunFolder) -> bool:
 
 
 def _unneeded_tags(runtime: containers.DockerRuntime, runs: list[RunFolder]) -> list[str]:
-    needed_tags, needed_ids = {image.MADE_BASE, *image.current_tags(compose.compose([]))}, set()
+    needed_tags, needed_ids = (
+        {image.MADE_BASE, *(stage.tag for stage in image.stages(compose.compose([])))},
+        set(),
+    )
     for folder in runs:
         with suppress(HarnessError):
             if (run := record.read(folder)).state != "done":

@@ -11,11 +11,10 @@ from datetime import UTC, datetime
 
 from harness import durable
 from harness.assets import PACKAGE_DIR
-from harness.config import frozen
 from harness.errors import HarnessError, Refused, WriteFailed
 from harness.plan import planner
 from harness.plan.planner import Planned
-from harness.runs import locks, record, registry, snapshot
+from harness.runs import inputs, locks, record, registry
 from harness.runs.checkpoints import Checkpoints
 from harness.runs.folder import RunFolder
 from harness.runs.record import Provenance, Record
@@ -40,7 +39,7 @@ class Run:
             runtime=planned.runtime,
             caps=plan.caps,
             trainer_floor_bytes=plan.trainer_floor_bytes,
-            spec=plan.footprint.spec.model_dump(),
+            spec=plan.footprint.model_dump()["spec"],
         )
         return Supervisor(assignment, watcher, stop_if).run()
 
@@ -55,12 +54,13 @@ def create(planned: Planned, command: Sequence[str]) -> Iterator[Run]:
     except WriteFailed as error:
         raise Refused(str(error)) from error
     created = datetime.now(UTC).isoformat(timespec="seconds")
-    provenance = Provenance(command=list(command), created=created, code_sha256=snapshot.sha256(planned.code))
+    provenance = Provenance(
+        command=list(command), created=created, inputs_sha256=inputs.checksums(planned.inputs)
+    )
     run = Record(plan=planned.summary(), provenance=provenance, config={})
-    run.inexact_reasons = _planned_inexactness(planned)
+    run.inexact_reasons = planned.inexact_reasons
     with locks.own(folder):
-        if planned.code:
-            durable.write(folder.code, planned.code)
+        inputs.write(folder, planned.inputs)
         record.write_config(folder, run, planned.config)
         durable.sync_folder(folder.path.parent)
         registry.remember(folder)
@@ -75,14 +75,13 @@ def reopen(
     with locks.own(folder):
         folder.stop_request.unlink(missing_ok=True)
         run = record.read(folder)
-        config = before = record.read_config(folder, run)
+        config = record.read_config(folder, run)
         if overrides:
             from harness.config import compose  # Hydra is slow to import.
 
-            config = compose.amend(before, overrides)
-            frozen.require_same_result(before, config, "The command")
+            config = compose.amend(config, overrides)
         trained = 0 if from_start else max([run.checkpoint_step, *Checkpoints(folder).steps()])
-        if config.train.steps + config.train.total_envs <= trained:
+        if config.train.steps < min(trained, run.config["train"]["steps"]):
             raise Refused(
                 f"train.steps={config.train.steps} is behind the run, which is at step {trained:,}."
             )
@@ -146,11 +145,8 @@ def _forget_training(folder: RunFolder, run: Record, planned: Planned) -> None:
     with locks.write(folder):
         Checkpoints(folder).keep_only(0)
         shutil.rmtree(folder.replay)
+        folder.best.unlink(missing_ok=True)
         folder.make_subfolders()
     run.steps = run.checkpoint_step = 0
     run.weights_sha256 = run.recent_return = None
-    run.inexact_reasons = _planned_inexactness(planned)
-
-
-def _planned_inexactness(planned: Planned) -> list[str]:
-    return [] if planned.plan.footprint.repeatable else [planner.UNREPEATABLE]
+    run.inexact_reasons = planned.inexact_reasons

@@ -60,6 +60,15 @@ def resume(options: Namespace) -> int:
         return _detach(folder, terminal)
 
 
+def evaluate(options: Namespace) -> int:
+    from harness.api.evaluate import evaluate
+
+    overrides = [f"eval.episodes={options.episodes}", *options.overrides]
+    result = evaluate(RunFolder.open(options.run), overrides, Terminal(sys.stderr), best=options.best)
+    print(json.dumps(result, indent=1) if options.json else reports.evaluation(result))
+    return 0
+
+
 def status(options: Namespace) -> int:
     from harness.api.status import status, status_of_all
 

@@ -14,11 +14,12 @@ COMMANDS = {
     "train": "train a new run (the default command)",
     "plan": "show what fits the budget, and train nothing",
     "resume": "go on with a run from its last good checkpoint",
+    "eval": "play a run's policy greedily",
     "status": "show a run, or every run in a root",
     "stop": "checkpoint and end a running run",
     "verify": "check every stored byte of a run",
     "reproduce": "train a run again, and compare",
-    "clean": "remove leftover containers, unused images and unfinished probes",
+    "clean": "remove leftover containers, unused images and scratch folders",
 }
 EPILOG = "Exit codes: 0 done, 1 failed, 2 refused before training, 130 interrupted."
 
@@ -37,7 +38,7 @@ def main(arguments: Sequence[str]) -> int:
             name, options = _parse(list(arguments))
             from harness.cli import commands
 
-            return getattr(commands, name)(options)
+            return getattr(commands, "evaluate" if name == "eval" else name)(options)
     except HarnessError as error:
         print(error, file=sys.stderr)
         return error.exit_code
@@ -71,23 +72,26 @@ def _parser(name: str, *, is_default: bool) -> Parser:
         epilog=EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    if name in ("resume", "stop", "verify", "reproduce"):
+    if name in ("resume", "eval", "stop", "verify", "reproduce"):
         parser.add_argument("run", metavar="RUN", help="a run folder")
     if name == "status":
         parser.add_argument("run", metavar="RUN", nargs="?", default="runs", help="a run folder or a root")
     if name == "clean":
         parser.add_argument("roots", metavar="ROOT", nargs="*", default=["runs"], help="more runs to look at")
         parser.add_argument("--dry-run", action="store_true", help="only say what would go")
-    if name in ("train", "plan", "resume"):
+    if name in ("train", "plan", "resume", "eval"):
         parser.add_argument(
             "overrides", metavar="key=value", nargs="*", help="as in agent=dqn env=carla_stub"
         )
     if name in ("train", "resume"):
         parser.add_argument("--detach", action="store_true", help="keep training after the terminal closes")
+    if name == "eval":
+        parser.add_argument("--episodes", type=int, default=10, metavar="N", help="how many (default 10)")
+        parser.add_argument("--best", action="store_true", help="the best evaluated policy, not the latest")
     if name == "resume":
         parser.add_argument(
             "--from-start", action="store_true", help="drop all progress, and train from step 0"
         )
-    if name in ("plan", "status", "verify"):
+    if name in ("plan", "eval", "status", "verify"):
         parser.add_argument("--json", action="store_true", help="print JSON")
     return parser

@@ -30,7 +30,12 @@ def plan(planned: Planned) -> Group:
 
     row("  memory budget", plan.memory_bytes, f"{show_bytes(planned.free_memory_bytes)} is free")
     if plan.sims:
-        row("- simulator cap", plan.sim_bytes, f"{plan.sims} x {show_bytes(measured.sim_bytes)} measured")
+        server = f", and {show_bytes(plan.server_bytes)} for the server" if plan.server_bytes else ""
+        row(
+            "- simulator cap",
+            plan.sim_bytes,
+            f"{plan.sims} x {show_bytes(measured.sim_bytes)} measured{server}",
+        )
     row("= trainer cap", plan.trainer_bytes)
     working = plan.trainer_bytes - TRAINER_LIBRARY_BYTES - plan.replay_room_bytes
     row("- trainer at work", working, f"{show_bytes(measured.trainer_bytes)} measured, plus {MARGIN:.0%}")
@@ -39,7 +44,12 @@ def plan(planned: Planned) -> Group:
     row("/ one transition", plan.bytes_per_transition, "uncompressed, each observation once")
     table.add_row("= fit in RAM", f"{plan.capacity_in_ram:,}", "transitions")
     served = "stays in RAM" if plan.transitions_held <= plan.capacity_in_ram else "the rest is read from disk"
-    table.add_row("  replay capacity", f"{plan.replay_capacity:,}", served, style="bold")
+    table.add_row(
+        "  rollout" if config.agent.name == "ppo" else "  replay capacity",
+        f"{plan.replay_capacity:,}",
+        served,
+        style="bold",
+    )
     row("  predicted peak", plan.predicted_peak_bytes, "without page cache or leaks")
     disk = f"budget.disk is {show_bytes(config.budget.disk)}" if config.budget.disk else ""
     row("  disk, worst case", plan.disk_bytes, disk or f"{show_bytes(planned.free_disk_bytes)} is free")
@@ -84,6 +94,14 @@ def ending(run: Run, ending: Ending) -> str:
         f"Done: {record.steps:,} steps{recent}, peak memory {show_bytes(record.peak_bytes)}, {restarts}, "
         f"{'exact' if record.exact else 'not exact'}.\nThe run is in {run.folder.path}"
     )
+
+
+def evaluation(result: dict[str, Any]) -> str:
+    text = "Mean return {mean_return:,.1f}, deviation {std_return:,.1f}, over {episodes} episodes".format(
+        **result
+    )
+    failed = f" The env failed in {result['failed_episodes']} more." if result["failed_episodes"] else ""
+    return f"{text}, with the policy of step {result['step']:,}.{failed}"
 
 
 def verdict(verdict: Verdict) -> str:

@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from harness.assets import CONF_DIR
-from harness.config import schema
+from harness.config import frozen, schema
 from harness.config.schema import Config
 from harness.errors import Refused
 
@@ -21,8 +21,11 @@ MAX_OVERRIDE_CHARACTERS = 8192
 MAX_BRACKETS = 16
 GROUPS = ("agent", "env", "budget", "runtime")
 # Taken as typed, so that `run.name=007` and a path with brackets or accents need no quotes.
-TEXT_KEYS = ("run.root", "run.name", "env.id", "env.code", "runtime.base_image")
-SIZE_KEYS = ("budget.memory", "budget.sim_memory", "budget.disk")
+TEXT_KEYS = ("run.root", "run.name", "env.id", "env.code", "env.server.address", "train.init_from")
+TEXT_KEYS += ("runtime.base_image", "env.server.image", "agent.module", "agent.learner", "agent.algorithm")
+SIZE_KEYS = ("budget.memory", "budget.sim_memory", "budget.disk", "env.server.memory")
+# These take any key below them, with no `+`.
+OPEN_KEYS = ("env.kwargs", "agent.model", "agent.config")
 
 
 def compose(overrides: Sequence[str]) -> Config:
@@ -31,7 +34,10 @@ def compose(overrides: Sequence[str]) -> Config:
 
 
 def amend(config: Config, overrides: Sequence[str]) -> Config:
-    """Applies overrides to a finished config. Choosing from a group replaces that whole section."""
+    """Applies overrides to a run's config, and refuses any that would change its result.
+
+    Choosing from a group replaces that whole section.
+    """
     with _plain_errors():
         parsed = [_parse(override) for override in overrides]
         values = OmegaConf.create()
@@ -44,7 +50,9 @@ def amend(config: Config, overrides: Sequence[str]) -> Config:
         if choices := [override for override in parsed if override.key_or_group in GROUPS]:
             chosen = _compose(choices, complete=False)
             merged |= {override.key_or_group: chosen[override.key_or_group] for override in choices}
-        return schema.validate(_merge(merged, OmegaConf.to_container(values, resolve=True)))
+        amended = schema.validate(_merge(merged, OmegaConf.to_container(values, resolve=True)))
+    frozen.require_same_result(config, amended, "The command")
+    return amended
 
 
 def _compose(overrides: list[Override], *, complete: bool = True) -> Any:
@@ -69,13 +77,13 @@ def _parse(typed: str) -> Override:
     key = prefixed.lstrip("+~")
     if not (equals or prefixed.startswith("~")):
         raise Refused(f"{typed!r} is not of the form key=value. Put quotes round a value that has a space.")
-    is_free = key.startswith("env.kwargs")
+    is_free = ".".join(key.split(".")[:2]) in OPEN_KEYS
     if key not in schema.known_keys() and not is_free:
         raise Refused(schema.unknown_key(key))
     if key in TEXT_KEYS + SIZE_KEYS and value not in ("", "null") and not value.startswith(("'", '"')):
         value = QuotedString(value, Quote.single).with_quotes()
-    if is_free and not prefixed.startswith("~"):
-        prefixed = f"++{key}"
+    if not prefixed.startswith("~") and key not in GROUPS:
+        prefixed = f"++{key}"  # The schema, not Hydra, says whether this agent has that setting.
     try:
         (override,) = OverridesParser.create().parse_overrides([f"{prefixed}{equals}{value}"])
     except HydraException as error:

@@ -1,97 +1,76 @@
 """What a config may hold. The defaults and their meanings are in conf/."""
 
 import difflib
-from typing import Annotated, Any, Literal, TypeVar
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    PlainSerializer,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapSerializer,
-    WrapValidator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError, model_validator
 
+from harness.config.agents import AgentConfig
+from harness.config.values import Amount, Auto, Capacity, Count, Positive, Section, Several, Size, Text
 from harness.errors import Refused
-from harness.units import exact_bytes, parse_bytes
-
-T = TypeVar("T")
 
 
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("must be a number, not true or false")
-    return value
-
-
-def _read_auto(value: Any, read: ValidatorFunctionWrapHandler) -> Any:
-    return None if value is None or str(value).strip().lower() == "auto" else read(value)
-
-
-def _only(supported: int) -> AfterValidator:
-    def check(value: int) -> int:
-        if value != supported:
-            raise ValueError(f"this release supports only {supported}")
-        return value
+def _like(pattern: str, what: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"must be {what}")
+        return text
 
     return AfterValidator(check)
 
 
-Count = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_not_a_flag)]
-Positive = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_not_a_flag)]
-Capacity = Annotated[Positive, Field(le=10**9)]
-Amount = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
-Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_flag)]
-Size = Annotated[int, Field(ge=1, le=2**60), BeforeValidator(parse_bytes), PlainSerializer(exact_bytes)]
-Text = Annotated[str, Field(min_length=1)]
-# None, until the planner has chosen a value.
-Auto = Annotated[T | None, WrapValidator(_read_auto), WrapSerializer(lambda value, write: write(value))]
+def _wrapper(value: Any) -> Any:
+    value = {"_target_": value} if isinstance(value, str) else value
+    if not (isinstance(value, dict) and isinstance(value.get("_target_"), str)):
+        raise ValueError("must be a class's full name, or {_target_: that name, and its arguments}")
+    return value
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+def _no_gpus(count: int) -> int:
+    if count:
+        raise ValueError("this release trains on the CPU only")
+    return count
 
 
-class DqnConfig(Section):
-    name: Literal["dqn"]
-    lr: Amount
-    gamma: Share
-    batch_size: Annotated[Positive, Field(le=2**20)]
-    learning_starts: Count
-    update_every_steps: Positive
-    target_every_steps: Positive
-    grad_clip: Amount
-    double: bool
-    dueling: bool
-    n_step: Annotated[Positive, Field(le=100)]
-    prioritized: bool
-    priority_alpha: Share
-    priority_beta: Share
-    epsilon_start: Share
-    epsilon_end: Share
-    epsilon_steps: Positive
-    hidden: Annotated[list[Positive], Field(min_length=1)]
-    conv: Annotated[list[tuple[Positive, Positive, Positive]], Field(min_length=1)]
-    conv_hidden: Positive
-    max_capacity: Capacity
+class ServerConfig(Section):
+    """A simulator that is a program of its own, as CARLA is."""
+
+    address: Annotated[str, _like(r"\S+:\d{1,5}", "HOST:PORT")] | None
+    image: Text | None
+    command: list[str]
+    memory: Size
+    gpus: Count
 
 
 class EnvConfig(Section):
     id: Text
     kwargs: dict[str, JsonValue]
-    code: Text | None
+    wrappers: Several[Annotated[dict[str, JsonValue], BeforeValidator(_wrapper)]]
     frame_stack: Annotated[Positive, Field(le=64)]
+    clip_reward: bool
+    info_keys: Several[Text]
+    code: Text | None
+    data: Several[Text]
+    pip: Several[Annotated[str, _like(r"[A-Za-z0-9][^\r\n\\]*", "a requirement, such as mujoco==3.3.0")]]
+    apt: Several[Annotated[str, _like(r"[a-z0-9][A-Za-z0-9+.:~=-]*", "a Debian package's name")]]
     sidecar: bool
+    server: ServerConfig | None
     network: bool
     timeout_s: Amount
     start_timeout_s: Amount
     max_rebuild_steps: Count
     carry_state: bool
+
+    @property
+    def own_server(self) -> ServerConfig | None:
+        """The server, if it is the harness that starts it."""
+        return self.server if self.server and not self.server.address else None
+
+    @property
+    def opens_network(self) -> bool:
+        return self.network or bool(self.server and self.server.address)
 
 
 class BudgetConfig(Section):
@@ -99,7 +78,7 @@ class BudgetConfig(Section):
     sim_memory: Auto[Size]
     disk: Auto[Size]
     cpus: Auto[Annotated[Amount, Field(ge=0.01)]]
-    gpus: Annotated[Count, _only(0)]
+    gpus: Annotated[Count, AfterValidator(_no_gpus)]
 
 
 class RuntimeConfig(Section):
@@ -109,9 +88,10 @@ class RuntimeConfig(Section):
 
 class TrainConfig(Section):
     steps: Positive
-    envs: Annotated[Positive, Field(le=256)]
-    runners: Annotated[Count, _only(0)]
+    envs: Annotated[Positive, Field(le=128)]
+    runners: Annotated[Count, Field(le=64)]
     threads: Annotated[Positive, Field(le=1024)]
+    init_from: Text | None
     log_every_steps: Positive
     timeout_s: Annotated[Amount, Field(ge=1)]
     retries: Positive
@@ -124,6 +104,12 @@ class TrainConfig(Section):
     @property
     def total_envs(self) -> int:
         return self.envs * self.banks
+
+
+class EvalConfig(Section):
+    every_steps: Count
+    episodes: Annotated[Positive, Field(le=100_000)]
+    max_steps: Positive
 
 
 class ReplayConfig(Section):
@@ -142,20 +128,38 @@ class RunConfig(Section):
 
 
 class Config(Section):
-    agent: DqnConfig
+    agent: Annotated[AgentConfig, Field(discriminator="name")]
     env: EnvConfig
     budget: BudgetConfig
     runtime: RuntimeConfig
-    seed: Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_not_a_flag)]
+    seed: Count
     train: TrainConfig
+    eval: EvalConfig
     replay: ReplayConfig
     checkpoint: CheckpointConfig
     run: RunConfig
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.train.total_envs > 128:
+            raise ValueError("train.envs times train.runners may be at most 128")
+        if self.agent.name == "rllib" and (self.train.init_from or self.env.own_server):
+            raise ValueError("agent=rllib takes no train.init_from, and a server only by env.server.address")
+        if self.env.server and self.train.total_envs > 1:
+            raise ValueError("a server holds one world, so train.envs and train.runners may be at most 1")
+        if (server := self.env.own_server) and not (server.image and self.env.sidecar):
+            raise ValueError("env.server needs an address, or else an image and env.sidecar=true")
+        return self
 
     @property
     def capacity(self) -> int:
         assert self.replay.capacity, "The planner has not yet chosen a capacity."
         return self.replay.capacity
+
+    @property
+    def eval_every_steps(self) -> int:
+        """Evaluation needs a second env, and a server has no room for one."""
+        return 0 if self.env.server else self.eval.every_steps
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
@@ -170,21 +174,32 @@ def validate(values: Any) -> Config:
     try:
         return Config.model_validate(values)
     except ValidationError as error:
+        # A value that may take several forms fails once for each. The form nearest to it gets furthest.
         first = error.errors()[0]
-    key = ".".join(map(str, first["loc"])) or "The config"
-    if first["type"] == "extra_forbidden":
-        raise Refused(unknown_key(key))
-    if first["type"] == "missing":
+        worst = max(
+            (e for e in error.errors() if e["loc"][:3] == first["loc"][:3]), key=lambda e: len(e["loc"])
+        )
+    path = [str(part) for part in worst["loc"]]
+    agent = path.pop(1) if path[:1] == ["agent"] and len(path) > 1 else None
+    key = ".".join(part for part in path if re.fullmatch(r"\w+", part))
+    problem = worst["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    if worst["type"] == "extra_forbidden":
+        raise Refused(f"agent={agent} has no setting {key}." if key in known_keys() else unknown_key(key))
+    if worst["type"] == "missing":
         raise Refused(f"{key} needs a value.")
-    problem = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
-    raise Refused(f"{key}={str(first['input'])[:80]}: {problem}.")
+    raise Refused(f"{key}={str(worst['input'])[:80]}: {problem}." if key else f"In this config, {problem}.")
 
 
 def known_keys() -> list[str]:
-    found = []
-    for name, field in Config.model_fields.items():
-        found += [name, *(f"{name}.{key}" for key in getattr(field.annotation, "model_fields", ()))]
-    return found
+    return list(dict.fromkeys(_keys(Config, "")))
+
+
+def _keys(kind: Any, prefix: str) -> Iterator[str]:
+    for choice in get_args(kind):
+        yield from _keys(choice, prefix)
+    for name, field in getattr(kind, "model_fields", {}).items():
+        yield prefix + name
+        yield from _keys(field.annotation, f"{prefix}{name}.")
 
 
 def unknown_key(key: str) -> str:

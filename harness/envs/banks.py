@@ -45,7 +45,13 @@ def call(bank: Bank, method: str, *arguments: Any) -> Any:
     return bank.result()
 
 
-class _Patience:
+def unwrap(reply: dict[str, Any]) -> Any:
+    if "fault" in reply:
+        raise EnvFault(reply["fault"])
+    return reply["result"]
+
+
+class Patience:
     """Making an env and its first reset get the time for a start. All else gets the time for a step."""
 
     def __init__(self) -> None:
@@ -63,7 +69,7 @@ class LocalBank:
     def __init__(self, config: Config, link: Link) -> None:
         from harness.envs.host import Host  # A trainer with a sidecar never needs the env's imports.
 
-        self._host, self._pulse, self._patience = Host(config), link.pulse, _Patience()
+        self._host, self._pulse, self._patience = Host(config), link.pulse, Patience()
 
     def request(self, method: str, *arguments: Any) -> None:
         self._call = method, arguments
@@ -114,9 +120,7 @@ class SidecarBank:
             print(f"The sidecar's connection failed: {error}")
             raise Lost from error
         self._link.pulse.beat(Phase.WORKING)
-        if "fault" in reply:
-            raise EnvFault(reply["fault"])
-        return reply["result"]
+        return unwrap(reply)
 
     def replace(self, loss: Lost) -> None:
         self._link.check_stop()
@@ -131,7 +135,7 @@ class SidecarBank:
         self._listener.close()
 
     def _ask_for_sidecar(self, hung_s: float | None) -> None:
-        self._token, self._patience = secrets.token_hex(TOKEN_CHARACTERS // 2), _Patience()
+        self._token, self._patience = secrets.token_hex(TOKEN_CHARACTERS // 2), Patience()
         port, where = self._listener.getsockname()[1], self._link.pulse.read()
         self._link.send("sim_wanted", index=self._index, port=port, token=self._token, hung_s=hung_s, **where)
 

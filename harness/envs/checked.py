@@ -3,18 +3,19 @@
 import math
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from harness import trees
 from harness.config.schema import EnvConfig
 from harness.envs.actions import ActionWriter
+from harness.envs.making import make
 from harness.envs.observations import ObservationReader
 from harness.envs.outcome import Outcome
 from harness.envs.spec import Spec
 from harness.errors import EnvFault
 from harness.replay.lane import Observation
 
+NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 STEP_REMEDY = (
     "The env's step() returns four values, as the old gym's did. Return five: observation, reward, "
@@ -28,11 +29,14 @@ RESET_REMEDY = (
 
 class CheckedEnv:
     def __init__(self, config: EnvConfig) -> None:
-        self._env = _make(config)
+        self._env = make(config)
+        if hasattr(self._env, "possible_agents"):
+            raise EnvFault(f"{config.id} has several agents, which only agent=rllib can train.")
         self._observations = ObservationReader(self._env.observation_space)
         self._actions = ActionWriter(self._env.action_space)
         self.spec = Spec(observation=self._observations.parts, actions=self._actions.spec)
         offers_state = all(map(self._env.has_wrapper_attr, ("get_state", "set_state")))
+        self._info_keys = config.info_keys
         self._carries = config.carry_state and offers_state
 
     def carry(self) -> Any:
@@ -40,18 +44,16 @@ class CheckedEnv:
         if not self._carries:
             return None
         try:
-            skeleton, arrays = trees.split(self._env.get_wrapper_attr("get_state")())
+            return trees.copy(self._env.get_wrapper_attr("get_state")())
         except TypeError as error:
             raise EnvFault(
                 f"The env's get_state() failed: {error}. Return numbers, text, arrays, lists and dicts, "
                 "or set env.carry_state=false."
             ) from error
-        return trees.join(skeleton, [array.copy() for array in arrays])
 
     def reset(self, seed: int, carry: Any) -> Observation:
         if carry is not None:
-            skeleton, arrays = trees.split(carry)
-            self._env.get_wrapper_attr("set_state")(trees.join(skeleton, [array.copy() for array in arrays]))
+            self._env.get_wrapper_attr("set_state")(trees.copy(carry))
         self._env.action_space.seed(seed)  # Envs draw on these for noise and sticky actions.
         self._env.observation_space.seed(seed)
         try:
@@ -66,14 +68,17 @@ class CheckedEnv:
 
     def step(self, action: np.ndarray) -> Outcome:
         try:
-            observation, reward, terminated, truncated, _ = self._env.step(self._actions.write(action))
+            observation, reward, terminated, truncated, info = self._env.step(self._actions.write(action))
         except ValueError as error:
             if "(expected 5, got 4)" in str(error):  # Raised here, or in whichever wrapper unpacks first.
                 raise EnvFault(STEP_REMEDY) from error
             raise
         terminated, truncated = bool(terminated), bool(truncated)
         carry = self.carry() if terminated or truncated else None
-        return Outcome(self._read(observation, "step"), _reward(reward), terminated, truncated, carry)
+        numbers = {key: float(info[key]) for key in self._info_keys if isinstance(info.get(key), NUMBERS)}
+        return Outcome(
+            self._read(observation, "step"), _reward(reward), terminated, truncated, carry, numbers
+        )
 
     def close(self) -> None:
         self._env.close()
@@ -93,15 +98,3 @@ def _reward(reward: Any) -> float:
     if not abs(value) <= FLOAT32_MAX:
         raise EnvFault(f"The env's step() returned a bad value: the reward is {reward!s:.80}. Mend the env.")
     return value
-
-
-def _make(config: EnvConfig) -> gymnasium.Env[Any, Any]:
-    arguments: dict[str, Any] = {"disable_env_checker": True, **config.kwargs}
-    try:
-        return gymnasium.make(config.id, **arguments)
-    except (gymnasium.error.Error, ImportError, SyntaxError, TypeError) as error:
-        cause = error.__cause__ if isinstance(error.__cause__, ImportError) else error
-        problem = str(cause).partition(" was raised from the environment creator")[0].rstrip(". ")
-        lacks_code = isinstance(error, ImportError | gymnasium.error.NameNotFound) and not config.code
-        advice = " For your own env, set env.code=DIR and env.id=module:Name-v0." if lacks_code else ""
-        raise EnvFault(f"Cannot make the env {config.id}: {problem}.{advice}") from error

@@ -1,6 +1,8 @@
 """The envs that live in one process, by slot. The same host serves a trainer and a sidecar."""
 
 import random
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ from harness import seeds
 from harness.config.schema import Config
 from harness.envs.checked import CheckedEnv
 from harness.envs.outcome import Outcome
+from harness.errors import EnvFault
 from harness.replay.lane import Observation
 from harness.trees import State
 
@@ -42,6 +45,21 @@ class Host:
             self._enter(slot)
             outcomes.append(self._envs[slot].step(action))
         return outcomes
+
+    def drop(self, slot: int) -> None:
+        """Forgets an env that has failed, so that the next `describe` makes it anew."""
+        with suppress(Exception):
+            self._envs.pop(slot).close()
+
+    def answer(self, method: str, *arguments: Any) -> State:
+        """A call as it goes over a wire. Other exceptions are left to end the process."""
+        calls: dict[str, Callable[..., Any]] = {
+            f.__name__: f for f in (self.describe, self.reset, self.step, self.drop)
+        }
+        try:
+            return {"result": calls[method](*arguments)}
+        except EnvFault as fault:
+            return {"fault": str(fault)}
 
     def close(self) -> None:
         for env in self._envs.values():

@@ -14,6 +14,7 @@ class Outcome(NamedTuple):
     terminated: bool = False
     truncated: bool = False
     carry: Any = None  # at an episode's end, the env's state that outlives it
+    info: dict[str, float] | None = None  # the keys that the config asks for
 
     @property
     def done(self) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from harness.config.schema import Config
@@ -23,6 +24,13 @@ class Actions(Field):
     choices: tuple[int, ...] = ()
     bounded: bool = True
     space: str
+
+    def draw(self, envs: int, rng: np.random.Generator) -> np.ndarray:
+        shape = (envs, *self.shape)
+        choices = self.choices[0] if self.kind == "discrete" else self.choices
+        return (rng.integers(choices, size=shape) if choices else rng.uniform(-1, 1, shape)).astype(
+            self.dtype
+        )
 
 
 class Spec(BaseModel):

@@ -3,6 +3,7 @@
 Sizes are checked before anything is allocated, and nothing that arrives is ever run.
 """
 
+import io
 import json
 import math
 import socket
@@ -54,6 +55,17 @@ def decode(read: Callable[[int], np.ndarray]) -> Any:
         return trees.join(skeleton, arrays)
     except (Corrupt, KeyError, RecursionError, TypeError, ValueError) as error:
         raise Corrupt(f"The sidecar's wire carried a malformed message ({error!r:.200}).") from error
+
+
+def decode_bytes(message: bytes) -> Any:
+    stream = io.BytesIO(message)
+
+    def read(count: int) -> np.ndarray:
+        if len(content := stream.read(count)) < count:
+            raise Corrupt("The sidecar's wire carried a message that is cut short.")
+        return np.frombuffer(content, np.uint8)
+
+    return decode(read)
 
 
 class Channel:

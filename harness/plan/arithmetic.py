@@ -2,10 +2,10 @@
 
 from pydantic import BaseModel
 
+from harness.config.agents import PpoConfig
 from harness.config.schema import Config
 from harness.errors import Refused
 from harness.plan.footprint import Footprint
-from harness.replay.priorities import PEAK_BYTES_PER_SLOT
 from harness.runs.journal import LOG_BYTES, RESERVE_BYTES
 from harness.supervise.caps import Caps
 from harness.units import MIB, exact_bytes, round_up, show_bytes
@@ -31,6 +31,7 @@ class Plan(BaseModel):
 
     memory_bytes: int
     sims: int
+    server_bytes: int  # the part of `sim_bytes` that is a server's own cap
     predicted_trainer_bytes: int
     replay_room_bytes: int
     capacity_in_ram: int
@@ -40,7 +41,8 @@ class Plan(BaseModel):
 
     @property
     def caps(self) -> Caps:
-        return Caps(self.trainer_bytes, self.sim_bytes // max(1, self.sims), self.sims)
+        each = (self.sim_bytes - self.server_bytes) // max(1, self.sims)
+        return Caps(self.trainer_bytes, each, self.sims, self.server_bytes)
 
     @property
     def trainer_floor_bytes(self) -> int:
@@ -49,41 +51,51 @@ class Plan(BaseModel):
 
 def compute(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
     sims = config.train.banks if config.env.sidecar else 0
-    sim_bytes = sims * _sim_cap(config, footprint) if sims else 0
+    server_bytes = config.env.own_server.memory if config.env.own_server else 0
+    sim_bytes = server_bytes + (sims * _sim_cap(config, footprint) if sims else 0)
     trainer_bytes = memory_bytes - sim_bytes
 
     working = _with_margin(footprint.trainer_bytes)
     room = trainer_bytes - working - TRAINER_LIBRARY_BYTES
-    heap_each = PEAK_BYTES_PER_SLOT if config.agent.prioritized else 0
-    each = footprint.spec.layout(config, 1).bytes_per_transition(footprint.episode_steps) + heap_each
+    heap_each = each = footprint.heap_bytes_each
+    if footprint.spec:
+        each += footprint.spec.layout(config, 1).bytes_per_transition(footprint.episode_steps)
 
-    # A capacity that the user sets is served from disk, and needs room only for its priorities.
-    least_room = min(MIN_CAPACITY, config.agent.max_capacity) * each
-    if config.replay.capacity:
-        least_room = min(config.replay.capacity, config.train.steps) * heap_each
+    # A capacity that is given is served from disk, and needs room only for its part on the heap.
+    given, ceiling = _capacity_bounds(config)
+    least_room = min(given, config.train.steps) * heap_each if given else min(MIN_CAPACITY, ceiling) * each
     if room < least_room:
         raise Refused(_too_small(memory_bytes, working, least_room, sim_bytes))
 
-    in_ram = room // each
-    ceiling = config.agent.max_capacity
-    capacity = config.replay.capacity or (ceiling if in_ram >= ceiling else _round_down(in_ram))
+    in_ram = room // each if each else ceiling
+    capacity = given or (ceiling if in_ram >= ceiling else _round_down(in_ram))
     held = min(capacity, config.train.steps)
     predicted_trainer = working + held * heap_each
+    predicted_sims = sims * _with_margin(footprint.sim_bytes) + _with_margin(footprint.server_bytes)
     return Plan(
         replay_capacity=capacity,
         bytes_per_transition=each,
         trainer_bytes=trainer_bytes,
         sim_bytes=sim_bytes,
-        predicted_peak_bytes=predicted_trainer + sims * _with_margin(footprint.sim_bytes),
+        predicted_peak_bytes=predicted_trainer + predicted_sims,
         memory_bytes=memory_bytes,
         sims=sims,
+        server_bytes=server_bytes,
         predicted_trainer_bytes=predicted_trainer,
         replay_room_bytes=room,
         capacity_in_ram=in_ram,
         transitions_held=held,
-        disk_bytes=_disk_bytes(config, footprint, capacity, held * heap_each),
+        disk_bytes=_disk_bytes(config, footprint, capacity),
         footprint=footprint,
     )
+
+
+def _capacity_bounds(config: Config) -> tuple[int | None, int]:
+    """The capacity, if it is already settled, and the most that `auto` may pick."""
+    if isinstance(config.agent, PpoConfig):
+        rollout = round_up(config.agent.rollout_steps, config.train.total_envs)
+        return rollout, rollout
+    return config.replay.capacity, config.agent.max_capacity
 
 
 def check_disk(plan: Plan, config: Config, free_bytes: int, already_bytes: int, where: object) -> None:
@@ -121,14 +133,19 @@ def _sim_cap(config: Config, footprint: Footprint) -> int:
     return asked
 
 
-def _disk_bytes(config: Config, footprint: Footprint, capacity: int, priority_bytes: int) -> int:
+def _disk_bytes(config: Config, footprint: Footprint, capacity: int) -> int:
     steps, keep, every = config.train.steps, config.checkpoint.keep, config.checkpoint.every_steps
-    replay = footprint.spec.layout(config, capacity).disk_bytes(steps, keep * every, footprint.episode_steps)
-    checkpoints = (keep + 1) * (_with_margin(footprint.checkpoint_bytes) + priority_bytes)
+    replay, checkpoint = 0, _with_margin(footprint.checkpoint_bytes)
+    if footprint.spec:
+        replay = footprint.spec.layout(config, capacity).disk_bytes(
+            steps, keep * every, footprint.episode_steps
+        )
+        checkpoint += min(capacity, steps) * footprint.heap_bytes_each
+    checkpoints = (keep + 2) * checkpoint  # One more while it is written, and room for the best policy.
     rows = steps / footprint.episode_steps * EPISODE_ROW_BYTES
     rows += steps / config.train.log_every_steps * METRICS_ROW_BYTES
     records = 2 * rows + steps / every * EVENT_BYTES + 2 * LOG_BYTES + RESERVE_BYTES + MIB
-    return int(replay + checkpoints + records + footprint.code_bytes)
+    return int(replay + checkpoints + records + footprint.input_bytes)
 
 
 def _too_small(memory_bytes: int, working: int, least_room: int, sim_bytes: int) -> str:

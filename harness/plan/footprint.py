@@ -1,9 +1,7 @@
 """Measures an agent and an env in a capped, throwaway run, and remembers the answer."""
 
 import json
-import shutil
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -13,9 +11,9 @@ from pydantic import BaseModel
 from harness import assets, durable
 from harness.config.schema import Config
 from harness.envs.spec import Spec
-from harness.errors import Refused, WriteFailed
-from harness.runs import locks
+from harness.errors import Refused
 from harness.runs.folder import RunFolder
+from harness.runs.inputs import Inputs
 from harness.supervise import errand
 from harness.supervise.caps import Caps
 from harness.supervise.crew import Task
@@ -30,54 +28,44 @@ IRRELEVANT = {"lr", "gamma", "learning_starts", "max_capacity", "timeout_s", "st
 
 
 class Footprint(BaseModel):
-    spec: Spec
+    spec: Spec | None  # A stock algorithm has none, and keeps its replay on the heap.
     trainer_bytes: int
     sim_bytes: int
+    server_bytes: int
+    heap_bytes_each: int  # for each transition in replay or in a rollout
     checkpoint_bytes: int
-    code_bytes: int
+    input_bytes: int
     episode_steps: float
     repeatable: bool
 
 
-def measure(config: Config, runtime: Runtime, code: bytes | None, say: Callable[[str], None]) -> Footprint:
-    cached = probes_dir() / f"{_key(config, runtime, code)}.json"
+def measure(config: Config, runtime: Runtime, inputs: Inputs, say: Callable[[str], None]) -> Footprint:
+    cached = assets.cache_dir() / "probes" / f"{_key(config, runtime, inputs)}.json"
     with suppress(OSError, ValueError):
         return Footprint.model_validate_json(cached.read_bytes())
     say("Measuring the env and one update in a short probe.")
-    try:
-        with durable.writing(probes_dir()):
-            probes_dir().mkdir(parents=True, exist_ok=True)
-            folder = RunFolder(Path(tempfile.mkdtemp(dir=probes_dir(), prefix="probe-")))
-        try:
-            footprint = _probe(config, runtime, code, folder)
-            durable.write(folder.path / "answer", footprint.model_dump_json().encode())
-            durable.rename(folder.path / "answer", cached)
-        finally:
-            shutil.rmtree(folder.path, ignore_errors=True)
-    except WriteFailed as error:
-        raise Refused(f"{error} Set HARNESS_CACHE to a folder that can be written.") from error
+    with errand.scratch_folder("probe", inputs) as folder:
+        footprint = _probe(config, runtime, folder, sum(map(len, inputs.values())))
+        cached.parent.mkdir(exist_ok=True)
+        durable.write(folder.path / "answer", footprint.model_dump_json().encode())
+        durable.rename(folder.path / "answer", cached)
     return footprint
 
 
-def probes_dir() -> Path:
-    return assets.cache_dir() / "probes"
-
-
-def _probe(config: Config, runtime: Runtime, code: bytes | None, folder: RunFolder) -> Footprint:
-    with durable.writing(folder.path):
-        folder.make_subfolders()
-    if code:
-        durable.write(folder.code, code)
+def _probe(config: Config, runtime: Runtime, folder: RunFolder, input_bytes: int) -> Footprint:
     small = config.but(replay={"capacity": CAPACITY}, budget={"cpus": None}).model_copy(update={"seed": 0})
-    task = Task("harness.train.probe", small, folder, {}, role="probe", sample_s=SAMPLE_S)
+    module = "stock" if config.agent.name == "rllib" else "probe"
+    task = Task(f"harness.train.{module}", small, folder, {"probe": True}, role="probe", sample_s=SAMPLE_S)
     caps = _generous_caps(config, runtime.free_bytes())
     try:
-        with locks.own(folder):
-            answer = errand.run(runtime, task, caps)
+        answer = errand.run(runtime, task, caps)
     except errand.ErrandFailed as error:
         raise Refused(_explain(error, caps)) from error
-    sim_bytes = max((peak for name, peak in answer.peaks.items() if name != "trainer"), default=0)
-    sizes = {"trainer_bytes": answer.peaks["trainer"], "sim_bytes": sim_bytes, "code_bytes": len(code or b"")}
+    sizes = {"input_bytes": input_bytes}
+    for role in ("trainer", "sim", "server"):
+        sizes[f"{role}_bytes"] = max(
+            (v for name, v in answer.peaks.items() if name.startswith(role)), default=0
+        )
     return Footprint.model_validate(answer.message | sizes)
 
 
@@ -86,11 +74,12 @@ def _generous_caps(config: Config, free_bytes: int) -> Caps:
     total = max(int(free_bytes * SHARE_OF_FREE) // MIB * MIB, config.budget.memory or 0)
     if not config.env.sidecar:
         return Caps(total, 0, 0)
-    sims = config.train.banks
+    sims, server = config.train.banks, config.env.own_server.memory if config.env.own_server else 0
+    total -= server
     each = total // 3 // sims // MIB * MIB
     if config.budget.sim_memory and each < config.budget.sim_memory < total // sims:
         each = config.budget.sim_memory
-    return Caps(total - sims * each, each, sims)
+    return Caps(total - sims * each, each, sims, server)
 
 
 def _explain(error: errand.ErrandFailed, caps: Caps) -> str:
@@ -106,15 +95,15 @@ def _explain(error: errand.ErrandFailed, caps: Caps) -> str:
     return f"In the probe, {error}."
 
 
-def _key(config: Config, runtime: Runtime, code: bytes | None) -> str:
+def _key(config: Config, runtime: Runtime, inputs: Inputs) -> str:
     values = config.plain()
     settings = [
         {key: values[part][key] for key in values[part].keys() - IRRELEVANT} for part in ("agent", "env")
     ]
-    sizes = [config.train.envs, config.train.runners, config.train.threads]
+    sizes = [config.train.envs, config.train.runners, config.train.threads, bool(config.eval_every_steps)]
     software = runtime.image_id or [sys.executable, assets.source_digest(), _packages_changed_at()]
     described = json.dumps([settings, sizes, software], sort_keys=True).encode()
-    return assets.digest({"config": described, "code": code or b""})
+    return assets.digest({"config": described, **inputs})
 
 
 def _packages_changed_at() -> list[int]:

@@ -2,26 +2,33 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from harness.config.schema import Config
 from harness.errors import Refused
-from harness.plan import arithmetic, footprint, location
+from harness.plan import arithmetic, footprint, gathering, location
 from harness.plan.arithmetic import Plan
 from harness.plan.footprint import Footprint
 from harness.plan.location import Location
-from harness.runs import snapshot
+from harness.runs import inputs
 from harness.runs.folder import RunFolder
+from harness.runs.inputs import Inputs
 from harness.runs.record import Record
 from harness.supervise.runtimes import choose
 from harness.supervise.runtimes.base import Runtime
-from harness.units import MIB, exact_bytes, show_bytes
+from harness.units import GIB, MIB, exact_bytes, show_bytes
 
 AUTO_SHARE_OF_FREE, AUTO_UNIT_BYTES = 0.75, 256 * MIB
+SERVER_COMPANY_BYTES = GIB  # the least that a trainer and a sidecar could do with
 UNREPEATABLE = (
     "The env gave two different episodes for one seed and the same actions. It ignores its seed, or has "
     "state that outlives an episode and no get_state and set_state."
+)
+
+STOCK = (
+    "agent=rllib runs RLlib's own loop. A restart keeps the weights and optimizers, and loses the replay "
+    "buffer, unfinished episodes, random streams and some schedules. Its checkpoints are RLlib's pickles, so "
+    "resume only a run that you trust."
 )
 
 Say = Callable[[str], None]
@@ -33,20 +40,27 @@ class Planned:
     plan: Plan
     location: Location
     runtime: Runtime
-    code: bytes | None
+    inputs: Inputs
     free_memory_bytes: int
     free_disk_bytes: int
 
     @property
+    def inexact_reasons(self) -> list[str]:
+        if self.config.agent.name == "rllib":
+            return [STOCK]
+        return [] if self.plan.footprint.repeatable else [UNREPEATABLE]
+
+    @property
     def warnings(self) -> list[str]:
-        found = list(self.location.warnings)
-        if not self.plan.footprint.repeatable:
-            found.append(f"The run will not be exact. {UNREPEATABLE}")
-        if self.config.env.network:
-            found.append("env.network=true opens the network to the trainer and the simulator.")
-        if self.config.budget.cpus and self.runtime.kind == "local":
-            found.append("budget.cpus is enforced only in Docker.")
-        return found
+        env, is_local = self.config.env, self.runtime.kind == "local"
+        notes = {
+            "The network is open, for env.network or env.server.address.": env.opens_network,
+            "budget.cpus is enforced only in Docker.": is_local and self.config.budget.cpus,
+            "env.pip and env.apt are installed only in Docker.": is_local and (env.pip or env.apt),
+            "A server holds one world, so there is no evaluation during training.": env.server,
+        }
+        inexact = [f"The run will not be exact. {reason}" for reason in self.inexact_reasons]
+        return [*self.location.warnings, *inexact, *(note for note, holds in notes.items() if holds)]
 
     def summary(self) -> dict[str, Any]:
         return self.plan.model_dump(mode="json") | {
@@ -62,35 +76,45 @@ class Planned:
 
 
 def plan_new(config: Config, say: Say) -> Planned:
-    where, code = location.choose(config), None
-    if config.env.code:
-        source = Path(config.env.code).expanduser().resolve()
-        code, config = snapshot.take(source, where.folder.path.parent), config.but(env={"code": str(source)})
-    return _plan(config, where, choose.choose(config, say), code, say)
+    where = location.choose(config)
+    config, given = gathering.gather(config, where.folder)
+    if config.agent.name == "ppo" and config.replay.capacity:
+        say("PPO keeps no replay, so its capacity is agent.rollout_steps, whatever replay.capacity says.")
+    return _plan(config, where, choose.choose(config, say), given, say)
 
 
 def plan_again(config: Config, folder: RunFolder, record: Record, say: Say, *, in_place: bool) -> Planned:
-    """For a run that exists: in its own folder, to go on, or in a new one. Both use its code and image."""
+    """For a run that exists: in its own folder, to go on, or in a new one. Both use its inputs and image."""
     where = location.check(folder, config) if in_place else location.choose(config)
-    code = snapshot.read(folder, record.provenance.code_sha256)
-    same_base = config.runtime.base_image == record.config["runtime"]["base_image"]
-    setting = record.provenance.latest if in_place else record.provenance.setting
-    image = setting.get("image", "none") if same_base else "none"
-    runtime = choose.choose(config, say, None if image == "none" else image)
+    given = inputs.read(folder, record.provenance.inputs_sha256)
+    gathering.data_folders(config)
+    runtime = runtime_of(
+        config, record, record.provenance.latest if in_place else record.provenance.setting, say
+    )
     same_processes = config.env.sidecar == record.config["env"]["sidecar"]
     known = Footprint.model_validate(record.plan["footprint"]) if same_processes else None
-    return _plan(config, where, runtime, code, say, known, folder.disk_bytes() if in_place else 0)
+    return _plan(config, where, runtime, given, say, known, folder.disk_bytes() if in_place else 0)
+
+
+def runtime_of(config: Config, record: Record, setting: dict[str, str], say: Say) -> Runtime:
+    """With the image that `setting` records, unless the config has since asked for another base."""
+    same_base = config.runtime.base_image == record.config["runtime"]["base_image"]
+    image = setting.get("image", "none") if same_base else "none"
+    return choose.choose(config, say, None if image == "none" else image)
 
 
 def _plan(
     config: Config,
     where: Location,
     runtime: Runtime,
-    code: bytes | None,
+    given: Inputs,
     say: Say,
     known: Footprint | None = None,
     already_bytes: int = 0,
 ) -> Planned:
+    if config.agent.name == "rllib" and config.env.sidecar:
+        say("RLlib makes its own envs, so they run in the trainer's container, with no sidecar.")
+        config = config.but(env={"sidecar": False})
     free_memory = runtime.free_bytes()
     fits = int(free_memory * AUTO_SHARE_OF_FREE) // AUTO_UNIT_BYTES * AUTO_UNIT_BYTES
     memory = config.budget.memory or max(fits, AUTO_UNIT_BYTES)
@@ -100,10 +124,15 @@ def _plan(
             f"budget.memory={exact_bytes(memory)} is more than the {show_bytes(free_memory)} that is free "
             f"for {runtime.kind} runs now. Close other programs{lower}."
         )
+    if (server := config.env.own_server) and memory < server.memory + SERVER_COMPANY_BYTES:
+        raise Refused(
+            f"budget.memory={exact_bytes(memory)} leaves too little beside env.server.memory="
+            f"{exact_bytes(server.memory)}. Set budget.memory={exact_bytes(server.memory + 4 * GIB)}."
+        )
     if (config.budget.cpus or 0) > runtime.cpus():
         raise Refused(f"budget.cpus={config.budget.cpus:g} is more than the {runtime.cpus()} that there are.")
 
-    plan = arithmetic.compute(config, known or footprint.measure(config, runtime, code, say), memory)
+    plan = arithmetic.compute(config, known or footprint.measure(config, runtime, given, say), memory)
     free_disk = where.free_bytes()
     arithmetic.check_disk(plan, config, free_disk, already_bytes, where.folder.path.parent)
     resolved = config.but(
@@ -116,4 +145,4 @@ def _plan(
             "path_limit": where.path_limit,
         },
     )
-    return Planned(resolved, plan, where, runtime, code, free_memory, free_disk)
+    return Planned(resolved, plan, where, runtime, given, free_memory, free_disk)

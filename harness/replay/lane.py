@@ -16,7 +16,7 @@ Observation = dict[str, np.ndarray]
 class Lane:
     def __init__(self, folder: Path, layout: Layout, lane: int) -> None:
         self.count = 0
-        self.age = 0  # earlier steps in this episode, counted only as far as a frame stack reaches
+        self.age = 0  # earlier steps in this episode, counted up to 255
         self.logs: list[Rows | Frames] = []
         self._parts: list[tuple[Rows | Frames, tuple[str, ...]]] = []
         self._frames: Frames | None = None

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.replay.priorities import Priorities
+from harness.replay.priorities import PEAK_BYTES_PER_SLOT, Priorities
 from harness.replay.segments import Span
 from harness.trees import State
 
@@ -10,6 +10,8 @@ MIN_ERROR = 1e-6
 
 
 class Uniform:
+    HEAP_BYTES_EACH = 0
+
     def __init__(self, rng: np.random.Generator) -> None:
         self._rng = rng
 
@@ -21,14 +23,17 @@ class Uniform:
         """Errors do not move a uniform draw."""
 
     def save(self) -> State:
-        return {"rng": self._rng.bit_generator.state}
+        """The random stream is saved by its owner."""
+        return {}
 
     def load(self, state: State) -> None:
-        self._rng.bit_generator.state = state["rng"]
+        pass
 
 
 class Prioritized(Uniform):
     """Draws in proportion to error ** alpha. A new transition gets the highest priority so far."""
+
+    HEAP_BYTES_EACH = PEAK_BYTES_PER_SLOT
 
     def __init__(self, rng: np.random.Generator, slots: int, alpha: float, beta: float) -> None:
         super().__init__(rng)
@@ -53,9 +58,8 @@ class Prioritized(Uniform):
 
     def save(self) -> State:
         leaves = self._tree.leaves[: min(self._seen, self._slots)]
-        return super().save() | {"priorities": leaves, "highest": self._highest, "seen": self._seen}
+        return {"priorities": leaves, "highest": self._highest, "seen": self._seen}
 
     def load(self, state: State) -> None:
-        super().load(state)
         self._tree.load(state["priorities"])
         self._highest, self._seen = state["highest"], state["seen"]

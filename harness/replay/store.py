@@ -29,6 +29,7 @@ class Batch:
     n_steps: np.ndarray  # fewer than asked for where the episode or the data ends
     terminated: np.ndarray  # false after a truncation, where the future still has a value
     next_observations: Observation
+    begins_episode: np.ndarray
 
 
 class Store:
@@ -55,7 +56,7 @@ class Store:
         lane = self._lanes[self._steps.count % len(self._lanes)]
         self._steps.append((lane.count - 1, reward, lane.age, terminated, action))
         lane.append(observation)
-        lane.age = min(lane.age + 1, self.layout.frame_stack - 1)
+        lane.age = min(lane.age + 1, 255)
 
     def read(self, numbers: np.ndarray, n_step: int, gamma: float) -> Batch:
         ahead = np.arange(n_step)
@@ -75,6 +76,7 @@ class Store:
             n_steps=n_steps,
             terminated=(steps["terminated"] & unbroken).any(axis=1),
             next_observations={name: part[1] for name, part in both.items()},
+            begins_episode=first["age"] == 0,
         )
 
     def save(self) -> State:
@@ -137,9 +139,6 @@ class Store:
         spans = {"steps": (first, end)}
         for number in range(first, first + len(self._lanes)):
             lane = self._lanes[number % len(self._lanes)]
-            oldest = max(0, lane.count - 1 - lane.age)
-            if number < end:
-                step = self._steps.one(number)
-                oldest = int(step["observation"]) - int(step["age"])
-            spans |= lane.spans(oldest)
+            seen = int(self._steps.one(number)["observation"]) if number < end else lane.count - 1
+            spans |= lane.spans(max(0, seen - self.layout.frame_stack + 1))
         return spans

@@ -74,6 +74,14 @@ class RunFolder:
         return self.path / "code.zip"
 
     @property
+    def start_weights(self) -> Path:
+        return self.path / "init.safetensors"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best.safetensors"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "ckpt"
 
@@ -103,5 +111,9 @@ class RunFolder:
 
 
 def require_format(found: object, where: Path) -> None:
-    if found != FORMAT:
-        raise Refused(f"{where} has format {found}, and this release reads {FORMAT}. Upgrade the harness.")
+    if type(found) is not int or found < 1:
+        raise ValueError("its format is no version")
+    if found > FORMAT:
+        raise Refused(
+            f"{where} has format {found}, and this release reads up to {FORMAT}. Upgrade the harness."
+        )

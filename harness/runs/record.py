@@ -21,7 +21,7 @@ RunState = Literal["running", "done", "stopped", "failed"]
 class Provenance(BaseModel):
     command: list[str]
     created: str
-    code_sha256: str | None
+    inputs_sha256: dict[str, str]
     # Package versions, the image's id, the hardware and the thread count, at the first start.
     setting: dict[str, str] = {}
     # The same at the latest start, where it differs.

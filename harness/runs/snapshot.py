@@ -1,6 +1,5 @@
 """The user's env code as one archive. The same files always give the same bytes."""
 
-import hashlib
 import io
 import zipfile
 from collections.abc import Iterator
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from harness.errors import Corrupt, Refused
+from harness.errors import Refused
 from harness.runs.folder import RunFolder
 from harness.units import MIB, show_bytes
 
@@ -21,30 +20,19 @@ VIRTUAL_ENV_MARKS = ("pyvenv.cfg", "conda-meta")
 Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
-def take(code: Path, run_root: Path) -> bytes:
+def take(code: Path, left_out: set[Path]) -> bytes:
     if not code.is_dir():
         raise Refused(f"env.code={code} is not a folder. Name the folder that holds the env's module.")
     content = io.BytesIO()
     try:
         with zipfile.ZipFile(content, "w") as archive:
-            for path in _within_limits(code, _walk(code, _inherited_rules(code), (), run_root)):
+            for path in _within_limits(code, _walk(code, _inherited_rules(code), (), left_out)):
                 member = zipfile.ZipInfo(path.relative_to(code).as_posix())
                 member.external_attr = (0o755 if path.stat().st_mode & 0o100 else 0o644) << 16
                 archive.writestr(member, path.read_bytes(), zipfile.ZIP_DEFLATED, 1)
     except (OSError, ValueError) as error:
         raise Refused(f"env.code={code} cannot be read: {error}") from error
     return content.getvalue()
-
-
-def sha256(archive: bytes | None) -> str | None:
-    return hashlib.sha256(archive).hexdigest() if archive else None
-
-
-def read(folder: RunFolder, expected_sha256: str | None) -> bytes | None:
-    archive = folder.code.read_bytes() if expected_sha256 and folder.code.is_file() else None
-    if sha256(archive) != expected_sha256:
-        raise Corrupt(f"{folder.code}, the snapshot of the env's code, is missing or damaged.")
-    return archive
 
 
 def _within_limits(code: Path, paths: Iterator[Path]) -> list[Path]:
@@ -62,7 +50,7 @@ def _within_limits(code: Path, paths: Iterator[Path]) -> list[Path]:
     return list(sizes)
 
 
-def _walk(folder: Path, rules: Rules, above: tuple[Path, ...], run_root: Path) -> Iterator[Path]:
+def _walk(folder: Path, rules: Rules, above: tuple[Path, ...], left_out: set[Path]) -> Iterator[Path]:
     if (real := folder.resolve()) in above:
         return  # A link to a folder that holds it.
     if len(above) > MAX_DEPTH:
@@ -73,14 +61,14 @@ def _walk(folder: Path, rules: Rules, above: tuple[Path, ...], run_root: Path) -
             continue
         if path.is_file():
             yield path
-        elif path.is_dir() and not _is_left_out(path, run_root):
-            yield from _walk(path, rules, (*above, real), run_root)
+        elif path.is_dir() and not _is_left_out(path, left_out):
+            yield from _walk(path, rules, (*above, real), left_out)
 
 
-def _is_left_out(folder: Path, run_root: Path) -> bool:
+def _is_left_out(folder: Path, left_out: set[Path]) -> bool:
     is_virtual_env = any((folder / mark).exists() for mark in VIRTUAL_ENV_MARKS)
     is_run = RunFolder(folder).exists() and RunFolder(folder).spare.is_dir()
-    return folder.name in SKIPPED_FOLDERS or is_virtual_env or is_run or folder.resolve() == run_root
+    return folder.name in SKIPPED_FOLDERS or is_virtual_env or is_run or folder.resolve() in left_out
 
 
 def _is_ignored(path: Path, rules: Rules) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from harness.errors import Corrupt, HarnessError
 from harness.replay.layout import Layout
 from harness.replay.store import Store
-from harness.runs import record, snapshot
+from harness.runs import inputs, policies, record
 from harness.runs.checkpoints import Checkpoints, weights_sha256
 from harness.runs.folder import RunFolder
 from harness.runs.tables import Table
@@ -42,7 +42,8 @@ def verify(folder: RunFolder) -> Verdict:
     verdict = Verdict(good_checkpoints=checkpoints.steps())
     verdict.check(lambda: record.parse(folder.record))
     verdict.check(lambda: record.read_config(folder, run))
-    verdict.check(lambda: snapshot.read(folder, run.provenance.code_sha256))
+    verdict.check(lambda: inputs.read(folder, run.provenance.inputs_sha256))
+    verdict.check(lambda: policies.best(folder))
     if run.checkpoint_step > max(checkpoints.steps(), default=0):
         verdict.problems.append(f"The checkpoint at step {run.checkpoint_step:,} is missing.")
     replays: dict[int, State] = {}
@@ -53,7 +54,8 @@ def verify(folder: RunFolder) -> Verdict:
             verdict.problems.append(f"ckpt/{step}: {error}.")
             verdict.spoil(step)
             continue
-        replays[step] = state["replay"]
+        if "replay" in state:
+            replays[step] = state["replay"]
         _check_tables(folder, step, state["tables"], verdict)
         if step == run.checkpoint_step and weights_sha256(state["agent"]["weights"]) != run.weights_sha256:
             verdict.problems.append(f"run.json's weights_sha256 is not that of ckpt/{step}.")

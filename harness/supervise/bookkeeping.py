@@ -33,7 +33,7 @@ class Books:
     def report(self, message: Message) -> None:
         kind, record = message["kind"], self._record
         record.recent_return = message.get("recent_return", record.recent_return)
-        if kind == "progress":
+        if kind in ("progress", "evaluated"):
             return
         if kind == "setting":
             self._compare_setting(self._image | message["setting"])
@@ -41,6 +41,13 @@ class Books:
             self._journal.event("corrupt", message["step"], reason=message["reason"])
             self._watcher.say(
                 f"Passing over the checkpoint at step {message['step']:,}: {message['reason']}."
+            )
+        elif kind == "evaluation":
+            self._journal.event(**message)
+        elif kind == "eval_failed":
+            self._journal.event(**message)
+            self._watcher.say(
+                f"An evaluation episode at step {message['step']:,} is left out: {message['reason']}"
             )
         elif kind == "inexact":
             self._journal.event("inexact", message["step"], reason=message["reason"])

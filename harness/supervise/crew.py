@@ -4,12 +4,12 @@ import queue
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from harness.config.schema import Config
 from harness.runs.folder import RunFolder
 from harness.supervise.caps import Caps
-from harness.supervise.failure import Failure, describe_exit
+from harness.supervise.failure import Cause, Failure, Role, describe_exit
 from harness.supervise.member import Member, Message
 from harness.supervise.runtimes.base import Box, Runtime
 from harness.worker.pulse import Phase
@@ -18,7 +18,7 @@ TICK_S = 0.1
 # A longer gap between two ticks is the machine asleep or the supervisor suspended, and no hang.
 MAX_TICK_S = 0.5
 IMPORT_TIMEOUT_S = 300.0
-SAVE_TIMEOUT_FACTOR = 10
+LONG_TIMEOUT_FACTOR = 10
 STOP_GRACE_S = 30.0
 SIM_EXIT_WAIT_S = 2.0
 
@@ -30,7 +30,6 @@ class Task:
     folder: RunFolder
     arguments: dict[str, Any]
     role: str | None = None  # the label of every container, where they are not a run's trainer and sim
-    writes: bool = True
     sample_s: float = 0.02
 
 
@@ -38,6 +37,7 @@ class Crew:
     def __init__(self, runtime: Runtime, task: Task, caps: Caps, log: Callable[[str], None]) -> None:
         self.caps = caps
         self.sims: dict[int, Member] = {}
+        self.server: Member | None = None
         self._runtime, self._task, self._log = runtime, task, log
         self._inbox: queue.SimpleQueue[tuple[Member, Message]] = queue.SimpleQueue()
         self._tokens: dict[Member, str] = {}
@@ -50,11 +50,12 @@ class Crew:
         self._box = Box(
             role=task.role or "trainer",
             folder=task.folder,
-            access="write" if task.writes else "read",
+            access="write",
             cap_bytes=caps.trainer_bytes,
             cpus=config.budget.cpus,
             threads=config.train.threads,
-            network=config.env.network,
+            network=config.env.opens_network,
+            data=tuple(config.env.data),
         )
 
     def __enter__(self) -> Self:
@@ -66,6 +67,8 @@ class Crew:
         closes_itself = not error and self.trainer.last_word["kind"] in ("finished", "stopped")
         for sim in self.sims.values():
             sim.end(patience_s=SIM_EXIT_WAIT_S if closes_itself else 0)
+        if self.server:
+            self.server.end()
 
     def events(self) -> Iterator[Message | Failure | None]:
         """The trainer's messages, each sidecar's failure, and None as time passes, until the trainer is gone.
@@ -108,9 +111,12 @@ class Crew:
         self.trainer.resize(caps.trainer_bytes)
         self.caps = caps
 
+    def members(self) -> dict[str, Member]:
+        sims = {f"sim{index or ''}": sim for index, sim in self.sims.items()}
+        return {"trainer": self.trainer, **sims, **({"server": self.server} if self.server else {})}
+
     def peaks(self) -> dict[str, int]:
-        members = {"trainer": self.trainer} | {f"sim{index or ''}": sim for index, sim in self.sims.items()}
-        for name, member in members.items():
+        for name, member in self.members().items():
             self._peaks[name] = max(self._peaks.get(name, 0), member.pulse["peak_bytes"])
         return self._peaks
 
@@ -123,18 +129,32 @@ class Crew:
 
     def _replace_sim(self, wanted: Message) -> Iterator[Failure]:
         if old := self.sims.get(wanted["index"]):
-            old.end(patience_s=0 if wanted["hung_s"] else SIM_EXIT_WAIT_S)
-            self.peaks()
-            del self._tokens[old]
-            yield self._failure("sim", old, wanted, wanted["hung_s"])
-        if not self._stopping:
-            access: Literal["code", "none"] = "code" if self._job["code"] else "none"
-            box = replace(
-                self._box, role=self._task.role or "sim", access=access, cap_bytes=self.caps.sim_bytes
-            )
-            arguments = {"port": wanted["port"], "token": wanted["token"]}
-            sim = self._start(replace(box, beside=self.trainer.process), "harness.envs.sidecar", arguments, 0)
-            self.sims[wanted["index"]], self._tokens[sim] = sim, wanted["token"]
+            yield self._retire(old, wanted)
+        if self._stopping:
+            return
+        box = replace(self._box, role=self._task.role or "sim", beside=self.trainer.process)
+        if server := self._task.config.env.own_server:
+            own = replace(box, access="none", cap_bytes=self.caps.server_bytes, server=server)
+            self.server = self._start(own, "", {}, 0)
+            self._tokens[self.server] = wanted["token"]
+        box = replace(box, access="code" if self._job["code"] else "none", cap_bytes=self.caps.sim_bytes)
+        sim = self._start(box, "harness.envs.sidecar", {key: wanted[key] for key in ("port", "token")}, 0)
+        self.sims[wanted["index"]], self._tokens[sim] = sim, wanted["token"]
+
+    def _retire(self, sim: Member, wanted: Message) -> Failure:
+        """A server and its sidecar end together. If the server went first, it is the cause."""
+        server = self.server
+        sim.end(patience_s=0 if wanted["hung_s"] or (server and server.is_gone) else SIM_EXIT_WAIT_S)
+        failure = self._failure("sim", sim, wanted, wanted["hung_s"])
+        if server:
+            if server.is_gone:
+                failure = self._failure("server", server, wanted, None)
+            server.end()
+        self.peaks()
+        self._tokens = {
+            member: token for member, token in self._tokens.items() if member not in (sim, server)
+        }
+        return failure
 
     def _start(self, box: Box, module: str, arguments: Message, grace_s: float) -> Member:
         def deliver(member: Member, message: Message) -> None:
@@ -153,14 +173,13 @@ class Crew:
             Phase.WORKING: config.train.timeout_s,
             Phase.ENV_START: config.env.start_timeout_s,
             Phase.ENV: config.env.timeout_s * config.train.envs,
-            Phase.SAVING: config.train.timeout_s * SAVE_TIMEOUT_FACTOR,
+            Phase.SAVING: config.train.timeout_s * LONG_TIMEOUT_FACTOR,
+            Phase.ITERATING: config.train.timeout_s * LONG_TIMEOUT_FACTOR,
         }
         return limits[phase]
 
-    def _failure(
-        self, role: Literal["trainer", "sim"], member: Member, where: Message, hung_s: float | None
-    ) -> Failure:
-        cause: Literal["oom", "crash", "hang", "corrupt"]
+    def _failure(self, role: Role, member: Member, where: Message, hung_s: float | None) -> Failure:
+        cause: Cause
         if member.ran_out_of_memory or (hung_s and member.near_cap):
             cause, detail = "oom", ""
         elif hung_s:
@@ -169,4 +188,5 @@ class Crew:
             cause = "corrupt" if member.last_word.get("error") == "Damaged" else "crash"
             detail = member.last_word.get("message") or describe_exit((member.exit or {}).get("code"))
         rebuilt = {"rebuilding": bool(where["rebuilding"]), "rebuilt_steps": where["rebuilt_steps"]}
+        rebuilt["eval_episode"] = where["evaluating"] - 1 if where["evaluating"] else None
         return Failure(role, cause, where["step"], member.cap_bytes, self.explain(detail), **rebuilt)

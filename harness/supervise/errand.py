@@ -1,10 +1,19 @@
-"""A job that is run once and gives an answer, as the probe does."""
+"""A job that gives an answer from a throwaway folder, as the probe and `eval` do."""
 
-from dataclasses import dataclass
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from harness.errors import HarnessError
+from harness import assets, durable
+from harness.errors import HarnessError, Refused, WriteFailed
+from harness.runs import inputs, locks
+from harness.runs.folder import RunFolder
 from harness.supervise.caps import Caps
 from harness.supervise.crew import Crew, Task
+from harness.supervise.evaluations import Evaluations
 from harness.supervise.failure import Failure
 from harness.supervise.member import Message
 from harness.supervise.runtimes.base import Runtime
@@ -23,12 +32,41 @@ class Answer:
     peaks: dict[str, int]
 
 
+def scratch_root() -> Path:
+    return assets.cache_dir() / "scratch"
+
+
+@contextmanager
+def scratch_folder(kind: str, given: inputs.Inputs) -> Iterator[RunFolder]:
+    try:
+        with durable.writing(scratch_root()):
+            scratch_root().mkdir(parents=True, exist_ok=True)
+            folder = RunFolder(Path(tempfile.mkdtemp(dir=scratch_root(), prefix=f"{kind}-")))
+        try:
+            with locks.own(folder):
+                folder.make_subfolders()
+                inputs.write(folder, given)
+                yield folder
+        finally:
+            shutil.rmtree(folder.path, ignore_errors=True)
+    except WriteFailed as error:
+        raise Refused(f"{error} Set HARNESS_CACHE to a folder that can be written.") from error
+
+
 def run(runtime: Runtime, task: Task, caps: Caps) -> Answer:
-    with Crew(runtime, task, caps, lambda _: None) as crew:
-        for event in crew.events():
-            if isinstance(event, Failure):
-                raise ErrandFailed(event, False)
-    word, failure = crew.trainer.last_word, crew.trainer_failure()
-    if word["kind"] != "finished":
-        raise ErrandFailed(failure, word["kind"] == "failed" and failure.cause == "crash")
-    return Answer(word, crew.peaks())
+    """Only a failure in an evaluation's episode is worth another try."""
+    evaluations = Evaluations()
+    while True:
+        attempt = replace(task, arguments=task.arguments | {"evaluated": evaluations.notes})
+        with Crew(runtime, attempt, caps, lambda _: None) as crew:
+            for event in crew.events():
+                if isinstance(event, Failure):
+                    if not evaluations.excuse(event):
+                        raise ErrandFailed(event, False)
+                elif event:
+                    evaluations.report(event)
+        word, failure = crew.trainer.last_word, crew.trainer_failure()
+        if word["kind"] == "finished":
+            return Answer(word, crew.peaks())
+        if crew.trainer.was_stopped or not evaluations.excuse(failure):
+            raise ErrandFailed(failure, word["kind"] == "failed" and failure.cause == "crash")

@@ -6,18 +6,22 @@ from typing import Literal
 
 from harness.units import show_bytes
 
-NAMES = {"trainer": "the trainer", "sim": "the simulator's sidecar"}
+NAMES = {"trainer": "the trainer", "sim": "the simulator's sidecar", "server": "the simulator's server"}
+
+Role = Literal["trainer", "sim", "server"]
+Cause = Literal["oom", "crash", "hang", "corrupt"]
 
 
 @dataclass(frozen=True)
 class Failure:
-    role: Literal["trainer", "sim"]
-    cause: Literal["oom", "crash", "hang", "corrupt"]
+    role: Role
+    cause: Cause
     step: int
     cap_bytes: int
     detail: str = ""
     rebuilding: bool = False
     rebuilt_steps: int = 0
+    eval_episode: int | None = None
 
     def __str__(self) -> str:
         what = {

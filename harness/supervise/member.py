@@ -58,13 +58,17 @@ class Member:
             self.process.end()
 
     @property
+    def is_gone(self) -> bool:
+        return bool(self.exit) or self._gone.is_set()
+
+    @property
     def near_cap(self) -> bool:
         return self.pulse["used_bytes"] >= NEAR_CAP_SHARE * self.cap_bytes
 
     @property
     def ran_out_of_memory(self) -> bool:
         """If the keeper died too, only its last reading is left to go by."""
-        return self.exit["oom"] if self.exit else self.near_cap
+        return bool(self.exit["oom"]) if self.exit else self.near_cap
 
     def _listen(self) -> None:
         unfinished = b""

@@ -43,17 +43,21 @@ def decide(history: History, failure: Failure, now: Situation) -> Decision:
         history = History(now.checkpoint_step, failure.step)
     else:
         history = replace(history, tries_without_progress=history.tries_without_progress + 1)
-    retry = Decision(history, now.caps, _checkpoints_at(failure, now))
+    again = retry(history, failure, now)
     fresh = replace(history, tries_without_progress=0)
 
     if not progressed and (failure.role, failure.cause) == ("sim", "oom") and (grown := _grow_sims(now)):
-        return replace(retry, history=fresh, caps=grown)
+        return replace(again, history=fresh, caps=grown)
     if history.tries_without_progress < now.retries:
-        return retry
+        return again
     blames_rebuild = failure.rebuilding or failure.rebuilt_steps >= LONG_REBUILD_STEPS
     if blames_rebuild and history.tries_without_progress == now.retries:
-        return replace(retry, cut_episodes=True)
-    return replace(retry, give_up=_diagnose(failure, now, history.tries_without_progress + 1))
+        return replace(again, cut_episodes=True)
+    return replace(again, give_up=_diagnose(failure, now, history.tries_without_progress + 1))
+
+
+def retry(history: History, failure: Failure, now: Situation) -> Decision:
+    return Decision(history, now.caps, _checkpoints_at(failure, now))
 
 
 def _checkpoints_at(failure: Failure, now: Situation) -> tuple[int, ...]:
@@ -71,7 +75,9 @@ def _grow_sims(now: Situation) -> Caps | None:
     spare = (caps.trainer_bytes - now.trainer_floor_bytes) // caps.sims // MIB * MIB
     if (extra := min(caps.sim_bytes, spare)) <= 0:
         return None
-    return Caps(caps.trainer_bytes - extra * caps.sims, caps.sim_bytes + extra, caps.sims)
+    return replace(
+        caps, trainer_bytes=caps.trainer_bytes - extra * caps.sims, sim_bytes=caps.sim_bytes + extra
+    )
 
 
 def _diagnose(failure: Failure, now: Situation, tries: int) -> str:
@@ -84,5 +90,7 @@ def _diagnose(failure: Failure, now: Situation, tries: int) -> str:
         "crash": "Its output is in run.log.",
         "corrupt": "New data keeps going bad, so check the disk.",
     }
+    if failure.role == "server":
+        remedies["oom"] = "Raise env.server.memory, and budget.memory with it."
     where = f"Gave up at step {failure.step:,} after {tries} tries with no progress"
     return f"{where}: {failure}. {remedies[failure.cause]}"

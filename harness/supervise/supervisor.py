@@ -15,6 +15,7 @@ from harness.supervise import policy
 from harness.supervise.bookkeeping import Books
 from harness.supervise.caps import Caps
 from harness.supervise.crew import Crew, Task
+from harness.supervise.evaluations import Evaluations
 from harness.supervise.failure import Failure
 from harness.supervise.progress import Gauge, Progress, Watcher
 from harness.supervise.runtimes.base import Runtime
@@ -35,7 +36,7 @@ class Assignment:
     runtime: Runtime
     caps: Caps
     trainer_floor_bytes: int
-    spec: dict[str, Any]
+    spec: dict[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Supervisor:
         self._books = Books(self._journal, watcher, run.runtime.image_id)
         self._decision = policy.Decision(policy.History(), run.caps)
         self._ending: Ending | None = None  # set as soon as it is known that no further trainer starts
+        self._evaluations = Evaluations()
         self._signals = 0
         self._record_due = 0.0
         self._resume = f"python -m harness resume {shlex.quote(str(run.folder.path))}"
@@ -82,9 +84,11 @@ class Supervisor:
             "expects_checkpoint": self._record.checkpoint_step > 0,
             "checkpoints_at": decision.checkpoints_at,
             "cut_episodes": decision.cut_episodes,
+            "evaluated": self._evaluations.notes,
         }
         self._books.trainer_started()
-        task = Task("harness.train.trainer", run.config, run.folder, arguments)
+        module = "stock" if run.config.agent.name == "rllib" else "training"
+        task = Task(f"harness.train.{module}", run.config, run.folder, arguments)
         with Crew(run.runtime, task, decision.caps, self._journal.log) as crew:
             for event in crew.events():
                 if isinstance(event, Failure):
@@ -144,13 +148,17 @@ class Supervisor:
             start_step=checkpoint_step if start_step is None else start_step,
             retries=self._run.config.train.retries,
         )
-        self._decision = policy.decide(self._decision.history, failure, situation)
+        if self._evaluations.excuse(failure):
+            self._decision = policy.retry(self._decision.history, failure, situation)
+        else:
+            self._decision = policy.decide(self._decision.history, failure, situation)
         if self._decision.give_up:
             self._ending = Ending("failed", f"{self._decision.give_up} Then go on with: {self._resume}")
         return self._decision
 
     def _reported(self, message: dict[str, Any]) -> None:
         self._books.report(message)
+        self._evaluations.report(message)
         if message["kind"] == "corrupt":  # The run steps back, and going over old ground is progress again.
             self._decision = replace(self._decision, history=policy.History())
         elif message["kind"] == "checkpoint" and not self._ending:
@@ -175,7 +183,7 @@ class Supervisor:
         if (now := time.monotonic()) >= self._record_due:
             self._journal.save(with_spare=False)
             self._record_due = now + RECORD_EVERY_S
-        members = [("trainer", crew.trainer), *(("simulator", sim) for sim in crew.sims.values())]
+        members = crew.members().items()
         self._watcher.show(
             Progress(
                 step=record.steps,

@@ -16,6 +16,7 @@ from harness.errors import EnvFault
 from harness.replay.lane import Observation
 from harness.replay.store import Store
 from harness.train.episodes import Episode, Stacks
+from harness.train.results import Results
 from harness.trees import State
 from harness.worker.link import Link
 
@@ -30,13 +31,13 @@ class Collector:
         banks: Sequence[Bank],
         store: Store,
         link: Link,
-        on_episode: Callable[[int, Episode], None],
+        results: Results,
     ) -> None:
         self.step = 0
         self.inexact_reasons: list[str] = []
         self.cut_an_episode = False
         self._config, self._spec, self._banks, self._store, self._link = config, spec, banks, store, link
-        self._on_episode = on_episode
+        self._results = results
         self._per_bank = config.train.envs
         self._episodes = [Episode() for _ in range(config.train.total_envs)]
         self._stacks = Stacks(spec, len(self._episodes), config.env.frame_stack)
@@ -63,7 +64,10 @@ class Collector:
         first = self.step + 1
         self.step += len(outcomes)
         for env, (action, outcome) in enumerate(zip(self._chosen, outcomes, strict=True)):
-            self._store.add(action, outcome.reward, outcome.terminated, outcome.observation)
+            reward = min(max(outcome.reward, -1), 1) if self._config.env.clip_reward else outcome.reward
+            self._store.add(action, reward, outcome.terminated, outcome.observation)
+            if outcome.info:
+                self._results.add_metrics({f"info/{key}": value for key, value in outcome.info.items()})
             self._stacks.push(env, outcome.observation)
             self._episodes[env].advance(action, outcome, self._config.env.max_rebuild_steps)
             if outcome.done:
@@ -169,7 +173,7 @@ class Collector:
 
     def _end(self, env: int, carry: object) -> None:
         if self._episodes[env].length:
-            self._on_episode(self.step, self._episodes[env])
+            self._results.add_episode(self.step, self._episodes[env])
         self._episodes[env] = Episode(carry)
         if self._rebuilt.pop(env, None):
             self._link.pulse.set_rebuilt(sum(self._rebuilt.values()))

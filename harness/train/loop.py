@@ -6,43 +6,45 @@ from harness.agents.base import due
 from harness.config.schema import Config
 from harness.errors import EnvFault
 from harness.replay.segments import Damaged
-from harness.train.persistence import Persistence
+from harness.train.trainer import Trainer
 from harness.worker.link import Link, Stopped
+from harness.worker.pulse import Phase
 
-REPORT_EVERY_S = 0.5
+PROGRESS_EVERY_S = 0.5
 
 
-def train(config: Config, parts: Persistence, link: Link) -> None:
+def train(config: Config, trainer: Trainer, link: Link) -> None:
     try:
         try:
-            _loop(config, parts, link)
+            _loop(config, trainer, link)
         except (Stopped, EnvFault) as ending:
-            parts.save("stop" if isinstance(ending, Stopped) else "env fault")
+            trainer.save("stop" if isinstance(ending, Stopped) else "env fault")
             raise
-        parts.save("end")
+        trainer.save("end")
     except Damaged as damage:
-        parts.spoil(damage)
+        trainer.spoil(damage)
         raise
-    parts.results.mend()
+    trainer.results.mend()
 
 
-def _loop(config: Config, parts: Persistence, link: Link) -> None:
-    agent, collector, results = parts.agent, parts.collector, parts.results
+def _loop(config: Config, trainer: Trainer, link: Link) -> None:
+    agent, collector, results = trainer.agent, trainer.collector, trainer.results
     # Steps that the supervisor wants a checkpoint at or just before, after a failure.
     wanted = sorted(step for step in link.job["checkpoints_at"] if step > collector.step)
-    reason, report_due = None, 0.0
+    reason, progress_due = None, 0.0
 
+    _report(config, trainer)  # A stop may have cut an evaluation short.
     while collector.step < config.train.steps:
         link.check_stop()
         collector.prepare()
         if reason:
-            parts.save(reason)
+            trainer.save(reason)
 
         steps = collector.advance(agent.explore)
-        for metrics in agent.learn(parts.store, steps):
+        for metrics in agent.learn(trainer.store, steps):
             results.add_metrics(metrics)
-        if due(steps, config.train.log_every_steps):
-            results.write_metrics(collector.step)
+            link.pulse.beat(Phase.WORKING)
+        _report(config, trainer)
 
         reason = None
         if due(steps, config.checkpoint.every_steps):
@@ -54,7 +56,18 @@ def _loop(config: Config, parts: Persistence, link: Link) -> None:
         elif wanted and wanted[0] < collector.step + len(steps):
             reason, wanted = "before the last failure", wanted[1:]
 
-        if (now := time.monotonic()) >= report_due:
+        if (now := time.monotonic()) >= progress_due:
             results.flush()
             link.send("progress", recent_return=results.recent_return)
-            report_due = now + REPORT_EVERY_S
+            progress_due = now + PROGRESS_EVERY_S
+
+
+def _report(config: Config, trainer: Trainer) -> None:
+    results, step = trainer.results, trainer.collector.step
+    steps = range(results.reported_step + 1, step + 1)
+    evaluates = config.eval_every_steps and due(steps, config.eval_every_steps)
+    if evaluates:
+        trainer.evaluate()
+    if evaluates or due(steps, config.train.log_every_steps):
+        results.write_metrics(step)
+    results.reported_step = step

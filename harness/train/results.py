@@ -13,6 +13,7 @@ RECENT_EPISODES = 20
 
 class Results:
     def __init__(self, folder: RunFolder, metrics: Sequence[str]) -> None:
+        self.reported_step = 0
         self._names = ("return", *metrics)
         self._episodes, self._metrics = Table(folder, folder.episodes), Table(folder, folder.metrics)
         self._tables = {folder.episodes.name: self._episodes, folder.metrics.name: self._metrics}
@@ -54,10 +55,11 @@ class Results:
 
     def save(self) -> State:
         tables = {name: table.save() for name, table in self._tables.items()}
-        return {"tables": tables, "sums": self._sums, "recent_returns": list(self._recent)}
+        own = {"sums": self._sums, "recent": list(self._recent), "reported_step": self.reported_step}
+        return {"tables": tables, "results": own, "recent_return": self.recent_return}
 
     def load(self, state: State) -> None:
         for name, table in self._tables.items():
             table.load(state["tables"][name])
-        self._sums = state["sums"]
-        self._recent = deque(state["recent_returns"], maxlen=RECENT_EPISODES)
+        self._sums, self.reported_step = state["results"]["sums"], state["results"]["reported_step"]
+        self._recent = deque(state["results"]["recent"], maxlen=RECENT_EPISODES)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness import assets
+from harness.agents import cluster
 from harness.config import schema
 from harness.config.schema import Config
 from harness.envs.banks import Bank, LocalBank, SidecarBank
@@ -16,13 +17,22 @@ from harness.worker.link import Link
 
 
 def open_job(link: Link) -> tuple[Config, RunFolder]:
+    config = schema.validate(link.job["config"])
     if link.job["code"]:
-        unpack_code(Path(link.job["code"]), link.scratch)
-    return schema.validate(link.job["config"]), RunFolder(Path(link.job["folder"]))
+        unpack_code(Path(link.job["code"]), link.scratch, config.env)
+    return config, RunFolder(Path(link.job["folder"]))
 
 
 def open_banks(config: Config, link: Link) -> list[Bank]:
-    return [SidecarBank(config, link, 0) if config.env.sidecar else LocalBank(config, link)]
+    """With sidecars, each runner is one: an actor between it and the trainer would only pass messages on."""
+    if config.env.sidecar:
+        return [SidecarBank(config, link, index) for index in range(config.train.banks)]
+    if not config.train.runners:
+        return [LocalBank(config, link)]
+    cluster.start(link.scratch, 1)
+    from harness.agents.runners import RunnerBank
+
+    return [RunnerBank(config, link) for _ in range(config.train.runners)]
 
 
 def close_banks(banks: list[Bank]) -> None:

@@ -102,7 +102,8 @@ class Keeper:
     def _stop_overdue(self, now: float) -> bool:
         if self._stop_since is None:
             return False
-        graces: dict[int, float] = {Phase.STARTING: 0, Phase.ENV_START: 1, Phase.SAVING: MAX_SAVE_S}
+        graces: dict[int, float] = {Phase.STARTING: 0, Phase.ENV_START: 1}
+        graces |= dict.fromkeys((Phase.SAVING, Phase.ITERATING), MAX_SAVE_S)
         return now - self._stop_since >= graces.get(self._pulse.read()["phase"], self._launch["grace_s"])
 
     def _status(self, used_bytes: int) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import mmap
 from enum import IntEnum
 from pathlib import Path
 
-FIELDS = ("step", "beats", "phase", "rebuilt_steps", "rebuilding")
+FIELDS = ("step", "beats", "phase", "rebuilt_steps", "rebuilding", "evaluating")
 
 
 class Phase(IntEnum):
@@ -13,6 +13,7 @@ class Phase(IntEnum):
     ENV_START = 2
     ENV = 3
     SAVING = 4
+    ITERATING = 5  # inside a stock algorithm, which gives no sign of life until it returns
 
 
 class Pulse:
@@ -33,6 +34,10 @@ class Pulse:
     def set_rebuilt(self, steps: int, *, under_way: bool = False) -> None:
         """`steps` were played again to rebuild the episodes that are still going."""
         self._cells[3], self._cells[4] = steps, under_way
+
+    def set_evaluating(self, episode: int) -> None:
+        """Counts from 1. Zero is training."""
+        self._cells[5] = episode
 
     def read(self) -> dict[str, int]:
         return dict(zip(FIELDS, self._cells.tolist(), strict=True))

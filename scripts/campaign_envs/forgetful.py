@@ -1,7 +1,6 @@
-"""Importing this leaves the replay sampler's random stream out of checkpoints. The campaign must notice."""
+"""Importing this leaves the replay sampler's highest priority out of checkpoints. The campaign must notice."""
 
-import numpy as np
+from harness.replay.samplers import Prioritized
 
-from harness.replay.samplers import Uniform
-
-Uniform.save = lambda self: {"rng": np.random.default_rng(0).bit_generator.state}  # type: ignore[method-assign]
+_save = Prioritized.save
+Prioritized.save = lambda self: _save(self) | {"highest": 1.0}  # type: ignore[method-assign]

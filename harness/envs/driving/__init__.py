@@ -1,5 +1,8 @@
-"""A small driving simulator with the observations, actions and reward of CARLA's RLlib example."""
+"""Driving from a bird's-eye camera, in a small built-in simulator or in CARLA."""
 
 import gymnasium
 
-gymnasium.register("CarlaStub-v0", "harness.envs.driving.stub:CarlaStub", max_episode_steps=300)
+EPISODE_STEPS = 300
+
+gymnasium.register("CarlaStub-v0", "harness.envs.driving.stub:CarlaStub", max_episode_steps=EPISODE_STEPS)
+gymnasium.register("Carla-v0", "harness.envs.driving.carla_env:Carla", max_episode_steps=EPISODE_STEPS)

@@ -1,4 +1,4 @@
-"""The simulator as a Gymnasium env. An episode's return is the metres that it drove in the lane."""
+"""The built-in simulator as a Gymnasium env."""
 
 import math
 from typing import Any
@@ -9,12 +9,12 @@ import numpy as np
 from harness.envs.driving import controls
 from harness.envs.driving.camera import Camera
 from harness.envs.driving.car import Car
-from harness.envs.driving.road import LANE_HALF_WIDTH_M, ROAD_HALF_WIDTH_M, Road
+from harness.envs.driving.road import Road
+from harness.envs.driving.score import Score
 from harness.errors import EnvFault
 
 STEP_S = 0.1
 MIN_SIZE, MAX_SIZE = 16, 300
-IDLE_M_S, IDLE_STEPS = 0.5, 30
 
 _leaked: list[bytes] = []
 
@@ -49,7 +49,7 @@ class CarlaStub(gymnasium.Env[np.ndarray, Any]):
         self._road = Road(self.np_random)
         centre, slope = self._road.at(0.0)
         self._car = Car(0.0, float(centre) + self.np_random.uniform(-0.5, 0.5), math.atan(slope))
-        self._idle_steps = 0
+        self._score = Score()
         return self._observe(), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -60,12 +60,9 @@ class CarlaStub(gymnasium.Env[np.ndarray, Any]):
         stretch = math.hypot(1, slope)
         offset_m = abs(car.y - centre) / stretch
         along_m = (car.x - from_x + (car.y - from_y) * slope) / stretch
-        self._idle_steps = self._idle_steps + 1 if car.speed < IDLE_M_S else 0
         if self._leak_bytes:
             _leaked.append(b"x" * self._leak_bytes)
-        reward = along_m if offset_m <= LANE_HALF_WIDTH_M else 0.0
-        terminated = offset_m > ROAD_HALF_WIDTH_M or self._idle_steps >= IDLE_STEPS
-        return self._observe(), reward, terminated, False, {"speed_m_s": car.speed, "offset_m": offset_m}
+        return self._observe(), *self._score.step(along_m, offset_m, car.speed)
 
     def render(self) -> Any:
         return self._camera.shoot(self._road, self._car)

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from harness.config.schema import ServerConfig
 from harness.runs.folder import RunFolder
+from harness.units import MIB
 
 KEEPER_ARGUMENTS = ["-P", "-m", "harness.worker.keeper"]
 
@@ -31,11 +33,13 @@ class Box:
 
     role: str
     folder: RunFolder
-    access: Literal["write", "read", "code", "none"]
+    access: Literal["write", "code", "none"]
     cap_bytes: int
     cpus: float | None
     threads: int
     network: bool
+    data: tuple[str, ...] = ()  # folders that it may read
+    server: ServerConfig | None = None  # a simulator's own image, in place of ours
     beside: Process | None = None  # whose loopback it shares
 
     def environment(self) -> dict[str, str]:
@@ -44,6 +48,9 @@ class Box:
             "OMP_NUM_THREADS": str(self.threads),
             "MKL_NUM_THREADS": str(self.threads),
             "OPENBLAS_NUM_THREADS": "1",
+            # By default glibc hands each batch's memory back, and faults it in again at the next update.
+            "MALLOC_MMAP_THRESHOLD_": str(32 * MIB),
+            "MALLOC_TRIM_THRESHOLD_": str(128 * MIB),
             "MALLOC_ARENA_MAX": "2",
             "PYTHONHASHSEED": "0",
             "PYTHONUNBUFFERED": "1",

@@ -13,14 +13,21 @@ LOCAL = "local processes. Their memory caps are watched, not enforced, and their
 
 
 def choose(config: Config, say: Callable[[str], None], recorded_image: str | None = None) -> Runtime:
+    needs_docker = (
+        "To use a server that you run yourself, set env.server.address." if config.env.own_server else ""
+    )
     if config.runtime.kind == "local":
+        if needs_docker:
+            raise Refused(f"Starting the simulator's server needs Docker. {needs_docker}")
         say(f"Runtime: {LOCAL}")
         return LocalRuntime()
     try:
         return _docker(config, say, recorded_image)
     except Refused as reason:
-        if config.runtime.kind == "docker":
-            raise Refused(f"{reason} To go on without Docker, add runtime=local.") from reason
+        if config.runtime.kind == "docker" or needs_docker:
+            raise Refused(
+                f"{reason} {needs_docker or 'To go on without Docker, add runtime=local.'}"
+            ) from reason
         say(f"{reason}\nRuntime: falling back to {LOCAL}")
         return LocalRuntime()
 
@@ -30,6 +37,8 @@ def _docker(config: Config, say: Callable[[str], None], recorded_image: str | No
 
     runtime = containers.DockerRuntime()
     try:
+        if (server := config.env.own_server) and not image.find(runtime.client, str(server.image)):
+            raise Refused(f"The simulator's image is not here. Fetch it with: docker pull {server.image}")
         found = image.find(runtime.client, recorded_image) if recorded_image else None
         if recorded_image and not found:
             say(f"The run's image, {recorded_image[:19]}, is gone. Taking one built from today's source.")

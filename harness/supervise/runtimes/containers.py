@@ -14,10 +14,12 @@ from typing import Any, Literal
 import psutil
 from docker.errors import DockerException, NotFound
 from docker.models.containers import Container
-from docker.types import LogConfig, Mount
+from docker.types import DeviceRequest, LogConfig, Mount
 from docker.utils.socket import SocketError, frames_iter
 
 import docker
+from harness.assets import DOCKER_DIR
+from harness.config.schema import ServerConfig
 from harness.errors import HarnessError, Refused
 from harness.runs.folder import RunFolder
 from harness.supervise.runtimes.base import KEEPER_ARGUMENTS, Box
@@ -88,7 +90,7 @@ class DockerRuntime:
         return bool(self._info.get("SwapLimit"))
 
     def start(self, box: Box) -> ContainerProcess:
-        network = "bridge" if box.network else "none"
+        network = "host" if box.network else "none"
         if isinstance(box.beside, ContainerProcess):
             network = f"container:{box.beside.container.id}"
         options = {
@@ -110,13 +112,18 @@ class DockerRuntime:
             "user": self._user(),
             "group_add": [str(group) for group in getattr(os, "getgroups", list)()] if self._user() else None,
             "read_only": True,
-            "mounts": _mounts(box),
+            "mounts": [
+                *_run_mounts(box),
+                *(Mount(path, path, type="bind", read_only=True) for path in box.data),
+            ],
             "tmpfs": {"/tmp": f"size={SCRATCH_BYTES},mode=1777,exec"},
             "working_dir": "/tmp",
             "stdin_open": True,
             "auto_remove": True,
             "log_config": LogConfig(type=LogConfig.types.NONE),
         }
+        if box.server:
+            options |= _server_options(box.server)
         try:
             return ContainerProcess(self.client, options)
         except ENGINE_ERRORS as error:
@@ -166,7 +173,22 @@ def remove(container: Container) -> None:
             container.wait(condition="removed", timeout=60)
 
 
-def _mounts(box: Box) -> list[Mount]:
+def _server_options(server: ServerConfig) -> dict[str, Any]:
+    """Someone else's image keeps its own user, files and environment. The caps and the lifeline are ours."""
+    keeper = (DOCKER_DIR / "server.sh").read_text()
+    return {
+        "image": server.image,
+        "entrypoint": ["/bin/sh", "-c", keeper, "keeper", *server.command],
+        "device_requests": [DeviceRequest(count=server.gpus, capabilities=[["gpu"]])]
+        if server.gpus
+        else None,
+        "environment": {"NVIDIA_DRIVER_CAPABILITIES": "all"},
+        "read_only": False,
+        **dict.fromkeys(("user", "group_add", "working_dir")),
+    }
+
+
+def _run_mounts(box: Box) -> list[Mount]:
     if box.access == "none":
         return []
     source, target = (

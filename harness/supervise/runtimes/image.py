@@ -13,6 +13,7 @@ import tarfile
 import tempfile
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from docker.errors import APIError, ImageNotFound
@@ -25,17 +26,39 @@ from harness.errors import Refused
 
 REPOSITORY = "rl-harness"
 MADE_BASE = f"{REPOSITORY}:base-bookworm"
-RECIPE_FILES = ("Dockerfile", "installer.lock", "requirements.lock")
+NETWORK_NOTE = "Only building the image uses the network."
 
 _COLOUR = re.compile(r"\x1b\[\d+m")
 
 Say = Callable[[str], None]
 
 
-def current_tags(config: Config) -> tuple[str, str]:
-    """The tags of the image with the packages alone, and of the one with today's source on top."""
-    packages = assets.digest({**_recipe(), "base": config.runtime.base_image.encode()})[:10]
-    return f"{REPOSITORY}:packages-{packages}", f"{REPOSITORY}:run-{packages}-{assets.source_digest()[:10]}"
+@dataclass(frozen=True)
+class Stage:
+    """One stage of the Dockerfile, built on the tag of the one before, so that no build cache is needed."""
+
+    tag: str
+    files: dict[str, bytes]
+    announcement: str
+
+
+def stages(config: Config) -> list[Stage]:
+    """Their Dockerfiles lack the first line, which names the image to start from."""
+    bodies = dict(
+        re.findall(rb"^FROM \S+ AS (\w+)\n(.*?)(?=^#[^\n]*\nFROM |\Z)", _read("Dockerfile"), re.S | re.M)
+    )
+    locks = {name: _read(name) for name in ("installer.lock", "requirements.lock")}
+    extras = {"apt.txt": "\n".join(config.env.apt).encode(), "pip.txt": "\n".join(config.env.pip).encode()}
+    wanted = [("packages", locks, f"Building the image, once: about 7 GB and some minutes. {NETWORK_NOTE}")]
+    if any(extras.values()):
+        wanted.append(("extras", extras, f"Adding env.pip and env.apt to the image, once. {NETWORK_NOTE}"))
+    wanted.append(("run", assets.source_files(), "Adding the harness's source to the image."))
+    found, below = [], config.runtime.base_image
+    for name, files, announcement in wanted:
+        files = files | {"Dockerfile": bodies[name.encode()]}
+        below = f"{REPOSITORY}:{name}-{assets.digest(files | {'below': below.encode()})[:12]}"
+        found.append(Stage(below, files, announcement))
+    return found
 
 
 def find(client: DockerClient, name: str) -> str | None:
@@ -48,29 +71,21 @@ def find(client: DockerClient, name: str) -> str | None:
 
 def ensure(client: DockerClient, config: Config, say: Say) -> str:
     """Returns the id of the image for today's lock and source, building what is missing."""
-    packages_tag, run_tag = current_tags(config)
-    if image_id := find(client, run_tag):
+    wanted = stages(config)
+    if image_id := find(client, wanted[-1].tag):
         return image_id
     assets.cache_dir().mkdir(parents=True, exist_ok=True)
     with FileLock(assets.cache_dir() / "build.lock"):
-        if not find(client, packages_tag):
-            say("Building the image, once: about 7 GB and some minutes. Only this step uses the network.")
-            arguments = {"BASE": _get_base(client, config.runtime.base_image, say)}
-            if index := os.environ.get("PIP_INDEX_URL"):
-                arguments["PIP_INDEX_URL"] = index
-            files = {**_recipe(), "certificates.pem": _host_certificates()}
-            _build(client, files, packages_tag, say, target="packages", arguments=arguments)
-        if not find(client, run_tag):
-            say("Adding the harness's source to the image.")
-            # Starting from the tag, not from the build cache, keeps this step off the network for certain.
-            last_stage = _recipe()["Dockerfile"].rpartition(b"FROM packages")[2]
-            files = {**assets.source_files(), "Dockerfile": f"FROM {packages_tag}".encode() + last_stage}
-            _build(client, files, run_tag, lambda _: None)
-    return str(client.images.get(run_tag).id)
+        for below, stage in zip([None, *wanted], wanted, strict=False):
+            if not find(client, stage.tag):
+                say(stage.announcement)
+                base = below.tag if below else _get_base(client, config.runtime.base_image, say)
+                _build(client, base, stage, (lambda _: None) if stage is wanted[-1] else say)
+    return str(client.images.get(wanted[-1].tag).id)
 
 
-def _recipe() -> dict[str, bytes]:
-    return {name: (assets.DOCKER_DIR / name).read_bytes() for name in RECIPE_FILES}
+def _read(name: str) -> bytes:
+    return (assets.DOCKER_DIR / name).read_text().encode()
 
 
 def _host_certificates() -> bytes:
@@ -113,14 +128,10 @@ def _make_base(client: DockerClient) -> None:
         client.api.import_image_from_file(archive, repository=repository, tag=tag)
 
 
-def _build(
-    client: DockerClient,
-    files: dict[str, bytes],
-    tag: str,
-    say: Say,
-    target: str | None = None,
-    arguments: dict[str, str] | None = None,
-) -> None:
+def _build(client: DockerClient, base: str, stage: Stage, say: Say) -> None:
+    files = stage.files | {"Dockerfile": f"FROM {base}\n".encode() + stage.files["Dockerfile"]}
+    files["certificates.pem"] = _host_certificates()
+    index = os.environ.get("PIP_INDEX_URL")
     context = io.BytesIO()
     with tarfile.open(fileobj=context, mode="w") as archive:
         for name, content in files.items():
@@ -133,9 +144,8 @@ def _build(
     for update in client.api.build(
         fileobj=context,
         custom_context=True,
-        tag=tag,
-        target=target,
-        buildargs=arguments,
+        tag=stage.tag,
+        buildargs={"PIP_INDEX_URL": index} if index else None,
         network_mode="host",
         forcerm=True,
         decode=True,

@@ -19,10 +19,14 @@ from harness.runs.folder import RunFolder
 from harness.supervise.runtimes.base import KEEPER_ARGUMENTS, Box
 from harness.worker.memory import CGROUP_ROOT, Cgroup
 
+# Ray makes sockets under the scratch folder, and a socket's path holds about a hundred bytes.
+MAX_TEMP_CHARACTERS = 16
+
 
 class LocalProcess:
     def __init__(self, box: Box) -> None:
-        self.scratch = tempfile.mkdtemp(prefix="harness-")
+        is_short = len(tempfile.gettempdir()) <= MAX_TEMP_CHARACTERS or sys.platform == "win32"
+        self.scratch = tempfile.mkdtemp(prefix="harness-", dir=None if is_short else "/tmp")
         paths = [str(PACKAGE_DIR.parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         python_path = os.pathsep.join(str(Path(path).absolute()) for path in paths if path)
         self._keeper = subprocess.Popen(

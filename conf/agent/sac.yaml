@@ -1,0 +1,11 @@
+defaults:
+  - shared/network@_here_
+  - shared/replay@_here_
+  - _self_
+
+name: sac
+lr: 0.001
+batch_size: 128
+tau: 0.01 # how far the targets move at each update
+initial_alpha: 0.2
+target_entropy: null # minus the number of action dimensions

@@ -1,0 +1,15 @@
+# What DQN, PPO, SAC and TD3 share. A schedule is a number, or points such as [[0, 0.001], [50000, 0.0001]].
+lr: 0.0005 # a schedule
+gamma: 0.99
+grad_clip: 10.0
+normalize_observations: false # vectors, by their running mean and deviation
+normalize_rewards: false # by the running deviation of the discounted return
+
+hidden: [256, 256] # layers for vectors
+activation: relu
+conv: [[16, 8, 4], [32, 4, 2], [32, 3, 1]] # layers for images: channels, kernel, stride
+conv_hidden: 256
+
+module: null # your own RLModule, as my_module:MyModule, found through env.code
+learner: null # your own Learner, whose loss is used
+model: {} # more model_config for the module

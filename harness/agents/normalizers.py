@@ -1,0 +1,45 @@
+"""Keeps the statistics of observations and returns up with the store, which holds both as they came."""
+
+import numpy as np
+
+from harness.agents.features import Features
+from harness.agents.moments import Moments
+from harness.config.agents import OwnAgentConfig
+from harness.replay.store import Store
+from harness.trees import State
+
+
+class Normalizers:
+    def __init__(self, settings: OwnAgentConfig, features: Features, envs: int) -> None:
+        self._settings, self._features = settings, features
+        self._moments = Moments(())
+        self._returns = [0.0] * envs  # each env's discounted return so far
+        self._seen = 0
+
+    def catch_up(self, store: Store, at_least: int = 1) -> None:
+        """Takes in the transitions that it has not seen, once there are that many."""
+        first, end = store.window
+        if end - self._seen < at_least or not (self._features.moments or self._settings.normalize_rewards):
+            return
+        for start in range(max(first, self._seen), end, self._settings.batch_size):
+            numbers = np.arange(start, min(end, start + self._settings.batch_size))
+            batch = store.read(numbers, 1, 1.0)
+            if self._features.moments:
+                self._features.moments.add(self._features.vector(batch.observations))
+            returns = []
+            envs = (numbers % len(self._returns)).tolist()
+            for env, begins, reward in zip(envs, batch.begins_episode, batch.returns.tolist(), strict=True):
+                self._returns[env] = reward + (0.0 if begins else self._settings.gamma * self._returns[env])
+                returns.append(self._returns[env])
+            self._moments.add(np.array(returns))
+        self._seen = end
+
+    def rewards(self, rewards: np.ndarray) -> np.ndarray:
+        return self._moments.rescale(rewards) if self._settings.normalize_rewards else rewards
+
+    def save(self) -> State:
+        return {"moments": self._moments.save(), "returns": self._returns, "seen": self._seen}
+
+    def load(self, state: State) -> None:
+        self._moments.load(state["moments"])
+        self._returns, self._seen = state["returns"], state["seen"]

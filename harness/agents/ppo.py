@@ -1,0 +1,174 @@
+"""PPO on RLlib's module and loss.
+
+A rollout is the store's window. The weights stand still while it is collected, so its old probabilities and
+values are worked out when it is full, and a checkpoint may fall anywhere inside it.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.utils.schedules.scheduler import Scheduler
+
+from harness.agents.adam import Adam
+from harness.agents.base import Agent, Metrics, due
+from harness.agents.encoders import AnyObservation
+from harness.agents.learners import with_networks
+from harness.config.agents import PpoConfig
+from harness.config.schema import Config
+from harness.config.values import value_at
+from harness.envs.spec import Spec
+from harness.replay.lane import Observation
+from harness.replay.store import Store
+
+Columns = dict[str, np.ndarray]
+
+# Besides the logits: values, advantages, flags and the shuffled order, with their temporaries.
+COLUMN_BYTES = 64
+
+
+class Catalog(AnyObservation, PPOCatalog):
+    pass
+
+
+class Ppo(Agent):
+    METRICS = ("policy_loss", "value_loss", "explained_variance", "entropy", "grad_norm")
+    ACTION_KINDS = ("discrete", "multi_discrete", "continuous")
+
+    def __init__(self, config: Config, spec: Spec) -> None:
+        assert isinstance(config.agent, PpoConfig)
+        self._settings = settings = config.agent
+        self._rollout_steps = config.capacity
+        rllib = PPOConfig().training(
+            clip_param=settings.clip,
+            vf_loss_coeff=settings.value_coeff,
+            vf_clip_param=1e30,
+            use_kl_loss=False,
+        )
+        model = {
+            "free_log_std": spec.actions.kind == "continuous",
+            "vf_share_layers": any(part.image for part in spec.observation.values()),
+        }
+        super().__init__(config, spec, with_networks(rllib, Catalog, settings, **model))
+        self.optimizers = {"all": Adam(self.module.parameters(), settings.grad_clip)}
+        logits = sum(spec.actions.choices) or 2 * spec.actions.shape[0]
+        self.heap_bytes_per_transition = COLUMN_BYTES + 2 * 4 * logits
+
+    def explore(self, observations: Observation, step: int) -> np.ndarray:
+        logits = self._logits(observations)
+        if self.actions.choices:
+            return self._best(logits + self.exploration.gumbel(size=logits.shape))
+        mean, log_deviation = np.split(logits, 2, axis=1)
+        return mean + np.exp(log_deviation) * self.exploration.standard_normal(mean.shape, np.float32)
+
+    def exploit(self, observations: Observation) -> np.ndarray:
+        logits = self._logits(observations)
+        return self._best(logits) if self.actions.choices else np.split(logits, 2, axis=1)[0]
+
+    def learn(self, store: Store, steps: range) -> Iterator[Metrics]:
+        if not due(steps, self._rollout_steps):
+            return
+        numbers = np.arange(*store.window)
+        pieces = []
+        for piece in self._minibatches(numbers):
+            pieces.append(self._old_columns(store, piece))
+            yield {}  # A sign of life, since a long rollout takes a while.
+        # Only now, since the old probabilities must come from the inputs that the agent really acted on.
+        self.normalizers.catch_up(store)
+        columns = self._with_advantages(
+            {k: np.concatenate([piece[k] for piece in pieces]) for k in pieces[0]}
+        )
+        for _ in range(self._settings.epochs):
+            for places in self._minibatches(self.sampling.permutation(len(numbers))):
+                yield self._update(
+                    store, numbers[places], {k: v[places] for k, v in columns.items()}, steps[-1]
+                )
+
+    def rehearse(self, store: Store) -> None:
+        numbers = np.resize(
+            np.arange(*store.window), min(self._settings.batch_size, self._settings.rollout_steps)
+        )
+        old = self._old_columns(store, numbers)
+        self._update(store, numbers, old | {"advantages": old["rewards"], "value_targets": old["values"]}, 0)
+
+    def fit(self, batch: dict[str, Any], step: int) -> Metrics:
+        """One gradient step on a batch in RLlib's form."""
+        entropy = Scheduler(fixed_value_or_schedule=value_at(self._settings.entropy_coeff, step))
+        self.loss.learner.entropy_coeff_schedulers_per_module[DEFAULT_MODULE_ID] = entropy
+        loss = self.loss(batch, self.module.forward_train(batch))
+        return {
+            "grad_norm": self.optimizers["all"].minimize(loss, value_at(self._settings.lr, step)),
+            **self.loss.numbers(policy_loss="policy_loss", value_loss="vf_loss", entropy="entropy"),
+            **self.loss.numbers(explained_variance="vf_explained_var"),
+        }
+
+    def _update(self, store: Store, numbers: np.ndarray, columns: Columns, step: int) -> Metrics:
+        stored = store.read(numbers, 1, 1.0)
+        batch = {
+            name: torch.from_numpy(array) for name, array in (columns | {"actions": stored.actions}).items()
+        }
+        self.seed_torch()
+        return self.fit({**batch, "obs": self.features(stored.observations)}, step)
+
+    def _old_columns(self, store: Store, numbers: np.ndarray) -> Columns:
+        stored = store.read(numbers, 1, 1.0)
+        with self.acting():
+            now = {"obs": self.features(stored.observations)}
+            logits = self.module._forward_exploration(now)["action_dist_inputs"]
+            chances = self.module.get_exploration_action_dist_cls().from_logits(logits)
+            return {
+                "action_dist_inputs": logits.numpy(),
+                "action_logp": chances.logp(torch.from_numpy(stored.actions)).numpy(),
+                "values": self.module.compute_values(now).numpy(),
+                "next_values": self.module.compute_values(
+                    {"obs": self.features(stored.next_observations)}
+                ).numpy(),
+                "rewards": stored.returns,
+                "terminated": stored.terminated,
+                "begins": stored.begins_episode,
+            }
+
+    def _with_advantages(self, old: Columns) -> Columns:
+        settings = self._settings
+        future = settings.gamma * old["next_values"] * ~old["terminated"]
+        surprises = self.normalizers.rewards(old["rewards"]) + future - old["values"]
+        decay = settings.gamma * settings.gae_lambda
+        advantages = discounted(
+            surprises.reshape(-1, self.envs), old["begins"].reshape(-1, self.envs), decay
+        ).ravel()
+        return {
+            "action_dist_inputs": old["action_dist_inputs"],
+            "action_logp": old["action_logp"],
+            "value_targets": advantages + old["values"],
+            "advantages": (advantages - advantages.mean()) / (advantages.std() + 1e-8),
+        }
+
+    def _minibatches(self, places: np.ndarray) -> list[np.ndarray]:
+        return np.array_split(places, -(-len(places) // self._settings.batch_size))
+
+    def _logits(self, observations: Observation) -> np.ndarray:
+        with self.acting():
+            return self.module._forward_inference({"obs": self.features(observations)})[
+                "action_dist_inputs"
+            ].numpy()
+
+    def _best(self, logits: np.ndarray) -> np.ndarray:
+        if self.actions.kind == "discrete":
+            return logits.argmax(axis=1)
+        groups = np.split(logits, np.cumsum(self.actions.choices[:-1], dtype=int), axis=1)
+        return np.stack([group.argmax(axis=1) for group in groups], axis=1)
+
+
+def discounted(values: np.ndarray, begins: np.ndarray, decay: float) -> np.ndarray:
+    """Each step's value plus its episode's later ones, decayed. Rows are steps, and columns are envs."""
+    sums = values.copy()
+    for row in reversed(range(len(sums) - 1)):
+        sums[row] += decay * sums[row + 1] * ~begins[row + 1]
+    return sums
+
+
+AGENT = Ppo

@@ -1,0 +1,74 @@
+"""SAC with twin critics and a learned temperature, on RLlib's module and loss."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from ray.rllib.algorithms.sac import SACConfig
+from ray.rllib.algorithms.sac.sac_catalog import SACCatalog
+from ray.rllib.core import DEFAULT_MODULE_ID
+
+from harness.agents.adam import Adam
+from harness.agents.base import Metrics
+from harness.agents.encoders import AnyObservation, WithAction
+from harness.agents.learners import with_networks
+from harness.agents.off_policy import OffPolicy
+from harness.config.agents import SacConfig
+from harness.config.schema import Config
+from harness.config.values import value_at
+from harness.envs.spec import Spec
+from harness.replay.lane import Observation
+from harness.trees import State
+
+
+class Catalog(AnyObservation, SACCatalog):
+    def build_qf_encoder(self, framework: str) -> WithAction:
+        return WithAction(self._encoder_config, self.action_space.shape[0])
+
+
+class Sac(OffPolicy):
+    METRICS = ("critic_loss", "actor_loss", "q_mean", "td_error", "entropy", "alpha", "grad_norm")
+    ACTION_KINDS = ("continuous",)
+    NEEDS_BOUNDS = True
+
+    def __init__(self, config: Config, spec: Spec) -> None:
+        assert isinstance(config.agent, SacConfig)
+        self._settings = settings = config.agent
+        entropy = "auto" if settings.target_entropy is None else settings.target_entropy
+        rllib = SACConfig().training(initial_alpha=settings.initial_alpha, target_entropy=entropy)
+        super().__init__(config, spec, with_networks(rllib, Catalog, settings))
+        # RLlib keeps the temperature outside the module, and leaves it out of its own checkpoints.
+        self._log_alpha = self.loss.learner.curr_log_alpha[DEFAULT_MODULE_ID]
+        # The three losses reach disjoint parameters, so one step on their sum is a step on each.
+        self.optimizers = {"all": Adam([*self.module.parameters(), self._log_alpha], settings.grad_clip)}
+
+    def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
+        mean, log_deviation = self._gaussian(observations)
+        noise = self.exploration.standard_normal(mean.shape, np.float32)
+        return np.tanh(mean + np.exp(np.clip(log_deviation, -5, 2)) * noise)
+
+    def exploit(self, observations: Observation) -> np.ndarray:
+        return np.tanh(self._gaussian(observations)[0])
+
+    def fit(self, batch: dict[str, Any], step: int) -> Metrics:
+        loss = self.loss(batch, self.module.forward_train(batch))
+        grad_norm = self.optimizers["all"].minimize(loss, value_at(self._settings.lr, step))
+        self.loss.move_targets(self._settings.tau)
+        metrics = self.loss.numbers(critic_loss="qf_loss", actor_loss="policy_loss", alpha="alpha_value")
+        metrics |= self.loss.numbers(q_mean="qf_mean", td_error="td_error_mean", entropy="logps")
+        return metrics | {"grad_norm": grad_norm, "entropy": -metrics.get("entropy", 0.0)}
+
+    def save(self) -> State:
+        return super().save() | {"log_alpha": self._log_alpha.detach().numpy()}
+
+    def load(self, state: State) -> None:
+        super().load(state)
+        self._log_alpha.data.copy_(torch.tensor(state["log_alpha"]))
+
+    def _gaussian(self, observations: Observation) -> list[np.ndarray]:
+        with self.acting():
+            outputs = self.module._forward_inference({"obs": self.features(observations)})
+        return np.split(outputs["action_dist_inputs"].numpy(), 2, axis=1)
+
+
+AGENT = Sac

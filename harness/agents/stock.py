@@ -1,0 +1,157 @@
+"""Any stock RLlib algorithm, run by RLlib's own `train()`, with the user's settings passed through."""
+
+import io
+import shutil
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.tune.registry import get_trainable_cls, register_env
+
+from harness import seeds
+from harness.agents.stock_settings import apply_settings
+from harness.config.agents import StockConfig
+from harness.config.schema import Config, EnvConfig
+from harness.envs.code import find
+from harness.envs.making import make
+from harness.errors import Refused
+from harness.trees import State
+
+METRICS = ("total_loss", "policy_loss", "vf_loss", "qf_loss", "qf_mean", "entropy", "eval_return")
+EPISODES = "harness_episodes"
+# RLlib's buffers are Python objects on the heap: what a transition costs, over its observation's bytes.
+BUFFER_FACTOR, BUFFER_OVERHEAD_BYTES = 1.25, 700
+
+
+class Stock:
+    """Needs a running Ray."""
+
+    def __init__(self, config: Config, scratch: Path, step: int = 0) -> None:
+        assert isinstance(config.agent, StockConfig)
+        self._folder = scratch / "c"
+        env_config = config.env
+        register_env("harness", lambda _: _make_env(env_config))
+        rllib = _algorithm(config.agent.algorithm).get_default_config().environment("harness")
+        rllib.env_runners(num_env_runners=config.train.runners, num_envs_per_env_runner=config.train.envs)
+        rllib.reporting(min_time_s_per_iteration=1, min_sample_timesteps_per_iteration=0)
+        # A restart must not play the first episodes again.
+        rllib.debugging(seed=seeds.derive(config.seed, seeds.Stream.EPISODES, step) // 2)
+        rllib.callbacks(on_episode_end=_log_episode)
+        self.has_buffer = "capacity" in (getattr(rllib, "replay_buffer_config", None) or {})
+        if self.has_buffer:
+            rllib.replay_buffer_config = rllib.replay_buffer_config | {"capacity": config.capacity}
+        try:
+            apply_settings(rllib, config.agent)
+            self._algorithm = rllib.build_algo()
+        except (AssertionError, TypeError, ValueError) as error:
+            raise Refused(f"RLlib refuses this {config.agent.algorithm}: {error!s:.800}") from error
+
+    def heap_bytes_per_transition(self) -> int:
+        if not self.has_buffer:
+            return 0
+        space = self._algorithm.env_runner_group.get_spaces()["__env_single__"][0]
+        return int(BUFFER_FACTOR * sum(map(_nbytes, _leaves(space.sample())))) + BUFFER_OVERHEAD_BYTES
+
+    def learn_at_once(self) -> None:
+        """For the probe, which must see an update."""
+        self._algorithm.config._is_frozen = False
+        self._algorithm.config.num_steps_sampled_before_learning_starts = 0
+
+    def iterate(self) -> tuple[int, list[tuple[float, int]], dict[str, float]]:
+        """The step reached, the episodes that ended, and the learners' mean metrics."""
+        result = self._algorithm.train()
+        runners, modules = result.get("env_runners", {}), list(result.get("learners", {}).values())
+        found = {name: [float(module[name]) for module in modules if name in module] for name in METRICS}
+        if "episode_return_mean" in (evaluation := result.get("evaluation", {}).get("env_runners", {})):
+            found["eval_return"] = [float(evaluation["episode_return_mean"])]
+        metrics = {
+            name: float(np.mean(values))
+            for name, values in found.items()
+            if values and np.isfinite(values).all()
+        }
+        episodes = [(float(total), int(length)) for total, length in runners.get(EPISODES, ())]
+        return int(runners.get("num_env_steps_sampled_lifetime", 0)), episodes, metrics
+
+    def weights(self) -> State:
+        modules = self._algorithm.learner_group.get_weights()
+        return {
+            f"{module}.{name}": np.asarray(array)
+            for module in modules
+            for name, array in modules[module].items()
+        }
+
+    def save(self) -> bytes:
+        """RLlib's checkpoint as one archive. Its paths are too long for a run folder."""
+        self._algorithm.save_to_path(self._folder)
+        content = io.BytesIO()
+        with zipfile.ZipFile(content, "w") as archive:
+            for path in sorted(self._folder.rglob("*")):
+                archive.write(path, path.relative_to(self._folder))
+        shutil.rmtree(self._folder)
+        return content.getvalue()
+
+    def load(self, content: bytes) -> None:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            archive.extractall(self._folder)
+        self._algorithm.restore_from_path(self._folder)
+        shutil.rmtree(self._folder)
+
+
+def _algorithm(name: str) -> Any:
+    try:
+        found = (
+            find("agent.algorithm", name) if "." in name or ":" in name else get_trainable_cls(name.upper())
+        )
+    except Exception as error:
+        raise Refused(
+            f"agent.algorithm={name} is not APPO, DQN, IMPALA, PPO, SAC or module:Class. {error}"
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, Algorithm)):
+        raise Refused(f"agent.algorithm={name} must be a subclass of RLlib's Algorithm.")
+    return found
+
+
+def _log_episode(*, episode: Any, metrics_logger: Any, env_runner: Any, **_: Any) -> None:
+    """RLlib hands over only an episode's last piece."""
+    earlier = getattr(env_runner, "_ongoing_episodes_for_metrics", {}).get(episode.id_, ())
+    pieces = [*earlier, episode]
+    ended = (float(sum(piece.get_return() for piece in pieces)), sum(map(len, pieces)))
+    metrics_logger.log_value(EPISODES, ended, reduce="item_series")
+
+
+def _make_env(config: EnvConfig) -> Any:
+    """RLlib's networks take floats, with a frame stack along the last axis."""
+    env: Any = make(config)
+    space = getattr(env, "observation_space", None)
+    if config.clip_reward:
+        env = gymnasium.wrappers.ClipReward(env, -1, 1)
+    is_image = isinstance(space, spaces.Box) and space.dtype == np.uint8 and len(space.shape) in (2, 3)
+    if not is_image and config.frame_stack == 1:
+        return env
+    if not isinstance(space, spaces.Box):
+        raise Refused("With agent=rllib, env.frame_stack needs Box observations.")
+
+    def joined(stack: np.ndarray) -> np.ndarray:
+        frames = np.concatenate([np.atleast_3d(frame) if is_image else frame for frame in stack], axis=-1)
+        return frames.astype(np.float32) / (255 if is_image else 1)
+
+    env = gymnasium.wrappers.FrameStackObservation(env, config.frame_stack)
+    bounds = (joined(env.observation_space.low), joined(env.observation_space.high))
+    return gymnasium.wrappers.TransformObservation(env, joined, spaces.Box(*bounds))
+
+
+def _leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, dict | tuple):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            yield from _leaves(branch)
+    else:
+        yield tree
+
+
+def _nbytes(leaf: Any) -> int:
+    return np.asarray(leaf).nbytes

@@ -1,0 +1,53 @@
+"""Makes the env that a config names, with its wrappers."""
+
+import importlib
+from typing import Any
+
+import gymnasium
+
+from harness.config.schema import EnvConfig
+from harness.envs.code import find
+from harness.errors import EnvFault
+
+
+def make(config: EnvConfig) -> gymnasium.Env[Any, Any]:
+    """`env.id` is a registered id, or `module:Name` for a class or function that needs no registering."""
+    try:
+        env = _construct(config.id, dict(config.kwargs))
+    except (gymnasium.error.Error, ImportError, SyntaxError, TypeError) as error:
+        cause = error.__cause__ if isinstance(error.__cause__, ImportError) else error
+        problem = str(cause).partition(" was raised from the environment creator")[0].rstrip(". ")
+        raise EnvFault(f"Cannot make the env {config.id}: {problem}.{_advice(config, error)}") from error
+    if not isinstance(env, gymnasium.Env):
+        kind = f"{type(env).__module__}.{type(env).__name__}"
+        raise EnvFault(f"{config.id} gives a {kind}. An env must be a subclass of gymnasium.Env.")
+    if not hasattr(env, "possible_agents") and not (
+        hasattr(env, "action_space") and hasattr(env, "observation_space")
+    ):
+        raise EnvFault(f"{config.id} must set observation_space and action_space when it is made.")
+    for wrapper in config.wrappers:
+        arguments = dict(wrapper)
+        name = str(arguments.pop("_target_"))
+        try:
+            env = find("env.wrappers", name)(env, **arguments)
+        except (AssertionError, gymnasium.error.Error, TypeError, ValueError) as error:
+            raise EnvFault(f"The wrapper {name} does not fit the env: {error}") from error
+    return env
+
+
+def _construct(name: str, arguments: dict[str, Any]) -> Any:
+    module, _, attribute = name.rpartition(":")
+    if module and callable(factory := getattr(importlib.import_module(module), attribute, None)):
+        limit = arguments.pop("max_episode_steps", None)
+        env = factory(**arguments)
+        return gymnasium.wrappers.TimeLimit(env, limit) if limit else env
+    return gymnasium.make(name, **{"disable_env_checker": True, **arguments})
+
+
+def _advice(config: EnvConfig, error: Exception) -> str:
+    advice = ""
+    if isinstance(error, ImportError | gymnasium.error.DependencyNotInstalled):
+        advice += " In Docker, list the packages that it needs in env.pip. Without Docker, install them."
+    if isinstance(error, ImportError | gymnasium.error.NameNotFound) and not config.code and not config.pip:
+        advice += " For your own env, set env.code=DIR and env.id=module:Name-v0."
+    return advice

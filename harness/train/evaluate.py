@@ -1,0 +1,23 @@
+"""The job behind `eval RUN`."""
+
+from harness.envs.spec import Spec
+from harness.runs.policies import Policy
+from harness.train import setup
+from harness.worker.link import Link, run_job
+
+
+def main(link: Link) -> None:
+    config, folder = setup.open_job(link)
+    (bank,) = setup.open_banks(config, link)
+    from harness.agents import base
+    from harness.train.evaluation import Evaluator
+
+    spec = Spec.model_validate(link.job["spec"])
+    agent = base.make(config, spec)
+    agent.start_from(Policy.unpack(folder.start_weights.read_bytes(), "The policy").weights)
+    link.send("finished", played=Evaluator(config, spec, agent, bank, link, bank.replace).run(0))
+    setup.close_banks([bank])
+
+
+if __name__ == "__main__":
+    run_job(main)
