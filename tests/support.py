@@ -1,52 +1,34 @@
-"""A trainer inside the test's own process: the real parts, with no supervisor round them."""
+"""What many tests share."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
-from harness.config.compose import compose
-from harness.envs.banks import LocalBank, call
-from harness.envs.spec import Spec
-from harness.runs.folder import RunFolder
-from harness.train import loop, trainer
-from harness.worker.link import Link
-from harness.worker.pulse import Pulse
+from bootstrap import ROOT
 
 ENVS = Path(__file__).parent / "user_envs"
+# A small DQN that updates often enough for any lost state to show in its weights.
+QUICK = ["agent.hidden=[16]", "agent.learning_starts=100", "agent.target_every_steps=70", "replay.capacity=1000"]
+QUICK += ["agent.epsilon=[[0,1],[600,0.1]]", "train.log_every_steps=250"]
 
 
-class RecordingLink(Link):
-    def __init__(self, scratch, **job):
-        self.job = {"checkpoints_at": [], **job}
-        self.pulse = Pulse(scratch, create=True)
-        self.stop_asked = False
-        self._orders = set()
-        self.sent = []
-
-    def send(self, kind, **fields):
-        self.sent.append({"kind": kind, **fields})
+def harness(*arguments, **options):
+    """Runs the command line in a process of its own."""
+    command = [sys.executable, "-m", "harness", *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | options.pop("environment", {})
+    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=500, **options)
 
 
-class Trainer:
-    def __init__(self, path, *overrides, **job):
-        self.config = compose(["replay.capacity=1000", *overrides]).but(env={"sidecar": False})
-        if self.config.agent.name == "ppo":
-            self.config = self.config.but(replay={"capacity": self.config.agent.rollout_steps})
-        self.folder = RunFolder(path)
-        path.mkdir(exist_ok=True)
-        self.folder.make_subfolders()
-        self.link = RecordingLink(path, **job)
-        self.banks = [LocalBank(self.config, self.link)]
-        self.spec = Spec.model_validate(call(self.banks[0], "describe", 0)["spec"])
-        self.parts = trainer.Trainer(self.config, self.spec, self.folder, self.banks, self.link)
+def troubled(**kwargs):
+    return [*QUICK, "env=gym", f"env.code={ENVS}", "env.id=troubled:Troubled-v0", *keyed("env.kwargs", kwargs)]
 
-    def train(self):
-        self.parts.restore(expected=False)
-        loop.train(self.config, self.parts, self.link)
-        return self
 
-    def sent(self, *kinds):
-        return [message for message in self.link.sent if message["kind"] in kinds]
+def keyed(prefix, values):
+    return [f"{prefix}.{key}={value}" for key, value in values.items()]
 
-    @property
-    def result(self):
-        weights = self.sent("checkpoint", "restored")[-1]["weights_sha256"]
-        return weights, self.folder.episodes.read_bytes(), self.folder.metrics.read_bytes()
+
+def flip(path, offset=None):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2 if offset is None else offset] ^= 4
+    path.write_bytes(content)

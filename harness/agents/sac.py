@@ -40,7 +40,8 @@ class Sac(OffPolicy):
         # RLlib keeps the temperature outside the module, and leaves it out of its own checkpoints.
         self._log_alpha = self.loss.learner.curr_log_alpha[DEFAULT_MODULE_ID]
         # The three losses reach disjoint parameters, so one step on their sum is a step on each.
-        self.optimizers = {"all": Adam([*self.module.parameters(), self._log_alpha], settings.grad_clip)}
+        parameters = [*self.module.parameters(), self._log_alpha]
+        self.optimizers = {"all": Adam(parameters, settings.grad_clip, eps=1e-7)}  # RLlib's eps for SAC
 
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
         mean, log_deviation = self._gaussian(observations)

@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 from ray.rllib.algorithms.algorithm import Algorithm
-from ray.tune.registry import get_trainable_cls, register_env
+from ray.tune.registry import register_env
 
 from harness import seeds
 from harness.agents.stock_settings import apply_settings
@@ -22,6 +22,7 @@ from harness.envs.making import make
 from harness.errors import Refused
 from harness.trees import State
 
+ALGORITHMS = ("APPO", "DQN", "IMPALA", "PPO", "SAC")
 METRICS = ("total_loss", "policy_loss", "vf_loss", "qf_loss", "qf_mean", "entropy", "eval_return")
 EPISODES = "harness_episodes"
 # RLlib's buffers are Python objects on the heap: what a transition costs, over its observation's bytes.
@@ -38,9 +39,10 @@ class Stock:
         register_env("harness", lambda _: _make_env(env_config))
         rllib = _algorithm(config.agent.algorithm).get_default_config().environment("harness")
         rllib.env_runners(num_env_runners=config.train.runners, num_envs_per_env_runner=config.train.envs)
+        rllib.learners(num_learners=0)  # In this process: a remote one is a second copy of torch.
         rllib.reporting(min_time_s_per_iteration=1, min_sample_timesteps_per_iteration=0)
         # A restart must not play the first episodes again.
-        rllib.debugging(seed=seeds.derive(config.seed, seeds.Stream.EPISODES, step) // 2)
+        rllib.debugging(seed=seeds.derive(config.seed, seeds.Stream.EPISODES, step) // 2, log_sys_usage=False)
         rllib.callbacks(on_episode_end=_log_episode)
         self.has_buffer = "capacity" in (getattr(rllib, "replay_buffer_config", None) or {})
         if self.has_buffer:
@@ -103,14 +105,11 @@ class Stock:
 
 
 def _algorithm(name: str) -> Any:
-    try:
-        found = (
-            find("agent.algorithm", name) if "." in name or ":" in name else get_trainable_cls(name.upper())
-        )
-    except Exception as error:
-        raise Refused(
-            f"agent.algorithm={name} is not APPO, DQN, IMPALA, PPO, SAC or module:Class. {error}"
-        ) from error
+    if name.upper() in ALGORITHMS:
+        name = f"ray.rllib.algorithms.{name.lower()}:{name.upper()}"
+    elif "." not in name and ":" not in name:
+        raise Refused(f"agent.algorithm={name} is not one of {', '.join(ALGORITHMS)}, nor module:Class.")
+    found = find("agent.algorithm", name)
     if not (isinstance(found, type) and issubclass(found, Algorithm)):
         raise Refused(f"agent.algorithm={name} must be a subclass of RLlib's Algorithm.")
     return found

@@ -1,0 +1,154 @@
+import numpy as np
+import pytest
+import torch
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
+
+from harness.agents.features import Features
+from harness.agents.moments import Moments
+from harness.agents.ppo import discounted
+from harness.errors import Diverged, Refused
+from harness.runs import policies
+from tests.inprocess import Trainer
+
+LR = 0.01
+
+
+def own(env_id):
+    return ["env=gym", f"env.id=shapes:{env_id}"]
+
+
+def random_batch(agent, size=16):
+    rng = np.random.default_rng(0)
+    columns = {name: rng.normal(size=(size, *agent.features.space.shape)) for name in ("obs", "new_obs")}
+    columns |= {name: rng.random(size) for name in ("rewards", "weights", "advantages", "value_targets")}
+    columns |= {"action_dist_inputs": rng.random((size, 2)), "action_logp": -rng.random(size)}
+    columns = {name: column.astype(np.float32) for name, column in columns.items()}
+    columns |= {"actions": agent.actions.draw(size, rng), "terminateds": rng.random(size) < 0.3}
+    return {name: torch.tensor(column) for name, column in (columns | {"n_step": rng.integers(1, 4, size)}).items()}
+
+
+@pytest.mark.parametrize(
+    ("agent_name", "env", "clip"),
+    [("dqn", "cartpole", 0.05), ("ppo", "cartpole", 0.05), ("sac", "pendulum", 1e9), ("td3", "pendulum", 0.05)],
+)
+def test_updates_match_those_of_rllibs_own_learner(tmp_path, agent_name, env, clip):
+    overrides = [f"agent={agent_name}", f"env={env}", f"agent.lr={LR}", f"agent.grad_clip={clip}", "agent.hidden=[8,8]"]
+    overrides += {"sac": ["agent.tau=0"], "td3": ["agent.policy_delay=99"]}.get(agent_name, [])
+    agent = Trainer(tmp_path, *overrides).parts.agent
+    config = agent.loss.config.copy(copy_frozen=False).training(grad_clip=clip, grad_clip_by="global_norm")
+    config.update_from_dict({"actor_lr": LR, "critic_lr": LR, "alpha_lr": LR, "tau": 0} if agent_name == "sac" else {"lr": LR})
+    stock = config.build_learner(spaces=agent.loss.spaces)
+    stock.module[DEFAULT_MODULE_ID].load_state_dict(agent.module.state_dict())
+    before, batch = {name: tensor.clone() for name, tensor in agent.module.state_dict().items()}, random_batch(agent)
+
+    for seed in range(3):
+        torch.manual_seed(seed)
+        agent.fit(dict(batch), 0)
+        torch.manual_seed(seed)
+        stock.update(batch=MultiAgentBatch({DEFAULT_MODULE_ID: SampleBatch(batch)}, 16), timesteps={})
+
+    ours, theirs = agent.module.state_dict(), stock.module[DEFAULT_MODULE_ID].state_dict()
+    assert max((ours[name] - before[name]).abs().max() for name in ours) > 2 * LR
+    torch.testing.assert_close(ours, theirs, atol=LR / 200, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["agent=dqn", *own("Sign"), "train.steps=8000"],
+        ["agent=ppo", *own("Sign"), "train.steps=4096"],
+        ["agent=ppo", *own("Steer"), "train.steps=12288", "train.envs=4"],
+        ["agent=sac", *own("Steer"), "train.steps=1800", "agent.hidden=[32,32]"],
+        ["agent=td3", *own("Steer"), "train.steps=1800", "agent.hidden=[32,32]", "agent.gamma=0.5"],
+    ],
+    ids=lambda overrides: " ".join(overrides[:3:2]),
+)
+def test_each_agent_learns_a_trivial_task(tmp_path, overrides):
+    trainer = Trainer(tmp_path, *overrides).train()
+    assert np.mean([total for total, _ in trainer.parts.evaluator.run(0)]) > 16
+
+
+def test_td3_moves_its_actor_and_targets_only_every_second_update(tmp_path):
+    agent, moved = Trainer(tmp_path, "agent=td3", "env=pendulum", "agent.hidden=[8]").parts.agent, []
+    for _ in range(2):
+        before = {name: tensor.clone() for name, tensor in agent.module.state_dict().items()}
+        agent.fit(random_batch(agent), 0)
+        now = agent.module.state_dict()
+        moved.append({name.partition(".")[0] for name in now if not torch.equal(now[name], before[name])})
+    assert moved == [{"critics"}, {"critics", "actor", "target_critics", "target_actor"}]
+
+
+@pytest.mark.parametrize(
+    ("agent_name", "sees", "does"),
+    [
+        ("dqn", "nested", "discrete"),
+        ("dqn", "discrete", "discrete"),
+        ("dqn", "grey", "discrete"),
+        ("ppo", "multi_discrete", "multi_discrete"),
+        ("ppo", "channels_first", "multi_binary"),
+        ("ppo", "nested", "unbounded"),
+        ("sac", "nested", "matrix"),
+        ("sac", "multi_binary", "scalar"),
+        ("td3", "channels_first", "box"),
+        ("td3", "scalar", "box"),
+        ("td3", "matrix", "box"),
+    ],
+)
+def test_any_space_trains(tmp_path, agent_name, sees, does):
+    soon = "agent.rollout_steps=20" if agent_name == "ppo" else "agent.learning_starts=30"
+    overrides = [f"agent={agent_name}", *own("Spaced"), f"env.kwargs={{sees: {sees}, does: {does}}}", soon]
+    trainer = Trainer(tmp_path, *overrides, "agent.batch_size=8", "env.frame_stack=2", "train.steps=40")
+    before = {name: array.copy() for name, array in trainer.parts.agent.weights().items()}
+    after = policies.latest(trainer.train().folder).weights
+    assert any(not np.array_equal(before[name], after[name]) for name in before if "normalizer" not in name)
+
+
+def test_channels_first_and_last_give_the_network_the_same_input(tmp_path):
+    first = Trainer(tmp_path, *own("Spaced"), "env.kwargs.sees=channels_first").spec
+    part = first.observation["observation"].model_copy(update={"shape": (20, 24, 3), "image": (1, 20, 24, 3)})
+    last = first.model_copy(update={"observation": {"observation": part}})
+    stacks = np.random.default_rng(0).integers(256, size=(5, 2, 3, 20, 24), dtype=np.uint8)
+    expected = torch.tensor(stacks.reshape(5, 6, 20, 24).transpose(0, 2, 3, 1) / 255, dtype=torch.float32)
+    torch.testing.assert_close(Features(first, 2, False)({"observation": stacks}), expected)
+    torch.testing.assert_close(Features(last, 2, False)({"observation": np.moveaxis(stacks, 2, -1)}), expected)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["agent=dqn", "env=pendulum"], "needs discrete actions.*Use agent=ppo, sac or td3"),
+        (["agent=sac", "env=carla_stub"], "needs continuous actions.*env.kwargs.continuous=true"),
+        (["agent=td3", *own("Spaced"), "env.kwargs.does=unbounded"], "needs bounded actions"),
+        (["env=cartpole", "agent.module=shapes:Sign"], "must be a subclass of .*RLModule"),
+    ],
+)
+def test_an_agent_that_does_not_fit_is_refused(tmp_path, overrides, message):
+    with pytest.raises(Refused, match=message):
+        Trainer(tmp_path, *overrides)
+
+
+def test_a_users_own_learner_gives_the_loss(tmp_path):
+    trainer = Trainer(tmp_path, "env=cartpole", "agent.learner=own_classes:Indifferent", "train.steps=1100")
+    before = trainer.parts.agent.weights()["af.net.mlp.0.weight"].copy()
+    assert np.array_equal(trainer.train().parts.agent.weights()["af.net.mlp.0.weight"], before)
+    assert trainer.parts.agent.optimizers["q"].updates == 26
+
+
+def test_diverging_fails_and_keeps_the_good_checkpoints(tmp_path):
+    trainer = Trainer(tmp_path, "env=cartpole", "agent.lr=1e30", "checkpoint.every_steps=900")
+    with pytest.raises(Diverged, match=r"lower agent\.lr"):
+        trainer.train()
+    assert policies.latest(trainer.folder).step == 900
+
+
+def test_advantages_stop_at_an_episodes_end():
+    begins = np.array([[True, True], [False, True], [False, False]])
+    assert discounted(np.ones((3, 2)), begins, 0.5).tolist() == [[1.75, 1], [1.5, 1.5], [1, 1]]
+
+
+def test_running_moments_are_those_of_all_the_values():
+    values, moments = np.random.default_rng(0).normal(5, 3, (100, 2)), Moments((2,))
+    for piece in np.split(values, [1, 30]):
+        moments.add(piece)
+    assert moments.standardize(values) == pytest.approx((values - values.mean(0)) / values.std(0), abs=1e-5)

@@ -1,0 +1,57 @@
+from pathlib import Path
+
+import pytest
+
+from harness.config.compose import compose
+from harness.errors import Refused
+from harness.plan import location
+from harness.supervise.runtimes.local import cgroup_headrooms
+
+
+def choose(*overrides):
+    return location.choose(compose(overrides))
+
+
+def test_a_long_default_root_gives_way_to_a_short_one(tmp_path, monkeypatch):
+    (deep := tmp_path / ("d" * 200)).mkdir()
+    monkeypatch.chdir(deep)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    chosen = choose("run.path_limit=260")
+    assert (chosen.folder.path.parent, chosen.longest_path < 260) == (tmp_path / "runs", True)
+    assert "too long" in chosen.warnings[0]
+
+
+def test_the_root_length_that_a_refusal_names_is_the_longest_that_works():
+    with pytest.raises(Refused, match="at most 210 characters"):
+        choose(f"run.root=/var/tmp/{'r' * 202}", "run.name=abc", "run.path_limit=260")
+    assert choose(f"run.root=/var/tmp/{'r' * 201}", "run.name=abc", "run.path_limit=260").longest_path == 259
+
+
+@pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="needs a memory-backed folder")
+def test_a_root_in_memory_is_refused_and_never_chosen(tmp_path, monkeypatch):
+    with pytest.raises(Refused, match="is in memory"):
+        choose("run.root=/dev/shm/runs")
+    monkeypatch.chdir("/dev/shm")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert choose().folder.path.parent == tmp_path / "runs"
+
+
+def test_a_synced_folder_gets_a_warning(tmp_path):
+    assert "synced folder (OneDrive)" in choose(f"run.root={tmp_path}/OneDrive - Lab/runs").warnings[0]
+
+
+def test_an_existing_folder_is_never_reused(tmp_path):
+    (tmp_path / "taken").mkdir()
+    with pytest.raises(Refused, match="already exists"):
+        choose(f"run.root={tmp_path}", "run.name=taken")
+
+
+def test_free_memory_heeds_every_cgroup_above_the_process(tmp_path):
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "cgroup.controllers").touch()
+    (tmp_path / "self").write_text("0::/job/step\n")
+    for name, limit in (("job", "1000"), ("job/step", "max")):
+        (tmp_path / name / "memory.max").write_text(f"{limit}\n")
+        (tmp_path / name / "memory.stat").write_text("anon 300\nfile 600\nshmem 50\npgmajfault 0\n")
+        (tmp_path / name / "memory.events").write_text("oom_kill 0\n")
+    assert list(cgroup_headrooms(tmp_path / "self", tmp_path)) == [650]

@@ -1,0 +1,158 @@
+"""A run that is taken up again from its files, by fresh objects, ends as an unbroken one."""
+
+import csv
+import shutil
+
+import numpy as np
+import pytest
+
+from harness.errors import NoGoodCheckpoint, Refused
+from harness.replay.segments import Damaged
+from harness.runs import policies
+from harness.runs.checkpoints import Checkpoints
+from harness.worker.link import Stopped
+from tests.inprocess import Trainer
+from tests.support import QUICK, flip
+
+NORMALIZED = ["agent.normalize_observations=true", "agent.normalize_rewards=true", "agent.lr=[[0,0.01],[600,0.001]]"]
+CONTINUOUS = ["env=pendulum", "agent.hidden=[16]", "agent.batch_size=16", "agent.learning_starts=300", *NORMALIZED]
+PPO = ["agent=ppo", "agent.rollout_steps=96", "agent.epochs=2", "agent.entropy_coeff=[[0,0.1],[600,0]]"]
+CARTPOLE = [*QUICK, "env=cartpole", "train.steps=600", "checkpoint.every_steps=200"]
+CASES = {
+    "dqn": [*QUICK, "env=cartpole", "replay.capacity=150", *NORMALIZED],
+    "dqn on pictures": [*QUICK, "env=carla_stub", "env.kwargs.size=24", "replay.capacity=150", "agent.batch_size=4"],
+    "dqn on two threads": [*QUICK, "env=cartpole", "train.threads=2", "agent.hidden=[256,256]", "train.envs=3"],
+    "ppo": [*PPO, "env=cartpole", "train.envs=3"],
+    "ppo, continuous": [*PPO, "env=pendulum"],
+    "sac": ["agent=sac", *CONTINUOUS, "agent.prioritized=true"],
+    "td3": ["agent=td3", *CONTINUOUS, "agent.policy_delay=3"],
+    "global random streams": [*QUICK, "env=gym", "env.id=shapes:GlobalRandom", "train.envs=2"],
+    "lasting env state": [*QUICK, "env=gym", "env.id=shapes:SavedCurriculum"],
+    "dropout": [*QUICK, "env=cartpole", "agent.module=own_classes:DroppingOut", "agent.model.dropout=0.5"],
+}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    return Trainer(tmp_path_factory.mktemp("finished"), *CARTPOLE).train()
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    """The finished run, less its last checkpoint."""
+    shutil.copytree(finished.folder.path, tmp_path / "copy", ignore=shutil.ignore_patterns("600"))
+    return tmp_path / "copy"
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_resuming_again_and_again_gives_the_unbroken_result(tmp_path, case):
+    common = [*CASES[case], "train.log_every_steps=100", "eval.every_steps=250", "eval.episodes=1", "eval.max_steps=30"]
+    unbroken = Trainer(tmp_path / "unbroken", *common, "train.steps=600").train()
+    for steps in (37, 331, 455, 600):
+        broken = Trainer(tmp_path / "broken", *common, f"train.steps={steps}", "checkpoint.every_steps=53").train()
+        if steps == 455:  # As if killed: data and rows run on past the last checkpoint.
+            shutil.rmtree(Checkpoints(broken.folder).path(broken.parts.collector.step))
+    assert broken.result == unbroken.result
+    assert broken.folder.best.read_bytes() == unbroken.folder.best.read_bytes()
+    assert not broken.sent("inexact", "corrupt")
+
+
+def test_evaluation_does_not_change_training_and_keeps_the_best(tmp_path, finished):
+    trainer = Trainer(tmp_path, *CARTPOLE, "eval.every_steps=100").train()
+    assert trainer.result[:2] == finished.result[:2]
+    best = max(trainer.sent("evaluation"), key=lambda evaluation: evaluation["mean_return"])
+    assert policies.best(trainer.folder).step == best["step"]
+
+
+def test_a_stop_inside_an_evaluation_loses_no_row(tmp_path):
+    overrides = [*CARTPOLE, "eval.every_steps=300"]
+    stopped = Trainer(tmp_path / "stopped", *overrides)
+    stopped.parts.agent.exploit, exploit = lambda seen: stop_in_evaluation(seen), stopped.parts.agent.exploit
+
+    def stop_in_evaluation(seen):
+        stopped.link.stop_asked = bool(stopped.link.pulse.read()["evaluating"])
+        return exploit(seen)
+
+    with pytest.raises(Stopped):
+        stopped.train()
+    resumed = Trainer(tmp_path / "stopped", *overrides).train()
+    assert resumed.sent("restored")[0]["step"] == 300
+    assert resumed.result == Trainer(tmp_path / "unbroken", *overrides).train().result
+
+
+def test_another_seed_gives_another_result(tmp_path, finished):
+    assert Trainer(tmp_path, *CARTPOLE, "seed=1").train().result[0] != finished.result[0]
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "state.safetensors", "SHA256SUMS"])
+def test_a_corrupt_checkpoint_is_passed_over_and_reported(copy, finished, name):
+    flip(copy / "ckpt/400" / name)
+    resumed = Trainer(copy, *CARTPOLE).train()
+    assert [(each["kind"], each["step"]) for each in resumed.sent("corrupt", "restored")] == [("corrupt", 400), ("restored", 200)]
+    assert resumed.result == finished.result
+
+
+def test_bad_replay_data_spoils_just_the_checkpoints_that_name_it(copy, finished):
+    for row in range(300, 340):
+        flip(copy / "replay/steps-000000.bin", row * 32)
+    with pytest.raises(Damaged):
+        Trainer(copy, *CARTPOLE).train()
+    resumed = Trainer(copy, *CARTPOLE).train()
+    assert (resumed.sent("restored")[0]["step"], resumed.result) == (200, finished.result)
+
+
+def test_with_no_good_checkpoint_nothing_is_overwritten(copy):
+    (copy / "replay/vectors0-000000.bin").write_bytes(b"")
+    episodes = (copy / "episodes.csv").read_bytes()
+    for _ in range(2):
+        with pytest.raises(NoGoodCheckpoint):
+            Trainer(copy, *CARTPOLE).train()
+    assert (copy / "episodes.csv").read_bytes() == episodes
+
+
+def test_a_table_that_a_spreadsheet_saved_over_is_mended(copy, finished):
+    (copy / "episodes.csv").write_text((copy / "episodes.csv").read_text().replace(",", ";"), "utf-8-sig")
+    (copy / "metrics.csv").unlink()
+    assert Trainer(copy, *CARTPOLE).train().result == finished.result
+
+
+@pytest.mark.parametrize(
+    ("overrides", "why"),
+    [
+        (["env.id=shapes:Curriculum"], "did not give the same episode"),
+        (["env.id=shapes:Sign", "env.max_rebuild_steps=5"], "its 10 steps are more than env.max_rebuild_steps"),
+    ],
+)
+def test_an_episode_that_cannot_be_rebuilt_is_truncated_and_the_run_says_why(tmp_path, overrides, why):
+    Trainer(tmp_path, *QUICK, "env=gym", *overrides, "train.steps=50").train()
+    resumed = Trainer(tmp_path, *QUICK, "env=gym", *overrides, "train.steps=70").train()
+    assert why in resumed.sent("inexact")[0]["reason"]
+    assert [row["length"] for row in csv.DictReader(resumed.folder.episodes.open())] == ["20", "20", "10", "20"]
+    last = resumed.parts.store.read(np.array([49]), 3, 1.0)
+    assert (last.n_steps[0], last.terminated[0]) == (1, False)
+
+
+def test_a_checkpoint_does_not_grow_with_the_replay_data(tmp_path):
+    overrides = ["env=carla_stub", "env.kwargs.noise=1", "agent.learning_starts=9999", "checkpoint.every_steps=200"]
+    trainer = Trainer(tmp_path, *overrides, "train.steps=1000", "checkpoint.keep=2").train()
+    sizes = [each["bytes"] for each in trainer.sent("checkpoint")]
+    assert max(sizes) - min(sizes) < 2**17 < trainer.folder.disk_bytes() / 50
+    assert Checkpoints(trainer.folder).steps() == [800, 1000]
+    assert max(len(str(path.relative_to(tmp_path))) for path in tmp_path.rglob("*")) <= 60
+
+
+def test_a_run_starts_from_anothers_weights_if_they_fit(tmp_path, finished):
+    policy = policies.latest(finished.folder)
+    (tmp_path / "init.safetensors").write_bytes(policy.pack())
+    with pytest.raises(Refused, match=r"do not fit.*is \(2, 16\) there and \(2, 8\) here"):
+        Trainer(tmp_path, *CARTPOLE, "train.init_from=x", "agent.hidden=[8]").train()
+    started = Trainer(tmp_path, *CARTPOLE, "train.init_from=x", "seed=5", "train.steps=10").train()
+    assert started.result[0] == finished.result[0]
+
+
+def test_chosen_info_keys_reach_the_metrics_and_only_learning_sees_clipped_rewards(tmp_path):
+    overrides = ["env=gym", "env.id=shapes:Spaced", "env.info_keys=[left,word]", "env.clip_reward=true"]
+    trainer = Trainer(tmp_path, *overrides, "train.steps=100", "train.log_every_steps=100").train()
+    (row,) = csv.DictReader(trainer.folder.metrics.open())
+    assert (row["info/left"], row["info/word"], float(row["return"]) > 20) == ("9.5", "", True)
+    assert trainer.parts.store.read(np.arange(100), 1, 1.0).returns.max() == 1

@@ -1,0 +1,72 @@
+"""A pole to balance, in a process that can go wrong in many ways. None of the ways changes the episodes."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.classic_control import CartPoleEnv
+
+held = []
+steps_taken = [0]
+
+
+class Troubled(CartPoleEnv):
+    """`fault` strikes at each process's step number `at`, or with `in_copy`, only in a second env."""
+
+    copies = 0
+
+    def __init__(self, fault=None, at=700, leak_kib=0, start_s=0, endless=False, seeded=True, in_copy=False):
+        super().__init__()
+        time.sleep(start_s)
+        self.fault, self.at, self.leak_kib, self.endless, self.seeded = fault, at, leak_kib, endless, seeded
+        self.in_copy, self.is_copy, self.age = in_copy, Troubled.copies > 0, 0
+        Troubled.copies += 1
+        if fault == "hang":
+            self.helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(900)"], start_new_session=True)
+            print("helper", self.helper.pid)
+
+    def reset(self, *, seed=None, options=None):
+        self.age, self.episode_seed = 0, seed
+        if self.fault == "greed" and seed % 8 == 7:
+            self.take(400)
+        return super().reset(seed=seed if self.seeded else None)
+
+    def step(self, action):
+        steps_taken[0] += 1
+        self.age += 1
+        held.append(b"." * (self.leak_kib * 1024))
+        observation, reward, terminated, _, info = super().step(action)
+        if self.in_copy:
+            strikes = self.is_copy and self.episode_seed == self.at and self.age == 3
+        else:
+            strikes = steps_taken[0] == self.at
+        if strikes:
+            self.strike(observation)
+        if terminated and self.endless:
+            self.state, self.steps_beyond_terminated, terminated = np.zeros(4), None, False
+        return observation, reward, terminated, self.age >= 150 and not self.endless, info
+
+    def strike(self, observation):
+        if self.fault == "abort":
+            os.kill(os.getpid(), signal.SIGABRT)
+        elif self.fault == "hang":
+            time.sleep(900)
+        elif self.fault == "raise":
+            raise RuntimeError("the wheels came off")
+        elif self.fault == "nan":
+            observation[1] = np.nan
+        elif self.fault == "greedy_child":
+            hog = "open('/proc/self/oom_score_adj', 'w').write('1000'); x = b'.' * 2**31"
+            subprocess.run([sys.executable, "-c", hog])
+
+    def take(self, mebibytes):
+        taken = [b"." * 2**20 for _ in range(mebibytes)]
+        time.sleep(0.1)
+        del taken
+
+
+gymnasium.register("Troubled-v0", Troubled)
