@@ -17,7 +17,7 @@ import docker
 from bootstrap import ROOT
 
 T = TypeVar("T")
-MODULES = {"trainer": "harness.train.training", "sim": "harness.envs.sidecar"}
+MODULES = {"trainer": "harness.train.", "sim": "harness.envs.sidecar"}
 
 
 class Run:
@@ -99,7 +99,7 @@ class Run:
         for keeper in self.keepers(role):
             with suppress(psutil.Error):
                 for child in keeper.children():
-                    if MODULES[role] in child.cmdline():
+                    if MODULES[role] in " ".join(child.cmdline()):
                         return child
         return None
 

@@ -60,8 +60,12 @@ def out_of_memory(run: Run, rng: random.Random) -> bool:
 
 
 def kill_in_save(run: Run, rng: random.Random) -> bool:
-    job = run.job("trainer")
-    return job is not None and _freeze_in_storage(run, job, rng) and _seen(run, "crash", job.kill)
+    job = run.until(lambda: run.record.get("checkpoint_step")) and run.job("trainer")
+    return (
+        isinstance(job, psutil.Process)
+        and _freeze_in_storage(run, job, rng)
+        and _seen(run, "crash", job.kill)
+    )
 
 
 def kill_in_restore(run: Run, rng: random.Random) -> bool:

@@ -9,7 +9,12 @@ from bootstrap import ROOT
 
 ENVS = Path(__file__).parent / "user_envs"
 # A small DQN that updates often enough for any lost state to show in its weights.
-QUICK = ["agent.hidden=[16]", "agent.learning_starts=100", "agent.target_every_steps=70", "replay.capacity=1000"]
+QUICK = [
+    "agent.hidden=[16]",
+    "agent.learning_starts=100",
+    "agent.target_every_steps=70",
+    "replay.capacity=1000",
+]
 QUICK += ["agent.epsilon=[[0,1],[600,0.1]]", "train.log_every_steps=250"]
 
 
@@ -21,7 +26,13 @@ def harness(*arguments, **options):
 
 
 def troubled(**kwargs):
-    return [*QUICK, "env=gym", f"env.code={ENVS}", "env.id=troubled:Troubled-v0", *keyed("env.kwargs", kwargs)]
+    return [
+        *QUICK,
+        "env=gym",
+        f"env.code={ENVS}",
+        "env.id=troubled:Troubled-v0",
+        *keyed("env.kwargs", kwargs),
+    ]
 
 
 def keyed(prefix, values):

@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 from harness.units import GIB, MIB, exact_bytes, parse_bytes
 
 
-@pytest.mark.parametrize("text", ["4g", "4G", "4GiB", "4 GiB", " 4\u00a0gib ", "4Gi", "4096m", "4.0g", 4 * GIB])
+@pytest.mark.parametrize(
+    "text", ["4g", "4G", "4GiB", "4 GiB", " 4\u00a0gib ", "4Gi", "4096m", "4.0g", 4 * GIB]
+)
 def test_every_usual_spelling_gives_the_same_size(text):
     assert parse_bytes(text) == 4 * GIB
 

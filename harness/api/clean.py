@@ -23,7 +23,7 @@ def clean(roots: Iterable[Path], *, dry_run: bool = False) -> Iterator[str]:
     except Refused as reason:
         yield f"Containers and images were not looked at. {reason}"
     else:
-        for container in runtime.containers():
+        for container in runtime.containers(containers.FOLDER_LABEL):
             if not _is_in_use(RunFolder(Path(container.labels[containers.FOLDER_LABEL]))):
                 if not dry_run:
                     containers.remove(container)

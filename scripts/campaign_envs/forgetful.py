@@ -1,6 +1,8 @@
-"""Importing this leaves the replay sampler's highest priority out of checkpoints. The campaign must notice."""
+"""Importing this leaves the exploration's random stream out of checkpoints. The campaign must notice."""
 
-from harness.replay.samplers import Prioritized
+import numpy as np
 
-_save = Prioritized.save
-Prioritized.save = lambda self: _save(self) | {"highest": 1.0}  # type: ignore[method-assign]
+from harness.agents.base import Agent
+
+_save, _fresh = Agent.save, np.random.default_rng(0).bit_generator.state
+Agent.save = lambda self: _save(self) | {"exploration": _fresh}  # type: ignore[method-assign]

@@ -25,22 +25,41 @@ def random_batch(agent, size=16):
     columns |= {"action_dist_inputs": rng.random((size, 2)), "action_logp": -rng.random(size)}
     columns = {name: column.astype(np.float32) for name, column in columns.items()}
     columns |= {"actions": agent.actions.draw(size, rng), "terminateds": rng.random(size) < 0.3}
-    return {name: torch.tensor(column) for name, column in (columns | {"n_step": rng.integers(1, 4, size)}).items()}
+    return {
+        name: torch.tensor(column)
+        for name, column in (columns | {"n_step": rng.integers(1, 4, size)}).items()
+    }
 
 
 @pytest.mark.parametrize(
     ("agent_name", "env", "clip"),
-    [("dqn", "cartpole", 0.05), ("ppo", "cartpole", 0.05), ("sac", "pendulum", 1e9), ("td3", "pendulum", 0.05)],
+    [
+        ("dqn", "cartpole", 0.05),
+        ("ppo", "cartpole", 0.05),
+        ("sac", "pendulum", 1e9),
+        ("td3", "pendulum", 0.05),
+    ],
 )
 def test_updates_match_those_of_rllibs_own_learner(tmp_path, agent_name, env, clip):
-    overrides = [f"agent={agent_name}", f"env={env}", f"agent.lr={LR}", f"agent.grad_clip={clip}", "agent.hidden=[8,8]"]
+    overrides = [
+        f"agent={agent_name}",
+        f"env={env}",
+        f"agent.lr={LR}",
+        f"agent.grad_clip={clip}",
+        "agent.hidden=[8,8]",
+    ]
     overrides += {"sac": ["agent.tau=0"], "td3": ["agent.policy_delay=99"]}.get(agent_name, [])
     agent = Trainer(tmp_path, *overrides).parts.agent
     config = agent.loss.config.copy(copy_frozen=False).training(grad_clip=clip, grad_clip_by="global_norm")
-    config.update_from_dict({"actor_lr": LR, "critic_lr": LR, "alpha_lr": LR, "tau": 0} if agent_name == "sac" else {"lr": LR})
+    config.update_from_dict(
+        {"actor_lr": LR, "critic_lr": LR, "alpha_lr": LR, "tau": 0} if agent_name == "sac" else {"lr": LR}
+    )
     stock = config.build_learner(spaces=agent.loss.spaces)
     stock.module[DEFAULT_MODULE_ID].load_state_dict(agent.module.state_dict())
-    before, batch = {name: tensor.clone() for name, tensor in agent.module.state_dict().items()}, random_batch(agent)
+    before, batch = (
+        {name: tensor.clone() for name, tensor in agent.module.state_dict().items()},
+        random_batch(agent),
+    )
 
     for seed in range(3):
         torch.manual_seed(seed)
@@ -111,7 +130,9 @@ def test_channels_first_and_last_give_the_network_the_same_input(tmp_path):
     stacks = np.random.default_rng(0).integers(256, size=(5, 2, 3, 20, 24), dtype=np.uint8)
     expected = torch.tensor(stacks.reshape(5, 6, 20, 24).transpose(0, 2, 3, 1) / 255, dtype=torch.float32)
     torch.testing.assert_close(Features(first, 2, False)({"observation": stacks}), expected)
-    torch.testing.assert_close(Features(last, 2, False)({"observation": np.moveaxis(stacks, 2, -1)}), expected)
+    torch.testing.assert_close(
+        Features(last, 2, False)({"observation": np.moveaxis(stacks, 2, -1)}), expected
+    )
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,9 @@ def test_a_frozen_config_saved_on_windows_is_the_same(encoding):
     assert frozen.parse(frozen.dump(config).decode().replace("\n", "\r\n").encode(encoding)) == config
 
 
-@pytest.mark.parametrize("content", [b"a: &a [1]\nb: [*a, *a]", b"[" * 5000, b"#" * 2**21, b"a:\n\tb: 1", b"\xff"], ids=len)
+@pytest.mark.parametrize(
+    "content", [b"a: &a [1]\nb: [*a, *a]", b"[" * 5000, b"#" * 2**21, b"a:\n\tb: 1", b"\xff"], ids=len
+)
 def test_a_hostile_frozen_config_is_refused(content):
     with pytest.raises(Refused):
         frozen.parse(content)
@@ -92,4 +94,10 @@ def test_a_resumed_run_may_change_only_what_leaves_its_result_alone():
 
 
 def test_a_schedule_is_straight_between_its_points_and_flat_outside():
-    assert [value_at([(10, 1.0), (20, 0.0), (40, 1.0)], step) for step in (0, 15, 20, 30, 99)] == [1, 0.5, 0, 0.5, 1]
+    assert [value_at([(10, 1.0), (20, 0.0), (40, 1.0)], step) for step in (0, 15, 20, 30, 99)] == [
+        1,
+        0.5,
+        0,
+        0.5,
+        1,
+    ]

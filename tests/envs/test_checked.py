@@ -50,7 +50,9 @@ def test_wrappers_come_from_the_config_in_order():
 
 
 def test_lists_and_wider_types_become_the_declared_dtype_and_are_copied():
-    reader = ObservationReader(spaces.Dict(a=spaces.Box(0, 1, (2,)), b=spaces.Tuple([spaces.Box(0, 1, (1,))])))
+    reader = ObservationReader(
+        spaces.Dict(a=spaces.Box(0, 1, (2,)), b=spaces.Tuple([spaces.Box(0, 1, (1,))]))
+    )
     buffer = np.float32([0.5, 1])
     seen = reader.read({"a": buffer, "b": [0.25], "extra": "ignored"})
     buffer[:] = 0

@@ -19,7 +19,9 @@ from tests.inprocess import RecordingLink
 ARRAYS = arrays(st.sampled_from(list(trees.DTYPES.values())), array_shapes(min_dims=0, min_side=0))
 LEAVES = st.none() | st.integers() | st.floats() | st.text() | st.binary() | ARRAYS
 TREES = st.recursive(
-    LEAVES, lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.text() | st.integers(), inner), max_leaves=8
+    LEAVES,
+    lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.text() | st.integers(), inner),
+    max_leaves=8,
 )
 
 

@@ -26,7 +26,11 @@ def test_the_laptops_load_gets_the_capacity_that_stays_in_ram():
     plan = arithmetic.compute(CONFIG, footprint(), 3 * GIB)
     assert (plan.trainer_bytes, plan.sim_bytes) == (2816 * MIB, 256 * MIB)
     assert plan.replay_room_bytes == (2816 - 770 - 160) * MIB
-    assert (plan.bytes_per_transition // 1000, plan.capacity_in_ram // 100, plan.replay_capacity) == (273, 72, 5000)
+    assert (plan.bytes_per_transition // 1000, plan.capacity_in_ram // 100, plan.replay_capacity) == (
+        273,
+        72,
+        5000,
+    )
 
 
 def test_a_larger_capacity_is_allowed_and_counted_on_disk():

@@ -18,7 +18,9 @@ GAMMA = 0.9
 
 def layout(parts=tuple(FIELDS), **sizes):
     sizes = {"capacity": 40, "chunk_bytes": 800, "min_segment_bytes": 1} | sizes
-    return Layout(observation={name: FIELDS[name] for name in parts}, action=Field(shape=(), dtype="int64"), **sizes)
+    return Layout(
+        observation={name: FIELDS[name] for name in parts}, action=Field(shape=(), dtype="int64"), **sizes
+    )
 
 
 class Naive:
@@ -42,7 +44,9 @@ class Naive:
         episode["seen"].append(self.observe())
         episode["rewards"].append(float(self.rng.integers(10)))
         episode["terminated"] = ending == "terminated"
-        self.store.add(np.int64(len(self.steps)), episode["rewards"][-1], episode["terminated"], episode["seen"][-1])
+        self.store.add(
+            np.int64(len(self.steps)), episode["rewards"][-1], episode["terminated"], episode["seen"][-1]
+        )
         if ending:
             self.episodes[lane] = None
 
@@ -71,7 +75,9 @@ class Naive:
     frame_stack=st.integers(1, 4),
     lanes=st.integers(1, 3),
     n_step=st.integers(1, 4),
-    moves=st.lists(st.sampled_from([None] * 8 + ["terminated", "truncated", "crash"]), min_size=20, max_size=90),
+    moves=st.lists(
+        st.sampled_from([None] * 8 + ["terminated", "truncated", "crash"]), min_size=20, max_size=90
+    ),
 )
 def test_the_store_gives_what_a_naive_one_would(parts, capacity, frame_stack, lanes, n_step, moves):
     with tempfile.TemporaryDirectory() as folder:

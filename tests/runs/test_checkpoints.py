@@ -13,10 +13,17 @@ from harness.runs.checkpoints import ARRAYS, MANIFEST, SUMS, Checkpoints
 from harness.runs.folder import RunFolder
 from harness.runs.policies import Policy
 
-STATE = {"step": 5, "agent": {"weights": {"w": np.arange(6, dtype=np.float32)}}, "odd": {(1, 2): b"x", "$": 2**100}}
-KEYS = st.sampled_from(["$array", "$scalar", "$bytes", "$tuple", "$items", "step", "agent", "sizes", "format", ARRAYS])
+STATE = {
+    "step": 5,
+    "agent": {"weights": {"w": np.arange(6, dtype=np.float32)}},
+    "odd": {(1, 2): b"x", "$": 2**100},
+}
+KEYS = st.sampled_from(
+    ["$array", "$scalar", "$bytes", "$tuple", "$items", "step", "agent", "sizes", "format", ARRAYS]
+)
 JSON = st.recursive(
-    st.none() | st.integers(-2, 9) | st.text(max_size=3), lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner)
+    st.none() | st.integers(-2, 9) | st.text(max_size=3),
+    lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner),
 )
 
 

@@ -46,4 +46,8 @@ def test_a_starved_sidecar_grows_within_the_budget_until_the_trainer_has_no_more
 
 def test_a_rebuild_that_keeps_dying_is_cut_once_before_giving_up():
     made = decisions([replace(OOM, rebuilding=True)] * 5)
-    assert [(each.cut_episodes, bool(each.give_up)) for each in made[2:]] == [(False, False), (True, False), (False, True)]
+    assert [(each.cut_episodes, bool(each.give_up)) for each in made[2:]] == [
+        (False, False),
+        (True, False),
+        (False, True),
+    ]

@@ -14,14 +14,36 @@ from harness.worker.link import Stopped
 from tests.inprocess import Trainer
 from tests.support import QUICK, flip
 
-NORMALIZED = ["agent.normalize_observations=true", "agent.normalize_rewards=true", "agent.lr=[[0,0.01],[600,0.001]]"]
-CONTINUOUS = ["env=pendulum", "agent.hidden=[16]", "agent.batch_size=16", "agent.learning_starts=300", *NORMALIZED]
+NORMALIZED = [
+    "agent.normalize_observations=true",
+    "agent.normalize_rewards=true",
+    "agent.lr=[[0,0.01],[600,0.001]]",
+]
+CONTINUOUS = [
+    "env=pendulum",
+    "agent.hidden=[16]",
+    "agent.batch_size=16",
+    "agent.learning_starts=300",
+    *NORMALIZED,
+]
 PPO = ["agent=ppo", "agent.rollout_steps=96", "agent.epochs=2", "agent.entropy_coeff=[[0,0.1],[600,0]]"]
 CARTPOLE = [*QUICK, "env=cartpole", "train.steps=600", "checkpoint.every_steps=200"]
 CASES = {
     "dqn": [*QUICK, "env=cartpole", "replay.capacity=150", *NORMALIZED],
-    "dqn on pictures": [*QUICK, "env=carla_stub", "env.kwargs.size=24", "replay.capacity=150", "agent.batch_size=4"],
-    "dqn on two threads": [*QUICK, "env=cartpole", "train.threads=2", "agent.hidden=[256,256]", "train.envs=3"],
+    "dqn on pictures": [
+        *QUICK,
+        "env=carla_stub",
+        "env.kwargs.size=24",
+        "replay.capacity=150",
+        "agent.batch_size=4",
+    ],
+    "dqn on two threads": [
+        *QUICK,
+        "env=cartpole",
+        "train.threads=2",
+        "agent.hidden=[256,256]",
+        "train.envs=3",
+    ],
     "ppo": [*PPO, "env=cartpole", "train.envs=3"],
     "ppo, continuous": [*PPO, "env=pendulum"],
     "sac": ["agent=sac", *CONTINUOUS, "agent.prioritized=true"],
@@ -46,10 +68,18 @@ def copy(finished, tmp_path):
 
 @pytest.mark.parametrize("case", CASES)
 def test_resuming_again_and_again_gives_the_unbroken_result(tmp_path, case):
-    common = [*CASES[case], "train.log_every_steps=100", "eval.every_steps=250", "eval.episodes=1", "eval.max_steps=30"]
+    common = [
+        *CASES[case],
+        "train.log_every_steps=100",
+        "eval.every_steps=250",
+        "eval.episodes=1",
+        "eval.max_steps=30",
+    ]
     unbroken = Trainer(tmp_path / "unbroken", *common, "train.steps=600").train()
     for steps in (37, 331, 455, 600):
-        broken = Trainer(tmp_path / "broken", *common, f"train.steps={steps}", "checkpoint.every_steps=53").train()
+        broken = Trainer(
+            tmp_path / "broken", *common, f"train.steps={steps}", "checkpoint.every_steps=53"
+        ).train()
         if steps == 455:  # As if killed: data and rows run on past the last checkpoint.
             shutil.rmtree(Checkpoints(broken.folder).path(broken.parts.collector.step))
     assert broken.result == unbroken.result
@@ -88,7 +118,10 @@ def test_another_seed_gives_another_result(tmp_path, finished):
 def test_a_corrupt_checkpoint_is_passed_over_and_reported(copy, finished, name):
     flip(copy / "ckpt/400" / name)
     resumed = Trainer(copy, *CARTPOLE).train()
-    assert [(each["kind"], each["step"]) for each in resumed.sent("corrupt", "restored")] == [("corrupt", 400), ("restored", 200)]
+    assert [(each["kind"], each["step"]) for each in resumed.sent("corrupt", "restored")] == [
+        ("corrupt", 400),
+        ("restored", 200),
+    ]
     assert resumed.result == finished.result
 
 
@@ -120,20 +153,33 @@ def test_a_table_that_a_spreadsheet_saved_over_is_mended(copy, finished):
     ("overrides", "why"),
     [
         (["env.id=shapes:Curriculum"], "did not give the same episode"),
-        (["env.id=shapes:Sign", "env.max_rebuild_steps=5"], "its 10 steps are more than env.max_rebuild_steps"),
+        (
+            ["env.id=shapes:Sign", "env.max_rebuild_steps=5"],
+            "its 10 steps are more than env.max_rebuild_steps",
+        ),
     ],
 )
 def test_an_episode_that_cannot_be_rebuilt_is_truncated_and_the_run_says_why(tmp_path, overrides, why):
     Trainer(tmp_path, *QUICK, "env=gym", *overrides, "train.steps=50").train()
     resumed = Trainer(tmp_path, *QUICK, "env=gym", *overrides, "train.steps=70").train()
     assert why in resumed.sent("inexact")[0]["reason"]
-    assert [row["length"] for row in csv.DictReader(resumed.folder.episodes.open())] == ["20", "20", "10", "20"]
+    assert [row["length"] for row in csv.DictReader(resumed.folder.episodes.open())] == [
+        "20",
+        "20",
+        "10",
+        "20",
+    ]
     last = resumed.parts.store.read(np.array([49]), 3, 1.0)
     assert (last.n_steps[0], last.terminated[0]) == (1, False)
 
 
 def test_a_checkpoint_does_not_grow_with_the_replay_data(tmp_path):
-    overrides = ["env=carla_stub", "env.kwargs.noise=1", "agent.learning_starts=9999", "checkpoint.every_steps=200"]
+    overrides = [
+        "env=carla_stub",
+        "env.kwargs.noise=1",
+        "agent.learning_starts=9999",
+        "checkpoint.every_steps=200",
+    ]
     trainer = Trainer(tmp_path, *overrides, "train.steps=1000", "checkpoint.keep=2").train()
     sizes = [each["bytes"] for each in trainer.sent("checkpoint")]
     assert max(sizes) - min(sizes) < 2**17 < trainer.folder.disk_bytes() / 50

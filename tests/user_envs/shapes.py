@@ -33,13 +33,19 @@ class Spaced(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.left = 20
-        return self.observation_space.sample(), {}
+        return self.observe(), {}
+
+    def observe(self):
+        seen = self.observation_space.sample()
+        if isinstance(seen, dict):
+            seen["eye"][1:] = 0  # So that a stored run of it is small.
+        return seen
 
     def step(self, action):
         assert self.action_space.contains(action), action
         self.left -= 1
         info = {"left": self.left, "word": "text"}
-        return self.observation_space.sample(), 3 * self.np_random.random(), self.left == 0, False, info
+        return self.observe(), 3 * self.np_random.random(), self.left == 0, False, info
 
 
 class Sign(gymnasium.Env):
@@ -67,7 +73,7 @@ class Steer(Sign):
     action_space = spaces.Box(-2, 2, (1,))
 
     def step(self, action):
-        reward, self.left = 1 - abs(float(action[0]) - 2 * self.shown), self.left - 1
+        reward, self.left = 1 - abs(float(action[0]) - self.shown), self.left - 1
         return self.draw(), reward, self.left == 0, False, {}
 
 

@@ -26,7 +26,9 @@ class Troubled(CartPoleEnv):
         self.in_copy, self.is_copy, self.age = in_copy, Troubled.copies > 0, 0
         Troubled.copies += 1
         if fault == "hang":
-            self.helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(900)"], start_new_session=True)
+            self.helper = subprocess.Popen(
+                [sys.executable, "-c", "import time; time.sleep(900)"], start_new_session=True
+            )
             print("helper", self.helper.pid)
 
     def reset(self, *, seed=None, options=None):

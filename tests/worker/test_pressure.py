@@ -8,7 +8,14 @@ def verdicts(readings, enforced=True):
 
 
 def test_nearing_the_cap_asks_for_two_checkpoints_and_no_more():
-    assert verdicts(map(Reading, [50, 86, 87, 96, 50, 97])) == [None, "checkpoint", None, "checkpoint", None, None]
+    assert verdicts(map(Reading, [50, 86, 87, 96, 50, 97])) == [
+        None,
+        "checkpoint",
+        None,
+        "checkpoint",
+        None,
+        None,
+    ]
 
 
 def test_a_kernel_kill_of_any_process_is_an_oom():

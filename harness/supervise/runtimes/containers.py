@@ -153,7 +153,7 @@ class DockerRuntime:
         for container in self.containers(f"{FOLDER_LABEL}={folder.path}"):
             remove(container)
 
-    def containers(self, label: str = FOLDER_LABEL) -> list[Container]:
+    def containers(self, label: str) -> list[Container]:
         return self.client.containers.list(all=True, filters={"label": label}, ignore_removed=True)
 
     def _user(self) -> str | None:

@@ -1,0 +1,35 @@
+import io
+import os
+
+from harness.cli.terminal import Terminal
+from harness.supervise.progress import Gauge, Progress
+
+PROGRESS = Progress(
+    50, 200, 12.5, [Gauge("trainer", 2**29, 2**30)], restarts=2, sim_restarts=0, training=True
+)
+
+
+class Screen(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_a_terminal_gets_a_live_view(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    with Terminal(screen := Screen()) as terminal:
+        terminal.show(PROGRESS)
+    for part in ("\x1b[", "step 50 of 200", "512 MiB of 1.00 GiB", "return 12.5", "restarts 2"):
+        assert part in screen.getvalue()
+
+
+def test_users_text_is_not_markup():
+    Terminal(pipe := io.StringIO()).say("[bold]run[/] :smile:")
+    assert pipe.getvalue() == "[bold]run[/] :smile:\n"
+
+
+def test_a_closed_pipe_does_not_end_the_run():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe:
+        Terminal(pipe).say("nobody is listening")
+        assert pipe.write("still open") == 10

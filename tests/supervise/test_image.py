@@ -1,0 +1,21 @@
+from harness import assets
+from harness.config.compose import compose
+from harness.supervise.runtimes import image
+
+
+def tags(*overrides):
+    return [stage.tag for stage in image.stages(compose(overrides))]
+
+
+def test_a_change_of_source_rebuilds_only_the_thin_layer(monkeypatch):
+    before = tags("env=atari")
+    monkeypatch.setattr(assets, "source_files", lambda: {"harness/new.py": b""})
+    after = tags("env=atari")
+    assert (before[:2], before[2] != after[2]) == (after[:2], True)
+    assert image.stages(compose([]))[-1].files["Dockerfile"] == b"COPY harness /opt/app/harness\n"
+
+
+def test_extra_packages_are_a_layer_of_their_own_on_the_shared_one():
+    plain, with_pip, with_apt = tags(), tags("env.pip=mujoco"), tags("env.apt=[libgl1]")
+    assert plain[0] == with_pip[0] == with_apt[0] != tags("runtime.base_image=other")[0]
+    assert len({plain[1], *with_pip[1:], *with_apt[1:]}) == 5

@@ -1,0 +1,41 @@
+"""A short fault campaign. docs/benchmarks.md has the full one."""
+
+import subprocess
+import sys
+
+import pytest
+
+from bootstrap import ROOT
+from faults import FAULTS
+
+STORAGE = ["kill in save", "kill in restore", "flip a bit", "cut a file", "full disk"]
+
+
+def campaign(root, runtime, workload, kinds, *flags):
+    command = [
+        sys.executable,
+        ROOT / "scripts/campaign.py",
+        f"--root={root}",
+        f"--faults={len(kinds)}",
+        *flags,
+    ]
+    command += ["--runtimes", runtime, "--workloads", workload, "--kinds", *kinds]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.mark.docker
+def test_kills_hangs_and_ooms_in_containers_leave_one_result(tmp_path):
+    done = campaign(tmp_path, "docker", "carla_stub", [name for name in FAULTS if name not in STORAGE])
+    assert (done.returncode, "PASSED: 5 faults" in done.stdout) == (0, True), done.stdout + done.stderr
+
+
+def test_storage_faults_leave_one_result(tmp_path, mount_disk):
+    mount_disk(2**24)  # The campaign mounts its own, and this skips if it could not.
+    done = campaign(tmp_path, "local", "cartpole", STORAGE)
+    assert (done.returncode, "PASSED: 5 faults" in done.stdout) == (0, True), done.stdout + done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the campaign reads /proc")
+def test_the_campaign_fails_when_a_piece_of_state_is_left_out(tmp_path):
+    done = campaign(tmp_path, "local", "cartpole", ["kill in save"], "--forget")
+    assert (done.returncode, "does not match" in done.stdout) == (1, True), done.stdout + done.stderr

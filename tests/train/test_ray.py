@@ -1,0 +1,69 @@
+"""The two ways in which Ray itself runs: runners, and stock algorithms."""
+
+import csv
+import ipaddress
+import zipfile
+
+import pytest
+
+from tests.inprocess import Trainer
+from tests.support import ENVS, QUICK, harness
+
+PPO = ["agent=ppo", "agent.rollout_steps=200", "agent.epochs=2", "env=cartpole", "train.steps=2400"]
+
+
+def addresses(processes):
+    found = [each for process in processes for each in process.net_connections("inet")]
+    ips = [ipaddress.ip_address(end.ip) for each in found for end in (each.laddr, each.raddr) if end]
+    return [getattr(ip, "ipv4_mapped", None) or ip for ip in ips]
+
+
+def test_two_runners_stay_on_loopback_and_resume_to_the_result_of_one_process(new_run, tmp_path):
+    run = new_run(
+        *PPO, "runtime=local", "train.runners=2", "train.envs=2", "checkpoint.every_steps=300"
+    ).start()
+    assert run.until(lambda: run.events("checkpoint")), run.output
+    workers = run.workers()
+    actors = [process for process in workers if "ray::Runner" in " ".join(process.cmdline())]
+    reached = addresses(workers)
+    actors[0].kill()
+    assert (len(actors), len(reached) > 0, [ip for ip in reached if not ip.is_loopback]) == (2, True, [])
+    assert run.wait() == 0, run.output
+    assert (run.record["restarts"], run.record["exact"]) == (1, True)
+    assert run.result == Trainer(tmp_path / "alone", *PPO, "train.envs=4").train().result
+
+
+def test_each_runner_has_a_sidecar_within_the_budget_and_one_can_be_lost(new_run, tmp_path):
+    overrides = [*QUICK, "env=cartpole", "train.steps=3000"]
+    run = new_run(
+        *overrides, "runtime=local", "train.runners=2", "env.sidecar=true", "checkpoint.every_steps=300"
+    ).start()
+    assert run.until(lambda: run.events("checkpoint")), run.output
+    run.keepers("sim")[1].kill()
+    assert run.wait() == 0, run.output
+    plan = run.record["plan"]
+    assert (plan["sim_bytes"], plan["trainer_bytes"] + plan["sim_bytes"]) == (2 * 2**28, 2**32)
+    assert (run.record["restarts"], run.record["sim_restarts"]) == (0, 1)
+    assert run.result == Trainer(tmp_path / "alone", *overrides, "train.envs=2").train().result
+
+
+@pytest.mark.docker
+def test_a_stock_multi_agent_algorithm_is_capped_restarted_and_says_what_that_loses(new_run):
+    settings = "{policies: [left, right], policy_mapping_fn: {_object_: 'own_classes:own_policy'}, "
+    settings += "train_batch_size_per_learner: 100, minibatch_size: 50, num_epochs: 1}"
+    stock = ["agent=rllib", "agent.algorithm=PPO", f"agent.config={settings}", "runtime=docker"]
+    run = new_run(
+        *stock, "env=gym", f"env.code={ENVS}", "env.id=own_classes:Pair", "checkpoint.every_steps=1"
+    ).start()
+    assert run.until(lambda: run.events("checkpoint")), run.output
+    run.job("trainer").kill()
+    resumed_at = run.until(lambda: run.events("resume"))[0]["step"]
+    assert harness("stop", run.path).returncode == 0
+    assert (run.wait(), run.record["exact"], run.record["steps"] > resumed_at > 0) == (130, False, True)
+    assert "loses the replay buffer" in run.output
+    assert "pickles" in run.record["inexact_reasons"][0]
+    with zipfile.ZipFile(run.path / "ckpt" / str(run.record["steps"]) / "rllib.zip") as archive:
+        assert "learner_group/learner/rl_module/right/module_state.pkl" in archive.namelist()
+    episodes = list(csv.DictReader((run.path / "episodes.csv").open()))
+    assert {(row["return"], row["length"]) for row in episodes} == {("14.0", "7")}
+    assert harness("verify", run.path).returncode == 0
