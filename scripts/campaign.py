@@ -112,9 +112,7 @@ def main() -> int:
         names = [name for name in options.kinds if workload != "cartpole" or "sidecar" not in name]
         deck = deal(-(-options.faults // len(cases)), names, rng)
         tally = campaign(folder / f"{runtime}-{workload}", overrides, deck, rng)
-        print(
-            f"{runtime} {workload}: {tally.landed.total()} faults, {tally.runs} runs, {len(tally.wrong)} wrong"
-        )
+        print(f"{runtime} {workload}: {tally.landed.total()} faults in {tally.runs} runs")
         return tally
 
     with ThreadPoolExecutor(options.jobs) as pool:
@@ -122,9 +120,7 @@ def main() -> int:
     landed = sum((tally.landed for tally in tallies), Counter[str]())
     for name in options.kinds:
         print(f"  {name:<16} {landed[name]}")
-    print(
-        f"{sum(tally.from_start for tally in tallies)} times no checkpoint was left, and --from-start was used."
-    )
+    print(f"Resumes with --from-start: {sum(tally.from_start for tally in tallies)}")
     if wrong := [line for tally in tallies for line in tally.wrong]:
         print("FAILED:", *wrong, sep="\n  ")
         return 1

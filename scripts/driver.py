@@ -66,7 +66,7 @@ class Run:
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
         return [event for event in map(json.loads, lines) if event["kind"] in kinds]
 
-    def until(self, condition: Callable[[], T], timeout_s: float = 300, every_s: float = 0.02) -> T | None:
+    def until(self, condition: Callable[[], T], timeout_s: float = 300, every_s: float = 0.1) -> T | None:
         """None if the supervisor ends first."""
         found = until(
             lambda: [value] if (value := condition()) else not self.alive and [None], timeout_s, every_s
@@ -119,7 +119,7 @@ class Run:
         return self
 
 
-def until(condition: Callable[[], T], timeout_s: float = 300, every_s: float = 0.02) -> T:
+def until(condition: Callable[[], T], timeout_s: float = 300, every_s: float = 0.1) -> T:
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         if time.monotonic() > deadline:

@@ -7,7 +7,8 @@ name: dqn
 batch_size: 32
 update_every_steps: 4
 target_every_steps: 400
-n_step: 3
+n_step: 5
+normalize_observations: true
 prioritized: true
 double: true
 dueling: true

@@ -26,6 +26,8 @@ def evaluate(
         )
     if not (policy := policies.best(folder) if best else policies.latest(folder)):
         raise Refused(f"{folder.path} has no best policy: it was never evaluated. Leave out --best.")
+    if not best and policy.step < run.checkpoint_step:
+        watcher.say(f"The checkpoint at step {run.checkpoint_step:,} cannot be read. Taking an earlier one.")
 
     plan = Plan.model_validate(run.plan)
     sim_bytes = plan.caps.sim_bytes if config.env.sidecar else 0

@@ -43,7 +43,9 @@ def reproduce(original: RunFolder, watcher: Watcher, command: Sequence[str]) -> 
                 (step, "the weights") for step in ours.keys() & weights.keys() if ours[step] != weights[step]
             ]
             for table in (original.episodes, original.metrics):
-                if step := first_difference(again.folder.path / table.name, table, last_step):
+                # Metrics only date a difference: alone, they also differ with the evaluation's settings.
+                step = first_difference(again.folder.path / table.name, table, last_step)
+                if step and (found or table == original.episodes):
                     found.append((step, table.name))
             return min(found, default=None)
 

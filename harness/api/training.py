@@ -18,6 +18,7 @@ from harness.runs import inputs, locks, record, registry
 from harness.runs.checkpoints import Checkpoints
 from harness.runs.folder import RunFolder
 from harness.runs.record import Provenance, Record
+from harness.runs.verify import verify
 from harness.supervise.progress import Watcher
 from harness.supervise.supervisor import Assignment, Ending, Supervisor
 
@@ -71,7 +72,7 @@ def create(planned: Planned, command: Sequence[str]) -> Iterator[Run]:
 def reopen(
     folder: RunFolder, overrides: Sequence[str], watcher: Watcher, *, from_start: bool = False
 ) -> Iterator[Run | None]:
-    """Gives None for a run that has nothing left to do."""
+    """Gives None for a run that is done and intact."""
     with locks.own(folder):
         folder.stop_request.unlink(missing_ok=True)
         run = record.read(folder)
@@ -85,7 +86,7 @@ def reopen(
             raise Refused(
                 f"train.steps={config.train.steps} is behind the run, which is at step {trained:,}."
             )
-        if run.state == "done" and config.train.steps <= trained:
+        if run.state == "done" and config.train.steps <= trained and verify(folder).ok:
             yield None
             return
         _wait_for_last_trainer(folder, watcher)

@@ -121,7 +121,7 @@ def reproduction(result: Reproduction) -> str:
         lines = [f"The runs differ, first at step {result.difference[0]:,}, in {result.difference[1]}."]
         lines += [f"The first run was not exact. {reason}" for reason in result.original_inexact_reasons]
     elif result.ending.state == "done":
-        lines = ["The runs match: the same weights, episodes and metrics."]
+        lines = ["The runs match: the same weights and episodes."]
     else:
         lines = [f"The second run did not finish, and matches so far. {result.ending.message}"]
     changed = name_changes(result.changes) or "nothing in the software or hardware"

@@ -1,4 +1,4 @@
-"""A policy's weights as one checksummed safetensors file: the best so far, or those that a run starts from."""
+"""A policy as one checksummed safetensors file: the best so far, or the one that a run starts from."""
 
 import os
 from contextlib import suppress
