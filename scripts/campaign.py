@@ -69,7 +69,7 @@ def campaign(folder: Path, overrides: list[str], deck: list[str], rng: random.Ra
 
 def _strike_until_done(run: Run, deck: list[str], rng: random.Random, tally: Tally) -> None:
     while True:
-        if deck and run.until(lambda: is_training(run), every_s=0.1):
+        if len(deck) > 0 and run.until(lambda: is_training(run), every_s=0.1):
             time.sleep(rng.uniform(0, MAX_DELAY_S))
             if FAULTS[deck[-1]](run, rng):
                 tally.landed[deck.pop()] += 1

@@ -15,6 +15,8 @@ from harness.trees import State
 
 # The moments of a dead unit shrink into denormal numbers, which CPUs are slow on. They are zeroed first.
 TINY, FLUSH_EVERY = 1e-30, 100
+FUSED_ADAM: dict[str, Any] = {"fused": True, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0}
+FUSED_ADAM |= {"amsgrad": False, "maximize": False}
 
 
 class Adam:
@@ -44,8 +46,7 @@ class Adam:
             if norm + 1e-6 > self._clip:
                 torch._foreach_mul_(laid_out, self._clip / (norm + 1e-6))
             state: Any = (self._parameters, laid_out, self._means, self._squares, [], self._counts)
-            fixed = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
-            adam(*state, fused=True, lr=lr, eps=self._eps, **fixed)  # type: ignore[arg-type]
+            adam(*state, **FUSED_ADAM | {"lr": lr, "eps": self._eps})
             self.updates += 1
             if self.updates % FLUSH_EVERY == 0:
                 for moment in self._means + self._squares:

@@ -21,9 +21,9 @@ MAX_OVERRIDE_CHARACTERS = 8192
 MAX_BRACKETS = 16
 GROUPS = ("agent", "env", "budget", "runtime")
 # Taken as typed, so that `run.name=007` and a path with brackets or accents need no quotes.
-TEXT_KEYS = ("run.root", "run.name", "env.id", "env.code", "env.server.address", "train.init_from")
-TEXT_KEYS += ("runtime.base_image", "env.server.image", "agent.module", "agent.learner", "agent.algorithm")
-SIZE_KEYS = ("budget.memory", "budget.sim_memory", "budget.disk", "env.server.memory")
+TEXT_KEYS = ["run.root", "run.name", "env.id", "env.code", "env.server.address", "env.server.image"]
+TEXT_KEYS += ["train.init_from", "runtime.base_image", "agent.module", "agent.learner", "agent.algorithm"]
+SIZE_KEYS = ["budget.memory", "budget.sim_memory", "budget.disk", "env.server.memory"]
 # These take any key below them, with no `+`.
 OPEN_KEYS = ("env.kwargs", "agent.model", "agent.config")
 

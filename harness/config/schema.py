@@ -181,7 +181,7 @@ def validate(values: Any) -> Config:
         )
     path = [str(part) for part in worst["loc"]]
     agent = path.pop(1) if path[:1] == ["agent"] and len(path) > 1 else None
-    key = ".".join(part for part in path if re.fullmatch(r"\w+", part))
+    key = ".".join(part for part in path if re.fullmatch(r"\w+", part) and part != "float")
     problem = worst["msg"].removeprefix("Value error, ").replace("Input should", "must")
     if worst["type"] == "extra_forbidden":
         raise Refused(f"agent={agent} has no setting {key}." if key in known_keys() else unknown_key(key))

@@ -30,4 +30,4 @@ class Load(gymnasium.Env[np.ndarray, Any]):
 
 
 for name in ("Noise-v0", "Wide-v0"):
-    gymnasium.register(name, Load, max_episode_steps=200)
+    gymnasium.register(name, f"{__name__}:Load", max_episode_steps=200)

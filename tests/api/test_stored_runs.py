@@ -43,7 +43,8 @@ def test_verify_finds_a_flipped_bit_in_any_file_that_the_run_depends_on(stored):
     assert len(paths) >= 16
     for path in paths:
         flip(path)
-        assert path.name in " ".join(verify(RunFolder(stored.path)).problems)
+        named = path.parent.name if path.name == "SHA256SUMS" else path.name
+        assert named in " ".join(verify(RunFolder(stored.path)).problems)
         flip(path)
     flip(stored.path / "run.json", 0)
     done = harness("verify", stored.path)

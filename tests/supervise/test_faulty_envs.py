@@ -60,7 +60,7 @@ def test_an_endless_episode_whose_rebuild_keeps_dying_is_cut_short(new_run):
 
 
 def test_a_nan_fails_at_once_names_the_value_and_keeps_the_checkpoints(new_run):
-    run = new_run(*troubled(fault="nan"), *LOCAL, "checkpoint.every_steps=300").start()
+    run = new_run(*troubled(fault="not_a_number"), *LOCAL, "checkpoint.every_steps=300").start()
     assert run.wait() == 1
     assert "observation[1] is nan" in run.record["message"]
     assert (run.record["state"], run.record["restarts"], "Traceback" in run.output) == ("failed", 0, False)
@@ -70,7 +70,7 @@ def test_a_nan_fails_at_once_names_the_value_and_keeps_the_checkpoints(new_run):
 @pytest.mark.parametrize("sidecar", [True, False], ids=["in the sidecar", "in the trainer"])
 def test_an_evaluation_episode_that_kills_its_process_is_left_out(new_run, steady, sidecar):
     second_episode = seeds.derive(0, seeds.Stream.EVALUATION, 1)
-    trouble = troubled(fault="abort", in_copy=True, at=second_episode)
+    trouble = troubled(fault="abort", by_seed=True, at=second_episode)
     run = new_run(
         *trouble, *LOCAL, f"env.sidecar={sidecar}", "eval.every_steps=900", "train.retries=1"
     ).start()

@@ -15,16 +15,13 @@ steps_taken = [0]
 
 
 class Troubled(CartPoleEnv):
-    """`fault` strikes at each process's step number `at`, or with `in_copy`, only in a second env."""
+    """`fault` strikes at each process's step number `at`, or with `by_seed`, in the episode of seed `at`."""
 
-    copies = 0
-
-    def __init__(self, fault=None, at=700, leak_kib=0, start_s=0, endless=False, seeded=True, in_copy=False):
+    def __init__(self, fault=None, at=700, leak_kib=0, start_s=0, endless=False, seeded=True, by_seed=False):
         super().__init__()
         time.sleep(start_s)
         self.fault, self.at, self.leak_kib, self.endless, self.seeded = fault, at, leak_kib, endless, seeded
-        self.in_copy, self.is_copy, self.age = in_copy, Troubled.copies > 0, 0
-        Troubled.copies += 1
+        self.by_seed = by_seed
         if fault == "hang":
             self.helper = subprocess.Popen(
                 [sys.executable, "-c", "import time; time.sleep(900)"], start_new_session=True
@@ -42,11 +39,7 @@ class Troubled(CartPoleEnv):
         self.age += 1
         held.append(b"." * (self.leak_kib * 1024))
         observation, reward, terminated, _, info = super().step(action)
-        if self.in_copy:
-            strikes = self.is_copy and self.episode_seed == self.at and self.age == 3
-        else:
-            strikes = steps_taken[0] == self.at
-        if strikes:
+        if self.at == (self.episode_seed if self.by_seed else steps_taken[0]):
             self.strike(observation)
         if terminated and self.endless:
             self.state, self.steps_beyond_terminated, terminated = np.zeros(4), None, False
@@ -59,7 +52,7 @@ class Troubled(CartPoleEnv):
             time.sleep(900)
         elif self.fault == "raise":
             raise RuntimeError("the wheels came off")
-        elif self.fault == "nan":
+        elif self.fault == "not_a_number":
             observation[1] = np.nan
         elif self.fault == "greedy_child":
             hog = "open('/proc/self/oom_score_adj', 'w').write('1000'); x = b'.' * 2**31"
