@@ -143,12 +143,12 @@ class Crew:
 
     def _retire(self, sim: Member, wanted: Message) -> Failure:
         """A server and its sidecar end together. If the server went first, it is the cause."""
-        server = self.server
-        sim.end(patience_s=0 if wanted["hung_s"] or (server and server.is_gone) else SIM_EXIT_WAIT_S)
+        server, patience_s = self.server, 0 if wanted["hung_s"] else SIM_EXIT_WAIT_S
+        server_went_first = server and server.ends_within(patience_s)
+        sim.end(patience_s=0 if server else patience_s)
         failure = self._failure("sim", sim, wanted, wanted["hung_s"])
         if server:
-            if server.is_gone:
-                failure = self._failure("server", server, wanted, None)
+            failure = self._failure("server", server, wanted, None) if server_went_first else failure
             server.end()
         self.peaks()
         self._tokens = {

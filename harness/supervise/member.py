@@ -57,9 +57,8 @@ class Member:
         if self.process:
             self.process.end()
 
-    @property
-    def is_gone(self) -> bool:
-        return bool(self.exit) or self._gone.is_set()
+    def ends_within(self, wait_s: float) -> bool:
+        return self._gone.wait(wait_s) or bool(self.exit)
 
     @property
     def near_cap(self) -> bool:

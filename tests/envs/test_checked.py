@@ -45,7 +45,7 @@ def test_a_broken_env_is_refused_with_the_cause_and_the_remedy(env, message):
 
 def test_wrappers_come_from_the_config_in_order():
     wrappers = "[{_target_: gymnasium.wrappers.ClipReward, max_reward: 0.5}, "
-        "gymnasium.wrappers.TimeAwareObservation]"
+    wrappers += "gymnasium.wrappers.TimeAwareObservation]"
     outcome = play("CartPole-v1", f"env.wrappers={wrappers}")
     assert (outcome.reward, outcome.observation["observation"].shape) == (0.5, (5,))
 

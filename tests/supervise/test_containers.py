@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from driver import is_gone
+from harness import seeds
 from harness.units import MIB
 from tests.support import ENVS, QUICK, harness, troubled
 
@@ -64,9 +65,8 @@ def test_a_childs_oom_counts_though_its_parent_lives(new_run):
 
 
 def test_a_starved_sidecar_gets_more_of_the_budget_or_else_a_diagnosis(new_run):
-    run = new_run(
-        *troubled(fault="greed"), *DOCKER, "env.sidecar=true", "budget.memory=1GiB", "train.steps=600"
-    )
+    greedy = troubled(fault="greed", at=seeds.derive(0, seeds.Stream.EPISODES, 20))
+    run = new_run(*greedy, *DOCKER, "env.sidecar=true", "budget.memory=1GiB", "train.steps=600")
     assert run.start().wait() == 1
     assert "the simulator's sidecar ran out of memory at its cap of" in run.output
     assert "budget.memory=2GiB" in run.record["message"]

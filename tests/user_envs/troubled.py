@@ -30,7 +30,7 @@ class Troubled(CartPoleEnv):
 
     def reset(self, *, seed=None, options=None):
         self.age, self.episode_seed = 0, seed
-        if self.fault == "greed" and seed % 8 == 7:
+        if self.fault == "greed" and seed == self.at:
             self.take(400)
         return super().reset(seed=seed if self.seeded else None)
 
