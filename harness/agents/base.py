@@ -31,7 +31,10 @@ NORMALIZER = "normalizer."
 
 
 class Agent(ABC):
-    """Observations come as (envs, frame stack, ...) arrays. A subclass sets `optimizers`."""
+    """Observations come as (envs, frame stack, ...) arrays. A subclass sets `optimizers`.
+
+    Agents call a module's `_forward_*` methods: the public ones walk every layer to set its mode, each time.
+    """
 
     METRICS: ClassVar[tuple[str, ...]]
     ACTION_KINDS: ClassVar[tuple[str, ...]]

@@ -99,7 +99,7 @@ class Ppo(Agent):
         """One gradient step on a batch in RLlib's form."""
         entropy = Scheduler(fixed_value_or_schedule=value_at(self._settings.entropy_coeff, step))
         self.loss.learner.entropy_coeff_schedulers_per_module[DEFAULT_MODULE_ID] = entropy
-        loss = self.loss(batch, self.module.forward_train(batch))
+        loss = self.loss(batch, self.module._forward_train(batch))
         return {
             "grad_norm": self.optimizers["all"].minimize(loss, value_at(self._settings.lr, step)),
             **self.loss.numbers(policy_loss="policy_loss", value_loss="vf_loss", entropy="entropy"),

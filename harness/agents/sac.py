@@ -52,7 +52,7 @@ class Sac(OffPolicy):
         return np.tanh(self._gaussian(observations)[0])
 
     def fit(self, batch: dict[str, Any], step: int) -> Metrics:
-        loss = self.loss(batch, self.module.forward_train(batch))
+        loss = self.loss(batch, self.module._forward_train(batch))
         grad_norm = self.optimizers["all"].minimize(loss, value_at(self._settings.lr, step))
         self.loss.move_targets(self._settings.tau)
         metrics = self.loss.numbers(critic_loss="qf_loss", actor_loss="policy_loss", alpha="alpha_value")

@@ -127,7 +127,7 @@ class Td3(OffPolicy):
             return self.module._forward_inference({"obs": self.features(observations)})["actions"].numpy()
 
     def fit(self, batch: dict[str, Any], step: int) -> Metrics:
-        lr, loss = value_at(self._settings.lr, step), self.loss(batch, self.module.forward_train(batch))
+        lr, loss = value_at(self._settings.lr, step), self.loss(batch, self.module._forward_train(batch))
         metrics = {"grad_norm": self.optimizers["critics"].minimize(loss, lr), "critic_loss": loss.item()}
         if self.optimizers["critics"].updates % self._settings.policy_delay == 0:
             loss = self.loss.learner.compute_actor_loss(self.module, batch)
