@@ -76,7 +76,8 @@ class Stock:
             for name, values in found.items()
             if values and np.isfinite(values).all()
         }
-        episodes = [(float(total), int(length)) for total, length in runners.get(EPISODES, ())]
+        ended = (text.split() for text in np.ravel(runners.get(EPISODES, ())))
+        episodes = [(float(total), int(length)) for total, length in ended]
         return int(runners.get("num_env_steps_sampled_lifetime", 0)), episodes, metrics
 
     def weights(self) -> State:
@@ -119,7 +120,8 @@ def _log_episode(*, episode: Any, metrics_logger: Any, env_runner: Any, **_: Any
     """RLlib hands over only an episode's last piece."""
     earlier = getattr(env_runner, "_ongoing_episodes_for_metrics", {}).get(episode.id_, ())
     pieces = [*earlier, episode]
-    ended = (float(sum(piece.get_return() for piece in pieces)), sum(map(len, pieces)))
+    # As text, since RLlib takes a pair apart when it merges its runners' series.
+    ended = f"{float(sum(piece.get_return() for piece in pieces))} {sum(map(len, pieces))}"
     metrics_logger.log_value(EPISODES, ended, reduce="item_series")
 
 

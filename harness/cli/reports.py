@@ -41,15 +41,18 @@ def plan(planned: Planned) -> Group:
     row("- trainer at work", working, f"{show_bytes(measured.trainer_bytes)} measured, plus {MARGIN:.0%}")
     row("- mapped libraries", TRAINER_LIBRARY_BYTES)
     row("= room for replay", plan.replay_room_bytes)
-    row("/ one transition", plan.bytes_per_transition, "uncompressed, each observation once")
-    table.add_row("= fit in RAM", f"{plan.capacity_in_ram:,}", "transitions")
-    served = "stays in RAM" if plan.transitions_held <= plan.capacity_in_ram else "the rest is read from disk"
-    table.add_row(
-        "  rollout" if config.agent.name == "ppo" else "  replay capacity",
-        f"{plan.replay_capacity:,}",
-        served,
-        style="bold",
-    )
+    if plan.bytes_per_transition:  # A stock algorithm may keep none.
+        row("/ one transition", plan.bytes_per_transition, "with no help from compression")
+        table.add_row("= fit in RAM", f"{plan.capacity_in_ram:,}", "transitions")
+        served = (
+            "stays in RAM" if plan.transitions_held <= plan.capacity_in_ram else "the rest is read from disk"
+        )
+        table.add_row(
+            "  rollout" if config.agent.name == "ppo" else "  replay capacity",
+            f"{plan.replay_capacity:,}",
+            served,
+            style="bold",
+        )
     row("  predicted peak", plan.predicted_peak_bytes, "without page cache or leaks")
     disk = f"budget.disk is {show_bytes(config.budget.disk)}" if config.budget.disk else ""
     row("  disk, worst case", plan.disk_bytes, disk or f"{show_bytes(planned.free_disk_bytes)} is free")
@@ -87,8 +90,8 @@ def ending(run: Run, ending: Ending) -> str:
     if ending.state == "stopped":
         return f"Stopped, with a checkpoint at step {record.checkpoint_step:,}. {ending.message}"
     recent = "" if record.recent_return is None else f", return {record.recent_return:,.1f}"
-    restarts = f"{record.restarts} restarts" + (
-        f" and {record.sim_restarts} of the simulator" if record.sim_restarts else ""
+    restarts = f"restarts {record.restarts}" + (
+        f", of the simulator {record.sim_restarts}" if record.sim_restarts else ""
     )
     return (
         f"Done: {record.steps:,} steps{recent}, peak memory {show_bytes(record.peak_bytes)}, {restarts}, "

@@ -62,11 +62,12 @@ def _iterate(agent: "Stock", results: Results, step: int, link: Link) -> int:
     link.pulse.set_step(step)
     link.pulse.beat(Phase.ITERATING)
     reached, episodes, metrics = agent.iterate()
-    step = max(step, reached)
+    before, step = step, max(step, reached)
     for total_reward, length in episodes:
         results.add_episode(step, Episode(total_reward=total_reward, length=length))
     results.add_metrics(metrics)
-    results.write_metrics(step)
+    if step > before:
+        results.write_metrics(step)
     results.flush()
     link.send("progress", recent_return=results.recent_return)
     return step
