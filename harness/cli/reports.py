@@ -88,7 +88,8 @@ def ending(run: Run, ending: Ending) -> str:
     if ending.state == "failed":
         return str(ending.message)
     if ending.state == "stopped":
-        return f"Stopped, with a checkpoint at step {record.checkpoint_step:,}. {ending.message}"
+        where = f", with a checkpoint at step {record.checkpoint_step:,}" if record.checkpoint_step else ""
+        return f"Stopped{where}. {ending.message}"
     recent = "" if record.recent_return is None else f", return {record.recent_return:,.1f}"
     restarts = f"restarts {record.restarts}" + (
         f", of the simulator {record.sim_restarts}" if record.sim_restarts else ""

@@ -185,6 +185,8 @@ def validate(values: Any) -> Config:
     problem = worst["msg"].removeprefix("Value error, ").replace("Input should", "must")
     if worst["type"] == "extra_forbidden":
         raise Refused(f"agent={agent} has no setting {key}." if key in known_keys() else unknown_key(key))
+    if worst["type"].startswith("union_tag"):
+        raise Refused("agent.name must be that of an agent in conf/agent/.")
     if worst["type"] == "missing":
         raise Refused(f"{key} needs a value.")
     raise Refused(f"{key}={str(worst['input'])[:80]}: {problem}." if key else f"In this config, {problem}.")

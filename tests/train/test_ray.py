@@ -50,7 +50,8 @@ def test_each_runner_has_a_sidecar_within_the_budget_and_one_can_be_lost(new_run
 @pytest.mark.docker
 def test_a_stock_multi_agent_algorithm_is_capped_restarted_and_says_what_that_loses(new_run):
     settings = "{policies: [left, right], policy_mapping_fn: {_object_: 'own_classes:own_policy'}, "
-    settings += "train_batch_size_per_learner: 100, minibatch_size: 50, num_epochs: 1}"
+    # One episode an iteration, which RLlib reports in another shape than several.
+    settings += "train_batch_size_per_learner: 7, minibatch_size: 7, min_time_s_per_iteration: 0}"
     stock = ["agent=rllib", "agent.algorithm=PPO", f"agent.config={settings}", "runtime=docker"]
     run = new_run(
         *stock, "env=gym", f"env.code={ENVS}", "env.id=own_classes:Pair", "checkpoint.every_steps=1"
@@ -58,8 +59,10 @@ def test_a_stock_multi_agent_algorithm_is_capped_restarted_and_says_what_that_lo
     assert run.until(lambda: run.events("checkpoint")), run.output
     run.job("trainer").kill()
     resumed_at = run.until(lambda: run.events("resume"))[0]["step"]
+    run.until(lambda: run.record["steps"] > resumed_at)
     assert harness("stop", run.path).returncode == 0
     assert (run.wait(), run.record["exact"], run.record["steps"] > resumed_at > 0) == (130, False, True)
+    assert run.record["restarts"] == 1
     assert "loses the replay buffer" in run.output
     assert "pickles" in run.record["inexact_reasons"][0]
     with zipfile.ZipFile(run.path / "ckpt" / str(run.record["steps"]) / "rllib.zip") as archive:
