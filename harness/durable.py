@@ -38,6 +38,15 @@ def replace(path: Path, content: bytes) -> None:
     rename(draft, path)
 
 
+def replace_from_reserve(path: Path, content: bytes, reserve: Path) -> None:
+    """Needs no free disk: the content takes over the blocks of a larger file, and frees the rest."""
+    with writing(path), reserve.open("r+b") as file:
+        file.write(content)
+        file.truncate()
+        os.fsync(file.fileno())
+    rename(reserve, path)
+
+
 def rename(source: Path, target: Path) -> None:
     with writing(target):
         _rename(source, target)

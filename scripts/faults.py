@@ -114,9 +114,9 @@ def full_disk(run: Run, rng: random.Random) -> bool:
     fill(ballast)
     code = run.wait()
     ballast.unlink()
-    if code == 0 or "No good checkpoint" in run.record["message"]:
+    if code == 0 or "No good checkpoint" in str(run.record["message"]):
         return False
-    if (code, run.record["state"]) != (1, "stopped") or "No space left" not in run.record["message"]:
+    if (code, run.record["state"]) != (1, "stopped") or "No space left" not in str(run.record["message"]):
         raise AssertionError(f"A full disk ended the run with exit code {code}: {run.record['message']}")
     run.resume()
     return True

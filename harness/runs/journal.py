@@ -21,7 +21,7 @@ MAX_EVENT_BYTES = 64 * KIB
 
 
 class Journal:
-    """The first write that fails frees a reserve of disk, and is kept in `failure` for the run to stop on."""
+    """The first write that fails is kept in `failure`, for the run to stop on."""
 
     def __init__(self, folder: RunFolder, record: Record) -> None:
         self.record = record
@@ -29,12 +29,14 @@ class Journal:
         self._folder = folder
         self._log = _QuietLog(folder.log, maxBytes=LOG_BYTES, backupCount=1, encoding="utf-8", delay=True)
         self._log.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-        self._attempt(lambda: durable.write(folder.reserve, os.urandom(RESERVE_BYTES)), again=False)
+        self._unwritten_events = b""
+        self._attempt(lambda: durable.write(folder.reserve, os.urandom(RESERVE_BYTES)))
 
     def event(self, kind: str, step: int, **fields: Any) -> None:
         line = json.dumps({"kind": kind, "step": step, "time": round(time.time(), 3), **fields})
         self.log(line)
-        self._attempt(lambda: self._append_event(line.encode() + b"\n"))
+        self._unwritten_events += line.encode() + b"\n"
+        self._attempt(self._append_events)
 
     def save(self, *, with_spare: bool = True) -> None:
         self._attempt(lambda: self.record.write(self._folder, with_spare=with_spare))
@@ -43,25 +45,32 @@ class Journal:
         self._log.handle(logging.makeLogRecord({"msg": text}))
 
     def close(self) -> None:
+        """Writes the run's last state, even if the disk is full and another program keeps it so."""
+        if not self._attempt(lambda: self.record.write(self._folder)):
+            self._attempt(
+                lambda: durable.replace_from_reserve(
+                    self._folder.record, self.record.dump(), self._folder.reserve
+                )
+            )
+        self._attempt(self._append_events)
         with suppress(OSError):
             self._log.close()
 
-    def _append_event(self, line: bytes) -> None:
+    def _append_events(self) -> None:
         with durable.writing(self._folder.events), self._folder.events.open("a+b") as file:
             start = file.seek(max(0, file.seek(0, os.SEEK_END) - MAX_EVENT_BYTES))
             if not (tail := file.read()).endswith(b"\n"):  # A line that a kill or a full disk cut short.
                 file.truncate(start + tail.rfind(b"\n") + 1)
-            file.write(line)
+            file.write(self._unwritten_events)
+        self._unwritten_events = b""
 
-    def _attempt(self, write: Callable[[], None], *, again: bool = True) -> None:
+    def _attempt(self, write: Callable[[], None]) -> bool:
         try:
             write()
         except WriteFailed as failure:
             self.failure = self.failure or failure
-            with suppress(OSError):
-                self._folder.reserve.unlink()
-            if again:
-                self._attempt(write, again=False)
+            return False
+        return True
 
 
 class _QuietLog(RotatingFileHandler):

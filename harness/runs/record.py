@@ -63,8 +63,11 @@ class Record(BaseModel):
     def peak_bytes(self) -> int:
         return sum(self.peaks.values())
 
+    def dump(self) -> bytes:
+        return self.model_dump_json(indent=1).encode() + b"\n"
+
     def write(self, folder: RunFolder, *, with_spare: bool = True) -> None:
-        content = self.model_dump_json(indent=1).encode() + b"\n"
+        content = self.dump()
         if with_spare:
             durable.replace(folder.spare_of(folder.record), content)
         durable.replace(folder.record, content)

@@ -218,6 +218,5 @@ class Supervisor:
         if ending.state == "stopped":
             record.steps = record.checkpoint_step
         self._journal.event(ending.state, record.steps, message=ending.message)
-        self._journal.save()
         self._journal.close()
         self._run.folder.stop_request.unlink(missing_ok=True)
