@@ -30,12 +30,8 @@ from harness.units import show_bytes
 
 LOADS = ["env=gym", f"env.code={ROOT / 'scripts' / 'benchmark_envs'}"]
 DRIVING_EPISODES = 20
-CONTINUOUS_DRIVING = [
-    "train.steps=12000",
-    "agent.batch_size=32",
-    "agent.update_every_steps=4",
-    "agent.n_step=3",
-]
+CONTINUOUS_DRIVING = ["train.steps=6000", "agent.batch_size=32", "agent.update_every_steps=4"]
+CONTINUOUS_DRIVING += ["agent.n_step=5", "agent.lr=0.0003"]
 # Each agent's env, steps, and the mean return over 50 episodes that it should reach.
 MARKS = {
     "dqn": ("cartpole", 50_000, 475),
@@ -72,7 +68,7 @@ class Bench:
 
     def driving(self) -> None:
         self._drive("agent=ppo", "env=carla_stub")
-        self._drive("agent=td3", "env=carla_stub", "env.kwargs.continuous=true", *CONTINUOUS_DRIVING)
+        self._drive("agent=sac", "env=carla_stub", "env.kwargs.continuous=true", *CONTINUOUS_DRIVING)
         _print_baselines(continuous=False)
         _print_baselines(continuous=True)
 

@@ -46,7 +46,7 @@ class Adam:
             if norm + 1e-6 > self._clip:
                 torch._foreach_mul_(laid_out, self._clip / (norm + 1e-6))
             state: Any = (self._parameters, laid_out, self._means, self._squares, [], self._counts)
-            adam(*state, lr=lr, eps=self._eps, **FUSED_ADAM)  # type: ignore[misc]
+            adam(*state, lr=lr, eps=self._eps, **FUSED_ADAM)
             self.updates += 1
             if self.updates % FLUSH_EVERY == 0:
                 for moment in self._means + self._squares:
