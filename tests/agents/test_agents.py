@@ -77,7 +77,7 @@ def test_updates_match_those_of_rllibs_own_learner(tmp_path, agent_name, env, cl
     [
         ["agent=dqn", *own("Sign"), "train.steps=8000"],
         ["agent=ppo", *own("Sign"), "train.steps=4096"],
-        ["agent=ppo", *own("Steer"), "train.steps=12288", "train.envs=4"],
+        ["agent=ppo", *own("FreeSteer"), "train.steps=6144", "train.envs=4", "agent.gamma=0.5"],
         ["agent=sac", *own("Steer"), "train.steps=1800", "agent.hidden=[32,32]"],
         ["agent=td3", *own("Steer"), "train.steps=1800", "agent.hidden=[32,32]", "agent.gamma=0.5"],
     ],

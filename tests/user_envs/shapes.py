@@ -77,6 +77,12 @@ class Steer(Sign):
         return self.draw(), reward, self.left == 0, False, {}
 
 
+class FreeSteer(Steer):
+    """With no bounds, since clipping a wide Gaussian moves its best mean."""
+
+    action_space = spaces.Box(-np.inf, np.inf, (1,))
+
+
 class GlobalRandom(Sign):
     def draw(self):
         self.shown = np.random.normal() + random.gauss(0, 1)
