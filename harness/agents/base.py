@@ -92,7 +92,7 @@ class Agent(ABC):
 
     def start_from(self, weights: Weights) -> None:
         shapes = [{name: array.shape for name, array in each.items()} for each in (weights, self.weights())]
-        for name in shapes[0] | shapes[1]:
+        for name in sorted(shapes[0] | shapes[1]):
             if (theirs := shapes[0].get(name, "absent")) != (ours := shapes[1].get(name, "absent")):
                 raise Refused(
                     f"The weights of train.init_from do not fit: {name} is {theirs} there and {ours} here. "
