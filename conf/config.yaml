@@ -5,6 +5,7 @@ defaults:
   - budget: laptop
   - runtime: auto
   - _self_
+  - override hydra/launcher: harness
 
 seed: 0
 
@@ -30,7 +31,27 @@ checkpoint:
   every_steps: 5000
   keep: 3
 
+record: # training episodes; see docs/results.md
+  every_episodes: 0 # 0 for none
+  above_return: null
+  disk: auto # for all of them, up to 1GiB of what budget.disk leaves; the oldest make room
+
 run:
   root: auto # ./runs, or a shorter folder if that passes the path limit
   name: auto
   path_limit: auto
+
+# For -m and `search`. See docs/sweeps.md.
+sweep:
+  memory: auto # for all live jobs and the sweep's own processes; auto is three quarters of what is free
+  cpus: auto # all of the machine's
+  address: null # an existing Ray cluster's
+
+search:
+  space: null # a YAML file, or the space itself; by default agent.lr from 1e-5 to 1e-2
+  trials: 16
+  metric: return # a column of metrics.csv
+  mode: max
+  grace_steps: auto # before a trial can be stopped; auto is a quarter of train.steps
+  reduction: 2 # one trial in this many goes on from each rung
+  seed: 0

@@ -8,8 +8,9 @@ from pathlib import Path
 import platformdirs
 
 PACKAGE_DIR = Path(__file__).resolve().parent
-CONF_DIR = PACKAGE_DIR.parent / "conf"
-DOCKER_DIR = PACKAGE_DIR.parent / "docker"
+# A wheel has these folders inside the package, and a checkout has them beside it.
+_SHIPPED_IN = PACKAGE_DIR if (PACKAGE_DIR / "conf").is_dir() else PACKAGE_DIR.parent
+CONF_DIR, DOCKER_DIR = _SHIPPED_IN / "conf", _SHIPPED_IN / "docker"
 
 
 def cache_dir() -> Path:

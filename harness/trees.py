@@ -89,5 +89,5 @@ def non_finite(tree: Any, path: str = "") -> Iterator[str]:
     if isinstance(tree, dict | list):
         for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from non_finite(value, f"{path}.{key}".lstrip("."))
-    elif isinstance(tree, np.ndarray) and not np.isfinite(tree).all():
+    elif isinstance(tree, np.ndarray) and not np.isfinite([tree.min(initial=0), tree.max(initial=0)]).all():
         yield path

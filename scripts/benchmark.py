@@ -1,183 +1,53 @@
-"""Runs the benchmarks behind docs/benchmarks.md through the command line, and prints their figures.
+"""Runs the benchmarks behind docs/benchmarks.md, and prints their figures.
 
 Further arguments of the form key=value go to every run.
 """
 
 import argparse
-import json
-import shutil
-import statistics
-import subprocess
+import importlib
 import sys
-import tempfile
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from itertools import product
 from pathlib import Path
-from typing import Any
 
-import gymnasium
-import numpy as np
+from bootstrap import ROOT, VENV, become, install
 
-from bootstrap import ROOT
-from driver import Run
-from harness import seeds
-from harness.runs.folder import RunFolder
-from harness.units import show_bytes
-
-LOADS = ["env=gym", f"env.code={ROOT / 'scripts' / 'benchmark_envs'}"]
-DRIVING_EPISODES = 20
-CONTINUOUS_DRIVING = ["train.steps=6000", "agent.batch_size=32", "agent.update_every_steps=4"]
-CONTINUOUS_DRIVING += ["agent.n_step=5", "agent.lr=0.0003"]
-# Each agent's env, steps, and the mean return over 50 episodes that it should reach.
-MARKS = {
-    "dqn": ("cartpole", 50_000, 475),
-    "ppo": ("cartpole", 100_000, 475),
-    "sac": ("pendulum", 20_000, -200),
-    "td3": ("pendulum", 20_000, -200),
+# Each benchmark's module and function, and any arguments.
+BENCHMARKS = {
+    **{name: ["tasks", name] for name in ("main", "driving", "laptop", "wide", "others")},
+    **{agent: ["tasks", "learning", agent] for agent in ("dqn", "ppo", "sac", "td3")},
+    "speed": ["speed", "speed"],
+    **{
+        f"speed-{name}": ["speed", "speed", f"bench_{name}"]
+        for name in ("cartpole", "pixels", "ppo", "sac", "td3")
+    },
+    "safety": ["speed", "safety"],
+    "replay": ["replay", "replay"],
+    "starting": ["starting", "starting"],
+    "scale": ["scale", "scale"],
+    "cold": ["scale", "cold"],
+    "accuracy": ["accuracy", "accuracy"],
+    **{name: ["sweeps", name] for name in ("launcher", "twelve")},
 }
-OTHERS_ENVS = {
-    "Pong": ["agent=dqn", "env=atari"],
-    "highway-env": ["agent=ppo", "env=gym", "env.id=highway_env:highway-fast-v0", "env.pip=[highway-env]"],
-    "MuJoCo": ["agent=sac", "env=gym", "env.id=Hopper-v5", "env.pip=[mujoco,imageio]"],
-}
-
-
-@dataclass(frozen=True)
-class Bench:
-    root: Path
-    overrides: list[str]
-
-    @contextmanager
-    def run(self, *overrides: str) -> Iterator[Run]:
-        folder = Path(tempfile.mkdtemp(prefix="bench-", dir=self.root))
-        run = Run(folder / "run", *overrides, *self.overrides).start()
-        try:
-            yield run
-        finally:
-            run.end()
-        shutil.rmtree(folder)  # A failed one is kept.
-
-    def main(self) -> None:
-        """The main command with its defaults, timed with its probe, beside the car with no learning."""
-        self._drive("agent=dqn", "env=carla_stub")
-        _print_baselines(continuous=False)
-
-    def driving(self) -> None:
-        self._drive("agent=ppo", "env=carla_stub")
-        self._drive("agent=sac", "env=carla_stub", "env.kwargs.continuous=true", *CONTINUOUS_DRIVING)
-        _print_baselines(continuous=False)
-        _print_baselines(continuous=True)
-
-    def learning(self, agent: str) -> None:
-        (env, steps, mark), returns = MARKS[agent], []
-        for seed in range(5):
-            with self.run(f"agent={agent}", f"env={env}", f"train.steps={steps}", f"seed={seed}") as run:
-                returns.append(_evaluate(_finish(run), 50))
-        reached = sum(each >= mark for each in returns)
-        print(
-            f"{agent} on {env}: {', '.join(f'{each:.0f}' for each in returns)}; {reached} of 5 reach {mark}"
-        )
-
-    def laptop(self) -> None:
-        """50,000 steps of four stacked 300x300 frames under 3 GiB, then 400 steps of learning on them."""
-        load = ["env.kwargs.size=300", "env.frame_stack=4", "budget.memory=3GiB", "replay.capacity=50000"]
-        load += ["agent.learning_starts=50000", "train.steps=50400", "eval.every_steps=0"]
-        for name, env in {
-            "carla_stub": ["env=carla_stub"],
-            "noise": [*LOADS, "env.id=loads:Noise-v0"],
-        }.items():
-            with self.run(*env, *load) as run:
-                print(f"{name}: {_costs(_finish(run))}")
-
-    def wide(self) -> None:
-        """TD3 with five million steps of replay under 2 GiB: killed while it learns, resumed and verified."""
-        load = ["agent=td3", *LOADS, "env.id=loads:Wide-v0", "budget.memory=2GiB", "replay.capacity=5e6"]
-        load += ["agent.learning_starts=5e6", "train.steps=5004000", "checkpoint.every_steps=250050"]
-        with self.run(*load, "eval.every_steps=0") as run:
-            run.until(lambda: run.record.get("steps", 0) > 5_001_500, timeout_s=7200, every_s=0.5)
-            for worker in run.workers():
-                worker.kill()
-            run.end()
-            _finish(run.resume())
-            print(f"resumed at step {run.events('resume')[0]['step']:,}; {_costs(run)}")
-            print(f"verify: {_harness('verify', run.path, '--json')}")
-
-    def others(self) -> None:
-        """Envs from other projects, in containers, from a config alone."""
-        for name, overrides in OTHERS_ENVS.items():
-            with self.run(*overrides, "runtime=docker", "train.steps=1100") as run:
-                print(f"{name}: {_costs(_finish(run))}; exact: {run.record['exact']}")
-
-    def _drive(self, *overrides: str) -> None:
-        start = time.monotonic()
-        with self.run(*overrides) as run:
-            _finish(run)
-            print(f"{' '.join(overrides)}: {time.monotonic() - start:.0f} s; {_costs(run)}")
-            print(f"  {_evaluate(run, DRIVING_EPISODES):.1f} m")
-
-
-def _finish(run: Run) -> Run:
-    if run.wait(7200):
-        raise RuntimeError(f"{run.path} failed:\n{run.output[-2000:]}")
-    return run
-
-
-def _harness(*arguments: object) -> Any:
-    command = [sys.executable, "-m", "harness", *map(str, arguments)]
-    return json.loads(subprocess.run(command, capture_output=True, check=True, cwd=ROOT).stdout)
-
-
-def _evaluate(run: Run, episodes: int) -> float:
-    return _harness("eval", run.path, "--episodes", episodes, "--json")["mean_return"]
-
-
-def _costs(run: Run) -> str:
-    record, plan = run.record, run.record["plan"]
-    memory = f"peak {show_bytes(record['peak_bytes'])} (predicted {show_bytes(plan['predicted_peak_bytes'])})"
-    disk = f"disk {show_bytes(RunFolder(run.path).disk_bytes())} (at worst {show_bytes(plan['disk_bytes'])})"
-    faults = f"{record['restarts']} restarts, {len(run.events('oom'))} OOMs"
-    return f"{record['steps']:,} steps in {plan['runtime']}, {memory}, {disk}, {faults}"
-
-
-def _print_baselines(*, continuous: bool) -> None:
-    """On the roads that `eval` uses for seed 0."""
-    env = gymnasium.make("harness.envs.driving:CarlaStub-v0", size=16, continuous=continuous)
-    env.action_space.seed(0)
-
-    def metres(policy: Callable[[], Any]) -> float:
-        totals = []
-        for episode in range(DRIVING_EPISODES):
-            env.reset(seed=seeds.derive(0, seeds.Stream.EVALUATION, episode))
-            total, done = 0.0, False
-            while not done:
-                _, reward, terminated, truncated, _ = env.step(policy())
-                total, done = total + float(reward), terminated or truncated
-            totals.append(total)
-        return statistics.fmean(totals)
-
-    constants = product((0.15, 0.3, 0.6, 1), np.linspace(-0.2, 0.2, 11)) if continuous else range(29)
-    best = max(metres(partial(np.array, action)) for action in constants)
-    kind = "continuous" if continuous else "discrete"
-    print(f"{kind} actions: random play {metres(env.action_space.sample):.1f} m, best constant {best:.1f} m")
 
 
 def main() -> None:
-    names = ["main", "driving", "laptop", "wide", "others", *MARKS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", nargs="+", help=f"any of {', '.join(names)}, and overrides")
+    parser.add_argument("what", nargs="+", help=f"any of {', '.join(BENCHMARKS)}, and overrides")
     parser.add_argument("--root", type=Path, default=ROOT / "runs", help="a folder with 16 GiB free")
+    parser.add_argument("--repeats", type=int, default=3, help="rounds of a timed benchmark")
     options = parser.parse_args()
     chosen = [word for word in options.what if "=" not in word]
-    if unknown := set(chosen) - set(names):
+    if unknown := set(chosen) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {unknown.pop()}")
+    python = install(peers=True)
+    if Path(sys.prefix).resolve() != VENV.resolve():
+        become(python, *sys.argv)
+
+    from benchmarks.bench import Bench
+
     options.root.mkdir(parents=True, exist_ok=True)
-    bench = Bench(options.root.resolve(), [word for word in options.what if "=" in word])
-    for name in chosen:
-        bench.learning(name) if name in MARKS else getattr(bench, name)()
+    bench = Bench(options.root.resolve(), [word for word in options.what if "=" in word], options.repeats)
+    for module, function, *arguments in map(BENCHMARKS.__getitem__, chosen):
+        getattr(importlib.import_module(f"benchmarks.{module}"), function)(bench, *arguments)
 
 
 if __name__ == "__main__":

@@ -13,9 +13,10 @@ VENV = ROOT / ".venv"
 PRODUCT_LOCK = ROOT / "docker" / "requirements.lock"
 INSTALLER_LOCK = ROOT / "docker" / "installer.lock"
 DEV_LOCK = ROOT / "scripts" / "dev.lock"
+PEERS_LOCK = ROOT / "scripts" / "peers.lock"
 
 
-def install(*, dev: bool = False) -> Path:
+def install(*, dev: bool = False, peers: bool = False) -> Path:
     """Brings .venv up to the locks, and returns its Python. Does nothing when it is up to date."""
     if not (3, 11) <= sys.version_info[:2] <= (3, 13):
         sys.exit(f"The harness needs Python 3.11 to 3.13, and this is {sys.version.split()[0]}.")
@@ -25,10 +26,10 @@ def install(*, dev: bool = False) -> Path:
         _step(sys.executable, "-m", "venv", VENV)
         _step(python, "-m", "pip", "install", "--quiet", "--require-hashes", "-r", INSTALLER_LOCK)
         _stamp(INSTALLER_LOCK).touch()
-    for lock in [PRODUCT_LOCK, DEV_LOCK] if dev else [PRODUCT_LOCK]:
+    for lock in [PRODUCT_LOCK, *[DEV_LOCK] * dev, *[PEERS_LOCK] * peers]:
         if _stale(lock):
             print(f"Installing {lock.relative_to(ROOT)} into .venv", file=sys.stderr)
-            _step(*uv_install, "--quiet", "--require-hashes", "-r", lock)
+            _step(*uv_install, "--quiet", "--no-deps", "--require-hashes", "-r", lock)
             if lock == PRODUCT_LOCK:
                 _step(*uv_install, "--quiet", "--no-deps", "--no-build-isolation", "--editable", ROOT)
             _stamp(lock).touch()

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from bootstrap import DEV_LOCK, INSTALLER_LOCK, PRODUCT_LOCK, ROOT, install
+from bootstrap import DEV_LOCK, INSTALLER_LOCK, PEERS_LOCK, PRODUCT_LOCK, ROOT, install
 
 if __name__ == "__main__":
     compile_lock = [str(install()), "-m", "uv", "pip", "compile", "--quiet", "--universal"]
@@ -12,5 +12,6 @@ if __name__ == "__main__":
         PRODUCT_LOCK: ["pyproject.toml"],
         INSTALLER_LOCK: ["--group=installer"],
         DEV_LOCK: ["--group=dev", f"--constraints={PRODUCT_LOCK}"],
+        PEERS_LOCK: ["--group=peers", f"--constraints={PRODUCT_LOCK}", f"--excludes={PRODUCT_LOCK}"],
     }.items():
         subprocess.run([*compile_lock, *sources, "-o", str(lock), *sys.argv[1:]], cwd=ROOT, check=True)

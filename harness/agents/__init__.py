@@ -2,7 +2,6 @@
 
 import os
 
-# Ray reads these at import. They keep it from contacting anything or starting a cluster by accident.
-os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
-os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+from harness import closed_ray
+
+os.environ.update(closed_ray.QUIET | closed_ray.LOOPBACK)

@@ -11,7 +11,9 @@ import torch
 from gymnasium import spaces
 
 from harness import seeds
+from harness.agents import devices
 from harness.agents.adam import Adam
+from harness.agents.direct.chain import ACTIVATION_NAMES
 from harness.agents.features import Features
 from harness.agents.learners import Loss
 from harness.agents.normalizers import Normalizers
@@ -49,13 +51,23 @@ class Agent(ABC):
         torch.set_num_threads(config.train.threads)
         torch.manual_seed(seeds.derive(config.seed, seeds.Stream.WEIGHTS))
         self.actions, self.envs = spec.actions, config.train.total_envs
-        self.features = Features(spec, config.env.frame_stack, config.agent.normalize_observations)
+        self.device = devices.prepare(config.budget.gpus)
+        self.features = Features(
+            spec, config.env.frame_stack, config.agent.normalize_observations, self.device
+        )
         self.normalizers = Normalizers(config.agent, self.features, self.envs)
-        self.loss = Loss(rllib_config, self.features.space, _action_space(spec.actions))
+        self.loss = Loss(rllib_config, self.features.space, _action_space(spec.actions), self.device)
         self.module = self.loss.module
         self.exploration = seeds.generator(config.seed, seeds.Stream.EXPLORATION)
         self.sampling = seeds.generator(config.seed, seeds.Stream.SAMPLING)
         self._has_modes = bool(config.agent.module)  # Only a user's module can have dropout or batch norm.
+        is_default = not (config.agent.module or config.agent.learner or config.agent.model)
+        is_small = self.features.is_one_vector and self.device.type == "cpu"
+        self.can_go_direct = is_default and is_small and config.agent.activation in ACTIVATION_NAMES
+        if not config.agent.module:
+            for part in self.module.modules():
+                if isinstance(part, torch.nn.ReLU):
+                    part.inplace = True
 
     @abstractmethod
     def explore(self, observations: Observation, step: int) -> np.ndarray: ...
@@ -69,8 +81,8 @@ class Agent(ABC):
         """Does the updates that fall due at these steps, which were just added to the store."""
 
     @abstractmethod
-    def rehearse(self, store: Store) -> None:
-        """One update of the real size, however little the store holds, for the planner to measure."""
+    def rehearse(self, store: Store) -> Iterator[Metrics]:
+        """An update or a few of the real size, however little the store holds, for the planner to measure."""
 
     @contextmanager
     def acting(self) -> Iterator[None]:
@@ -83,7 +95,11 @@ class Agent(ABC):
 
     def seed_torch(self) -> None:
         """Before each update, so that torch's own stream holds no state for a checkpoint to miss."""
-        torch.default_generator.manual_seed(int(self.sampling.integers(2**63)))
+        devices.seed(self.device, int(self.sampling.integers(2**63)))
+
+    def tensors(self, columns: dict[str, np.ndarray]) -> dict[str, Any]:
+        found = {name: torch.from_numpy(column) for name, column in columns.items()}
+        return found if self.device.type == "cpu" else {name: t.to(self.device) for name, t in found.items()}
 
     def weights(self) -> Weights:
         """All that a policy needs, and the critics: no target, no optimizer."""
@@ -122,7 +138,9 @@ class Agent(ABC):
 
     def _tensors(self, *, targets: bool) -> Weights:
         named = self.module.state_dict().items()
-        return {name: t.numpy() for name, t in named if name.lstrip("_").startswith("target") == targets}
+        return {
+            name: t.numpy(force=True) for name, t in named if name.lstrip("_").startswith("target") == targets
+        }
 
     def _load_weights(self, weights: Weights) -> None:
         self.module.load_state_dict(
@@ -151,11 +169,6 @@ class Agent(ABC):
 def make(config: Config, spec: Spec) -> Agent:
     """`agent.name` names a module of this package, which has an `AGENT` class."""
     return importlib.import_module(f"harness.agents.{config.agent.name}").AGENT(config, spec)
-
-
-def due(steps: range, every_steps: int) -> int:
-    """How many multiples of `every_steps` are among the steps."""
-    return (steps.stop - 1) // every_steps - (steps.start - 1) // every_steps
 
 
 def _action_space(actions: Actions) -> spaces.Space[Any]:

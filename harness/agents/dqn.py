@@ -9,13 +9,14 @@ from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
 
 from harness.agents.adam import Adam
-from harness.agents.base import Metrics, due
+from harness.agents.base import Metrics
+from harness.agents.direct.dqn import DirectDqn
 from harness.agents.encoders import AnyObservation
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
 from harness.config.agents import DqnConfig
 from harness.config.schema import Config
-from harness.config.values import value_at
+from harness.config.values import due, value_at
 from harness.envs.spec import Spec
 from harness.replay.lane import Observation
 from harness.replay.store import Store
@@ -35,24 +36,32 @@ class Dqn(OffPolicy):
         rllib = DQNConfig().training(double_q=settings.double, dueling=settings.dueling)
         super().__init__(config, spec, with_networks(rllib, Catalog, settings))
         self.optimizers = {"q": Adam(self.module.parameters(), settings.grad_clip)}
+        self._direct = DirectDqn(self.module, self.optimizers["q"], settings) if self.can_go_direct else None
 
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
         at_random = self.exploration.random(self.envs) < value_at(self._settings.epsilon, step)
-        if not at_random.any():
+        if not (drawing := np.count_nonzero(at_random)):
             return self.exploit(observations)
         drawn = self.actions.draw(self.envs, self.exploration)
-        return drawn if at_random.all() else np.where(at_random, drawn, self.exploit(observations))
+        return drawn if drawing == self.envs else np.where(at_random, drawn, self.exploit(observations))
 
     def exploit(self, observations: Observation) -> np.ndarray:
+        if self._direct:
+            return self._direct.online.ranks(self.features(observations)).argmax(axis=1)
         with self.acting():
-            return self._q_values(self.features(observations)).numpy().argmax(axis=1)
+            return self._q_values(self.features(observations)).numpy(force=True).argmax(axis=1)
 
     def learn(self, store: Store, steps: range) -> Iterator[Metrics]:
         yield from super().learn(store, steps)
         if due(steps, self._settings.target_every_steps):
             self.loss.move_targets()
 
-    def fit(self, batch: dict[str, Any], step: int) -> Metrics:
+    def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:
+        fit = self._direct.fit if self._direct else self._fit_through_rllib
+        metrics, errors = fit(batch, value_at(self._settings.lr, step))
+        return metrics | {"epsilon": value_at(self._settings.epsilon, step)}, errors
+
+    def _fit_through_rllib(self, batch: dict[str, Any], lr: float) -> tuple[Metrics, np.ndarray]:
         with torch.no_grad():
             outputs = {
                 "qf_target_next_preds": self.module.forward_target({"obs": batch["new_obs"]})["qf_preds"]
@@ -61,11 +70,10 @@ class Dqn(OffPolicy):
                 outputs["qf_next_preds"] = self._q_values(batch["new_obs"])
         loss = self.loss(batch, outputs | {"qf_preds": self._q_values(batch["obs"])})
         return {
-            "grad_norm": self.optimizers["q"].minimize(loss, value_at(self._settings.lr, step)),
+            "grad_norm": self.optimizers["q"].minimize(loss, lr),
             "loss": loss.item(),
-            "epsilon": value_at(self._settings.epsilon, step),
             **self.loss.numbers(q_mean="qf_mean", q_max="qf_max", td_error="td_error_mean"),
-        }
+        }, self.logged_errors()
 
     def _q_values(self, inputs: Any) -> torch.Tensor:
         return self.module.compute_q_values({"obs": inputs})["qf_preds"]

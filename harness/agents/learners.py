@@ -22,8 +22,11 @@ class Logged(dict[str, Any]):
 
 
 class Loss:
-    def __init__(self, config: Any, observation_space: Any, action_space: Any) -> None:
+    def __init__(self, config: Any, observation_space: Any, action_space: Any, device: torch.device) -> None:
         class WithoutOptimizers(config.learner_class):
+            # RLlib would ask a running Ray which GPU to use.
+            _device = property(lambda _: device, lambda *_: None)
+
             def configure_optimizers(self) -> None:
                 """harness.agents.adam does the stepping."""
 

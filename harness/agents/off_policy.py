@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 
-from harness.agents.base import Agent, Metrics, due
+from harness.agents.base import Agent, Metrics
 from harness.config.agents import OffPolicyConfig
 from harness.config.schema import Config
+from harness.config.values import due
 from harness.envs.spec import Spec
 from harness.replay.lane import Observation
 from harness.replay.samplers import Prioritized, Uniform
@@ -35,8 +35,11 @@ class OffPolicy(Agent):
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray: ...
 
     @abstractmethod
-    def fit(self, batch: dict[str, Any], step: int) -> Metrics:
-        """One gradient step on a batch in RLlib's form."""
+    def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:
+        """One gradient step on a batch in RLlib's form. Also returns each transition's TD error."""
+
+    def logged_errors(self) -> np.ndarray:
+        return self.loss.logged["td_error"].numpy(force=True) if self._replay.prioritized else np.empty(0)
 
     def explore(self, observations: Observation, step: int) -> np.ndarray:
         if step < self._replay.learning_starts:
@@ -49,8 +52,8 @@ class OffPolicy(Agent):
             for _ in range(due(steps, self._replay.update_every_steps)):
                 yield self._update(store, steps[-1])
 
-    def rehearse(self, store: Store) -> None:
-        self._update(store, 0)
+    def rehearse(self, store: Store) -> Iterator[Metrics]:
+        yield self._update(store, 0)
 
     def save(self) -> State:
         return super().save() | {"sampler": self._sampler.save()}
@@ -71,9 +74,6 @@ class OffPolicy(Agent):
         }
         inputs = {"obs": self.features(batch.observations), "new_obs": self.features(batch.next_observations)}
         self.seed_torch()
-        metrics = self.fit(
-            inputs | {name: torch.from_numpy(column) for name, column in columns.items()}, step
-        )
-        if self._replay.prioritized:
-            self._sampler.update(numbers, self.loss.logged["td_error"].detach().numpy())
+        metrics, errors = self.fit(inputs | self.tensors(columns), step)
+        self._sampler.update(numbers, errors)
         return metrics

@@ -15,20 +15,22 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.utils.schedules.scheduler import Scheduler
 
 from harness.agents.adam import Adam
-from harness.agents.base import Agent, Metrics, due
+from harness.agents.base import Agent, Metrics
 from harness.agents.encoders import AnyObservation
 from harness.agents.learners import with_networks
 from harness.config.agents import PpoConfig
 from harness.config.schema import Config
-from harness.config.values import value_at
+from harness.config.values import due, value_at
 from harness.envs.spec import Spec
 from harness.replay.lane import Observation
 from harness.replay.store import Store
+from harness.units import round_up
 
 Columns = dict[str, np.ndarray]
 
 # Besides the logits: values, advantages, flags and the shuffled order, with their temporaries.
 COLUMN_BYTES = 64
+REHEARSED_BATCHES = 4
 
 
 class Catalog(AnyObservation, PPOCatalog):
@@ -70,30 +72,28 @@ class Ppo(Agent):
         return self._best(logits) if self.actions.choices else np.split(logits, 2, axis=1)[0]
 
     def learn(self, store: Store, steps: range) -> Iterator[Metrics]:
-        if not due(steps, self._rollout_steps):
-            return
-        numbers = np.arange(*store.window)
-        pieces = []
-        for piece in self._minibatches(numbers):
-            pieces.append(self._old_columns(store, piece))
+        if due(steps, self._rollout_steps):
+            yield from self._learn_rollout(store, np.arange(*store.window), steps[-1], self._settings.epochs)
+
+    def rehearse(self, store: Store) -> Iterator[Metrics]:
+        size = min(self._rollout_steps, round_up(REHEARSED_BATCHES * self._settings.batch_size, self.envs))
+        return self._learn_rollout(store, np.resize(np.arange(*store.window), size), 0, 1)
+
+    def _learn_rollout(self, store: Store, numbers: np.ndarray, step: int, epochs: int) -> Iterator[Metrics]:
+        old: Columns = {}
+        for places in self._minibatches(np.arange(len(numbers))):
+            # Copied at once, since small arrays left between the large ones keep the heap from being reused.
+            for name, piece in self._old_columns(store, numbers[places]).items():
+                if name not in old:
+                    old[name] = np.empty((len(numbers), *piece.shape[1:]), piece.dtype)
+                old[name][places] = piece
             yield {}  # A sign of life, since a long rollout takes a while.
         # Only now, since the old probabilities must come from the inputs that the agent really acted on.
         self.normalizers.catch_up(store)
-        columns = self._with_advantages(
-            {k: np.concatenate([piece[k] for piece in pieces]) for k in pieces[0]}
-        )
-        for _ in range(self._settings.epochs):
+        columns = self._with_advantages(old)
+        for _ in range(epochs):
             for places in self._minibatches(self.sampling.permutation(len(numbers))):
-                yield self._update(
-                    store, numbers[places], {k: v[places] for k, v in columns.items()}, steps[-1]
-                )
-
-    def rehearse(self, store: Store) -> None:
-        numbers = np.resize(
-            np.arange(*store.window), min(self._settings.batch_size, self._settings.rollout_steps)
-        )
-        old = self._old_columns(store, numbers)
-        self._update(store, numbers, old | {"advantages": old["rewards"], "value_targets": old["values"]}, 0)
+                yield self._update(store, numbers[places], {k: v[places] for k, v in columns.items()}, step)
 
     def fit(self, batch: dict[str, Any], step: int) -> Metrics:
         """One gradient step on a batch in RLlib's form."""
@@ -108,9 +108,7 @@ class Ppo(Agent):
 
     def _update(self, store: Store, numbers: np.ndarray, columns: Columns, step: int) -> Metrics:
         stored = store.read(numbers, 1, 1.0)
-        batch = {
-            name: torch.from_numpy(array) for name, array in (columns | {"actions": stored.actions}).items()
-        }
+        batch = self.tensors(columns | {"actions": stored.actions})
         self.seed_torch()
         return self.fit({**batch, "obs": self.features(stored.observations)}, step)
 
@@ -120,17 +118,18 @@ class Ppo(Agent):
             now = {"obs": self.features(stored.observations)}
             logits = self.module._forward_exploration(now)["action_dist_inputs"]
             chances = self.module.get_exploration_action_dist_cls().from_logits(logits)
-            return {
-                "action_dist_inputs": logits.numpy(),
-                "action_logp": chances.logp(torch.from_numpy(stored.actions)).numpy(),
-                "values": self.module.compute_values(now).numpy(),
-                "next_values": self.module.compute_values(
-                    {"obs": self.features(stored.next_observations)}
-                ).numpy(),
-                "rewards": stored.returns,
-                "terminated": stored.terminated,
-                "begins": stored.begins_episode,
+            found = {
+                "action_dist_inputs": logits,
+                "action_logp": chances.logp(torch.from_numpy(stored.actions).to(self.device)),
+                "values": self.module.compute_values(now),
+                "next_values": self.module.compute_values({"obs": self.features(stored.next_observations)}),
             }
+        columns = {
+            "rewards": stored.returns,
+            "terminated": stored.terminated,
+            "begins": stored.begins_episode,
+        }
+        return columns | {name: tensor.numpy(force=True) for name, tensor in found.items()}
 
     def _with_advantages(self, old: Columns) -> Columns:
         settings = self._settings
@@ -152,9 +151,8 @@ class Ppo(Agent):
 
     def _logits(self, observations: Observation) -> np.ndarray:
         with self.acting():
-            return self.module._forward_inference({"obs": self.features(observations)})[
-                "action_dist_inputs"
-            ].numpy()
+            outputs = self.module._forward_inference({"obs": self.features(observations)})
+        return outputs["action_dist_inputs"].numpy(force=True)
 
     def _best(self, logits: np.ndarray) -> np.ndarray:
         if self.actions.kind == "discrete":

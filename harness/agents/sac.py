@@ -10,6 +10,7 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 
 from harness.agents.adam import Adam
 from harness.agents.base import Metrics
+from harness.agents.direct.sac import DirectSac
 from harness.agents.encoders import AnyObservation, WithAction
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
@@ -42,6 +43,9 @@ class Sac(OffPolicy):
         # The three losses reach disjoint parameters, so one step on their sum is a step on each.
         parameters = [*self.module.parameters(), self._log_alpha]
         self.optimizers = {"all": Adam(parameters, settings.grad_clip, eps=1e-7)}  # RLlib's eps for SAC
+        self._direct = None
+        if self.can_go_direct:
+            self._direct = DirectSac(self.loss, self._log_alpha, self.optimizers["all"])
 
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
         mean, log_deviation = self._gaussian(observations)
@@ -51,25 +55,35 @@ class Sac(OffPolicy):
     def exploit(self, observations: Observation) -> np.ndarray:
         return np.tanh(self._gaussian(observations)[0])
 
-    def fit(self, batch: dict[str, Any], step: int) -> Metrics:
-        loss = self.loss(batch, self.module._forward_train(batch))
-        grad_norm = self.optimizers["all"].minimize(loss, value_at(self._settings.lr, step))
+    def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:
+        lr = value_at(self._settings.lr, step)
+        if self._direct:
+            grad_norm = self._direct.fit(batch, lr)
+        else:
+            grad_norm = self.optimizers["all"].minimize(
+                self.loss(batch, self.module._forward_train(batch)), lr
+            )
         self.loss.move_targets(self._settings.tau)
         metrics = self.loss.numbers(critic_loss="qf_loss", actor_loss="policy_loss", alpha="alpha_value")
         metrics |= self.loss.numbers(q_mean="qf_mean", td_error="td_error_mean", entropy="logps")
-        return metrics | {"grad_norm": grad_norm, "entropy": -metrics.get("entropy", 0.0)}
+        return metrics | {
+            "grad_norm": grad_norm,
+            "entropy": -metrics.get("entropy", 0.0),
+        }, self.logged_errors()
 
     def save(self) -> State:
-        return super().save() | {"log_alpha": self._log_alpha.detach().numpy()}
+        return super().save() | {"log_alpha": self._log_alpha.numpy(force=True)}
 
     def load(self, state: State) -> None:
         super().load(state)
         self._log_alpha.data.copy_(torch.tensor(state["log_alpha"]))
 
     def _gaussian(self, observations: Observation) -> list[np.ndarray]:
+        if self._direct:
+            return np.split(self._direct.actor(self.features(observations)).numpy(), 2, axis=1)
         with self.acting():
             outputs = self.module._forward_inference({"obs": self.features(observations)})
-        return np.split(outputs["action_dist_inputs"].numpy(), 2, axis=1)
+        return np.split(outputs["action_dist_inputs"].numpy(force=True), 2, axis=1)
 
 
 AGENT = Sac

@@ -3,12 +3,12 @@
 import io
 import shutil
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
+import tree
 from gymnasium import spaces
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.tune.registry import register_env
@@ -39,7 +39,8 @@ class Stock:
         register_env("harness", lambda _: _make_env(env_config))
         rllib = _algorithm(config.agent.algorithm).get_default_config().environment("harness")
         rllib.env_runners(num_env_runners=config.train.runners, num_envs_per_env_runner=config.train.envs)
-        rllib.learners(num_learners=0)  # In this process: a remote one is a second copy of torch.
+        # In this process: a remote learner is a second copy of torch.
+        rllib.learners(num_learners=0, num_gpus_per_learner=config.budget.gpus)
         rllib.reporting(min_time_s_per_iteration=1, min_sample_timesteps_per_iteration=0)
         # A restart must not play the first episodes again.
         rllib.debugging(seed=seeds.derive(config.seed, seeds.Stream.EPISODES, step) // 2, log_sys_usage=False)
@@ -57,7 +58,10 @@ class Stock:
         if not self.has_buffer:
             return 0
         space = self._algorithm.env_runner_group.get_spaces()["__env_single__"][0]
-        return int(BUFFER_FACTOR * sum(map(_nbytes, _leaves(space.sample())))) + BUFFER_OVERHEAD_BYTES
+        return (
+            int(BUFFER_FACTOR * sum(np.asarray(leaf).nbytes for leaf in tree.flatten(space.sample())))
+            + BUFFER_OVERHEAD_BYTES
+        )
 
     def learn_at_once(self) -> None:
         """For the probe, which must see an update."""
@@ -144,15 +148,3 @@ def _make_env(config: EnvConfig) -> Any:
     env = gymnasium.wrappers.FrameStackObservation(env, config.frame_stack)
     bounds = (joined(env.observation_space.low), joined(env.observation_space.high))
     return gymnasium.wrappers.TransformObservation(env, joined, spaces.Box(*bounds))
-
-
-def _leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, dict | tuple):
-        for branch in tree.values() if isinstance(tree, dict) else tree:
-            yield from _leaves(branch)
-    else:
-        yield tree
-
-
-def _nbytes(leaf: Any) -> int:
-    return np.asarray(leaf).nbytes

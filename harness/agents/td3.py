@@ -16,6 +16,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from harness.agents.adam import Adam
 from harness.agents.base import Metrics
+from harness.agents.direct.td3 import DirectTd3
 from harness.agents.encoders import AnyObservation, WithAction
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
@@ -56,10 +57,13 @@ class Td3Module(TorchRLModule, TargetNetworkAPI):
 
     def forward_target(self, batch: dict[str, Any]) -> torch.Tensor:
         """The lower of the two targets' values, for the target actor's action with clipped noise."""
-        actions, clip = torch.tanh(self.target_actor(batch["obs"])), self.model_config["target_noise_clip"]
-        noise = (torch.randn_like(actions) * self.model_config["target_noise"]).clamp(-clip, clip)
-        actions = (actions + noise).clamp(-1, 1)
+        actions = self.smooth(torch.tanh(self.target_actor(batch["obs"])))
         return torch.minimum(*(critic(batch["obs"], actions) for critic in self.target_critics)).squeeze(-1)
+
+    def smooth(self, actions: torch.Tensor) -> torch.Tensor:
+        clip = self.model_config["target_noise_clip"]
+        noise = (torch.randn_like(actions) * self.model_config["target_noise"]).clamp(-clip, clip)
+        return (actions + noise).clamp(-1, 1)
 
     def value_of_policy(self, batch: dict[str, Any]) -> torch.Tensor:
         return self.critics[0](batch["obs"], self._forward(batch)["actions"]).squeeze(-1)
@@ -116,6 +120,7 @@ class Td3(OffPolicy):
         super().__init__(config, spec, with_networks(Td3AlgorithmConfig(), Catalog, settings, **smoothing))
         networks = {"critics": self.module.critics, "actor": self.module.actor}
         self.optimizers = {name: Adam(net.parameters(), settings.grad_clip) for name, net in networks.items()}
+        self._direct = DirectTd3(self.module, self.optimizers, settings) if self.can_go_direct else None
 
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
         actions = self.exploit(observations)
@@ -123,18 +128,29 @@ class Td3(OffPolicy):
         return np.clip(actions + value_at(self._settings.exploration_noise, step) * noise, -1, 1)
 
     def exploit(self, observations: Observation) -> np.ndarray:
+        inputs = self.features(observations)
+        if self._direct:
+            return self._direct.actions(inputs).numpy()
         with self.acting():
-            return self.module._forward_inference({"obs": self.features(observations)})["actions"].numpy()
+            return self.module._forward_inference({"obs": inputs})["actions"].numpy(force=True)
 
-    def fit(self, batch: dict[str, Any], step: int) -> Metrics:
-        lr, loss = value_at(self._settings.lr, step), self.loss(batch, self.module._forward_train(batch))
-        metrics = {"grad_norm": self.optimizers["critics"].minimize(loss, lr), "critic_loss": loss.item()}
+    def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:
+        lr, updates = value_at(self._settings.lr, step), self._direct or self
+        metrics, errors = updates.fit_critics(batch, lr)
         if self.optimizers["critics"].updates % self._settings.policy_delay == 0:
-            loss = self.loss.learner.compute_actor_loss(self.module, batch)
-            self.optimizers["actor"].minimize(loss, lr)
+            metrics["actor_loss"] = updates.fit_actor(batch, lr)
             self.loss.move_targets(self._settings.tau)
-            metrics["actor_loss"] = loss.item()
-        return metrics | self.loss.numbers(q_mean="qf_mean", td_error="td_error_mean")
+        return metrics, errors
+
+    def fit_critics(self, batch: dict[str, Any], lr: float) -> tuple[Metrics, np.ndarray]:
+        loss = self.loss(batch, self.module._forward_train(batch))
+        metrics = {"grad_norm": self.optimizers["critics"].minimize(loss, lr), "critic_loss": loss.item()}
+        return metrics | self.loss.numbers(q_mean="qf_mean", td_error="td_error_mean"), self.logged_errors()
+
+    def fit_actor(self, batch: dict[str, Any], lr: float) -> float:
+        loss = self.loss.learner.compute_actor_loss(self.module, batch)
+        self.optimizers["actor"].minimize(loss, lr)
+        return loss.item()
 
 
 AGENT = Td3

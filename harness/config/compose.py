@@ -1,119 +1,112 @@
-"""From Hydra overrides to a checked config, for a new run or for one that is resumed."""
+"""From config files and overrides to a checked config, for a new run or for one that is resumed."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from harness.assets import CONF_DIR
-from harness.config import frozen, schema
+from harness import assets
+from harness.config import files, frozen, overrides, schema, source
+from harness.config.folders import GROUPS, Folders
 from harness.config.schema import Config
+from harness.config.sweeps import SweepSettings
 from harness.errors import Refused
 
-MAX_OVERRIDE_CHARACTERS = 8192
-MAX_BRACKETS = 16
-GROUPS = ("agent", "env", "budget", "runtime")
-# Taken as typed, so that `run.name=007` and a path with brackets or accents need no quotes.
-TEXT_KEYS = ["run.root", "run.name", "env.id", "env.code", "env.server.address", "env.server.image"]
-TEXT_KEYS += ["train.init_from", "runtime.base_image", "agent.module", "agent.learner", "agent.algorithm"]
-SIZE_KEYS = ["budget.memory", "budget.sim_memory", "budget.disk", "env.server.memory"]
-# These take any key below them, with no `+`.
-OPEN_KEYS = ("env.kwargs", "agent.model", "agent.config")
+SWEEP_SECTIONS = ("sweep", "search")
 
 
-def compose(overrides: Sequence[str]) -> Config:
-    with _plain_errors():
-        return schema.validate(_compose([_parse(override) for override in overrides]))
+@dataclass(frozen=True)
+class Sources:
+    folders: Folders = field(default_factory=Folders)
+    file: Path | None = None  # a whole config, in place of the defaults
+
+    @property
+    def hydra_overrides(self) -> list[str]:
+        return [source.search_path(self.folders.users)] if self.folders.users else []
 
 
-def amend(config: Config, overrides: Sequence[str]) -> Config:
-    """Applies overrides to a run's config, and refuses any that would change its result.
+OURS_ALONE = Sources()
 
-    Choosing from a group replaces that whole section.
-    """
-    with _plain_errors():
-        parsed = [_parse(override) for override in overrides]
-        values = OmegaConf.create()
-        for override in parsed:
-            if override.is_delete():
-                raise Refused(f"{override.input_line}: a run's settings cannot be deleted.")
-            if override.key_or_group not in GROUPS:
-                OmegaConf.update(values, override.key_or_group, override.value())
-        merged = config.plain()
-        if choices := [override for override in parsed if override.key_or_group in GROUPS]:
-            chosen = _compose(choices, complete=False)
-            merged |= {override.key_or_group: chosen[override.key_or_group] for override in choices}
-        amended = schema.validate(_merge(merged, OmegaConf.to_container(values, resolve=True)))
+
+def compose(typed: Sequence[str], sources: Sources = OURS_ALONE) -> Config:
+    for line in typed:
+        if line.lstrip("+~ ").startswith(tuple(f"{section}." for section in SWEEP_SECTIONS)):
+            raise Refused(f"{line} is a setting of a sweep. Add -m, or use `python -m harness search`.")
+    return compose_for_sweep(typed, sources)[0]
+
+
+def compose_for_sweep(typed: Sequence[str], sources: Sources = OURS_ALONE) -> tuple[Config, SweepSettings]:
+    with plain_errors():
+        parsed = [overrides.parse(line, sources.folders) for line in typed]
+        if sources.file:
+            defaults = _compose([], sources)
+            base = {section: defaults[section] for section in SWEEP_SECTIONS} | _whole_config(sources.file)
+            values = _apply(base, parsed, sources)
+        else:
+            values = _compose(parsed, sources)
+        settings = {section: values.pop(section, None) for section in SWEEP_SECTIONS}
+        return schema.validate(values), schema.validate_as(SweepSettings, settings)
+
+
+def amend(config: Config, typed: Sequence[str]) -> Config:
+    """Applies overrides to a run's config, and refuses any that would change its result."""
+    with plain_errors():
+        sources = Sources(Folders.find())
+        parsed = [overrides.parse(line, sources.folders) for line in typed]
+        amended = schema.validate(_apply(config.plain(), parsed, sources))
     frozen.require_same_result(config, amended, "The command")
     return amended
 
 
-def _compose(overrides: list[Override], *, complete: bool = True) -> Any:
-    with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-        composed = hydra.compose("config", [str(override.input_line) for override in overrides])
+def _whole_config(path: Path) -> dict[str, Any]:
+    values = files.load(files.read_text(path).encode())
+    needed = [name for name, section in Config.model_fields.items() if section.is_required()]
+    if not isinstance(values, dict) or set(needed) - set(values):
+        raise Refused(
+            f"{path} is not a whole config, with {', '.join(needed)}. "
+            "Put a part of one in conf/experiment/NAME.yaml, and choose it with +experiment=NAME."
+        )
+    return values
+
+
+def _apply(values: dict[str, Any], parsed: list[Override], sources: Sources) -> dict[str, Any]:
+    """Choosing from a group replaces that whole section."""
+    changes = OmegaConf.create()
+    for override in parsed:
+        if override.is_delete() or override.key_or_group == "experiment":
+            raise Refused(f"{override.input_line} cannot be applied to a config that is already whole.")
+        if override.key_or_group not in GROUPS:
+            OmegaConf.update(changes, override.key_or_group, override.value())
+    if choices := [override for override in parsed if override.key_or_group in GROUPS]:
+        chosen = _compose(choices, sources, complete=False)
+        values = values | {override.key_or_group: chosen[override.key_or_group] for override in choices}
+    return schema.merge(values, OmegaConf.to_container(changes, resolve=True))
+
+
+def _compose(parsed: list[Override], sources: Sources, *, complete: bool = True) -> Any:
+    lines = [*sources.hydra_overrides, *(str(override.input_line) for override in parsed)]
+    with hydra.initialize_config_dir(str(assets.CONF_DIR), version_base="1.3"):
+        composed = hydra.compose("config", lines)
     return OmegaConf.to_container(composed, resolve=True, throw_on_missing=complete)
 
 
-def _merge(base: Any, changes: Any) -> Any:
-    if not (isinstance(base, dict) and isinstance(changes, dict)):
-        return changes
-    return base | {key: _merge(base.get(key), value) for key, value in changes.items()}
-
-
-def _parse(typed: str) -> Override:
-    if len(typed) > MAX_OVERRIDE_CHARACTERS or _bracket_depth(typed) > MAX_BRACKETS:
-        raise Refused(
-            f"{typed[:40]}...: an override may have {MAX_OVERRIDE_CHARACTERS} characters "
-            f"and {MAX_BRACKETS} levels of brackets."
-        )
-    prefixed, equals, value = (part.strip() for part in typed.partition("="))
-    key = prefixed.lstrip("+~")
-    if not (equals or prefixed.startswith("~")):
-        raise Refused(f"{typed!r} is not of the form key=value. Put quotes round a value that has a space.")
-    is_free = ".".join(key.split(".")[:2]) in OPEN_KEYS
-    if key not in schema.known_keys() and not is_free:
-        raise Refused(schema.unknown_key(key))
-    if key in TEXT_KEYS + SIZE_KEYS and value not in ("", "null") and not value.startswith(("'", '"')):
-        value = QuotedString(value, Quote.single).with_quotes()
-    if not prefixed.startswith("~") and key not in GROUPS:
-        prefixed = f"++{key}"  # The schema, not Hydra, says whether this agent has that setting.
-    try:
-        (override,) = OverridesParser.create().parse_overrides([f"{prefixed}{equals}{value}"])
-    except HydraException as error:
-        raise Refused(f"Cannot read {typed}. For text, write \"{key}='...'\".") from error
-    if override.is_sweep_override():
-        raise Refused(f"{typed} names several values, and a run takes one. Write numbers without commas.")
-    if key in GROUPS and not override.is_delete():
-        options = sorted(path.stem for path in (CONF_DIR / key).glob("*.yaml"))
-        if override.value() not in options:
-            raise Refused(f"There is no {key}={value}. Choose from: {', '.join(options)}.")
-    return override
-
-
-def _bracket_depth(text: str) -> int:
-    depth = deepest = 0
-    for character in text:
-        depth = max(0, depth + (character in "[{(") - (character in "]})"))
-        deepest = max(deepest, depth)
-    return deepest
-
-
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def plain_errors() -> Iterator[None]:
     try:
         yield
     except MissingMandatoryValue as error:
         raise Refused(f"{error.full_key} needs a value: add {error.full_key}=... to the command.") from error
     except (yaml.YAMLError, UnicodeDecodeError) as error:
         problem = " ".join(str(error).split())
-        raise Refused(f"A config file in {CONF_DIR} is not valid UTF-8 YAML: {problem}") from error
-    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        raise Refused(f"A config file in {assets.CONF_DIR} is not valid UTF-8 YAML: {problem}") from error
+    except (HydraException, OmegaConfBaseException, RecursionError, ValueError) as error:
         problem = str(error).strip() or str(error.__cause__).strip()
         raise Refused(f"The config cannot be put together: {problem.splitlines()[0]}") from error

@@ -4,13 +4,9 @@ from typing import Any
 
 import yaml
 
-from harness.config import schema
+from harness.config import files, schema
 from harness.config.schema import Config
 from harness.errors import Refused
-from harness.trees import MAX_DEPTH
-from harness.units import MIB
-
-MAX_BYTES = MIB
 
 # These change the time that a run takes, or where it ends, and never the weights at a given step.
 FREE_TO_CHANGE = (
@@ -20,6 +16,7 @@ FREE_TO_CHANGE = (
     "eval.",
     "budget.",
     "checkpoint.",
+    "record.",
     "runtime.",
     "env.sidecar",
     "env.network",
@@ -36,17 +33,7 @@ def dump(config: Config) -> bytes:
 
 
 def parse(content: bytes) -> Config:
-    if len(content) > MAX_BYTES:
-        raise Refused("It is larger than 1 MiB.")
-    try:
-        depth = 0
-        for event in yaml.parse(content):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
-                raise Refused(f"It has an alias, or more than {MAX_DEPTH} levels of nesting.")
-        return schema.validate(yaml.safe_load(content))
-    except (yaml.YAMLError, ValueError) as error:
-        raise Refused(" ".join(str(error).replace('in "<byte string>", ', "at ").split())) from error
+    return schema.validate(files.load(content))
 
 
 def require_same_result(frozen: Config, wanted: Config, source: str) -> None:

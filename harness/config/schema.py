@@ -3,13 +3,15 @@
 import difflib
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError, model_validator
 
 from harness.config.agents import AgentConfig
 from harness.config.values import Amount, Auto, Capacity, Count, Positive, Section, Several, Size, Text
 from harness.errors import Refused
+
+S = TypeVar("S", bound=Section)
 
 
 def _like(pattern: str, what: str) -> AfterValidator:
@@ -26,12 +28,6 @@ def _wrapper(value: Any) -> Any:
     if not (isinstance(value, dict) and isinstance(value.get("_target_"), str)):
         raise ValueError("must be a class's full name, or {_target_: that name, and its arguments}")
     return value
-
-
-def _no_gpus(count: int) -> int:
-    if count:
-        raise ValueError("this release trains on the CPU only")
-    return count
 
 
 class ServerConfig(Section):
@@ -78,12 +74,13 @@ class BudgetConfig(Section):
     sim_memory: Auto[Size]
     disk: Auto[Size]
     cpus: Auto[Annotated[Amount, Field(ge=0.01)]]
-    gpus: Annotated[Count, AfterValidator(_no_gpus)]
+    gpus: Annotated[Count, Field(le=1)]
 
 
 class RuntimeConfig(Section):
     kind: Literal["auto", "docker", "local"]
     base_image: Text
+    cpu_torch: bool | Annotated[str, _like(r"https?://\S+", "true, false or a package index's URL")] = False
 
 
 class TrainConfig(Section):
@@ -121,6 +118,16 @@ class CheckpointConfig(Section):
     keep: Positive
 
 
+class RecordConfig(Section):
+    every_episodes: Count = 0
+    above_return: float | None = None
+    disk: Auto[Size] = None
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.every_episodes) or self.above_return is not None
+
+
 class RunConfig(Section):
     root: Auto[Text]
     name: Auto[Text]
@@ -137,6 +144,7 @@ class Config(Section):
     eval: EvalConfig
     replay: ReplayConfig
     checkpoint: CheckpointConfig
+    record: RecordConfig = Field(default_factory=RecordConfig)
     run: RunConfig
 
     @model_validator(mode="after")
@@ -145,6 +153,8 @@ class Config(Section):
             raise ValueError("train.envs times train.runners may be at most 128")
         if self.agent.name == "rllib" and (self.train.init_from or self.env.own_server):
             raise ValueError("agent=rllib takes no train.init_from, and a server only by env.server.address")
+        if self.agent.name == "rllib" and self.record.is_on:
+            raise ValueError("agent=rllib plays its own episodes, which cannot be recorded")
         if self.env.server and self.train.total_envs > 1:
             raise ValueError("a server holds one world, so train.envs and train.runners may be at most 1")
         if (server := self.env.own_server) and not (server.image and self.env.sidecar):
@@ -171,8 +181,12 @@ class Config(Section):
 
 
 def validate(values: Any) -> Config:
+    return validate_as(Config, values)
+
+
+def validate_as(kind: type[S], values: Any) -> S:
     try:
-        return Config.model_validate(values)
+        return kind.model_validate(values)
     except ValidationError as error:
         # A value that may take several forms fails once for each. The form nearest to it gets furthest.
         first = error.errors()[0]
@@ -181,10 +195,13 @@ def validate(values: Any) -> Config:
         )
     path = [str(part) for part in worst["loc"]]
     agent = path.pop(1) if path[:1] == ["agent"] and len(path) > 1 else None
-    key = ".".join(part for part in path if re.fullmatch(r"\w+", part) and part != "float")
+    key = ".".join(
+        part for part in path if re.fullmatch(r"[\w.]+", part) and part not in ("int", "float", "bool")
+    )
     problem = worst["msg"].removeprefix("Value error, ").replace("Input should", "must")
     if worst["type"] == "extra_forbidden":
-        raise Refused(f"agent={agent} has no setting {key}." if key in known_keys() else unknown_key(key))
+        known = known_keys(kind)
+        raise Refused(f"agent={agent} has no setting {key}." if key in known else unknown_key(key, known))
     if worst["type"].startswith("union_tag"):
         raise Refused("agent.name must be that of an agent in conf/agent/.")
     if worst["type"] == "missing":
@@ -192,8 +209,14 @@ def validate(values: Any) -> Config:
     raise Refused(f"{key}={str(worst['input'])[:80]}: {problem}." if key else f"In this config, {problem}.")
 
 
-def known_keys() -> list[str]:
-    return list(dict.fromkeys(_keys(Config, "")))
+def merge(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: merge(base.get(key), value) for key, value in changes.items()}
+
+
+def known_keys(kind: type[Section] = Config) -> list[str]:
+    return list(dict.fromkeys(_keys(kind, "")))
 
 
 def _keys(kind: Any, prefix: str) -> Iterator[str]:
@@ -204,7 +227,7 @@ def _keys(kind: Any, prefix: str) -> Iterator[str]:
         yield from _keys(field.annotation, f"{prefix}{name}.")
 
 
-def unknown_key(key: str) -> str:
-    same_leaf = [known for known in known_keys() if known.endswith(f".{key.rpartition('.')[2]}")]
-    close = difflib.get_close_matches(key, known_keys(), n=1, cutoff=0.75) or same_leaf
+def unknown_key(key: str, known: list[str]) -> str:
+    same_leaf = [each for each in known if each.endswith(f".{key.rpartition('.')[2]}")]
+    close = difflib.get_close_matches(key, known, n=1, cutoff=0.75) or same_leaf
     return f"There is no setting {key}." + (f" Did you mean {close[0]}?" if close else "")

@@ -67,3 +67,8 @@ def value_at(schedule: float | list[tuple[int, float]], step: int) -> float:
         if step < end:
             return first + (last - first) * max(0, step - start) / (end - start)
     return schedule[-1][1]
+
+
+def due(steps: range, every_steps: int) -> int:
+    """How many multiples of `every_steps` are among the steps."""
+    return (steps.stop - 1) // every_steps - (steps.start - 1) // every_steps

@@ -58,7 +58,7 @@ class Patience:
         self._starting = True
 
     def is_start(self, method: str) -> bool:
-        is_start = method == "describe" or (self._starting and method == "reset")
+        is_start = method in ("describe", "open_camera") or (self._starting and method == "reset")
         self._starting = is_start
         return is_start
 

@@ -11,7 +11,7 @@ from harness.envs.actions import ActionWriter
 from harness.envs.making import make
 from harness.envs.observations import ObservationReader
 from harness.envs.outcome import Outcome
-from harness.envs.spec import Spec
+from harness.envs.spec import DEFAULT_FPS, Spec
 from harness.errors import EnvFault
 from harness.replay.lane import Observation
 
@@ -79,6 +79,18 @@ class CheckedEnv:
         return Outcome(
             self._read(observation, "step"), _reward(reward), terminated, truncated, carry, numbers
         )
+
+    def frames_per_s(self) -> int | None:
+        """None for an env that draws no pictures."""
+        metadata = self._env.metadata
+        draws = "rgb_array" in metadata.get("render_modes", ())
+        return max(1, round(metadata.get("render_fps") or DEFAULT_FPS)) if draws else None
+
+    def render(self) -> np.ndarray:
+        frame = np.asarray(self._env.render())
+        if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:
+            raise EnvFault(f"The env's render() must give (height, width, 3) bytes, and gave {frame!r:.80}.")
+        return frame[:, :, :3]
 
     def close(self) -> None:
         self._env.close()

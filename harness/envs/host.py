@@ -1,19 +1,20 @@
 """The envs that live in one process, by slot. The same host serves a trainer and a sidecar."""
 
 import random
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from harness import seeds
-from harness.config.schema import Config
+from harness.config.schema import Config, EnvConfig
 from harness.envs.checked import CheckedEnv
 from harness.envs.outcome import Outcome
 from harness.errors import EnvFault
 from harness.replay.lane import Observation
 from harness.trees import State
+
+CALLS = ("describe", "open_camera", "render", "reset", "step", "drop")
 
 
 class Host:
@@ -29,10 +30,19 @@ class Host:
     def describe(self, slot: int) -> State:
         """Makes the slot's env, if need be."""
         if slot not in self._envs:
-            self._numpy_generators[slot] = np.random.MT19937(0)
-            self._enter(slot, seeds.derive(self._config.seed, seeds.Stream.CONSTRUCTION))
-            self._envs[slot] = CheckedEnv(self._config.env)
+            self._make(slot, self._config.env)
         return {"spec": self._envs[slot].spec.model_dump(), "carry": self._envs[slot].carry()}
+
+    def open_camera(self, slot: int) -> int | None:
+        """Makes the slot's env so that it can draw itself. Returns its frame rate, or None if it cannot."""
+        drawing = self._config.env.kwargs | {"render_mode": "rgb_array"}
+        with suppress(EnvFault):
+            self._make(slot, self._config.env.model_copy(update={"kwargs": drawing}))
+            return self._envs[slot].frames_per_s()
+        return None
+
+    def render(self, slot: int) -> np.ndarray:
+        return self._envs[slot].render()
 
     def reset(self, slot: int, seed: int, carry: Any) -> Observation:
         self._enter(slot, seed)
@@ -53,17 +63,21 @@ class Host:
 
     def answer(self, method: str, *arguments: Any) -> State:
         """A call as it goes over a wire. Other exceptions are left to end the process."""
-        calls: dict[str, Callable[..., Any]] = {
-            f.__name__: f for f in (self.describe, self.reset, self.step, self.drop)
-        }
+        if method not in CALLS:
+            raise KeyError(method)
         try:
-            return {"result": calls[method](*arguments)}
+            return {"result": getattr(self, method)(*arguments)}
         except EnvFault as fault:
             return {"fault": str(fault)}
 
     def close(self) -> None:
         for env in self._envs.values():
             env.close()
+
+    def _make(self, slot: int, config: EnvConfig) -> None:
+        self._numpy_generators[slot] = np.random.MT19937(0)
+        self._enter(slot, seeds.derive(self._config.seed, seeds.Stream.CONSTRUCTION))
+        self._envs[slot] = CheckedEnv(config)
 
     def _enter(self, slot: int, seed: int | None = None) -> None:
         np.random.set_bit_generator(self._numpy_generators[slot])  # type: ignore[attr-defined]

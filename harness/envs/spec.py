@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict
 from harness.config.schema import Config
 from harness.replay.layout import Field, Layout
 
+DEFAULT_FPS = 20  # for the videos of an env that names no rate
+
 
 class Part(Field):
     """One array of an observation. It is a vector unless it is an image or has categories."""

@@ -24,7 +24,7 @@ class Frames:
         self.index = Rows(folder, f"chunks{lane}", CHUNK_INDEX, per_segment)
         self._filled = 0
         self._readers: dict[int, io.FileIO] = {}
-        self._compressor = zstandard.ZstdCompressor(level=1)
+        self._compressor = zstandard.ZstdCompressor(level=3)  # It unpacks faster than level 1.
         self._decompressor = zstandard.ZstdDecompressor()
         self._segment_bytes = 0
 
@@ -42,18 +42,16 @@ class Frames:
 
     def read(self, numbers: np.ndarray) -> np.ndarray:
         """The records with these numbers, in the same shape. Each chunk is unpacked once."""
-        out = np.empty((numbers.size, self._open_bytes.shape[1]), np.uint8)
-        wanted: dict[int, list[tuple[int, int]]] = {}
-        for place, number in enumerate(numbers.ravel().tolist()):
-            wanted.setdefault(number // self.per_chunk, []).append((place, number % self.per_chunk))
-        for place, position in wanted.pop(self.index.count, ()):
-            out[place] = self._open_bytes[position]
+        size = self._open.itemsize
+        out = np.empty(numbers.size * size, np.uint8)
+        target, wanted = out.data, self._runs(numbers.ravel())
+        for place, start, stop in wanted.pop(self.index.count, ()):
+            out[place : place + stop - start] = self._open_bytes.reshape(-1)[start:stop]
         entries = self.index.read(np.fromiter(wanted, np.int64)).tolist()
-        for (chunk, places), entry in zip(wanted.items(), entries, strict=True):
-            unpacked = self._decompressor.decompress(self._read_chunk(chunk, *entry))
-            frames = np.frombuffer(unpacked, np.uint8).reshape(self._open_bytes.shape)
-            for place, position in places:
-                out[place] = frames[position]
+        for (chunk, runs), entry in zip(wanted.items(), entries, strict=True):
+            unpacked = memoryview(self._decompressor.decompress(self._read_chunk(chunk, *entry)))
+            for place, start, stop in runs:
+                target[place : place + stop - start] = unpacked[start:stop]
         return out.view(self._open.dtype).reshape(numbers.shape)
 
     def open_chunk(self) -> np.ndarray:
@@ -105,19 +103,35 @@ class Frames:
                     yield damage
             self.close()
 
+    def _runs(self, numbers: np.ndarray) -> dict[int, list[list[int]]]:
+        """Each chunk's runs of neighbouring records, in bytes: the place in the output, start and stop."""
+        chunks, positions = np.divmod(numbers, self.per_chunk)
+        begins = positions == 0
+        begins[:1] = True
+        begins[1:] |= numbers[1:] != numbers[:-1] + 1
+        firsts, size = begins.nonzero()[0], self._open.itemsize
+        starts = positions[firsts] * size
+        stops = starts + (np.append(firsts[1:], len(numbers)) - firsts) * size
+        runs: dict[int, list[list[int]]] = {}
+        for chunk, run in zip(
+            chunks[firsts].tolist(), np.array([firsts * size, starts, stops]).T.tolist(), strict=True
+        ):
+            runs.setdefault(chunk, []).append(run)
+        return runs
+
     def _end_of(self, chunk: int) -> int:
         entry = self.index.one(chunk)
         return int(entry["offset"] + entry["length"])
 
     def _read_chunk(self, chunk: int, offset: int, length: int, digest: int) -> bytes:
         segment = chunk // self.files.per_segment
-        try:
-            if segment not in self._readers:
-                self._readers[segment] = io.FileIO(self.files.path(segment))
-        except FileNotFoundError:
-            raise self.files.damaged("is missing", segment * self.files.per_segment) from None
-        self._readers[segment].seek(offset)
-        content = self._readers[segment].read(length)
+        if not (reader := self._readers.get(segment)):
+            try:
+                reader = self._readers[segment] = io.FileIO(self.files.path(segment))
+            except FileNotFoundError:
+                raise self.files.damaged("is missing", segment * self.files.per_segment) from None
+        reader.seek(offset)
+        content = reader.read(length)
         if xxhash.xxh3_64_intdigest(content) != digest:
             problem = "is cut short" if len(content) < length else "fails its checksum"
             raise self.files.damaged(problem, chunk, chunk + 1)

@@ -8,14 +8,16 @@ import numpy as np
 from harness.units import round_up
 
 WIDTH = 32
-# The leaves and the nodes above them, and the two copies of the leaves that a save or a load makes.
-PEAK_BYTES_PER_SLOT = 13
+ALMOST_ALL = 1 - 1e-12  # Rounding must not step outside a node.
+MAX_TOP_NODES = 8192  # Up to here, summing a whole level costs less than one more step down.
+# The leaves and the nodes above them. A save or a load copies neither.
+PEAK_BYTES_PER_SLOT = 5
 
 
 class Priorities:
     def __init__(self, slots: int) -> None:
         self._levels: list[np.ndarray] = [np.zeros((round_up(slots, WIDTH) // WIDTH, WIDTH), np.float32)]
-        while len(self._levels[-1]) > 1:
+        while self._levels[-1].size > MAX_TOP_NODES:
             self._levels.append(np.zeros((round_up(len(self._levels[-1]), WIDTH) // WIDTH, WIDTH)))
         self.leaves = self._levels[0].reshape(-1)
 
@@ -31,14 +33,18 @@ class Priorities:
 
     def find(self, shares: np.ndarray) -> np.ndarray:
         """The slot at each share, from 0 up to 1, of the total priority. Never one of priority zero."""
-        nodes, each = np.zeros(len(shares), np.int64), np.arange(len(shares))
-        mass = shares * self._levels[-1].sum(dtype=np.float64)
-        for level in reversed(self._levels):
-            children = level[nodes]
+        top = self._levels[-1].reshape(-1)
+        ends = top.cumsum(dtype=np.float64)
+        mass = np.minimum(shares, ALMOST_ALL) * ends[-1]
+        nodes = ends.searchsorted(mass, "right")
+        mass += top.take(nodes) - ends.take(nodes)
+        firsts = np.arange(0, WIDTH * len(shares), WIDTH)
+        for level in reversed(self._levels[:-1]):
+            children = level.take(nodes, 0)
             ends = children.cumsum(axis=1, dtype=np.float64)
-            mass = np.clip(mass, 0, ends[:, -1] * (1 - 1e-12))  # Rounding must not step outside the node.
+            mass = np.minimum(np.maximum(mass, 0), ends[:, -1] * ALMOST_ALL)
             child = (ends > mass[:, None]).argmax(axis=1)
-            mass = mass - ends[each, child] + children[each, child]
+            mass += children.take(firsts + child) - ends.take(firsts + child)
             nodes = nodes * WIDTH + child
         return nodes
 

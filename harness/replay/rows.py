@@ -39,22 +39,16 @@ class Rows:
 
     def read(self, numbers: np.ndarray) -> np.ndarray:
         """The records with these numbers, in the same shape."""
-        order = np.argsort(numbers, axis=None)
-        rising = numbers.ravel()[order]
+        order = numbers.ravel().argsort()
+        rising = numbers.take(order)
         words = np.empty((len(rising), len(self._factors)), "<u8")
-        on_disk = int(rising.searchsorted(self._written))
-        start, per = 0, self.files.per_segment
-        while start < on_disk:
-            segment = int(rising[start]) // per
-            stop = min(on_disk, int(rising.searchsorted((segment + 1) * per)))
-            words[start:stop] = self._map(segment, int(rising[stop - 1]))[rising[start:stop] - segment * per]
-            start = stop
-        if len(bad := self._bad(words[:on_disk], rising[:on_disk])):
-            raise self.files.damaged("fails its checksum", int(bad[0]), int(bad[0]) + 1)
-        words[on_disk:] = self._tail[rising[on_disk:] - self._written]
-        placed = np.empty_like(words)
-        placed[order] = words
-        return self._records(placed).reshape(numbers.shape)
+        if on_disk := int(rising.searchsorted(self._written)):
+            self._read_disk(rising[:on_disk], words[:on_disk])
+        if on_disk < len(rising):
+            self._tail.take(rising[on_disk:] - self._written, 0, words[on_disk:])
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        return self._records(words.take(places, 0)).reshape(numbers.shape)
 
     def one(self, number: int) -> np.void:
         return self.read(np.array([number]))[0]
@@ -104,6 +98,21 @@ class Rows:
                 if len(bad := self._bad(self._map(segment, end - 1)[numbers - base], numbers)):
                     yield self.files.damaged("fails its checksum", int(bad[0]), int(bad[-1]) + 1)
             self.close()
+
+    def _read_disk(self, rising: np.ndarray, words: np.ndarray) -> None:
+        per = self.files.per_segment
+        segments, positions = range(int(rising[0]) // per, int(rising[-1]) // per + 1), rising % per
+        start = 0
+        for segment, stop in zip(
+            segments, rising.searchsorted([(n + 1) * per for n in segments]).tolist(), strict=True
+        ):
+            if start < stop:
+                self._map(segment, rising.item(stop - 1)).take(
+                    positions[start:stop], 0, words[start:stop], "clip"
+                )
+            start = stop
+        if len(bad := self._bad(words, rising)):
+            raise self.files.damaged("fails its checksum", int(bad[0]), int(bad[0]) + 1)
 
     def _bad(self, words: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         return numbers[words @ self._factors != _salts(numbers)]

@@ -59,23 +59,19 @@ class Store:
         lane.age = min(lane.age + 1, 255)
 
     def read(self, numbers: np.ndarray, n_step: int, gamma: float) -> Batch:
-        ahead = np.arange(n_step)
-        later = numbers[:, None] + ahead * len(self._lanes)
-        steps = self._steps.read(np.where(later < self._steps.count, later, numbers[:, None]))
-        first = steps[:, 0]
-        # A new episode skips an observation, so only an unbroken episode counts them up one by one.
-        unbroken = np.logical_and.accumulate(steps["observation"] == first["observation"][:, None] + ahead, 1)
-        n_steps = unbroken.sum(axis=1)
-        newest = np.stack([first["observation"], first["observation"] + n_steps])
-        stacks = newest[:, :, None] + np.arange(1 - self.layout.frame_stack, 1)
-        both = self._read_stacks(numbers, np.maximum(stacks, (first["observation"] - first["age"])[:, None]))
+        first, returns, n_steps, terminated = self._look_ahead(numbers, n_step, gamma)
+        # After one step the two stacks share all frames but one, and those are read once.
+        depth, newest = self.layout.frame_stack, first["observation"][:, None]
+        stack = newest + np.arange(1 - depth, 1)
+        frames = np.concatenate([stack, newest + 1 if n_step == 1 else stack + n_steps[:, None]], axis=1)
+        both = self._read_frames(numbers, np.maximum(frames, newest - first["age"][:, None]))
         return Batch(
-            observations={name: part[0] for name, part in both.items()},
+            observations={name: part[:, :depth] for name, part in both.items()},
             actions=first["action"].copy(),
-            returns=(steps["reward"] * unbroken * gamma**ahead).sum(axis=1).astype(np.float32),
+            returns=returns,
             n_steps=n_steps,
-            terminated=(steps["terminated"] & unbroken).any(axis=1),
-            next_observations={name: part[1] for name, part in both.items()},
+            terminated=terminated,
+            next_observations={name: part[:, -depth:] for name, part in both.items()},
             begins_episode=first["age"] == 0,
         )
 
@@ -119,16 +115,29 @@ class Store:
         for log in self._logs:
             log.close()
 
-    def _read_stacks(self, numbers: np.ndarray, stacks: np.ndarray) -> Observation:
+    def _look_ahead(self, numbers: np.ndarray, n_step: int, gamma: float) -> tuple[np.ndarray, ...]:
+        """Each transition's record, and the return, length and termination of the steps from it on."""
+        if n_step == 1:
+            first = self._steps.read(numbers)
+            return first, first["reward"].copy(), np.ones(len(numbers), np.int64), first["terminated"].copy()
+        ahead = np.arange(n_step)
+        later = numbers[:, None] + ahead * len(self._lanes)
+        steps = self._steps.read(np.where(later < self._steps.count, later, numbers[:, None]))
+        # A new episode skips an observation, so only an unbroken episode counts them up one by one.
+        unbroken = np.logical_and.accumulate(steps["observation"] == steps["observation"][:, :1] + ahead, 1)
+        returns = (steps["reward"] * unbroken * gamma**ahead).sum(axis=1).astype(np.float32)
+        return steps[:, 0], returns, unbroken.sum(axis=1), (steps["terminated"] & unbroken).any(axis=1)
+
+    def _read_frames(self, numbers: np.ndarray, frames: np.ndarray) -> Observation:
         if len(self._lanes) == 1:
-            return self._lanes[0].read(stacks)
+            return self._lanes[0].read(frames)
         fields = self.layout.observation.items()
-        both = {name: np.empty(stacks.shape + field.shape, field.dtype) for name, field in fields}
+        found = {name: np.empty(frames.shape + field.shape, field.dtype) for name, field in fields}
         lanes = numbers % len(self._lanes)
         for lane in np.unique(lanes):
-            for name, part in self._lanes[lane].read(stacks[:, lanes == lane]).items():
-                both[name][:, lanes == lane] = part
-        return both
+            for name, part in self._lanes[lane].read(frames[lanes == lane]).items():
+                found[name][lanes == lane] = part
+        return found
 
     def _check_sizes(self, spans: dict[str, Span]) -> None:
         for log in self._logs:

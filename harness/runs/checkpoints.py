@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from harness import durable, trees
 from harness.errors import Corrupt, Diverged, NoGoodCheckpoint
 from harness.replay.segments import Span
+from harness.runs import arrays
 from harness.runs.folder import FORMAT, RunFolder, require_format
 from harness.trees import State
 from harness.units import KIB, MIB
@@ -110,49 +110,46 @@ def summarize(state: State | None) -> State:
 
 
 def _write_state(path: Path, state: State, others: dict[str, bytes]) -> int:
-    skeleton, arrays = trees.split(state)
-    files = {
-        ARRAYS: safetensors.numpy.save({str(index): array for index, array in enumerate(arrays)}),
-        **others,
-    }
-    sizes, spans = (
-        {name: len(content) for name, content in files.items()},
-        state.get("replay", {}).get("spans"),
-    )
+    skeleton, parts = trees.split(state)
+    with durable.writing(path):
+        path.mkdir()
+    arrays.write(path / ARRAYS, parts)
+    for name, content in others.items():
+        durable.write(path / name, content)
+    sizes = {name: (path / name).stat().st_size for name in (ARRAYS, *others)}
+    spans = state.get("replay", {}).get("spans")
     manifest = json.dumps({"format": FORMAT, "sizes": sizes, "spans": spans, "state": skeleton}).encode()
     if len(manifest) > MAX_MANIFEST_BYTES:
         raise Corrupt("The state has over 16 MiB outside arrays. Return arrays from the env's get_state().")
-    files = {MANIFEST: manifest, **files}
-    files[SUMS] = b"".join(_sum_line(name, content) for name, content in files.items())
-    with durable.writing(path):
-        path.mkdir()
-    for name, content in files.items():
-        durable.write(path / name, content)
+    durable.write(path / MANIFEST, manifest)
+    durable.write(path / SUMS, sums := b"".join(_sum_line(path / name) for name in (MANIFEST, *sizes)))
     durable.sync_folder(path)
-    return sum(map(len, files.values()))
+    return sum(sizes.values()) + len(manifest) + len(sums)
 
 
 def _read_state(path: Path) -> State:
     manifest, sums = _read_manifest(path)
-    files = {name: _read_file(path / name, size) for name, size in manifest["sizes"].items()}
-    for name, content in files.items():
-        if not sums.startswith(line := _sum_line(name, content)):
+    for name, size in manifest["sizes"].items():
+        if not sums.startswith(line := _sum_line(_sized(path / name, size))):
             raise Corrupt(f"{name} fails its checksum")
         sums = sums.removeprefix(line)
     try:
-        arrays = safetensors.numpy.load(files.pop(ARRAYS))
-        state = trees.join(manifest["state"], [arrays[str(index)] for index in range(len(arrays))])
+        files = {name: path / name for name in manifest["sizes"]}
+        state = trees.join(manifest["state"], arrays.read(files.pop(ARRAYS)))
     except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise Corrupt(f"{ARRAYS} is malformed ({error!r:.200})") from error
     if sums or not isinstance(state, dict):
         raise Corrupt(f"{SUMS if sums else MANIFEST} is malformed")
-    return state | {"files": files}
+    return state | {"files": {name: file.read_bytes() for name, file in files.items()}}
 
 
 def _read_manifest(path: Path) -> tuple[State, bytes]:
     """Also returns the checksums of the other files."""
-    content, sums = _read_file(path / MANIFEST, MAX_MANIFEST_BYTES), _read_file(path / SUMS, KIB)
-    if not sums.startswith(own_sum := _sum_line(MANIFEST, content)):
+    content, sums = (
+        _sized(path / MANIFEST, MAX_MANIFEST_BYTES).read_bytes(),
+        _sized(path / SUMS, KIB).read_bytes(),
+    )
+    if not sums.startswith(own_sum := _sum_line(path / MANIFEST)):
         raise Corrupt(f"{MANIFEST} fails its checksum")
     try:
         manifest = json.loads(content)
@@ -166,13 +163,14 @@ def _read_manifest(path: Path) -> tuple[State, bytes]:
     return manifest, sums.removeprefix(own_sum)
 
 
-def _read_file(path: Path, max_bytes: int) -> bytes:
+def _sized(path: Path, max_bytes: int) -> Path:
     if not path.is_file():
         raise Corrupt(f"{path.name} is missing")
     if path.stat().st_size > max_bytes:
         raise Corrupt(f"{path.name} is longer than the {max_bytes:,} bytes that it may have")
-    return path.read_bytes()
+    return path
 
 
-def _sum_line(name: str, content: bytes) -> bytes:
-    return f"{hashlib.sha256(content).hexdigest()}  {name}\n".encode()
+def _sum_line(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {path.name}\n".encode()

@@ -70,6 +70,26 @@ class RunFolder:
         return self.path / "run.log"
 
     @property
+    def memory(self) -> Path:
+        return self.path / "memory.csv"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def recordings(self) -> Path:
+        return self.path / "recordings"
+
+    @property
+    def videos(self) -> Path:
+        return self.path / "videos"
+
+    @property
+    def exports(self) -> Path:
+        return self.path / "export"
+
+    @property
     def code(self) -> Path:
         return self.path / "code.zip"
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, computed_field
 
 from harness import durable
-from harness.config import frozen, schema
+from harness.config import files, frozen, schema
 from harness.config.schema import Config
 from harness.errors import Corrupt, Refused
 from harness.runs.folder import FORMAT, RunFolder, require_format
@@ -97,8 +97,7 @@ def read_config(folder: RunFolder, record: Record) -> Config:
     """config.yaml may have been edited, but only in ways that leave the result alone."""
     recorded = schema.validate(record.config)
     try:
-        with folder.config.open("rb") as file:
-            config = frozen.parse(file.read(frozen.MAX_BYTES + 1))
+        config = frozen.parse(files.read_bytes(folder.config))
         frozen.require_same_result(recorded, config, "It")
     except FileNotFoundError:
         return recorded

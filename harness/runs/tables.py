@@ -90,6 +90,25 @@ def first_difference(ours: Path, theirs: Path, last_step: int) -> int | None:
     return None
 
 
+def numbers(folder: RunFolder, path: Path) -> Iterator[dict[str, float]]:
+    """Each whole row of a table, also of a live run, without its empty cells."""
+    for copy in (folder.spare_of(path), path):  # A spreadsheet may have saved over the second.
+        with (
+            suppress(FileNotFoundError),
+            copy.open(encoding="utf-8-sig", errors="replace", newline="") as file,
+        ):
+            for row in csv.DictReader(line for line in file if line.endswith("\n")):
+                with suppress(TypeError, ValueError):
+                    yield {name: float(cell) for name, cell in row.items() if cell != ""}
+            return
+
+
+def as_text(cell: object) -> object:
+    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell
+
+
 def _rows(path: Path, last_step: int) -> Iterator[list[str]]:
     with suppress(FileNotFoundError), path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         yield from (

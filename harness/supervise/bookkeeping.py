@@ -10,6 +10,7 @@ DECISIVE = (
     "system",
     "cpu",
     "cpu_features",
+    "gpu",
     "package torch",
     "package numpy",
     "package ray",

@@ -30,7 +30,7 @@ class Task:
     folder: RunFolder
     arguments: dict[str, Any]
     role: str | None = None  # the label of every container, where they are not a run's trainer and sim
-    sample_s: float = 0.02
+    sample_s: float = 0.05
 
 
 class Crew:

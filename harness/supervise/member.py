@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -22,7 +23,7 @@ class Member:
         self, runtime: Runtime, box: Box, launch: Message, deliver: Callable[["Member", Message], None]
     ) -> None:
         """`deliver` is called from another thread, last of all with a message of the kind `gone`."""
-        self.cap_bytes = box.cap_bytes
+        self.cap_bytes, self.started = box.cap_bytes, time.time()
         self.pulse: Message = dict.fromkeys((*FIELDS, "used_bytes", "peak_bytes"), 0)
         self.exit: Message | None = None
         self.last_word: Message = {"kind": None}

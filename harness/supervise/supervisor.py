@@ -10,6 +10,7 @@ from harness.config.schema import Config
 from harness.errors import HarnessError
 from harness.runs.folder import RunFolder
 from harness.runs.journal import Journal
+from harness.runs.memory_log import MemoryLog
 from harness.runs.record import Record, RunState
 from harness.supervise import policy
 from harness.supervise.bookkeeping import Books
@@ -60,7 +61,7 @@ class Supervisor:
         self._books = Books(self._journal, watcher, run.runtime.image_id)
         self._decision = policy.Decision(policy.History(), run.caps)
         self._ending: Ending | None = None  # set as soon as it is known that no further trainer starts
-        self._evaluations = Evaluations()
+        self._evaluations, self._memory = Evaluations(), MemoryLog(run.folder)
         self._signals = 0
         self._record_due = 0.0
         self._resume = f"python -m harness resume {shlex.quote(str(run.folder.path))}"
@@ -184,6 +185,10 @@ class Supervisor:
             self._journal.save(with_spare=False)
             self._record_due = now + RECORD_EVERY_S
         members = crew.members().items()
+        for name, member in members:
+            self._memory.offer(
+                name, member.started, record.steps, member.pulse["used_bytes"], member.cap_bytes
+            )
         self._watcher.show(
             Progress(
                 step=record.steps,

@@ -16,6 +16,7 @@ from harness.errors import EnvFault
 from harness.replay.lane import Observation
 from harness.replay.store import Store
 from harness.train.episodes import Episode, Stacks
+from harness.train.recorder import Recorder
 from harness.train.results import Results
 from harness.trees import State
 from harness.worker.link import Link
@@ -32,12 +33,13 @@ class Collector:
         store: Store,
         link: Link,
         results: Results,
+        recorder: Recorder | None,
     ) -> None:
         self.step = 0
         self.inexact_reasons: list[str] = []
         self.cut_an_episode = False
         self._config, self._spec, self._banks, self._store, self._link = config, spec, banks, store, link
-        self._results = results
+        self._results, self._recorder = results, recorder
         self._per_bank = config.train.envs
         self._episodes = [Episode() for _ in range(config.train.total_envs)]
         self._stacks = Stacks(spec, len(self._episodes), config.env.frame_stack)
@@ -61,7 +63,7 @@ class Collector:
         for bank, actions in zip(self._banks, by_bank, strict=True):
             bank.request("step", 0, actions)
         outcomes = [each for index, actions in enumerate(by_bank) for each in self._outcomes(index, actions)]
-        first = self.step + 1
+        first, ended = self.step + 1, []
         self.step += len(outcomes)
         for env, (action, outcome) in enumerate(zip(self._chosen, outcomes, strict=True)):
             reward = min(max(outcome.reward, -1), 1) if self._config.env.clip_reward else outcome.reward
@@ -70,9 +72,15 @@ class Collector:
                 self._results.add_metrics({f"info/{key}": value for key, value in outcome.info.items()})
             self._stacks.push(env, outcome.observation)
             self._episodes[env].advance(action, outcome, self._config.env.max_rebuild_steps)
+            if self._recorder:
+                self._recorder.add(env, action, outcome)
             if outcome.done:
+                ended.append((env, self._episodes[env]))
                 self._end(env, outcome.carry)
         self._chosen = None
+        if self._recorder:
+            for env, episode in ended:
+                self._recorder.end(env, self.step, episode)
         self._link.pulse.set_step(self.step)
         return range(first, self.step + 1)
 
@@ -140,7 +148,9 @@ class Collector:
         seed = seeds.derive(self._config.seed, seeds.Stream.EPISODES, self._begun)
         observation = call(bank, "reset", slot, seed, self._episodes[env].carry)
         self._begun += 1
-        self._episodes[env].begin(seed, observation)
+        self._episodes[env].begin(self._begun, seed, observation)
+        if self._recorder:
+            self._recorder.begin(env, self._episodes[env], observation)
         self._stacks.begin(env, observation)
         self._store.begin(env, observation)
 
@@ -153,11 +163,15 @@ class Collector:
         self._link.pulse.set_rebuilt(sum(self._rebuilt.values()), under_way=episode.length > 0)
         outcome = Outcome(call(bank, "reset", slot, episode.seed, episode.carry))
         self._stacks.begin(env, outcome.observation)
+        if self._recorder:
+            self._recorder.begin(env, episode, outcome.observation)
         digest, spec = outcome.digest(), self._spec.actions
         for action in np.frombuffer(bytes(episode.actions), spec.dtype).reshape(-1, 1, *spec.shape):
             self._link.check_stop()
             outcome = Outcome(*call(bank, "step", slot, action)[0])
             self._stacks.push(env, outcome.observation)
+            if self._recorder:
+                self._recorder.add(env, action[0], outcome)
             digest = outcome.digest(digest)
             if outcome.done:
                 break
@@ -169,6 +183,8 @@ class Collector:
         self.inexact_reasons = self.inexact_reasons or [reason]
         self.cut_an_episode = True
         self._link.send("inexact", step=self.step, reason=reason)
+        if self._recorder:
+            self._recorder.abandon(env)
         self._end(env, self._episodes[env].carry)
 
     def _end(self, env: int, carry: object) -> None:

@@ -18,8 +18,10 @@ class Episode:
     length: int = 0
     total_reward: float = 0.0
     digest: int = 0
+    number: int = 0  # in the order that episodes began, from 1
 
-    def begin(self, seed: int, observation: Observation) -> None:
+    def begin(self, number: int, seed: int, observation: Observation) -> None:
+        self.number = number
         self.seed, self.actions, self.digest = seed, bytearray(), Outcome(observation).digest()
 
     def advance(self, action: np.ndarray, outcome: Outcome, max_rebuild_steps: int) -> None:
@@ -54,5 +56,6 @@ class Stacks:
 
     def push(self, env: int, observation: Observation) -> None:
         for name, stacks in self.observations.items():
-            stacks[env, :-1] = stacks[env, 1:]
+            if stacks.shape[1] > 1:
+                stacks[env, :-1] = stacks[env, 1:]
             stacks[env, -1] = observation[name]

@@ -1,5 +1,8 @@
 """The job behind `eval RUN`."""
 
+from functools import partial
+from typing import Any
+
 from harness.envs.spec import Spec
 from harness.runs.policies import Policy
 from harness.train import setup
@@ -11,11 +14,14 @@ def main(link: Link) -> None:
     (bank,) = setup.open_banks(config, link)
     from harness.agents import base
     from harness.train.evaluation import Evaluator
+    from harness.train.filming import Filming
 
     spec = Spec.model_validate(link.job["spec"])
     agent = base.make(config, spec)
     agent.start_from(Policy.unpack(folder.start_weights.read_bytes(), "The policy").weights)
-    link.send("finished", played=Evaluator(config, spec, agent, bank, link, bank.replace).run(0))
+    make: Any = partial(Filming, folder.videos) if link.job["video"] else Evaluator
+    evaluator = make(config=config, spec=spec, agent=agent, bank=bank, link=link, recover=bank.replace)
+    link.send("finished", played=evaluator.run(0))
     setup.close_banks([bank])
 
 

@@ -10,6 +10,8 @@ from harness.config.schema import Config
 from harness.envs.banks import Bank, Lost, call
 from harness.envs.outcome import Outcome
 from harness.envs.spec import Spec
+from harness.errors import Refused, WriteFailed
+from harness.replay.lane import Observation
 from harness.train.episodes import Stacks
 from harness.worker.link import Link, Stopped
 from harness.worker.pulse import Phase
@@ -50,21 +52,33 @@ class Evaluator:
         self._link.pulse.beat(Phase.WORKING)
         return [played for played in results if played]
 
-    def play(self, seed: int, max_steps: int) -> Played:
-        if not self._is_made or not self._first:
-            description = call(self._bank, "describe", self._slot)
-            self._first, self._is_made = self._first or description, True
-        self._stacks.begin(0, call(self._bank, "reset", self._slot, seed, self._first["carry"]))
+    def play(
+        self, seed: int, max_steps: int, watch: Callable[[Observation], None] = lambda _: None
+    ) -> Played:
+        self.make_env()
+        assert self._first
+        observation = call(self._bank, "reset", self._slot, seed, self._first["carry"])
+        self._stacks.begin(0, observation)
+        watch(observation)
         total_reward, length = 0.0, 0
         while length < max_steps:
             self._link.check_stop()
             action = self._agent.exploit(self._stacks.observations).astype(self._agent.actions.dtype)
             outcome = Outcome(*call(self._bank, "step", self._slot, action)[0])
             self._stacks.push(0, outcome.observation)
+            watch(outcome.observation)
             total_reward, length = total_reward + outcome.reward, length + 1
             if outcome.done:
                 break
         return total_reward, length
+
+    def make_env(self) -> None:
+        if not self._is_made:
+            description = call(self._bank, "describe", self._slot)
+            self._first, self._is_made = self._first or description, True
+
+    def play_episode(self, episode: int, seed: int) -> Played:
+        return self.play(seed, self._config.eval.max_steps)
 
     def _attempt(self, step: int, episode: int) -> Played | None:
         seed = seeds.derive(self._config.seed, seeds.Stream.EVALUATION, episode)
@@ -72,8 +86,8 @@ class Evaluator:
         for _ in range(2):
             try:
                 try:
-                    return self.play(seed, self._config.eval.max_steps)
-                except (Lost, Stopped):
+                    return self.play_episode(episode, seed)
+                except (Lost, Stopped, Refused, WriteFailed):
                     raise
                 except Exception as error:
                     traceback.print_exc()

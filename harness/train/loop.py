@@ -2,10 +2,11 @@
 
 import time
 
-from harness.agents.base import due
 from harness.config.schema import Config
+from harness.config.values import due
 from harness.errors import EnvFault
 from harness.replay.segments import Damaged
+from harness.train.timing import CheckpointTiming
 from harness.train.trainer import Trainer
 from harness.worker.link import Link, Stopped
 from harness.worker.pulse import Phase
@@ -29,8 +30,7 @@ def train(config: Config, trainer: Trainer, link: Link) -> None:
 
 def _loop(config: Config, trainer: Trainer, link: Link) -> None:
     agent, collector, results = trainer.agent, trainer.collector, trainer.results
-    # Steps that the supervisor wants a checkpoint at or just before, after a failure.
-    wanted = sorted(step for step in link.job["checkpoints_at"] if step > collector.step)
+    timing = CheckpointTiming(config, link, collector.step)
     reason, progress_due = None, 0.0
 
     _report(config, trainer)  # A stop may have cut an evaluation short.
@@ -46,15 +46,9 @@ def _loop(config: Config, trainer: Trainer, link: Link) -> None:
             link.pulse.beat(Phase.WORKING)
         _report(config, trainer)
 
-        reason = None
-        if due(steps, config.checkpoint.every_steps):
-            reason = "schedule"
-        elif link.take("checkpoint"):
-            reason = "near the memory cap"
-        elif collector.cut_an_episode:
-            reason, collector.cut_an_episode = "an episode was cut short", False
-        elif wanted and wanted[0] < collector.step + len(steps):
-            reason, wanted = "before the last failure", wanted[1:]
+        reason = timing.reason(steps)
+        if collector.cut_an_episode:
+            reason, collector.cut_an_episode = reason or "an episode was cut short", False
 
         if (now := time.monotonic()) >= progress_due:
             results.flush()

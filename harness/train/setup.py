@@ -6,8 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from harness import assets
-from harness.agents import cluster
+from harness import assets, closed_ray
 from harness.config import schema
 from harness.config.schema import Config
 from harness.envs.banks import Bank, LocalBank, SidecarBank
@@ -29,7 +28,7 @@ def open_banks(config: Config, link: Link) -> list[Bank]:
         return [SidecarBank(config, link, index) for index in range(config.train.banks)]
     if not config.train.runners:
         return [LocalBank(config, link)]
-    cluster.start(link.scratch, 1)
+    closed_ray.start(link.scratch, 1)
     from harness.agents.runners import RunnerBank
 
     return [RunnerBank(config, link) for _ in range(config.train.runners)]
@@ -52,6 +51,11 @@ def setting(config: Config) -> dict[str, str]:
         "system": f"{sys.platform} {platform.machine()}",
         "cpu": _cpu_name(),
         "cpu_features": torch.backends.cpu.get_cpu_capability(),
+        **(
+            {"gpu": f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"}
+            if config.budget.gpus
+            else {}
+        ),
         "threads": str(config.train.threads),
         "harness_source": assets.source_digest(),
         **{f"package {name}": packages[name] for name in sorted(packages) if name != "harness"},

@@ -16,6 +16,7 @@ from harness.runs.folder import RunFolder
 from harness.runs.policies import Policy
 from harness.train.collector import Collector
 from harness.train.evaluation import Evaluator
+from harness.train.recorder import Recorder
 from harness.train.results import Results
 from harness.trees import State
 from harness.worker.link import Link
@@ -28,7 +29,8 @@ class Trainer:
         self.store = Store(folder.replay, spec.layout(config, config.capacity))
         info_columns = [f"info/{key}" for key in config.env.info_keys]
         self.results = Results(folder, [*self.agent.METRICS, "eval_return", *info_columns])
-        self.collector = Collector(config, spec, banks, self.store, link, self.results)
+        self._recorder = Recorder(config, spec, folder, link.pulse) if config.record.is_on else None
+        self.collector = Collector(config, spec, banks, self.store, link, self.results, self._recorder)
         self.evaluator = Evaluator(
             config, spec, self.agent, banks[0], link, partial(self.collector.recover, 0)
         )
@@ -60,6 +62,8 @@ class Trainer:
                 path = self._folder.start_weights
                 self.agent.start_from(Policy.unpack(path.read_bytes(), path).weights)
         self.store.cut()
+        if self._recorder:
+            self._recorder.start(self.collector.step)
         self._link.send("restored", **summarize(state), inexact_reasons=self.collector.inexact_reasons)
         self._link.pulse.beat(Phase.WORKING)
 

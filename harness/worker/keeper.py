@@ -25,6 +25,7 @@ from harness.worker.pressure import Pressure
 from harness.worker.pulse import Phase, Pulse
 
 PULSE_S = 0.2
+COUNT_S = 0.5  # between two searches for new processes, which read all of /proc
 MAX_SAVE_S = 600.0
 MAX_BACKLOG = 2000
 
@@ -68,13 +69,14 @@ class Keeper:
 
     def _watch(self) -> bool:
         """Returns when the job has ended or must end, and says whether memory was the cause."""
-        processes, pulse_due = [], 0.0
+        processes, spikes, pulse_due, count_due = [], memory.Spikes(), 0.0, 0.0
         while True:
             now, ended = time.monotonic(), self._job.poll() is not None
-            if now >= pulse_due:
+            if now >= count_due:
                 processes = [psutil.Process(), *family.living(keep_pid=self._job.pid)]
+                count_due = now + COUNT_S
             reading = self._cgroup.read() if self._cgroup else memory.read_processes(processes)
-            verdict = self._pressure.judge(reading, now)
+            verdict = self._pressure.judge(reading, now, spikes.since_last(processes[1:]))
             if ended or verdict == "oom" or self._stop_overdue(now):
                 return verdict == "oom"
             if verdict == "checkpoint":

@@ -1,5 +1,6 @@
 """Memory that the kernel cannot reclaim: anonymous and shared pages, without the page cache."""
 
+import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 import psutil
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+_SIZE_LINE = re.compile(rb"\n(Rss\w+|VmRSS|VmHWM):\s+(\d+)")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,28 @@ class Cgroup:
         return dict(zip(words[::2], map(int, words[1::2]), strict=True))
 
 
+class Spikes:
+    """Memory that a process took and gave back between two readings.
+
+    Linux marks each process's highest resident size, and lets the mark be reset. Mapped files count in it.
+    """
+
+    def __init__(self) -> None:
+        self._file_bytes: dict[int, int] = {}
+
+    def since_last(self, processes: Iterable[psutil.Process]) -> int:
+        """By how much the largest was above what its process holds now."""
+        before, self._file_bytes, largest = self._file_bytes, {}, 0
+        for process in processes if sys.platform == "linux" else ():
+            with suppress(OSError, KeyError):
+                sizes = _status(process.pid)
+                Path(f"/proc/{process.pid}/clear_refs").write_bytes(b"5")
+                self._file_bytes[process.pid] = sizes[b"RssFile"]
+                unmapped = max(0, before[process.pid] - sizes[b"RssFile"])
+                largest = max(largest, sizes[b"VmHWM"] - sizes[b"VmRSS"] - unmapped)
+        return largest
+
+
 def read_processes(processes: Iterable[psutil.Process]) -> Reading:
     used = 0
     for process in processes:
@@ -56,9 +80,13 @@ def read_processes(processes: Iterable[psutil.Process]) -> Reading:
 
 def _process_bytes(process: psutil.Process) -> int:
     if sys.platform == "linux":  # psutil does not tell shared memory from mapped files.
-        lines = Path(f"/proc/{process.pid}/status").read_bytes().splitlines()
-        return 1024 * sum(
-            int(line.split()[1]) for line in lines if line.startswith((b"RssAnon", b"RssShmem"))
-        )
+        sizes = _status(process.pid)
+        return sizes.get(b"RssAnon", 0) + sizes.get(b"RssShmem", 0)
     info = process.memory_info()
     return getattr(info, "private", info.rss)
+
+
+def _status(pid: int) -> dict[bytes, int]:
+    return {
+        name: 1024 * int(kib) for name, kib in _SIZE_LINE.findall(Path(f"/proc/{pid}/status").read_bytes())
+    }

@@ -20,8 +20,10 @@ class Pressure:
     _warnings: list[float] = field(default_factory=lambda: list(CHECKPOINT_SHARES))
     _near_since: tuple[float, int] | None = None
 
-    def judge(self, reading: Reading, now_s: float) -> Literal["checkpoint", "oom"] | None:
-        self.peak_bytes = max(self.peak_bytes, reading.used_bytes)
+    def judge(
+        self, reading: Reading, now_s: float, spike_bytes: int = 0
+    ) -> Literal["checkpoint", "oom"] | None:
+        self.peak_bytes = max(self.peak_bytes, reading.used_bytes + spike_bytes)
         share = reading.used_bytes / self.cap_bytes
         if reading.oom_kills or (share > 1 and not self.enforced):
             return "oom"

@@ -32,16 +32,22 @@ def random_batch(agent, size=16):
 
 
 @pytest.mark.parametrize(
-    ("agent_name", "env", "clip"),
+    "activation", ["relu", "tanh", "elu"], ids=["direct", "direct tanh", "through RLlib"]
+)
+@pytest.mark.parametrize(
+    ("agent_name", "env", "clip", "more"),
     [
-        ("dqn", "cartpole", 0.05),
-        ("ppo", "cartpole", 0.05),
-        ("sac", "pendulum", 1e9),
-        ("td3", "pendulum", 0.05),
+        ("dqn", "cartpole", 0.05, []),
+        ("dqn", "cartpole", 1e9, ["agent.double=false", "agent.dueling=false"]),
+        ("ppo", "cartpole", 0.05, []),
+        ("sac", "pendulum", 1e9, []),
+        ("td3", "pendulum", 0.05, []),
     ],
 )
-def test_updates_match_those_of_rllibs_own_learner(tmp_path, agent_name, env, clip):
+def test_updates_match_those_of_rllibs_own_learner(tmp_path, agent_name, env, clip, more, activation):
     overrides = [
+        *more,
+        f"agent.activation={activation}",
         f"agent={agent_name}",
         f"env={env}",
         f"agent.lr={LR}",
@@ -86,6 +92,24 @@ def test_updates_match_those_of_rllibs_own_learner(tmp_path, agent_name, env, cl
 def test_each_agent_learns_a_trivial_task(tmp_path, overrides):
     trainer = Trainer(tmp_path, *overrides).train()
     assert np.mean([total for total, _ in trainer.parts.evaluator.run(0)]) > 16
+
+
+@pytest.mark.parametrize(
+    ("agent_name", "env"), [("dqn", "cartpole"), ("sac", "pendulum"), ("td3", "pendulum")]
+)
+def test_direct_updates_give_the_weights_metrics_and_errors_of_those_through_rllib(tmp_path, agent_name, env):
+    overrides = [f"agent={agent_name}", f"env={env}", "agent.hidden=[8,8]", "agent.prioritized=true"]
+    direct, general = (Trainer(tmp_path / name, *overrides).parts.agent for name in "ab")
+    assert direct._direct
+    general._direct = None
+    for seed in range(4):
+        reported = []
+        for agent in (direct, general):
+            torch.manual_seed(seed)
+            reported.append(agent.fit(random_batch(agent), 0))
+        assert reported[0][0] == pytest.approx(reported[1][0], rel=1e-3, abs=1e-5)
+        assert reported[0][1] == pytest.approx(reported[1][1], abs=1e-4)
+    torch.testing.assert_close(direct.module.state_dict(), general.module.state_dict(), atol=1e-5, rtol=0)
 
 
 def test_td3_moves_its_actor_and_targets_only_every_second_update(tmp_path):

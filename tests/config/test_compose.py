@@ -35,7 +35,7 @@ def test_every_preset_composes_and_survives_being_frozen(preset):
         ("agent.lr=[[5,1],[2,1]]", "steps must rise"),
         ("agent.gamma=1.5", "less than or equal to 1"),
         ("budget.memory=4", "add a unit"),
-        ("budget.gpus=1", "CPU only"),
+        ("budget.gpus=2", "less than or equal to 1"),
         ("env.pip=[--index-url]", "a requirement"),
         ("env=carla train.envs=2", "one world"),
         ("GiB", "not of the form key=value"),

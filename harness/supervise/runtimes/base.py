@@ -41,21 +41,23 @@ class Box:
     data: tuple[str, ...] = ()  # folders that it may read
     server: ServerConfig | None = None  # a simulator's own image, in place of ours
     beside: Process | None = None  # whose loopback it shares
+    gpus: tuple[str, ...] = ()  # by their UUIDs
 
-    def environment(self) -> dict[str, str]:
-        """The same in every runtime and role, since thread counts and hash order can change a result."""
-        return {
-            "OMP_NUM_THREADS": str(self.threads),
-            "MKL_NUM_THREADS": str(self.threads),
-            "OPENBLAS_NUM_THREADS": "1",
-            # By default glibc hands each batch's memory back, and faults it in again at the next update.
-            "MALLOC_MMAP_THRESHOLD_": str(32 * MIB),
-            "MALLOC_TRIM_THRESHOLD_": str(128 * MIB),
-            "MALLOC_ARENA_MAX": "2",
-            "PYTHONHASHSEED": "0",
-            "PYTHONUNBUFFERED": "1",
-            "PYTHONUTF8": "1",
-        }
+
+def worker_environment(threads: int) -> dict[str, str]:
+    """The same in every runtime and role, since thread counts and hash order can change a result."""
+    return {
+        "OMP_NUM_THREADS": str(threads),
+        "MKL_NUM_THREADS": str(threads),
+        "OPENBLAS_NUM_THREADS": "1",
+        # By default glibc hands each batch's memory back, and faults it in again at the next update.
+        "MALLOC_MMAP_THRESHOLD_": str(32 * MIB),
+        "MALLOC_TRIM_THRESHOLD_": str(128 * MIB),
+        "MALLOC_ARENA_MAX": "2",
+        "PYTHONHASHSEED": "0",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONUTF8": "1",
+    }
 
 
 class Runtime(Protocol):

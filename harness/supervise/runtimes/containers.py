@@ -22,7 +22,7 @@ from harness.assets import DOCKER_DIR
 from harness.config.schema import ServerConfig
 from harness.errors import HarnessError, Refused
 from harness.runs.folder import RunFolder
-from harness.supervise.runtimes.base import KEEPER_ARGUMENTS, Box
+from harness.supervise.runtimes.base import KEEPER_ARGUMENTS, Box, worker_environment
 from harness.units import MIB
 
 INSIDE = RunFolder(Path("/mnt/run"))
@@ -96,7 +96,8 @@ class DockerRuntime:
         options = {
             "image": self.image_id,
             "entrypoint": ["/opt/venv/bin/python", *KEEPER_ARGUMENTS],
-            "environment": box.environment() | {"PYTHONPATH": "/opt/app", "HOME": "/tmp", "USER": "harness"},
+            "environment": worker_environment(box.threads)
+            | {"PYTHONPATH": "/opt/app", "HOME": "/tmp", "USER": "harness"},
             "labels": {
                 "harness.run": box.folder.name,
                 "harness.role": box.role,
@@ -106,6 +107,9 @@ class DockerRuntime:
             "memswap_limit": box.cap_bytes,
             "mem_swappiness": 0,
             "nano_cpus": int(box.cpus * 1e9) if box.cpus else None,
+            "device_requests": [DeviceRequest(device_ids=list(box.gpus), capabilities=[["gpu"]])]
+            if box.gpus
+            else None,
             "network_mode": network,
             "cap_drop": ["ALL"],
             "security_opt": ["no-new-privileges"],
@@ -179,9 +183,6 @@ def _server_options(server: ServerConfig) -> dict[str, Any]:
     return {
         "image": server.image,
         "entrypoint": ["/bin/sh", "-c", keeper, "keeper", *server.command],
-        "device_requests": [DeviceRequest(count=server.gpus, capabilities=[["gpu"]])]
-        if server.gpus
-        else None,
         "environment": {"NVIDIA_DRIVER_CAPABILITIES": "all"},
         "read_only": False,
         **dict.fromkeys(("user", "group_add", "working_dir")),

@@ -29,6 +29,7 @@ MADE_BASE = f"{REPOSITORY}:base-bookworm"
 NETWORK_NOTE = "Only building the image uses the network."
 
 _COLOUR = re.compile(r"\x1b\[\d+m")
+_CUDA_PACKAGE = re.compile(rb"^(torch|triton|nvidia-\S+|cuda-\S+)==.*\n( .*\n)*", re.M)
 
 Say = Callable[[str], None]
 
@@ -47,9 +48,11 @@ def stages(config: Config) -> list[Stage]:
     bodies = dict(
         re.findall(rb"^FROM \S+ AS (\w+)\n(.*?)(?=^#[^\n]*\nFROM |\Z)", _read("Dockerfile"), re.S | re.M)
     )
-    locks = {name: _read(name) for name in ("installer.lock", "requirements.lock")}
+    locks = {name: _read(name) for name in ("installer.lock", "network.sh")}
+    locks |= _requirements(config.runtime.cpu_torch)
+    size = "about 2 GB" if config.runtime.cpu_torch else "about 7 GB"
     extras = {"apt.txt": "\n".join(config.env.apt).encode(), "pip.txt": "\n".join(config.env.pip).encode()}
-    wanted = [("packages", locks, f"Building the image, once: about 7 GB and some minutes. {NETWORK_NOTE}")]
+    wanted = [("packages", locks, f"Building the image, once: {size} and some minutes. {NETWORK_NOTE}")]
     if any(extras.values()):
         wanted.append(("extras", extras, f"Adding env.pip and env.apt to the image, once. {NETWORK_NOTE}"))
     wanted.append(("run", assets.source_files(), "Adding the harness's source to the image."))
@@ -86,6 +89,16 @@ def ensure(client: DockerClient, config: Config, say: Say) -> str:
 
 def _read(name: str) -> bytes:
     return (assets.DOCKER_DIR / name).read_text().encode()
+
+
+def _requirements(cpu_torch: bool | str) -> dict[str, bytes]:
+    """A CPU-only torch has the lock's version. It is another file, so the lock's hashes cannot cover it."""
+    lock = _read("requirements.lock")
+    if not cpu_torch:
+        return {"requirements.lock": lock, "torch.txt": b""}
+    (torch,) = re.findall(rb"^torch==\S+", lock, re.M)
+    source = "--torch-backend=cpu" if cpu_torch is True else f"--default-index={cpu_torch}"
+    return {"requirements.lock": _CUDA_PACKAGE.sub(b"", lock), "torch.txt": source.encode() + b"\n" + torch}
 
 
 def _host_certificates() -> bytes:

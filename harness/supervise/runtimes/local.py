@@ -16,7 +16,7 @@ import psutil
 from harness.assets import PACKAGE_DIR
 from harness.errors import HarnessError
 from harness.runs.folder import RunFolder
-from harness.supervise.runtimes.base import KEEPER_ARGUMENTS, Box
+from harness.supervise.runtimes.base import KEEPER_ARGUMENTS, Box, worker_environment
 from harness.worker.memory import CGROUP_ROOT, Cgroup
 
 # Ray makes sockets under the scratch folder, and a socket's path holds about a hundred bytes.
@@ -29,13 +29,14 @@ class LocalProcess:
         self.scratch = tempfile.mkdtemp(prefix="harness-", dir=None if is_short else "/tmp")
         paths = [str(PACKAGE_DIR.parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         python_path = os.pathsep.join(str(Path(path).absolute()) for path in paths if path)
+        gpus = {"CUDA_VISIBLE_DEVICES": ",".join(box.gpus)} if box.gpus else {}
         self._keeper = subprocess.Popen(
             [sys.executable, *KEEPER_ARGUMENTS, box.role, box.folder.name],  # The last two are for `ps`.
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             bufsize=0,
-            env=os.environ | box.environment() | {"PYTHONPATH": python_path},
+            env=os.environ | worker_environment(box.threads) | gpus | {"PYTHONPATH": python_path},
             # Ctrl-C is the supervisor's alone to handle.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),

@@ -1,4 +1,4 @@
-"""A Ray of the job's own: on loopback, behind a token, with a private home, contacting nothing outside.
+"""A Ray of a job's own: on loopback, behind a token, with a private home, contacting nothing outside.
 
 It lives in the job's scratch folder and under its cap, and its keeper ends it.
 """
@@ -6,21 +6,27 @@ It lives in the job's scratch folder and under its cap, and its keeper ends it.
 import os
 import secrets
 from pathlib import Path
+from typing import Any
 
 from harness.units import MIB
 
 OBJECT_STORE_BYTES = 128 * MIB
+# Ray reads these at import. They keep it from contacting anything or starting a cluster by accident.
+QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_AUTO_CONNECT": "0"}
+LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
-def start(scratch: Path, cpus: int) -> None:
+def start(scratch: Path, cpus: int, *, gpus: int = 0, **options: Any) -> None:
     """Call it before anything imports Ray, which reads these settings then."""
     home = scratch / "home"
     home.mkdir()
     # Without this file, a starting Ray asks cloud metadata addresses which cloud it is in.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     paths = [str(Path.cwd()), *filter(None, [os.environ.get("PYTHONPATH")])]
-    os.environ.pop("RAY_ADDRESS", None)
+    for name in [name for name in os.environ if name.startswith("RAY_")]:  # They describe some other Ray.
+        del os.environ[name]
     os.environ.update(
+        QUIET | LOOPBACK,
         HOME=str(home),
         USERPROFILE=str(home),
         PYTHONPATH=os.pathsep.join(paths),
@@ -32,15 +38,17 @@ def start(scratch: Path, cpus: int) -> None:
         RAY_enable_worker_prestart="0",
         RAY_prestart_worker_first_driver="0",
         RAY_task_events_report_interval_ms="0",
+        RAY_worker_niceness="0",
     )
     import ray
 
     ray.init(
         address="local",
         num_cpus=cpus,
-        num_gpus=0,
+        num_gpus=gpus,
         include_dashboard=False,
         object_store_memory=OBJECT_STORE_BYTES,
         _temp_dir=str(scratch / "r"),
         _plasma_directory=str(scratch),
+        **options,
     )

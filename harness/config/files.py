@@ -1,0 +1,68 @@
+"""YAML files that people have written or edited. A fault is named with its line."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from harness.errors import Refused
+from harness.trees import MAX_DEPTH
+from harness.units import MIB
+
+MAX_BYTES = MIB
+
+
+def read_bytes(path: Path) -> bytes:
+    """Enough of a file to tell whether it is too large."""
+    with path.open("rb") as file:
+        return file.read(MAX_BYTES + 1)
+
+
+def read_text(path: Path) -> str:
+    """The text of a file that `load` would take."""
+    try:
+        text = (content := read_bytes(path)).decode("utf-8-sig")
+        load(content)
+    except OSError as error:
+        raise Refused(f"{path} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise Refused(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from error
+    except Refused as error:
+        raise Refused(f"{path}: {error}") from error
+    return text
+
+
+def load(content: bytes) -> Any:
+    if len(content) > MAX_BYTES:
+        raise Refused("It is larger than 1 MiB.")
+    try:
+        depth = 0
+        for event in yaml.parse(content):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
+                what = f"over {MAX_DEPTH} levels of nesting" if depth > MAX_DEPTH else "an alias"
+                raise Refused(f"At line {event.start_mark.line + 1} it has {what}, which a config may not.")
+        return yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        assert error.problem_mark
+        problem = error.problem
+        if "'\\t'" in str(problem):
+            problem = "there is a tab, and YAML takes only spaces"
+        raise Refused(f"At line {error.problem_mark.line + 1}, {problem}.") from error
+    except yaml.reader.ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
+        raise Refused(f"At line {line} is a character that YAML cannot hold. Save it as UTF-8.") from error
+    except ValueError as error:
+        raise Refused(f"It has a value that cannot be read: {error}.") from error
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        """PyYAML would let the later of two equal keys win in silence."""
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set again", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)

@@ -1,0 +1,58 @@
+"""Hydra's multirun: its sweeper expands the overrides, and the harness's launcher is given the jobs."""
+
+import math
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.plugins import Plugins
+from hydra.types import RunMode
+
+from harness import assets
+from harness.config import overrides
+from harness.config.compose import Sources, plain_errors
+from harness.config.sweeps import MAX_JOBS
+from harness.errors import Refused
+from hydra_plugins.harness_launcher import CappedLauncher
+
+
+def multirun(typed: Sequence[str], sources: Sources, launch: Callable[[list[list[str]]], list[Any]]) -> None:
+    """`launch` gets each job's overrides, and returns a result for each."""
+    with plain_errors():
+        parsed = [overrides.parse(line, sources.folders, multirun=True) for line in typed]
+        lines = [*sources.hydra_overrides, *(str(override.input_line) for override in parsed)]
+        Plugins.instance().register(CappedLauncher)
+        with hydra.initialize_config_dir(str(assets.CONF_DIR), version_base="1.3"):
+            engine = GlobalHydra.instance().hydra
+        assert engine
+        in_files = engine.compose_config("config", lines, RunMode.MULTIRUN).hydra.sweeper.params or {}
+        swept = [
+            overrides.parse(f"{key}={value}", sources.folders, multirun=True)
+            for key, value in in_files.items()
+        ]
+        latest = {override.key_or_group: override for override in [*swept, *parsed]}
+        jobs = math.prod(
+            overrides.count_values(each, sources.folders, MAX_JOBS + 1) for each in latest.values()
+        )
+    if not 0 < jobs <= MAX_JOBS:
+        raise Refused(
+            f"A sweep has from 1 to {MAX_JOBS:,} jobs, and this one has {'more' if jobs else 'none'}."
+        )
+
+    def task(batch: list[list[str]]) -> list[Any]:
+        return launch([[overrides.as_typed(line) for line in job] for job in batch])
+
+    # Hydra's own folder would be named after the overrides. It gets only a note that nothing needs.
+    with tempfile.TemporaryDirectory() as unused, plain_errors():
+        ours = [
+            f"hydra.sweep.dir={QuotedString(unused, Quote.single).with_quotes()}",
+            "~hydra.sweeper.params",
+        ]
+        ours += ["hydra.sweeper.max_batch_size=null", "hydra/launcher=harness"]
+        chosen = [str(override.input_line) for override in latest.values()]
+        engine.multirun(
+            "config", task, [*sources.hydra_overrides, *ours, *chosen], with_log_configuration=False
+        )

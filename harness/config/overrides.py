@@ -1,0 +1,114 @@
+"""From `key=value` as people type it to an override that Hydra reads the way that they meant."""
+
+from functools import cache
+from itertools import islice
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from harness.config import schema, sweeps
+from harness.config.folders import GROUPS, Folders
+from harness.errors import Refused
+
+MAX_CHARACTERS = 8192
+MAX_BRACKETS = 16
+# Taken as typed, so that `run.name=007` and a path with brackets or accents need no quotes.
+PATH_KEYS = ["run.root", "run.name", "search.space", "sweep.address"]
+# The same, but that in a multirun a comma separates their values.
+TEXT_KEYS = ["env.id", "env.code", "env.server.address", "env.server.image", "train.init_from"]
+TEXT_KEYS += ["runtime.base_image", "agent.module", "agent.learner", "agent.algorithm", "search.metric"]
+TEXT_KEYS += ["budget.memory", "budget.sim_memory", "budget.disk", "env.server.memory", "sweep.memory"]
+# These take any key below them, with no `+`.
+OPEN_KEYS = ("env.kwargs", "agent.model", "agent.config", "search.space")
+
+
+def parse(typed: str, folders: Folders, *, multirun: bool = False) -> Override:
+    if len(typed) > MAX_CHARACTERS or _bracket_depth(typed) > MAX_BRACKETS:
+        raise Refused(
+            f"{typed[:40]}...: an override may have {MAX_CHARACTERS} characters "
+            f"and {MAX_BRACKETS} levels of brackets."
+        )
+    prefixed, equals, value = (part.strip() for part in typed.partition("="))
+    key, deletes = prefixed.lstrip("+~"), prefixed.startswith("~")
+    if not (equals or deletes):
+        raise Refused(f"{typed!r} is not of the form key=value. Put quotes round a value that has a space.")
+    check_key(key)
+    if not deletes:  # The schema, not Hydra, says whether this agent has that setting.
+        prefixed = f"+{key}" if key == "experiment" else key if key in GROUPS else f"++{key}"
+    try:
+        line = f"{prefixed}{equals}{_quoted(key, value, multirun)}"
+        (override,) = OverridesParser.create().parse_overrides([line])
+    except HydraException as error:
+        raise Refused(f"Cannot read {typed}. For text, write \"{key}='...'\".") from error
+    if override.is_sweep_override() and not multirun:
+        raise Refused(
+            f"{typed} names several values, and a run takes one. Add -m to sweep over them. "
+            "Write numbers without commas."
+        )
+    if key in GROUPS and not deletes and not override.is_sweep_override():
+        _check_choice(key, str(override.value()), folders)
+    return override
+
+
+def check_key(key: str) -> None:
+    if key not in _known_keys() and ".".join(key.split(".")[:2]) not in OPEN_KEYS:
+        raise Refused(schema.unknown_key(key, _known_keys()))
+
+
+def count_values(override: Override, folders: Folders, most: int) -> int:
+    """How many jobs an override asks for, counted no further than `most`."""
+    key = override.key_or_group
+    if not override.is_sweep_override():
+        return 1
+    if key.startswith(("run.", "sweep", "search")):
+        raise Refused(f"{key} belongs to the whole sweep, and takes one value.")
+    if not override.is_discrete_sweep():
+        raise Refused(f"{key} needs a list or a range. For an interval, use `python -m harness search`.")
+    if override.is_range_sweep() and override.value().shuffle:  # type: ignore[union-attr]
+        raise Refused(f"{key}: a sweep's jobs are not shuffled.")
+    if override.value_type and override.value_type.name == "GLOB_CHOICE_SWEEP":
+        return len(folders.choices(key))
+    values = list(islice(override.sweep_string_iterator(), most))
+    for value in values if key in GROUPS else ():
+        _check_choice(key, value, folders)
+    return len(values)
+
+
+def as_typed(line: str) -> str:
+    """One of Hydra's overrides in the shortest form that `parse` reads as the same."""
+    key, equals, value = line.partition("=")
+    key = key.lstrip("+")
+    if key in PATH_KEYS + TEXT_KEYS and value[:1] == "'" and not {*value[1:-1]} & {*"'\"\\,"}:
+        value = value[1:-1] if value[1:-1].strip() == value[1:-1] not in ("", "null") else value
+    return f"{key}{equals}{value}"
+
+
+@cache
+def _known_keys() -> list[str]:
+    return [*schema.known_keys(), *schema.known_keys(sweeps.SweepSettings), "experiment"]
+
+
+def _quoted(key: str, value: str, multirun: bool) -> str:
+    is_grammar = value.startswith(("'", '"')) or (key == "search.space" and value.startswith("{"))
+    if key not in PATH_KEYS + TEXT_KEYS or is_grammar or (multirun and value.startswith("choice(")):
+        return value
+    pieces = [piece.strip() for piece in value.split(",")] if multirun and key in TEXT_KEYS else [value]
+    return ",".join(
+        piece if piece in ("", "null") else QuotedString(piece, Quote.single).with_quotes()
+        for piece in pieces
+    )
+
+
+def _check_choice(group: str, name: str, folders: Folders) -> None:
+    if name not in (choices := folders.choices(group)):
+        own = f" Your own go in {folders.users or './conf'}/{group}/, as NAME.yaml."
+        raise Refused(f"There is no {group}={name}. Choose from: {', '.join(choices)}.{own}")
+
+
+def _bracket_depth(text: str) -> int:
+    depth = deepest = 0
+    for character in text:
+        depth = max(0, depth + (character in "[{(") - (character in "]})"))
+        deepest = max(deepest, depth)
+    return deepest

@@ -1,0 +1,35 @@
+"""metrics.csv again, for TensorBoard. Each start writes it anew, so no stretch shows twice."""
+
+import shutil
+import time
+
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import RecordWriter
+
+from harness import durable
+from harness.runs import tables
+from harness.runs.folder import RunFolder
+
+
+class Board:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder.tensorboard
+        with durable.writing(self._folder):
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._folder.mkdir(exist_ok=True)
+            self._writer = RecordWriter(str(self._folder / f"events.out.tfevents.{int(time.time())}"))
+            self._writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        for row in tables.numbers(folder, folder.metrics):
+            self.add(int(row.pop("step")), row)
+        self.flush()
+
+    def add(self, step: int, metrics: dict[str, float]) -> None:
+        event = Event(wall_time=time.time(), step=step)
+        for name, value in metrics.items():
+            event.summary.value.add(tag=name, simple_value=value)
+        with durable.writing(self._folder):
+            self._writer.write(event.SerializeToString())
+
+    def flush(self) -> None:
+        with durable.writing(self._folder):
+            self._writer._writer.flush()  # Its own flush would also wait for the disk.

@@ -1,0 +1,130 @@
+"""What the agents learn, and the loads that the harness was made to carry."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from benchmarks.bench import LOADS, Bench, answer, finish
+from driver import Run
+from harness import seeds
+from harness.runs.folder import RunFolder
+from harness.units import show_bytes
+
+DRIVING_EPISODES = 20
+CONTINUOUS_DRIVING = ["train.steps=6000", "agent.batch_size=32", "agent.update_every_steps=4"]
+CONTINUOUS_DRIVING += ["agent.n_step=5", "agent.lr=0.0003"]
+# Each agent's env, steps, and the mean return over 50 episodes that it should reach.
+MARKS = {
+    "dqn": ("cartpole", 50_000, 475),
+    "ppo": ("cartpole", 100_000, 475),
+    "sac": ("pendulum", 20_000, -200),
+    "td3": ("pendulum", 20_000, -200),
+}
+OTHERS_ENVS = {
+    "Pong": ["agent=dqn", "env=atari"],
+    "highway-env": ["agent=ppo", "env=gym", "env.id=highway_env:highway-fast-v0", "env.pip=[highway-env]"],
+    "MuJoCo": ["agent=sac", "env=gym", "env.id=Hopper-v5", "env.pip=[mujoco,imageio]"],
+}
+
+
+def main(bench: Bench) -> None:
+    """The main command with its defaults, timed with its probe, beside the car with no learning."""
+    _drive(bench, "agent=dqn", "env=carla_stub")
+    _print_baselines(continuous=False)
+
+
+def driving(bench: Bench) -> None:
+    _drive(bench, "agent=ppo", "env=carla_stub")
+    _drive(bench, "agent=sac", "env=carla_stub", "env.kwargs.continuous=true", *CONTINUOUS_DRIVING)
+    _print_baselines(continuous=False)
+    _print_baselines(continuous=True)
+
+
+def learning(bench: Bench, agent: str) -> None:
+    (env, steps, mark), returns = MARKS[agent], []
+    for seed in range(5):
+        with bench.run(f"agent={agent}", f"env={env}", f"train.steps={steps}", f"seed={seed}") as run:
+            returns.append(_evaluate(finish(run), 50))
+    reached = sum(each >= mark for each in returns)
+    print(f"{agent} on {env}: {', '.join(f'{each:.0f}' for each in returns)}; {reached} of 5 reach {mark}")
+
+
+def laptop(bench: Bench) -> None:
+    """50,000 steps of four stacked 300x300 frames under 3 GiB, then 400 steps of learning on them."""
+    load = ["env.kwargs.size=300", "env.frame_stack=4", "budget.memory=3GiB", "replay.capacity=50000"]
+    load += ["agent.learning_starts=50000", "train.steps=50400", "eval.every_steps=0"]
+    for name, env in {
+        "carla_stub": ["env=carla_stub"],
+        "noise": [*LOADS, "env.id=loads:Noise-v0"],
+    }.items():
+        with bench.run(*env, *load) as run:
+            print(f"{name}: {_costs(finish(run))}")
+
+
+def wide(bench: Bench) -> None:
+    """TD3 with five million steps of replay under 2 GiB: killed while it learns, resumed and verified."""
+    load = ["agent=td3", *LOADS, "env.id=loads:Wide-v0", "budget.memory=2GiB", "replay.capacity=5e6"]
+    load += ["agent.learning_starts=5e6", "train.steps=5004000", "checkpoint.every_steps=250050"]
+    with bench.run(*load, "eval.every_steps=0") as run:
+        run.until(lambda: run.record.get("steps", 0) > 5_001_500, timeout_s=7200, every_s=0.5)
+        for worker in run.workers():
+            worker.kill()
+        run.end()
+        finish(run.resume())
+        print(f"resumed at step {run.events('resume')[0]['step']:,}; {_costs(run)}")
+        print(f"verify: {answer('verify', run.path, '--json')}")
+
+
+def others(bench: Bench) -> None:
+    """Envs from other projects, in containers, from a config alone."""
+    for name, overrides in OTHERS_ENVS.items():
+        with bench.run(*overrides, "runtime=docker", "train.steps=1100") as run:
+            print(f"{name}: {_costs(finish(run))}; exact: {run.record['exact']}")
+
+
+def _drive(bench: Bench, *overrides: str) -> None:
+    start = time.monotonic()
+    with bench.run(*overrides) as run:
+        finish(run)
+        print(f"{' '.join(overrides)}: {time.monotonic() - start:.0f} s; {_costs(run)}")
+        print(f"  {_evaluate(run, DRIVING_EPISODES):.1f} m")
+
+
+def _evaluate(run: Run, episodes: int) -> float:
+    return answer("eval", run.path, "--episodes", episodes, "--json")["mean_return"]
+
+
+def _costs(run: Run) -> str:
+    record, plan = run.record, run.record["plan"]
+    memory = f"peak {show_bytes(record['peak_bytes'])} (predicted {show_bytes(plan['predicted_peak_bytes'])})"
+    disk = f"disk {show_bytes(RunFolder(run.path).disk_bytes())} (at worst {show_bytes(plan['disk_bytes'])})"
+    faults = f"{record['restarts']} restarts, {len(run.events('oom'))} OOMs"
+    return f"{record['steps']:,} steps in {plan['runtime']}, {memory}, {disk}, {faults}"
+
+
+def _print_baselines(*, continuous: bool) -> None:
+    """On the roads that `eval` uses for seed 0."""
+    env = gymnasium.make("harness.envs.driving:CarlaStub-v0", size=16, continuous=continuous)
+    env.action_space.seed(0)
+
+    def metres(policy: Callable[[], Any]) -> float:
+        totals = []
+        for episode in range(DRIVING_EPISODES):
+            env.reset(seed=seeds.derive(0, seeds.Stream.EVALUATION, episode))
+            total, done = 0.0, False
+            while not done:
+                _, reward, terminated, truncated, _ = env.step(policy())
+                total, done = total + float(reward), terminated or truncated
+            totals.append(total)
+        return statistics.fmean(totals)
+
+    constants = product((0.15, 0.3, 0.6, 1), np.linspace(-0.2, 0.2, 11)) if continuous else range(29)
+    best = max(metres(partial(np.array, action)) for action in constants)
+    kind = "continuous" if continuous else "discrete"
+    print(f"{kind} actions: random play {metres(env.action_space.sample):.1f} m, best constant {best:.1f} m")
