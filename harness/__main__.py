@@ -1,8 +1,3 @@
-import io
-import sys
+from harness.cli.main import run
 
-from harness.cli.main import main
-
-if isinstance(sys.stdout, io.TextIOWrapper):
-    sys.stdout.reconfigure(errors="backslashreplace")
-sys.exit(main(sys.argv[1:]))
+run()

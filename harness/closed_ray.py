@@ -5,9 +5,11 @@ It lives in the job's scratch folder and under its cap, and its keeper ends it.
 
 import os
 import secrets
+import site
 from pathlib import Path
 from typing import Any
 
+from harness import assets
 from harness.units import MIB
 
 OBJECT_STORE_BYTES = 128 * MIB
@@ -27,6 +29,9 @@ def start(scratch: Path, cpus: int, *, gpus: int = 0, **options: Any) -> None:
         del os.environ[name]
     os.environ.update(
         QUIET | LOOPBACK,
+        HARNESS_USERS_HOME=str(Path.home()),
+        HARNESS_CACHE=str(assets.cache_dir()),
+        PYTHONUSERBASE=site.getuserbase(),
         HOME=str(home),
         USERPROFILE=str(home),
         PYTHONPATH=os.pathsep.join(paths),
@@ -52,3 +57,9 @@ def start(scratch: Path, cpus: int, *, gpus: int = 0, **options: Any) -> None:
         _plasma_directory=str(scratch),
         **options,
     )
+
+
+def users_home() -> dict[str, str]:
+    """The variables that give a process its real home back, if a closed Ray's worker starts it."""
+    home = os.environ.get("HARNESS_USERS_HOME")
+    return {"HOME": home, "USERPROFILE": home} if home else {}

@@ -21,6 +21,10 @@ class EnvFault(HarnessError):
     """The env broke Gymnasium's contract, so a restart would not help."""
 
 
+class CannotMakeEnv(EnvFault):
+    """The config names an env, arguments or wrappers that do not exist or do not fit."""
+
+
 class WriteFailed(HarnessError):
     """The disk refused a write, most often because it is full."""
 

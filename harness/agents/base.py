@@ -14,7 +14,7 @@ from harness import seeds
 from harness.agents import devices
 from harness.agents.adam import Adam
 from harness.agents.direct.chain import ACTIVATION_NAMES
-from harness.agents.features import Features
+from harness.agents.features import Features, Inputs
 from harness.agents.learners import Loss
 from harness.agents.normalizers import Normalizers
 from harness.config.agents import OwnAgentConfig
@@ -73,8 +73,12 @@ class Agent(ABC):
     def explore(self, observations: Observation, step: int) -> np.ndarray: ...
 
     @abstractmethod
+    def greedy(self, inputs: Inputs) -> torch.Tensor:
+        """The best actions, in torch alone, so that it can be exported. It draws no random number."""
+
     def exploit(self, observations: Observation) -> np.ndarray:
-        """The greedy actions. It draws no random number and changes no state."""
+        with self.acting():
+            return self.greedy(self.features(observations)).numpy(force=True)
 
     @abstractmethod
     def learn(self, store: Store, steps: range) -> Iterator[Metrics]:

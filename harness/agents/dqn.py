@@ -12,6 +12,7 @@ from harness.agents.adam import Adam
 from harness.agents.base import Metrics
 from harness.agents.direct.dqn import DirectDqn
 from harness.agents.encoders import AnyObservation
+from harness.agents.features import Inputs
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
 from harness.config.agents import DqnConfig
@@ -48,8 +49,10 @@ class Dqn(OffPolicy):
     def exploit(self, observations: Observation) -> np.ndarray:
         if self._direct:
             return self._direct.online.ranks(self.features(observations)).argmax(axis=1)
-        with self.acting():
-            return self._q_values(self.features(observations)).numpy(force=True).argmax(axis=1)
+        return super().exploit(observations)
+
+    def greedy(self, inputs: Inputs) -> torch.Tensor:
+        return self._q_values(inputs).argmax(dim=1)
 
     def learn(self, store: Store, steps: range) -> Iterator[Metrics]:
         yield from super().learn(store, steps)

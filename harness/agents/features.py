@@ -14,7 +14,7 @@ from harness.replay.lane import Observation
 
 VECTOR = "vector"
 
-Inputs = torch.Tensor | dict[str, torch.Tensor]
+Inputs = Any  # a tensor, or a dict of them
 
 
 class Features:

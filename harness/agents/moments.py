@@ -22,6 +22,10 @@ class Moments:
     def rescale(self, values: np.ndarray) -> np.ndarray:
         return np.minimum(np.maximum(values * self._factor, -CLIP), CLIP)
 
+    def as_affine(self) -> tuple[np.ndarray, np.ndarray]:
+        """What `standardize` subtracts, and then multiplies by."""
+        return self._mean, self._factor
+
     def save(self) -> dict[str, np.ndarray]:
         return self._state
 

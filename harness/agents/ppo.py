@@ -17,6 +17,7 @@ from ray.rllib.utils.schedules.scheduler import Scheduler
 from harness.agents.adam import Adam
 from harness.agents.base import Agent, Metrics
 from harness.agents.encoders import AnyObservation
+from harness.agents.features import Inputs
 from harness.agents.learners import with_networks
 from harness.config.agents import PpoConfig
 from harness.config.schema import Config
@@ -67,9 +68,12 @@ class Ppo(Agent):
         mean, log_deviation = np.split(logits, 2, axis=1)
         return mean + np.exp(log_deviation) * self.exploration.standard_normal(mean.shape, np.float32)
 
-    def exploit(self, observations: Observation) -> np.ndarray:
-        logits = self._logits(observations)
-        return self._best(logits) if self.actions.choices else np.split(logits, 2, axis=1)[0]
+    def greedy(self, inputs: Inputs) -> torch.Tensor:
+        logits = self.module._forward_inference({"obs": inputs})["action_dist_inputs"]
+        if not self.actions.choices:
+            return logits.chunk(2, dim=1)[0]
+        best = [group.argmax(dim=1) for group in logits.split(list(self.actions.choices), dim=1)]
+        return best[0] if self.actions.kind == "discrete" else torch.stack(best, dim=1)
 
     def learn(self, store: Store, steps: range) -> Iterator[Metrics]:
         if due(steps, self._rollout_steps):

@@ -12,6 +12,7 @@ from harness.agents.adam import Adam
 from harness.agents.base import Metrics
 from harness.agents.direct.sac import DirectSac
 from harness.agents.encoders import AnyObservation, WithAction
+from harness.agents.features import Inputs
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
 from harness.config.agents import SacConfig
@@ -52,8 +53,8 @@ class Sac(OffPolicy):
         noise = self.exploration.standard_normal(mean.shape, np.float32)
         return np.tanh(mean + np.exp(np.clip(log_deviation, -5, 2)) * noise)
 
-    def exploit(self, observations: Observation) -> np.ndarray:
-        return np.tanh(self._gaussian(observations)[0])
+    def greedy(self, inputs: Inputs) -> torch.Tensor:
+        return self.module._forward_inference({"obs": inputs})["action_dist_inputs"].chunk(2, dim=1)[0].tanh()
 
     def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:
         lr = value_at(self._settings.lr, step)

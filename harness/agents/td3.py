@@ -18,6 +18,7 @@ from harness.agents.adam import Adam
 from harness.agents.base import Metrics
 from harness.agents.direct.td3 import DirectTd3
 from harness.agents.encoders import AnyObservation, WithAction
+from harness.agents.features import Inputs
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
 from harness.config.agents import Td3Config
@@ -128,11 +129,12 @@ class Td3(OffPolicy):
         return np.clip(actions + value_at(self._settings.exploration_noise, step) * noise, -1, 1)
 
     def exploit(self, observations: Observation) -> np.ndarray:
-        inputs = self.features(observations)
         if self._direct:
-            return self._direct.actions(inputs).numpy()
-        with self.acting():
-            return self.module._forward_inference({"obs": inputs})["actions"].numpy(force=True)
+            return self._direct.actions(self.features(observations)).numpy()
+        return super().exploit(observations)
+
+    def greedy(self, inputs: Inputs) -> torch.Tensor:
+        return self.module._forward_inference({"obs": inputs})["actions"]
 
     def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:
         lr, updates = value_at(self._settings.lr, step), self._direct or self

@@ -1,1 +1,51 @@
-"""What the command line does, as functions."""
+"""The harness from Python. The command line is a shell over these functions. See docs/python.md.
+
+A refusal raises `Refused`. A run or sweep that fails or is stopped is a result, with its `state`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from harness.api.cleaning import clean as clean
+    from harness.api.diagnosis import doctor as doctor
+    from harness.api.inspection import status as status
+    from harness.api.inspection import verify as verify
+    from harness.api.policies import evaluate as evaluate
+    from harness.api.policies import export as export
+    from harness.api.policies import load_policy as load_policy
+    from harness.api.reporting import report as report
+    from harness.api.reproduction import reproduce as reproduce
+    from harness.api.sweeps import search as search
+    from harness.api.sweeps import sweep as sweep
+    from harness.api.training import Result as Result
+    from harness.api.training import plan as plan
+    from harness.api.training import resume as resume
+    from harness.api.training import stop as stop
+    from harness.api.training import train as train
+    from harness.errors import HarnessError as HarnessError
+    from harness.errors import Refused as Refused
+
+# Each module is imported at its first use, so that a quick command pays for no other's libraries.
+_HOMES = {
+    "harness.api.cleaning": ["clean"],
+    "harness.api.diagnosis": ["doctor"],
+    "harness.api.inspection": ["status", "verify"],
+    "harness.api.policies": ["evaluate", "export", "load_policy"],
+    "harness.api.reporting": ["report"],
+    "harness.api.reproduction": ["reproduce"],
+    "harness.api.sweeps": ["search", "sweep"],
+    "harness.api.training": ["Result", "plan", "resume", "stop", "train"],
+    "harness.errors": ["HarnessError", "Refused"],
+}
+
+
+def __dir__() -> list[str]:
+    return [name for names in _HOMES.values() for name in names]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

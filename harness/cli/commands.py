@@ -1,107 +1,89 @@
-"""One function for each command. Each imports what it needs, and returns the exit code."""
+"""One function for each command. Each calls the API, prints, and returns the exit code."""
 
 import json
-import shlex
 import sys
 from argparse import Namespace
 from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from harness.cli import reports
+from harness import api
+from harness.cli import reports, tables
 from harness.cli.terminal import Terminal
-from harness.errors import Refused
-from harness.runs.folder import RunFolder
-
-if TYPE_CHECKING:
-    from harness.api.training import Run
 
 
 def plan(options: Namespace) -> int:
-    from harness.config.compose import compose
-    from harness.plan.planner import plan_new
-
     with Terminal(sys.stderr if options.json else sys.stdout) as terminal:
-        planned = plan_new(compose(options.overrides), terminal.say)
+        planned = api.plan(options.overrides, watcher=terminal, **_sources(options))
         if options.json:
-            print(json.dumps(planned.summary(), indent=1))
+            _print_json(planned.summary())
         else:
-            terminal.print(reports.plan(planned))
+            terminal.print(tables.plan(planned))
     return 0
 
 
 def train(options: Namespace) -> int:
-    from harness.api import training
-    from harness.config.compose import compose
-    from harness.plan.planner import plan_new
-
     with Terminal(sys.stdout) as terminal:
-        planned = plan_new(compose(options.overrides), terminal.say)
-        terminal.print(reports.plan(planned))
-        with training.create(planned, options.command) as run:
-            if not options.detach:
-                return _train(run, terminal)
-        return _detach(run.folder, terminal)
+        given = {"watcher": terminal, "detach": options.detach, **_sources(options)}
+        if options.multirun:
+            return _conclude(api.sweep(options.overrides, **given), terminal)
+        result = api.train(
+            options.overrides, on_plan=lambda planned: terminal.print(tables.plan(planned)), **given
+        )
+        return _conclude(result, terminal)
+
+
+def search(options: Namespace) -> int:
+    with Terminal(sys.stdout) as terminal:
+        return _conclude(
+            api.search(options.overrides, watcher=terminal, detach=options.detach, **_sources(options)),
+            terminal,
+        )
 
 
 def resume(options: Namespace) -> int:
-    from harness.api import training
-
-    folder = RunFolder.open(options.run)
     with Terminal(sys.stdout) as terminal:
-        with training.reopen(folder, options.overrides, terminal, from_start=options.from_start) as run:
-            if not run:
-                terminal.say(f"{folder.name} is already done. A larger train.steps continues it.")
-                return 0
-            for warning in run.planned.warnings:
-                terminal.say(f"Warning: {warning}")
-            if not options.detach:
-                return _train(run, terminal)
-        return _detach(folder, terminal)
-
-
-def evaluate(options: Namespace) -> int:
-    from harness.api.evaluate import evaluate
-
-    overrides = [f"eval.episodes={options.episodes}", *options.overrides]
-    result = evaluate(RunFolder.open(options.run), overrides, Terminal(sys.stderr), best=options.best)
-    print(json.dumps(result, indent=1) if options.json else reports.evaluation(result))
-    return 0
+        flags = {"from_start": options.from_start, "detach": options.detach}
+        return _conclude(api.resume(options.run, options.overrides, watcher=terminal, **flags), terminal)
 
 
 def status(options: Namespace) -> int:
-    from harness.api.status import status, status_of_all
-
-    path = Path(options.run).expanduser()
-    is_root = not RunFolder(path).exists() and (path.is_dir() or options.run == "runs")
-    runs = status_of_all(path) if is_root else [status(RunFolder.open(path))]
-    if not runs and options.run != "runs":
-        raise Refused(f"{path} is not a run folder, and holds none.")
+    found = api.status(options.run)
     if options.json:
-        print(json.dumps(runs if is_root else runs[0], indent=1))
+        _print_json(found)
     else:
-        Terminal(sys.stdout).print(reports.status(runs) if runs else f"There is no run in {path}.")
+        Terminal(sys.stdout).print(tables.status(found) if found else f"There is no run in {options.run}.")
     return 0
 
 
 def stop(options: Namespace) -> int:
-    from harness.api import training
-    from harness.api.status import status
+    was_running, now = api.stop(options.run), api.status(options.run)
+    assert isinstance(now, dict)
+    where = f" at step {now['steps']:,}" if "steps" in now else ""
+    print(f"{now['name']} {'is' if was_running else 'was already'} {now['state']}{where}.")
+    return 0
 
-    folder = RunFolder.open(options.run)
-    was_running = training.stop(folder)
-    now = status(folder)
-    print(f"{folder.name} {'is' if was_running else 'was already'} {now['state']} at step {now['steps']:,}.")
+
+def evaluate(options: Namespace) -> int:
+    given = {name: getattr(options, name) for name in ("episodes", "best", "video", "output")}
+    result = api.evaluate(options.run, options.overrides, watcher=Terminal(sys.stderr), **given)
+    print(json.dumps(asdict(result), indent=1) if options.json else reports.evaluation(result))
+    return 0
+
+
+def export(options: Namespace) -> int:
+    given = {name: getattr(options, name) for name in ("format", "best", "output")}
+    done = api.export(options.run, options.overrides, watcher=Terminal(sys.stderr), **given)
+    print(f"The policy of step {done.step:,} is in {done.path}. It takes: {', '.join(done.inputs)}.")
+    return 0
+
+
+def report(options: Namespace) -> int:
+    print(f"The report is {api.report(options.runs, output=options.output)}, with its figures beside it.")
     return 0
 
 
 def verify(options: Namespace) -> int:
-    from harness.runs import locks
-    from harness.runs.verify import verify
-
-    folder = RunFolder.open(options.run)
-    with locks.reading(folder):
-        verdict = verify(folder)
+    verdict = api.verify(options.run)
     print(
         json.dumps({"ok": verdict.ok, **asdict(verdict)}, indent=1)
         if options.json
@@ -111,34 +93,42 @@ def verify(options: Namespace) -> int:
 
 
 def reproduce(options: Namespace) -> int:
-    from harness.api.reproduce import reproduce
-
     with Terminal(sys.stdout) as terminal:
-        result = reproduce(RunFolder.open(options.run), terminal, options.command)
+        result = api.reproduce(options.run, watcher=terminal)
         terminal.end_live_view()
         terminal.say(reports.reproduction(result))
     return 1 if result.difference else result.ending.exit_code
 
 
 def clean(options: Namespace) -> int:
-    from harness.api.clean import clean
-
-    lines = list(clean(map(Path, options.roots), dry_run=options.dry_run))
-    print("\n".join(lines) or "There is nothing to remove.")
+    print("\n".join(api.clean(options.roots, dry_run=options.dry_run)) or "There is nothing to remove.")
     return 0
 
 
-def _train(run: "Run", terminal: Terminal) -> int:
-    ending = run.train(terminal)
+def doctor(options: Namespace) -> int:
+    checks = api.doctor(options.overrides, watcher=Terminal(sys.stderr), **_sources(options))
+    if options.json:
+        _print_json(list(map(asdict, checks)))
+    else:
+        Terminal(sys.stdout).print(tables.checks(checks))
+    return int(any(check.verdict == "problem" for check in checks))
+
+
+def _sources(options: Namespace) -> dict[str, Any]:
+    return {"config_dir": options.config_dir, "config_file": options.config}
+
+
+def _conclude(result: Any, terminal: Terminal) -> int:
+    """For a run's result or a sweep's."""
     terminal.end_live_view()
-    Terminal(sys.stderr if ending.exit_code == 1 else sys.stdout).say(reports.ending(run, ending))
-    return ending.exit_code
+    if isinstance(result, api.Result):
+        Terminal(sys.stderr if result.exit_code == 1 else sys.stdout).say(reports.ending(result))
+    else:
+        if result.state != "running":
+            terminal.print(tables.jobs(result.jobs))
+        terminal.say(reports.sweep_ending(result))
+    return result.exit_code
 
 
-def _detach(folder: RunFolder, terminal: Terminal) -> int:
-    from harness.api import training
-
-    pid, path = training.detach(folder), shlex.quote(str(folder.path))
-    terminal.say(f"Training in the background, as process {pid}.")
-    terminal.say(f"  python -m harness status {path}\n  python -m harness stop {path}")
-    return 0
+def _print_json(value: Any) -> None:
+    print(json.dumps(value, indent=1))

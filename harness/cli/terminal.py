@@ -8,17 +8,21 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Self, TextIO
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from harness.cli import tables
+from harness.runs import standings
+from harness.runs.standings import Standing
 from harness.supervise.progress import Progress
 from harness.units import show_bytes
 
 REFRESH_S, PLAIN_LINE_S = 0.5, 10.0
 RATE_WINDOW_S = 20.0
 PIPED_WIDTH = 200
+SPARE_LINES = 5
 
 
 class _Console(Console):
@@ -34,6 +38,7 @@ class Terminal:
         self._live: Live | None = None
         self._marks: deque[tuple[float, int]] = deque()
         self._due = 0.0
+        self._states: dict[str, str] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -55,10 +60,8 @@ class Terminal:
         if now < self._due:
             return
         with self._surviving():
-            if self._console.is_terminal and not self._console.is_dumb_terminal:
-                self._live = self._live or Live(console=self._console, auto_refresh=False, transient=True)
-                self._live.start()
-                self._live.update(_view(progress, rate), refresh=True)
+            if self._can_redraw:
+                self._redraw(_view(progress, rate))
                 self._due = now + REFRESH_S
             elif rate:
                 memory = (
@@ -67,11 +70,56 @@ class Terminal:
                 self.say(" | ".join([_position(progress, rate), _learning(progress, rate), *memory]))
                 self._due = now + PLAIN_LINE_S
 
+    def show_jobs(self, jobs: list[Standing]) -> None:
+        shared, before, self._states = (
+            standings.shared_overrides(jobs),
+            self._states,
+            {job.job: job.state for job in jobs},
+        )
+        for job in jobs:
+            is_news = job.state not in (before.get(job.job, job.state), "waiting")
+            if is_news and (job.state == "failed" or not self._can_redraw):
+                own = " ".join(each for each in job.overrides if each not in shared)
+                self.say(
+                    f"Job {job.job} {job.state}: {own}" + (f". {job.cause}" if job.state == "failed" else "")
+                )
+        reasons = [job.cause for job in jobs if job.state == "waiting" and job.cause]
+        summary = " ".join([f"{standings.tally(jobs).capitalize()}.", *reasons[:1]])
+        with self._surviving():
+            if self._can_redraw:  # If not all fit, those that matter most now.
+                urgent = sorted(
+                    jobs, key=lambda job: (job.state != "running", job.state != "failed", job.is_finished)
+                )
+                shown = {job.job for job in urgent[: max(1, self._console.height - SPARE_LINES)]}
+                self._redraw(
+                    Group(
+                        tables.job_rows([job for job in jobs if job.job in shown], shared, fold=False),
+                        summary,
+                    )
+                )
+            elif (now := time.monotonic()) >= self._due:
+                running = (
+                    f"{job.job} at {job.steps:,} of {job.total_steps:,}"
+                    for job in jobs
+                    if job.state == "running"
+                )
+                self.say(" | ".join([summary, *running]))
+                self._due = now + PLAIN_LINE_S
+
     def end_live_view(self) -> None:
         if self._live:
             with self._surviving():
                 self._live.stop()
             self._live = None
+
+    @property
+    def _can_redraw(self) -> bool:
+        return self._console.is_terminal and not self._console.is_dumb_terminal
+
+    def _redraw(self, view: RenderableType) -> None:
+        self._live = self._live or Live(console=self._console, auto_refresh=False, transient=True)
+        self._live.start()
+        self._live.update(view, refresh=True)
 
     def _rate(self, progress: Progress, now: float) -> float | None:
         if not progress.training:

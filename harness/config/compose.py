@@ -37,7 +37,7 @@ OURS_ALONE = Sources()
 
 
 def compose(typed: Sequence[str], sources: Sources = OURS_ALONE) -> Config:
-    for line in typed:
+    for line in listed(typed):
         if line.lstrip("+~ ").startswith(tuple(f"{section}." for section in SWEEP_SECTIONS)):
             raise Refused(f"{line} is a setting of a sweep. Add -m, or use `python -m harness search`.")
     return compose_for_sweep(typed, sources)[0]
@@ -45,7 +45,7 @@ def compose(typed: Sequence[str], sources: Sources = OURS_ALONE) -> Config:
 
 def compose_for_sweep(typed: Sequence[str], sources: Sources = OURS_ALONE) -> tuple[Config, SweepSettings]:
     with plain_errors():
-        parsed = [overrides.parse(line, sources.folders) for line in typed]
+        parsed = [overrides.parse(line, sources.folders) for line in listed(typed)]
         if sources.file:
             defaults = _compose([], sources)
             base = {section: defaults[section] for section in SWEEP_SECTIONS} | _whole_config(sources.file)
@@ -56,13 +56,31 @@ def compose_for_sweep(typed: Sequence[str], sources: Sources = OURS_ALONE) -> tu
         return schema.validate(values), schema.validate_as(SweepSettings, settings)
 
 
+def listed(typed: Sequence[str]) -> Sequence[str]:
+    if isinstance(typed, str):
+        raise Refused(f"Overrides are a list of texts, as in {typed.split()}.")
+    return typed
+
+
 def amend(config: Config, typed: Sequence[str]) -> Config:
     """Applies overrides to a run's config, and refuses any that would change its result."""
     with plain_errors():
         sources = Sources(Folders.find())
-        parsed = [overrides.parse(line, sources.folders) for line in typed]
+        parsed = [overrides.parse(line, sources.folders) for line in listed(typed)]
         amended = schema.validate(_apply(config.plain(), parsed, sources))
     frozen.require_same_result(config, amended, "The command")
+    return amended
+
+
+def amend_sweep(settings: SweepSettings, typed: Sequence[str]) -> SweepSettings:
+    with plain_errors():
+        parsed = [overrides.parse(line, Folders()) for line in typed]
+        amended = schema.validate_as(
+            SweepSettings, _apply(settings.model_dump(mode="json"), parsed, OURS_ALONE)
+        )
+    same_search = settings.search.model_copy(update={"trials": amended.search.trials})
+    if amended.search != same_search or amended.search.trials < settings.search.trials:
+        raise Refused("Of search.*, a resumed search may only raise search.trials.")
     return amended
 
 

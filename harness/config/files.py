@@ -41,6 +41,7 @@ def load(content: bytes) -> Any:
         for event in yaml.parse(content):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
+                assert event.start_mark
                 what = f"over {MAX_DEPTH} levels of nesting" if depth > MAX_DEPTH else "an alias"
                 raise Refused(f"At line {event.start_mark.line + 1} it has {what}, which a config may not.")
         return yaml.load(content, _Loader)

@@ -37,7 +37,7 @@ def parse(content: bytes) -> Config:
 
 
 def require_same_result(frozen: Config, wanted: Config, source: str) -> None:
-    before, after = _flatten(frozen.plain()), _flatten(wanted.plain())
+    before, after = flatten(frozen.plain()), flatten(wanted.plain())
     changes = [
         f"{key} from {before.get(key, 'unset')} to {after.get(key, 'unset')}"
         for key in before | after
@@ -51,8 +51,8 @@ def require_same_result(frozen: Config, wanted: Config, source: str) -> None:
         )
 
 
-def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat

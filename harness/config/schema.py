@@ -155,6 +155,8 @@ class Config(Section):
             raise ValueError("agent=rllib takes no train.init_from, and a server only by env.server.address")
         if self.agent.name == "rllib" and self.record.is_on:
             raise ValueError("agent=rllib plays its own episodes, which cannot be recorded")
+        if self.budget.gpus and self.runtime.cpu_torch:
+            raise ValueError("budget.gpus=1 needs runtime.cpu_torch=false")
         if self.env.server and self.train.total_envs > 1:
             raise ValueError("a server holds one world, so train.envs and train.runners may be at most 1")
         if (server := self.env.own_server) and not (server.image and self.env.sidecar):
@@ -165,6 +167,11 @@ class Config(Section):
     def capacity(self) -> int:
         assert self.replay.capacity, "The planner has not yet chosen a capacity."
         return self.replay.capacity
+
+    @property
+    def gpus(self) -> int:
+        """A trainer and a server share theirs."""
+        return max(self.budget.gpus, self.env.own_server.gpus if self.env.own_server else 0)
 
     @property
     def eval_every_steps(self) -> int:

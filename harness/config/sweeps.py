@@ -47,7 +47,7 @@ def _dotted(space: Any, prefix: str = "") -> Any:
     """`agent: {lr: ...}` and `agent.lr: ...` are the same."""
     if not isinstance(space, dict):
         return space
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in space.items():
         is_section = isinstance(value, dict) and value and not {"low", "high", "choices"} & set(value)
         flat |= _dotted(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}

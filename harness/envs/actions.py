@@ -29,6 +29,22 @@ class ActionWriter:
             return np.asarray(np.clip(scaled, space.low, space.high), space.dtype)
         return (action.reshape(space.shape or ()) + getattr(space, "start", 0)).astype(space.dtype)
 
+    def interface(self) -> dict[str, Any]:
+        space, size = self._space, math.prod(self.spec.shape)
+        numbers: dict[str, Any] = {
+            "offset": getattr(space, "start", 0),
+            "scale": 1,
+            "low": -np.inf,
+            "high": np.inf,
+        }
+        if isinstance(space, spaces.Box):
+            numbers = {"offset": self._middle, "scale": self._reach, "low": space.low, "high": space.high}
+        lists = {
+            name: np.resize(np.clip(np.asarray(each, float), -1e38, 1e38), size).tolist()
+            for name, each in numbers.items()
+        }
+        return {"action_shape": space.shape, "action_dtype": np.dtype(space.dtype).name, **lists}
+
 
 def _describe(space: spaces.Space[Any]) -> Actions:
     text = f"{space!r:.120}"

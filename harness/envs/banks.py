@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from harness.config.schema import Config
 from harness.envs.wire import TOKEN_CHARACTERS, Channel
-from harness.errors import Corrupt, EnvFault
+from harness.errors import CannotMakeEnv, Corrupt, EnvFault
 from harness.worker.link import Link
 from harness.worker.pulse import Phase
 
@@ -47,7 +47,7 @@ def call(bank: Bank, method: str, *arguments: Any) -> Any:
 
 def unwrap(reply: dict[str, Any]) -> Any:
     if "fault" in reply:
-        raise EnvFault(reply["fault"])
+        raise (CannotMakeEnv if reply["in_making"] else EnvFault)(reply["fault"])
     return reply["result"]
 
 

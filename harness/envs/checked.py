@@ -11,7 +11,7 @@ from harness.envs.actions import ActionWriter
 from harness.envs.making import make
 from harness.envs.observations import ObservationReader
 from harness.envs.outcome import Outcome
-from harness.envs.spec import DEFAULT_FPS, Spec
+from harness.envs.spec import DEFAULT_FPS, Interface, Spec
 from harness.errors import EnvFault
 from harness.replay.lane import Observation
 
@@ -38,6 +38,9 @@ class CheckedEnv:
         offers_state = all(map(self._env.has_wrapper_attr, ("get_state", "set_state")))
         self._info_keys = config.info_keys
         self._carries = config.carry_state and offers_state
+
+    def interface(self) -> Interface:
+        return Interface(**self._observations.interface(), **self._actions.interface())
 
     def carry(self) -> Any:
         """The state that outlives an episode, if the env offers it."""

@@ -10,7 +10,7 @@ from harness import seeds
 from harness.config.schema import Config, EnvConfig
 from harness.envs.checked import CheckedEnv
 from harness.envs.outcome import Outcome
-from harness.errors import EnvFault
+from harness.errors import CannotMakeEnv, EnvFault
 from harness.replay.lane import Observation
 from harness.trees import State
 
@@ -31,7 +31,12 @@ class Host:
         """Makes the slot's env, if need be."""
         if slot not in self._envs:
             self._make(slot, self._config.env)
-        return {"spec": self._envs[slot].spec.model_dump(), "carry": self._envs[slot].carry()}
+        env = self._envs[slot]
+        return {
+            "spec": env.spec.model_dump(),
+            "interface": env.interface().model_dump(),
+            "carry": env.carry(),
+        }
 
     def open_camera(self, slot: int) -> int | None:
         """Makes the slot's env so that it can draw itself. Returns its frame rate, or None if it cannot."""
@@ -68,7 +73,7 @@ class Host:
         try:
             return {"result": getattr(self, method)(*arguments)}
         except EnvFault as fault:
-            return {"fault": str(fault)}
+            return {"fault": str(fault), "in_making": isinstance(fault, CannotMakeEnv)}
 
     def close(self) -> None:
         for env in self._envs.values():

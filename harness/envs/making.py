@@ -7,7 +7,7 @@ import gymnasium
 
 from harness.config.schema import EnvConfig
 from harness.envs.code import find
-from harness.errors import EnvFault
+from harness.errors import CannotMakeEnv
 
 
 def make(config: EnvConfig) -> gymnasium.Env[Any, Any]:
@@ -17,21 +17,21 @@ def make(config: EnvConfig) -> gymnasium.Env[Any, Any]:
     except (gymnasium.error.Error, ImportError, SyntaxError, TypeError) as error:
         cause = error.__cause__ if isinstance(error.__cause__, ImportError) else error
         problem = str(cause).partition(" was raised from the environment creator")[0].rstrip(". ")
-        raise EnvFault(f"Cannot make the env {config.id}: {problem}.{_advice(config, error)}") from error
+        raise CannotMakeEnv(f"Cannot make the env {config.id}: {problem}.{_advice(config, error)}") from error
     if not isinstance(env, gymnasium.Env):
         kind = f"{type(env).__module__}.{type(env).__name__}"
-        raise EnvFault(f"{config.id} gives a {kind}. An env must be a subclass of gymnasium.Env.")
+        raise CannotMakeEnv(f"{config.id} gives a {kind}. An env must be a subclass of gymnasium.Env.")
     if not hasattr(env, "possible_agents") and not (
         hasattr(env, "action_space") and hasattr(env, "observation_space")
     ):
-        raise EnvFault(f"{config.id} must set observation_space and action_space when it is made.")
+        raise CannotMakeEnv(f"{config.id} must set observation_space and action_space when it is made.")
     for wrapper in config.wrappers:
         arguments = dict(wrapper)
         name = str(arguments.pop("_target_"))
         try:
             env = find("env.wrappers", name)(env, **arguments)
         except (AssertionError, gymnasium.error.Error, TypeError, ValueError) as error:
-            raise EnvFault(f"The wrapper {name} does not fit the env: {error}") from error
+            raise CannotMakeEnv(f"The wrapper {name} does not fit the env: {error}") from error
     return env
 
 

@@ -63,6 +63,12 @@ class ObservationReader:
     def read(self, observation: Any) -> Observation:
         return {leaf.name: leaf.read(observation) for leaf in self._leaves}
 
+    def interface(self) -> dict[str, Any]:
+        paths = {
+            leaf.name: [key if type(key) is int else str(key) for key in leaf.path] for leaf in self._leaves
+        }
+        return {"paths": paths, "starts": {leaf.name: np.ravel(leaf.start).tolist() for leaf in self._leaves}}
+
 
 def _leaves(space: spaces.Space[Any], path: tuple[Any, ...]) -> Iterator[_Leaf]:
     name = "observation" + "".join(f"[{key!r}]" for key in path)

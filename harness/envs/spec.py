@@ -49,3 +49,17 @@ class Spec(BaseModel):
             frame_stack=config.env.frame_stack,
             lanes=config.train.total_envs,
         )
+
+
+class Interface(BaseModel):
+    """What lies between an env's own spaces and its `Spec`, so that a policy can do without the env."""
+
+    paths: dict[str, list[str | int]]  # the keys that lead to each part of an observation
+    starts: dict[str, list[int]]  # the first value of each entry that has categories
+    action_shape: tuple[int, ...]
+    action_dtype: str
+    # An env's action is offset + scale * the agent's, within low and high.
+    offset: list[float]
+    scale: list[float]
+    low: list[float]
+    high: list[float]

@@ -8,7 +8,7 @@ from harness.errors import Refused
 from harness.plan.footprint import Footprint
 from harness.runs.journal import LOG_BYTES, RESERVE_BYTES
 from harness.supervise.caps import Caps
-from harness.units import MIB, exact_bytes, round_up, show_bytes
+from harness.units import GIB, MIB, exact_bytes, round_up, show_bytes
 
 # The one margin on everything that the probe measured. Leaks are left out.
 MARGIN = 0.10
@@ -17,6 +17,7 @@ TRAINER_LIBRARY_BYTES, SIM_LIBRARY_BYTES = 160 * MIB, 32 * MIB
 # A simulator's use moves with its episodes, and the probe sees few of them.
 SIM_HEADROOM, MIN_SIM_BYTES, SIM_UNIT_BYTES = 1.5, 256 * MIB, 128 * MIB
 MIN_CAPACITY = 1000
+MOST_RECORD_BYTES = GIB  # with record.disk=auto
 EPISODE_ROW_BYTES, METRICS_ROW_BYTES, EVENT_BYTES = 48, 256, 256
 
 
@@ -37,6 +38,8 @@ class Plan(BaseModel):
     capacity_in_ram: int
     transitions_held: int
     disk_bytes: int
+    record_bytes: int = 0  # the part of `disk_bytes` that recordings may take
+    predicted_gpu_bytes: int = 0
     footprint: Footprint
 
     @property
@@ -72,6 +75,13 @@ def compute(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
     held = min(capacity, config.train.steps)
     predicted_trainer = working + held * heap_each
     predicted_sims = sims * _with_margin(footprint.sim_bytes) + _with_margin(footprint.server_bytes)
+    disk_bytes, gpu_bytes = _disk_bytes(config, footprint, capacity), _with_margin(footprint.gpu_bytes)
+    if gpu_bytes > footprint.gpu_total_bytes:
+        raise Refused(
+            f"The run needs {show_bytes(gpu_bytes)} of GPU memory with its margin, and the GPU has "
+            f"{show_bytes(footprint.gpu_total_bytes)}. Free it of other programs, or lower agent.batch_size."
+        )
+    record_bytes = _record_bytes(config, disk_bytes)
     return Plan(
         replay_capacity=capacity,
         bytes_per_transition=each,
@@ -85,7 +95,9 @@ def compute(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
         replay_room_bytes=room,
         capacity_in_ram=in_ram,
         transitions_held=held,
-        disk_bytes=_disk_bytes(config, footprint, capacity),
+        disk_bytes=disk_bytes + record_bytes,
+        record_bytes=record_bytes,
+        predicted_gpu_bytes=gpu_bytes,
         footprint=footprint,
     )
 
@@ -144,8 +156,15 @@ def _disk_bytes(config: Config, footprint: Footprint, capacity: int) -> int:
     checkpoints = (keep + 2) * checkpoint  # One more while it is written, and room for the best policy.
     rows = steps / footprint.episode_steps * EPISODE_ROW_BYTES
     rows += steps / config.train.log_every_steps * METRICS_ROW_BYTES
-    records = 2 * rows + steps / every * EVENT_BYTES + 2 * LOG_BYTES + RESERVE_BYTES + MIB
+    records = 3 * rows + steps / every * EVENT_BYTES + 2 * LOG_BYTES + RESERVE_BYTES + MIB
     return int(replay + checkpoints + records + footprint.input_bytes)
+
+
+def _record_bytes(config: Config, others_bytes: int) -> int:
+    if not config.record.is_on:
+        return 0
+    left = (config.budget.disk - others_bytes) // MIB * MIB if config.budget.disk else MOST_RECORD_BYTES
+    return config.record.disk or max(MIB, min(left, MOST_RECORD_BYTES))
 
 
 def _too_small(memory_bytes: int, working: int, least_room: int, sim_bytes: int) -> str:

@@ -10,21 +10,43 @@ from pydantic import BaseModel
 
 from harness import assets, durable
 from harness.config.schema import Config
-from harness.envs.spec import Spec
+from harness.envs.spec import Interface, Spec
 from harness.errors import Refused
 from harness.runs.folder import RunFolder
 from harness.runs.inputs import Inputs
-from harness.supervise import errand
+from harness.supervise import claims, errand
 from harness.supervise.caps import Caps
 from harness.supervise.crew import Task
 from harness.supervise.runtimes.base import Runtime
-from harness.units import MIB, show_bytes
+from harness.units import GIB, MIB, show_bytes
 
 SHARE_OF_FREE = 0.9
+LEAST_CAPS_BYTES = 2 * GIB
 CAPACITY = 1000
-SAMPLE_S = 0.002
+SAMPLE_S = 0.005
 # Keys that cannot change a footprint, so that a sweep over them probes once.
 IRRELEVANT = {"lr", "gamma", "learning_starts", "max_capacity", "timeout_s", "start_timeout_s", "code"}
+IRRELEVANT |= {
+    "grad_clip",
+    "update_every_steps",
+    "target_every_steps",
+    "epsilon",
+    "priority_alpha",
+    "priority_beta",
+}
+IRRELEVANT |= {
+    "tau",
+    "initial_alpha",
+    "target_entropy",
+    "exploration_noise",
+    "target_noise",
+    "target_noise_clip",
+}
+IRRELEVANT |= {"epochs", "gae_lambda", "clip", "value_coeff", "entropy_coeff", "max_rebuild_steps"}
+
+
+class EnvFailed(Refused):
+    """The config is sound, and the env misbehaved in the probe."""
 
 
 class Footprint(BaseModel):
@@ -37,41 +59,64 @@ class Footprint(BaseModel):
     input_bytes: int
     episode_steps: float
     repeatable: bool
+    interface: Interface | None = None
+    gpu_bytes: int = 0
+    gpu_total_bytes: int = 0
+    metrics: list[str] = []  # the columns of metrics.csv
+    # For estimates only: a transition after compression, and the time for a step and for an update.
+    stored_bytes_each: float = 0
+    step_s: float = 0
+    update_s: float = 0
 
 
-def measure(config: Config, runtime: Runtime, inputs: Inputs, say: Callable[[str], None]) -> Footprint:
+def measure(
+    config: Config,
+    runtime: Runtime,
+    inputs: Inputs,
+    say: Callable[[str], None],
+    turn: claims.Turn | None = None,
+) -> Footprint:
     cached = assets.cache_dir() / "probes" / f"{_key(config, runtime, inputs)}.json"
     with suppress(OSError, ValueError):
         return Footprint.model_validate_json(cached.read_bytes())
     say("Measuring the env and one update in a short probe.")
-    with errand.scratch_folder("probe", inputs) as folder:
-        footprint = _probe(config, runtime, folder, sum(map(len, inputs.values())))
-        cached.parent.mkdir(exist_ok=True)
-        durable.write(folder.path / "answer", footprint.model_dump_json().encode())
-        durable.rename(folder.path / "answer", cached)
+    most = turn.most_bytes if turn else int(claims.room(runtime).free_bytes * SHARE_OF_FREE) // MIB * MIB
+    most = max(most, config.budget.memory or 0)
+    # More than the budget only if that fails, so that a refusal can name the budget that would work.
+    for total_bytes in sorted({min(most, max(config.budget.memory or 0, LEAST_CAPS_BYTES)), most}):
+        with errand.scratch_folder("probe", inputs) as folder:
+            try:
+                footprint = _probe(config, runtime, folder, _caps(config, total_bytes), turn)
+            except errand.ErrandFailed as error:
+                if error.failure.cause == "oom" and total_bytes < most:
+                    continue
+                raise _refusal(error, total_bytes) from error
+            footprint.input_bytes = sum(map(len, inputs.values()))
+            cached.parent.mkdir(exist_ok=True)
+            durable.write(folder.path / "answer", footprint.model_dump_json().encode())
+            durable.rename(folder.path / "answer", cached)
+            break
     return footprint
 
 
-def _probe(config: Config, runtime: Runtime, folder: RunFolder, input_bytes: int) -> Footprint:
+def _probe(
+    config: Config, runtime: Runtime, folder: RunFolder, caps: Caps, turn: claims.Turn | None
+) -> Footprint:
     small = config.but(replay={"capacity": CAPACITY}, budget={"cpus": None}).model_copy(update={"seed": 0})
+    if config.record.is_on:  # Every episode, so that the probe meets the video's encoder.
+        small = small.but(record={"every_episodes": 1, "disk": GIB})
     module = "stock" if config.agent.name == "rllib" else "probe"
     task = Task(f"harness.train.{module}", small, folder, {"probe": True}, role="probe", sample_s=SAMPLE_S)
-    caps = _generous_caps(config, runtime.free_bytes())
-    try:
-        answer = errand.run(runtime, task, caps)
-    except errand.ErrandFailed as error:
-        raise Refused(_explain(error, caps)) from error
-    sizes = {"input_bytes": input_bytes}
+    answer = errand.run(runtime, task, caps, turn.wait if turn else None)
+    found = {"input_bytes": 0, "metrics": folder.metrics.read_text("utf-8").splitlines()[0].split(",")[1:]}
     for role in ("trainer", "sim", "server"):
-        sizes[f"{role}_bytes"] = max(
+        found[f"{role}_bytes"] = max(
             (v for name, v in answer.peaks.items() if name.startswith(role)), default=0
         )
-    return Footprint.model_validate(answer.message | sizes)
+    return Footprint.model_validate(answer.message | found)
 
 
-def _generous_caps(config: Config, free_bytes: int) -> Caps:
-    """More than the budget, where that is free, so that a refusal can name the budget that would work."""
-    total = max(int(free_bytes * SHARE_OF_FREE) // MIB * MIB, config.budget.memory or 0)
+def _caps(config: Config, total: int) -> Caps:
     if not config.env.sidecar:
         return Caps(total, 0, 0)
     sims, server = config.train.banks, config.env.own_server.memory if config.env.own_server else 0
@@ -82,17 +127,18 @@ def _generous_caps(config: Config, free_bytes: int) -> Caps:
     return Caps(total - sims * each, each, sims, server)
 
 
-def _explain(error: errand.ErrandFailed, caps: Caps) -> str:
-    if error.explained:
-        return str(error)
-    if error.failure.cause == "oom":
-        remedy = "Close other programs, or lower agent.batch_size, env.frame_stack or the observation's size."
-        if error.failure.role == "sim":
-            remedy = "Close other programs, or give it more with budget.sim_memory and budget.memory."
-        return f"In the probe, which had {show_bytes(caps.total_bytes)} of free memory, {error}. {remedy}"
-    if error.failure.cause == "hang":
-        return f"In the probe, {error}. If it is only slow, raise env.timeout_s or env.start_timeout_s."
-    return f"In the probe, {error}."
+def _refusal(error: errand.ErrandFailed, total_bytes: int) -> Refused:
+    if error.error:
+        return (Refused if error.error in ("Refused", "CannotMakeEnv") else EnvFailed)(str(error))
+    remedies = {
+        "oom": " Close other programs, or lower agent.batch_size, env.frame_stack or the observation's size.",
+        "cuda_oom": " Free the GPU of other programs, or lower agent.batch_size or the network's size.",
+        "hang": " If it is only slow, raise env.timeout_s or env.start_timeout_s.",
+    }
+    if error.failure.role == "sim":
+        remedies["oom"] = " Close other programs, or give it more with budget.sim_memory and budget.memory."
+    room = f", which had {show_bytes(total_bytes)} in all" if error.failure.cause == "oom" else ""
+    return EnvFailed(f"In the probe{room}, {error}.{remedies.get(error.failure.cause, '')}")
 
 
 def _key(config: Config, runtime: Runtime, inputs: Inputs) -> str:
@@ -101,6 +147,7 @@ def _key(config: Config, runtime: Runtime, inputs: Inputs) -> str:
         {key: values[part][key] for key in values[part].keys() - IRRELEVANT} for part in ("agent", "env")
     ]
     sizes = [config.train.envs, config.train.runners, config.train.threads, bool(config.eval_every_steps)]
+    sizes += [config.budget.gpus, config.record.is_on]
     software = runtime.image_id or [sys.executable, assets.source_digest(), _packages_changed_at()]
     described = json.dumps([settings, sizes, software], sort_keys=True).encode()
     return assets.digest({"config": described, **inputs})

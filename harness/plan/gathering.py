@@ -5,11 +5,11 @@ from pathlib import Path
 from harness.config.schema import Config
 from harness.errors import HarnessError, Refused
 from harness.runs import policies, snapshot
-from harness.runs.folder import RunFolder
+from harness.runs.folder import Folder, RunFolder
 from harness.runs.inputs import Inputs
 
 
-def gather(config: Config, folder: RunFolder) -> tuple[Config, Inputs]:
+def gather(config: Config, folder: Folder) -> tuple[Config, Inputs]:
     """Also returns the config with those paths made absolute."""
     inputs, data = {}, data_folders(config)
     config = config.but(env={"data": list(map(str, data))})

@@ -38,19 +38,22 @@ class Location:
     def longest_path(self) -> int:
         return _longest_path(self.folder.path)
 
+    @property
+    def nearest_existing(self) -> Path:
+        return _nearest_existing(self.folder.path)
+
     def free_bytes(self) -> int:
-        return shutil.disk_usage(_nearest_existing(self.folder.path)).free
+        return shutil.disk_usage(self.nearest_existing).free
 
 
-def choose(config: Config) -> Location:
-    """For a new run. It creates nothing."""
+def choose(config: Config, job: str = "") -> Location:
+    """For a new run, or for that job of a new sweep. It creates nothing."""
     name = names.check(config.run.name) if config.run.name else names.invent(config)
     if config.run.root:
-        location = check(RunFolder(Path(config.run.root).expanduser().resolve() / name), config)
+        location = check(RunFolder(Path(config.run.root).expanduser().resolve() / name / job), config)
     else:
-        location = _default_or_shorter(name, config)
-    if os.path.lexists(location.folder.path):
-        path = location.folder.path
+        location = _default_or_shorter(Path(name, job), config)
+    if os.path.lexists(path := location.folder.path.parent if job else location.folder.path):
         raise Refused(
             f"{path} already exists. Pick another run.name, or go on with: python -m harness resume {path}"
         )
@@ -75,7 +78,11 @@ class _Unsuitable(Refused):
     """A root that is too long or in memory. Where it is only the default, another is tried."""
 
 
-def _default_or_shorter(name: str, config: Config) -> Location:
+class TooLong(_Unsuitable):
+    """A path inside the run would pass the limit."""
+
+
+def _default_or_shorter(name: Path, config: Config) -> Location:
     try:
         return check(RunFolder((Path.cwd() / "runs").resolve() / name), config)
     except _Unsuitable as problem:
@@ -96,7 +103,7 @@ def _check_suitable(path: Path, limit: int) -> None:
         remedy = (
             f"Set run.root to a path of at most {most} characters" if most > 1 else "Raise run.path_limit"
         )
-        raise _Unsuitable(
+        raise TooLong(
             f"The run root is too long: its {_length(path.parent)} characters, the name's {len(path.name)} "
             f"and the files inside make a path of {longest}, and the limit is {limit} with its closing zero. "
             f"{remedy}, or shorten run.name."

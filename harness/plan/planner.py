@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from harness.config import schema
 from harness.config.schema import Config
 from harness.errors import Refused
-from harness.plan import arithmetic, footprint, gathering, location
+from harness.plan import arithmetic, footprint, gathering, location, slowdown
 from harness.plan.arithmetic import Plan
 from harness.plan.footprint import Footprint
 from harness.plan.location import Location
@@ -14,6 +15,7 @@ from harness.runs import inputs
 from harness.runs.folder import RunFolder
 from harness.runs.inputs import Inputs
 from harness.runs.record import Record
+from harness.supervise import claims
 from harness.supervise.runtimes import choose
 from harness.supervise.runtimes.base import Runtime
 from harness.units import GIB, MIB, exact_bytes, show_bytes
@@ -43,6 +45,7 @@ class Planned:
     inputs: Inputs
     free_memory_bytes: int
     free_disk_bytes: int
+    slowdown: float | None  # with a full buffer, from reading the disk
 
     @property
     def inexact_reasons(self) -> list[str]:
@@ -68,6 +71,7 @@ class Planned:
             "caps_enforced": self.runtime.kind == "docker",
             "free_memory_bytes": self.free_memory_bytes,
             "free_disk_bytes": self.free_disk_bytes,
+            "predicted_slowdown": self.slowdown,
             "run_folder": str(self.location.folder.path),
             "longest_path": self.location.longest_path,
             "path_limit": self.location.path_limit,
@@ -80,64 +84,70 @@ def plan_new(config: Config, say: Say) -> Planned:
     config, given = gathering.gather(config, where.folder)
     if config.agent.name == "ppo" and config.replay.capacity:
         say("PPO keeps no replay, so its capacity is agent.rollout_steps, whatever replay.capacity says.")
-    return _plan(config, where, choose.choose(config, say), given, say)
+    return plan_with(config, where, choose.choose(config, say), given, say)
 
 
-def plan_again(config: Config, folder: RunFolder, record: Record, say: Say, *, in_place: bool) -> Planned:
+def plan_again(
+    config: Config,
+    folder: RunFolder,
+    record: Record,
+    say: Say,
+    *,
+    in_place: bool,
+    turn: claims.Turn | None = None,
+) -> Planned:
     """For a run that exists: in its own folder, to go on, or in a new one. Both use its inputs and image."""
     where = location.check(folder, config) if in_place else location.choose(config)
     given = inputs.read(folder, record.provenance.inputs_sha256)
     gathering.data_folders(config)
-    runtime = runtime_of(
-        config, record, record.provenance.latest if in_place else record.provenance.setting, say
+    setting = record.provenance.latest if in_place else record.provenance.setting
+    runtime, before = runtime_of(config, record, setting, say), schema.validate(record.config)
+    same_processes = (
+        len({(each.env.sidecar, each.budget.gpus, each.record.is_on) for each in (config, before)}) == 1
     )
-    same_processes = config.env.sidecar == record.config["env"]["sidecar"]
     known = Footprint.model_validate(record.plan["footprint"]) if same_processes else None
-    return _plan(config, where, runtime, given, say, known, folder.disk_bytes() if in_place else 0)
+    return plan_with(config, where, runtime, given, say, turn=turn, known=known)
 
 
 def runtime_of(config: Config, record: Record, setting: dict[str, str], say: Say) -> Runtime:
-    """With the image that `setting` records, unless the config has since asked for another base."""
-    same_base = config.runtime.base_image == record.config["runtime"]["base_image"]
-    image = setting.get("image", "none") if same_base else "none"
+    """With the image that `setting` records, unless the config has since asked for another."""
+    before = schema.validate(record.config).runtime
+    is_same = (config.runtime.base_image, config.runtime.cpu_torch) == (before.base_image, before.cpu_torch)
+    image = setting.get("image", "none") if is_same else "none"
     return choose.choose(config, say, None if image == "none" else image)
 
 
-def _plan(
+def plan_with(
     config: Config,
     where: Location,
     runtime: Runtime,
     given: Inputs,
     say: Say,
+    *,
+    turn: claims.Turn | None = None,
     known: Footprint | None = None,
-    already_bytes: int = 0,
 ) -> Planned:
+    """What is free on the machine now does not refuse a run that has a `turn`."""
     if config.agent.name == "rllib" and config.env.sidecar:
         say("RLlib makes its own envs, so they run in the trainer's container, with no sidecar.")
         config = config.but(env={"sidecar": False})
-    free_memory = runtime.free_bytes()
-    fits = int(free_memory * AUTO_SHARE_OF_FREE) // AUTO_UNIT_BYTES * AUTO_UNIT_BYTES
-    memory = config.budget.memory or max(fits, AUTO_UNIT_BYTES)
-    if memory > free_memory:
-        lower = f", or set budget.memory={exact_bytes(fits)}" if fits else ""
-        raise Refused(
-            f"budget.memory={exact_bytes(memory)} is more than the {show_bytes(free_memory)} that is free "
-            f"for {runtime.kind} runs now. Close other programs{lower}."
-        )
+    room = claims.room(runtime)
+    memory = config.budget.memory or max(auto_bytes(room.free_bytes), AUTO_UNIT_BYTES)
+    if not turn:
+        _check_machine(config, memory, room, runtime)
     if (server := config.env.own_server) and memory < server.memory + SERVER_COMPANY_BYTES:
         raise Refused(
             f"budget.memory={exact_bytes(memory)} leaves too little beside env.server.memory="
             f"{exact_bytes(server.memory)}. Set budget.memory={exact_bytes(server.memory + 4 * GIB)}."
         )
-    if (config.budget.cpus or 0) > runtime.cpus():
-        raise Refused(f"budget.cpus={config.budget.cpus:g} is more than the {runtime.cpus()} that there are.")
 
-    plan = arithmetic.compute(config, known or footprint.measure(config, runtime, given, say), memory)
+    plan = arithmetic.compute(config, known or footprint.measure(config, runtime, given, say, turn), memory)
     free_disk = where.free_bytes()
-    arithmetic.check_disk(plan, config, free_disk, already_bytes, where.folder.path.parent)
+    arithmetic.check_disk(plan, config, free_disk, where.folder.disk_bytes(), where.folder.path.parent)
     resolved = config.but(
         budget={"memory": memory, "sim_memory": plan.caps.sim_bytes or None},
         replay={"capacity": plan.replay_capacity},
+        record={"disk": plan.record_bytes or config.record.disk},
         runtime={"kind": runtime.kind},
         run={
             "root": str(where.folder.path.parent),
@@ -145,4 +155,21 @@ def _plan(
             "path_limit": where.path_limit,
         },
     )
-    return Planned(resolved, plan, where, runtime, given, free_memory, free_disk)
+    slower = slowdown.predict(resolved, plan, where.nearest_existing)
+    return Planned(resolved, plan, where, runtime, given, room.free_bytes, free_disk, slower)
+
+
+def auto_bytes(free_bytes: int) -> int:
+    return int(free_bytes * AUTO_SHARE_OF_FREE) // AUTO_UNIT_BYTES * AUTO_UNIT_BYTES
+
+
+def _check_machine(config: Config, memory_bytes: int, room: claims.Room, runtime: Runtime) -> None:
+    if memory_bytes > room.free_bytes:
+        remedy = "Wait for those, add -m to wait in line" if room.claims else "Close other programs"
+        lower = f", or set budget.memory={exact_bytes(fits)}" if (fits := auto_bytes(room.free_bytes)) else ""
+        raise Refused(
+            f"budget.memory={exact_bytes(memory_bytes)} is more than the {show_bytes(room.free_bytes)} "
+            f"that is free for {runtime.kind} runs now.{room.others} {remedy}{lower}."
+        )
+    if (config.budget.cpus or 0) > runtime.cpus():
+        raise Refused(f"budget.cpus={config.budget.cpus:g} is more than the {runtime.cpus()} that there are.")

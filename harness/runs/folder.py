@@ -1,4 +1,4 @@
-"""Every path inside a run."""
+"""Every path inside a run or a sweep."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +11,46 @@ LONGEST_INNER_PATH = f"spare/bad-{10**15}/state.safetensors"
 
 
 @dataclass(frozen=True)
-class RunFolder:
+class Folder:
+    """What a run's folder and a sweep's have in common."""
+
     path: Path
 
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def code(self) -> Path:
+        return self.path / "code.zip"
+
+    @property
+    def start_weights(self) -> Path:
+        return self.path / "init.safetensors"
+
+    @property
+    def spare(self) -> Path:
+        return self.path / "spare"
+
+    @property
+    def stop_request(self) -> Path:
+        return self.spare / "stop"
+
+    @property
+    def owner_lock(self) -> Path:
+        return self.spare / "owner.lock"
+
+    @property
+    def writer_lock(self) -> Path:
+        return self.spare / "writer.lock"
+
+
+class RunFolder(Folder):
     @staticmethod
     def open(path: str | Path) -> "RunFolder":
         folder = RunFolder(Path(path).expanduser().resolve())
+        if (sweep := SweepFolder(folder.path)).exists():
+            raise Refused(f"{path} is a sweep. Name one of its jobs, such as {sweep.job(0).path}.")
         if not folder.exists():
             raise Refused(f"{path} is not a run folder: it has no run.json.")
         return folder
@@ -40,10 +74,6 @@ class RunFolder:
     def spare_of(self, path: Path) -> Path:
         """Where the second copy of a file is, to mend it from."""
         return self.spare / f"{path.stem}.copy"
-
-    @property
-    def name(self) -> str:
-        return self.path.name
 
     @property
     def config(self) -> Path:
@@ -90,14 +120,6 @@ class RunFolder:
         return self.path / "export"
 
     @property
-    def code(self) -> Path:
-        return self.path / "code.zip"
-
-    @property
-    def start_weights(self) -> Path:
-        return self.path / "init.safetensors"
-
-    @property
     def best(self) -> Path:
         return self.path / "best.safetensors"
 
@@ -110,24 +132,50 @@ class RunFolder:
         return self.path / "replay"
 
     @property
-    def spare(self) -> Path:
-        return self.path / "spare"
-
-    @property
     def reserve(self) -> Path:
         return self.spare / "reserve"
 
     @property
-    def stop_request(self) -> Path:
-        return self.spare / "stop"
+    def waiting(self) -> Path:
+        return self.spare / "waiting"
+
+
+class SweepFolder(Folder):
+    def exists(self) -> bool:
+        return self.record.is_file()
+
+    def job(self, number: int) -> RunFolder:
+        return RunFolder(self.path / f"{number:03d}")
 
     @property
-    def owner_lock(self) -> Path:
-        return self.spare / "owner.lock"
+    def record(self) -> Path:
+        return self.path / "sweep.json"
 
     @property
-    def writer_lock(self) -> Path:
-        return self.spare / "writer.lock"
+    def index(self) -> Path:
+        return self.path / "jobs.jsonl"
+
+    @property
+    def table(self) -> Path:
+        return self.path / "jobs.csv"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best.yaml"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "sweep.log"
+
+    @property
+    def tune(self) -> Path:
+        """Tune's own folder during a search on a cluster, where every node must see it."""
+        return self.spare / "t"
+
+
+def find(path: str | Path) -> RunFolder | SweepFolder:
+    sweep = SweepFolder(Path(path).expanduser().resolve())
+    return sweep if sweep.exists() else RunFolder.open(path)
 
 
 def require_format(found: object, where: Path) -> None:

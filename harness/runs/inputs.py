@@ -4,7 +4,7 @@ import hashlib
 
 from harness import durable
 from harness.errors import Corrupt
-from harness.runs.folder import RunFolder
+from harness.runs.folder import Folder
 
 Inputs = dict[str, bytes]  # by their names in the run folder
 
@@ -13,12 +13,12 @@ def checksums(inputs: Inputs) -> dict[str, str]:
     return {name: hashlib.sha256(content).hexdigest() for name, content in inputs.items()}
 
 
-def write(folder: RunFolder, inputs: Inputs) -> None:
+def write(folder: Folder, inputs: Inputs) -> None:
     for name, content in inputs.items():
         durable.write(folder.path / name, content)
 
 
-def read(folder: RunFolder, expected: dict[str, str]) -> Inputs:
+def read(folder: Folder, expected: dict[str, str]) -> Inputs:
     paths = [path for path in (folder.code, folder.start_weights) if path.name in expected and path.is_file()]
     found = checksums(inputs := {path.name: path.read_bytes() for path in paths})
     for name in expected:

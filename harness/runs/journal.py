@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from logging.handlers import RotatingFileHandler
+from pathlib import Path
 from typing import Any
 
 from harness import durable
@@ -17,7 +18,7 @@ from harness.units import KIB, MIB
 
 RESERVE_BYTES = 256 * KIB
 LOG_BYTES = 2 * MIB  # for each of two files
-MAX_EVENT_BYTES = 64 * KIB
+MAX_LINE_BYTES = 64 * KIB
 
 
 class Journal:
@@ -27,8 +28,7 @@ class Journal:
         self.record = record
         self.failure: WriteFailed | None = None
         self._folder = folder
-        self._log = _QuietLog(folder.log, maxBytes=LOG_BYTES, backupCount=1, encoding="utf-8", delay=True)
-        self._log.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        self._log = Log(folder.log)
         self._unwritten_events = b""
         self._attempt(lambda: durable.write(folder.reserve, os.urandom(RESERVE_BYTES)))
 
@@ -42,7 +42,7 @@ class Journal:
         self._attempt(lambda: self.record.write(self._folder, with_spare=with_spare))
 
     def log(self, text: str) -> None:
-        self._log.handle(logging.makeLogRecord({"msg": text}))
+        self._log.write(text)
 
     def close(self) -> None:
         """Writes the run's last state, even if the disk is full and another program keeps it so."""
@@ -53,15 +53,10 @@ class Journal:
                 )
             )
         self._attempt(self._append_events)
-        with suppress(OSError):
-            self._log.close()
+        self._log.close()
 
     def _append_events(self) -> None:
-        with durable.writing(self._folder.events), self._folder.events.open("a+b") as file:
-            start = file.seek(max(0, file.seek(0, os.SEEK_END) - MAX_EVENT_BYTES))
-            if not (tail := file.read()).endswith(b"\n"):  # A line that a kill or a full disk cut short.
-                file.truncate(start + tail.rfind(b"\n") + 1)
-            file.write(self._unwritten_events)
+        append_lines(self._folder.events, self._unwritten_events)
         self._unwritten_events = b""
 
     def _attempt(self, write: Callable[[], None]) -> bool:
@@ -73,14 +68,37 @@ class Journal:
         return True
 
 
-class _QuietLog(RotatingFileHandler):
+class Log(RotatingFileHandler):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, maxBytes=LOG_BYTES, backupCount=1, encoding="utf-8", delay=True)
+        self.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+
+    def write(self, text: str) -> None:
+        self.handle(logging.makeLogRecord({"msg": text}))
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
     def handleError(self, record: logging.LogRecord) -> None:
         """A log line that the disk has no room for is dropped."""
 
 
+def append_lines(path: Path, lines: bytes) -> None:
+    with durable.writing(path), path.open("a+b") as file:
+        start = file.seek(max(0, file.seek(0, os.SEEK_END) - MAX_LINE_BYTES))
+        if not (tail := file.read()).endswith(b"\n"):  # A line that a kill or a full disk cut short.
+            file.truncate(start + tail.rfind(b"\n") + 1)
+        file.write(lines)
+
+
 def read_events(folder: RunFolder) -> Iterator[dict[str, Any]]:
+    return read_lines(folder.events)
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
     """Passes over a line that was cut short."""
-    with suppress(FileNotFoundError), folder.events.open("rb") as file:
+    with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with suppress(ValueError):
                 yield json.loads(line)

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from harness import durable
 from harness.errors import Refused, WriteFailed
-from harness.runs.folder import RunFolder
+from harness.runs.folder import Folder
 
 # Long enough to outlast a `status` that is trying the lock.
 OWNER_WAIT_S = 1.0
@@ -21,14 +21,14 @@ LAST_CHECKPOINT_WAIT_S = 45.0
 
 
 @contextmanager
-def own(folder: RunFolder) -> Iterator[None]:
+def own(folder: Folder) -> Iterator[None]:
     busy = f"{folder.path} is in use by another process. `python -m harness stop {folder.path}` ends a run."
     with _hold(folder.owner_lock, OWNER_WAIT_S, busy):
         yield
 
 
 @contextmanager
-def write(folder: RunFolder) -> Iterator[None]:
+def write(folder: Folder) -> Iterator[None]:
     with _hold(
         folder.writer_lock, LAST_CHECKPOINT_WAIT_S, f"An earlier trainer is still writing to {folder.path}."
     ):
@@ -36,7 +36,7 @@ def write(folder: RunFolder) -> Iterator[None]:
 
 
 @contextmanager
-def reading(folder: RunFolder) -> Iterator[None]:
+def reading(folder: Folder) -> Iterator[None]:
     """Keeps the run's files still. An archived, read-only run needs no lock."""
     with ExitStack() as held:
         with suppress(WriteFailed):
@@ -45,15 +45,15 @@ def reading(folder: RunFolder) -> Iterator[None]:
         yield
 
 
-def is_owned(folder: RunFolder) -> bool:
-    return _is_held(folder.owner_lock)
+def is_owned(folder: Folder) -> bool:
+    return is_held(folder.owner_lock)
 
 
-def is_written(folder: RunFolder) -> bool:
-    return _is_held(folder.writer_lock)
+def is_written(folder: Folder) -> bool:
+    return is_held(folder.writer_lock)
 
 
-def _is_held(path: Path) -> bool:
+def is_held(path: Path) -> bool:
     if not path.exists():
         return False
     try:

@@ -15,7 +15,11 @@ _RESERVED = re.compile(r"(con|prn|aux|nul|com[0-9¹²³]|lpt[0-9¹²³]) *(\..*)
 def invent(config: Config) -> str:
     env = re.sub(r"-v\d+$", "", re.split("[:/]", config.env.id)[-1])
     env = re.sub("[^a-z0-9]", "", env.lower())[:10] or "env"
-    return f"{config.agent.name}-{env}-{time.strftime('%m%d')}-{secrets.token_hex(3)}"
+    return invent_for(f"{config.agent.name}-{env}")
+
+
+def invent_for(kind: str) -> str:
+    return f"{kind}-{time.strftime('%m%d')}-{secrets.token_hex(3)}"
 
 
 def check(name: str) -> str:

@@ -12,6 +12,7 @@ from harness import durable
 from harness.errors import Corrupt, HarnessError
 from harness.runs.checkpoints import Checkpoints, weights_sha256
 from harness.runs.folder import RunFolder
+from harness.trees import State
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,15 @@ class Policy:
 
 
 def latest(folder: RunFolder) -> Policy:
+    state = latest_state(folder)
+    return Policy(state["agent"]["weights"], state["step"])
+
+
+def latest_state(folder: RunFolder) -> State:
     checkpoints = Checkpoints(folder)
     for step in reversed(checkpoints.steps()):
         with suppress(Corrupt, FileNotFoundError):  # A live run may be deleting it.
-            return Policy(checkpoints.read(step)["agent"]["weights"], step)
+            return checkpoints.read(step)
     raise HarnessError(f"{folder.path} has no good checkpoint.")
 
 

@@ -109,5 +109,10 @@ def read_config(folder: RunFolder, record: Record) -> Config:
 
 def write_config(folder: RunFolder, record: Record, config: Config) -> None:
     record.config = config.plain()
-    durable.replace(folder.config, frozen.dump(config))
+    edit_config(folder, config)
     record.write(folder)
+
+
+def edit_config(folder: RunFolder, config: Config) -> None:
+    """As a user would. The run's next start takes the change up."""
+    durable.replace(folder.config, frozen.dump(config))

@@ -8,7 +8,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from harness.errors import Refused
-from harness.runs.folder import RunFolder
+from harness.runs.folder import RunFolder, SweepFolder
 from harness.units import MIB, show_bytes
 
 MAX_BYTES = 100 * MIB
@@ -67,7 +67,7 @@ def _walk(folder: Path, rules: Rules, above: tuple[Path, ...], left_out: set[Pat
 
 def _is_left_out(folder: Path, left_out: set[Path]) -> bool:
     is_virtual_env = any((folder / mark).exists() for mark in VIRTUAL_ENV_MARKS)
-    is_run = RunFolder(folder).exists() and RunFolder(folder).spare.is_dir()
+    is_run = any(each.exists() and each.spare.is_dir() for each in (RunFolder(folder), SweepFolder(folder)))
     return folder.name in SKIPPED_FOLDERS or is_virtual_env or is_run or folder.resolve() in left_out
 
 

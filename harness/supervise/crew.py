@@ -9,7 +9,8 @@ from typing import Any, Self
 from harness.config.schema import Config
 from harness.runs.folder import RunFolder
 from harness.supervise.caps import Caps
-from harness.supervise.failure import Cause, Failure, Role, describe_exit
+from harness.supervise.claims import Claim
+from harness.supervise.failure import Cause, Failure, Role, cause_of, describe_exit
 from harness.supervise.member import Member, Message
 from harness.supervise.runtimes.base import Box, Runtime
 from harness.worker.pulse import Phase
@@ -34,8 +35,10 @@ class Task:
 
 
 class Crew:
-    def __init__(self, runtime: Runtime, task: Task, caps: Caps, log: Callable[[str], None]) -> None:
-        self.caps = caps
+    def __init__(
+        self, runtime: Runtime, task: Task, caps: Caps, claim: Claim, log: Callable[[str], None]
+    ) -> None:
+        self.caps, self._claim = caps, claim
         self.sims: dict[int, Member] = {}
         self.server: Member | None = None
         self._runtime, self._task, self._log = runtime, task, log
@@ -56,6 +59,7 @@ class Crew:
             threads=config.train.threads,
             network=config.env.opens_network,
             data=tuple(config.env.data),
+            gpus=claim.gpus[: config.budget.gpus],
         )
 
     def __enter__(self) -> Self:
@@ -69,6 +73,7 @@ class Crew:
             sim.end(patience_s=SIM_EXIT_WAIT_S if closes_itself else 0)
         if self.server:
             self.server.end()
+        self._claim.note_use(0)
 
     def events(self) -> Iterator[Message | Failure | None]:
         """The trainer's messages, each sidecar's failure, and None as time passes, until the trainer is gone.
@@ -98,6 +103,7 @@ class Crew:
                 if quiet_s > self._timeout_s(pulse["phase"]) + MAX_TICK_S and not self._hung_s:
                     self._hung_s = self._timeout_s(pulse["phase"])
                     self.trainer.end()
+                self._claim.note_use(sum(each.pulse["used_bytes"] for each in self.members().values()))
                 yield None
 
     def stop(self) -> None:
@@ -132,10 +138,10 @@ class Crew:
             yield self._retire(old, wanted)
         if self._stopping:
             return
-        box = replace(self._box, role=self._task.role or "sim", beside=self.trainer.process)
+        box = replace(self._box, role=self._task.role or "sim", beside=self.trainer.process, gpus=())
         if server := self._task.config.env.own_server:
             own = replace(box, access="none", cap_bytes=self.caps.server_bytes, server=server)
-            self.server = self._start(own, "", {}, 0)
+            self.server = self._start(replace(own, gpus=self._claim.gpus[: server.gpus]), "", {}, 0)
             self._tokens[self.server] = wanted["token"]
         box = replace(box, access="code" if self._job["code"] else "none", cap_bytes=self.caps.sim_bytes)
         sim = self._start(box, "harness.envs.sidecar", {key: wanted[key] for key in ("port", "token")}, 0)
@@ -185,7 +191,7 @@ class Crew:
         elif hung_s:
             cause, detail = "hang", f"no sign of life for {hung_s:g} s"
         else:
-            cause = "corrupt" if member.last_word.get("error") == "Damaged" else "crash"
+            cause = cause_of(member.last_word)
             detail = member.last_word.get("message") or describe_exit((member.exit or {}).get("code"))
         rebuilt = {"rebuilding": bool(where["rebuilding"]), "rebuilt_steps": where["rebuilt_steps"]}
         rebuilt["eval_episode"] = where["evaluating"] - 1 if where["evaluating"] else None

@@ -85,6 +85,8 @@ def _diagnose(failure: Failure, now: Situation, tries: int) -> str:
     remedies = {
         "oom": f"It needs more than budget.memory={exact_bytes(budget)} leaves it. Make the env use less, "
         f"or raise that, say to budget.memory={exact_bytes(2 * budget)}.",
+        "cuda_oom": "More budget.memory would not help. Free the GPU of other programs, or start a run with "
+        "a smaller agent.batch_size or network.",
         "hang": "If it is only slow, raise env.timeout_s (a step), env.start_timeout_s (the env's start) "
         "or train.timeout_s (an update).",
         "crash": "Its output is in run.log.",

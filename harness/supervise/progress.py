@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from harness.runs.standings import Standing
+
 
 @dataclass(frozen=True)
 class Gauge:
@@ -28,9 +30,19 @@ class Watcher(Protocol):
     def show(self, progress: Progress) -> None: ...
 
 
+class SweepWatcher(Watcher, Protocol):
+    def show_jobs(self, standings: list[Standing]) -> None: ...
+
+
 class Silent:
+    def show_jobs(self, standings: list[Standing]) -> None:
+        pass
+
     def say(self, text: str) -> None:
         pass
 
     def show(self, progress: Progress) -> None:
         pass
+
+
+SILENT = Silent()

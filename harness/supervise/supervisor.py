@@ -15,6 +15,7 @@ from harness.runs.record import Record, RunState
 from harness.supervise import policy
 from harness.supervise.bookkeeping import Books
 from harness.supervise.caps import Caps
+from harness.supervise.claims import Claim
 from harness.supervise.crew import Crew, Task
 from harness.supervise.evaluations import Evaluations
 from harness.supervise.failure import Failure
@@ -36,6 +37,7 @@ class Assignment:
     record: Record
     runtime: Runtime
     caps: Caps
+    claim: Claim
     trainer_floor_bytes: int
     spec: dict[str, Any] | None
 
@@ -52,10 +54,8 @@ class Ending:
 
 
 class Supervisor:
-    def __init__(
-        self, run: Assignment, watcher: Watcher, stop_if: Callable[[], bool] = lambda: False
-    ) -> None:
-        """`stop_if` is asked after each checkpoint."""
+    def __init__(self, run: Assignment, watcher: Watcher, stop_if: Callable[[], bool]) -> None:
+        """`stop_if` is asked several times a second."""
         self._run, self._record, self._watcher, self._stop_if = run, run.record, watcher, stop_if
         self._journal = Journal(run.folder, run.record)
         self._books = Books(self._journal, watcher, run.runtime.image_id)
@@ -90,7 +90,7 @@ class Supervisor:
         self._books.trainer_started()
         module = "stock" if run.config.agent.name == "rllib" else "training"
         task = Task(f"harness.train.{module}", run.config, run.folder, arguments)
-        with Crew(run.runtime, task, decision.caps, self._journal.log) as crew:
+        with Crew(run.runtime, task, decision.caps, run.claim, self._journal.log) as crew:
             for event in crew.events():
                 if isinstance(event, Failure):
                     self._sim_failed(crew, event)
@@ -167,8 +167,6 @@ class Supervisor:
             if limit and (used := self._run.folder.disk_bytes()) > limit:
                 sizes = f"The run holds {show_bytes(used)}, more than budget.disk, {show_bytes(limit)}."
                 self._ending = Ending("stopped", f"{sizes} Go on with: {self._resume} budget.disk=SIZE")
-            elif self._stop_if():
-                self._ending = self._stopped()
 
     def _tick(self, crew: Crew) -> None:
         record = self._record
@@ -178,6 +176,8 @@ class Supervisor:
             record.peaks[name] = max(peak, record.peaks.get(name, 0))
         if not self._ending and (self._signals or self._run.folder.stop_request.exists()):
             self._watcher.say("Stopping at a checkpoint. A second Ctrl-C stops at once.")
+            self._ending = self._stopped()
+        if not self._ending and self._stop_if():
             self._ending = self._stopped()
         if not self._ending and self._journal.failure:
             self._ending = self._explain("WriteFailed", str(self._journal.failure))

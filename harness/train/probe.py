@@ -68,6 +68,7 @@ def _measure(config: Config, folder: RunFolder, banks: list[Bank], link: Link) -
     episodes = len(folder.episodes.read_bytes().splitlines()) - 1
     return {
         "spec": spec.model_dump(),
+        "interface": description["interface"],
         "repeatable": digests[0] == digests[-1],
         "episode_steps": trainer.collector.step / max(1, episodes),
         "checkpoint_bytes": trainer.saved_bytes,

@@ -4,7 +4,7 @@ import tarfile
 
 import pytest
 
-from harness.api import clean
+from harness.api import cleaning as clean
 from harness.runs import locks
 from harness.runs.folder import RunFolder
 from harness.runs.record import Provenance, Record

@@ -11,7 +11,7 @@ from harness.envs.driving.camera import Camera
 from harness.envs.driving.car import Car
 from harness.envs.driving.road import Road
 from harness.envs.driving.score import Score
-from harness.errors import EnvFault
+from harness.errors import CannotMakeEnv
 
 STEP_S = 0.1
 MIN_SIZE, MAX_SIZE = 16, 300
@@ -31,12 +31,14 @@ class CarlaStub(gymnasium.Env[np.ndarray, Any]):
         render_mode: str | None = None,
     ) -> None:
         if not (isinstance(size, int) and MIN_SIZE <= size <= MAX_SIZE):
-            raise EnvFault(f"env.kwargs.size={size!r}: must be a whole number from {MIN_SIZE} to {MAX_SIZE}.")
+            raise CannotMakeEnv(
+                f"env.kwargs.size={size!r}: must be a whole number from {MIN_SIZE} to {MAX_SIZE}."
+            )
         if not isinstance(continuous, bool):
-            raise EnvFault(f"env.kwargs.continuous={continuous!r}: must be true or false.")
+            raise CannotMakeEnv(f"env.kwargs.continuous={continuous!r}: must be true or false.")
         for name, value in {"noise": noise, "leak_kib_per_step": leak_kib_per_step}.items():
             if not (isinstance(value, int | float) and value >= 0):
-                raise EnvFault(f"env.kwargs.{name}={value!r}: must be a number, 0 or more.")
+                raise CannotMakeEnv(f"env.kwargs.{name}={value!r}: must be a number, 0 or more.")
         self.observation_space = gymnasium.spaces.Box(0, 255, (size, size, 3), np.uint8)
         self.action_space = controls.action_space(continuous)
         self.render_mode = render_mode

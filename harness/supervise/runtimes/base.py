@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from harness.config.schema import ServerConfig
-from harness.runs.folder import RunFolder
+from harness.runs.folder import Folder, RunFolder
 from harness.units import MIB
 
 KEEPER_ARGUMENTS = ["-P", "-m", "harness.worker.keeper"]
@@ -32,7 +32,7 @@ class Box:
     """What one worker may use."""
 
     role: str
-    folder: RunFolder
+    folder: Folder
     access: Literal["write", "code", "none"]
     cap_bytes: int
     cpus: float | None

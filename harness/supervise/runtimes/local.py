@@ -13,6 +13,7 @@ from typing import Literal
 
 import psutil
 
+from harness import closed_ray
 from harness.assets import PACKAGE_DIR
 from harness.errors import HarnessError
 from harness.runs.folder import RunFolder
@@ -30,13 +31,14 @@ class LocalProcess:
         paths = [str(PACKAGE_DIR.parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         python_path = os.pathsep.join(str(Path(path).absolute()) for path in paths if path)
         gpus = {"CUDA_VISIBLE_DEVICES": ",".join(box.gpus)} if box.gpus else {}
+        environment = os.environ | closed_ray.users_home() | worker_environment(box.threads) | gpus
         self._keeper = subprocess.Popen(
             [sys.executable, *KEEPER_ARGUMENTS, box.role, box.folder.name],  # The last two are for `ps`.
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             bufsize=0,
-            env=os.environ | worker_environment(box.threads) | gpus | {"PYTHONPATH": python_path},
+            env=environment | {"PYTHONPATH": python_path},
             # Ctrl-C is the supervisor's alone to handle.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),

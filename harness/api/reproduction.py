@@ -1,17 +1,18 @@
 """Trains a run again beside the first, with its config, code and image, and compares the two as it goes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
-from harness.api import training
+from harness import lifecycle
+from harness.api.arguments import PathLike
 from harness.errors import Refused
 from harness.plan import planner
 from harness.runs import locks, record
-from harness.runs.folder import RunFolder
+from harness.runs.folder import RunFolder, SweepFolder
 from harness.runs.journal import read_events
 from harness.runs.tables import first_difference
 from harness.supervise.bookkeeping import differences
-from harness.supervise.progress import Watcher
+from harness.supervise.progress import SILENT, Watcher
 from harness.supervise.supervisor import Ending
 
 
@@ -24,21 +25,23 @@ class Reproduction:
     original_inexact_reasons: list[str]
 
 
-def reproduce(original: RunFolder, watcher: Watcher, command: Sequence[str]) -> Reproduction:
+def reproduce(path: PathLike, *, watcher: Watcher = SILENT) -> Reproduction:
+    original = RunFolder.open(path)
     first = record.read(original)
     if locks.is_owned(original) or not first.weights_sha256:
         raise Refused(f"{original.path} is still running, or has no checkpoint to compare with.")
     config = record.read_config(original, first)
-    config = config.but(
-        train={"steps": first.checkpoint_step}, run={"name": None, "root": str(original.path.parent)}
-    )
+    is_job = SweepFolder(original.path.parent).exists()
+    root = str(original.path.parents[is_job])
+    config = config.but(train={"steps": first.checkpoint_step}, run={"name": None, "root": root})
     planned = planner.plan_again(config, original, first, watcher.say, in_place=False)
     weights = _weights_by_step(original) | {first.checkpoint_step: first.weights_sha256}
 
-    with training.create(planned, command) as again:
+    with lifecycle.create(planned, ["python", "-m", "harness", "reproduce", str(original.path)]) as again:
 
-        def difference() -> tuple[int, str] | None:
-            ours, last_step = _weights_by_step(again.folder), again.record.checkpoint_step
+        @cache
+        def difference(last_step: int) -> tuple[int, str] | None:
+            ours = _weights_by_step(again.folder)
             found = [
                 (step, "the weights") for step in ours.keys() & weights.keys() if ours[step] != weights[step]
             ]
@@ -50,9 +53,11 @@ def reproduce(original: RunFolder, watcher: Watcher, command: Sequence[str]) -> 
             return min(found, default=None)
 
         watcher.say(f"Training it again in {again.folder.path}.")
-        ending = again.train(watcher, stop_if=lambda: difference() is not None)
+        ending = again.train(watcher, stop_if=lambda: difference(again.record.checkpoint_step) is not None)
         changes = differences(first.provenance.setting, again.record.provenance.latest)
-        return Reproduction(again.folder, ending, difference(), changes, first.inexact_reasons)
+        return Reproduction(
+            again.folder, ending, difference(again.record.checkpoint_step), changes, first.inexact_reasons
+        )
 
 
 def _weights_by_step(folder: RunFolder) -> dict[int, str]:

@@ -15,8 +15,12 @@ from harness.supervise.errand import scratch_root
 from harness.supervise.runtimes import containers, image
 
 
-def clean(roots: Iterable[Path], *, dry_run: bool = False) -> Iterator[str]:
-    """Yields a line for each thing. Runs under `roots` count beside those that this user has started."""
+def clean(roots: Iterable[str | Path] = ("runs",), *, dry_run: bool = False) -> list[str]:
+    """Returns a line for each thing. Runs under `roots` count beside those that this user has started."""
+    return list(_clean(list(map(Path, roots)), dry_run))
+
+
+def _clean(roots: list[Path], dry_run: bool) -> Iterator[str]:
     verb = "Would remove" if dry_run else "Removed"
     try:
         runtime = containers.DockerRuntime()
@@ -28,7 +32,10 @@ def clean(roots: Iterable[Path], *, dry_run: bool = False) -> Iterator[str]:
                 if not dry_run:
                     containers.remove(container)
                 yield f"{verb} container {container.short_id} of {container.labels['harness.run']}."
-        runs = [*registry.known(), *(RunFolder(path) for root in roots for path in root.glob("*"))]
+        runs = [
+            *registry.known(),
+            *(RunFolder(path) for root in roots for depth in ("*", "*/*") for path in root.glob(depth)),
+        ]
         for tag in _unneeded_tags(runtime, [run for run in runs if run.exists()]):
             with suppress(APIError):  # A container has just started from it.
                 if not dry_run:

@@ -1,0 +1,22 @@
+"""The class of an exported RLModule. Its code goes into the checkpoint, so it needs no harness."""
+
+import io
+from typing import Any
+
+import torch
+from ray.rllib.core.rl_module.torch import TorchRLModule
+
+
+class ExportedPolicy(TorchRLModule):
+    """`obs` is a tensor, or a dict of them by the names in `model_config["inputs"]`."""
+
+    def setup(self) -> None:
+        self.policy = torch.export.load(io.BytesIO(self.model_config["program"])).module()
+        for mode in ("train", "eval"):  # An exported graph refuses these, and RLlib calls them.
+            vars(self.policy).pop(mode, None)
+
+    def _forward(self, batch: dict[str, Any], **_: Any) -> dict[str, Any]:
+        given, names = batch["obs"], self.model_config["inputs"]
+        return {
+            "actions": self.policy(*([given[name] for name in names] if isinstance(given, dict) else [given]))
+        }

@@ -1,0 +1,37 @@
+"""Writes a portable policy as ONNX, or as an RLlib RLModule checkpoint. Neither needs the harness to load."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.agents.portable import Portable
+
+
+def write_onnx(policy: Portable, path: Path, notes: dict[str, str]) -> None:
+    program = torch.onnx.export(
+        _traced(policy), input_names=policy.input_names, output_names=["action"], verbose=False
+    )
+    assert program
+    for node in program.model.graph:
+        node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    program.model.metadata_props.update(notes)
+    program.save(path, external_data=False)
+
+
+def write_rl_module(policy: Portable, path: Path, notes: dict[str, str]) -> None:
+    from ray import cloudpickle
+
+    from harness.agents import exported_module
+
+    torch.export.save(_traced(policy), content := io.BytesIO())
+    cloudpickle.register_pickle_by_value(exported_module)
+    settings = {"program": content.getvalue(), "inputs": policy.input_names, **notes}
+    exported_module.ExportedPolicy(inference_only=True, model_config=settings).save_to_path(path)
+
+
+def _traced(policy: Portable) -> Any:
+    examples, batch = policy.examples(), torch.export.Dim("batch")
+    with torch.no_grad():
+        return torch.export.export(policy, examples, dynamic_shapes=(tuple({0: batch} for _ in examples),))

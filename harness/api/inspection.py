@@ -1,0 +1,40 @@
+"""Looking at stored runs, which changes nothing."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from harness.errors import Refused
+from harness.runs import folder as folders
+from harness.runs import locks
+from harness.runs import status as states
+from harness.runs.folder import RunFolder, SweepFolder
+
+if TYPE_CHECKING:
+    from harness.runs.verify import Verdict
+
+DEFAULT_ROOT = "runs"
+
+
+def status(path: str | Path = DEFAULT_ROOT) -> dict[str, Any] | list[dict[str, Any]]:
+    """The state of a run or a sweep, or a list with that of each one in a root."""
+    place = Path(path).expanduser()
+    if RunFolder(place).exists() or SweepFolder(place).exists():
+        return states.status(folders.find(place))
+    if not (found := states.status_of_all(place)) and str(path) != DEFAULT_ROOT:
+        raise Refused(f"{path} is not a run folder or a sweep, and holds none.")
+    return found
+
+
+def verify(path: str | Path) -> "Verdict":
+    """Reads every stored byte of a run, or of each job of a sweep, against its checksum."""
+    from harness.runs.verify import Verdict, verify  # With the replay store, which `status` is spared.
+
+    if isinstance(folder := folders.find(path), RunFolder):
+        with locks.reading(folder):
+            return verify(folder)
+    together = Verdict()
+    with locks.reading(folder):
+        for job in states.folders_in(folder.path):
+            with locks.reading(job):
+                together.problems += [f"{job.name}: {each}" for each in verify(RunFolder(job.path)).problems]
+    return together

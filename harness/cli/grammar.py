@@ -1,0 +1,94 @@
+"""The commands, their arguments and their help."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from harness import __version__
+from harness.config.folders import GROUPS, Folders
+from harness.errors import Refused
+
+NEW = "overrides config-dir config"
+# Each command's purpose and arguments.
+COMMANDS = {
+    "train": ("train a new run (the default command); with -m, a sweep of them", f"{NEW} multirun detach"),
+    "plan": ("show what fits the budget, and train nothing", f"{NEW} json"),
+    "search": ("search for the best settings, stopping poor trials early", f"{NEW} detach"),
+    "resume": ("go on with a run or a sweep", "run overrides detach from-start"),
+    "status": ("show a run, a sweep, or all of them in a root", "place json"),
+    "stop": ("checkpoint and end a run or a sweep", "run"),
+    "eval": ("play a run's policy greedily", "run overrides episodes best video output json"),
+    "export": ("write a run's policy as ONNX or as an RLlib module", "run overrides format best output"),
+    "report": ("make an HTML page and figures of runs and sweeps", "runs output"),
+    "verify": ("check every stored byte of a run or a sweep", "run json"),
+    "reproduce": ("train a run again, and compare", "run"),
+    "clean": ("remove leftover containers, unused images and scratch folders", "roots dry-run"),
+    "doctor": ("check Docker, its limits, the image, GPU, disk and paths", f"{NEW} json"),
+}
+FLAGS = {
+    "best": "the best evaluated policy, not the latest",
+    "detach": "keep training after the terminal closes",
+    "dry-run": "only say what would go",
+    "from-start": "drop all progress, and train from step 0",
+    "json": "print JSON",
+    "video": "film each episode",
+}
+ARGUMENTS: dict[str, tuple[list[str], dict[str, Any]]] = {
+    **{name: ([f"--{name}"], {"action": "store_true", "help": text}) for name, text in FLAGS.items()},
+    "multirun": (["-m", "--multirun"], {"action": "store_true", "help": "sweep, as in -m seed=1,2,3"}),
+    "overrides": (["overrides"], {"metavar": "key=value", "nargs": "*", "help": "as in train.steps=50000"}),
+    "run": (["run"], {"metavar": "RUN", "help": "its folder"}),
+    "runs": (["runs"], {"metavar": "RUN_OR_SWEEP", "nargs": "+", "help": "its folder, or a root"}),
+    "place": (["run"], {"metavar": "RUN", "nargs": "?", "default": "runs", "help": "its folder, or a root"}),
+    "roots": (
+        ["roots"],
+        {"metavar": "ROOT", "nargs": "*", "default": ["runs"], "help": "more runs to look at"},
+    ),
+    "config-dir": (["--config-dir"], {"metavar": "DIR", "help": "your own config folder (default ./conf)"}),
+    "config": (["--config"], {"metavar": "FILE", "help": "a whole config, such as a search's best.yaml"}),
+    "episodes": (
+        ["--episodes"],
+        {"type": int, "default": 10, "metavar": "N", "help": "how many (default 10)"},
+    ),
+    "format": (["--format"], {"choices": ["onnx", "rlmodule"], "default": "onnx", "help": "(default onnx)"}),
+    "output": (["-o", "--output"], {"metavar": "PATH", "help": "where to write (by default, into the run)"}),
+}
+EXIT_CODES = "Exit codes: 0 done, 1 failed, 2 refused before training, 130 interrupted."
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Refused(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
+    first = arguments[0] if arguments else "="
+    if "=" not in first and not first.startswith(("-", "~")) and first not in COMMANDS:
+        raise Refused(f"{first!r} is neither key=value nor a command: {', '.join(COMMANDS)}.")
+    name = arguments.pop(0) if first in COMMANDS else "train"
+    purpose, takes = COMMANDS[name]
+    program = "harness" if Path(sys.argv[0]).stem == "harness" else "python -m harness"
+    listing = "\n".join(["commands:", *(f"  {each:<10} {text}" for each, (text, _) in COMMANDS.items())])
+    wants_groups = "config" in takes.split() and {"-h", "--help"} & set(arguments)
+    parser = Parser(
+        prog=f"{program} {name}" if first == name else program,
+        description=purpose if first == name else listing,
+        epilog=f"{_groups(arguments)}\n\n{EXIT_CODES}" if wants_groups else EXIT_CODES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"harness {__version__}")
+    for flags, options in map(ARGUMENTS.__getitem__, takes.split()):
+        parser.add_argument(*flags, **options)
+    return name, parser.parse_intermixed_args(arguments)
+
+
+def _groups(arguments: list[str]) -> str:
+    (early := Parser(add_help=False, allow_abbrev=False)).add_argument("--config-dir")
+    folders = Folders.find(early.parse_known_args(arguments)[0].config_dir)
+    lines = [
+        f"  {'+' * (group == 'experiment') + group + '=':<13} {', '.join(folders.choices(group))}"
+        for group in GROUPS
+    ]
+    return "\n".join(["config groups:", *lines])

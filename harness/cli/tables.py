@@ -1,0 +1,162 @@
+"""Plans, states, jobs and checks as tables."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from harness.runs import standings
+from harness.runs.standings import Standing
+from harness.units import show_bytes
+
+if TYPE_CHECKING:
+    from harness.api.diagnosis import Check
+    from harness.plan.planner import Planned
+
+COLOURS = {
+    "done": "green",
+    "ok": "green",
+    "failed": "red",
+    "problem": "red",
+    "warning": "yellow",
+    "running": "cyan",
+}
+
+
+def plan(planned: Planned) -> Group:
+    from harness.plan.arithmetic import MARGIN, TRAINER_LIBRARY_BYTES
+
+    plan, config, measured = planned.plan, planned.config, planned.plan.footprint
+    table = _table("Plan", "", "")
+    table.columns[1].justify = "right"
+
+    def row(label: str, size_bytes: int, note: str = "") -> None:
+        table.add_row(label, show_bytes(size_bytes), note)
+
+    row("  memory budget", plan.memory_bytes, f"{show_bytes(planned.free_memory_bytes)} is free")
+    if plan.sims:
+        server = f", and {show_bytes(plan.server_bytes)} for the server" if plan.server_bytes else ""
+        row(
+            "- simulator cap",
+            plan.sim_bytes,
+            f"{plan.sims} x {show_bytes(measured.sim_bytes)} measured{server}",
+        )
+    row("= trainer cap", plan.trainer_bytes)
+    working = plan.trainer_bytes - TRAINER_LIBRARY_BYTES - plan.replay_room_bytes
+    row("- trainer at work", working, f"{show_bytes(measured.trainer_bytes)} measured, plus {MARGIN:.0%}")
+    row("- mapped libraries", TRAINER_LIBRARY_BYTES)
+    row("= room for replay", plan.replay_room_bytes)
+    if plan.bytes_per_transition:  # A stock algorithm may keep none.
+        row("/ one transition", plan.bytes_per_transition, "with no help from compression")
+        table.add_row("= fit in RAM", f"{plan.capacity_in_ram:,}", "transitions")
+        table.add_row(
+            "  rollout" if config.agent.name == "ppo" else "  replay capacity",
+            f"{plan.replay_capacity:,}",
+            _served(planned),
+            style="bold",
+        )
+    row("  predicted peak", plan.predicted_peak_bytes, "without page cache or leaks")
+    if plan.predicted_gpu_bytes:
+        row("  GPU memory", plan.predicted_gpu_bytes, f"of {show_bytes(measured.gpu_total_bytes)}")
+    disk = f"budget.disk is {show_bytes(config.budget.disk)}" if config.budget.disk else ""
+    row("  disk, worst case", plan.disk_bytes, disk or f"{show_bytes(planned.free_disk_bytes)} is free")
+    table.add_row(
+        "  longest path", str(planned.location.longest_path), f"the limit is {planned.location.path_limit}"
+    )
+    lines = [
+        f"Run folder: {planned.location.folder.path}",
+        *(f"Warning: {each}" for each in planned.warnings),
+    ]
+    return Group(table, *map(_line, lines))
+
+
+def status(found: dict[str, Any] | list[dict[str, Any]]) -> Group:
+    if isinstance(found, dict) and "jobs" in found:
+        own = [Standing(**job) for job in found["jobs"]]
+        summary = f"{found['name']} is {found['state']}: {standings.tally(own)}. {found['message'] or ''}"
+        return Group(jobs(own), _line(summary))
+    table, notes = _table("run", "state", "steps", "return", "restarts", "peak", "exact"), []
+    for run in found if isinstance(found, list) else [found]:
+        cells = []
+        if "jobs" in run:
+            cells = [f"{run['kind']}: {standings.tally(Standing(**job) for job in run['jobs'])}"]
+        elif "steps" in run:
+            cells = [f"{run['steps']:,} of {run['total_steps']:,}", _number(run["recent_return"])]
+            cells += [str(run["restarts"]), show_bytes(run["peak_bytes"]), "yes" if run["exact"] else "no"]
+        table.add_row(run["name"], _coloured(run["state"]), *cells)
+        notes += [
+            f"{run['name']}: {note}" for note in (run["message"], *run.get("inexact_reasons", ())) if note
+        ]
+    return Group(table, *map(_line, notes))
+
+
+def jobs(all_jobs: list[Standing]) -> Group:
+    shared = standings.shared_overrides(all_jobs)
+    notes = [f"All jobs: {' '.join(shared)}"] if shared else []
+    notes += [f"Job {job.job} {job.state}: {job.cause}" for job in all_jobs if job.cause and _is_trouble(job)]
+    return Group(job_rows(all_jobs, shared, fold=True), *map(_line, notes))
+
+
+def job_rows(shown: list[Standing], shared: list[str], *, fold: bool) -> Table:
+    has_scores = any(job.score is not None for job in shown)
+    table = _table(
+        "job", "overrides", "state", "steps", "return", *["score"] * has_scores, "peak", "restarts"
+    )
+    for column in table.columns[2:]:
+        column.no_wrap, column.justify = True, "right"
+    table.columns[0].no_wrap, table.columns[1].overflow = True, "fold"
+    for job in shown:
+        own = " ".join(each for each in job.overrides if each not in shared)
+        steps = f"{job.steps:,}" + (f" of {job.total_steps:,}" if job.steps < job.total_steps else "")
+        figures = [steps, _number(job.recent_return), *[_number(job.score)] * has_scores]
+        figures += [show_bytes(job.peak_bytes) if job.peak_bytes else "-", str(job.restarts)]
+        table.add_row(
+            job.job,
+            Text(own, no_wrap=not fold, overflow=None if fold else "ellipsis"),
+            _coloured(job.state),
+            *figures,
+        )
+    return table
+
+
+def checks(found: list[Check]) -> Table:
+    table = _table("check", "", "")
+    table.columns[2].overflow = "fold"
+    for check in found:
+        table.add_row(
+            check.name, _coloured(check.verdict), "\n".join(filter(None, [check.finding, check.remedy]))
+        )
+    return table
+
+
+def _is_trouble(job: Standing) -> bool:
+    """A stop that was asked for needs no words."""
+    return job.state == "failed" or (job.state == "stopped" and not str(job.cause).startswith("Go on with"))
+
+
+def _served(planned: Planned) -> str:
+    if planned.plan.transitions_held <= planned.plan.capacity_in_ram:
+        return "stays in RAM"
+    if planned.slowdown == 1:
+        return "stays in RAM if it compresses as in the probe"
+    slower = f": about {planned.slowdown:.1f}x the time a step, once full" if planned.slowdown else ""
+    return f"the rest is read from disk{slower}"
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.1f}" if abs(value) >= 1 else f"{value:.3g}"
+
+
+def _coloured(state: str) -> Text:
+    return Text(state, COLOURS.get(state, ""))
+
+
+def _line(text: str) -> Text:
+    return Text(text, overflow="ignore", no_wrap=True)
+
+
+def _table(*headers: str) -> Table:
+    return Table(*headers, box=None, pad_edge=False)

@@ -1,0 +1,187 @@
+"""Making, opening, detaching and stopping a run. Single runs and a sweep's jobs both go through here."""
+
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from harness import durable
+from harness.assets import PACKAGE_DIR
+from harness.config import compose
+from harness.errors import HarnessError, Refused, WriteFailed
+from harness.plan import planner
+from harness.plan.planner import Planned
+from harness.runs import inputs, locks, record, registry
+from harness.runs.checkpoints import Checkpoints
+from harness.runs.folder import Folder, RunFolder
+from harness.runs.record import Provenance, Record
+from harness.runs.verify import verify
+from harness.supervise import claims
+from harness.supervise.progress import Watcher
+from harness.supervise.supervisor import Assignment, Ending, Supervisor
+
+
+@dataclass(frozen=True)
+class Run:
+    """A planned run, whose owner's lock and whose share of the machine are held."""
+
+    folder: RunFolder
+    record: Record
+    planned: Planned
+    claim: claims.Claim
+
+    def train(self, watcher: Watcher, stop_if: Callable[[], bool] = lambda: False) -> Ending:
+        planned, plan = self.planned, self.planned.plan
+        assignment = Assignment(
+            folder=self.folder,
+            config=planned.config,
+            record=self.record,
+            runtime=planned.runtime,
+            caps=plan.caps,
+            claim=self.claim,
+            trainer_floor_bytes=plan.trainer_floor_bytes,
+            spec=plan.footprint.model_dump()["spec"],
+        )
+        return Supervisor(assignment, watcher, stop_if).run()
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+@contextmanager
+def create(planned: Planned, command: Sequence[str]) -> Iterator[Run]:
+    folder = planned.location.folder
+    with claims.hold(_demand(planned), planned.runtime) as claim:
+        lay_out(planned, command)
+        with locks.own(folder):
+            yield Run(folder, record.read(folder), planned, claim)
+
+
+def lay_out(planned: Planned, command: Sequence[str]) -> None:
+    """Makes the folder of a run that has not started, which `reopen` can take up."""
+    folder = planned.location.folder
+    try:
+        with durable.writing(folder.path):
+            folder.path.mkdir(parents=True)
+            folder.make_subfolders()
+    except WriteFailed as error:
+        raise Refused(str(error)) from error
+    provenance = Provenance(
+        command=list(command), created=now(), inputs_sha256=inputs.checksums(planned.inputs)
+    )
+    run = Record(
+        state="stopped",
+        message="It has not started.",
+        plan=planned.summary(),
+        provenance=provenance,
+        config={},
+    )
+    run.inexact_reasons = planned.inexact_reasons
+    inputs.write(folder, planned.inputs)
+    record.write_config(folder, run, planned.config)
+    durable.sync_folder(folder.path.parent)
+    registry.remember(folder)
+
+
+@contextmanager
+def reopen(
+    folder: RunFolder,
+    overrides: Sequence[str],
+    watcher: Watcher,
+    *,
+    from_start: bool = False,
+    turn: claims.Turn | None = None,
+) -> Iterator[Run | None]:
+    """Gives None for a run that is done and intact."""
+    with locks.own(folder):
+        folder.stop_request.unlink(missing_ok=True)
+        run = record.read(folder)
+        config = record.read_config(folder, run)
+        if overrides:
+            config = compose.amend(config, overrides)
+        trained = 0 if from_start else max([run.checkpoint_step, *Checkpoints(folder).steps()])
+        if config.train.steps < min(trained, run.config["train"]["steps"]):
+            raise Refused(
+                f"train.steps={config.train.steps} is behind the run, which is at step {trained:,}."
+            )
+        if run.state == "done" and config.train.steps <= trained and verify(folder).ok:
+            yield None
+            return
+        _wait_for_last_trainer(folder, watcher)
+        planned = planner.plan_again(config, folder, run, watcher.say, in_place=True, turn=turn)
+        planned.runtime.remove_leftovers(folder)
+        with claims.hold(_demand(planned), planned.runtime, turn.wait if turn else None) as claim:
+            with durable.writing(folder.path):
+                folder.make_subfolders()
+            run.state, run.plan = "running", planned.summary()
+            if from_start:
+                _forget_training(folder, run, planned)
+            record.write_config(folder, run, planned.config)
+            registry.remember(folder)
+            yield Run(folder, run, planned, claim)
+
+
+def detach(folder: Folder, count_starts: Callable[[], int]) -> int:
+    """Hands a run or sweep that nobody owns to a supervisor with no terminal. Returns its process id."""
+    starts, output = count_starts(), folder.spare / "detached.log"
+    with durable.writing(output), output.open("wb") as file:
+        supervisor = subprocess.Popen(
+            [sys.executable, "-m", "harness", "resume", str(folder.path)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=file,
+            cwd=PACKAGE_DIR.parent,
+            start_new_session=True,
+            creationflags=getattr(subprocess, "DETACHED_PROCESS", 0),
+        )
+    while count_starts() == starts:
+        if supervisor.poll() is not None and count_starts() == starts:
+            raise HarnessError(f"The detached supervisor ended at once: {output.read_text(errors='replace')}")
+        time.sleep(0.05)
+    return supervisor.pid
+
+
+def in_background(folder: Folder, pid: int) -> str:
+    commands = [f"  python -m harness {name} {shlex.quote(str(folder.path))}" for name in ("status", "stop")]
+    return "\n".join([f"Training in the background, as process {pid}.", *commands])
+
+
+def stop(folder: Folder) -> bool:
+    """Asks a run's or sweep's owner to checkpoint and end, and waits for that. False if there is none."""
+    if not locks.is_owned(folder):
+        return False
+    while locks.is_owned(folder):
+        with durable.writing(folder.stop_request):
+            folder.stop_request.touch()
+        time.sleep(0.1)
+    folder.stop_request.unlink(missing_ok=True)
+    return True
+
+
+def _demand(planned: Planned) -> claims.Demand:
+    return claims.Demand(str(planned.location.folder.path), planned.plan.memory_bytes, planned.config.gpus)
+
+
+def _wait_for_last_trainer(folder: RunFolder, watcher: Watcher) -> None:
+    try:
+        with locks.write(folder):
+            pass
+    except Refused as busy:
+        watcher.say(str(busy))
+
+
+def _forget_training(folder: RunFolder, run: Record, planned: Planned) -> None:
+    with locks.write(folder):
+        Checkpoints(folder).keep_only(0)
+        shutil.rmtree(folder.replay)
+        folder.best.unlink(missing_ok=True)
+        folder.make_subfolders()
+    run.steps = run.checkpoint_step = 0
+    run.weights_sha256 = run.recent_return = None
+    run.inexact_reasons = planned.inexact_reasons

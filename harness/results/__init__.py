@@ -1,0 +1,1 @@
+"""From stored runs to results: evaluations, videos, exports and reports."""

@@ -1,0 +1,120 @@
+"""Ray's driver, as a job under a keeper. So it stops when the launcher dies, and leaves nothing behind."""
+
+import importlib
+import math
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from harness import assets, closed_ray
+from harness.errors import Refused
+from harness.runs import locks, sweeps
+from harness.runs.folder import SweepFolder
+from harness.sweep.placement import Placement
+from harness.worker import family, memory
+from harness.worker.link import Link, run_job
+from harness.worker.pulse import Phase
+
+CONNECT_S, FIRST_WORKER_S = 10, 300
+SCHEDULERS = {"multirun": "harness.sweep.grid", "search": "harness.sweep.search"}
+# What a worker imports to run one job.
+WORKERS = {"multirun": "harness.sweep.job", "search": "harness.sweep.trial"}
+
+
+def main(link: Link) -> None:
+    job, folder = link.job, SweepFolder(Path(link.job["folder"]))
+    if job["address"]:
+        _join(job["address"])
+    else:
+        closed_ray.start(link.scratch, math.ceil(job["cpus"]), gpus=job["gpus"], _memory=job["memory_bytes"])
+    scheduler = importlib.import_module(SCHEDULERS[job["kind"]])
+    link.send("ready", **_measure(WORKERS[job["kind"]]))
+    while not link.take("go"):
+        link.check_stop()
+        time.sleep(0.05)
+
+    with locks.write(folder):
+        link.pulse.beat(Phase.WORKING)
+        threading.Thread(target=_pass_stop_on, args=(link, folder), daemon=True).start()
+        placement = Placement(
+            sweeps.read(folder).allotment, {"sweep": str(folder.path), "source": assets.source_digest()}
+        )
+        if not placement.is_cluster:
+            _set_aside(placement.allotment.reserve_bytes, math.ceil(job["cpus"]) - job["cpus"])
+        scheduler.run(folder, placement, folder.stop_request.exists)
+    link.send("finished")
+    if placement.is_cluster:
+        importlib.import_module("ray").shutdown()
+
+
+def _join(address: str) -> None:
+    host, _, port = address.rpartition(":")
+    os.environ.update(closed_ray.QUIET)
+    import ray
+
+    try:
+        if address != "auto":  # Ray itself would keep trying for many minutes.
+            socket.create_connection((host.strip("[]"), int(port)), CONNECT_S).close()
+        ray.init(address=address)
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        raise Refused(
+            f"sweep.address={address} cannot be joined: {error!s:.400}. Give the head's HOST:PORT or "
+            "`auto`, start on one of the cluster's nodes, and set RAY_AUTH_MODE and the token as it has them."
+        ) from error
+
+
+def _measure(module: str) -> dict[str, Any]:
+    """With one worker that has loaded what a job needs."""
+    import ray
+
+    def weigh() -> int:
+        for name in (module, "harness.supervise.runtimes.containers", "harness.supervise.runtimes.image"):
+            importlib.import_module(name)
+        return importlib.import_module("harness.worker.memory").read_processes([psutil.Process()]).used_bytes
+
+    try:
+        worker_bytes = ray.get(ray.remote(weigh).options(num_cpus=0).remote(), timeout=FIRST_WORKER_S)
+    except ray.exceptions.RayError as error:
+        problem = str(error).strip().splitlines()[-1]
+        raise Refused(
+            f"Ray's workers cannot load the harness ({problem:.400}). Install it on every node."
+        ) from error
+    offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    own = [process for process in family.living() if not _is_worker(process)]
+    return {
+        "own_bytes": memory.read_processes([psutil.Process(os.getppid()), psutil.Process(), *own]).used_bytes,
+        "worker_bytes": worker_bytes,
+        "nodes": [
+            (int(each.get("memory", 0)), each.get("CPU", 0), int(each.get("GPU", 0))) for each in offers
+        ],
+    }
+
+
+def _is_worker(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return " ".join(process.cmdline()).startswith(("ray::IDLE", "ray::weigh"))
+    return False
+
+
+def _set_aside(memory_bytes: int, cpus: float) -> None:
+    from ray.util import placement_group
+
+    placement_group([{"memory": memory_bytes, "CPU": cpus}]).wait(FIRST_WORKER_S)
+
+
+def _pass_stop_on(link: Link, folder: SweepFolder) -> None:
+    """Through the folder, which every node sees."""
+    while not link.stop_asked:
+        time.sleep(0.1)
+    with suppress(OSError):
+        folder.stop_request.touch()
+
+
+if __name__ == "__main__":
+    run_job(main)

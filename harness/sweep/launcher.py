@@ -1,0 +1,177 @@
+"""The sweep's owner: it starts the dispatcher, measures it, and shows the jobs until they end."""
+
+import queue
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import psutil
+
+from harness.config.sweeps import SweepConfig
+from harness.errors import Refused
+from harness.plan import planner
+from harness.runs import standings
+from harness.runs.folder import SweepFolder
+from harness.runs.journal import Log
+from harness.runs.sweeps import Allotment, SweepRecord
+from harness.supervise import claims, gpus
+from harness.supervise.member import Member, Message
+from harness.supervise.progress import SweepWatcher
+from harness.supervise.runtimes.base import Box
+from harness.supervise.runtimes.local import LocalRuntime
+from harness.supervise.signals import on_stop_signals
+from harness.sweep import allotment
+from harness.sweep.allotment import Need, Pool
+from harness.sweep.closing import SweepResult, close, end_leftovers
+from harness.units import GIB, exact_bytes, show_bytes
+from harness.worker import memory
+
+# Claimed for Ray and the launcher until they have been measured.
+STARTING_BYTES = GIB
+VIEW_S, STOP_GRACE_S = 0.5, 900.0
+NO_CAP = 2**60
+
+
+class Launcher:
+    def __init__(self, folder: SweepFolder, watcher: SweepWatcher) -> None:
+        self._folder, self._watcher = folder, watcher
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._output: deque[str] = deque(maxlen=1000)
+        self._said: set[str] = set()
+        self._signals = 0
+        self.machine_bytes = 0  # what a probe can be sure to get here, sooner or later
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._watcher.say(text)
+
+    def wait(self, reason: str) -> None:
+        if "waiting" not in self._said:
+            self._said.add("waiting")
+            self._watcher.say(f"Waiting for room. {reason}")
+
+    @contextmanager
+    def started(self, kind: str, settings: SweepConfig, needs: Sequence[Need]) -> Iterator[Pool]:
+        """Starts or joins Ray, and measures it. Nothing is written to the sweep's folder yet."""
+        runtime = LocalRuntime()
+        room = claims.room(runtime)
+        self.machine_bytes, (memory_bytes, cpus) = (
+            planner.auto_bytes(room.unheld_bytes),
+            _limits(settings, room, runtime),
+        )
+        # With room for a job as well, so that two sweeps' reserves cannot shut each other's jobs out.
+        largest = 0 if settings.address else max(need.memory_bytes for need in needs)
+        headroom = max(0, min(largest, (memory_bytes or 0) - STARTING_BYTES))
+        demand = claims.Demand(str(self._folder.path), STARTING_BYTES, headroom_bytes=headroom)
+        job: dict[str, Any] = {"folder": str(self._folder.path), "kind": kind, "address": settings.address}
+        job |= {
+            "memory_bytes": memory_bytes,
+            "cpus": cpus,
+            "gpus": len(gpus.find()) if any(n.gpus for n in needs) else 0,
+        }
+        with claims.hold(demand, runtime, self.wait) as self._claim, ExitStack() as ending:
+            self._watcher.say(
+                f"Joining the Ray cluster at {settings.address}." if settings.address else "Starting Ray."
+            )
+            box = Box("sweep", self._folder, "write", NO_CAP, cpus=None, threads=1, network=True)
+            launch = {
+                "module": "harness.sweep.dispatcher",
+                "job": job,
+                "grace_s": STOP_GRACE_S,
+                "sample_s": VIEW_S,
+            }
+            self._dispatcher = Member(runtime, box, launch, self._deliver)
+            ending.callback(self._dispatcher.end)
+            if (ready := self._inbox.get())["kind"] != "ready":
+                raise Refused(self._last_words())
+            nodes = [Need(*node) for node in ready["nodes"]]
+            if not settings.address:
+                nodes = [Need(nodes[0].memory_bytes, cpus, nodes[0].gpus)]
+            self._claim.note_use(own_bytes := ready["own_bytes"] + _own_bytes())
+            yield Pool(memory_bytes, nodes, own_bytes, ready["worker_bytes"], bool(settings.address))
+
+    def allot(self, pool: Pool, needs: Sequence[Need]) -> Allotment:
+        shares = allotment.allot(pool, needs)
+        self._claim.resize(shares.reserve_bytes)
+        return shares
+
+    def run(self, sweep: SweepRecord) -> SweepResult:
+        """The caller holds the owner's lock."""
+        folder, log = self._folder, Log(self._folder.log)
+        assert self._dispatcher.process
+        sweep.state, sweep.message, sweep.starts = "running", None, sweep.starts + 1
+        sweep.scratch = self._dispatcher.process.scratch
+        folder.stop_request.unlink(missing_ok=True)
+        sweep.write(folder)
+        self._watcher.say(_announcement(folder, sweep.allotment))
+        with on_stop_signals(self._on_signal):
+            self._dispatcher.tell(kind="go")
+            try:
+                self._follow(sweep, log)
+            finally:
+                self._dispatcher.end()
+                log.close()
+                if self._dispatcher.last_word["kind"] != "finished" and sweep.allotment.cpus:
+                    end_leftovers(folder, patient=self._signals < 2)
+            interrupted = bool(self._signals) or folder.stop_request.exists()
+            is_broken = not interrupted and self._dispatcher.last_word["kind"] != "finished"
+            return close(
+                folder, sweep, interrupted=interrupted, trouble=self._last_words() if is_broken else ""
+            )
+
+    def _follow(self, sweep: SweepRecord, log: Log) -> None:
+        follower, told_to_stop, is_gone = standings.Follower(self._folder), False, False
+        while not is_gone and self._signals < 2:
+            is_gone = self._dispatcher.ends_within(VIEW_S)
+            while self._output:
+                log.write(self._output.popleft())
+            if not told_to_stop and (self._signals or self._folder.stop_request.exists()):
+                self._watcher.say("Stopping every job at a checkpoint. A second Ctrl-C stops at once.")
+                self._dispatcher.tell(kind="stop")
+                told_to_stop = True
+            own_bytes = _own_bytes()
+            sweep.own_peak_bytes = max(sweep.own_peak_bytes, self._dispatcher.pulse["peak_bytes"] + own_bytes)
+            self._watcher.show_jobs(follower.standings())
+
+    def _deliver(self, _: Member, message: Message) -> None:
+        if message["kind"] == "log":
+            self._output.append(message["text"])
+        else:
+            self._inbox.put(message)
+
+    def _last_words(self) -> str:
+        word = self._dispatcher.last_word
+        if word["kind"] == "failed":
+            return word["message"]
+        return f"The sweep's Ray ended early ({word.get('message') or 'it was killed'})."
+
+    def _on_signal(self) -> None:
+        self._signals += 1
+
+
+def _limits(settings: SweepConfig, room: claims.Room, runtime: LocalRuntime) -> tuple[int | None, float]:
+    cpus = settings.cpus or runtime.cpus()
+    if settings.address:
+        return settings.memory, cpus
+    fits = planner.auto_bytes(room.unheld_bytes)
+    if (settings.memory or 0) > room.unheld_bytes or fits < STARTING_BYTES:
+        raise Refused(
+            f"sweep.memory={exact_bytes(settings.memory or STARTING_BYTES)} is more than the "
+            f"{show_bytes(room.unheld_bytes)} that this machine has free for runs. Close other programs"
+            + (f", or set sweep.memory={exact_bytes(fits)}." if fits >= STARTING_BYTES else ".")
+        )
+    return settings.memory or fits, cpus
+
+
+def _own_bytes() -> int:
+    return memory.read_processes([psutil.Process()]).used_bytes
+
+
+def _announcement(folder: SweepFolder, shares: Allotment) -> str:
+    total = f"sweep.memory is {show_bytes(shares.memory_bytes)}, and " if shares.memory_bytes else ""
+    return (
+        f"Sweep folder: {folder.path}\nUp to {shares.slots} at once: "
+        f"{total}the sweep's own processes get {show_bytes(shares.reserve_bytes)}."
+    )

@@ -1,0 +1,144 @@
+"""A search as a Tune experiment, with Optuna choosing and ASHA stopping.
+
+Tune's own state is thrown away with the scratch folder. A resumed search tells both what the index and the
+trials' tables hold.
+"""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import optuna
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search.optuna import OptunaSearch
+
+from harness.config import schema
+from harness.config.sweeps import Dimension, SearchConfig, Space
+from harness.runs import standings, sweeps
+from harness.runs.folder import SweepFolder
+from harness.runs.sweeps import Entry
+from harness.sweep import trials
+from harness.sweep.allotment import Need
+from harness.sweep.placement import MAX_LOSSES, Placement
+from harness.sweep.trial import Trial
+
+TUNE_SETTINGS = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # A failed trial has no score.
+    "TUNE_GLOBAL_CHECKPOINT_S": str(10**9),
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+}
+
+
+class Searcher(OptunaSearch):
+    """Gives each suggestion a number and a line in the index. Unfinished trials come first."""
+
+    def __init__(
+        self,
+        folder: SweepFolder,
+        search: SearchConfig,
+        shared: dict[str, Any],
+        should_stop: Callable[[], bool],
+    ) -> None:
+        self._folder, self._shared, self._should_stop = folder, shared, should_stop
+        self._dimensions = schema.validate_as(Space, {"space": search.space}).space
+        known = sweeps.entries(folder)
+        self.over = [entry for entry in known if entry.verdict or entry.score is not None]
+        self._unfinished = [entry for entry in known if not entry.verdict and entry.score is None]
+        self._next_number, self._live = len(known), dict[str, Entry]()
+        # A new seed for each start, or its random first points would be the old ones again.
+        sampler = optuna.samplers.TPESampler(
+            seed=search.seed + len(known), n_startup_trials=min(10, 2 + search.trials // 4)
+        )
+        space = {key: _distribution(dimension) for key, dimension in self._dimensions.items()}
+        points = [entry.point for entry in self._unfinished]
+        super().__init__(space, "score", search.mode, points_to_evaluate=points, sampler=sampler)
+        for entry in self.over:
+            if entry.score is not None:
+                self.add_evaluated_point(entry.point, entry.score)
+
+    def suggest(self, trial_id: str) -> Any:
+        if self._should_stop():
+            return self.FINISHED
+        point = super().suggest(trial_id)
+        values = trials.values_of(self._dimensions, point)
+        if self._unfinished:
+            entry = self._unfinished.pop(0)
+        else:
+            entry = Entry(number=self._next_number, overrides=trials.as_overrides(values), point=point)
+            sweeps.enter(self._folder, [entry])
+            self._next_number += 1
+        self._live[trial_id] = entry
+        return {"number": entry.number, "values": values, **self._shared}
+
+    def on_trial_complete(
+        self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
+    ) -> None:
+        super().on_trial_complete(trial_id, result, error)
+        entry, result = self._live.pop(trial_id), result or {}
+        state, cause, score = result.get("state"), result.get("cause"), result.get("score")
+        if not (error or state) and standings.of_job(self._folder, entry).state == "done":
+            state, score = "done", trials.last_score(self._folder.job(entry.number), self._shared["metric"])
+        if error:
+            state, cause = "failed", "Ray could not run it. See sweep.log."
+        elif state == "done" and score is None:
+            state, cause = "failed", f"Its metrics.csv has no value of {self._shared['metric']}."
+        if state != "stopped":
+            verdict = {"done": None, "failed": "failed", None: "pruned"}[state]
+            sweeps.enter(
+                self._folder, [entry.model_copy(update={"verdict": verdict, "cause": cause, "score": score})]
+            )
+
+    def save(self, checkpoint_path: str) -> None:
+        """The index is all the state there is."""
+        Path(checkpoint_path).touch()
+
+
+def run(folder: SweepFolder, placement: Placement, should_stop: Callable[[], bool]) -> None:
+    os.environ.update(TUNE_SETTINGS)
+    sweep = sweeps.read(folder)
+    search, base = sweep.checked_settings.search, schema.validate(sweep.base_config)
+    rungs = trials.rungs(search, base.train.steps)
+    searcher = Searcher(
+        folder, search, {"order": placement.order, "metric": search.metric, "rungs": rungs}, should_stop
+    )
+    asha = ASHAScheduler("step", "score", search.mode, base.train.steps, search.grace_steps, search.reduction)
+    for entry in searcher.over:
+        past = SimpleNamespace(trial_id=f"past-{entry.number}")
+        asha.on_trial_add(None, past)
+        for step, score in zip(
+            rungs, trials.scores(folder.job(entry.number), search.metric, rungs), strict=False
+        ):
+            asha.on_trial_result(None, past, {"step": step, "score": score})
+    if (left := search.trials - len(searcher.over)) <= 0:
+        return
+    needs = placement.options(Need.of(base))
+    resources = {"CPU": needs["num_cpus"], "GPU": needs["num_gpus"], "memory": needs["memory"]}
+    tune.Tuner(
+        tune.with_resources(Trial, tune.PlacementGroupFactory([resources])),
+        tune_config=tune.TuneConfig(
+            search_alg=searcher,
+            scheduler=asha,
+            num_samples=left,
+            max_concurrent_trials=placement.allotment.slots,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+        ),
+        run_config=tune.RunConfig(
+            name="t",
+            storage_path=str(folder.tune if placement.is_cluster else Path.cwd()),
+            verbose=0,
+            failure_config=tune.FailureConfig(max_failures=MAX_LOSSES),
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+        ),
+    ).fit()
+
+
+def _distribution(dimension: Dimension) -> Any:
+    if dimension.choices:
+        return optuna.distributions.CategoricalDistribution(range(len(dimension.choices)))
+    is_whole = isinstance(dimension.low, int) and isinstance(dimension.high, int)
+    kind = optuna.distributions.IntDistribution if is_whole else optuna.distributions.FloatDistribution
+    return kind(dimension.low, dimension.high, log=dimension.log)
