@@ -22,8 +22,7 @@ BENCHMARKS = {
     "safety": ["speed", "safety"],
     "replay": ["replay", "replay"],
     "starting": ["starting", "starting"],
-    "scale": ["scale", "scale"],
-    "cold": ["scale", "cold"],
+    **{name: ["scale", name] for name in ("scale", "heap", "cold")},
     "accuracy": ["accuracy", "accuracy"],
     **{name: ["sweeps", name] for name in ("launcher", "twelve")},
 }

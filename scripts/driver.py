@@ -1,14 +1,15 @@
 """Runs the harness as a user would, and finds that run's own processes. For the campaign and the tests."""
 
+import csv
 import json
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import psutil
 from docker.models.containers import Container
@@ -21,17 +22,24 @@ MODULES = {"trainer": "harness.train.", "sim": "harness.envs.sidecar"}
 
 
 class Run:
-    def __init__(self, path: Path, *overrides: str, environment: dict[str, str] | None = None) -> None:
-        self.path, self.overrides = path, overrides
+    def __init__(
+        self,
+        path: Path,
+        *overrides: str,
+        environment: dict[str, str] | None = None,
+        prefix: Sequence[str] = (),
+    ) -> None:
+        """`prefix` is a command that becomes the harness, as `nsenter` does."""
+        self.path, self.overrides, self._prefix = path, overrides, prefix
         self.output_file = path.parent / f"{path.name}.out"
         self._environment = os.environ | {"PYTHONPATH": str(ROOT)} | (environment or {})
 
-    def start(self, *flags: str) -> "Run":
+    def start(self, *flags: str) -> Self:
         return self._launch(
             *self.overrides, f"run.root={self.path.parent}", f"run.name={self.path.name}", *flags
         )
 
-    def resume(self, *arguments: str) -> "Run":
+    def resume(self, *arguments: str) -> Self:
         return self._launch("resume", str(self.path), *arguments)
 
     def wait(self, timeout_s: float = 600) -> int:
@@ -74,12 +82,7 @@ class Run:
         return found[0] if found else None
 
     def containers(self, role: str | None = None) -> list[Container]:
-        labels = [f"harness.folder={self.path}", *([f"harness.role={role}"] if role else [])]
-        client = docker.from_env()
-        try:
-            return client.containers.list(filters={"label": labels}, ignore_removed=True)
-        finally:
-            client.close()
+        return _containers([f"harness.folder={self.path}", *([f"harness.role={role}"] if role else [])])
 
     def keepers(self, role: str | None = None) -> list[psutil.Process]:
         found = []
@@ -110,13 +113,58 @@ class Run:
                 found += keeper.children(recursive=True)
         return found
 
-    def _launch(self, *arguments: str) -> "Run":
+    def _launch(self, *arguments: str) -> Self:
         self.output_file.parent.mkdir(parents=True, exist_ok=True)
         with self.output_file.open("ab") as output:
-            command = [sys.executable, "-m", "harness", *arguments]
+            command = [*self._prefix, sys.executable, "-m", "harness", *arguments]
             streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             self.supervisor = subprocess.Popen(command, env=self._environment, **streams)
         return self
+
+
+class Sweep(Run):
+    """Its `record` is sweep.json."""
+
+    @property
+    def record(self) -> dict[str, Any]:
+        with suppress(OSError, ValueError):
+            return json.loads((self.path / "sweep.json").read_bytes())
+        return {}
+
+    @property
+    def table(self) -> list[dict[str, str]]:
+        with (self.path / "jobs.csv").open(encoding="utf-8", newline="") as file:
+            return list(csv.DictReader(file))
+
+    def job_run(self, number: int) -> Run:
+        return Run(self.path / f"{number:03d}")
+
+    def containers(self, role: str | None = None) -> list[Container]:
+        """Of all its jobs."""
+        return [
+            each
+            for each in _containers(["harness.folder"])
+            if Path(each.labels["harness.folder"]).parent == self.path
+        ]
+
+    def processes(self) -> list[psutil.Process]:
+        """The launcher, and all that it has started."""
+        with suppress(psutil.Error):
+            launcher = psutil.Process(self.supervisor.pid)
+            return [launcher, *launcher.children(recursive=True)]
+        return []
+
+
+def caps_bytes(containers: list[Container]) -> int:
+    return sum(container.attrs["HostConfig"]["Memory"] for container in containers)
+
+
+def _containers(labels: list[str]) -> list[Container]:
+    client = docker.from_env()
+    try:
+        return client.containers.list(filters={"label": labels}, ignore_removed=True)
+    finally:
+        client.close()
 
 
 def until(condition: Callable[[], T], timeout_s: float = 300, every_s: float = 0.1) -> T:

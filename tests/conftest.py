@@ -61,12 +61,35 @@ def mount_disk(tmp_path):
 
 
 @pytest.fixture
+def closed_network():
+    """A command prefix that runs a program with a loopback of the test's own as its only network."""
+    if not all(map(shutil.which, ("unshare", "nsenter", "ip", "strace"))) or os.geteuid():
+        unavailable("A network of the test's own needs Linux, root, iproute2 and strace.")
+    command = ["unshare", "--net", "sh", "-c", "ip link set lo up && echo up && exec cat"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not holder.stdout.readline():
+            unavailable("No network namespace can be made here.")
+        yield ["nsenter", f"--target={holder.pid}", "--net"]
+
+
+@pytest.fixture
+def own_machine(tmp_path, monkeypatch):
+    """Runs of this test see only each other's claims, on a machine of the given size."""
+
+    def limit(size):
+        monkeypatch.setenv("HARNESS_CLAIMS", str(tmp_path / "claims"))
+        monkeypatch.setenv("HARNESS_MEMORY", size)
+
+    return limit
+
+
+@pytest.fixture
 def new_run(tmp_path):
     """Makes runs whose supervisors are ended after the test, whatever it did."""
     runs = []
 
-    def make(*overrides, **options):
-        runs.append(Run(tmp_path / f"run{len(runs)}", *overrides, **options))
+    def make(*overrides, kind=Run, **options):
+        runs.append(kind(tmp_path / f"run{len(runs)}", *overrides, **options))
         return runs[-1]
 
     yield make

@@ -2,6 +2,7 @@
 
 import io
 import shutil
+import tracemalloc
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ import numpy as np
 import tree
 from gymnasium import spaces
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.utils.from_config import from_config
+from ray.rllib.utils.replay_buffers import ReplayBuffer
 from ray.tune.registry import register_env
 
 from harness import seeds
@@ -27,6 +30,7 @@ METRICS = ("total_loss", "policy_loss", "vf_loss", "qf_loss", "qf_mean", "entrop
 EPISODES = "harness_episodes"
 # RLlib's buffers are Python objects on the heap: what a transition costs, over its observation's bytes.
 BUFFER_FACTOR, BUFFER_OVERHEAD_BYTES = 1.25, 700
+TRIAL_SLOTS = 2**14
 
 
 class Stock:
@@ -63,10 +67,21 @@ class Stock:
             + BUFFER_OVERHEAD_BYTES
         )
 
+    def heap_bytes_per_slot(self) -> int:
+        """What a buffer takes while it is still empty. A prioritized one has its trees from the start."""
+        if not self.has_buffer:
+            return 0
+        tracemalloc.start()
+        from_config(ReplayBuffer, self._algorithm.config.replay_buffer_config | {"capacity": TRIAL_SLOTS})
+        _, peak_bytes = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return peak_bytes // TRIAL_SLOTS
+
     def learn_at_once(self) -> None:
-        """For the probe, which must see an update."""
+        """For the probe, which must see an update, and an evaluation if there are any."""
         self._algorithm.config._is_frozen = False
         self._algorithm.config.num_steps_sampled_before_learning_starts = 0
+        self._algorithm.config.evaluation_interval = 1 if self._algorithm.config.evaluation_interval else None
 
     def iterate(self) -> tuple[int, list[tuple[float, int]], dict[str, float]]:
         """The step reached, the episodes that ended, and the learners' mean metrics."""

@@ -138,7 +138,7 @@ def _is_trouble(job: Standing) -> bool:
 
 
 def _served(planned: Planned) -> str:
-    if planned.plan.transitions_held <= planned.plan.capacity_in_ram:
+    if planned.plan.transitions_held <= planned.plan.capacity_in_ram or not planned.plan.footprint.spec:
         return "stays in RAM"
     if planned.slowdown == 1:
         return "stays in RAM if it compresses as in the probe"

@@ -60,20 +60,20 @@ def compute(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
 
     working = _with_margin(footprint.trainer_bytes)
     room = trainer_bytes - working - TRAINER_LIBRARY_BYTES
-    heap_each = each = footprint.heap_bytes_each
+    each = footprint.heap_bytes_each + 2 * footprint.heap_bytes_each_slot
     if footprint.spec:
         each += footprint.spec.layout(config, 1).bytes_per_transition(footprint.episode_steps)
 
     # A capacity that is given is served from disk, and needs room only for its part on the heap.
     given, ceiling = _capacity_bounds(config)
-    least_room = min(given, config.train.steps) * heap_each if given else min(MIN_CAPACITY, ceiling) * each
+    least_room = _heap_bytes(config, footprint, given) if given else min(MIN_CAPACITY, ceiling) * each
     if room < least_room:
         raise Refused(_too_small(memory_bytes, working, least_room, sim_bytes))
 
     in_ram = room // each if each else ceiling
     capacity = given or (ceiling if in_ram >= ceiling else _round_down(in_ram))
     held = min(capacity, config.train.steps)
-    predicted_trainer = working + held * heap_each
+    predicted_trainer = working + _heap_bytes(config, footprint, capacity)
     predicted_sims = sims * _with_margin(footprint.sim_bytes) + _with_margin(footprint.server_bytes)
     disk_bytes, gpu_bytes = _disk_bytes(config, footprint, capacity), _with_margin(footprint.gpu_bytes)
     if gpu_bytes > footprint.gpu_total_bytes:
@@ -100,6 +100,11 @@ def compute(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
         predicted_gpu_bytes=gpu_bytes,
         footprint=footprint,
     )
+
+
+def _heap_bytes(config: Config, footprint: Footprint, capacity: int) -> int:
+    slots, held = 2 ** (capacity - 1).bit_length(), min(capacity, config.train.steps)
+    return slots * footprint.heap_bytes_each_slot + held * footprint.heap_bytes_each
 
 
 def _capacity_bounds(config: Config) -> tuple[int | None, int]:

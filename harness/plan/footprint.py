@@ -60,6 +60,7 @@ class Footprint(BaseModel):
     episode_steps: float
     repeatable: bool
     interface: Interface | None = None
+    heap_bytes_each_slot: int = 0  # of a stock buffer's capacity, rounded up to a power of two, full or not
     gpu_bytes: int = 0
     gpu_total_bytes: int = 0
     metrics: list[str] = []  # the columns of metrics.csv

@@ -26,11 +26,13 @@ def predict(config: Config, plan: Plan, disk: Path) -> float | None:
     """A step's time with a full buffer, over its time with all data in RAM. None if that is unknown."""
     measured, agent = plan.footprint, config.agent
     stored_bytes = plan.transitions_held * measured.stored_bytes_each
-    if plan.transitions_held <= plan.capacity_in_ram or 0 < stored_bytes <= plan.replay_room_bytes:
-        return 1.0
-    if not (
-        measured.spec and stored_bytes and isinstance(agent, OffPolicyConfig) and hasattr(os, "posix_fadvise")
+    if (
+        not measured.spec
+        or plan.transitions_held <= plan.capacity_in_ram
+        or 0 < stored_bytes <= plan.replay_room_bytes
     ):
+        return 1.0
+    if not (stored_bytes and isinstance(agent, OffPolicyConfig) and hasattr(os, "posix_fadvise")):
         return None
     layout = measured.spec.layout(config, plan.replay_capacity).model_copy(update={"lanes": 1})
     share = min(1.0, measured.stored_bytes_each / plan.bytes_per_transition)

@@ -28,6 +28,7 @@ class Curve:
     steps: np.ndarray
     mean: np.ndarray
     margin: np.ndarray  # half the band's width, or NaN where fewer than two seeds have come this far
+    extent: tuple[float, float]  # the lowest and highest value of any one seed
 
 
 def groups(subjects: list[Subject]) -> dict[str, list[Subject]]:
@@ -68,7 +69,9 @@ def curve(label: str, runs: list[Points], last_step: int) -> Curve | None:
     counts = values.count(axis=0)
     deviations = np.sqrt(((values - values.mean(axis=0)) ** 2).sum(axis=0) / np.maximum(1, counts - 1))
     margin = stdtrit(counts - 1, (1 + CONFIDENCE) / 2) * deviations.filled(np.nan) / np.sqrt(counts)
-    return Curve(label, len(binned), steps, values.mean(axis=0).filled(np.nan), margin)
+    return Curve(
+        label, len(binned), steps, values.mean(axis=0).filled(np.nan), margin, (values.min(), values.max())
+    )
 
 
 def _binned(points: Points, width: int) -> dict[int, tuple[float, float]]:

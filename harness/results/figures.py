@@ -46,6 +46,9 @@ def learning(curves: list[Curve], what: str) -> Figure:
         f", with {CONFIDENCE:.0%} confidence over seeds" if any(curve.seeds > 1 for curve in curves) else ""
     )
     axes.set(title=f"{what}{band}", xlabel="env steps", ylabel="return")
+    lowest, highest = min(curve.extent[0] for curve in curves), max(curve.extent[1] for curve in curves)
+    if room := (highest - lowest) / 10:  # With few seeds, a band would dwarf the curves.
+        axes.set_ylim(lowest - room, highest + room)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.legend(lines, labels, loc="outside lower left")
     return figure

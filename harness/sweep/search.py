@@ -26,7 +26,6 @@ from harness.sweep.placement import MAX_LOSSES, Placement
 from harness.sweep.trial import Trial
 
 TUNE_SETTINGS = {
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # A failed trial has no score.
     "TUNE_GLOBAL_CHECKPOINT_S": str(10**9),
     "RAY_CHDIR_TO_TRIAL_DIR": "0",

@@ -1,6 +1,7 @@
 """A search's space, rungs and scores, and the config of each of its trials. Nothing here needs Ray."""
 
 import json
+import math
 import shlex
 from fnmatch import fnmatch
 from pathlib import Path
@@ -19,6 +20,7 @@ DEFAULT_SPACE = {"agent.lr": {"low": 1e-5, "high": 1e-2, "log": True}}
 # Trials share their caps, image, code and length.
 SEARCHABLE = ["agent.*", "env.kwargs.*", "env.frame_stack", "env.clip_reward", "env.wrappers"]
 SEARCHABLE += ["replay.capacity", "seed", "train.envs"]
+DIGITS = 4
 
 Values = dict[str, Any]
 
@@ -48,7 +50,20 @@ def read_space(given: Any) -> dict[str, Dimension]:
 
 
 def values_of(space: dict[str, Dimension], point: Values) -> Values:
-    return {key: each.choices[point[key]] if each.choices else point[key] for key, each in space.items()}
+    return {key: _value(dimension, point[key]) for key, dimension in space.items()}
+
+
+def _value(dimension: Dimension, drawn: Any) -> Any:
+    """A drawn number is cut to the digits that a person would type."""
+    if dimension.choices:
+        return dimension.choices[drawn]
+    assert dimension.low is not None and dimension.high is not None
+    digits = DIGITS + max(0, round(math.log10(abs(drawn) / (dimension.high - dimension.low) or 1)))
+    return (
+        drawn
+        if isinstance(drawn, int)
+        else min(max(float(f"{drawn:.{digits}g}"), dimension.low), dimension.high)
+    )
 
 
 def as_overrides(values: Values) -> list[str]:

@@ -54,16 +54,20 @@ def _measure(config: Config, folder: RunFolder, banks: list[Bank], link: Link) -
     trainer.restore(expected=False)
     rng = np.random.default_rng(0)
     began = time.perf_counter()
-    for _ in range(max(1, COLLECT_STEPS // envs)):
+    for _ in range(max(1, COLLECT_STEPS // envs - 1)):
         trainer.collector.prepare()
         trainer.collector.advance(lambda *_: spec.actions.draw(envs, rng))
     collect_s = (time.perf_counter() - began) / trainer.collector.step
     if config.eval_every_steps:
         with suppress(Exception):  # Evaluation may fail without failing training.
             trainer.evaluator.play(REPEAT_SEEDS[0], EVAL_STEPS)
-    _rehearse(trainer, envs, link)
+    # In the order of a restarted trainer, since the order decides how the heap is laid out.
     trainer.save("probe")
     trainer.restore(expected=True)
+    _rehearse(trainer, envs, link)
+    trainer.collector.prepare()
+    trainer.collector.advance(trainer.agent.explore)
+    trainer.save("probe")
     update_s, act_s = _rehearse(trainer, envs, link)
     episodes = len(folder.episodes.read_bytes().splitlines()) - 1
     return {

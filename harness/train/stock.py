@@ -107,7 +107,7 @@ def _probe(config: Config, folder: RunFolder, link: Link) -> None:
         episodes, updates = episodes + len(ended), updates + bool(metrics)
     size = _save(agent, results, Checkpoints(folder), step, "probe", config, link)
     measured = {"episode_steps": max(1, step) / max(1, episodes), "checkpoint_bytes": size}
-    measured |= devices.gpu_use(config.budget.gpus)
+    measured |= devices.gpu_use(config.budget.gpus) | {"heap_bytes_each_slot": agent.heap_bytes_per_slot()}
     link.send(
         "finished", spec=None, repeatable=False, heap_bytes_each=agent.heap_bytes_per_transition(), **measured
     )

@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
+from harness import assets
 from harness.assets import CONF_DIR
-from harness.config import compose as composing
 from harness.config import frozen
 from harness.config.compose import amend, compose
 from harness.config.values import value_at
@@ -66,7 +66,7 @@ def test_config_files_saved_on_windows_give_the_same_config(tmp_path, monkeypatc
     clean = compose([])
     for path in shutil.copytree(CONF_DIR, tmp_path / "conf").rglob("*.yaml"):
         path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
-    monkeypatch.setattr(composing, "CONF_DIR", tmp_path / "conf")
+    monkeypatch.setattr(assets, "CONF_DIR", tmp_path / "conf")
     assert compose([]) == clean
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from harness.config.compose import compose
 from harness.envs.spec import Actions, Part, Spec
 from harness.errors import Refused
-from harness.plan import arithmetic
+from harness.plan import arithmetic, slowdown
 from harness.plan.footprint import Footprint
 from harness.units import GIB, MIB, parse_bytes
 
@@ -68,3 +68,28 @@ def test_a_plan_fits_its_budget_or_names_one_that_does(budget_mib, side, sim_mib
 def test_too_small_a_share_for_the_simulator_is_refused():
     with pytest.raises(Refused, match=r"Set budget\.sim_memory=128MiB"):
         arithmetic.compute(CONFIG.but(budget={"sim_memory": 60 * MIB}), footprint(), 3 * GIB)
+
+
+def test_gpu_memory_is_counted_with_the_margin():
+    fitting = footprint(gpu_bytes=5 * GIB, gpu_total_bytes=8 * GIB)
+    assert arithmetic.compute(CONFIG, fitting, 3 * GIB).predicted_gpu_bytes == 5.5 * GIB
+    with pytest.raises(Refused, match=r"needs 8\.25 GiB of GPU memory"):
+        arithmetic.compute(CONFIG, footprint(gpu_bytes=int(7.5 * GIB), gpu_total_bytes=8 * GIB), 3 * GIB)
+
+
+def test_recordings_get_what_the_disk_budget_leaves():
+    config = CONFIG.but(train={"steps": 100}, record={"every_episodes": 5})
+    assert arithmetic.compute(config, footprint(), 3 * GIB).record_bytes == GIB
+    tight = arithmetic.compute(config.but(budget={"disk": 100 * MIB}), footprint(), 3 * GIB)
+    assert 99 * MIB < tight.disk_bytes <= 100 * MIB
+
+
+def test_only_a_buffer_that_outgrows_ram_after_compression_is_predicted_to_be_slower(tmp_path):
+    config = CONFIG.but(replay={"capacity": 400_000})
+
+    def predicted(stored_bytes_each):
+        measured = footprint(64, stored_bytes_each=stored_bytes_each, step_s=1e-4, update_s=1e-3)
+        return slowdown.predict(config, arithmetic.compute(config, measured, 2 * GIB), tmp_path)
+
+    assert predicted(200) == 1 < predicted(64 * 64 * 3)
+    assert not list(tmp_path.iterdir())

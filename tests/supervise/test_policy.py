@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from harness.supervise.caps import Caps
-from harness.supervise.failure import Failure
+from harness.supervise.failure import Failure, cause_of
 from harness.supervise.policy import History, Situation, decide
 from harness.units import MIB
 
@@ -51,3 +51,15 @@ def test_a_rebuild_that_keeps_dying_is_cut_once_before_giving_up():
         (True, False),
         (False, True),
     ]
+
+
+def test_a_cuda_oom_is_told_from_a_crash_and_from_the_memory_cap():
+    word = {
+        "error": "OutOfMemoryError",
+        "message": "OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB",
+    }
+    failure = Failure("trainer", cause_of(word), 100, 2**30)
+    now = Situation(Caps(2**30, 0, 0), 0, checkpoint_step=0, start_step=0, retries=1)
+    diagnosis = decide(History(0, 100), failure, now).give_up
+    assert ("ran out of GPU memory" in diagnosis, "agent.batch_size" in diagnosis) == (True, True)
+    assert cause_of({"error": "RuntimeError", "message": "RuntimeError: no"}) == "crash"

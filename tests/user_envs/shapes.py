@@ -2,6 +2,7 @@
 
 import random
 import socket
+import time
 from pathlib import Path
 
 import gymnasium
@@ -143,3 +144,21 @@ class Confined(Sign):
             except OSError:
                 continue
             raise AssertionError(f"{forbidden} can be written")
+
+
+class Paid(gymnasium.Env):
+    """Ten slow steps, for a wage each."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+
+    def __init__(self, wage=1.0):
+        self.wage = wage
+
+    def reset(self, *, seed=None, options=None):
+        self.left = 10
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        time.sleep(0.004)
+        self.left -= 1
+        return np.zeros(1, np.float32), self.wage, self.left == 0, False, {}

@@ -37,7 +37,9 @@ class Troubled(CartPoleEnv):
     def step(self, action):
         steps_taken[0] += 1
         self.age += 1
-        held.append(b"." * (self.leak_kib * 1024))
+        held.append(b"." * (1024 * (600 if self.fault == "leak" else self.leak_kib)))
+        if self.fault == "raise_at_once":
+            raise RuntimeError("it has no wheels")
         observation, reward, terminated, _, info = super().step(action)
         if self.at == (self.episode_seed if self.by_seed else steps_taken[0]):
             self.strike(observation)

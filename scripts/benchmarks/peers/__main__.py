@@ -14,7 +14,7 @@ if __name__ == "__main__":
     config = compose(sys.argv[2:])
     torch.set_num_threads(config.train.threads)
     counts = importlib.import_module(f"benchmarks.peers.{sys.argv[1]}").train(config)
-    warm_step = getattr(config.agent, "learning_starts", 0) + 100
+    warm_step = getattr(config.agent, "learning_starts", 0) + 20
     first, start = next(step for step in counts if step >= warm_step), time.perf_counter()
     last = next(step for step in counts if time.perf_counter() - start >= SECONDS)
     print((last - first) / (time.perf_counter() - start))

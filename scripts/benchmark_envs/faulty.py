@@ -1,0 +1,29 @@
+"""CartPole with a fault that leaves its episodes as they are."""
+
+import os
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.classic_control import CartPoleEnv
+
+LEAK_BYTES, CRASH_STEP, NAN_STEP = 400 * 1024, 1500, 1200
+_steps: list[bytes] = []
+
+
+class Faulty(CartPoleEnv):
+    def __init__(self, fault: str) -> None:
+        super().__init__()
+        self._fault = fault
+
+    def step(self, action: Any) -> Any:
+        _steps.append(b"x" * LEAK_BYTES * (self._fault == "leak"))
+        observation, *rest = super().step(action)
+        if self._fault == "crash" and len(_steps) == CRASH_STEP:
+            os.abort()
+        if self._fault == "nan" and len(_steps) == NAN_STEP:
+            observation[0] = np.nan
+        return observation, *rest
+
+
+gymnasium.register("Faulty-v0", Faulty, max_episode_steps=200)

@@ -1,0 +1,84 @@
+"""How soon quick commands answer, and how soon a killed run takes its next step, beside RLlib's start."""
+
+import time
+from functools import partial
+
+from benchmarks.bench import Bench, finish, python, ratio, row, spread
+from driver import Run
+
+MILLION = 10**6
+FILL = ["+experiment=bench_cartpole", "agent.prioritized=true", f"replay.capacity={MILLION}", "train.envs=16"]
+FILL += [
+    f"agent.learning_starts={MILLION}",
+    f"checkpoint.every_steps={MILLION + 64}",
+    f"train.steps={10 * MILLION}",
+]
+STOCK_START = """
+import tempfile, pathlib, time
+from benchmarks.peers import rllib
+from harness import closed_ray
+from harness.config.compose import compose
+config = compose(["+experiment=bench_cartpole"])
+with tempfile.TemporaryDirectory(prefix="peer-") as scratch:
+    start = time.perf_counter()
+    closed_ray.start(pathlib.Path(scratch), 1)
+    rllib.settings(config).build_algo().env_runner.sample(num_timesteps=1)
+    print(time.perf_counter() - start)
+"""
+
+
+def starting(bench: Bench) -> None:
+    row("measure", "seconds", "peer", "its seconds", "ratio")
+    with bench.run("env=cartpole", "train.steps=100") as run:
+        finish(run)
+        commands = {
+            "--help": [],
+            "status": [run.path],
+            "plan": ["env=cartpole", f"run.root={run.path.parent}"],
+        }
+        timed = {
+            name: partial(_seconds, "-m", "harness", name, *rest, *bench.overrides * (name == "plan"))
+            for name, rest in commands.items()
+        }
+        found = bench.interleave(timed | {"rllib": partial(_seconds, "-c", "import ray.rllib")})
+    for name in commands:
+        row(
+            f"`{name}`",
+            spread(found[name], 2),
+            "`import ray.rllib`",
+            spread(found["rllib"], 2),
+            ratio(found[name], found["rllib"]),
+        )
+
+    with bench.run(*FILL) as run:
+        run.until(lambda: run.events("checkpoint"), timeout_s=3600, every_s=0.5)
+        found = bench.interleave({"ours": partial(_recovery_s, run), "rllib": partial(_stock_start_s, run)})
+    figures = spread(found["ours"], 1), "RLlib, to its first step", spread(found["rllib"], 1)
+    row("from a kill to the next step", *figures, ratio(found["ours"], found["rllib"]))
+
+
+def _seconds(*arguments: object) -> float:
+    start = time.perf_counter()
+    python(*arguments)
+    return time.perf_counter() - start
+
+
+def _recovery_s(run: Run) -> float:
+    """The trainer reports `resume` when all is restored, just before it plays its episodes again."""
+    resumes, trainer = len(run.events("resume")), run.until(lambda: run.job("trainer"))
+    assert trainer
+    trainer.kill()
+    killed = time.time()
+    assert run.until(lambda: run.events("resume")[resumes:])
+    return run.events("resume")[-1]["time"] - killed
+
+
+def _stock_start_s(run: Run) -> float:
+    """With our trainer held still meanwhile."""
+    trainer = run.until(lambda: run.job("trainer"))
+    assert trainer
+    trainer.suspend()
+    try:
+        return float(python("-c", STOCK_START).split()[-1])
+    finally:
+        trainer.resume()

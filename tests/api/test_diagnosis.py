@@ -1,0 +1,36 @@
+import pytest
+
+from harness import api
+from harness.supervise.runtimes import trial_runs
+
+
+def verdicts(*overrides):
+    return {check.name: check for check in api.doctor(overrides)}
+
+
+@pytest.mark.docker
+def test_the_doctor_tries_the_limits_for_real(tmp_path, monkeypatch):
+    checks = verdicts(f"run.root={tmp_path}", "budget=small")
+    assert list(checks) == [
+        "docker",
+        "image",
+        "memory limit",
+        "swap limit",
+        "gpu",
+        "memory",
+        "disk",
+        "path limit",
+    ]
+    assert [name for name, check in checks.items() if check.verdict == "problem"] == []
+    assert checks["memory limit"].finding.endswith("was killed.")
+    monkeypatch.setattr(trial_runs, "TAKEN_BYTES", 2**20)  # A container that lives, as under no real limit.
+    assert "cgroup" in verdicts(f"run.root={tmp_path}")["memory limit"].remedy
+
+
+def test_each_problem_comes_with_its_remedy(tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", "unix:///nonexistent/docker.sock")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    checks = verdicts(f"run.root={tmp_path}", "run.path_limit=60", "budget.gpus=1", "budget.memory=9TiB")
+    remedies = {name: check.remedy for name, check in checks.items() if check.verdict == "problem"}
+    assert list(remedies) == ["docker", "gpu", "memory", "path limit"]
+    assert ("start Docker" in remedies["docker"], "run.name" in remedies["path limit"]) == (True, True)

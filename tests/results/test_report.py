@@ -1,0 +1,81 @@
+import csv
+import shutil
+
+import numpy as np
+import pytest
+
+from harness import api
+from harness.results import curves, leaks
+from harness.runs import standings
+from harness.runs.folder import SweepFolder
+from harness.runs.memory_log import Sample
+from harness.units import KIB, MIB
+from tests.api.test_stored_runs import ARCHIVES
+
+
+def life(grown, started=0.0, process="trainer"):
+    steps = range(0, 10_000, 250)
+    return [
+        Sample(started + step / 100, step, process, started, int(400 * MIB + grown(step)), 2**32)
+        for step in steps
+    ]
+
+
+def test_a_steady_leak_is_named_with_its_process_and_rate():
+    noise = np.random.default_rng(0).normal(0, 5 * MIB, 10_000)
+    samples = [*life(lambda step: 0), *life(lambda step: 256 * KIB * step + noise[step], 200, "sim")]
+    (leak,) = leaks.find(samples, 0, 0)
+    assert (leak.process, leak.bytes_per_step) == ("sim", pytest.approx(256 * KIB, rel=0.02))
+    assert (
+        str(leaks.Leak("sim", 256 * KIB, MIB))
+        == "The simulator leaks about 256 KiB a step, or 60.0 MiB a minute."
+    )
+
+
+@pytest.mark.parametrize(
+    "grown",
+    [
+        lambda step: 300 * MIB * (step > 5000),
+        lambda step: 300 * MIB * (1 - 0.999**step),
+        lambda step: 50 * KIB * step,
+    ],
+    ids=["one jump", "settling", "a buffer that fills as planned"],
+)
+def test_other_growth_is_no_leak(grown):
+    assert leaks.find(life(grown), 50 * KIB, 10**6) == []
+
+
+def test_a_band_is_students_interval_over_the_seeds_that_came_that_far():
+    runs = [[(10, 1.0), (60, 1.0)], [(10, 2.0), (30, 8.0)], [(10, 3.0), (30, 6.0)]]
+    found = curves.curve("", runs, 60)
+    assert (found.steps.tolist(), found.mean.tolist()) == ([10, 30, 60], [2, 5, 1])
+    assert found.margin[0] == pytest.approx(4.3027 / 3**0.5, rel=1e-4)
+    assert np.isnan(found.margin[2])
+
+
+def test_a_formula_stays_text_in_the_sweeps_table(tmp_path):
+    job = standings.Standing(
+        "000", ["+experiment=a", "b=1"], "failed", recent_return=-3.5, cause='=HYPERLINK("x")'
+    )
+    standings.write_table(folder := SweepFolder(tmp_path), [job])
+    (row,) = csv.DictReader(folder.table.open(newline=""))
+    assert (row["overrides"], row["cause"], row["return"]) == (
+        "'+experiment=a b=1",
+        '\'=HYPERLINK("x")',
+        "-3.5",
+    )
+
+
+def test_a_report_is_one_page_with_its_figures_and_overwrites_only_a_report(tmp_path):
+    shutil.unpack_archive(ARCHIVES[0], tmp_path, filter="data")
+    for _ in range(2):
+        page = api.report(tmp_path / "stored")
+    assert {path.name for path in page.parent.iterdir()} >= {
+        "index.html",
+        "learning.png",
+        "learning.svg",
+        "planned.svg",
+    }
+    assert {source[:5] for source in page.read_text().split('src="')[1:]} == {"data:"}
+    with pytest.raises(api.Refused, match="holds other files"):
+        api.report(tmp_path, output=tmp_path)

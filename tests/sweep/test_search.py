@@ -1,0 +1,42 @@
+import signal
+
+import pytest
+
+from driver import Sweep
+from harness import api
+from tests.support import ENVS
+
+# The env pays `wage` for each step, so a trial's score is known in advance.
+SEARCH = ["search", "env=gym", f"env.code={ENVS}", "env.id=shapes:Paid", "agent.learning_starts=1e6"]
+SEARCH += [
+    "search.space={env.kwargs.wage: {low: 1.0, high: 2.0}}",
+    "search.grace_steps=100",
+    "train.steps=1200",
+]
+SEARCH += ["search.seed=1", "runtime=docker", "budget.memory=768MiB", "sweep.cpus=1", "replay.capacity=1000"]
+
+
+@pytest.mark.docker
+def test_a_search_prunes_is_resumed_and_ends_with_a_config_that_trains(new_run, tmp_path):
+    search = new_run(*SEARCH, "search.trials=3", kind=Sweep).start()
+    assert search.until(lambda: search.job_run(1).events("start")), search.output
+    search.supervisor.send_signal(signal.SIGINT)
+    assert (search.wait(), search.containers()) == (130, []), search.output
+    before = [row["overrides"] for row in search.table]
+
+    assert (search.resume().wait(), search.containers()) == (0, []), search.output
+    table = search.table
+    assert [row["overrides"] for row in table][: len(before)] == before
+    wages = [float(row["overrides"].partition("=")[2]) for row in table]
+    assert [float(row["score"]) for row in table] == pytest.approx([10 * wage for wage in wages])
+    pruned = [row for row in table if row["state"] == "pruned"]
+    assert (len(table), table[0]["restarts"], len(pruned) > 0) == (3, "0", True), search.output
+    assert all(int(row["steps"]) < 1200 for row in pruned)
+
+    best = search.job_run(wages.index(max(wages)))
+    again = api.train([f"run.root={tmp_path}"], config_file=search.path / "best.yaml")
+    assert (again.record.weights_sha256, again.record.config["env"]) == (
+        best.record["weights_sha256"],
+        best.record["config"]["env"],
+    )
+    assert search.record["state"] == "done"

@@ -1,0 +1,71 @@
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from bootstrap import ROOT
+from harness import __version__
+from harness.config.compose import compose
+from harness.supervise.runtimes import image
+
+SHIPPED = {
+    "harness": "harness",
+    "conf": "harness/conf",
+    "docker": "harness/docker",
+    "hydra_plugins": "hydra_plugins",
+}
+
+
+@pytest.mark.docker
+def test_the_wheel_holds_the_whole_tree_and_trains_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for folder in SHIPPED:
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    expected = {
+        f"{inside}/{path.relative_to(source / folder)}"
+        for folder, inside in SHIPPED.items()
+        for path in (source / folder).rglob("*")
+        if path.is_file()
+    }
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    uv = [sys.executable, "-m", "uv", "--quiet", "--offline"]
+    subprocess.run(
+        [*uv, "build", "--wheel", "--no-build-isolation", f"--python={sys.executable}", source], check=True
+    )
+    (wheel,) = (source / "dist").glob("*.whl")
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name} == expected
+    subprocess.run(
+        [*uv, "pip", "install", "--no-deps", f"--python={sys.executable}", f"--target={site}", wheel],
+        check=True,
+    )
+    shutil.rmtree(source)
+
+    def installed(*arguments):
+        command = ["env", f"PYTHONPATH={site}", site / "bin" / "harness", *arguments]
+        return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+
+    assert installed("--version").stdout == f"harness {__version__}\n"
+    (site / "harness/conf/budget/only_here.yaml").write_text("defaults: [small]")
+    assert "only_here" in installed("--help").stdout
+    done = installed("+experiment=smoke", "budget=only_here", "runtime=docker")
+    assert (done.returncode, "Done: 400 steps" in done.stdout) == (0, True), done.stderr
+
+
+def test_a_cpu_only_image_takes_the_locks_torch_from_elsewhere_and_no_cuda():
+    usual, small = (image.stages(compose([f"runtime.cpu_torch={flag}"]))[0] for flag in ("false", "true"))
+    option, torch = small.files["torch.txt"].split()
+    assert (option, b"\n" + torch + b" " in usual.files["requirements.lock"]) == (
+        b"--torch-backend=cpu",
+        True,
+    )
+    kept = small.files["requirements.lock"]
+    assert [name in kept for name in (b"\nnvidia-", b"\ntorch==", b"\ntriton", b"\nray==")] == [
+        False,
+        False,
+        False,
+        True,
+    ]
+    assert small.tag != usual.tag
