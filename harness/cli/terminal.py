@@ -37,7 +37,7 @@ class Terminal:
         self._console = _Console(file=stream, markup=False, emoji=False, highlight=False, width=width)
         self._live: Live | None = None
         self._marks: deque[tuple[float, int]] = deque()
-        self._due = 0.0
+        self._due, self._was_waiting = 0.0, False
         self._states: dict[str, str] = {}
 
     def __enter__(self) -> Self:
@@ -85,6 +85,8 @@ class Terminal:
                 )
         reasons = [job.cause for job in jobs if job.state == "waiting" and job.cause]
         summary = " ".join([f"{standings.tally(jobs).capitalize()}.", *reasons[:1]])
+        if bool(reasons) != self._was_waiting:
+            self._was_waiting, self._due = bool(reasons), 0.0
         with self._surviving():
             if self._can_redraw:  # If not all fit, those that matter most now.
                 urgent = sorted(

@@ -20,7 +20,7 @@ from harness.sweep.job import Job
 from tests.inprocess import Trainer
 from tests.support import QUICK
 
-ADDRESS = "127.0.0.1:6399"
+ADDRESS = "127.0.0.2:6399"
 
 
 def kill_tree(process):
@@ -33,7 +33,11 @@ def kill_tree(process):
 def cluster(closed_network):
     with tempfile.TemporaryDirectory(prefix="r", dir="/tmp") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        settings = closed_ray.QUIET | closed_ray.LOOPBACK | {"HOME": home, "PYTHONPATH": str(ROOT)}
+        settings = (
+            closed_ray.QUIET
+            | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+            | {"HOME": home, "PYTHONPATH": str(ROOT)}
+        )
         settings |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0" * 64, "RAY_worker_niceness": "0"}
         start = [*closed_network, Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1"]
         start += ["--memory=2000000000", "--object-store-memory=80000000", f"--plasma-directory={home}"]
@@ -48,7 +52,14 @@ def cluster(closed_network):
             for own in (head, [f"--address={ADDRESS}"]):
                 with (log := Path(home, f"node{len(nodes)}")).open("w") as file:
                     environment = os.environ | settings | {"PYTHONUNBUFFERED": "1"}
-                    nodes.append(subprocess.Popen([*start, *own], env=environment, stdout=file, stderr=file))
+                    nodes.append(
+                        subprocess.Popen(
+                            [*start, *own, f"--node-ip-address=127.0.0.{2 + len(nodes)}"],
+                            env=environment,
+                            stdout=file,
+                            stderr=file,
+                        )
+                    )
                 until(
                     lambda log=log: "Ray runtime started" in log.read_text() or nodes[-1].poll() is not None
                 )

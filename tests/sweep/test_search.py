@@ -13,7 +13,14 @@ SEARCH += [
     "search.grace_steps=100",
     "train.steps=1200",
 ]
-SEARCH += ["search.seed=1", "runtime=docker", "budget.memory=768MiB", "sweep.cpus=1", "replay.capacity=1000"]
+SEARCH += [
+    "search.seed=1",
+    "search.mode=min",
+    "runtime=docker",
+    "budget.memory=768MiB",
+    "sweep.cpus=1",
+    "replay.capacity=1000",
+]
 
 
 @pytest.mark.docker
@@ -33,7 +40,7 @@ def test_a_search_prunes_is_resumed_and_ends_with_a_config_that_trains(new_run, 
     assert (len(table), table[0]["restarts"], len(pruned) > 0) == (3, "0", True), search.output
     assert all(int(row["steps"]) < 1200 for row in pruned)
 
-    best = search.job_run(wages.index(max(wages)))
+    best = search.job_run(wages.index(min(wages)))
     again = api.train([f"run.root={tmp_path}"], config_file=search.path / "best.yaml")
     assert (again.record.weights_sha256, again.record.config["env"]) == (
         best.record["weights_sha256"],

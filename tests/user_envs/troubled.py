@@ -37,7 +37,7 @@ class Troubled(CartPoleEnv):
     def step(self, action):
         steps_taken[0] += 1
         self.age += 1
-        held.append(b"." * (1024 * (600 if self.fault == "leak" else self.leak_kib)))
+        held.append(b"." * (1024 * (900 if self.fault == "leak" and steps_taken[0] > 320 else self.leak_kib)))
         if self.fault == "raise_at_once":
             raise RuntimeError("it has no wheels")
         observation, reward, terminated, _, info = super().step(action)

@@ -1,0 +1,94 @@
+"""Runs the docs' quick commands: each block that is marked `sh` or `python quick`."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import av
+import pytest
+
+from bootstrap import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(sh|python quick)\n(.*?)^```", re.M | re.S)
+APART = ("sweeps.md", "results.md")
+NETWORK_CALLS = "trace=connect,bind,sendto,sendmsg,sendmmsg"
+LOOPBACK = re.compile(r"(::ffff:)?127\.[\d.]+|::1")
+
+
+def run_page(page, folder, prefix=(), **environment):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for kind, text in BLOCK.findall(page.read_text()):
+        command = [*prefix, *(["sh", "-ec"] if kind == "sh" else [sys.executable, "-c"]), text]
+        done = subprocess.run(
+            command, cwd=folder, env=os.environ | {"PATH": path} | environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.docker
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if BLOCK.search(page.read_text()) and page.name not in APART],
+    ids=lambda page: page.name,
+)
+def test_a_pages_quick_commands_work(page, tmp_path):
+    run_page(page, tmp_path)
+
+
+@pytest.mark.docker
+def test_the_results_page_leaves_recordings_a_video_an_export_and_a_report(tmp_path):
+    run_page(ROOT / "docs/results.md", tmp_path)
+    run = tmp_path / "runs/first"
+    with av.open(str(run / "videos/400-0.mp4")) as video:
+        assert len({frame.to_ndarray().tobytes() for frame in video.decode(video=0)}) > 1
+    assert all(
+        list(run.glob(made))
+        for made in ("recordings/*.npz", "recordings/*.mp4", "export/best.onnx", "report/memory-0.png")
+    )
+
+
+@pytest.mark.docker
+def test_the_sweeps_pages_sweep_and_search_stay_on_loopback_and_leave_nothing_behind(
+    tmp_path, closed_network
+):
+    (home := tmp_path / "home").mkdir()
+    (work := tmp_path / "work").mkdir()
+    trace = [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-qq",
+        "-s0",
+        "-e",
+        NETWORK_CALLS,
+        "-A",
+        "-o",
+        tmp_path / "trace",
+    ]
+    with tempfile.TemporaryDirectory(prefix="", dir="/tmp") as temporary:
+        own = {"HOME": str(home), "TMPDIR": temporary, "MPLCONFIGDIR": str(tmp_path / "matplotlib")}
+        run_page(ROOT / "docs/sweeps.md", work, [*closed_network, *trace], **own)
+        assert (list(Path(temporary).iterdir()), list(home.iterdir())) == ([], [])
+    calls = (tmp_path / "trace").read_text()
+    addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', calls))
+    assert (len(addresses) > 0, [each for each in addresses if not LOOPBACK.fullmatch(each)]) == (True, [])
+    assert "htons(53)" not in calls  # A name that is looked up, through a resolver on loopback.
+    assert (work / "runs/grid/report/learning.png").exists()
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for target, _, anchor in (
+            link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text())
+        ):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+                assert anchor in [
+                    re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
+                ], (page.name, anchor)
