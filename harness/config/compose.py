@@ -126,5 +126,9 @@ def plain_errors() -> Iterator[None]:
         problem = " ".join(str(error).split())
         raise Refused(f"A config file in {assets.CONF_DIR} is not valid UTF-8 YAML: {problem}") from error
     except (HydraException, OmegaConfBaseException, RecursionError, ValueError) as error:
-        problem = str(error).strip() or str(error.__cause__).strip()
-        raise Refused(f"The config cannot be put together: {problem.splitlines()[0]}") from error
+        raise refusal_for(error) from error
+
+
+def refusal_for(error: Exception) -> Refused:
+    problem = str(error).strip() or str(error.__cause__).strip()
+    return Refused(f"The config cannot be put together: {problem.splitlines()[0]}")

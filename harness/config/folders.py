@@ -1,5 +1,6 @@
 """The config folders: the harness's own, and the user's behind it."""
 
+import filecmp
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,11 +32,12 @@ class Folders:
     def shadow_warnings(self) -> Iterator[str]:
         """Hydra takes the first file of a name, and says nothing of the second."""
         names = ["config.yaml", *(f"{group}/{name}" for group in GROUPS for name in self._users_files(group))]
-        for name in names:
-            if self.users and (self.users / name).is_file() and (assets.CONF_DIR / name).is_file():
+        for name in names if self.users else ():
+            users, ours = Path(str(self.users), name), assets.CONF_DIR / name
+            if users.is_file() and ours.is_file() and not filecmp.cmp(users, ours, shallow=False):
                 remedy = "Move it into experiment/" if name == "config.yaml" else "Rename it"
                 yield (
-                    f"Warning: {self.users / name} is not used: the harness's own {name} shadows it. "
+                    f"Warning: {users} is not used: the harness's own {name} shadows it. "
                     f"{remedy}, and choose it by its new name."
                 )
 

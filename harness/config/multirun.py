@@ -9,11 +9,12 @@ import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
+from hydra.errors import HydraException
 from hydra.types import RunMode
 
 from harness import assets
 from harness.config import overrides
-from harness.config.compose import Sources, listed, plain_errors
+from harness.config.compose import Sources, listed, plain_errors, refusal_for
 from harness.config.sweeps import MAX_JOBS
 from harness.errors import Refused
 from hydra_plugins.harness_launcher import CappedLauncher
@@ -42,17 +43,22 @@ def multirun(typed: Sequence[str], sources: Sources, launch: Callable[[list[list
             f"A sweep has from 1 to {MAX_JOBS:,} jobs, and this one has {'more' if jobs else 'none'}."
         )
 
+    # Hydra insists on a folder of its own, for a note that nothing needs.
+    unused = tempfile.TemporaryDirectory()
+
     def task(batch: list[list[str]]) -> list[Any]:
+        unused.cleanup()
         return launch([[overrides.as_typed(line) for line in job] for job in batch])
 
-    # Hydra's own folder would be named after the overrides. It gets only a note that nothing needs.
-    with tempfile.TemporaryDirectory() as unused, plain_errors():
-        ours = [
-            f"hydra.sweep.dir={QuotedString(unused, Quote.single).with_quotes()}",
-            "hydra.sweeper.params=null",
-        ]
-        ours += ["hydra.sweeper.max_batch_size=null", "hydra/launcher=harness"]
-        chosen = [str(override.input_line) for override in latest.values()]
-        engine.multirun(
-            "config", task, [*sources.hydra_overrides, *ours, *chosen], with_log_configuration=False
-        )
+    ours = [
+        f"hydra.sweep.dir={QuotedString(unused.name, Quote.single).with_quotes()}",
+        "hydra/launcher=harness",
+    ]
+    ours += ["hydra.sweeper.max_batch_size=null", "hydra.sweeper.params=null", *sources.hydra_overrides]
+    chosen = [str(override.input_line) for override in latest.values()]
+    try:
+        engine.multirun("config", task, [*ours, *chosen], with_log_configuration=False)
+    except HydraException as error:
+        raise refusal_for(error) from error
+    finally:
+        unused.cleanup()

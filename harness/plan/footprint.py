@@ -81,8 +81,8 @@ def measure(
     with suppress(OSError, ValueError):
         return Footprint.model_validate_json(cached.read_bytes())
     say("Measuring the env and one update in a short probe.")
-    most = turn.most_bytes if turn else int(claims.room(runtime).free_bytes * SHARE_OF_FREE) // MIB * MIB
-    most = max(most, config.budget.memory or 0)
+    free_bytes = int(claims.room(runtime).free_bytes * SHARE_OF_FREE) // MIB * MIB
+    most = turn.most_bytes if turn else max(free_bytes, config.budget.memory or 0)
     # More than the budget only if that fails, so that a refusal can name the budget that would work.
     for total_bytes in sorted({min(most, max(config.budget.memory or 0, LEAST_CAPS_BYTES)), most}):
         with errand.scratch_folder("probe", inputs) as folder:

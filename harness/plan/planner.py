@@ -171,5 +171,9 @@ def _check_machine(config: Config, memory_bytes: int, room: claims.Room, runtime
             f"budget.memory={exact_bytes(memory_bytes)} is more than the {show_bytes(room.free_bytes)} "
             f"that is free for {runtime.kind} runs now.{room.others} {remedy}{lower}."
         )
-    if (config.budget.cpus or 0) > runtime.cpus():
-        raise Refused(f"budget.cpus={config.budget.cpus:g} is more than the {runtime.cpus()} that there are.")
+    check_cpus(config, runtime.cpus())
+
+
+def check_cpus(config: Config, cpus: int) -> None:
+    if (config.budget.cpus or 0) > cpus:
+        raise Refused(f"budget.cpus={config.budget.cpus:g} is more than the {cpus} that there are.")

@@ -1,8 +1,8 @@
 """Learning curves: runs that differ only in their seed are one group, with a confidence band."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from harness.runs import tables
 BINS = 60
 CONFIDENCE = 0.95
 # None of these changes what is learned.
-NOT_A_DIFFERENCE = ("seed", "run.", "env.code", "env.data", *frozen.FREE_TO_CHANGE)
+NOT_A_DIFFERENCE = ("seed", "run.", "env.data", *frozen.FREE_TO_CHANGE)
 
 Points = Iterable[tuple[float, float]]
 
@@ -37,11 +37,14 @@ def groups(subjects: list[Subject]) -> dict[str, list[Subject]]:
     for subject in sorted(subjects, key=lambda each: each.record.steps):
         values = frozen.flatten(subject.record.config).items()
         settings = {key: value for key, value in values if not key.startswith(NOT_A_DIFFERENCE)}
+        settings["env.code"] = subject.record.provenance.inputs_sha256.get(subject.folder.code.name, "none")[
+            :8
+        ]
         found[json.dumps(settings, sort_keys=True)][subject.record.config["seed"]] = subject
-    settings_of = {key: json.loads(key) for key in sorted(found)}
+    keys = sorted(found)
     return {
-        _label(settings, list(settings_of.values())): list(found[key].values())
-        for key, settings in settings_of.items()
+        label: list(found[key].values())
+        for key, label in zip(keys, _labels(list(map(json.loads, keys))), strict=True)
     }
 
 
@@ -83,13 +86,23 @@ def _binned(points: Points, width: int) -> dict[int, tuple[float, float]]:
     return {place: (steps / count, values / count) for place, (steps, values, count) in sorted(sums.items())}
 
 
-def _label(own: dict[str, Any], everyones: list[dict[str, Any]]) -> str:
-    """Another agent's or env's settings are no news beside its name."""
+def _labels(everyones: list[dict[str, Any]]) -> Iterator[str]:
+    """A setting is named unless all of its peers have it too.
 
-    def differs(key: str) -> bool:
-        family = {"agent": "agent.name", "replay": "agent.name", "env": "env.id"}.get(key.partition(".")[0])
-        peers = [other for other in everyones if not family or other[family] == own[family]]
-        return any(other.get(key) != own[key] for other in peers)
+    Each env has its own figure, and another agent's settings are no news beside its name.
+    """
 
-    names = f"{own['agent.name']} on {own['env.id'].removeprefix('harness.envs.driving:')}"
-    return ", ".join([names, *(f"{key}={value}" for key, value in own.items() if differs(key))])
+    def peers(own: dict[str, Any], key: str) -> tuple[str, str]:
+        return own["env.id"], own["agent.name"] * key.startswith(("agent.", "replay."))
+
+    sizes = Counter(peers(own, key) for own in everyones for key in ("", "agent."))
+    having = Counter((peers(own, key), key, repr(value)) for own in everyones for key, value in own.items())
+    for own in everyones:
+        named = [
+            f"{key}={value}"
+            for key, value in own.items()
+            if having[peers(own, key), key, repr(value)] < sizes[peers(own, key)]
+        ]
+        yield ", ".join(
+            [f"{own['agent.name']} on {own['env.id'].removeprefix('harness.envs.driving:')}", *named]
+        )

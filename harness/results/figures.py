@@ -45,7 +45,7 @@ def learning(curves: list[Curve], what: str) -> Figure:
     band = (
         f", with {CONFIDENCE:.0%} confidence over seeds" if any(curve.seeds > 1 for curve in curves) else ""
     )
-    axes.set(title=f"{what}{band}", xlabel="env steps", ylabel="return")
+    axes.set(title=f"{what}{band}", xlabel="env steps", ylabel="return", xlim=(0, None))
     lowest, highest = min(curve.extent[0] for curve in curves), max(curve.extent[1] for curve in curves)
     if room := (highest - lowest) / 10:  # With few seeds, a band would dwarf the curves.
         axes.set_ylim(lowest - room, highest + room)

@@ -154,7 +154,7 @@ def _live_claims(folder: Path) -> Iterator[dict[str, Any]]:
             with FileLock(path.with_suffix(".lock"), timeout=0, mode=FOR_ALL_USERS):
                 pass
         except Timeout:
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, ValueError):
                 yield json.loads(path.read_bytes())
         else:
             _remove(path)

@@ -50,8 +50,11 @@ class Job(Silent):
         self.step = progress.step
 
     def wait(self, reason: str) -> None:
-        if self._should_stop():
+        if self._should_stop() or self.folder.stop_request.exists():
             raise Halted
+        self._note(reason)
+
+    def _note(self, reason: str) -> None:
         with suppress(OSError):
             if not self.folder.waiting.exists():
                 self.folder.waiting.write_text(reason, "utf-8")
@@ -104,8 +107,10 @@ class Job(Silent):
     def _take_over(self) -> None:
         """A node that Ray has given up on may still be at work. It is asked to stop, and never overruled."""
         while locks.is_owned(self.folder) or locks.is_written(self.folder):
+            if self._should_stop():
+                raise Halted
             self.folder.stop_request.touch()
-            self.wait("Its last supervisor or trainer still holds its folder.")
+            self._note("Its last supervisor or trainer still holds its folder.")
             time.sleep(POLL_S)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import optuna
 from ray import tune
+from ray.tune.logger import JsonLoggerCallback
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
 
@@ -26,6 +27,7 @@ from harness.sweep.placement import MAX_LOSSES, Placement
 from harness.sweep.trial import Trial
 
 TUNE_SETTINGS = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # The one for TensorBoard would import torch.
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # A failed trial has no score.
     "TUNE_GLOBAL_CHECKPOINT_S": str(10**9),
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
@@ -129,6 +131,7 @@ def run(folder: SweepFolder, placement: Placement, should_stop: Callable[[], boo
             name="t",
             storage_path=str(folder.tune if placement.is_cluster else Path.cwd()),
             verbose=0,
+            callbacks=[JsonLoggerCallback()],
             failure_config=tune.FailureConfig(max_failures=MAX_LOSSES),
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),

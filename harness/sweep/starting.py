@@ -14,12 +14,13 @@ from harness.config.schema import Config
 from harness.config.sweeps import MAX_JOBS, Dimension, SearchConfig, SweepSettings
 from harness.errors import Refused
 from harness.plan import location
-from harness.plan.planner import Planned
+from harness.plan.planner import Planned, check_cpus
 from harness.runs import inputs, locks, names, standings, sweeps
 from harness.runs.folder import SweepFolder
 from harness.runs.sweeps import Entry, SweepRecord
 from harness.supervise import claims
 from harness.supervise.progress import SweepWatcher
+from harness.supervise.runtimes.local import LocalRuntime
 from harness.sweep import allotment, trials
 from harness.sweep.allotment import Need
 from harness.sweep.closing import SweepResult
@@ -125,6 +126,8 @@ def _site(kind: str, settings: SweepSettings, configs: list[Config], request: Re
     name = configs[0].run.name or names.invent_for("sweep" if kind == "multirun" else kind)
     where = location.choose(configs[0].but(run={"name": name}), job=str(MAX_JOBS - 1))
     folder, needs = SweepFolder(where.folder.path.parent), list(map(Need.of, configs))
+    for config in [] if settings.sweep.address else configs:
+        check_cpus(config, LocalRuntime().cpus())
     launcher = Launcher(folder, request.watcher)
     with launcher.started(kind, settings.sweep, needs) as pool:
         shares = launcher.allot(pool, needs)

@@ -7,8 +7,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from omegaconf import OmegaConf
+
 from harness import durable
-from harness.config import files, frozen, schema
+from harness.config import files, frozen, overrides, schema
 from harness.config.schema import Config
 from harness.config.sweeps import Dimension, SearchConfig, Space
 from harness.errors import Refused
@@ -27,14 +29,11 @@ Values = dict[str, Any]
 
 def read_space(given: Any) -> dict[str, Dimension]:
     """From a YAML file's path, or from what such a file holds."""
-    from harness.config import overrides  # With Hydra, which a trial's worker is spared.
-
     source = "search.space"
     if isinstance(given, str):
-        from omegaconf import OmegaConf  # Unlike plain YAML, it reads 1e-5 as a number.
-
         source, text = given, files.read_text(Path(given).expanduser())
         is_mapping = isinstance(files.load(text.encode()), dict)
+        # Unlike plain YAML, OmegaConf reads 1e-5 as a number.
         given = OmegaConf.to_container(OmegaConf.create(text)) if is_mapping else []
     try:
         space = schema.validate_as(Space, {"space": DEFAULT_SPACE if given is None else given}).space

@@ -1,14 +1,18 @@
 import csv
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from harness import api
+from harness.config.compose import compose
 from harness.results import curves, leaks
+from harness.results.subject import Subject
 from harness.runs import standings
-from harness.runs.folder import SweepFolder
+from harness.runs.folder import RunFolder, SweepFolder
 from harness.runs.memory_log import Sample
+from harness.runs.record import Provenance, Record
 from harness.units import KIB, MIB
 from tests.api.test_stored_runs import ARCHIVES
 
@@ -51,6 +55,20 @@ def test_a_band_is_students_interval_over_the_seeds_that_came_that_far():
     assert (found.steps.tolist(), found.mean.tolist()) == ([10, 30, 60], [2, 5, 1])
     assert found.margin[0] == pytest.approx(4.3027 / 3**0.5, rel=1e-4)
     assert np.isnan(found.margin[2])
+
+
+def test_runs_are_grouped_over_seeds_and_named_by_what_sets_them_apart():
+    def subject(*overrides):
+        provenance = Provenance(command=[], created="", inputs_sha256={})
+        record = Record(plan={}, provenance=provenance, config=compose(["env=cartpole", *overrides]).plain())
+        return Subject("", RunFolder(Path()), record, "done", [], [])
+
+    runs = [subject(), subject("seed=1", "budget=small"), subject("agent.lr=0.1"), subject("agent=ppo")]
+    assert {label: len(members) for label, members in curves.groups(runs).items()} == {
+        "dqn on CartPole-v1, agent.lr=0.0005": 2,
+        "dqn on CartPole-v1, agent.lr=0.1": 1,
+        "ppo on CartPole-v1": 1,
+    }
 
 
 def test_a_formula_stays_text_in_the_sweeps_table(tmp_path):
