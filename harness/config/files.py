@@ -1,5 +1,6 @@
 """YAML files that people have written or edited. A fault is named with its line."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from harness.trees import MAX_DEPTH
 from harness.units import MIB
 
 MAX_BYTES = MIB
+_NO_BREAK_SPACE = re.compile(rb"^ *(?:[\w.]+:|-)?\xc2\xa0", re.M)  # in an indent, or after a key or a dash
 
 
 def read_bytes(path: Path) -> bytes:
@@ -36,6 +38,9 @@ def read_text(path: Path) -> str:
 def load(content: bytes) -> Any:
     if len(content) > MAX_BYTES:
         raise Refused("It is larger than 1 MiB.")
+    if odd := _NO_BREAK_SPACE.search(content):
+        line = content.count(b"\n", 0, odd.end()) + 1
+        raise Refused(f"At line {line} is a no-break space, as from a web page. Type a plain space there.")
     try:
         depth = 0
         for event in yaml.parse(content):

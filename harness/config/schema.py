@@ -211,6 +211,8 @@ def validate_as(kind: type[S], values: Any) -> S:
         raise Refused(f"agent={agent} has no setting {key}." if key in known else unknown_key(key, known))
     if worst["type"].startswith("union_tag"):
         raise Refused("agent.name must be that of an agent in conf/agent/.")
+    if worst["type"] in ("model_type", "model_attributes_type"):
+        problem = "must hold keys of its own"
     if worst["type"] == "missing":
         raise Refused(f"{key} needs a value.")
     raise Refused(f"{key}={str(worst['input'])[:80]}: {problem}." if key else f"In this config, {problem}.")

@@ -22,8 +22,8 @@ class UsersFolder(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
         text = files.read_text(path)
-        if not isinstance(files.load(text.encode()), dict | None):
-            raise Refused(f"{path}, line 1: a config holds `key: value` lines, and this is something else.")
+        if not isinstance(files.load(text.encode()), dict):
+            raise Refused(f"{path}, line 1: a config holds `key: value` lines, and this file has none.")
         header = self._get_header_dict(text)
         if config_path.startswith("experiment/"):
             header["package"] = header["package"] or "_global_"

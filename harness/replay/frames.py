@@ -1,6 +1,5 @@
 """An append-only log of images, compressed in small chunks that are checked at every read."""
 
-import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import xxhash
 import zstandard
 
 from harness.replay.layout import CHUNK_INDEX, Layout
+from harness.replay.reader import Reader
 from harness.replay.rows import Rows
 from harness.replay.segments import Damaged, Segments
 
@@ -23,7 +23,7 @@ class Frames:
         self.files = Segments(folder, f"frames{lane}", per_segment)
         self.index = Rows(folder, f"chunks{lane}", CHUNK_INDEX, per_segment)
         self._filled = 0
-        self._readers: dict[int, io.FileIO] = {}
+        self._readers: dict[int, Reader] = {}
         self._compressor = zstandard.ZstdCompressor(level=3)  # It unpacks faster than level 1.
         self._decompressor = zstandard.ZstdDecompressor()
         self._segment_bytes = 0
@@ -69,6 +69,7 @@ class Frames:
 
     def cut(self) -> None:
         """Drops what a dead writer added after the point that this log was reopened at."""
+        self.close()
         chunks = self.index.count
         self._segment_bytes = self._end_of(chunks - 1) if chunks % self.files.per_segment else 0
         self.files.cut(chunks, self._segment_bytes)
@@ -125,14 +126,15 @@ class Frames:
 
     def _read_chunk(self, chunk: int, offset: int, length: int, digest: int) -> bytes:
         segment = chunk // self.files.per_segment
-        if not (reader := self._readers.get(segment)):
-            try:
-                reader = self._readers[segment] = io.FileIO(self.files.path(segment))
-            except FileNotFoundError:
-                raise self.files.damaged("is missing", segment * self.files.per_segment) from None
-        reader.seek(offset)
-        content = reader.read(length)
+        try:
+            content = (self._readers.get(segment) or self._open_reader(segment)).read(offset, length)
+        except FileNotFoundError:
+            raise self.files.damaged("is missing", segment * self.files.per_segment) from None
         if xxhash.xxh3_64_intdigest(content) != digest:
             problem = "is cut short" if len(content) < length else "fails its checksum"
             raise self.files.damaged(problem, chunk, chunk + 1)
         return content
+
+    def _open_reader(self, segment: int) -> Reader:
+        self._readers[segment] = Reader(self.files.path(segment))
+        return self._readers[segment]

@@ -4,7 +4,6 @@ A row's words, each times its own odd number, add up to a multiple of the row's 
 within one word is caught for certain, as is a zeroed or misplaced row, in one product for a whole batch.
 """
 
-import mmap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from harness.replay.layout import row_bytes
+from harness.replay.reader import map_for_random_reads
 from harness.replay.segments import Damaged, Segments
 from harness.units import KIB, MIB
 
@@ -128,9 +128,7 @@ class Rows:
         if rows is None or segment * self.files.per_segment + len(rows) <= needed:
             length = self._rows_on_disk(segment, needed) * self._row_bytes
             with self.files.path(segment).open("rb") as file:
-                mapped = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ)
-            if hasattr(mmap, "MADV_RANDOM"):
-                mapped.madvise(mmap.MADV_RANDOM)
+                mapped = map_for_random_reads(file.fileno(), length)
             rows = self._maps[segment] = np.frombuffer(mapped, "<u8").reshape(-1, len(self._factors))
         return rows
 

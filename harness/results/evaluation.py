@@ -35,7 +35,8 @@ def evaluate(trained: Trained, say: Say, videos: Path | None) -> Evaluation:
     if videos:
         with durable.writing(videos):
             videos.mkdir(parents=True, exist_ok=True)
-    alone, runtime = config.but(train={"envs": 1, "runners": 0}), trained.runtime(say)
+    alone = config.but(train={"envs": 1, "runners": 0})
+    runtime = trained.todays_runtime(say) if videos else trained.own_runtime(say)
     with errand.scratch_folder("eval", trained.job_inputs()) as scratch:
         scratch.videos.mkdir()
         arguments = {"spec": trained.record.plan["footprint"]["spec"], "video": bool(videos)}

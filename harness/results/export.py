@@ -52,7 +52,9 @@ def export(trained: Trained, kind: Format, path: Path, say: Say) -> Export:
     arguments["interface"] = trained.interface(say).model_dump()
     with errand.scratch_folder("export", trained.job_inputs()) as scratch:
         task = Task("harness.train.export", config, scratch, arguments, role="probe")
-        answer = errand.run(trained.runtime(say), task, Caps(plan.trainer_floor_bytes + EXPORTER_BYTES, 0, 0))
+        answer = errand.run(
+            trained.todays_runtime(say), task, Caps(plan.trainer_floor_bytes + EXPORTER_BYTES, 0, 0)
+        )
         _move(scratch.exports, path)
     return Export(path, trained.policy.step, answer.message["inputs"])
 

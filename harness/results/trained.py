@@ -7,7 +7,7 @@ from harness.config import compose
 from harness.config.schema import Config
 from harness.envs.spec import Interface
 from harness.errors import Refused
-from harness.plan import footprint
+from harness.plan import footprint, planner
 from harness.plan.arithmetic import Plan
 from harness.runs import inputs, policies, record
 from harness.runs.folder import RunFolder
@@ -45,8 +45,11 @@ class Trained:
     def plan(self) -> Plan:
         return Plan.model_validate(self.record.plan)
 
-    def runtime(self, say: Say) -> Runtime:
-        """With today's source, since an older image may not know what is asked of it."""
+    def own_runtime(self, say: Say) -> Runtime:
+        return planner.runtime_of(self.config, self.record, self.record.provenance.latest, say)
+
+    def todays_runtime(self, say: Say) -> Runtime:
+        """For what the run's own image may be too old to know."""
         return choose.choose(self.config, say)
 
     def job_inputs(self) -> inputs.Inputs:
@@ -55,7 +58,10 @@ class Trained:
 
     def interface(self, say: Say) -> Interface:
         found = self.plan.footprint.interface
-        found = found or footprint.measure(self.config, self.runtime(say), self._own_inputs(), say).interface
+        found = (
+            found
+            or footprint.measure(self.config, self.todays_runtime(say), self._own_inputs(), say).interface
+        )
         assert found
         return found
 

@@ -16,13 +16,13 @@ MAX_COPIED_BYTES = 4 * MIB
 
 
 def write(path: Path, arrays: list[np.ndarray]) -> None:
+    """The caller syncs the file."""
     try:
         safetensors.numpy.save_file({str(index): array for index, array in enumerate(arrays)}, path)
     except safetensors.SafetensorError as error:
         raise WriteFailed(f"Cannot write {path}: {str(error).rpartition(': ')[2]}.") from error
     with durable.writing(path):
         path.chmod(path.parent.stat().st_mode & 0o666)  # The library makes it private.
-    durable.sync_file(path)
 
 
 def read(path: Path) -> list[np.ndarray]:

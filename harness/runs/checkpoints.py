@@ -7,6 +7,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -122,7 +123,11 @@ def _write_state(path: Path, state: State, others: dict[str, bytes]) -> int:
     if len(manifest) > MAX_MANIFEST_BYTES:
         raise Corrupt("The state has over 16 MiB outside arrays. Return arrays from the env's get_state().")
     durable.write(path / MANIFEST, manifest)
-    durable.write(path / SUMS, sums := b"".join(_sum_line(path / name) for name in (MANIFEST, *sizes)))
+    with ThreadPoolExecutor(1) as beside:  # The disk and the checksum each take a while.
+        syncing = beside.submit(durable.sync_file, path / ARRAYS)
+        sums = b"".join(_sum_line(path / name) for name in (MANIFEST, *sizes))
+    syncing.result()
+    durable.write(path / SUMS, sums)
     durable.sync_folder(path)
     return sum(sizes.values()) + len(manifest) + len(sums)
 

@@ -11,6 +11,7 @@ DECISIVE = (
     "cpu",
     "cpu_features",
     "gpu",
+    "harness_arithmetic",
     "package torch",
     "package numpy",
     "package ray",

@@ -49,7 +49,9 @@ class Crew:
         self._hung_s: float | None = None
         config, inside = task.config, runtime.inside(task.folder)
         code = inside.code.as_posix() if config.env.code else None
-        self._job = {"config": config.plain(), "folder": inside.path.as_posix(), "code": code}
+        # A key that a later release added has a default, and a run's older image may not know it.
+        settings = config.model_dump(mode="json", exclude_defaults=True)
+        self._job = {"config": settings, "folder": inside.path.as_posix(), "code": code}
         self._box = Box(
             role=task.role or "trainer",
             folder=task.folder,

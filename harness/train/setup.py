@@ -14,6 +14,9 @@ from harness.envs.code import unpack_code
 from harness.runs.folder import RunFolder
 from harness.worker.link import Link
 
+# Raise it with any change that makes a config train to other weights, if only by rounding.
+ARITHMETIC = "2"
+
 
 def open_job(link: Link) -> tuple[Config, RunFolder]:
     config = schema.validate(link.job["config"])
@@ -57,6 +60,7 @@ def setting(config: Config) -> dict[str, str]:
             else {}
         ),
         "threads": str(config.train.threads),
+        "harness_arithmetic": ARITHMETIC,
         "harness_source": assets.source_digest(),
         **{f"package {name}": packages[name] for name in sorted(packages) if name != "harness"},
     }

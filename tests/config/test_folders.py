@@ -43,10 +43,12 @@ def test_an_experiment_loads_as_people_save_it(save, content):
         (b"seed: 1\nseed: 2\n", "line 2, seed is set again"),
         (b"a: &a [1]\nb: [*a, *a]\n", "line 2 it has an alias"),
         (b"seed: 1\nx: \x07\n", "line 2 is a character"),
+        ("run:\n  name:\u00a0a".encode(), "line 2 is a no-break space"),
+        (b"", "this file has none"),
         (b"just words", "line 1: a config holds"),
         (b"#" * 2**21, "larger than 1 MiB"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_file_that_cannot_be_read_is_named_with_its_line(save, content, message):
     with pytest.raises(Refused, match=rf"mine\.yaml.*{message}"):

@@ -70,3 +70,5 @@ def test_a_stock_multi_agent_algorithm_is_capped_restarted_and_says_what_that_lo
     episodes = list(csv.DictReader((run.path / "episodes.csv").open()))
     assert {(row["return"], row["length"]) for row in episodes} == {("14.0", "7")}
     assert harness("verify", run.path).returncode == 0
+    assert harness("export", run.path, "--format=rlmodule").returncode == 0
+    assert (run.path / "export/latest-rllib/right/module_state.pkl").exists()
