@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from harness import assets
-from harness.config import files, frozen, overrides, schema, source
+from harness.config import checking, files, frozen, overrides, schema, source
 from harness.config.folders import GROUPS, Folders
 from harness.config.schema import Config
 from harness.config.sweeps import SweepSettings
@@ -53,7 +53,7 @@ def compose_for_sweep(typed: Sequence[str], sources: Sources = OURS_ALONE) -> tu
         else:
             values = _compose(parsed, sources)
         settings = {section: values.pop(section, None) for section in SWEEP_SECTIONS}
-        return schema.validate(values), schema.validate_as(SweepSettings, settings)
+        return schema.validate(values), checking.validate_as(SweepSettings, settings)
 
 
 def listed(typed: Sequence[str]) -> Sequence[str]:
@@ -75,7 +75,7 @@ def amend(config: Config, typed: Sequence[str]) -> Config:
 def amend_sweep(settings: SweepSettings, typed: Sequence[str]) -> SweepSettings:
     with plain_errors():
         parsed = [overrides.parse(line, Folders()) for line in typed]
-        amended = schema.validate_as(
+        amended = checking.validate_as(
             SweepSettings, _apply(settings.model_dump(mode="json"), parsed, OURS_ALONE)
         )
     same_search = settings.search.model_copy(update={"trials": amended.search.trials})
@@ -106,7 +106,13 @@ def _apply(values: dict[str, Any], parsed: list[Override], sources: Sources) -> 
     if choices := [override for override in parsed if override.key_or_group in GROUPS]:
         chosen = _compose(choices, sources, complete=False)
         values = values | {override.key_or_group: chosen[override.key_or_group] for override in choices}
-    return schema.merge(values, OmegaConf.to_container(changes, resolve=True))
+    return _merge(values, OmegaConf.to_container(changes, resolve=True))
+
+
+def _merge(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: _merge(base.get(key), value) for key, value in changes.items()}
 
 
 def _compose(parsed: list[Override], sources: Sources, *, complete: bool = True) -> Any:

@@ -7,7 +7,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from harness.config import schema, sweeps
+from harness.config import checking, schema, sweeps
 from harness.config.folders import GROUPS, Folders
 from harness.errors import Refused
 
@@ -53,7 +53,7 @@ def parse(typed: str, folders: Folders, *, multirun: bool = False) -> Override:
 
 def check_key(key: str) -> None:
     if key not in _known_keys() and ".".join(key.split(".")[:2]) not in OPEN_KEYS:
-        raise Refused(schema.unknown_key(key, _known_keys()))
+        raise Refused(checking.unknown_key(key, _known_keys()))
 
 
 def count_values(override: Override, folders: Folders, most: int) -> int:
@@ -86,7 +86,7 @@ def as_typed(line: str) -> str:
 
 @cache
 def _known_keys() -> list[str]:
-    return [*schema.known_keys(), *schema.known_keys(sweeps.SweepSettings), "experiment"]
+    return [*checking.known_keys(schema.Config), *checking.known_keys(sweeps.SweepSettings), "experiment"]
 
 
 def _quoted(key: str, value: str, multirun: bool) -> str:

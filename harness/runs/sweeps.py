@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, JsonValue
 
 from harness import durable
-from harness.config import schema
+from harness.config import checking
 from harness.config.sweeps import SweepSettings
 from harness.errors import Corrupt
 from harness.runs.folder import FORMAT, SweepFolder, require_format
@@ -43,7 +43,7 @@ class SweepRecord(BaseModel):
 
     @property
     def checked_settings(self) -> SweepSettings:
-        return schema.validate_as(SweepSettings, self.settings)
+        return checking.validate_as(SweepSettings, self.settings)
 
     def write(self, folder: SweepFolder) -> None:
         durable.replace(folder.record, self.model_dump_json(indent=1).encode() + b"\n")

@@ -3,8 +3,7 @@
 import queue
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import contextmanager
 
 import psutil
 
@@ -31,6 +30,7 @@ from harness.worker import memory
 STARTING_BYTES = GIB
 VIEW_S, STOP_GRACE_S = 0.5, 900.0
 NO_CAP = 2**60
+DISPATCHER: Message = {"module": "harness.sweep.dispatcher", "grace_s": STOP_GRACE_S, "sample_s": VIEW_S}
 
 
 class Launcher:
@@ -57,40 +57,30 @@ class Launcher:
         """Starts or joins Ray, and measures it. Nothing is written to the sweep's folder yet."""
         runtime = LocalRuntime()
         room = claims.room(runtime)
-        self.machine_bytes, (memory_bytes, cpus) = (
-            planner.auto_bytes(room.unheld_bytes),
-            _limits(settings, room, runtime),
-        )
+        memory_bytes, cpus = _limit_bytes(settings, room), settings.cpus or runtime.cpus()
+        self.machine_bytes = planner.auto_bytes(room.unheld_bytes)
         # With room for a job as well, so that two sweeps' reserves cannot shut each other's jobs out.
         largest = 0 if settings.address else max(need.memory_bytes for need in needs)
         headroom = max(0, min(largest, (memory_bytes or 0) - STARTING_BYTES))
         demand = claims.Demand(str(self._folder.path), STARTING_BYTES, headroom_bytes=headroom)
-        job: dict[str, Any] = {"folder": str(self._folder.path), "kind": kind, "address": settings.address}
-        job |= {
-            "memory_bytes": memory_bytes,
-            "cpus": cpus,
-            "gpus": len(gpus.find()) if any(n.gpus for n in needs) else 0,
-        }
-        with claims.hold(demand, runtime, self.wait) as self._claim, ExitStack() as ending:
-            self._watcher.say(
-                f"Joining the Ray cluster at {settings.address}." if settings.address else "Starting Ray."
-            )
+        gpu_count = len(gpus.find()) if any(need.gpus for need in needs) else 0
+        job = {"folder": str(self._folder.path), "kind": kind, "address": settings.address}
+        limits = {"memory_bytes": memory_bytes, "cpus": cpus, "gpus": gpu_count}
+
+        with claims.hold(demand, runtime, self.wait) as self._claim:
+            self._watcher.say(f"Joining Ray at {settings.address}." if settings.address else "Starting Ray.")
             box = Box("sweep", self._folder, "write", NO_CAP, cpus=None, threads=1, network=True)
-            launch = {
-                "module": "harness.sweep.dispatcher",
-                "job": job,
-                "grace_s": STOP_GRACE_S,
-                "sample_s": VIEW_S,
-            }
-            self._dispatcher = Member(runtime, box, launch, self._deliver)
-            ending.callback(self._dispatcher.end)
-            if (ready := self._inbox.get())["kind"] != "ready":
-                raise Refused(self._last_words())
-            nodes = [Need(*node) for node in ready["nodes"]]
-            if not settings.address:
-                nodes = [Need(nodes[0].memory_bytes, cpus, nodes[0].gpus)]
-            self._claim.note_use(own_bytes := ready["own_bytes"] + _own_bytes())
-            yield Pool(memory_bytes, nodes, own_bytes, ready["worker_bytes"], bool(settings.address))
+            self._dispatcher = Member(runtime, box, DISPATCHER | {"job": job | limits}, self._deliver)
+            try:
+                if (ready := self._inbox.get())["kind"] != "ready":
+                    raise Refused(self._last_words())
+                nodes = [Need(*node) for node in ready["nodes"]]
+                if not settings.address:  # Ray was given whole CPUs.
+                    nodes = [Need(nodes[0].memory_bytes, cpus, gpu_count)]
+                self._claim.note_use(own_bytes := ready["own_bytes"] + _own_bytes())
+                yield Pool(memory_bytes, nodes, own_bytes, ready["worker_bytes"], bool(settings.address))
+            finally:
+                self._dispatcher.end()
 
     def allot(self, pool: Pool, needs: Sequence[Need]) -> Allotment:
         shares = allotment.allot(pool, needs)
@@ -151,10 +141,9 @@ class Launcher:
         self._signals += 1
 
 
-def _limits(settings: SweepConfig, room: claims.Room, runtime: LocalRuntime) -> tuple[int | None, float]:
-    cpus = settings.cpus or runtime.cpus()
+def _limit_bytes(settings: SweepConfig, room: claims.Room) -> int | None:
     if settings.address:
-        return settings.memory, cpus
+        return settings.memory
     fits = planner.auto_bytes(room.unheld_bytes)
     if (settings.memory or 0) > room.unheld_bytes or fits < STARTING_BYTES:
         raise Refused(
@@ -162,7 +151,7 @@ def _limits(settings: SweepConfig, room: claims.Room, runtime: LocalRuntime) -> 
             f"{show_bytes(room.unheld_bytes)} that this machine has free for runs. Close other programs"
             + (f", or set sweep.memory={exact_bytes(fits)}." if fits >= STARTING_BYTES else ".")
         )
-    return settings.memory or fits, cpus
+    return settings.memory or fits
 
 
 def _own_bytes() -> int:

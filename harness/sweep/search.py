@@ -16,7 +16,7 @@ from ray.tune.logger import JsonLoggerCallback
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
 
-from harness.config import schema
+from harness.config import checking, schema
 from harness.config.sweeps import Dimension, SearchConfig, Space
 from harness.runs import standings, sweeps
 from harness.runs.folder import SweepFolder
@@ -45,7 +45,7 @@ class Searcher(OptunaSearch):
         should_stop: Callable[[], bool],
     ) -> None:
         self._folder, self._shared, self._should_stop = folder, shared, should_stop
-        self._dimensions = schema.validate_as(Space, {"space": search.space}).space
+        self._dimensions = checking.validate_as(Space, {"space": search.space}).space
         known = sweeps.entries(folder)
         self.over = [entry for entry in known if entry.verdict or entry.score is not None]
         self._unfinished = [entry for entry in known if not entry.verdict and entry.score is None]

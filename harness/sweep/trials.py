@@ -10,7 +10,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from harness import durable
-from harness.config import files, frozen, overrides, schema
+from harness.config import checking, files, frozen, overrides, schema
 from harness.config.schema import Config
 from harness.config.sweeps import Dimension, SearchConfig, Space
 from harness.errors import Refused
@@ -36,7 +36,7 @@ def read_space(given: Any) -> dict[str, Dimension]:
         # Unlike plain YAML, OmegaConf reads 1e-5 as a number.
         given = OmegaConf.to_container(OmegaConf.create(text)) if is_mapping else []
     try:
-        space = schema.validate_as(Space, {"space": DEFAULT_SPACE if given is None else given}).space
+        space = checking.validate_as(Space, {"space": DEFAULT_SPACE if given is None else given}).space
         for key in space:
             overrides.check_key(key)
             if key == "agent.name" or not any(fnmatch(key, pattern) for pattern in SEARCHABLE):

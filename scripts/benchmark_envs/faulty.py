@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.classic_control import CartPoleEnv
+from gymnasium.envs.classic_control.cartpole import CartPoleEnv
 
 LEAK_BYTES, CRASH_STEP, NAN_STEP = 400 * 1024, 1500, 1200
 _steps: list[bytes] = []
@@ -26,4 +26,4 @@ class Faulty(CartPoleEnv):
         return observation, *rest
 
 
-gymnasium.register("Faulty-v0", Faulty, max_episode_steps=200)
+gymnasium.register("Faulty-v0", f"{__name__}:Faulty", max_episode_steps=200)

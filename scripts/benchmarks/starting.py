@@ -31,7 +31,7 @@ def starting(bench: Bench) -> None:
     row("measure", "seconds", "peer", "its seconds", "ratio")
     with bench.run("env=cartpole", "train.steps=100") as run:
         finish(run)
-        commands = {
+        commands: dict[str, list[object]] = {
             "--help": [],
             "status": [run.path],
             "plan": ["env=cartpole", f"run.root={run.path.parent}"],
