@@ -1,5 +1,6 @@
 """The command line's entry and exit codes. It imports little, so that help and refusals come at once."""
 
+import gc
 import io
 import os
 import sys
@@ -16,7 +17,11 @@ INTERRUPTED = 130
 def run() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(main(sys.argv[1:]))
+    if sys.argv[1:2] in (["plan"], ["status"]):  # A third of their time would go on looking for cycles.
+        gc.disable()
+    code = main(sys.argv[1:])
+    gc.freeze()  # The same, at the exit.
+    sys.exit(code)
 
 
 def main(arguments: Sequence[str]) -> int:
