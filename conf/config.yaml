@@ -6,6 +6,11 @@ defaults:
   - runtime: auto
   - _self_
   - override hydra/launcher: harness
+  # The harness has its own logs and help, and starts sooner without Hydra's.
+  - override hydra/job_logging: null
+  - override hydra/hydra_logging: null
+  - override hydra/help: null
+  - override hydra/hydra_help: null
 
 seed: 0
 

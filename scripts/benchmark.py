@@ -21,7 +21,7 @@ BENCHMARKS = {
     },
     "safety": ["speed", "safety"],
     "replay": ["replay", "replay"],
-    "starting": ["starting", "starting"],
+    **{name: ["starting", name] for name in ("starting", "recovery")},
     **{name: ["scale", name] for name in ("scale", "heap", "cold")},
     "accuracy": ["accuracy", "accuracy"],
     **{name: ["sweeps", name] for name in ("launcher", "twelve")},

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from harness.api.diagnosis import doctor as doctor
     from harness.api.inspection import status as status
     from harness.api.inspection import verify as verify
+    from harness.api.planning import plan as plan
     from harness.api.policies import evaluate as evaluate
     from harness.api.policies import export as export
     from harness.api.policies import load_policy as load_policy
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from harness.api.sweeps import search as search
     from harness.api.sweeps import sweep as sweep
     from harness.api.training import Result as Result
-    from harness.api.training import plan as plan
     from harness.api.training import resume as resume
     from harness.api.training import stop as stop
     from harness.api.training import train as train
@@ -31,11 +31,12 @@ _HOMES = {
     "harness.api.cleaning": ["clean"],
     "harness.api.diagnosis": ["doctor"],
     "harness.api.inspection": ["status", "verify"],
+    "harness.api.planning": ["plan"],
     "harness.api.policies": ["evaluate", "export", "load_policy"],
     "harness.api.reporting": ["report"],
     "harness.api.reproduction": ["reproduce"],
     "harness.api.sweeps": ["search", "sweep"],
-    "harness.api.training": ["Result", "plan", "resume", "stop", "train"],
+    "harness.api.training": ["Result", "resume", "stop", "train"],
     "harness.errors": ["HarnessError", "Refused"],
 }
 

@@ -1,4 +1,4 @@
-"""Planning, training, resuming and stopping."""
+"""Training, resuming and stopping."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,17 +27,6 @@ class Result:
     message: str | None
     exit_code: int
     record: Record  # what run.json holds
-
-
-def plan(
-    overrides: Sequence[str] = (),
-    *,
-    config_dir: PathLike | None = None,
-    config_file: PathLike | None = None,
-    watcher: Watcher = SILENT,
-) -> Planned:
-    """Works out what fits, and trains nothing."""
-    return plan_new(compose(overrides, arguments.sources(config_dir, config_file, watcher)), watcher.say)
 
 
 def train(

@@ -50,6 +50,8 @@ def starting(bench: Bench) -> None:
             ratio(found[name], found["rllib"]),
         )
 
+
+def recovery(bench: Bench) -> None:
     with bench.run(*FILL) as run:
         run.until(lambda: run.events("checkpoint"), timeout_s=3600, every_s=0.5)
         found = bench.interleave({"ours": partial(_recovery_s, run), "rllib": partial(_stock_start_s, run)})

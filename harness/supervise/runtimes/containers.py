@@ -75,8 +75,9 @@ class DockerRuntime:
         """Raises Refused, with the reason, unless an engine answers and can enforce a cap."""
         self.image_id: str | None = None
         try:
-            self._info = docker.from_env(timeout=10).info()
-            self.client = docker.from_env(timeout=900)
+            self.client = docker.from_env(timeout=10)
+            self._info = self.client.info()
+            self.client.api.timeout = 900
         except ENGINE_ERRORS as error:
             cause: BaseException = error
             while deeper := cause.__cause__ or cause.__context__:
