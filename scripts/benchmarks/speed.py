@@ -13,7 +13,7 @@ PEERS = {
     "bench_td3": ("sb3",),
 }
 # Short of the first evaluation, and with five times the usual checkpoints.
-MAIN_JOB = ["agent=dqn", "env=carla_stub", "train.steps=3300", "checkpoint.every_steps=1100"]
+MAIN_JOB = ["agent=dqn", "env=carla_stub", "train.steps=2200", "checkpoint.every_steps=1100"]
 
 
 def speed(bench: Bench, *workloads: str) -> None:

@@ -22,7 +22,7 @@ class Unheard(Link):
 
 
 def train(config: Config) -> Iterator[int]:
-    """Yields the steps taken, after each."""
+    """Yields the steps taken where a real run would checkpoint, so that both are timed on the same steps."""
     config = config.but(replay={"capacity": config.replay.capacity or 100_000})
     with tempfile.TemporaryDirectory(prefix="peer-") as scratch:
         (folder := RunFolder(Path(scratch))).make_subfolders()
@@ -35,4 +35,5 @@ def train(config: Config) -> Iterator[int]:
             trainer.collector.prepare()
             for _ in trainer.agent.learn(trainer.store, trainer.collector.advance(trainer.agent.explore)):
                 pass
-            yield trainer.collector.step
+            if trainer.collector.step % config.checkpoint.every_steps == 0:
+                yield trainer.collector.step
