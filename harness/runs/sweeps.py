@@ -59,6 +59,9 @@ class Entry(BaseModel):
     point: dict[str, JsonValue] = {}  # a trial's values, with each choice as its place in the list
     score: float | None = None
 
+    def judged(self, verdict: str | None, cause: str | None = None, score: float | None = None) -> "Entry":
+        return self.model_copy(update={"verdict": verdict, "cause": cause, "score": score})
+
 
 def read(folder: SweepFolder) -> SweepRecord:
     try:

@@ -1,11 +1,12 @@
 """A multirun's jobs as Ray tasks. Ray places them, and moves those of a node that it loses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
 import ray
 
+from harness.errors import HarnessError
 from harness.runs import record, standings, sweeps
 from harness.runs.folder import SweepFolder
 from harness.runs.sweeps import Entry
@@ -16,28 +17,31 @@ from harness.sweep.placement import MAX_LOSSES, Placement
 
 def run(folder: SweepFolder, placement: Placement, should_stop: Callable[[], bool]) -> None:
     task = ray.remote(run_job)
-    startable = (entry for entry in sweeps.entries(folder) if not entry.verdict)
-    left = (entry for entry in startable if not standings.of_job(folder, entry).is_finished)
-    handed: dict[Any, Entry] = {}
+    left, handed = _left(folder), dict[Any, Entry]()
     while True:
-        for entry in islice(left, 0 if should_stop() else placement.most_handed - len(handed)):
-            job = folder.job(entry.number)
-            options = placement.options(Need.of(record.read_config(job, record.read(job))))
-            handed[task.options(max_retries=MAX_LOSSES, **options).remote(placement.order, entry.number)] = (
-                entry
-            )
+        for entry, need in islice(left, 0 if should_stop() else placement.most_handed - len(handed)):
+            job = task.options(max_retries=MAX_LOSSES, **placement.options(need))
+            handed[job.remote(placement.order, entry.number)] = entry
         if not handed:
             return
         for ended in ray.wait(list(handed), timeout=0.5)[0]:
             entry, outcome = handed.pop(ended), _outcome(ended)
             if outcome["state"] == "failed":
-                sweeps.enter(
-                    folder, [entry.model_copy(update={"verdict": "failed", "cause": outcome["cause"]})]
-                )
+                sweeps.enter(folder, [entry.judged("failed", outcome["cause"])])
         if should_stop() and placement.is_cluster:  # One that waits for a node would wait for ever.
             for waiting, entry in handed.items():
                 if standings.of_job(folder, entry).state != "running":
                     ray.cancel(waiting)
+
+
+def _left(folder: SweepFolder) -> Iterator[tuple[Entry, Need]]:
+    for entry in sweeps.entries(folder):
+        if not (entry.verdict or standings.of_job(folder, entry).is_finished):
+            job = folder.job(entry.number)
+            try:
+                yield entry, Need.of(record.read_config(job, record.read(job)))
+            except HarnessError as error:  # Its folder was damaged or edited since it was planned.
+                sweeps.enter(folder, [entry.judged("failed", str(error))])
 
 
 def _outcome(ended: Any) -> dict[str, Any]:

@@ -83,16 +83,13 @@ def _reopen_jobs(folder: SweepFolder, sweep: SweepRecord) -> list[Need]:
     for entry in entries:
         job = folder.job(entry.number)
         if sweep.kind == "search":
-            if entry.verdict == "failed":
-                changed.append(entry.model_copy(update={"verdict": None, "cause": None}))
+            changed += [entry.judged(None)] if entry.verdict == "failed" else []
         elif job.exists() and not standings.of_job(folder, entry).is_finished:
             try:
                 needs.append(Need.of(record.read_config(job, record.read(job))))
-                changed += (
-                    [entry.model_copy(update={"verdict": None, "cause": None})] if entry.verdict else []
-                )
+                changed += [entry.judged(None)] if entry.verdict else []
             except HarnessError as error:
-                changed.append(entry.model_copy(update={"verdict": "failed", "cause": str(error)}))
+                changed.append(entry.judged("failed", str(error)))
     sweeps.enter(folder, changed)
     if sweep.kind == "search":
         over = sum(entry.score is not None for entry in entries)

@@ -89,9 +89,7 @@ class Searcher(OptunaSearch):
             state, cause = "failed", f"Its metrics.csv has no value of {self._shared['metric']}."
         if state != "stopped":
             verdict = {"done": None, "failed": "failed", None: "pruned"}[state]
-            sweeps.enter(
-                self._folder, [entry.model_copy(update={"verdict": verdict, "cause": cause, "score": score})]
-            )
+            sweeps.enter(self._folder, [entry.judged(verdict, cause, score)])
 
     def save(self, checkpoint_path: str) -> None:
         """The index is all the state there is."""

@@ -21,7 +21,7 @@ class Faulty(CartPoleEnv):
         observation, *rest = super().step(action)
         if self._fault == "crash" and len(_steps) == CRASH_STEP:
             os.abort()
-        if self._fault == "nan" and len(_steps) == NAN_STEP:
+        if self._fault == "bad_value" and len(_steps) == NAN_STEP:
             observation[0] = np.nan
         return observation, *rest
 

@@ -1,27 +1,33 @@
 """Speed and heap as the buffer grows, and a buffer that is four times its memory cap."""
 
-from contextlib import AbstractContextManager
+import time
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
+
+import numpy as np
 
 from benchmarks.bench import LOADS, Bench, finish, ratio, row, spread
+from benchmarks.peers.unguarded import advance, make_trainer
 from driver import Run
+from harness.config.compose import compose
 from harness.plan.slowdown import evict
 from harness.runs import memory_log
 from harness.runs.folder import RunFolder
+from harness.train.trainer import Trainer
 from harness.units import GIB, show_bytes
 
 DQN = ["agent=dqn", "env=cartpole", "train.envs=16", "eval.every_steps=0"]
-TIMED_STEPS = 8000
+TURNS, TURN_STEPS = 21, 400
 SIDE, CAP_BYTES, COLD_STEPS = 168, GIB, 300
 
 
 def scale(bench: Bench) -> None:
-    """Two full buffers, of which one is ten times the other, take turns to go on learning."""
-    with _filled(bench, 10**5) as small, _filled(bench, 10**6) as large:
-        for run in (small, large):
-            finish(run)
-        found = bench.interleave(
-            {"small": partial(_go_on, small, TIMED_STEPS), "large": partial(_go_on, large, TIMED_STEPS)}
+    """Two trainers with full buffers take short turns in this process."""
+    with bench.folder() as first, bench.folder() as second:
+        small, large = _filled(first, 10**5), _filled(second, 10**6)
+        found = replace(bench, repeats=TURNS).interleave(
+            {"small": partial(_rate, small), "large": partial(_rate, large)}
         )
     row("steps/s at a capacity of 100,000", "at 1,000,000", "ratio")
     row(spread(found["small"]), spread(found["large"]), ratio(found["large"], found["small"]))
@@ -80,9 +86,23 @@ def cold(bench: Bench) -> None:
     )
 
 
-def _filled(bench: Bench, capacity: int) -> AbstractContextManager[Run]:
-    keys = ("replay.capacity", "agent.learning_starts", "train.steps", "checkpoint.every_steps")
-    return bench.run(*DQN, *(f"{key}={capacity}" for key in keys))
+def _filled(path: Path, capacity: int) -> Trainer:
+    """With random transitions, which is ten times as quick as playing them."""
+    trainer = make_trainer(
+        compose([*DQN[:2], f"replay.capacity={capacity}", "agent.normalize_observations=false"]), path
+    )
+    for number, observation in enumerate(np.random.default_rng(0).normal(0, 0.1, (capacity, 4))):
+        if number % 200 == 0:
+            trainer.store.begin(0, {"observation": observation})
+        trainer.store.add(np.array(number % 2), 1.0, False, {"observation": observation})
+    advance(trainer, 2000)
+    return trainer
+
+
+def _rate(trainer: Trainer) -> float:
+    start = time.process_time()
+    advance(trainer, TURN_STEPS)
+    return TURN_STEPS / (time.process_time() - start)
 
 
 def _go_on(run: Run, steps: int, *overrides: str) -> float:

@@ -16,7 +16,7 @@ def twelve(bench: Bench) -> None:
     """Three seeds of a sound, a leaking, a crashing and a failing env, with room for three at once."""
     jobs = [
         "seed=0,1,2",
-        "env.kwargs.fault=none,leak,crash,nan",
+        "env.kwargs.fault=none,leak,crash,bad_value",
         f"sweep.memory={SWEEP_BYTES}",
         "runtime=docker",
     ]

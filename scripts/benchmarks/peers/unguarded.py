@@ -21,19 +21,28 @@ class Unheard(Link):
         """Nobody listens."""
 
 
+def make_trainer(config: Config, path: Path) -> Trainer:
+    (folder := RunFolder(path)).make_subfolders()
+    bank = LocalBank(config, link := Unheard(path))
+    trainer = Trainer(config, Spec.model_validate(call(bank, "describe", 0)["spec"]), folder, [bank], link)
+    trainer.restore(expected=False)
+    return trainer
+
+
+def advance(trainer: Trainer, steps: int) -> int:
+    """Returns the step that it has reached."""
+    end = trainer.collector.step + steps
+    while trainer.collector.step < end:
+        trainer.collector.prepare()
+        for _ in trainer.agent.learn(trainer.store, trainer.collector.advance(trainer.agent.explore)):
+            pass
+    return trainer.collector.step
+
+
 def train(config: Config) -> Iterator[int]:
     """Yields the steps taken where a real run would checkpoint, so that both are timed on the same steps."""
     config = config.but(replay={"capacity": config.replay.capacity or 100_000})
     with tempfile.TemporaryDirectory(prefix="peer-") as scratch:
-        (folder := RunFolder(Path(scratch))).make_subfolders()
-        bank = LocalBank(config, link := Unheard(folder.path))
-        trainer = Trainer(
-            config, Spec.model_validate(call(bank, "describe", 0)["spec"]), folder, [bank], link
-        )
-        trainer.restore(expected=False)
+        trainer = make_trainer(config, Path(scratch))
         while True:
-            trainer.collector.prepare()
-            for _ in trainer.agent.learn(trainer.store, trainer.collector.advance(trainer.agent.explore)):
-                pass
-            if trainer.collector.step % config.checkpoint.every_steps == 0:
-                yield trainer.collector.step
+            yield advance(trainer, config.checkpoint.every_steps)
