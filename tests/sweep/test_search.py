@@ -4,23 +4,13 @@ import pytest
 
 from driver import Sweep
 from harness import api
-from tests.support import ENVS
+from tests.support import ENVS, QUICK
 
-# The env pays `wage` for each step, so a trial's score is known in advance.
-SEARCH = ["search", "env=gym", f"env.code={ENVS}", "env.id=shapes:Paid", "agent.learning_starts=1e6"]
-SEARCH += [
-    "search.space={env.kwargs.wage: {low: 1.0, high: 2.0}}",
-    "search.grace_steps=100",
-    "train.steps=1200",
-]
-SEARCH += [
-    "search.seed=1",
-    "search.mode=min",
-    "runtime=docker",
-    "budget.memory=768MiB",
-    "sweep.cpus=1",
-    "replay.capacity=1000",
-]
+# The metric is the very setting that is searched, so each score is known. Later ones are worse here.
+SEARCH = ["search", "env=gym", f"env.code={ENVS}", "env.id=shapes:Slow", *QUICK, "agent.learning_starts=20"]
+SEARCH += ["search.space={agent.epsilon: {low: 0.0, high: 1.0}}", "search.metric=epsilon", "search.mode=min"]
+SEARCH += ["search.seed=1", "search.grace_steps=100", "train.steps=1200"]
+SEARCH += ["runtime=docker", "budget.memory=768MiB", "sweep.cpus=1"]
 
 
 @pytest.mark.docker
@@ -34,16 +24,16 @@ def test_a_search_prunes_is_resumed_and_ends_with_a_config_that_trains(new_run, 
     assert (search.resume().wait(), search.containers()) == (0, []), search.output
     table = search.table
     assert [row["overrides"] for row in table][: len(before)] == before
-    wages = [float(row["overrides"].partition("=")[2]) for row in table]
-    assert [float(row["score"]) for row in table] == pytest.approx([10 * wage for wage in wages])
+    epsilons = [float(row["overrides"].partition("=")[2]) for row in table]
+    assert [float(row["score"]) for row in table] == pytest.approx(epsilons)
     pruned = [row for row in table if row["state"] == "pruned"]
     assert (len(table), table[0]["restarts"], len(pruned) > 0) == (3, "0", True), search.output
     assert all(int(row["steps"]) < 1200 for row in pruned)
 
-    best = search.job_run(wages.index(min(wages)))
+    best = search.job_run(epsilons.index(min(epsilons)))
     again = api.train([f"run.root={tmp_path}"], config_file=search.path / "best.yaml")
-    assert (again.record.weights_sha256, again.record.config["env"]) == (
+    assert (again.record.weights_sha256, again.record.config["agent"]) == (
         best.record["weights_sha256"],
-        best.record["config"]["env"],
+        best.record["config"]["agent"],
     )
     assert search.record["state"] == "done"

@@ -146,13 +146,10 @@ class Confined(Sign):
             raise AssertionError(f"{forbidden} can be written")
 
 
-class Paid(gymnasium.Env):
-    """Ten slow steps, for a wage each."""
+class Slow(gymnasium.Env):
+    """Episodes of ten slow steps."""
 
     observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
-
-    def __init__(self, wage=1.0):
-        self.wage = wage
 
     def reset(self, *, seed=None, options=None):
         self.left = 10
@@ -161,4 +158,4 @@ class Paid(gymnasium.Env):
     def step(self, action):
         time.sleep(0.004)
         self.left -= 1
-        return np.zeros(1, np.float32), self.wage, self.left == 0, False, {}
+        return np.zeros(1, np.float32), 1.0, self.left == 0, False, {}
