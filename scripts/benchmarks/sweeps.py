@@ -47,7 +47,7 @@ def launcher(bench: Bench) -> None:
     )
     with bench.run(*TINY[:-1]) as run:  # So that neither sweep pays for the probe.
         finish(run)
-    for jobs in (100, 10):
+    for jobs in (10, 100):
         with bench.folder() as folder:
             start, planned, alone, together = time.monotonic(), 0.0, 0, 0
             sweep = Sweep(folder / "sweep", "-m", *TINY, f"seed=range({jobs})", *bench.overrides).start()
