@@ -1,0 +1,14 @@
+import shutil
+
+import pytest
+
+from bootstrap import ROOT
+
+
+@pytest.fixture
+def release(tmp_path):
+    """Commit 4096509: its `source`, and `runs` that it wrote. scripts/pin_release.py made the archive."""
+    shutil.unpack_archive(ROOT / "tests/data/release-1.tar.xz", tmp_path / "release", filter="data")
+    # Today's locks, so that its image shares the large layer with today's.
+    (tmp_path / "release/source/docker").symlink_to(ROOT / "docker")
+    return tmp_path / "release"
