@@ -1,7 +1,7 @@
 # Every key can be set on the command line, as in `train.steps=100000`. See docs/config.md.
 defaults:
-  - agent: dqn
   - env: carla_stub
+  - agent: dqn
   - budget: laptop
   - runtime: auto
   - _self_
@@ -40,6 +40,8 @@ record: # training episodes; see docs/results.md
   every_episodes: 0 # 0 for none
   above_return: null
   disk: auto # for all of them, up to 1GiB of what budget.disk leaves; the oldest make room
+
+callbacks: [] # each a class's full name, or {_target_: that name, and its arguments}; see docs/own-agent.md
 
 run:
   root: auto # ./runs, or a shorter folder if that passes the path limit

@@ -18,10 +18,15 @@ def cache_dir() -> Path:
 
 
 def source_files() -> dict[str, bytes]:
-    """The package's source, by its path in the image."""
+    """The package's source, and the agents' defaults for their subclasses, by their paths in the image."""
+    found = (
+        (PACKAGE_DIR, PACKAGE_DIR.rglob("*.py")),
+        (CONF_DIR.parent, (CONF_DIR / "agent").rglob("*.yaml")),
+    )
     return {
-        path.relative_to(PACKAGE_DIR.parent).as_posix(): path.read_bytes()
-        for path in sorted(PACKAGE_DIR.rglob("*.py"))
+        f"harness/{path.relative_to(top).as_posix()}": path.read_bytes()
+        for top, paths in found
+        for path in sorted(paths)
     }
 
 

@@ -24,7 +24,7 @@ def start(scratch: Path, cpus: int, *, gpus: int = 0, **options: Any) -> None:
     home.mkdir()
     # Without this file, a starting Ray asks cloud metadata addresses which cloud it is in.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    paths = [str(Path.cwd()), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(Path.cwd()), str(scratch / "defined"), *filter(None, [os.environ.get("PYTHONPATH")])]
     for name in [name for name in os.environ if name.startswith("RAY_")]:  # They describe some other Ray.
         del os.environ[name]
     os.environ.update(
@@ -57,6 +57,14 @@ def start(scratch: Path, cpus: int, *, gpus: int = 0, **options: Any) -> None:
         _plasma_directory=str(scratch),
         **options,
     )
+
+
+def stop(scratch: Path) -> None:
+    """For a process with no keeper. It does nothing unless `start` was called with this folder."""
+    if (scratch / "r").exists():
+        import ray
+
+        ray.shutdown()
 
 
 def users_home() -> dict[str, str]:

@@ -110,7 +110,8 @@ def reopen(
             raise Refused(
                 f"train.steps={config.train.steps} is behind the run, which is at step {trained:,}."
             )
-        if run.state == "done" and config.train.steps <= trained and verify(folder).ok:
+        is_done = run.state == "done" and not from_start and (run.end_reason or config.train.steps <= trained)
+        if is_done and verify(folder).ok:
             yield None
             return
         _wait_for_last_trainer(folder, watcher)
@@ -180,8 +181,9 @@ def _forget_training(folder: RunFolder, run: Record, planned: Planned) -> None:
     with locks.write(folder):
         Checkpoints(folder).keep_only(0)
         shutil.rmtree(folder.replay)
+        shutil.rmtree(folder.work, ignore_errors=True)
         folder.best.unlink(missing_ok=True)
         folder.make_subfolders()
     run.steps = run.checkpoint_step = 0
-    run.weights_sha256 = run.recent_return = None
+    run.weights_sha256 = run.recent_return = run.end_reason = None
     run.inexact_reasons = planned.inexact_reasons

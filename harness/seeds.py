@@ -14,6 +14,8 @@ class Stream(IntEnum):
     EPISODES = 4
     EVALUATION = 5
     CONSTRUCTION = 6
+    GLOBAL = 7
+    REPLAY = 8
 
 
 def generator(seed: int, stream: Stream) -> np.random.Generator:

@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.errors import Corrupt
 
-MAX_DEPTH = 32
+MAX_DEPTH = 96
 DTYPES = {
     np.dtype(name).str: np.dtype(name)
     for name in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()  # noqa: SIM905

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from driver import Run, fill, is_gone, until
-from harness.worker.pulse import Phase
+from harness.worker.heartbeat import Phase
 
 Fault = Callable[[Run, random.Random], bool]
 
@@ -22,7 +22,7 @@ Fault = Callable[[Run, random.Random], bool]
 def is_training(run: Run) -> bool:
     """Whether a trainer has restored, and has its sidecar if it needs one."""
     with suppress(psutil.Error, OSError, IndexError):
-        if (job := run.job("trainer")) and struct.unpack_from("3q", _pulse(job))[2] != Phase.STARTING:
+        if (job := run.job("trainer")) and struct.unpack_from("3q", _heartbeat(job))[2] != Phase.STARTING:
             return not run.record.get("config", {}).get("env", {}).get("sidecar") or bool(run.job("sim"))
     return False
 
@@ -132,7 +132,7 @@ def _seen(run: Run, kind: str, strike: Callable[[], None]) -> bool:
     return bool(run.until(lambda: len(run.events(kind)) > before, 120))
 
 
-def _pulse(job: psutil.Process) -> mmap.mmap:
+def _heartbeat(job: psutil.Process) -> mmap.mmap:
     with Path(f"/proc/{job.pid}/root{job.cmdline()[-1]}/pulse").open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
@@ -145,12 +145,12 @@ def _catches(process: psutil.Process, number: int) -> bool:
 
 
 def _freeze_in_storage(run: Run, job: psutil.Process, rng: random.Random) -> bool:
-    """Suspends a trainer at a random moment of a save or a restore, as its own pulse shows them."""
+    """Suspends a trainer at a random moment of a save or a restore, as its own heartbeat shows them."""
     with suppress(psutil.Error, OSError):
-        pulse = _pulse(job)
+        heartbeat = _heartbeat(job)
 
         def storing() -> bool:
-            return struct.unpack_from("3q", pulse)[2] == Phase.SAVING
+            return struct.unpack_from("3q", heartbeat)[2] == Phase.SAVING
 
         while run.alive and not is_gone(job):
             for _ in range(200):

@@ -11,7 +11,7 @@ if __name__ == "__main__":
     for lock, sources in {
         PRODUCT_LOCK: ["pyproject.toml"],
         INSTALLER_LOCK: ["--group=installer"],
-        DEV_LOCK: ["--group=dev", f"--constraints={PRODUCT_LOCK}"],
+        DEV_LOCK: ["--group=dev", f"--constraints={PRODUCT_LOCK}", f"--excludes={PRODUCT_LOCK}"],
         PEERS_LOCK: ["--group=peers", f"--constraints={PRODUCT_LOCK}", f"--excludes={PRODUCT_LOCK}"],
     }.items():
         subprocess.run([*compile_lock, *sources, "-o", str(lock), *sys.argv[1:]], cwd=ROOT, check=True)

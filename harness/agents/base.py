@@ -1,92 +1,65 @@
-"""What the training loop needs of an agent, and the state that every agent has."""
+"""What DQN, PPO, SAC and TD3 share: an RLlib module and loss, behind the public agent interface."""
 
-import importlib
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import yaml
 from gymnasium import spaces
 
-from harness import seeds
-from harness.agents import devices
+from harness import assets, seeds
 from harness.agents.adam import Adam
 from harness.agents.direct.chain import ACTIVATION_NAMES
-from harness.agents.features import Features, Inputs
 from harness.agents.learners import Loss
 from harness.agents.normalizers import Normalizers
-from harness.config.agents import OwnAgentConfig
-from harness.config.schema import Config
-from harness.envs.spec import Actions, Spec
-from harness.errors import Refused
-from harness.replay.lane import Observation
-from harness.replay.store import Store
+from harness.envs.spec import Actions
+from harness.job import devices
+from harness.replay.observations import Observation
+from harness.rl.agent import Agent, Setup, Weights
+from harness.rl.features import Features
 from harness.trees import State
 
-Metrics = dict[str, float]
-Weights = dict[str, np.ndarray]
-
-AGENTS_FOR = {"discrete": "dqn or ppo", "multi_discrete": "ppo", "continuous": "ppo, sac or td3"}
 NORMALIZER = "normalizer."
 
 
-class Agent(ABC):
-    """Observations come as (envs, frame stack, ...) arrays. A subclass sets `optimizers`.
+class BuiltIn(Agent):
+    """A subclass of ours sets `optimizers`, and ends its `__init__` by leaving out all that it has made:
+    `state_dict` saves those parts in their stored form. A user's subclass has its own attributes saved too.
 
     Agents call a module's `_forward_*` methods: the public ones walk every layer to set its mode, each time.
     """
 
-    METRICS: ClassVar[tuple[str, ...]]
-    ACTION_KINDS: ClassVar[tuple[str, ...]]
-    NEEDS_BOUNDS: ClassVar[bool] = False
-
+    DEFAULTS: ClassVar[str]  # its file in conf/agent/
     optimizers: dict[str, Adam]
-    heap_bytes_per_transition: int
 
-    def __init__(self, config: Config, spec: Spec, rllib_config: Any) -> None:
-        assert isinstance(config.agent, OwnAgentConfig)
-        self._check_actions(config, spec.actions)
-        torch.set_num_threads(config.train.threads)
-        torch.manual_seed(seeds.derive(config.seed, seeds.Stream.WEIGHTS))
-        self.actions, self.envs = spec.actions, config.train.total_envs
-        self.device = devices.prepare(config.budget.gpus)
-        self.features = Features(
-            spec, config.env.frame_stack, config.agent.normalize_observations, self.device
-        )
-        self.normalizers = Normalizers(config.agent, self.features, self.envs)
+    def __init__(self, setup: Setup, rllib_config: Any) -> None:
+        super().__init__(setup)
+        config, spec, settings = setup.config, setup.spec, setup.settings
+        if settings.normalize_observations:
+            self.features = Features(spec, config.env.frame_stack, True, self.device)
+        self.normalizers = Normalizers(settings, self.features, self.envs)
         self.loss = Loss(rllib_config, self.features.space, _action_space(spec.actions), self.device)
         self.module = self.loss.module
         self.exploration = seeds.generator(config.seed, seeds.Stream.EXPLORATION)
         self.sampling = seeds.generator(config.seed, seeds.Stream.SAMPLING)
-        self._has_modes = bool(config.agent.module)  # Only a user's module can have dropout or batch norm.
-        is_default = not (config.agent.module or config.agent.learner or config.agent.model)
+        self._has_modes = bool(settings.module)  # Only a user's module can have dropout or batch norm.
+        is_default = not (settings.module or settings.learner or settings.model)
         is_small = self.features.is_one_vector and self.device.type == "cpu"
-        self.can_go_direct = is_default and is_small and config.agent.activation in ACTIVATION_NAMES
-        if not config.agent.module:
+        self.can_go_direct = is_default and is_small and settings.activation in ACTIVATION_NAMES
+        if not settings.module:
             for part in self.module.modules():
                 if isinstance(part, torch.nn.ReLU):
                     part.inplace = True
 
-    @abstractmethod
-    def explore(self, observations: Observation, step: int) -> np.ndarray: ...
-
-    @abstractmethod
-    def greedy(self, inputs: Inputs) -> torch.Tensor:
-        """The best actions, in torch alone, so that it can be exported. It draws no random number."""
+    @classmethod
+    def default_settings(cls) -> dict[str, Any]:
+        return _defaults(cls.DEFAULTS)
 
     def exploit(self, observations: Observation) -> np.ndarray:
         with self.acting():
             return self.greedy(self.features(observations)).numpy(force=True)
-
-    @abstractmethod
-    def learn(self, store: Store, steps: range) -> Iterator[Metrics]:
-        """Does the updates that fall due at these steps, which were just added to the store."""
-
-    @abstractmethod
-    def rehearse(self, store: Store) -> Iterator[Metrics]:
-        """An update or a few of the real size, however little the store holds, for the planner to measure."""
 
     @contextmanager
     def acting(self) -> Iterator[None]:
@@ -108,22 +81,21 @@ class Agent(ABC):
     def weights(self) -> Weights:
         """All that a policy needs, and the critics: no target, no optimizer."""
         moments = self.features.moments.save() if self.features.moments else {}
-        return self._tensors(targets=False) | {NORMALIZER + name: array for name, array in moments.items()}
+        own = self._tensors(targets=False) | {NORMALIZER + name: array for name, array in moments.items()}
+        return super().weights() | own
+
+    def modules(self) -> list[torch.nn.Module]:
+        return [self.module, *super().modules()]
 
     def start_from(self, weights: Weights) -> None:
-        shapes = [{name: array.shape for name, array in each.items()} for each in (weights, self.weights())]
-        for name in sorted(shapes[0] | shapes[1]):
-            if (theirs := shapes[0].get(name, "absent")) != (ours := shapes[1].get(name, "absent")):
-                raise Refused(
-                    f"The weights of train.init_from do not fit: {name} is {theirs} there and {ours} here. "
-                    "Use the same agent, network sizes, normalization, frame stack and spaces."
-                )
+        super().start_from(weights)
         self._load_weights(weights)
         if self._tensors(targets=True):
             self.loss.move_targets()
 
-    def save(self) -> State:
+    def state_dict(self) -> State:
         return {
+            "attributes": super().state_dict(),
             "weights": self.weights(),
             "targets": self._tensors(targets=True),
             "optimizers": {name: optimizer.save() for name, optimizer in self.optimizers.items()},
@@ -132,7 +104,8 @@ class Agent(ABC):
             "sampling": self.sampling.bit_generator.state,
         }
 
-    def load(self, state: State) -> None:
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state.get("attributes", {}))
         self._load_weights(state["weights"] | state["targets"])
         for name, optimizer in self.optimizers.items():
             optimizer.load(state["optimizers"][name])
@@ -155,24 +128,11 @@ class Agent(ABC):
                 {name: weights[NORMALIZER + name] for name in self.features.moments.save()}
             )
 
-    def _check_actions(self, config: Config, actions: Actions) -> None:
-        has = f"{config.env.id} takes {actions.space}"
-        if actions.kind not in self.ACTION_KINDS:
-            remedy = f"Use agent={AGENTS_FOR[actions.kind]}"
-            if "continuous" in config.env.kwargs and actions.kind == "discrete":
-                remedy += ", or set env.kwargs.continuous=true"
-            raise Refused(
-                f"agent={config.agent.name} needs {self.ACTION_KINDS[0]} actions, and {has}. {remedy}."
-            )
-        if self.NEEDS_BOUNDS and not actions.bounded:
-            raise Refused(
-                f"agent={config.agent.name} needs bounded actions, and {has}. Bound them, or use agent=ppo."
-            )
 
-
-def make(config: Config, spec: Spec) -> Agent:
-    """`agent.name` names a module of this package, which has an `AGENT` class."""
-    return importlib.import_module(f"harness.agents.{config.agent.name}").AGENT(config, spec)
+def _defaults(name: str) -> dict[str, Any]:
+    own = yaml.safe_load((assets.CONF_DIR / "agent" / f"{name}.yaml").read_bytes())
+    shared = [_defaults(each.partition("@")[0]) for each in own.pop("defaults", ()) if each != "_self_"]
+    return {key: value for part in (*shared, own) for key, value in part.items()}
 
 
 def _action_space(actions: Actions) -> spaces.Space[Any]:

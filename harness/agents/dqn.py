@@ -9,18 +9,16 @@ from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
 
 from harness.agents.adam import Adam
-from harness.agents.base import Metrics
 from harness.agents.direct.dqn import DirectDqn
 from harness.agents.encoders import AnyObservation
-from harness.agents.features import Inputs
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
 from harness.config.agents import DqnConfig
-from harness.config.schema import Config
 from harness.config.values import due, value_at
-from harness.envs.spec import Spec
-from harness.replay.lane import Observation
-from harness.replay.store import Store
+from harness.job import Replay
+from harness.replay.observations import Observation
+from harness.rl.agent import Metrics, Setup
+from harness.rl.features import Inputs
 
 
 class Catalog(AnyObservation, DQNCatalog):
@@ -28,19 +26,24 @@ class Catalog(AnyObservation, DQNCatalog):
 
 
 class Dqn(OffPolicy):
+    class Settings(DqnConfig):
+        """Their defaults are in conf/agent/dqn.yaml."""
+
+    DEFAULTS = "dqn"
+    settings: DqnConfig
     METRICS = ("loss", "q_mean", "q_max", "td_error", "grad_norm", "epsilon")
     ACTION_KINDS = ("discrete",)
 
-    def __init__(self, config: Config, spec: Spec) -> None:
-        assert isinstance(config.agent, DqnConfig)
-        self._settings = settings = config.agent
+    def __init__(self, setup: Setup) -> None:
+        settings = setup.settings
         rllib = DQNConfig().training(double_q=settings.double, dueling=settings.dueling)
-        super().__init__(config, spec, with_networks(rllib, Catalog, settings))
+        super().__init__(setup, with_networks(rllib, Catalog, settings))
         self.optimizers = {"q": Adam(self.module.parameters(), settings.grad_clip)}
         self._direct = DirectDqn(self.module, self.optimizers["q"], settings) if self.can_go_direct else None
+        self.leave_out(*vars(self))
 
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
-        at_random = self.exploration.random(self.envs) < value_at(self._settings.epsilon, step)
+        at_random = self.exploration.random(self.envs) < value_at(self.settings.epsilon, step)
         if not (drawing := np.count_nonzero(at_random)):
             return self.exploit(observations)
         drawn = self.actions.draw(self.envs, self.exploration)
@@ -54,22 +57,22 @@ class Dqn(OffPolicy):
     def greedy(self, inputs: Inputs) -> torch.Tensor:
         return self._q_values(inputs).argmax(dim=1)
 
-    def learn(self, store: Store, steps: range) -> Iterator[Metrics]:
-        yield from super().learn(store, steps)
-        if due(steps, self._settings.target_every_steps):
+    def learn(self, replay: Replay, steps: range) -> Iterator[Metrics]:
+        yield from super().learn(replay, steps)
+        if due(steps, self.settings.target_every_steps):
             self.loss.move_targets()
 
     def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:
         fit = self._direct.fit if self._direct else self._fit_through_rllib
-        metrics, errors = fit(batch, value_at(self._settings.lr, step))
-        return metrics | {"epsilon": value_at(self._settings.epsilon, step)}, errors
+        metrics, errors = fit(batch, value_at(self.settings.lr, step))
+        return metrics | {"epsilon": value_at(self.settings.epsilon, step)}, errors
 
     def _fit_through_rllib(self, batch: dict[str, Any], lr: float) -> tuple[Metrics, np.ndarray]:
         with torch.no_grad():
             outputs = {
                 "qf_target_next_preds": self.module.forward_target({"obs": batch["new_obs"]})["qf_preds"]
             }
-            if self._settings.double:
+            if self.settings.double:
                 outputs["qf_next_preds"] = self._q_values(batch["new_obs"])
         loss = self.loss(batch, outputs | {"qf_preds": self._q_values(batch["obs"])})
         return {
@@ -80,6 +83,3 @@ class Dqn(OffPolicy):
 
     def _q_values(self, inputs: Any) -> torch.Tensor:
         return self.module.compute_q_values({"obs": inputs})["qf_preds"]
-
-
-AGENT = Dqn

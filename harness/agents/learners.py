@@ -1,24 +1,36 @@
 """An RLlib Learner, used for its module and its loss. `Learner.update` costs more than a whole step here."""
 
+import sys
+from contextlib import suppress
 from typing import Any
 
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
 
-from harness.config.agents import OwnAgentConfig
+from harness.config.agents import BuiltInConfig
+from harness.config.frozen import flatten
 from harness.envs.code import find
 from harness.errors import Refused
+from harness.job.metrics import name_problem
 
 
 class Logged(dict[str, Any]):
     """Takes the place of a Learner's metrics logger, and keeps only the latest of each value."""
 
+    def __init__(self) -> None:
+        self.users: dict[str, Any] = {}  # what a user's own Learner has logged
+
     def log_value(self, key: Any, value: Any, **_: Any) -> None:
-        self[key[-1] if isinstance(key, tuple) else key] = value
+        self._keep({key[-1] if isinstance(key, tuple) else key: value})
 
     def log_dict(self, values: dict[str, Any], **_: Any) -> None:
+        self._keep(values)
+
+    def _keep(self, values: dict[str, Any]) -> None:
         self.update(values)
+        if not sys._getframe(2).f_globals["__name__"].startswith(("ray.", "harness.")):
+            self.users |= flatten(values)
 
 
 class Loss:
@@ -50,6 +62,17 @@ class Loss:
         """What the last loss logged, from RLlib's names to ours. A user's own loss may log less."""
         return {ours: self.logged[theirs].item() for ours, theirs in names.items() if theirs in self.logged}
 
+    def users_numbers(self, taken: tuple[str, ...]) -> dict[str, float]:
+        """The mean of each value that a user's Learner has logged since the last call, if it has one."""
+        found = {}
+        for name, value in self.logged.users.items():
+            is_free = name not in (*taken, "return", "eval_return") and not name_problem(name)
+            with suppress(RuntimeError, TypeError, ValueError):
+                mean = torch.as_tensor(value).double().mean().item()
+                found[name if is_free else f"learner/{name!r:.100}".replace("'", "")] = mean
+        self.logged.users.clear()
+        return found
+
     @torch.no_grad()
     def move_targets(self, share: float = 1.0) -> None:
         if not self._pairs:
@@ -62,7 +85,7 @@ class Loss:
         torch._foreach_lerp_(self._pairs[1], self._pairs[0], share)
 
 
-def with_networks(config: Any, catalog: type, settings: OwnAgentConfig, **model: Any) -> Any:
+def with_networks(config: Any, catalog: type, settings: BuiltInConfig, **model: Any) -> Any:
     """Gives an RLlib config the networks, and the user's own classes, that an agent's settings name."""
     model |= {
         "fcnet_hiddens": settings.hidden,

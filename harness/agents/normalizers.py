@@ -2,33 +2,33 @@
 
 import numpy as np
 
-from harness.agents.features import Features
-from harness.agents.moments import Moments
-from harness.config.agents import OwnAgentConfig
-from harness.replay.store import Store
+from harness.config.agents import BuiltInConfig
+from harness.job import Replay
+from harness.rl.features import Features
+from harness.rl.moments import Moments
 from harness.trees import State
 
 
 class Normalizers:
-    def __init__(self, settings: OwnAgentConfig, features: Features, envs: int) -> None:
+    def __init__(self, settings: BuiltInConfig, features: Features, envs: int) -> None:
         self._settings, self._features = settings, features
         self._moments = Moments(())
         self._returns = [0.0] * envs  # each env's discounted return so far
         self._seen = 0
 
-    def catch_up(self, store: Store, at_least: int = 1) -> None:
+    def catch_up(self, replay: Replay, at_least: int = 1) -> None:
         """Takes in the transitions that it has not seen, once there are that many."""
-        first, end = store.window
+        first, end = replay.window
         if end - self._seen < at_least or not (self._features.moments or self._settings.normalize_rewards):
             return
         for start in range(max(first, self._seen), end, self._settings.batch_size):
             numbers = np.arange(start, min(end, start + self._settings.batch_size))
-            batch = store.read(numbers, 1, 1.0)
+            batch = replay.read(numbers)
             if self._features.moments:
                 self._features.moments.add(self._features.vector(batch.observations))
             returns = []
             envs = (numbers % len(self._returns)).tolist()
-            for env, begins, reward in zip(envs, batch.begins_episode, batch.returns.tolist(), strict=True):
+            for env, begins, reward in zip(envs, batch.begins_episode, batch.rewards.tolist(), strict=True):
                 self._returns[env] = reward + (0.0 if begins else self._settings.gamma * self._returns[env])
                 returns.append(self._returns[env])
             self._moments.add(np.array(returns))

@@ -6,24 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from harness.agents.base import Agent, Metrics
+from harness.agents.base import BuiltIn
 from harness.config.agents import OffPolicyConfig
-from harness.config.schema import Config
 from harness.config.values import due
-from harness.envs.spec import Spec
-from harness.replay.lane import Observation
+from harness.job import Replay
+from harness.replay.observations import Observation
 from harness.replay.samplers import Prioritized, Uniform
-from harness.replay.store import Store
+from harness.rl.agent import Metrics, Setup
 from harness.trees import State
 
 NORMALIZE_EVERY_STEPS = 100
 
 
-class OffPolicy(Agent):
-    def __init__(self, config: Config, spec: Spec, rllib_config: Any) -> None:
-        super().__init__(config, spec, rllib_config)
-        assert isinstance(config.agent, OffPolicyConfig)
-        self._replay = settings = config.agent
+class OffPolicy(BuiltIn):
+    settings: OffPolicyConfig
+
+    def __init__(self, setup: Setup, rllib_config: Any) -> None:
+        super().__init__(setup, rllib_config)
+        config, settings = setup.config, self.settings
         self._sampler = Uniform(self.sampling)
         if settings.prioritized:
             self._sampler = Prioritized(
@@ -39,35 +39,35 @@ class OffPolicy(Agent):
         """One gradient step on a batch in RLlib's form. Also returns each transition's TD error."""
 
     def logged_errors(self) -> np.ndarray:
-        return self.loss.logged["td_error"].numpy(force=True) if self._replay.prioritized else np.empty(0)
+        return self.loss.logged["td_error"].numpy(force=True) if self.settings.prioritized else np.empty(0)
 
     def explore(self, observations: Observation, step: int) -> np.ndarray:
-        if step < self._replay.learning_starts:
+        if step < self.settings.learning_starts:
             return self.actions.draw(self.envs, self.exploration)
         return self.noisy_actions(observations, step)
 
-    def learn(self, store: Store, steps: range) -> Iterator[Metrics]:
-        self.normalizers.catch_up(store, NORMALIZE_EVERY_STEPS)
-        if steps[-1] >= self._replay.learning_starts:
-            for _ in range(due(steps, self._replay.update_every_steps)):
-                yield self._update(store, steps[-1])
+    def learn(self, replay: Replay, steps: range) -> Iterator[Metrics]:
+        self.normalizers.catch_up(replay, NORMALIZE_EVERY_STEPS)
+        if steps[-1] >= self.settings.learning_starts:
+            for _ in range(due(steps, self.settings.update_every_steps)):
+                yield self._update(replay, steps[-1])
 
-    def rehearse(self, store: Store) -> Iterator[Metrics]:
-        yield self._update(store, 0)
+    def rehearse(self, replay: Replay) -> Iterator[Metrics]:
+        yield self._update(replay, 0)
 
-    def save(self) -> State:
-        return super().save() | {"sampler": self._sampler.save()}
+    def state_dict(self) -> State:
+        return super().state_dict() | {"sampler": self._sampler.save()}
 
-    def load(self, state: State) -> None:
-        super().load(state)
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
         self._sampler.load(state["sampler"])
 
-    def _update(self, store: Store, step: int) -> Metrics:
-        numbers, weights = self._sampler.draw(store.window, self._replay.batch_size)
-        batch = store.read(numbers, self._replay.n_step, self._replay.gamma)
+    def _update(self, replay: Replay, step: int) -> Metrics:
+        numbers, weights = self._sampler.draw(replay.window, self.settings.batch_size)
+        batch = replay.read(numbers, self.settings.n_step, self.settings.gamma)
         columns = {
             "actions": batch.actions,
-            "rewards": self.normalizers.rewards(batch.returns),
+            "rewards": self.normalizers.rewards(batch.rewards),
             "terminateds": batch.terminated,
             "n_step": batch.n_steps,
             "weights": weights,
@@ -76,4 +76,4 @@ class OffPolicy(Agent):
         self.seed_torch()
         metrics, errors = self.fit(inputs | self.tensors(columns), step)
         self._sampler.update(numbers, errors)
-        return metrics
+        return metrics | self.loss.users_numbers(self.METRICS)

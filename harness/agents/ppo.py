@@ -15,16 +15,15 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.utils.schedules.scheduler import Scheduler
 
 from harness.agents.adam import Adam
-from harness.agents.base import Agent, Metrics
+from harness.agents.base import BuiltIn
 from harness.agents.encoders import AnyObservation
-from harness.agents.features import Inputs
 from harness.agents.learners import with_networks
 from harness.config.agents import PpoConfig
-from harness.config.schema import Config
 from harness.config.values import due, value_at
-from harness.envs.spec import Spec
-from harness.replay.lane import Observation
-from harness.replay.store import Store
+from harness.job import Replay
+from harness.replay.observations import Observation
+from harness.rl.agent import Metrics, Setup
+from harness.rl.features import Inputs
 from harness.units import round_up
 
 Columns = dict[str, np.ndarray]
@@ -38,14 +37,18 @@ class Catalog(AnyObservation, PPOCatalog):
     pass
 
 
-class Ppo(Agent):
+class Ppo(BuiltIn):
+    class Settings(PpoConfig):
+        """Their defaults are in conf/agent/ppo.yaml."""
+
+    DEFAULTS = "ppo"
+    settings: PpoConfig
     METRICS = ("policy_loss", "value_loss", "explained_variance", "entropy", "grad_norm")
     ACTION_KINDS = ("discrete", "multi_discrete", "continuous")
 
-    def __init__(self, config: Config, spec: Spec) -> None:
-        assert isinstance(config.agent, PpoConfig)
-        self._settings = settings = config.agent
-        self._rollout_steps = config.capacity
+    def __init__(self, setup: Setup) -> None:
+        settings = setup.settings
+        spec = setup.spec
         rllib = PPOConfig().training(
             clip_param=settings.clip,
             vf_loss_coeff=settings.value_coeff,
@@ -56,10 +59,12 @@ class Ppo(Agent):
             "free_log_std": spec.actions.kind == "continuous",
             "vf_share_layers": any(part.image for part in spec.observation.values()),
         }
-        super().__init__(config, spec, with_networks(rllib, Catalog, settings, **model))
+        super().__init__(setup, with_networks(rllib, Catalog, settings, **model))
+        self.capacity = self._rollout = round_up(settings.rollout_steps, self.envs)
         self.optimizers = {"all": Adam(self.module.parameters(), settings.grad_clip)}
         logits = sum(spec.actions.choices) or 2 * spec.actions.shape[0]
         self.heap_bytes_per_transition = COLUMN_BYTES + 2 * 4 * logits
+        self.leave_out(*vars(self))
 
     def explore(self, observations: Observation, step: int) -> np.ndarray:
         logits = self._logits(observations)
@@ -75,49 +80,52 @@ class Ppo(Agent):
         best = [group.argmax(dim=1) for group in logits.split(list(self.actions.choices), dim=1)]
         return best[0] if self.actions.kind == "discrete" else torch.stack(best, dim=1)
 
-    def learn(self, store: Store, steps: range) -> Iterator[Metrics]:
-        if due(steps, self._rollout_steps):
-            yield from self._learn_rollout(store, np.arange(*store.window), steps[-1], self._settings.epochs)
+    def learn(self, replay: Replay, steps: range) -> Iterator[Metrics]:
+        if due(steps, self._rollout):
+            yield from self._learn_rollout(replay, np.arange(*replay.window), steps[-1], self.settings.epochs)
 
-    def rehearse(self, store: Store) -> Iterator[Metrics]:
-        size = min(self._rollout_steps, round_up(REHEARSED_BATCHES * self._settings.batch_size, self.envs))
-        return self._learn_rollout(store, np.resize(np.arange(*store.window), size), 0, 1)
+    def rehearse(self, replay: Replay) -> Iterator[Metrics]:
+        size = min(self._rollout, round_up(REHEARSED_BATCHES * self.settings.batch_size, self.envs))
+        return self._learn_rollout(replay, np.resize(np.arange(*replay.window), size), 0, 1)
 
-    def _learn_rollout(self, store: Store, numbers: np.ndarray, step: int, epochs: int) -> Iterator[Metrics]:
+    def _learn_rollout(
+        self, replay: Replay, numbers: np.ndarray, step: int, epochs: int
+    ) -> Iterator[Metrics]:
         old: Columns = {}
         for places in self._minibatches(np.arange(len(numbers))):
             # Copied at once, since small arrays left between the large ones keep the heap from being reused.
-            for name, piece in self._old_columns(store, numbers[places]).items():
+            for name, piece in self._old_columns(replay, numbers[places]).items():
                 if name not in old:
                     old[name] = np.empty((len(numbers), *piece.shape[1:]), piece.dtype)
                 old[name][places] = piece
             yield {}  # A sign of life, since a long rollout takes a while.
         # Only now, since the old probabilities must come from the inputs that the agent really acted on.
-        self.normalizers.catch_up(store)
+        self.normalizers.catch_up(replay)
         columns = self._with_advantages(old)
         for _ in range(epochs):
             for places in self._minibatches(self.sampling.permutation(len(numbers))):
-                yield self._update(store, numbers[places], {k: v[places] for k, v in columns.items()}, step)
+                yield self._update(replay, numbers[places], {k: v[places] for k, v in columns.items()}, step)
 
     def fit(self, batch: dict[str, Any], step: int) -> Metrics:
         """One gradient step on a batch in RLlib's form."""
-        entropy = Scheduler(fixed_value_or_schedule=value_at(self._settings.entropy_coeff, step))
+        entropy = Scheduler(fixed_value_or_schedule=value_at(self.settings.entropy_coeff, step))
         self.loss.learner.entropy_coeff_schedulers_per_module[DEFAULT_MODULE_ID] = entropy
         loss = self.loss(batch, self.module._forward_train(batch))
         return {
-            "grad_norm": self.optimizers["all"].minimize(loss, value_at(self._settings.lr, step)),
+            "grad_norm": self.optimizers["all"].minimize(loss, value_at(self.settings.lr, step)),
             **self.loss.numbers(policy_loss="policy_loss", value_loss="vf_loss", entropy="entropy"),
             **self.loss.numbers(explained_variance="vf_explained_var"),
+            **self.loss.users_numbers(self.METRICS),
         }
 
-    def _update(self, store: Store, numbers: np.ndarray, columns: Columns, step: int) -> Metrics:
-        stored = store.read(numbers, 1, 1.0)
+    def _update(self, replay: Replay, numbers: np.ndarray, columns: Columns, step: int) -> Metrics:
+        stored = replay.read(numbers)
         batch = self.tensors(columns | {"actions": stored.actions})
         self.seed_torch()
         return self.fit({**batch, "obs": self.features(stored.observations)}, step)
 
-    def _old_columns(self, store: Store, numbers: np.ndarray) -> Columns:
-        stored = store.read(numbers, 1, 1.0)
+    def _old_columns(self, replay: Replay, numbers: np.ndarray) -> Columns:
+        stored = replay.read(numbers)
         with self.acting():
             now = {"obs": self.features(stored.observations)}
             logits = self.module._forward_exploration(now)["action_dist_inputs"]
@@ -129,14 +137,14 @@ class Ppo(Agent):
                 "next_values": self.module.compute_values({"obs": self.features(stored.next_observations)}),
             }
         columns = {
-            "rewards": stored.returns,
+            "rewards": stored.rewards,
             "terminated": stored.terminated,
             "begins": stored.begins_episode,
         }
         return columns | {name: tensor.numpy(force=True) for name, tensor in found.items()}
 
     def _with_advantages(self, old: Columns) -> Columns:
-        settings = self._settings
+        settings = self.settings
         future = settings.gamma * old["next_values"] * ~old["terminated"]
         surprises = self.normalizers.rewards(old["rewards"]) + future - old["values"]
         decay = settings.gamma * settings.gae_lambda
@@ -151,7 +159,7 @@ class Ppo(Agent):
         }
 
     def _minibatches(self, places: np.ndarray) -> list[np.ndarray]:
-        return np.array_split(places, -(-len(places) // self._settings.batch_size))
+        return np.array_split(places, -(-len(places) // self.settings.batch_size))
 
     def _logits(self, observations: Observation) -> np.ndarray:
         with self.acting():
@@ -171,6 +179,3 @@ def discounted(values: np.ndarray, begins: np.ndarray, decay: float) -> np.ndarr
     for row in reversed(range(len(sums) - 1)):
         sums[row] += decay * sums[row + 1] * ~begins[row + 1]
     return sums
-
-
-AGENT = Ppo

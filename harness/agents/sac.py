@@ -9,17 +9,15 @@ from ray.rllib.algorithms.sac.sac_catalog import SACCatalog
 from ray.rllib.core import DEFAULT_MODULE_ID
 
 from harness.agents.adam import Adam
-from harness.agents.base import Metrics
 from harness.agents.direct.sac import DirectSac
 from harness.agents.encoders import AnyObservation, WithAction
-from harness.agents.features import Inputs
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
 from harness.config.agents import SacConfig
-from harness.config.schema import Config
 from harness.config.values import value_at
-from harness.envs.spec import Spec
-from harness.replay.lane import Observation
+from harness.replay.observations import Observation
+from harness.rl.agent import Metrics, Setup
+from harness.rl.features import Inputs
 from harness.trees import State
 
 
@@ -29,16 +27,20 @@ class Catalog(AnyObservation, SACCatalog):
 
 
 class Sac(OffPolicy):
+    class Settings(SacConfig):
+        """Their defaults are in conf/agent/sac.yaml."""
+
+    DEFAULTS = "sac"
+    settings: SacConfig
     METRICS = ("critic_loss", "actor_loss", "q_mean", "td_error", "entropy", "alpha", "grad_norm")
     ACTION_KINDS = ("continuous",)
     NEEDS_BOUNDS = True
 
-    def __init__(self, config: Config, spec: Spec) -> None:
-        assert isinstance(config.agent, SacConfig)
-        self._settings = settings = config.agent
+    def __init__(self, setup: Setup) -> None:
+        settings = setup.settings
         entropy = "auto" if settings.target_entropy is None else settings.target_entropy
         rllib = SACConfig().training(initial_alpha=settings.initial_alpha, target_entropy=entropy)
-        super().__init__(config, spec, with_networks(rllib, Catalog, settings))
+        super().__init__(setup, with_networks(rllib, Catalog, settings))
         # RLlib keeps the temperature outside the module, and leaves it out of its own checkpoints.
         self._log_alpha = self.loss.learner.curr_log_alpha[DEFAULT_MODULE_ID]
         # The three losses reach disjoint parameters, so one step on their sum is a step on each.
@@ -47,6 +49,7 @@ class Sac(OffPolicy):
         self._direct = None
         if self.can_go_direct:
             self._direct = DirectSac(self.loss, self._log_alpha, self.optimizers["all"])
+        self.leave_out(*vars(self))
 
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
         mean, log_deviation = self._gaussian(observations)
@@ -57,14 +60,14 @@ class Sac(OffPolicy):
         return self.module._forward_inference({"obs": inputs})["action_dist_inputs"].chunk(2, dim=1)[0].tanh()
 
     def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:
-        lr = value_at(self._settings.lr, step)
+        lr = value_at(self.settings.lr, step)
         if self._direct:
             grad_norm = self._direct.fit(batch, lr)
         else:
             grad_norm = self.optimizers["all"].minimize(
                 self.loss(batch, self.module._forward_train(batch)), lr
             )
-        self.loss.move_targets(self._settings.tau)
+        self.loss.move_targets(self.settings.tau)
         metrics = self.loss.numbers(critic_loss="qf_loss", actor_loss="policy_loss", alpha="alpha_value")
         metrics |= self.loss.numbers(q_mean="qf_mean", td_error="td_error_mean", entropy="logps")
         return metrics | {
@@ -72,11 +75,11 @@ class Sac(OffPolicy):
             "entropy": -metrics.get("entropy", 0.0),
         }, self.logged_errors()
 
-    def save(self) -> State:
-        return super().save() | {"log_alpha": self._log_alpha.numpy(force=True)}
+    def state_dict(self) -> State:
+        return super().state_dict() | {"log_alpha": self._log_alpha.numpy(force=True)}
 
-    def load(self, state: State) -> None:
-        super().load(state)
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
         self._log_alpha.data.copy_(torch.tensor(state["log_alpha"]))
 
     def _gaussian(self, observations: Observation) -> list[np.ndarray]:
@@ -85,6 +88,3 @@ class Sac(OffPolicy):
         with self.acting():
             outputs = self.module._forward_inference({"obs": self.features(observations)})
         return np.split(outputs["action_dist_inputs"].numpy(force=True), 2, axis=1)
-
-
-AGENT = Sac

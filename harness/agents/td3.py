@@ -15,17 +15,15 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from harness.agents.adam import Adam
-from harness.agents.base import Metrics
 from harness.agents.direct.td3 import DirectTd3
 from harness.agents.encoders import AnyObservation, WithAction
-from harness.agents.features import Inputs
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
 from harness.config.agents import Td3Config
-from harness.config.schema import Config
 from harness.config.values import value_at
-from harness.envs.spec import Spec
-from harness.replay.lane import Observation
+from harness.replay.observations import Observation
+from harness.rl.agent import Metrics, Setup
+from harness.rl.features import Inputs
 
 
 class Network(torch.nn.Module):
@@ -110,23 +108,28 @@ class Td3AlgorithmConfig(AlgorithmConfig):
 
 
 class Td3(OffPolicy):
+    class Settings(Td3Config):
+        """Their defaults are in conf/agent/td3.yaml."""
+
+    DEFAULTS = "td3"
+    settings: Td3Config
     METRICS = ("critic_loss", "actor_loss", "q_mean", "td_error", "grad_norm")
     ACTION_KINDS = ("continuous",)
     NEEDS_BOUNDS = True
 
-    def __init__(self, config: Config, spec: Spec) -> None:
-        assert isinstance(config.agent, Td3Config)
-        self._settings = settings = config.agent
+    def __init__(self, setup: Setup) -> None:
+        settings = setup.settings
         smoothing = {"target_noise": settings.target_noise, "target_noise_clip": settings.target_noise_clip}
-        super().__init__(config, spec, with_networks(Td3AlgorithmConfig(), Catalog, settings, **smoothing))
+        super().__init__(setup, with_networks(Td3AlgorithmConfig(), Catalog, settings, **smoothing))
         networks = {"critics": self.module.critics, "actor": self.module.actor}
         self.optimizers = {name: Adam(net.parameters(), settings.grad_clip) for name, net in networks.items()}
         self._direct = DirectTd3(self.module, self.optimizers, settings) if self.can_go_direct else None
+        self.leave_out(*vars(self))
 
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
         actions = self.exploit(observations)
         noise = self.exploration.standard_normal(actions.shape, np.float32)
-        return np.clip(actions + value_at(self._settings.exploration_noise, step) * noise, -1, 1)
+        return np.clip(actions + value_at(self.settings.exploration_noise, step) * noise, -1, 1)
 
     def exploit(self, observations: Observation) -> np.ndarray:
         if self._direct:
@@ -137,11 +140,11 @@ class Td3(OffPolicy):
         return self.module._forward_inference({"obs": inputs})["actions"]
 
     def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:
-        lr, updates = value_at(self._settings.lr, step), self._direct or self
+        lr, updates = value_at(self.settings.lr, step), self._direct or self
         metrics, errors = updates.fit_critics(batch, lr)
-        if self.optimizers["critics"].updates % self._settings.policy_delay == 0:
+        if self.optimizers["critics"].updates % self.settings.policy_delay == 0:
             metrics["actor_loss"] = updates.fit_actor(batch, lr)
-            self.loss.move_targets(self._settings.tau)
+            self.loss.move_targets(self.settings.tau)
         return metrics, errors
 
     def fit_critics(self, batch: dict[str, Any], lr: float) -> tuple[Metrics, np.ndarray]:
@@ -153,6 +156,3 @@ class Td3(OffPolicy):
         loss = self.loss.learner.compute_actor_loss(self.module, batch)
         self.optimizers["actor"].minimize(loss, lr)
         return loss.item()
-
-
-AGENT = Td3

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from harness.api.policies import evaluate as evaluate
     from harness.api.policies import export as export
     from harness.api.policies import load_policy as load_policy
+    from harness.api.policies import load_weights as load_weights
     from harness.api.reporting import report as report
     from harness.api.reproduction import reproduce as reproduce
     from harness.api.sweeps import search as search
@@ -32,7 +33,7 @@ _HOMES = {
     "harness.api.diagnosis": ["doctor"],
     "harness.api.inspection": ["status", "verify"],
     "harness.api.planning": ["plan"],
-    "harness.api.policies": ["evaluate", "export", "load_policy"],
+    "harness.api.policies": ["evaluate", "export", "load_policy", "load_weights"],
     "harness.api.reporting": ["report"],
     "harness.api.reproduction": ["reproduce"],
     "harness.api.sweeps": ["search", "sweep"],

@@ -11,7 +11,7 @@ from harness.config import compose
 from harness.errors import HarnessError, Refused
 from harness.runs import locks, record, registry
 from harness.runs.folder import RunFolder
-from harness.supervise.errand import scratch_root
+from harness.supervise.one_off import scratch_root
 from harness.supervise.runtimes import containers, image
 
 

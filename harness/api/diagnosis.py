@@ -1,6 +1,6 @@
 """Checks what a run needs of this machine, and gives the remedy for what is missing. It uses no network."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +9,7 @@ import psutil
 from harness.api import arguments
 from harness.api.arguments import PathLike
 from harness.config.compose import compose
+from harness.config.mappings import Overrides, typed
 from harness.config.schema import Config
 from harness.errors import Refused
 from harness.plan import location
@@ -36,14 +37,14 @@ class Check:
 
 
 def doctor(
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     config_dir: PathLike | None = None,
     config_file: PathLike | None = None,
     watcher: Watcher = SILENT,
 ) -> list[Check]:
     """For the run that these overrides describe."""
-    config = compose(overrides, arguments.sources(config_dir, config_file, watcher))
+    config = compose(typed(overrides), arguments.sources(config_dir, config_file, watcher))
     try:
         engine: DockerRuntime | None = DockerRuntime()
     except Refused as reason:

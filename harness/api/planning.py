@@ -1,20 +1,21 @@
 """Planning alone."""
 
-from collections.abc import Sequence
-
 from harness.api import arguments
 from harness.api.arguments import PathLike
 from harness.config.compose import compose
+from harness.config.mappings import Overrides, typed
 from harness.plan.planner import Planned, plan_new
 from harness.supervise.progress import SILENT, Watcher
 
 
 def plan(
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     config_dir: PathLike | None = None,
     config_file: PathLike | None = None,
     watcher: Watcher = SILENT,
 ) -> Planned:
     """Works out what fits, and trains nothing."""
-    return plan_new(compose(overrides, arguments.sources(config_dir, config_file, watcher)), watcher.say)
+    return plan_new(
+        compose(typed(overrides), arguments.sources(config_dir, config_file, watcher)), watcher.say
+    )

@@ -1,69 +1,71 @@
 """Playing, exporting and loading what a run has learned."""
 
-import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from harness.api.arguments import PathLike
+from harness.config.mappings import Overrides, typed
 from harness.errors import Refused
-from harness.results import evaluation
-from harness.results import export as exporting
+from harness.results import trained as results
 from harness.results.trained import Trained
-from harness.runs import record
+from harness.runs import policies, record
 from harness.runs.folder import RunFolder
 from harness.supervise.progress import SILENT, Watcher
 
 if TYPE_CHECKING:
-    from harness.train.acting import Actor
+    import numpy as np
+
+    from harness.rl.actor import Actor
 
 
 def evaluate(
     path: PathLike,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     episodes: int = 10,
     best: bool = False,
     video: bool = False,
     output: PathLike | None = None,
     watcher: Watcher = SILENT,
-) -> evaluation.Evaluation:
+) -> results.Evaluation:
     """Plays the latest or best policy greedily. Videos go to `output`, or else into the run's folder."""
     folder = RunFolder.open(path)
-    trained = Trained.open(folder, [f"eval.episodes={episodes}", *overrides], watcher.say, best=best)
+    trained = Trained.open(folder, [f"eval.episodes={episodes}", *typed(overrides)], watcher.say, best=best)
     videos = Path(output).expanduser().resolve() if output else folder.videos
-    return evaluation.evaluate(trained, watcher.say, videos if video or output else None)
+    return results.evaluate(trained, videos if video or output else None)
 
 
 def export(
     path: PathLike,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
-    format: exporting.Format = "onnx",
+    format: results.Format = "onnx",
     best: bool = False,
     output: PathLike | None = None,
     watcher: Watcher = SILENT,
-) -> exporting.Export:
+) -> results.Export:
     """Writes the latest or best policy, with its preprocessing, in a form that needs no harness."""
     if format not in ("onnx", "rlmodule"):
         raise Refused(f"There is no format {format!r}. Choose onnx or rlmodule.")
     folder, given = RunFolder.open(path), Path(output).expanduser().resolve() if output else None
-    target = exporting.destination(folder, given, format, best=best)
+    target = results.destination(folder, given, format, best=best)
     if record.read(folder).config["agent"]["name"] == "rllib" and format == "rlmodule" and not best:
-        return exporting.export_stock(folder, target)
-    return exporting.export(
-        Trained.open(folder, overrides, watcher.say, best=best), format, target, watcher.say
-    )
+        return results.export_stock(folder, target)
+    return results.export(Trained.open(folder, typed(overrides), watcher.say, best=best), format, target)
 
 
 def load_policy(path: PathLike, *, best: bool = False) -> "Actor":
-    """Imports torch and RLlib into this process, and the run's own code if it has its own module."""
-    from harness.train.acting import Actor
+    """Imports torch into this process, and the run's own code if it has its own agent, module or learner."""
+    from harness.rl.actor import Actor, own_code
 
     trained = Trained.open(RunFolder.open(path), [], SILENT.say, best=best)
-    config, spec = trained.config, trained.plan.footprint.spec
-    assert spec
-    if config.env.code and any(getattr(config.agent, own) for own in ("module", "learner")):
-        trained.job_inputs()  # Checks the archive.
-        sys.path.insert(0, str(trained.folder.code))
-    return Actor(config, spec, trained.interface(SILENT.say), trained.policy)
+    config, found = trained.config, trained.plan.footprint
+    assert found.spec and found.interface
+    trained.job_inputs()  # Checks the archive.
+    with own_code(config, trained.folder):
+        return Actor(config, found.spec, found.interface, trained.policy)
+
+
+def load_weights(path: PathLike) -> "dict[str, np.ndarray]":
+    """The arrays that `weights_sha256` covers, by name, from the latest checkpoint."""
+    return policies.latest(RunFolder.open(path)).weights

@@ -5,14 +5,15 @@ from functools import cache
 
 from harness import lifecycle
 from harness.api.arguments import PathLike
+from harness.config.agents import CustomConfig, ScriptConfig
 from harness.errors import Refused
 from harness.plan import planner
 from harness.runs import locks, record
 from harness.runs.folder import RunFolder, SweepFolder
 from harness.runs.journal import read_events
 from harness.runs.tables import first_difference
-from harness.supervise.bookkeeping import differences
 from harness.supervise.progress import SILENT, Watcher
+from harness.supervise.record_updater import differences
 from harness.supervise.supervisor import Ending
 
 
@@ -31,9 +32,14 @@ def reproduce(path: PathLike, *, watcher: Watcher = SILENT) -> Reproduction:
     if locks.is_owned(original) or not first.weights_sha256:
         raise Refused(f"{original.path} is still running, or has no checkpoint to compare with.")
     config = record.read_config(original, first)
+    # A user's code may go by train.steps, in a schedule say, so that stays as it was.
+    is_users = isinstance(config.agent, CustomConfig | ScriptConfig)
     is_job = SweepFolder(original.path.parent).exists()
     root = str(original.path.parents[is_job])
-    config = config.but(train={"steps": first.checkpoint_step}, run={"name": None, "root": root})
+    config = config.but(
+        train={"steps": config.train.steps if is_users else first.checkpoint_step},
+        run={"name": None, "root": root},
+    )
     planned = planner.plan_again(config, original, first, watcher.say, in_place=False)
     weights = _weights_by_step(original) | {first.checkpoint_step: first.weights_sha256}
 
@@ -52,11 +58,21 @@ def reproduce(path: PathLike, *, watcher: Watcher = SILENT) -> Reproduction:
                     found.append((step, table.name))
             return min(found, default=None)
 
+        def should_stop() -> bool:
+            is_past = (
+                first.state != "done" and is_users and again.record.checkpoint_step >= first.checkpoint_step
+            )
+            return is_past or difference(min(again.record.checkpoint_step, first.checkpoint_step)) is not None
+
         watcher.say(f"Training it again in {again.folder.path}.")
-        ending = again.train(watcher, stop_if=lambda: difference(again.record.checkpoint_step) is not None)
+        ending = again.train(watcher, stop_if=should_stop)
         changes = differences(first.provenance.setting, again.record.provenance.latest)
         return Reproduction(
-            again.folder, ending, difference(again.record.checkpoint_step), changes, first.inexact_reasons
+            again.folder,
+            ending,
+            difference(min(again.record.checkpoint_step, first.checkpoint_step)),
+            changes,
+            first.inexact_reasons,
         )
 
 

@@ -1,18 +1,17 @@
 """Many runs under one memory budget."""
 
-from collections.abc import Sequence
-
 from harness.api import arguments
 from harness.api.arguments import PathLike
+from harness.config.mappings import Overrides, typed
 from harness.config.multirun import multirun
-from harness.runs.standings import Standing
+from harness.runs.job_status import JobStatus
 from harness.supervise.progress import SILENT, SweepWatcher
-from harness.sweep import starting
-from harness.sweep.closing import SweepResult
+from harness.sweep import lifecycle
+from harness.sweep.lifecycle import SweepResult
 
 
 def sweep(
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     config_dir: PathLike | None = None,
     config_file: PathLike | None = None,
@@ -20,11 +19,12 @@ def sweep(
     detach: bool = False,
 ) -> SweepResult:
     """One job for each combination of the overrides' values, as in `["agent=dqn,ppo", "seed=1,2,3"]`."""
+    overrides = typed(overrides, sweep=True)
     sources, results = arguments.sources(config_dir, config_file, watcher), []
-    request = starting.Request(sources, arguments.command(["-m", *overrides], sources), watcher, detach)
+    request = lifecycle.Request(sources, arguments.command(["-m", *overrides], sources), watcher, detach)
 
-    def launch(jobs: list[list[str]]) -> list[Standing]:
-        results.append(starting.multirun(jobs, request))
+    def launch(jobs: list[list[str]]) -> list[JobStatus]:
+        results.append(lifecycle.multirun(jobs, request))
         return results[0].jobs
 
     multirun(overrides, sources, launch)
@@ -32,7 +32,7 @@ def sweep(
 
 
 def search(
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     config_dir: PathLike | None = None,
     config_file: PathLike | None = None,
@@ -40,6 +40,7 @@ def search(
     detach: bool = False,
 ) -> SweepResult:
     """Tries `search.trials` points of `search.space`, stops poor ones early, and saves the best config."""
+    overrides = typed(overrides)
     sources = arguments.sources(config_dir, config_file, watcher)
     command = arguments.command(["search", *overrides], sources)
-    return starting.search(overrides, starting.Request(sources, command, watcher, detach))
+    return lifecycle.search(overrides, lifecycle.Request(sources, command, watcher, detach))

@@ -24,10 +24,15 @@ def plan(options: Namespace) -> int:
 def train(options: Namespace) -> int:
     with Terminal(sys.stdout) as terminal:
         given = {"watcher": terminal, "detach": options.detach, **_sources(options)}
+        if options.multirun and options.debug:
+            raise api.Refused("--debug is for one run. Leave out -m, and give each key one value.")
         if options.multirun:
             return _conclude(api.sweep(options.overrides, **given), terminal)
         result = api.train(
-            options.overrides, on_plan=lambda planned: terminal.print(tables.plan(planned)), **given
+            options.overrides,
+            on_plan=lambda planned: terminal.print(tables.plan(planned)),
+            debug=options.debug,
+            **given,
         )
         return _conclude(result, terminal)
 
@@ -42,7 +47,7 @@ def search(options: Namespace) -> int:
 
 def resume(options: Namespace) -> int:
     with Terminal(sys.stdout) as terminal:
-        flags = {"from_start": options.from_start, "detach": options.detach}
+        flags = {"from_start": options.from_start, "detach": options.detach, "debug": options.debug}
         return _conclude(api.resume(options.run, options.overrides, watcher=terminal, **flags), terminal)
 
 
@@ -58,7 +63,7 @@ def status(options: Namespace) -> int:
 def stop(options: Namespace) -> int:
     was_running, now = api.stop(options.run), api.status(options.run)
     assert isinstance(now, dict)
-    where = f" at step {now['steps']:,}" if "steps" in now else ""
+    where = f" at step {now['steps']:,}" if now.get("counts_steps") else ""
     print(f"{now['name']} {'is' if was_running else 'was already'} {now['state']}{where}.")
     return 0
 

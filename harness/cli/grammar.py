@@ -12,10 +12,14 @@ from harness.errors import Refused
 NEW = "overrides config-dir config"
 # Each command's purpose and arguments.
 COMMANDS = {
-    "train": ("train a new run (the default command); with -m, a sweep of them", f"{NEW} multirun detach"),
+    "train": (
+        "train a new run (the default command); with -m, a sweep of them",
+        f"{NEW} multirun detach debug",
+    ),
+    "run": ("the same for any command: run [key=value ...] -- COMMAND", f"{NEW} multirun detach debug"),
     "plan": ("show what fits the budget, and train nothing", f"{NEW} json"),
     "search": ("search for the best settings, stopping poor trials early", f"{NEW} detach"),
-    "resume": ("go on with a run or a sweep", "run overrides detach from-start"),
+    "resume": ("go on with a run or a sweep", "run overrides detach from-start debug"),
     "status": ("show a run, a sweep, or all of them in a root", "place json"),
     "stop": ("checkpoint and end a run or a sweep", "run"),
     "eval": ("play a run's policy greedily", "run overrides episodes best video output json"),
@@ -26,8 +30,10 @@ COMMANDS = {
     "clean": ("remove leftover containers, unused images and scratch folders", "roots dry-run"),
     "doctor": ("check Docker, its limits, the image, GPU, disk and paths", f"{NEW} json"),
 }
+TAKE_A_COMMAND = ("run", "plan", "search", "doctor")
 FLAGS = {
     "best": "the best evaluated policy, not the latest",
+    "debug": "run in this process, where print and breakpoint() work",
     "detach": "keep training after the terminal closes",
     "dry-run": "only say what would go",
     "from-start": "drop all progress, and train from step 0",
@@ -68,6 +74,9 @@ def parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
         raise Refused(f"{first!r} is neither key=value nor a command: {', '.join(COMMANDS)}.")
     name = arguments.pop(0) if first in COMMANDS else "train"
     purpose, takes = COMMANDS[name]
+    command = []
+    if name in TAKE_A_COMMAND and "--" in arguments:
+        arguments, command = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
     program = "harness" if Path(sys.argv[0]).stem == "harness" else "python -m harness"
     listing = "\n".join(["commands:", *(f"  {each:<10} {text}" for each, (text, _) in COMMANDS.items())])
     wants_groups = "config" in takes.split() and {"-h", "--help"} & set(arguments)
@@ -79,9 +88,20 @@ def parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"harness {__version__}")
-    for flags, options in map(ARGUMENTS.__getitem__, takes.split()):
-        parser.add_argument(*flags, **options)
-    return name, parser.parse_intermixed_args(arguments)
+    for flags, details in map(ARGUMENTS.__getitem__, takes.split()):
+        parser.add_argument(*flags, **details)
+    if name == "run" and not command and not {"-h", "--help"} & set(arguments):
+        parser.error("name the command after two dashes, as in: run budget=small -- python train.py")
+    options = parser.parse_intermixed_args(arguments)
+    if command:
+        from harness.config.mappings import literal
+
+        if chosen := [
+            each for each in options.overrides if each.startswith(("agent=", "agent.path=", "agent.args="))
+        ]:
+            parser.error(f"{chosen[0]} does not go with a command, which is the agent")
+        options.overrides = ["agent=script", f"agent.args={literal(command)}", *options.overrides]
+    return "train" if name == "run" else name, options
 
 
 def _groups(arguments: list[str]) -> str:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from harness.runs import standings
+from harness.runs import job_status
 from harness.runs.folder import SweepFolder
 from harness.units import show_bytes
 
 if TYPE_CHECKING:
     from harness.api.reproduction import Reproduction
     from harness.api.training import Result
-    from harness.results.evaluation import Evaluation
+    from harness.results.trained import Evaluation
     from harness.runs.verify import Verdict
-    from harness.sweep.closing import SweepResult
+    from harness.sweep.lifecycle import SweepResult
 
 
 def ending(result: Result) -> str:
@@ -25,15 +25,18 @@ def ending(result: Result) -> str:
         return result.message
     recent = "" if record.recent_return is None else f", return {record.recent_return:,.1f}"
     of_simulator = f", of the simulator {record.sim_restarts}" if record.sim_restarts else ""
+    steps = f"{record.steps:,} steps{recent}, " * record.counts_steps
+    peak = f"peak memory {show_bytes(record.peak_bytes)}, " * bool(record.peak_bytes)
+    why = f"{record.end_reason}\n" if record.end_reason and record.counts_steps else ""
     return (
-        f"Done: {record.steps:,} steps{recent}, peak memory {show_bytes(record.peak_bytes)}, "
+        f"{why}Done: {steps}{peak}"
         f"restarts {record.restarts}{of_simulator}, {'exact' if record.exact else 'not exact'}.\n"
         f"The run is in {result.path}"
     )
 
 
 def sweep_ending(result: SweepResult) -> str:
-    table = f"{standings.tally(result.jobs).capitalize()}. The table is in {SweepFolder(result.path).table}"
+    table = f"{job_status.tally(result.jobs).capitalize()}. The table is in {SweepFolder(result.path).table}"
     return "\n".join(filter(None, [table * (result.state != "running"), result.message]))
 
 
@@ -57,7 +60,7 @@ def verdict(verdict: Verdict) -> str:
 
 
 def reproduction(result: Reproduction) -> str:
-    from harness.supervise.bookkeeping import name_changes
+    from harness.supervise.record_updater import name_changes
 
     if result.difference:
         lines = [f"The runs differ, first at step {result.difference[0]:,}, in {result.difference[1]}."]

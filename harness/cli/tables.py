@@ -8,8 +8,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from harness.runs import standings
-from harness.runs.standings import Standing
+from harness.runs import job_status
+from harness.runs.job_status import JobStatus
 from harness.units import show_bytes
 
 if TYPE_CHECKING:
@@ -37,6 +37,13 @@ def plan(planned: Planned) -> Group:
         table.add_row(label, show_bytes(size_bytes), note)
 
     row("  memory budget", plan.memory_bytes, f"{show_bytes(planned.free_memory_bytes)} is free")
+    lines = [
+        f"Run folder: {planned.location.folder.path}",
+        *(f"Warning: {each}" for each in planned.warnings),
+    ]
+    if not measured.measured:
+        row("= the script's cap", plan.trainer_bytes)
+        return Group(table, *map(_line, lines))
     if plan.sims:
         server = f", and {show_bytes(plan.server_bytes)} for the server" if plan.server_bytes else ""
         row(
@@ -46,14 +53,19 @@ def plan(planned: Planned) -> Group:
         )
     row("= trainer cap", plan.trainer_bytes)
     working = plan.trainer_bytes - TRAINER_LIBRARY_BYTES - plan.replay_room_bytes
-    row("- trainer at work", working, f"{show_bytes(measured.trainer_bytes)} measured, plus {MARGIN:.0%}")
+    growth = f", and {show_bytes(measured.growth_bytes)} still to fill" if measured.growth_bytes else ""
+    row(
+        "- trainer at work",
+        working,
+        f"{show_bytes(measured.trainer_bytes)} measured, plus {MARGIN:.0%}{growth}",
+    )
     row("- mapped libraries", TRAINER_LIBRARY_BYTES)
     row("= room for replay", plan.replay_room_bytes)
     if plan.bytes_per_transition:  # A stock algorithm may keep none.
         row("/ one transition", plan.bytes_per_transition, "with no help from compression")
         table.add_row("= fit in RAM", f"{plan.capacity_in_ram:,}", "transitions")
         table.add_row(
-            "  rollout" if config.agent.name == "ppo" else "  replay capacity",
+            "  rollout" if measured.fixed_capacity else "  replay capacity",
             f"{plan.replay_capacity:,}",
             _served(planned),
             style="bold",
@@ -66,41 +78,42 @@ def plan(planned: Planned) -> Group:
     table.add_row(
         "  longest path", str(planned.location.longest_path), f"the limit is {planned.location.path_limit}"
     )
-    lines = [
-        f"Run folder: {planned.location.folder.path}",
-        *(f"Warning: {each}" for each in planned.warnings),
-    ]
     return Group(table, *map(_line, lines))
 
 
 def status(found: dict[str, Any] | list[dict[str, Any]]) -> Group:
     if isinstance(found, dict) and "jobs" in found:
-        own = [Standing(**job) for job in found["jobs"]]
-        summary = f"{found['name']} is {found['state']}: {standings.tally(own)}. {found['message'] or ''}"
+        own = [JobStatus(**job) for job in found["jobs"]]
+        summary = f"{found['name']} is {found['state']}: {job_status.tally(own)}. {found['message'] or ''}"
         return Group(jobs(own), _line(summary))
     table, notes = _table("run", "state", "steps", "return", "restarts", "peak", "exact"), []
     for run in found if isinstance(found, list) else [found]:
         cells = []
         if "jobs" in run:
-            cells = [f"{run['kind']}: {standings.tally(Standing(**job) for job in run['jobs'])}"]
+            cells = [f"{run['kind']}: {job_status.tally(JobStatus(**job) for job in run['jobs'])}"]
         elif "steps" in run:
-            cells = [f"{run['steps']:,} of {run['total_steps']:,}", _number(run["recent_return"])]
+            cells = [
+                f"{run['steps']:,} of {run['total_steps']:,}" if run["counts_steps"] else "-",
+                _number(run["recent_return"]),
+            ]
             cells += [str(run["restarts"]), show_bytes(run["peak_bytes"]), "yes" if run["exact"] else "no"]
         table.add_row(run["name"], _coloured(run["state"]), *cells)
         notes += [
-            f"{run['name']}: {note}" for note in (run["message"], *run.get("inexact_reasons", ())) if note
+            f"{run['name']}: {note}"
+            for note in (run["message"], run.get("end_reason"), *run.get("inexact_reasons", ()))
+            if note
         ]
     return Group(table, *map(_line, notes))
 
 
-def jobs(all_jobs: list[Standing]) -> Group:
-    shared = standings.shared_overrides(all_jobs)
+def jobs(all_jobs: list[JobStatus]) -> Group:
+    shared = job_status.shared_overrides(all_jobs)
     notes = [f"All jobs: {' '.join(shared)}"] if shared else []
     notes += [f"Job {job.job} {job.state}: {job.cause}" for job in all_jobs if job.cause and _is_trouble(job)]
     return Group(job_rows(all_jobs, shared, fold=True), *map(_line, notes))
 
 
-def job_rows(shown: list[Standing], shared: list[str], *, fold: bool) -> Table:
+def job_rows(shown: list[JobStatus], shared: list[str], *, fold: bool) -> Table:
     has_scores = any(job.score is not None for job in shown)
     table = _table(
         "job", "overrides", "state", "steps", "return", *["score"] * has_scores, "peak", "restarts"
@@ -132,7 +145,7 @@ def checks(found: list[Check]) -> Table:
     return table
 
 
-def _is_trouble(job: Standing) -> bool:
+def _is_trouble(job: JobStatus) -> bool:
     """A stop that was asked for needs no words."""
     return job.state == "failed" or (job.state == "stopped" and not str(job.cause).startswith("Go on with"))
 

@@ -14,8 +14,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from harness.cli import tables
-from harness.runs import standings
-from harness.runs.standings import Standing
+from harness.runs import job_status
+from harness.runs.job_status import JobStatus
 from harness.supervise.progress import Progress
 from harness.units import show_bytes
 
@@ -63,16 +63,16 @@ class Terminal:
             if self._can_redraw:
                 self._redraw(_view(progress, rate))
                 self._due = now + REFRESH_S
-            elif rate:
+            elif rate or (progress.training and not progress.total_steps):
                 memory = (
                     f"{each.name} {_of_cap(each.used_bytes, each.cap_bytes)}" for each in progress.memory
                 )
                 self.say(" | ".join([_position(progress, rate), _learning(progress, rate), *memory]))
                 self._due = now + PLAIN_LINE_S
 
-    def show_jobs(self, jobs: list[Standing]) -> None:
+    def show_jobs(self, jobs: list[JobStatus]) -> None:
         shared, before, self._states = (
-            standings.shared_overrides(jobs),
+            job_status.shared_overrides(jobs),
             self._states,
             {job.job: job.state for job in jobs},
         )
@@ -84,7 +84,7 @@ class Terminal:
                     f"Job {job.job} {job.state}: {own}" + (f". {job.cause}" if job.state == "failed" else "")
                 )
         reasons = [job.cause for job in jobs if job.state == "waiting" and job.cause]
-        summary = " ".join([f"{standings.tally(jobs).capitalize()}.", *reasons[:1]])
+        summary = " ".join([f"{job_status.tally(jobs).capitalize()}.", *reasons[:1]])
         if bool(reasons) != self._was_waiting:
             self._was_waiting, self._due = bool(reasons), 0.0
         with self._surviving():
@@ -143,7 +143,10 @@ class Terminal:
 
 def _view(progress: Progress, rate: float | None) -> Table:
     view = Table.grid(padding=(0, 2))
-    view.add_row("progress", ProgressBar(progress.total_steps, progress.step, 24), _position(progress, rate))
+    if progress.total_steps:
+        view.add_row(
+            "progress", ProgressBar(progress.total_steps, progress.step, 24), _position(progress, rate)
+        )
     for gauge in progress.memory:
         bar = ProgressBar(gauge.cap_bytes, gauge.used_bytes, 24, complete_style="cyan")
         view.add_row(gauge.name, bar, _of_cap(gauge.used_bytes, gauge.cap_bytes))
@@ -154,6 +157,8 @@ def _view(progress: Progress, rate: float | None) -> Table:
 
 
 def _position(progress: Progress, rate: float | None) -> str:
+    if not progress.total_steps:
+        return "the script is running"
     text = f"step {progress.step:,} of {progress.total_steps:,}"
     if rate:
         seconds = min(
@@ -167,7 +172,7 @@ def _learning(progress: Progress, rate: float | None) -> str:
     recent = "-" if progress.recent_return is None else f"{progress.recent_return:,.1f}"
     restarts = f"restarts {progress.restarts}"
     restarts += f", of the simulator {progress.sim_restarts}" if progress.sim_restarts else ""
-    return f"return {recent} | {rate or 0:,.0f} steps/s | {restarts}"
+    return f"return {recent} | {rate or 0:,.0f} steps/s | {restarts}" if progress.total_steps else restarts
 
 
 def _of_cap(used_bytes: int, cap_bytes: int) -> str:

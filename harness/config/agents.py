@@ -1,17 +1,43 @@
 """Each agent's settings. The defaults and their meanings are in conf/agent/."""
 
-from typing import Annotated, Literal
+import json
+import shlex
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import BeforeValidator, Field, JsonValue
 
-from harness.config.values import Amount, Capacity, Count, Positive, Schedule, Section, Share, Text, Weight
+from harness.config.values import (
+    Amount,
+    Auto,
+    Capacity,
+    Count,
+    Positive,
+    Schedule,
+    Section,
+    Share,
+    Text,
+    Weight,
+)
 
 BatchSize = Annotated[Positive, Field(le=2**20)]
 
 
-class OwnAgentConfig(Section):
-    """For the agents that the harness's own loop trains."""
+class Trainee(Section):
+    """What the host must know of a kind of agent before it can probe it. The probe tells the rest."""
 
+    trainer_module: ClassVar[str] = "harness.train.training"
+    probe_module: ClassVar[str] = "harness.train.probe"
+    # Why the harness's own loop, and so its evaluation, callbacks and policy files, are not for this kind.
+    own_loop: ClassVar[str | None] = None
+    no_policy: ClassVar[str | None] = None
+    inexact_reason: ClassVar[str | None] = None
+    uses_env_spaces: ClassVar[bool] = False  # in place of the flat, scaled form that agents see
+
+
+class BuiltInConfig(Trainee):
+    """For DQN, PPO, SAC and TD3."""
+
+    name: str
     lr: Schedule[Amount]
     gamma: Share
     batch_size: BatchSize
@@ -26,8 +52,12 @@ class OwnAgentConfig(Section):
     learner: Text | None
     model: dict[str, JsonValue]
 
+    @property
+    def target(self) -> str:
+        return f"harness.agents:{self.name.capitalize()}"
 
-class OffPolicyConfig(OwnAgentConfig):
+
+class OffPolicyConfig(BuiltInConfig):
     learning_starts: Count
     update_every_steps: Positive
     n_step: Annotated[Positive, Field(le=100)]
@@ -61,7 +91,7 @@ class Td3Config(OffPolicyConfig):
     target_noise_clip: Weight
 
 
-class PpoConfig(OwnAgentConfig):
+class PpoConfig(BuiltInConfig):
     name: Literal["ppo"]
     rollout_steps: Capacity
     epochs: Positive
@@ -70,8 +100,58 @@ class PpoConfig(OwnAgentConfig):
     value_coeff: Weight
     entropy_coeff: Schedule[Weight]
 
+    @property
+    def max_capacity(self) -> int:
+        return self.rollout_steps
 
-class StockConfig(Section):
+
+class CustomConfig(Trainee):
+    name: Literal["custom"]
+    target: Text
+    settings: dict[str, JsonValue]
+    max_capacity: Capacity
+
+
+def _words(given: Any) -> Any:
+    if isinstance(given, str):
+        return shlex.split(given)
+    return list(map(as_word, given)) if isinstance(given, list) else given
+
+
+def as_word(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+class ScriptConfig(Trainee):
+    trainer_module = probe_module = "harness.train.script"
+    own_loop = "agent=script runs a loop of its own"
+    no_policy = (
+        "Only the script knows how its networks act. What it saved is in the run's work/, and "
+        "`harness.api.load_weights(RUN)` gives the modules that it tracked."
+    )
+    uses_env_spaces = True
+
+    name: Literal["script"]
+    path: Text | None
+    args: Annotated[list[str], BeforeValidator(_words)]
+    settings: dict[str, JsonValue]
+    uses_job: Auto[bool]
+    max_capacity: Capacity
+
+
+class StockConfig(Trainee):
+    trainer_module = probe_module = "harness.train.stock"
+    own_loop = "agent=rllib runs RLlib's own loop"
+    no_policy = (
+        "agent=rllib is evaluated by RLlib itself, with agent.config.evaluation_interval=N. "
+        "`export RUN --format rlmodule` gives its latest policy."
+    )
+    inexact_reason = (
+        "agent=rllib runs RLlib's own loop. A restart keeps the weights and optimizers, and loses the replay "
+        "buffer, unfinished episodes, random streams and some schedules. Its checkpoints are RLlib's "
+        "pickles, so resume only a run that you trust."
+    )
+
     name: Literal["rllib"]
     algorithm: Text
     lr: Amount | None
@@ -79,4 +159,4 @@ class StockConfig(Section):
     max_capacity: Capacity
 
 
-AgentConfig = DqnConfig | PpoConfig | SacConfig | Td3Config | StockConfig
+AgentConfig = DqnConfig | PpoConfig | SacConfig | Td3Config | CustomConfig | ScriptConfig | StockConfig

@@ -13,7 +13,8 @@ from harness.errors import Refused
 S = TypeVar("S", bound=Section)
 
 
-def validate_as(kind: type[S], values: Any) -> S:
+def validate_as(kind: type[S], values: Any, prefix: str = "") -> S:
+    """`prefix` is where the section stands in a whole config."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
@@ -23,13 +24,15 @@ def validate_as(kind: type[S], values: Any) -> S:
             (e for e in error.errors() if e["loc"][:3] == first["loc"][:3]), key=lambda e: len(e["loc"])
         )
     path = [str(part) for part in worst["loc"]]
-    agent = path.pop(1) if path[:1] == ["agent"] and len(path) > 1 else None
-    key = ".".join(
+    agent = path.pop(1) if path[:1] == ["agent"] and len(path) > 1 and not prefix else None
+    key = prefix + ".".join(
         part for part in path if re.fullmatch(r"[\w.]+", part) and part not in ("int", "float", "bool")
     )
     problem = worst["msg"].removeprefix("Value error, ").replace("Input should", "must")
     if worst["type"] == "extra_forbidden":
-        known = known_keys(kind)
+        known = [prefix + each for each in known_keys(kind)]
+        if agent in ("custom", "script"):
+            raise Refused(f"agent={agent} has no setting {key}. Its own go under agent.settings.")
         raise Refused(f"agent={agent} has no setting {key}." if key in known else unknown_key(key, known))
     if worst["type"].startswith("union_tag"):
         raise Refused("agent.name must be that of an agent in conf/agent/.")

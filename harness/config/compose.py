@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from harness import assets
-from harness.config import checking, files, frozen, overrides, schema, source
+from harness.config import checking, definitions, files, frozen, overrides, schema, scripts, source
 from harness.config.folders import GROUPS, Folders
 from harness.config.schema import Config
 from harness.config.sweeps import SweepSettings
@@ -37,7 +37,7 @@ OURS_ALONE = Sources()
 
 
 def compose(typed: Sequence[str], sources: Sources = OURS_ALONE) -> Config:
-    for line in listed(typed):
+    for line in typed:
         if line.lstrip("+~ ").startswith(tuple(f"{section}." for section in SWEEP_SECTIONS)):
             raise Refused(f"{line} is a setting of a sweep. Add -m, or use `python -m harness search`.")
     return compose_for_sweep(typed, sources)[0]
@@ -45,7 +45,7 @@ def compose(typed: Sequence[str], sources: Sources = OURS_ALONE) -> Config:
 
 def compose_for_sweep(typed: Sequence[str], sources: Sources = OURS_ALONE) -> tuple[Config, SweepSettings]:
     with plain_errors():
-        parsed = [overrides.parse(line, sources.folders) for line in listed(typed)]
+        parsed = [overrides.parse(line, sources.folders) for line in typed]
         if sources.file:
             defaults = _compose([], sources)
             base = {section: defaults[section] for section in SWEEP_SECTIONS} | _whole_config(sources.file)
@@ -53,20 +53,15 @@ def compose_for_sweep(typed: Sequence[str], sources: Sources = OURS_ALONE) -> tu
         else:
             values = _compose(parsed, sources)
         settings = {section: values.pop(section, None) for section in SWEEP_SECTIONS}
-        return schema.validate(values), checking.validate_as(SweepSettings, settings)
-
-
-def listed(typed: Sequence[str]) -> Sequence[str]:
-    if isinstance(typed, str):
-        raise Refused(f"Overrides are a list of texts, as in {typed.split()}.")
-    return typed
+        config = scripts.with_code(definitions.embed(schema.validate(values)))
+        return config, checking.validate_as(SweepSettings, settings)
 
 
 def amend(config: Config, typed: Sequence[str]) -> Config:
     """Applies overrides to a run's config, and refuses any that would change its result."""
     with plain_errors():
         sources = Sources(Folders.find())
-        parsed = [overrides.parse(line, sources.folders) for line in listed(typed)]
+        parsed = [overrides.parse(line, sources.folders) for line in typed]
         amended = schema.validate(_apply(config.plain(), parsed, sources))
     frozen.require_same_result(config, amended, "The command")
     return amended

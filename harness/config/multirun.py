@@ -14,7 +14,7 @@ from hydra.types import RunMode
 
 from harness import assets
 from harness.config import overrides
-from harness.config.compose import Sources, listed, plain_errors, refusal_for
+from harness.config.compose import Sources, plain_errors, refusal_for
 from harness.config.sweeps import MAX_JOBS
 from harness.errors import Refused
 from hydra_plugins.harness_launcher import CappedLauncher
@@ -23,7 +23,7 @@ from hydra_plugins.harness_launcher import CappedLauncher
 def multirun(typed: Sequence[str], sources: Sources, launch: Callable[[list[list[str]]], list[Any]]) -> None:
     """`launch` gets each job's overrides, and returns a result for each."""
     with plain_errors():
-        parsed = [overrides.parse(line, sources.folders, multirun=True) for line in listed(typed)]
+        parsed = [overrides.parse(line, sources.folders, multirun=True) for line in typed]
         lines = [*sources.hydra_overrides, *(str(override.input_line) for override in parsed)]
         Plugins.instance().register(CappedLauncher)
         with hydra.initialize_config_dir(str(assets.CONF_DIR), version_base="1.3"):

@@ -18,9 +18,10 @@ PATH_KEYS = ["run.root", "run.name", "search.space", "sweep.address"]
 # The same, but that in a multirun a comma separates their values.
 TEXT_KEYS = ["env.id", "env.code", "env.server.address", "env.server.image", "train.init_from"]
 TEXT_KEYS += ["runtime.base_image", "agent.module", "agent.learner", "agent.algorithm", "search.metric"]
+TEXT_KEYS += ["agent.path", "agent.target"]
 TEXT_KEYS += ["budget.memory", "budget.sim_memory", "budget.disk", "env.server.memory", "sweep.memory"]
 # These take any key below them, with no `+`.
-OPEN_KEYS = ("env.kwargs", "agent.model", "agent.config", "search.space")
+OPEN_KEYS = ("env.kwargs", "agent.settings", "agent.model", "agent.config", "search.space")
 
 
 def parse(typed: str, folders: Folders, *, multirun: bool = False) -> Override:
@@ -54,6 +55,12 @@ def parse(typed: str, folders: Folders, *, multirun: bool = False) -> Override:
 def check_key(key: str) -> None:
     if key not in _known_keys() and ".".join(key.split(".")[:2]) not in OPEN_KEYS:
         raise Refused(checking.unknown_key(key, _known_keys()))
+
+
+def is_setting(word: str) -> bool:
+    """Whether a script's argument is meant for us: key=value, with a key that begins as one of ours does."""
+    key, equals, _ = word.lstrip("+").partition("=")
+    return bool(equals) and key.partition(".")[0] in _known_keys()
 
 
 def count_values(override: Override, folders: Folders, most: int) -> int:
@@ -91,6 +98,8 @@ def _known_keys() -> list[str]:
 
 def _quoted(key: str, value: str, multirun: bool) -> str:
     is_grammar = value.startswith(("'", '"')) or (key == "search.space" and value.startswith("{"))
+    if key == "agent.args" and not value.startswith(("[", "choice(")) and not is_grammar:
+        return QuotedString(value, Quote.single).with_quotes()
     if key not in PATH_KEYS + TEXT_KEYS or is_grammar or (multirun and value.startswith("choice(")):
         return value
     pieces = [piece.strip() for piece in value.split(",")] if multirun and key in TEXT_KEYS else [value]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
-from harness.config.agents import AgentConfig
+from harness.config.agents import AgentConfig, BuiltInConfig, ScriptConfig, StockConfig
 from harness.config.checking import validate_as
 from harness.config.values import Amount, Auto, Capacity, Count, Positive, Section, Several, Size, Text
 
@@ -26,6 +26,10 @@ def _wrapper(value: Any) -> Any:
     return value
 
 
+Targets = Several[Annotated[dict[str, JsonValue], BeforeValidator(_wrapper)]]
+NO_ENV = "none"
+
+
 class ServerConfig(Section):
     """A simulator that is a program of its own, as CARLA is."""
 
@@ -39,7 +43,7 @@ class ServerConfig(Section):
 class EnvConfig(Section):
     id: Text
     kwargs: dict[str, JsonValue]
-    wrappers: Several[Annotated[dict[str, JsonValue], BeforeValidator(_wrapper)]]
+    wrappers: Targets
     frame_stack: Annotated[Positive, Field(le=64)]
     clip_reward: bool
     info_keys: Several[Text]
@@ -54,6 +58,7 @@ class EnvConfig(Section):
     start_timeout_s: Amount
     max_rebuild_steps: Count
     carry_state: bool
+    definitions: str | None = None  # the source of classes that were given from Python
 
     @property
     def own_server(self) -> ServerConfig | None:
@@ -90,13 +95,13 @@ class TrainConfig(Section):
     retries: Positive
 
     @property
-    def banks(self) -> int:
+    def hosts(self) -> int:
         """How many processes hold envs."""
         return max(1, self.runners)
 
     @property
     def total_envs(self) -> int:
-        return self.envs * self.banks
+        return self.envs * self.hosts
 
 
 class EvalConfig(Section):
@@ -141,16 +146,24 @@ class Config(Section):
     replay: ReplayConfig
     checkpoint: CheckpointConfig
     record: RecordConfig = Field(default_factory=RecordConfig)
+    callbacks: Targets = Field(default_factory=list)
     run: RunConfig
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         if self.train.total_envs > 128:
             raise ValueError("train.envs times train.runners may be at most 128")
-        if self.agent.name == "rllib" and (self.train.init_from or self.env.own_server):
+        if isinstance(self.agent, StockConfig) and (self.train.init_from or self.env.own_server):
             raise ValueError("agent=rllib takes no train.init_from, and a server only by env.server.address")
-        if self.agent.name == "rllib" and self.record.is_on:
+        if isinstance(self.agent, StockConfig) and self.record.is_on:
             raise ValueError("agent=rllib plays its own episodes, which cannot be recorded")
+        if self.agent.own_loop and (self.callbacks or self.train.init_from):
+            raise ValueError(f"{self.agent.own_loop}, so it takes neither callbacks nor train.init_from")
+        if isinstance(self.agent, ScriptConfig):
+            if not (self.agent.path or self.agent.args):
+                raise ValueError("agent=script needs agent.path=FILE, or use `harness run -- COMMAND`")
+        elif self.env.id == NO_ENV:
+            raise ValueError(f"agent={self.agent.name} needs an env, such as env=cartpole")
         if self.budget.gpus and self.runtime.cpu_torch:
             raise ValueError("budget.gpus=1 needs runtime.cpu_torch=false")
         if self.env.server and self.train.total_envs > 1:
@@ -173,6 +186,23 @@ class Config(Section):
     def eval_every_steps(self) -> int:
         """Evaluation needs a second env, and a server has no room for one."""
         return 0 if self.env.server else self.eval.every_steps
+
+    @property
+    def subject(self) -> str:
+        """What is trained on, for names and titles: the env, or else the script."""
+        if self.env.id != NO_ENV or not isinstance(self.agent, ScriptConfig):
+            return self.env.id
+        return self.agent.path or next((word for word in self.agent.args if "." in word), self.agent.args[0])
+
+    @property
+    def logs_own_names(self) -> bool:
+        """Whether a user's code may add columns to metrics.csv that the probe has not seen."""
+        is_built_in = isinstance(self.agent, BuiltInConfig) and not self.agent.learner
+        return bool(self.callbacks) or not (is_built_in or isinstance(self.agent, StockConfig))
+
+    def for_workers(self) -> dict[str, Any]:
+        """A key that a later release added has a default, and a run's older image may not know it."""
+        return self.model_dump(mode="json", exclude_defaults=True)
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

@@ -41,7 +41,7 @@ def _rising(schedule: Any) -> Any:
 
 
 def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str) or (isinstance(value, dict) and value) else value
 
 
 Count = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_not_a_flag)]

@@ -11,11 +11,14 @@ from harness.errors import EnvFault
 
 
 class ActionWriter:
-    def __init__(self, space: spaces.Space[Any]) -> None:
+    def __init__(self, space: spaces.Space[Any], *, scale: bool = True) -> None:
+        """Without `scale`, numbers come in the env's own units, and are only clipped."""
         self._space = space
         self.spec = _describe(space)
         if isinstance(space, spaces.Box):
-            bounded = _bounded(space)
+            if not scale:
+                self.spec = self.spec.model_copy(update={"dtype": np.result_type(space.dtype, "f4").name})
+            bounded = _bounded(space) & scale
             low, high = np.where(bounded, space.low, -1.0), np.where(bounded, space.high, 1.0)
             self._middle, self._reach = low / 2 + high / 2, high / 2 - low / 2
 

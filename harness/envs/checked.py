@@ -7,13 +7,14 @@ import numpy as np
 
 from harness import trees
 from harness.config.schema import EnvConfig
+from harness.envs import spaces
 from harness.envs.actions import ActionWriter
 from harness.envs.making import make
 from harness.envs.observations import ObservationReader
 from harness.envs.outcome import Outcome
 from harness.envs.spec import DEFAULT_FPS, Interface, Spec
 from harness.errors import EnvFault
-from harness.replay.lane import Observation
+from harness.replay.observations import Observation
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -28,12 +29,12 @@ RESET_REMEDY = (
 
 
 class CheckedEnv:
-    def __init__(self, config: EnvConfig) -> None:
+    def __init__(self, config: EnvConfig, *, scale_actions: bool = True) -> None:
         self._env = make(config)
         if hasattr(self._env, "possible_agents"):
             raise EnvFault(f"{config.id} has several agents, which only agent=rllib can train.")
         self._observations = ObservationReader(self._env.observation_space)
-        self._actions = ActionWriter(self._env.action_space)
+        self._actions = ActionWriter(self._env.action_space, scale=scale_actions)
         self.spec = Spec(observation=self._observations.parts, actions=self._actions.spec)
         offers_state = all(map(self._env.has_wrapper_attr, ("get_state", "set_state")))
         self._info_keys = config.info_keys
@@ -41,6 +42,9 @@ class CheckedEnv:
 
     def interface(self) -> Interface:
         return Interface(**self._observations.interface(), **self._actions.interface())
+
+    def spaces(self) -> list[Any]:
+        return [spaces.describe(each) for each in (self._env.observation_space, self._env.action_space)]
 
     def carry(self) -> Any:
         """The state that outlives an episode, if the env offers it."""

@@ -1,4 +1,4 @@
-"""The user's own code, inside a job."""
+"""The user's own code, inside a worker."""
 
 import os
 import pkgutil
@@ -7,26 +7,44 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from harness.config.schema import EnvConfig
+from harness.config import DEFINITIONS_MODULE
 from harness.errors import Refused
 
 
-def unpack_code(archive: Path, scratch: Path, config: EnvConfig) -> None:
-    """Every process starts from a fresh copy of the snapshot, which is its working folder."""
-    folder = scratch / "code"
+def unpack(archive: Path, folder: Path, env: dict[str, Any]) -> None:
+    """`env` is that section of the config. A data folder inside the code keeps its relative path."""
     folder.mkdir()
     with zipfile.ZipFile(archive) as snapshot:
         for member in snapshot.infolist():
             Path(snapshot.extract(member, folder)).chmod(member.external_attr >> 16 & 0o777)
-    for data in map(Path, config.data):  # A data folder inside the code keeps its relative path.
+    for data in map(Path, env["data"]):
         if (
-            Path(str(config.code)) in data.parents
-            and not (link := folder / data.relative_to(str(config.code))).exists()
+            Path(env["code"]) in data.parents
+            and not (link := folder / data.relative_to(env["code"])).exists()
         ):
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(data, target_is_directory=True)
-    os.chdir(folder)
-    sys.path.insert(0, str(folder))
+
+
+def enter(code: str | None, scratch: Path, env: dict[str, Any]) -> None:
+    """Every process starts from a fresh copy of the snapshot, which is its working folder.
+
+    `code` may also be a folder, which is used as it is.
+    """
+    if code:
+        if not (folder := Path(code)).is_dir():
+            unpack(Path(code), folder := scratch / "code", env)
+        os.chdir(folder)
+        sys.path.insert(0, str(folder))
+    define(env.get("definitions"), scratch)
+
+
+def define(source: str | None, scratch: Path) -> None:
+    if source:
+        (folder := scratch / "defined").mkdir()
+        (folder / f"{DEFINITIONS_MODULE}.py").write_text(source, "utf-8")
+        sys.modules.pop(DEFINITIONS_MODULE, None)
+        sys.path.insert(0, str(folder))
 
 
 def find(key: str, name: str) -> Any:

@@ -1,6 +1,6 @@
 """The envs that live in one process, by slot. The same host serves a trainer and a sidecar."""
 
-import random
+import traceback
 from contextlib import suppress
 from typing import Any
 
@@ -11,21 +11,20 @@ from harness.config.schema import Config, EnvConfig
 from harness.envs.checked import CheckedEnv
 from harness.envs.outcome import Outcome
 from harness.errors import CannotMakeEnv, EnvFault
-from harness.replay.lane import Observation
+from harness.replay.observations import Observation
+from harness.streams import Streams
 from harness.trees import State
 
 CALLS = ("describe", "open_camera", "render", "reset", "step", "drop")
 
 
-class Host:
-    """Many envs draw on `random` and `np.random`. Each slot gets its own of both, seeded at every reset."""
+class EnvHost:
+    """Many envs draw on the global random streams. Each slot gets its own, seeded at every reset."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
         self._envs: dict[int, CheckedEnv] = {}
-        self._numpy_generators: dict[int, np.random.BitGenerator] = {}
-        self._python_states: dict[int, Any] = {}
-        self._current = 0
+        self._streams: dict[int, Streams] = {}
 
     def describe(self, slot: int) -> State:
         """Makes the slot's env, if need be."""
@@ -36,6 +35,7 @@ class Host:
             "spec": env.spec.model_dump(),
             "interface": env.interface().model_dump(),
             "carry": env.carry(),
+            "spaces": env.spaces() if self._config.agent.uses_env_spaces else None,
         }
 
     def open_camera(self, slot: int) -> int | None:
@@ -47,17 +47,18 @@ class Host:
         return None
 
     def render(self, slot: int) -> np.ndarray:
+        self._streams[slot].enter()
         return self._envs[slot].render()
 
     def reset(self, slot: int, seed: int, carry: Any) -> Observation:
-        self._enter(slot, seed)
+        self._streams[slot].seed(seed)
         return self._envs[slot].reset(seed, carry)
 
     def step(self, first_slot: int, actions: np.ndarray) -> list[Outcome]:
         """Steps one env for each action, from `first_slot` up."""
         outcomes = []
         for slot, action in enumerate(actions, first_slot):
-            self._enter(slot)
+            self._streams[slot].enter()
             outcomes.append(self._envs[slot].step(action))
         return outcomes
 
@@ -73,6 +74,7 @@ class Host:
         try:
             return {"result": getattr(self, method)(*arguments)}
         except EnvFault as fault:
+            traceback.print_exc()
             return {"fault": str(fault), "in_making": isinstance(fault, CannotMakeEnv)}
 
     def close(self) -> None:
@@ -80,16 +82,6 @@ class Host:
             env.close()
 
     def _make(self, slot: int, config: EnvConfig) -> None:
-        self._numpy_generators[slot] = np.random.MT19937(0)
-        self._enter(slot, seeds.derive(self._config.seed, seeds.Stream.CONSTRUCTION))
-        self._envs[slot] = CheckedEnv(config)
-
-    def _enter(self, slot: int, seed: int | None = None) -> None:
-        np.random.set_bit_generator(self._numpy_generators[slot])  # type: ignore[attr-defined]
-        if slot != self._current:
-            self._python_states[self._current], self._current = random.getstate(), slot
-            if seed is None:
-                random.setstate(self._python_states[slot])
-        if seed is not None:
-            random.seed(seed)
-            np.random.seed(seed)
+        self._streams[slot] = Streams()
+        self._streams[slot].seed(seeds.derive(self._config.seed, seeds.Stream.CONSTRUCTION))
+        self._envs[slot] = CheckedEnv(config, scale_actions=not self._config.agent.uses_env_spaces)

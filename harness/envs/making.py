@@ -49,5 +49,7 @@ def _advice(config: EnvConfig, error: Exception) -> str:
     if isinstance(error, ImportError | gymnasium.error.DependencyNotInstalled):
         advice += " In Docker, list the packages that it needs in env.pip. Without Docker, install them."
     if isinstance(error, ImportError | gymnasium.error.NameNotFound) and not config.code and not config.pip:
-        advice += " For your own env, set env.code=DIR and env.id=module:Name-v0."
+        advice += (
+            " For your own env, set env.code=DIR and env.id=module:Name-v0, or from Python give its class."
+        )
     return advice

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from harness.envs.spec import Part
 from harness.errors import EnvFault
-from harness.replay.lane import Observation
+from harness.replay.observations import Observation
 
 MIN_IMAGE_SIDE = 16
 

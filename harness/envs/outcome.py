@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from harness.replay.lane import Observation
+from harness.replay.observations import Observation
 
 
 class Outcome(NamedTuple):

@@ -1,22 +1,19 @@
-"""The sidecar's job: serve a host of envs to the one trainer that asked for it."""
+"""A sidecar's work: serve a host of envs to the one trainer that asked for it."""
 
 import socket
-from pathlib import Path
 
 from harness.config import schema
-from harness.envs.code import unpack_code
-from harness.envs.host import Host
+from harness.envs import code
+from harness.envs.host import EnvHost
 from harness.envs.wire import Channel
-from harness.worker.link import Link, run_job
+from harness.worker.link import Link, run_worker
 
 
 def serve(link: Link) -> None:
-    config = schema.validate(link.job["config"])
-    if link.job["code"]:
-        unpack_code(Path(link.job["code"]), link.scratch, config.env)
-    host = Host(config)
-    channel = Channel(socket.create_connection(("127.0.0.1", link.job["port"])))
-    channel.connection.sendall(link.job["token"].encode())
+    code.enter(link.task.code, link.scratch, link.task.config["env"])
+    host = EnvHost(schema.validate(link.task.config))
+    channel = Channel(socket.create_connection(("127.0.0.1", link.task.port)))
+    channel.connection.sendall(link.task.token.encode())
     while True:
         try:
             call = channel.receive()
@@ -27,4 +24,4 @@ def serve(link: Link) -> None:
 
 
 if __name__ == "__main__":
-    run_job(serve)
+    run_worker(serve)

@@ -41,13 +41,14 @@ class Spec(BaseModel):
     observation: dict[str, Part]
     actions: Actions
 
-    def layout(self, config: Config, capacity: int) -> Layout:
+    def layout(self, config: Config, capacity: int, columns: dict[str, Field] | None = None) -> Layout:
         return Layout(
             observation={name: Field(shape=p.shape, dtype=p.dtype) for name, p in self.observation.items()},
             action=Field(shape=self.actions.shape, dtype=self.actions.dtype),
+            columns=columns or {},
             capacity=capacity,
             frame_stack=config.env.frame_stack,
-            lanes=config.train.total_envs,
+            envs=config.train.total_envs,
         )
 
 

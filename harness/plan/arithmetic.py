@@ -2,12 +2,12 @@
 
 from pydantic import BaseModel
 
-from harness.config.agents import PpoConfig
+from harness.config.agents import ScriptConfig
 from harness.config.schema import Config
 from harness.errors import Refused
 from harness.plan.footprint import Footprint
 from harness.runs.journal import LOG_BYTES, RESERVE_BYTES
-from harness.supervise.caps import Caps
+from harness.supervise.policy import Caps
 from harness.units import GIB, MIB, exact_bytes, round_up, show_bytes
 
 # The one margin on everything that the probe measured. Leaks are left out.
@@ -17,6 +17,7 @@ TRAINER_LIBRARY_BYTES, SIM_LIBRARY_BYTES = 160 * MIB, 32 * MIB
 # A simulator's use moves with its episodes, and the probe sees few of them.
 SIM_HEADROOM, MIN_SIM_BYTES, SIM_UNIT_BYTES = 1.5, 256 * MIB, 128 * MIB
 MIN_CAPACITY = 1000
+LEAST_SCRIPT_BYTES = 128 * MIB
 MOST_RECORD_BYTES = GIB  # with record.disk=auto
 EPISODE_ROW_BYTES, METRICS_ROW_BYTES, EVENT_BYTES = 48, 256, 256
 
@@ -53,19 +54,21 @@ class Plan(BaseModel):
 
 
 def compute(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
-    sims = config.train.banks if config.env.sidecar else 0
+    if not footprint.measured:
+        return _unmeasured(config, footprint, memory_bytes)
+    sims = config.train.hosts if config.env.sidecar else 0
     server_bytes = config.env.own_server.memory if config.env.own_server else 0
     sim_bytes = server_bytes + (sims * _sim_cap(config, footprint) if sims else 0)
     trainer_bytes = memory_bytes - sim_bytes
 
-    working = _with_margin(footprint.trainer_bytes)
+    working = _with_margin(footprint.trainer_bytes) + footprint.growth_bytes
     room = trainer_bytes - working - TRAINER_LIBRARY_BYTES
     each = footprint.heap_bytes_each + 2 * footprint.heap_bytes_each_slot
-    if footprint.spec:
-        each += footprint.spec.layout(config, 1).bytes_per_transition(footprint.episode_steps)
+    if layout := footprint.layout(config, 1):
+        each += layout.bytes_per_transition(footprint.episode_steps)
 
     # A capacity that is given is served from disk, and needs room only for its part on the heap.
-    given, ceiling = _capacity_bounds(config)
+    given, ceiling = footprint.fixed_capacity or config.replay.capacity, config.agent.max_capacity
     least_room = _heap_bytes(config, footprint, given) if given else min(MIN_CAPACITY, ceiling) * each
     if room < least_room:
         raise Refused(_too_small(memory_bytes, working, least_room, sim_bytes))
@@ -107,12 +110,22 @@ def _heap_bytes(config: Config, footprint: Footprint, capacity: int) -> int:
     return slots * footprint.heap_bytes_each_slot + held * footprint.heap_bytes_each
 
 
-def _capacity_bounds(config: Config) -> tuple[int | None, int]:
-    """The capacity, if it is already settled, and the most that `auto` may pick."""
-    if isinstance(config.agent, PpoConfig):
-        rollout = round_up(config.agent.rollout_steps, config.train.total_envs)
-        return rollout, rollout
-    return config.replay.capacity, config.agent.max_capacity
+def _unmeasured(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
+    """The trainer gets the whole budget, and nothing is predicted."""
+    if memory_bytes < LEAST_SCRIPT_BYTES:
+        raise Refused(
+            f"budget.memory={exact_bytes(memory_bytes)} is too small: a script shares it with two small "
+            f"processes of the harness. Set budget.memory={exact_bytes(LEAST_SCRIPT_BYTES)} or more."
+        )
+    capacity, disk_bytes = (
+        config.replay.capacity or config.agent.max_capacity,
+        _disk_bytes(config, footprint, 1),
+    )
+    zeros = ["bytes_per_transition", "sim_bytes", "predicted_peak_bytes", "sims", "server_bytes"]
+    zeros += ["predicted_trainer_bytes", "replay_room_bytes", "capacity_in_ram", "transitions_held"]
+    known = {"replay_capacity": capacity, "trainer_bytes": memory_bytes, "memory_bytes": memory_bytes}
+    known |= {"disk_bytes": disk_bytes, "record_bytes": _record_bytes(config, disk_bytes)}
+    return Plan.model_validate({**dict.fromkeys(zeros, 0), **known, "footprint": footprint})
 
 
 def check_disk(plan: Plan, config: Config, free_bytes: int, already_bytes: int, where: object) -> None:
@@ -152,17 +165,20 @@ def _sim_cap(config: Config, footprint: Footprint) -> int:
 
 def _disk_bytes(config: Config, footprint: Footprint, capacity: int) -> int:
     steps, keep, every = config.train.steps, config.checkpoint.keep, config.checkpoint.every_steps
-    replay, checkpoint = 0, _with_margin(footprint.checkpoint_bytes)
-    if footprint.spec:
-        replay = footprint.spec.layout(config, capacity).disk_bytes(
-            steps, keep * every, footprint.episode_steps
-        )
+    replay, checkpoint = 0, _with_margin(footprint.checkpoint_bytes) + footprint.growth_bytes
+    if layout := footprint.layout(config, capacity):
+        replay = layout.disk_bytes(steps, keep * every, footprint.episode_steps)
         checkpoint += min(capacity, steps) * footprint.heap_bytes_each
     checkpoints = (keep + 2) * checkpoint  # One more while it is written, and room for the best policy.
     rows = steps / footprint.episode_steps * EPISODE_ROW_BYTES
     rows += steps / config.train.log_every_steps * METRICS_ROW_BYTES
     records = 3 * rows + steps / every * EVENT_BYTES + 2 * LOG_BYTES + RESERVE_BYTES + MIB
-    return int(replay + checkpoints + records + footprint.input_bytes)
+    return int(
+        replay
+        + checkpoints
+        + records
+        + footprint.input_bytes * (2 if isinstance(config.agent, ScriptConfig) else 1)
+    )
 
 
 def _record_bytes(config: Config, others_bytes: int) -> int:

@@ -5,20 +5,24 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
 from harness import assets, durable
+from harness.config.agents import CustomConfig, ScriptConfig
 from harness.config.schema import Config
 from harness.envs.spec import Interface, Spec
 from harness.errors import Refused
+from harness.replay.layout import Field, Layout
 from harness.runs.folder import RunFolder
 from harness.runs.inputs import Inputs
-from harness.supervise import claims, errand
-from harness.supervise.caps import Caps
-from harness.supervise.crew import Task
+from harness.supervise import claims, one_off
+from harness.supervise.policy import Caps
 from harness.supervise.runtimes.base import Runtime
+from harness.supervise.worker_group import Workload
 from harness.units import GIB, MIB, show_bytes
+from harness.worker.messages import Task
 
 SHARE_OF_FREE = 0.9
 LEAST_CAPS_BYTES = 2 * GIB
@@ -50,7 +54,7 @@ class EnvFailed(Refused):
 
 
 class Footprint(BaseModel):
-    spec: Spec | None  # A stock algorithm has none, and keeps its replay on the heap.
+    spec: Spec | None  # None if the envs are not ours to step: a stock algorithm's, or a script's own
     trainer_bytes: int
     sim_bytes: int
     server_bytes: int
@@ -68,6 +72,30 @@ class Footprint(BaseModel):
     stored_bytes_each: float = 0
     step_s: float = 0
     update_s: float = 0
+    measured: bool = True  # False for a script without harness.job, and for a run with no supervisor
+    stores_steps: bool = True  # in our replay, if there is a spec
+    columns: dict[str, Field] = {}  # that are stored with each step
+    fixed_capacity: int | None = None  # where the agent sets it, as for a rollout
+    growth_bytes: int = 0  # of memory and of each checkpoint, which only comes after the probe
+    settings: dict[str, Any] = {}  # our defaults, for a subclass of one of our agents
+    inexact_reasons: list[str] = []
+    notes: list[str] = []
+
+    def layout(self, config: Config, capacity: int) -> Layout | None:
+        return self.spec.layout(config, capacity, self.columns) if self.spec and self.stores_steps else None
+
+
+def unmeasured(inputs: Inputs) -> Footprint:
+    sizes = dict.fromkeys(
+        ("trainer_bytes", "sim_bytes", "server_bytes", "heap_bytes_each", "checkpoint_bytes"), 0
+    )
+    found = {
+        "spec": None,
+        "input_bytes": sum(map(len, inputs.values())),
+        "episode_steps": 1000,
+        "repeatable": True,
+    }
+    return Footprint.model_validate(sizes | found | {"measured": False})
 
 
 def measure(
@@ -77,6 +105,8 @@ def measure(
     say: Callable[[str], None],
     turn: claims.Turn | None = None,
 ) -> Footprint:
+    if getattr(config.agent, "uses_job", None) is False:  # It has no place at which a probe could end it.
+        return unmeasured(inputs)
     cached = assets.cache_dir() / "probes" / f"{_key(config, runtime, inputs)}.json"
     with suppress(OSError, ValueError):
         return Footprint.model_validate_json(cached.read_bytes())
@@ -85,10 +115,10 @@ def measure(
     most = turn.most_bytes if turn else max(free_bytes, config.budget.memory or 0)
     # More than the budget only if that fails, so that a refusal can name the budget that would work.
     for total_bytes in sorted({min(most, max(config.budget.memory or 0, LEAST_CAPS_BYTES)), most}):
-        with errand.scratch_folder("probe", inputs) as folder:
+        with one_off.scratch_folder("probe", inputs) as folder:
             try:
                 footprint = _probe(config, runtime, folder, _caps(config, total_bytes), turn)
-            except errand.ErrandFailed as error:
+            except one_off.OneOffFailed as error:
                 if error.failure.cause == "oom" and total_bytes < most:
                     continue
                 raise _refusal(error, total_bytes) from error
@@ -103,24 +133,29 @@ def measure(
 def _probe(
     config: Config, runtime: Runtime, folder: RunFolder, caps: Caps, turn: claims.Turn | None
 ) -> Footprint:
-    small = config.but(replay={"capacity": CAPACITY}, budget={"cpus": None}).model_copy(update={"seed": 0})
+    # The user's own code may wait for its replay to reach some size before it learns.
+    capacity = config.replay.capacity or config.agent.max_capacity if _is_users(config) else CAPACITY
+    small = config.but(replay={"capacity": capacity}, budget={"cpus": None}).model_copy(update={"seed": 0})
     if config.record.is_on:  # Every episode, so that the probe meets the video's encoder.
         small = small.but(record={"every_episodes": 1, "disk": GIB})
-    module = "stock" if config.agent.name == "rllib" else "probe"
-    task = Task(f"harness.train.{module}", small, folder, {"probe": True}, role="probe", sample_s=SAMPLE_S)
-    answer = errand.run(runtime, task, caps, turn.wait if turn else None)
-    found = {"input_bytes": 0, "metrics": folder.metrics.read_text("utf-8").splitlines()[0].split(",")[1:]}
+    load = Workload(config.agent.probe_module, small, folder, Task(probe=True), "probe", SAMPLE_S)
+    answer = one_off.run(runtime, load, caps, turn.wait if turn else None)
+    found = {"input_bytes": 0}
     for role in ("trainer", "sim", "server"):
         found[f"{role}_bytes"] = max(
             (v for name, v in answer.peaks.items() if name.startswith(role)), default=0
         )
-    return Footprint.model_validate(answer.message | found)
+    return Footprint.model_validate(answer.fields | found)
+
+
+def _is_users(config: Config) -> bool:
+    return isinstance(config.agent, CustomConfig | ScriptConfig)
 
 
 def _caps(config: Config, total: int) -> Caps:
     if not config.env.sidecar:
         return Caps(total, 0, 0)
-    sims, server = config.train.banks, config.env.own_server.memory if config.env.own_server else 0
+    sims, server = config.train.hosts, config.env.own_server.memory if config.env.own_server else 0
     total -= server
     each = total // 3 // sims // MIB * MIB
     if config.budget.sim_memory and each < config.budget.sim_memory < total // sims:
@@ -128,18 +163,19 @@ def _caps(config: Config, total: int) -> Caps:
     return Caps(total - sims * each, each, sims, server)
 
 
-def _refusal(error: errand.ErrandFailed, total_bytes: int) -> Refused:
+def _refusal(error: one_off.OneOffFailed, total_bytes: int) -> Refused:
     if error.error:
         return (Refused if error.error in ("Refused", "CannotMakeEnv") else EnvFailed)(str(error))
     remedies = {
         "oom": " Close other programs, or lower agent.batch_size, env.frame_stack or the observation's size.",
         "cuda_oom": " Free the GPU of other programs, or lower agent.batch_size or the network's size.",
-        "hang": " If it is only slow, raise env.timeout_s or env.start_timeout_s.",
+        "hang": " If it is only slow, raise env.timeout_s, env.start_timeout_s or train.timeout_s.",
     }
     if error.failure.role == "sim":
         remedies["oom"] = " Close other programs, or give it more with budget.sim_memory and budget.memory."
     room = f", which had {show_bytes(total_bytes)} in all" if error.failure.cause == "oom" else ""
-    return EnvFailed(f"In the probe{room}, {error}.{remedies.get(error.failure.cause, '')}")
+    summary = f"In the probe{room}, {error.summary}.{remedies.get(error.failure.cause, '')}"
+    return EnvFailed(error.failure.with_evidence(summary, error.log))
 
 
 def _key(config: Config, runtime: Runtime, inputs: Inputs) -> str:
@@ -147,8 +183,14 @@ def _key(config: Config, runtime: Runtime, inputs: Inputs) -> str:
     settings = [
         {key: values[part][key] for key in values[part].keys() - IRRELEVANT} for part in ("agent", "env")
     ]
-    sizes = [config.train.envs, config.train.runners, config.train.threads, bool(config.eval_every_steps)]
-    sizes += [config.budget.gpus, config.record.is_on]
+    sizes: list[object] = [
+        config.train.envs,
+        config.train.runners,
+        config.train.threads,
+        bool(config.eval_every_steps),
+    ]
+    sizes += [config.budget.gpus, config.record.is_on, config.callbacks]
+    sizes += [config.train.steps, config.replay.capacity] * _is_users(config)
     software = runtime.image_id or [sys.executable, assets.source_digest(), _packages_changed_at()]
     described = json.dumps([settings, sizes, software], sort_keys=True).encode()
     return assets.digest({"config": described, **inputs})

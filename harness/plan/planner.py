@@ -4,8 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from harness.config import schema
-from harness.config.schema import Config
+import psutil
+
+from harness.config import schema, scripts
+from harness.config.agents import CustomConfig
+from harness.config.schema import NO_ENV, Config
 from harness.errors import Refused
 from harness.plan import arithmetic, footprint, gathering, location, slowdown
 from harness.plan.arithmetic import Plan
@@ -18,6 +21,7 @@ from harness.runs.record import Record
 from harness.supervise import claims
 from harness.supervise.runtimes import choose
 from harness.supervise.runtimes.base import Runtime
+from harness.supervise.runtimes.local import LocalRuntime
 from harness.units import GIB, MIB, exact_bytes, show_bytes
 
 AUTO_SHARE_OF_FREE, AUTO_UNIT_BYTES = 0.75, 256 * MIB
@@ -27,10 +31,12 @@ UNREPEATABLE = (
     "state that outlives an episode and no get_state and set_state."
 )
 
-STOCK = (
-    "agent=rllib runs RLlib's own loop. A restart keeps the weights and optimizers, and loses the replay "
-    "buffer, unfinished episodes, random streams and some schedules. Its checkpoints are RLlib's pickles, so "
-    "resume only a run that you trust."
+PLAIN_SCRIPT = (
+    "The script does not use harness.job, so a restart keeps only what the script saves and loads itself."
+)
+UNKNOWN = (
+    "The plan cannot know the script's memory, its disk or the paths that it writes, since a script without "
+    "harness.job is not probed. It gets the whole budget as its cap."
 )
 
 Say = Callable[[str], None]
@@ -49,19 +55,39 @@ class Planned:
 
     @property
     def inexact_reasons(self) -> list[str]:
-        if self.config.agent.name == "rllib":
-            return [STOCK]
-        return [] if self.plan.footprint.repeatable else [UNREPEATABLE]
+        agent, found = self.config.agent, self.plan.footprint
+        if known := agent.inexact_reason or (PLAIN_SCRIPT if self._is_plain_script else None):
+            return [known]
+        return found.inexact_reasons if found.repeatable else [UNREPEATABLE]
+
+    @property
+    def _is_plain_script(self) -> bool:
+        return getattr(self.config.agent, "uses_job", None) is False
 
     @property
     def warnings(self) -> list[str]:
         env, is_local = self.config.env, self.runtime.kind == "local"
-        notes = {
+        notes: dict[str, object] = {
             "The network is open, for env.network or env.server.address.": env.opens_network,
             "budget.cpus is enforced only in Docker.": is_local and self.config.budget.cpus,
             "env.pip and env.apt are installed only in Docker.": is_local and (env.pip or env.apt),
             "A server holds one world, so there is no evaluation during training.": env.server,
         }
+        if self._is_plain_script:
+            notes[UNKNOWN] = True
+            for key in scripts.unused_keys(self.config):
+                notes[f"{key} does not reach the script. Give it an argument such as --{key}={{{key}}}."] = (
+                    True
+                )
+        elif (
+            self.plan.footprint.measured
+            and self.config.agent.uses_env_spaces
+            and not self.plan.footprint.spec
+        ):
+            notes[f"The script does not call run.envs(), so the harness makes no {env.id}."] = (
+                env.id != NO_ENV
+            )
+        notes |= dict.fromkeys(self.plan.footprint.notes, True)
         inexact = [f"The run will not be exact. {reason}" for reason in self.inexact_reasons]
         return [*self.location.warnings, *inexact, *(note for note, holds in notes.items() if holds)]
 
@@ -82,9 +108,23 @@ class Planned:
 def plan_new(config: Config, say: Say) -> Planned:
     where = location.choose(config)
     config, given = gathering.gather(config, where.folder)
-    if config.agent.name == "ppo" and config.replay.capacity:
-        say("PPO keeps no replay, so its capacity is agent.rollout_steps, whatever replay.capacity says.")
-    return plan_with(config, where, choose.choose(config, say), given, say)
+    planned = plan_with(config, where, choose.choose(config, say), given, say)
+    if config.replay.capacity not in (None, kept := planned.config.capacity):
+        say(f"The agent keeps {kept:,} steps, such as one rollout, whatever replay.capacity says.")
+    return planned
+
+
+def plan_unsupervised(config: Config, *, snapshot: bool) -> Planned:
+    """For a run in the caller's own process: it has no cap, so nothing is probed."""
+    where = location.choose(config)
+    config, given = gathering.gather(config if snapshot else config.but(env={"code": None}), where.folder)
+    config = scripts.settle(config, given.get(where.folder.code.name)) if snapshot else config
+    plan = arithmetic.compute(
+        config, footprint.unmeasured(given), config.budget.memory or psutil.virtual_memory().total
+    )
+    return Planned(
+        _resolved(config, plan, where), plan, where, LocalRuntime(), given, 0, where.free_bytes(), None
+    )
 
 
 def plan_again(
@@ -106,6 +146,7 @@ def plan_again(
         len({(each.env.sidecar, each.budget.gpus, each.record.is_on) for each in (config, before)}) == 1
     )
     known = Footprint.model_validate(record.plan["footprint"]) if same_processes else None
+    known = known if known and known.measured else None
     return plan_with(config, where, runtime, given, say, turn=turn, known=known)
 
 
@@ -128,9 +169,7 @@ def plan_with(
     known: Footprint | None = None,
 ) -> Planned:
     """What is free on the machine now does not refuse a run that has a `turn`."""
-    if config.agent.name == "rllib" and config.env.sidecar:
-        say("RLlib makes its own envs, so they run in the trainer's container, with no sidecar.")
-        config = config.but(env={"sidecar": False})
+    config = scripts.settle(config, given.get(where.folder.code.name))
     room = claims.room(runtime)
     memory = config.budget.memory or max(auto_bytes(room.free_bytes), AUTO_UNIT_BYTES)
     if not turn:
@@ -141,22 +180,32 @@ def plan_with(
             f"{exact_bytes(server.memory)}. Set budget.memory={exact_bytes(server.memory + 4 * GIB)}."
         )
 
-    plan = arithmetic.compute(config, known or footprint.measure(config, runtime, given, say, turn), memory)
+    found = known or footprint.measure(config, runtime, given, say, turn)
+    if config.env.sidecar and not found.spec:
+        say("It makes its own envs, so they run in the trainer's container, with no sidecar.")
+        config = config.but(env={"sidecar": False})
+    if found.settings and isinstance(config.agent, CustomConfig):
+        config = config.but(agent={"settings": found.settings | config.agent.settings})
+    plan = arithmetic.compute(config, found, memory)
     free_disk = where.free_bytes()
     arithmetic.check_disk(plan, config, free_disk, where.folder.disk_bytes(), where.folder.path.parent)
-    resolved = config.but(
-        budget={"memory": memory, "sim_memory": plan.caps.sim_bytes or None},
+    resolved = _resolved(config, plan, where).but(
+        budget={"memory": memory, "sim_memory": plan.caps.sim_bytes or None}, runtime={"kind": runtime.kind}
+    )
+    slower = slowdown.predict(resolved, plan, where.nearest_existing)
+    return Planned(resolved, plan, where, runtime, given, room.free_bytes, free_disk, slower)
+
+
+def _resolved(config: Config, plan: Plan, where: Location) -> Config:
+    return config.but(
         replay={"capacity": plan.replay_capacity},
         record={"disk": plan.record_bytes or config.record.disk},
-        runtime={"kind": runtime.kind},
         run={
             "root": str(where.folder.path.parent),
             "name": where.folder.name,
             "path_limit": where.path_limit,
         },
     )
-    slower = slowdown.predict(resolved, plan, where.nearest_existing)
-    return Planned(resolved, plan, where, runtime, given, room.free_bytes, free_disk, slower)
 
 
 def auto_bytes(free_bytes: int) -> int:

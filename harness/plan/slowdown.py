@@ -27,14 +27,14 @@ def predict(config: Config, plan: Plan, disk: Path) -> float | None:
     measured, agent = plan.footprint, config.agent
     stored_bytes = plan.transitions_held * measured.stored_bytes_each
     if (
-        not measured.spec
+        not (layout := measured.layout(config, plan.replay_capacity))
         or plan.transitions_held <= plan.capacity_in_ram
         or 0 < stored_bytes <= plan.replay_room_bytes
     ):
         return 1.0
     if not (stored_bytes and isinstance(agent, OffPolicyConfig) and hasattr(os, "posix_fadvise")):
         return None
-    layout = measured.spec.layout(config, plan.replay_capacity).model_copy(update={"lanes": 1})
+    layout = layout.model_copy(update={"envs": 1})
     share = min(1.0, measured.stored_bytes_each / plan.bytes_per_transition)
     described = f"{layout.model_dump_json()} {share:.1f} {agent.n_step} {disk.stat().st_dev}".encode()
     cached = assets.cache_dir() / "probes" / f"disk-{assets.digest({'reads': described})}"

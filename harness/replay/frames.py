@@ -15,13 +15,13 @@ from harness.replay.segments import Damaged, Segments
 
 
 class Frames:
-    def __init__(self, folder: Path, layout: Layout, lane: int) -> None:
+    def __init__(self, folder: Path, layout: Layout, env: int) -> None:
         self.per_chunk = layout.frames_per_chunk
         self._open = np.zeros(self.per_chunk, layout.frame_dtype)
         self._open_bytes = self._open.view(np.uint8).reshape(self.per_chunk, -1)
-        per_segment = layout.per_segment(self._open.nbytes, self.per_chunk * layout.lanes)
-        self.files = Segments(folder, f"frames{lane}", per_segment)
-        self.index = Rows(folder, f"chunks{lane}", CHUNK_INDEX, per_segment)
+        per_segment = layout.per_segment(self._open.nbytes, self.per_chunk * layout.envs)
+        self.files = Segments(folder, f"frames{env}", per_segment)
+        self.index = Rows(folder, f"chunks{env}", CHUNK_INDEX, per_segment)
         self._filled = 0
         self._readers: dict[int, Reader] = {}
         self._compressor = zstandard.ZstdCompressor(level=3)  # It unpacks faster than level 1.

@@ -37,9 +37,10 @@ class Layout(BaseModel):
 
     observation: dict[str, Field]
     action: Field
+    columns: dict[str, Field] = {}  # whatever else is kept with each step
     capacity: PositiveInt
     frame_stack: PositiveInt = 1
-    lanes: PositiveInt = 1  # envs that step together
+    envs: PositiveInt = 1  # envs that step together
     chunk_bytes: PositiveInt = CHUNK_BYTES
     min_segment_bytes: PositiveInt = MIB
 
@@ -47,8 +48,9 @@ class Layout(BaseModel):
     def step_dtype(self) -> np.dtype:
         """`observation` numbers what was seen before the action. `age` counts its episode's earlier steps."""
         action = ("action", self.action.dtype, self.action.shape)
+        own = [(f"+{name}", column.dtype, column.shape) for name, column in self.columns.items()]
         return np.dtype(
-            [("observation", "<i8"), ("reward", "<f4"), ("age", "u1"), ("terminated", "?"), action]
+            [("observation", "<i8"), ("reward", "<f4"), ("age", "u1"), ("terminated", "?"), action, *own]
         )
 
     @cached_property
@@ -79,9 +81,9 @@ class Layout(BaseModel):
     def disk_bytes(self, steps_taken: int, steps_kept: int, episode_steps: float) -> int:
         """The most that is on disk while checkpoints from the last `steps_kept` steps can be restored."""
         each = self.bytes_per_transition(episode_steps)
-        partly_needed = self.capacity // SEGMENTS_PER_CAPACITY + self.lanes * (self.frame_stack + 2)
-        held = (self.capacity + steps_kept + partly_needed) * each + 4 * self.lanes * self.min_segment_bytes
-        return min((steps_taken + 2 * self.lanes) * each, held)
+        partly_needed = self.capacity // SEGMENTS_PER_CAPACITY + self.envs * (self.frame_stack + 2)
+        held = (self.capacity + steps_kept + partly_needed) * each + 4 * self.envs * self.min_segment_bytes
+        return min((steps_taken + 2 * self.envs) * each, held)
 
     def _record(self, *, frames: bool) -> np.dtype:
         fields = self.observation.items()

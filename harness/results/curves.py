@@ -1,5 +1,6 @@
 """Learning curves: runs that differ only in their seed are one group, with a confidence band."""
 
+import hashlib
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -9,8 +10,8 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
-from harness.config import frozen
-from harness.results.subject import Subject
+from harness.config import frozen, schema
+from harness.results.run_summary import RunSummary
 from harness.runs import tables
 
 BINS = 60
@@ -31,16 +32,17 @@ class Curve:
     extent: tuple[float, float]  # the lowest and highest value of any one seed
 
 
-def groups(subjects: list[Subject]) -> dict[str, list[Subject]]:
+def groups(runs: list[RunSummary]) -> dict[str, list[RunSummary]]:
     """By a label of what sets each apart. A seed counts once, with its longest run."""
-    found: dict[str, dict[int, Subject]] = defaultdict(dict)
-    for subject in sorted(subjects, key=lambda each: each.record.steps):
-        values = frozen.flatten(subject.record.config).items()
+    found: dict[str, dict[int, RunSummary]] = defaultdict(dict)
+    for run in sorted(runs, key=lambda each: each.record.steps):
+        config = schema.validate(run.record.config)  # With the keys that later releases added.
+        values = frozen.flatten(config.plain()).items()
         settings = {key: value for key, value in values if not key.startswith(NOT_A_DIFFERENCE)}
-        settings["env.code"] = subject.record.provenance.inputs_sha256.get(subject.folder.code.name, "none")[
-            :8
-        ]
-        found[json.dumps(settings, sort_keys=True)][subject.record.config["seed"]] = subject
+        settings["env.code"] = run.record.provenance.inputs_sha256.get(run.folder.code.name, "none")[:8]
+        settings["env.id"] = config.subject
+        settings["env.definitions"] = hashlib.sha256(str(config.env.definitions).encode()).hexdigest()[:8]
+        found[json.dumps(settings, sort_keys=True)][run.record.config["seed"]] = run
     keys = sorted(found)
     return {
         label: list(found[key].values())
@@ -48,12 +50,12 @@ def groups(subjects: list[Subject]) -> dict[str, list[Subject]]:
     }
 
 
-def training_returns(subject: Subject) -> Points:
-    return ((row["step"], row["return"]) for row in tables.numbers(subject.folder, subject.folder.episodes))
+def training_returns(run: RunSummary) -> Points:
+    return ((row["step"], row["return"]) for row in tables.numbers(run.folder, run.folder.episodes))
 
 
-def evaluation_returns(subject: Subject) -> Points:
-    rows = tables.numbers(subject.folder, subject.folder.metrics)
+def evaluation_returns(run: RunSummary) -> Points:
+    rows = tables.numbers(run.folder, run.folder.metrics)
     return ((row["step"], row["eval_return"]) for row in rows if "eval_return" in row)
 
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from harness.results.curves import CONFIDENCE, Curve
-from harness.results.subject import Subject
+from harness.results.run_summary import RunSummary
 from harness.runs import memory_log
 from harness.units import MIB
 
@@ -54,9 +54,9 @@ def learning(curves: list[Curve], what: str) -> Figure:
     return figure
 
 
-def memory(subject: Subject) -> Figure | None:
+def memory(run: RunSummary) -> Figure | None:
     lives: dict[str, dict[float, list[memory_log.Sample]]] = defaultdict(lambda: defaultdict(list))
-    for sample in memory_log.read(subject.folder):
+    for sample in memory_log.read(run.folder):
         lives[sample.process][sample.started].append(sample)
     if not lives:
         return None
@@ -72,28 +72,28 @@ def memory(subject: Subject) -> Figure | None:
             axes.plot(times, [sample.used_bytes / MIB for sample in life], color=colour, label=name)
             caps = [sample.cap_bytes / MIB for sample in life]
             axes.plot(times, caps, color=colour, linestyle="--", linewidth=1, label=f"{name} cap")
-    causes = dict.fromkeys(restart.cause for restart in subject.restarts)
+    causes = dict.fromkeys(restart.cause for restart in run.restarts)
     for cause, colour in zip(causes, cycle(RESTART_COLOURS)):
-        times = [(restart.time - start) / unit_s for restart in subject.restarts if restart.cause == cause]
+        times = [(restart.time - start) / unit_s for restart in run.restarts if restart.cause == cause]
         label, full_height = f"{cause} ({len(times)})", axes.get_xaxis_transform()
         axes.vlines(times, 0, 1, colour, ":", label, transform=full_height)
-    axes.set(title=_fit(f"Memory of {subject.name}"), xlabel=unit, ylabel="MiB", ylim=(0, None))
+    axes.set(title=_fit(f"Memory of {run.name}"), xlabel=unit, ylabel="MiB", ylim=(0, None))
     figure.legend(loc="outside lower left", ncols=4)
     return figure
 
 
-def planned_against_real(subjects: list[Subject]) -> Figure:
-    figure = Figure((WIDTH_IN, 1.5 + 0.36 * len(subjects)), layout="constrained")
-    axes, places = figure.subplots(), range(len(subjects))
+def planned_against_real(runs: list[RunSummary]) -> Figure:
+    figure = Figure((WIDTH_IN, 1.5 + 0.36 * len(runs)), layout="constrained")
+    axes, places = figure.subplots(), range(len(runs))
     for shift, name, sizes in (
-        (-0.2, "predicted peak", [subject.record.plan["predicted_peak_bytes"] for subject in subjects]),
-        (0.2, "real peak", [subject.record.peak_bytes for subject in subjects]),
+        (-0.2, "predicted peak", [run.record.plan["predicted_peak_bytes"] for run in runs]),
+        (0.2, "real peak", [run.record.peak_bytes for run in runs]),
     ):
         bars = axes.barh(
             [place + shift for place in places], [size / MIB for size in sizes], 0.38, label=name
         )
         axes.bar_label(bars, fmt="{:,.0f}", padding=3, fontsize=8)
-    axes.set_yticks(places, [subject.name[-36:] for subject in subjects])
+    axes.set_yticks(places, [run.name[-36:] for run in runs])
     axes.set(title="Planned against real memory", xlabel="MiB")
     axes.invert_yaxis()
     axes.grid(visible=False, axis="y")

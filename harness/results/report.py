@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 from harness import __version__, durable, lifecycle
 from harness.errors import HarnessError, Refused
 from harness.results import curves, figures
-from harness.results.subject import Subject
-from harness.runs import standings, sweeps
+from harness.results.run_summary import RunSummary
+from harness.runs import job_status, sweeps
 from harness.runs.folder import RunFolder, SweepFolder
 from harness.runs.status import status
 from harness.units import show_bytes
@@ -55,15 +55,15 @@ def write(targets: Sequence[RunFolder | SweepFolder], folder: Path) -> Path:
     page = folder / PAGE
     if folder.is_dir() and any(folder.iterdir()) and not (page.is_file() and MARK in page.read_bytes()[:500]):
         raise Refused(f"{folder} holds other files than a report. Name a new or empty folder with --output.")
-    subjects, unreadable = _read(targets)
+    runs, unreadable = _read(targets)
     with durable.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     if not page.exists():  # So that a report which is cut short can be made again.
         durable.write(page, MARK)
-    gallery, groups = Gallery(folder), curves.groups(subjects)
+    gallery, groups = Gallery(folder), curves.groups(runs)
     # Runs that had trouble come first.
     pictured = sorted(
-        (each for each in subjects if each.record.starts), key=lambda s: not (s.leaks or s.restarts)
+        (each for each in runs if each.record.starts), key=lambda s: not (s.leaks or s.restarts)
     )
     pictured = pictured[:MAX_MEMORY_FIGURES]
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings(action="ignore"):  # of missing glyphs
@@ -82,11 +82,11 @@ def write(targets: Sequence[RunFolder | SweepFolder], folder: Path) -> Path:
         values,
         title=", ".join(target.name for target in targets[:3]) + (" and more" if targets[3:] else ""),
         made=lifecycle.now(),
-        subjects=subjects,
+        runs=runs,
         unreadable=unreadable,
         groups=groups,
         sweeps=[
-            (status(each), sweeps.read(each), standings.of_sweep(each))
+            (status(each), sweeps.read(each), job_status.of_sweep(each))
             for each in targets
             if isinstance(each, SweepFolder)
         ],
@@ -96,7 +96,7 @@ def write(targets: Sequence[RunFolder | SweepFolder], folder: Path) -> Path:
     return page
 
 
-def _read(targets: Sequence[RunFolder | SweepFolder]) -> tuple[list[Subject], list[str]]:
+def _read(targets: Sequence[RunFolder | SweepFolder]) -> tuple[list[RunSummary], list[str]]:
     named: dict[RunFolder, str] = {}
     for target in targets:
         if isinstance(target, RunFolder):
@@ -104,21 +104,21 @@ def _read(targets: Sequence[RunFolder | SweepFolder]) -> tuple[list[Subject], li
         else:
             jobs = (target.job(entry.number) for entry in sweeps.entries(target))
             named |= {job: f"{target.name}/{job.name}" for job in jobs if job.exists()}
-    subjects, unreadable = [], []
+    runs, unreadable = [], []
     for folder, name in named.items():
         try:
-            subjects.append(Subject.read(name, folder))
+            runs.append(RunSummary.read(name, folder))
         except HarnessError as error:
             unreadable.append(str(error))
-    return subjects, unreadable
+    return runs, unreadable
 
 
 def _learning(
     gallery: Gallery,
     name: str,
     what: str,
-    groups: dict[str, list[Subject]],
-    points: Callable[[Subject], curves.Points],
+    groups: dict[str, list[RunSummary]],
+    points: Callable[[RunSummary], curves.Points],
 ) -> list[dict[str, str] | None]:
     """One figure for each env, since returns of different envs share no scale."""
     by_env: dict[str, list[curves.Curve]] = {}
@@ -137,7 +137,7 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"bytes": show_bytes, "command": shlex.join, "number": _number}
     environment.globals |= {"version": __version__, "most_restarts": MAX_RESTARTS_LISTED}
-    environment.globals |= {"tally": standings.tally, "shared_overrides": standings.shared_overrides}
+    environment.globals |= {"tally": job_status.tally, "shared_overrides": job_status.shared_overrides}
     return environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
 
 

@@ -13,6 +13,7 @@ from harness.errors import WriteFailed
 from harness.units import MIB
 
 MAX_COPIED_BYTES = 4 * MIB
+MAPPED_DTYPES = {"F32": "<f4", "F64": "<f8", "I64": "<i8", "U8": "u1"}
 
 
 def write(path: Path, arrays: list[np.ndarray]) -> None:
@@ -33,9 +34,9 @@ def read(path: Path) -> list[np.ndarray]:
         header, arrays = json.loads(mapped[8:body]), []
         for name in map(str, range(len(header))):
             start, end = header[name]["data_offsets"]
-            if end - start > MAX_COPIED_BYTES and header[name]["dtype"] == "F32":
-                floats = np.frombuffer(mapped, "<f4", (end - start) // 4, body + start)
-                arrays.append(floats.reshape(header[name]["shape"]))
+            if end - start > MAX_COPIED_BYTES and (dtype := MAPPED_DTYPES.get(header[name]["dtype"])):
+                content = np.frombuffer(mapped, np.uint8, end - start, body + start)
+                arrays.append(content.view(dtype).reshape(header[name]["shape"]))
             else:
                 arrays.append(checked.get_tensor(name))
     return arrays

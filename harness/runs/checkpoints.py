@@ -12,14 +12,16 @@ from pathlib import Path
 
 import numpy as np
 import safetensors
+import xxhash
 
 from harness import durable, trees
 from harness.errors import Corrupt, Diverged, NoGoodCheckpoint
 from harness.replay.segments import Span
-from harness.runs import arrays
+from harness.runs import arrays, migrations
 from harness.runs.folder import FORMAT, RunFolder, require_format
 from harness.trees import State
 from harness.units import KIB, MIB
+from harness.worker.messages import Corrupted
 
 MANIFEST, ARRAYS, SUMS = "manifest.json", "state.safetensors", "SHA256SUMS"
 ARCHIVE = "rllib.zip"  # only from agent=rllib, and full of RLlib's own pickles
@@ -27,7 +29,7 @@ MAX_MANIFEST_BYTES = 16 * MIB
 
 
 class Checkpoints:
-    def __init__(self, folder: RunFolder, tell: Callable[..., None] = lambda *_, **__: None) -> None:
+    def __init__(self, folder: RunFolder, tell: Callable[[Corrupted], None] = lambda _: None) -> None:
         self._folder, self._tell = folder, tell
         self._side = folder.spare / "moving"
 
@@ -36,22 +38,38 @@ class Checkpoints:
         return sorted(int(name) for name in names if name.isdecimal() and name == str(int(name)))
 
     def write(self, step: int, state: State, files: dict[str, bytes] | None = None) -> int:
-        """Returns the checkpoint's size. Raises Diverged for an agent that holds a NaN or an infinity."""
-        if name := next(trees.non_finite(state["agent"]), None):
-            raise Diverged(f"At step {step:,} the agent's {name} is not finite. Try a lower agent.lr.")
+        """Returns the checkpoint's size. Raises Diverged for weights that hold a NaN or an infinity."""
+        size = self.draft(state, files)
+        self.publish(step)
+        return size
+
+    def draft(self, state: State, files: dict[str, bytes] | None = None) -> int:
+        """Writes a checkpoint that counts for nothing until it is published."""
+        if name := _diverged(state):
+            raise Diverged(
+                f"At step {state['step']:,} the weight {name} is not finite. Try a lower learning rate."
+            )
         shutil.rmtree(self._side, ignore_errors=True)
         try:
-            size = _write_state(self._side, state, files or {})
-            durable.rename(self._side, self.path(step))
-        finally:
+            return _write_state(self._side, state, files or {})
+        except BaseException:
             shutil.rmtree(self._side, ignore_errors=True)
-        return size
+            raise
+
+    def publish(self, step: int) -> None:
+        if self.path(step).exists():  # A job may end with no step taken since its last checkpoint.
+            shutil.rmtree(older := self._folder.spare / "older", ignore_errors=True)
+            durable.rename(self.path(step), older)
+            self.publish(step)
+            shutil.rmtree(older)
+        else:
+            durable.rename(self._side, self.path(step))
 
     def read(self, step: int) -> State:
         state = _read_state(self.path(step))
         if state.get("step") != step:
             raise Corrupt(f"it holds step {state.get('step')}")
-        if name := next(trees.non_finite(state.get("agent")), None):
+        if name := _diverged(state):
             raise Corrupt(f"its {name} is not finite")
         return state
 
@@ -78,7 +96,7 @@ class Checkpoints:
         shutil.rmtree(target, ignore_errors=True)
         durable.rename(self.path(step), target)
         durable.sync_folder(self._folder.checkpoints)
-        self._tell("corrupt", step=step, reason=str(problem))
+        self._tell(Corrupted(step=step, reason=str(problem)))
 
     def _rejected(self) -> list[Path]:
         return sorted(self._folder.spare.glob("bad-*"))
@@ -105,13 +123,40 @@ def weights_sha256(weights: dict[str, np.ndarray]) -> str:
 def summarize(state: State | None) -> State:
     """What run.json says of a checkpoint, or of a run that has none."""
     if not state:
-        return {"step": 0, "weights_sha256": None, "recent_return": None}
-    digest = weights_sha256(state["agent"]["weights"])
-    return {"step": state["step"], "weights_sha256": digest, "recent_return": state["recent_return"]}
+        return {}
+    digest = weights_sha256(state["weights"]) if state["weights"] else None
+    return {name: state[name] for name in ("step", "recent_return", "end_reason")} | {
+        "weights_sha256": digest
+    }
+
+
+def _diverged(state: State) -> str | None:
+    """`unbounded` names the weights that held an infinity from the start, as a mask does."""
+    return next(
+        (name for name in trees.non_finite(state["weights"]) if name not in state.get("unbounded", ())), None
+    )
+
+
+def _places(weights: dict[str, np.ndarray], parts: list[np.ndarray]) -> dict[str, int]:
+    """Each weight's number among the parts. Most are there already, and only the others are added."""
+
+    def key(array: np.ndarray) -> object:
+        return array.shape, array.dtype, xxhash.xxh3_128_digest(array.data)
+
+    shapes, places = {array.shape for array in weights.values()}, {}
+    known = {key(part): place for place, part in enumerate(parts) if part.shape in shapes}
+    for name, array in weights.items():
+        places[name] = known.get(key(array := np.asarray(array, order="C")), len(parts))
+        parts += [array] * (places[name] == len(parts))
+    return places
 
 
 def _write_state(path: Path, state: State, others: dict[str, bytes]) -> int:
-    skeleton, parts = trees.split(state)
+    skeleton, parts = trees.split({name: part for name, part in state.items() if name != "weights"})
+    contents = {"weights": _places(state["weights"], parts), "state": skeleton}
+    if len(text := json.dumps(skeleton).encode()) > MAX_MANIFEST_BYTES // 2:
+        contents["state"] = len(parts)
+        parts.append(np.frombuffer(text, np.uint8))
     with durable.writing(path):
         path.mkdir()
     arrays.write(path / ARRAYS, parts)
@@ -119,9 +164,7 @@ def _write_state(path: Path, state: State, others: dict[str, bytes]) -> int:
         durable.write(path / name, content)
     sizes = {name: (path / name).stat().st_size for name in (ARRAYS, *others)}
     spans = state.get("replay", {}).get("spans")
-    manifest = json.dumps({"format": FORMAT, "sizes": sizes, "spans": spans, "state": skeleton}).encode()
-    if len(manifest) > MAX_MANIFEST_BYTES:
-        raise Corrupt("The state has over 16 MiB outside arrays. Return arrays from the env's get_state().")
+    manifest = json.dumps({"format": FORMAT, "sizes": sizes, "spans": spans, **contents}).encode()
     durable.write(path / MANIFEST, manifest)
     with ThreadPoolExecutor(1) as beside:  # The disk and the checksum each take a while.
         syncing = beside.submit(durable.sync_file, path / ARRAYS)
@@ -140,11 +183,23 @@ def _read_state(path: Path) -> State:
         sums = sums.removeprefix(line)
     try:
         files = {name: path / name for name in manifest["sizes"]}
-        state = trees.join(manifest["state"], arrays.read(files.pop(ARRAYS)))
-    except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
+        parts, skeleton = arrays.read(files.pop(ARRAYS)), manifest["state"]
+        state = trees.join(
+            json.loads(parts[skeleton].tobytes()) if type(skeleton) is int else skeleton, parts
+        )
+        weights = {name: parts[place] for name, place in manifest.get("weights", {}).items()}
+        state = migrations.checkpoint(state | {"weights": weights}, manifest["format"])
+    except (
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+        safetensors.SafetensorError,
+    ) as error:
         raise Corrupt(f"{ARRAYS} is malformed ({error!r:.200})") from error
-    if sums or not isinstance(state, dict):
-        raise Corrupt(f"{SUMS if sums else MANIFEST} is malformed")
+    if sums:
+        raise Corrupt(f"{SUMS} is malformed")
     return state | {"files": {name: file.read_bytes() for name, file in files.items()}}
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from harness.errors import Refused
 
-FORMAT = 1
+FORMAT = 2
 # At the highest step that a config allows.
 LONGEST_INNER_PATH = f"spare/bad-{10**15}/state.safetensors"
 
@@ -130,6 +130,10 @@ class RunFolder(Folder):
     @property
     def replay(self) -> Path:
         return self.path / "replay"
+
+    @property
+    def work(self) -> Path:
+        return self.path / "work"
 
     @property
     def reserve(self) -> Path:

@@ -28,7 +28,7 @@ class Journal:
         self.record = record
         self.failure: WriteFailed | None = None
         self._folder = folder
-        self._log = Log(folder.log)
+        self.log_path, self._log = folder.log, Log(folder.log)
         self._unwritten_events = b""
         self._attempt(lambda: durable.write(folder.reserve, os.urandom(RESERVE_BYTES)))
 

@@ -13,7 +13,7 @@ _RESERVED = re.compile(r"(con|prn|aux|nul|com[0-9¹²³]|lpt[0-9¹²³]) *(\..*)
 
 
 def invent(config: Config) -> str:
-    env = re.sub(r"-v\d+$", "", re.split("[:/]", config.env.id)[-1])
+    env = re.sub(r"-v\d+$", "", re.split("[:/]", config.subject)[-1].removesuffix(".py"))
     env = re.sub("[^a-z0-9]", "", env.lower())[:10] or "env"
     return invent_for(f"{config.agent.name}-{env}")
 

@@ -38,7 +38,7 @@ class Policy:
 
 def latest(folder: RunFolder) -> Policy:
     state = latest_state(folder)
-    return Policy(state["agent"]["weights"], state["step"])
+    return Policy(state["weights"], state["step"])
 
 
 def latest_state(folder: RunFolder) -> State:

@@ -36,6 +36,7 @@ class Record(BaseModel):
     format: int = FORMAT
     state: RunState = "running"
     message: str | None = None
+    end_reason: str | None = None  # why it is done, where that is not train.steps
     steps: int = 0
     checkpoint_step: int = 0
     weights_sha256: str | None = None
@@ -62,6 +63,11 @@ class Record(BaseModel):
     @property
     def peak_bytes(self) -> int:
         return sum(self.peaks.values())
+
+    @property
+    def counts_steps(self) -> bool:
+        """A script that does not use harness.job has none to count."""
+        return self.config["agent"].get("uses_job") is not False
 
     def dump(self) -> bytes:
         return self.model_dump_json(indent=1).encode() + b"\n"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import HarnessError
-from harness.runs import locks, record, standings, sweeps
+from harness.runs import job_status, locks, record, sweeps
 from harness.runs.checkpoints import Checkpoints
 from harness.runs.folder import Folder, RunFolder, SweepFolder
 
@@ -47,12 +47,17 @@ def folders_in(root: Path) -> list[RunFolder | SweepFolder]:
 def _of_run(folder: RunFolder) -> dict[str, Any]:
     run = record.read(folder)
     own = run.model_dump(mode="json", exclude={"plan", "provenance", "config", "starts"})
-    return {"kind": "run", "total_steps": run.config["train"]["steps"], **own}
+    return {
+        "kind": "run",
+        "total_steps": run.config["train"]["steps"],
+        "counts_steps": run.counts_steps,
+        **own,
+    }
 
 
 def _of_sweep(folder: SweepFolder) -> dict[str, Any]:
     own = sweeps.read(folder).model_dump(mode="json", include={"kind", "state", "message", "allotment"})
-    return own | {"jobs": list(map(asdict, standings.of_sweep(folder)))}
+    return own | {"jobs": list(map(asdict, job_status.of_sweep(folder)))}
 
 
 def _is_owned(folder: Folder) -> bool | None:

@@ -15,7 +15,7 @@ from harness.runs.journal import append_lines, read_lines
 from harness.runs.record import RunState
 
 
-class Allotment(BaseModel):
+class Resources(BaseModel):
     """How a sweep's memory and CPUs are shared out. A cluster may leave the totals open."""
 
     memory_bytes: int | None
@@ -34,7 +34,7 @@ class SweepRecord(BaseModel):
     created: str
     starts: int = 0
     settings: dict[str, Any]
-    allotment: Allotment
+    allotment: Resources
     own_peak_bytes: int = 0  # With runtime=local, that has the jobs in it.
     scratch: str | None = None  # Ray's temporary folder, while there is one
     # What a search's trials start from.

@@ -2,12 +2,14 @@
 
 A checkpoint holds a table's length and checksum, and a restore cuts it back to that. Every table has a
 second copy, so one that was damaged, or saved over by a spreadsheet, is mended from the other.
+
+A table can gain columns, which are empty in the rows before. A checkpoint's checksum is of the table as it
+was, so it is held against the table without them.
 """
 
 import csv
 import io
 import os
-import shutil
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -29,12 +31,21 @@ class Table:
         self._pending = io.StringIO()
         self._writer = csv.writer(self._pending, lineterminator="\n")
         self._state: State = {"length": 0, "crc32": 0}
+        self.columns: list[str] = []
 
     def begin(self, columns: Sequence[str]) -> None:
         for path in (self._spare, self._shown):
             durable.write(path, b"")
+        self.columns = list(columns)
         self.add(columns)
         self.flush()
+
+    def widen(self, more: Sequence[str]) -> None:
+        self.mend()
+        self.columns += more
+        length, crc32 = _rewrite(self._spare, _widened(self._spare, self.columns, len(more)))
+        self._state = {"length": length, "crc32": crc32}
+        self.mend()
 
     def add(self, row: Sequence[object]) -> None:
         self._writer.writerow(row)
@@ -53,20 +64,26 @@ class Table:
         self.flush()
         durable.sync_file(self._spare)
         if any(_size(path) != self._state["length"] for path in (self._spare, self._shown)):
-            self.load(self._state)
-        return self._state
+            self.load(self._state | {"columns": len(self.columns)})
+        return self._state | {"columns": len(self.columns)}
 
     def load(self, state: State) -> None:
         """Raises Corrupt, and changes nothing, if neither copy begins as `state` says."""
-        damaged = self.damaged_copies(state)
-        if len(damaged) == 2:
+        widths = {path: _width_that_matches(path, state) for path in (self._spare, self._shown)}
+        if not (good := next((path for path, width in widths.items() if width), None)):
             raise Corrupt(f"{self._shown.name} and its copy are both damaged")
-        self._state = state
-        for path, other in ((self._spare, self._shown), (self._shown, self._spare)):
+        self._state = {name: state[name] for name in ("length", "crc32")}
+        self.columns = _header(good)[: widths[good]]
+        for path in widths:
+            source = path if widths[path] else good
             try:
                 with durable.writing(path):
-                    if path in damaged:
-                        shutil.copyfile(other, path)
+                    pieces = _narrowed(source, len(self.columns), state["length"])
+                    if source != path:
+                        with path.open("wb") as file:
+                            file.writelines(pieces)
+                    elif _header(path) != self.columns:
+                        _rewrite(path, pieces)
                     os.truncate(path, state["length"])
                 durable.sync_file(path)
             except WriteFailed as failure:
@@ -77,9 +94,7 @@ class Table:
         self.load(self.save())
 
     def damaged_copies(self, state: State) -> list[Path]:
-        return [
-            path for path in (self._shown, self._spare) if _crc32(path, state["length"]) != state["crc32"]
-        ]
+        return [path for path in (self._shown, self._spare) if not _width_that_matches(path, state)]
 
 
 def first_difference(ours: Path, theirs: Path, last_step: int) -> int | None:
@@ -120,11 +135,56 @@ def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def _crc32(path: Path, length: int) -> int | None:
-    if _size(path) < length:
-        return None
-    crc32 = 0
+def _header(path: Path) -> list[str]:
+    with suppress(FileNotFoundError, csv.Error), path.open("rb") as file:
+        return next(csv.reader([file.readline(MIB).decode(errors="replace")]), [])
+    return []
+
+
+def _header_line(columns: Sequence[str]) -> bytes:
+    csv.writer(line := io.StringIO(), lineterminator="\n").writerow(columns)
+    return line.getvalue().encode()
+
+
+def _widened(path: Path, columns: Sequence[str], added: int) -> Iterator[bytes]:
     with path.open("rb") as file:
-        for start in range(0, length, MIB):
-            crc32 = zlib.crc32(file.read(min(MIB, length - start)), crc32)
-    return crc32
+        file.readline()
+        yield _header_line(columns)
+        while piece := file.read(MIB):
+            yield piece.replace(b"\n", b"," * added + b"\n")
+
+
+def _narrowed(path: Path, width: int, length: int) -> Iterator[bytes]:
+    """The first `length` bytes of the table as it was when it had `width` columns."""
+    header = _header(path)
+    padding = b"," * (len(header) - width) + b"\n"
+    with path.open("rb") as file:
+        piece = file.readline(MIB)
+        piece = _header_line(header[:width]) if header[width:] else piece
+        while piece and length > 0:
+            yield piece[:length]
+            length -= len(piece)
+            piece = (file.read(MIB) + file.readline(MIB)).replace(padding, b"\n")
+
+
+def _width_that_matches(path: Path, state: State) -> int | None:
+    """Format 1 did not note the number of columns, so each is tried."""
+    most = len(_header(path))
+    for width in [state["columns"]] if "columns" in state else range(most, 0, -1):
+        length = crc32 = 0
+        for piece in _narrowed(path, width, state["length"]) if most >= width else ():
+            length, crc32 = length + len(piece), zlib.crc32(piece, crc32)
+        if (length, crc32) == (state["length"], state["crc32"]):
+            return width
+    return None
+
+
+def _rewrite(path: Path, pieces: Iterator[bytes]) -> tuple[int, int]:
+    """Returns the new length and checksum."""
+    draft, length, crc32 = path.with_suffix(".tmp"), 0, 0
+    with durable.writing(path), draft.open("wb") as file:
+        for piece in pieces:
+            length, crc32 = length + file.write(piece), zlib.crc32(piece, crc32)
+    durable.sync_file(draft)
+    durable.rename(draft, path)
+    return length, crc32

@@ -7,7 +7,7 @@ from harness.errors import Corrupt, HarnessError
 from harness.replay.layout import Layout
 from harness.replay.store import Store
 from harness.runs import inputs, policies, record
-from harness.runs.checkpoints import Checkpoints, weights_sha256
+from harness.runs.checkpoints import Checkpoints, summarize
 from harness.runs.folder import RunFolder
 from harness.runs.tables import Table
 from harness.trees import State
@@ -57,7 +57,7 @@ def verify(folder: RunFolder) -> Verdict:
         if "replay" in state:
             replays[step] = state["replay"]
         _check_tables(folder, step, state["tables"], verdict)
-        if step == run.checkpoint_step and weights_sha256(state["agent"]["weights"]) != run.weights_sha256:
+        if step == run.checkpoint_step and summarize(state)["weights_sha256"] != run.weights_sha256:
             verdict.problems.append(f"run.json's weights_sha256 is not that of ckpt/{step}.")
     if replays:
         _check_replay(folder, replays, verdict)

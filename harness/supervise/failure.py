@@ -1,11 +1,11 @@
 """How a worker died, in the terms that the policy and the user need."""
 
 import re
-import signal
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from harness.units import show_bytes
+from harness.worker.messages import Crashed
 
 NAMES = {"trainer": "the trainer", "sim": "the simulator's sidecar", "server": "the simulator's server"}
 _CUDA_OOM = re.compile(r"CUDA (error: )?out of memory|CU\w+_STATUS_ALLOC_FAILED")
@@ -24,6 +24,7 @@ class Failure:
     rebuilding: bool = False
     rebuilt_steps: int = 0
     eval_episode: int | None = None
+    excerpt: str = ""  # the user's part of its traceback, and its last output
 
     def __str__(self) -> str:
         what = {
@@ -35,17 +36,12 @@ class Failure:
         }[self.cause]
         return f"{NAMES[self.role]} {what}" + (f" ({self.detail})" if self.detail else "")
 
+    def with_evidence(self, summary: str, log: object) -> str:
+        return "\n".join(filter(None, [summary, self.excerpt, f"The whole log is {log}"]))
 
-def cause_of(last_word: dict[str, Any]) -> Cause:
-    """For a job that ended on an exception, or with no word."""
-    if _CUDA_OOM.search(last_word.get("message", "")):
+
+def cause_of(crash: Crashed | None) -> Cause:
+    """For work that ended on an exception, or with no word."""
+    if _CUDA_OOM.search(crash.message if crash else ""):
         return "cuda_oom"
-    return "corrupt" if last_word.get("error") == "Damaged" else "crash"
-
-
-def describe_exit(code: int | None) -> str:
-    if code is None:
-        return "killed from outside"
-    if -code in list(signal.Signals):
-        return f"signal {signal.Signals(-code).name}"
-    return f"exit code {code}"
+    return "corrupt" if crash and crash.error == "Damaged" else "crash"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from harness.runs.standings import Standing
+from harness.runs.job_status import JobStatus
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Gauge:
 @dataclass(frozen=True)
 class Progress:
     step: int
-    total_steps: int
+    total_steps: int  # 0 for a script that has no steps to count
     recent_return: float | None
     memory: list[Gauge]
     restarts: int
@@ -31,11 +31,11 @@ class Watcher(Protocol):
 
 
 class SweepWatcher(Watcher, Protocol):
-    def show_jobs(self, standings: list[Standing]) -> None: ...
+    def show_jobs(self, jobs: list[JobStatus]) -> None: ...
 
 
 class Silent:
-    def show_jobs(self, standings: list[Standing]) -> None:
+    def show_jobs(self, jobs: list[JobStatus]) -> None:
         pass
 
     def say(self, text: str) -> None:

@@ -2,10 +2,12 @@
 
 import shlex
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from harness.config import scripts
 from harness.config.schema import Config
 from harness.errors import HarnessError
 from harness.runs.folder import RunFolder
@@ -13,18 +15,21 @@ from harness.runs.journal import Journal
 from harness.runs.memory_log import MemoryLog
 from harness.runs.record import Record, RunState
 from harness.supervise import policy
-from harness.supervise.bookkeeping import Books
-from harness.supervise.caps import Caps
 from harness.supervise.claims import Claim
-from harness.supervise.crew import Crew, Task
-from harness.supervise.evaluations import Evaluations
 from harness.supervise.failure import Failure
+from harness.supervise.policy import Caps, EvalRetries
 from harness.supervise.progress import Gauge, Progress, Watcher
+from harness.supervise.record_updater import RecordUpdater
 from harness.supervise.runtimes.base import Runtime
 from harness.supervise.signals import on_stop_signals
+from harness.supervise.work_folder import WorkFolder
+from harness.supervise.worker_group import WorkerGroup, Workload
 from harness.units import MIB, show_bytes
+from harness.worker import messages
+from harness.worker.messages import Report, Task
 
-RECORD_EVERY_S = 1.0
+RECORD_EVERY_S, DISK_EVERY_S = 1.0, 2.0
+MOST_LINES_A_TICK = 500  # of a script's output, for the terminal. The log has them all.
 TRAINER_HEADROOM_BYTES = 128 * MIB
 
 
@@ -58,12 +63,17 @@ class Supervisor:
         """`stop_if` is asked several times a second."""
         self._run, self._record, self._watcher, self._stop_if = run, run.record, watcher, stop_if
         self._journal = Journal(run.folder, run.record)
-        self._books = Books(self._journal, watcher, run.runtime.image_id)
+        self._updater = RecordUpdater(self._journal, watcher, run.runtime.image_id)
         self._decision = policy.Decision(policy.History(), run.caps)
         self._ending: Ending | None = None  # set as soon as it is known that no further trainer starts
-        self._evaluations, self._memory = Evaluations(), MemoryLog(run.folder)
+        self._eval_retries, self._memory = EvalRetries(), MemoryLog(run.folder)
         self._signals = 0
-        self._record_due = 0.0
+        self._record_due = self._disk_due = 0.0
+        self._is_script = bool(scripts.command(run.config))
+        self._printed: deque[str] = deque(maxlen=MOST_LINES_A_TICK)
+        self._work = None if run.record.counts_steps else WorkFolder(run.folder.work)
+        if self._work:
+            self._work.has_changed()
         self._resume = f"python -m harness resume {shlex.quote(str(run.folder.path))}"
 
     def run(self) -> Ending:
@@ -80,102 +90,120 @@ class Supervisor:
 
     def _attempt(self) -> None:
         run, decision = self._run, self._decision
-        arguments = {
-            "spec": run.spec,
-            "expects_checkpoint": self._record.checkpoint_step > 0,
-            "checkpoints_at": decision.checkpoints_at,
-            "cut_episodes": decision.cut_episodes,
-            "evaluated": self._evaluations.notes,
-        }
-        self._books.trainer_started()
-        module = "stock" if run.config.agent.name == "rllib" else "training"
-        task = Task(f"harness.train.{module}", run.config, run.folder, arguments)
-        with Crew(run.runtime, task, decision.caps, run.claim, self._journal.log) as crew:
-            for event in crew.events():
+        task = Task(
+            spec=run.spec,
+            expects_checkpoint=self._record.checkpoint_step > 0,
+            checkpoints_at=list(decision.checkpoints_at),
+            cut_episodes=decision.cut_episodes,
+            evaluated=self._eval_retries.notes,
+        )
+        self._updater.trainer_started()
+        load = Workload(run.config.agent.trainer_module, run.config, run.folder, task)
+        with WorkerGroup(run.runtime, load, decision.caps, run.claim, self._log) as group:
+            for event in group.events():
                 if isinstance(event, Failure):
-                    self._sim_failed(crew, event)
+                    self._sim_failed(group, event)
                 elif event:
                     self._reported(event)
                 else:
-                    self._tick(crew)
+                    self._tick(group)
                 if self._ending:
-                    crew.stop()
+                    group.stop()
                 if self._signals > 1:
-                    crew.trainer.end()
-        self._tick(crew)
-        self._trainer_ended(crew)
+                    group.trainer.end()
+        self._tick(group)
+        self._trainer_ended(group)
 
-    def _trainer_ended(self, crew: Crew) -> None:
-        word, failure = crew.trainer.last_word, crew.trainer_failure()
-        if word["kind"] == "finished":
+    def _trainer_ended(self, group: WorkerGroup) -> None:
+        word, failure = group.trainer.last_word, group.trainer_failure()
+        if isinstance(word, messages.Finished):
+            self._updater.report(word)
             self._ending = Ending("done")
-        elif word["kind"] == "failed" and failure.cause == "crash":
-            self._ending = self._explain(word["error"], failure.detail)
-        elif crew.trainer.was_stopped:
+        elif isinstance(word, messages.Failed) and failure.cause == "crash":
+            self._ending = self._explain(word.error, failure.detail, failure)
+        elif group.trainer.was_stopped:
             self._ending = self._ending or self._stopped()
         elif not self._ending:
-            self._decide(crew, replace(failure, step=max(failure.step, self._record.checkpoint_step)))
+            self._decide(group, replace(failure, step=max(failure.step, self._record.checkpoint_step)))
 
-    def _sim_failed(self, crew: Crew, failure: Failure) -> None:
+    def _sim_failed(self, group: WorkerGroup, failure: Failure) -> None:
         if self._ending:
             return
-        decision = self._decide(crew, failure)
+        decision = self._decide(group, failure)
         if decision.give_up:
             return
         self._record.sim_restarts += 1
         if decision.cut_episodes:
-            crew.trainer.tell(kind="cut_episodes")
-        if decision.caps != crew.caps:
+            group.trainer.tell(messages.CutEpisodes())
+        if decision.caps != group.caps:
             try:
-                crew.set_caps(decision.caps)
+                group.set_caps(decision.caps)
             except HarnessError as error:
                 self._watcher.say(str(error))
             else:
-                caps = {"trainer_bytes": crew.caps.trainer_bytes, "sim_bytes": crew.caps.sim_bytes}
+                caps = {"trainer_bytes": group.caps.trainer_bytes, "sim_bytes": group.caps.sim_bytes}
                 self._journal.event("adapt", failure.step, **caps)
                 self._watcher.say(
-                    f"The sidecar's share of the budget grows to {show_bytes(crew.caps.sim_bytes)}."
+                    f"The sidecar's share of the budget grows to {show_bytes(group.caps.sim_bytes)}."
                 )
-        self._decision = replace(decision, caps=crew.caps, cut_episodes=False)
+        self._decision = replace(decision, caps=group.caps, cut_episodes=False)
 
-    def _decide(self, crew: Crew, failure: Failure) -> policy.Decision:
-        self._books.failure(failure)
-        checkpoint_step, start_step = self._record.checkpoint_step, self._books.start_step
-        floor = max(self._run.trainer_floor_bytes, crew.trainer.pulse["peak_bytes"] + TRAINER_HEADROOM_BYTES)
+    def _decide(self, group: WorkerGroup, failure: Failure) -> policy.Decision:
+        self._updater.failure(failure)
+        checkpoint_step, start_step = self._record.checkpoint_step, self._updater.start_step
+        floor = max(self._run.trainer_floor_bytes, group.trainer.vitals.peak_bytes + TRAINER_HEADROOM_BYTES)
         situation = policy.Situation(
-            caps=crew.caps,
+            caps=group.caps,
             trainer_floor_bytes=floor,
             checkpoint_step=checkpoint_step,
             start_step=checkpoint_step if start_step is None else start_step,
             retries=self._run.config.train.retries,
+            work_changed=self._work.has_changed() if self._work else None,
+            lived_s=time.time() - group.trainer.started,
         )
-        if self._evaluations.excuse(failure):
+        if self._eval_retries.excuse(failure):
             self._decision = policy.retry(self._decision.history, failure, situation)
         else:
             self._decision = policy.decide(self._decision.history, failure, situation)
         if self._decision.give_up:
-            self._ending = Ending("failed", f"{self._decision.give_up} Then go on with: {self._resume}")
+            text = failure.with_evidence(self._decision.give_up, self._run.folder.log)
+            self._ending = Ending("failed", f"{text}\nGo on with: {self._resume}")
         return self._decision
 
-    def _reported(self, message: dict[str, Any]) -> None:
-        self._books.report(message)
-        self._evaluations.report(message)
-        if message["kind"] == "corrupt":  # The run steps back, and going over old ground is progress again.
+    def _reported(self, message: Report) -> None:
+        self._updater.report(message)
+        self._eval_retries.report(message)
+        if isinstance(
+            message, messages.Corrupted
+        ):  # The run steps back, and going over old ground is progress again.
             self._decision = replace(self._decision, history=policy.History())
-        elif message["kind"] == "checkpoint" and not self._ending:
-            limit = self._run.config.budget.disk
-            if limit and (used := self._run.folder.disk_bytes()) > limit:
-                sizes = f"The run holds {show_bytes(used)}, more than budget.disk, {show_bytes(limit)}."
-                self._ending = Ending("stopped", f"{sizes} Go on with: {self._resume} budget.disk=SIZE")
+        elif isinstance(message, messages.Checkpointed):
+            self._check_disk()
 
-    def _tick(self, crew: Crew) -> None:
+    def _check_disk(self) -> None:
+        limit, self._disk_due = self._run.config.budget.disk, time.monotonic() + DISK_EVERY_S
+        if limit and not self._ending and (used := self._run.folder.disk_bytes()) > limit:
+            sizes = f"The run holds {show_bytes(used)}, more than budget.disk, {show_bytes(limit)}."
+            self._ending = Ending("stopped", f"{sizes} Go on with: {self._resume} budget.disk=SIZE")
+
+    def _log(self, role: str, text: str) -> None:
+        self._journal.log(f"[{role}] {text}")
+        if self._is_script and role == "trainer":
+            self._printed.append(text)
+
+    def _tick(self, group: WorkerGroup) -> None:
         record = self._record
-        if self._books.start_step is not None:
-            record.steps = max(crew.trainer.pulse["step"], record.checkpoint_step)
-        for name, peak in crew.peaks().items():
+        if printed := [self._printed.popleft().rpartition("\r")[2] for _ in range(len(self._printed))]:
+            self._watcher.say("\n".join(printed))
+        if self._is_script and time.monotonic() >= self._disk_due:  # It writes whenever it likes.
+            self._check_disk()
+        if self._updater.start_step is not None:
+            record.steps = max(group.trainer.vitals.step, record.checkpoint_step)
+        for name, peak in group.peaks().items():
             record.peaks[name] = max(peak, record.peaks.get(name, 0))
         if not self._ending and (self._signals or self._run.folder.stop_request.exists()):
-            self._watcher.say("Stopping at a checkpoint. A second Ctrl-C stops at once.")
+            doing = "Stopping at a checkpoint" if record.counts_steps else "Asking the script to end"
+            self._watcher.say(f"{doing}. A second Ctrl-C stops at once.")
             self._ending = self._stopped()
         if not self._ending and self._stop_if():
             self._ending = self._stopped()
@@ -184,32 +212,29 @@ class Supervisor:
         if (now := time.monotonic()) >= self._record_due:
             self._journal.save(with_spare=False)
             self._record_due = now + RECORD_EVERY_S
-        members = crew.members().items()
-        for name, member in members:
-            self._memory.offer(
-                name, member.started, record.steps, member.pulse["used_bytes"], member.cap_bytes
-            )
+        workers = group.workers().items()
+        for name, worker in workers:
+            self._memory.offer(name, worker.started, record.steps, worker.vitals.used_bytes, worker.cap_bytes)
         self._watcher.show(
             Progress(
                 step=record.steps,
-                total_steps=self._run.config.train.steps,
+                total_steps=self._run.config.train.steps if record.counts_steps else 0,
                 recent_return=record.recent_return,
-                memory=[
-                    Gauge(name, member.pulse["used_bytes"], member.cap_bytes) for name, member in members
-                ],
+                memory=[Gauge(name, worker.vitals.used_bytes, worker.cap_bytes) for name, worker in workers],
                 restarts=record.restarts,
                 sim_restarts=record.sim_restarts,
-                training=self._books.start_step is not None,
+                training=self._updater.start_step is not None,
             )
         )
 
-    def _explain(self, error: str, message: str) -> Ending:
+    def _explain(self, error: str, message: str, failure: Failure | None = None) -> Ending:
         if error == "WriteFailed":
             return Ending("stopped", f"{message} Make room on that disk, then go on with: {self._resume}")
         if error == "NoGoodCheckpoint":
             self._record.weights_sha256 = None
             return Ending("failed", f"{message} To train the same run again: {self._resume} --from-start")
-        return Ending("failed", f"The run failed at step {self._record.steps:,}. {message}")
+        text = f"The run failed at step {self._record.steps:,}. {message}"
+        return Ending("failed", failure.with_evidence(text, self._run.folder.log) if failure else text)
 
     def _stopped(self) -> Ending:
         return Ending("stopped", f"Go on with: {self._resume}", interrupted=True)
@@ -218,10 +243,5 @@ class Supervisor:
         self._signals += 1
 
     def _close(self, ending: Ending) -> None:
-        record = self._record
-        record.state, record.message = ending.state, ending.message
-        if ending.state == "stopped":
-            record.steps = record.checkpoint_step
-        self._journal.event(ending.state, record.steps, message=ending.message)
-        self._journal.close()
+        self._updater.close(ending.state, ending.message)
         self._run.folder.stop_request.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Ray's driver, as a job under a keeper. So it stops when the launcher dies, and leaves nothing behind."""
+"""Ray's driver, as a worker under a keeper. So it stops when the launcher dies, and leaves nothing behind."""
 
 import importlib
 import math
@@ -16,39 +16,39 @@ from harness import assets, closed_ray
 from harness.errors import Refused
 from harness.runs import locks, sweeps
 from harness.runs.folder import SweepFolder
-from harness.sweep.placement import Placement
-from harness.worker import family, memory
-from harness.worker.link import Link, run_job
-from harness.worker.pulse import Phase
+from harness.sweep.resources import Placement
+from harness.worker import memory, messages, process_tree
+from harness.worker.heartbeat import Phase
+from harness.worker.link import Link, run_worker
 
 CONNECT_S, FIRST_WORKER_S = 10, 300
 SCHEDULERS = {"multirun": "harness.sweep.grid", "search": "harness.sweep.search"}
 # What a worker imports to run one job.
-WORKERS = {"multirun": "harness.sweep.job", "search": "harness.sweep.trial"}
+WORKERS = {"multirun": "harness.sweep.job", "search": "harness.sweep.trainable"}
 
 
 def main(link: Link) -> None:
-    job, folder = link.job, SweepFolder(Path(link.job["folder"]))
-    if job["address"]:
-        _join(job["address"])
+    task, folder = link.task, SweepFolder(Path(link.task.folder))
+    if task.address:
+        _join(task.address)
     else:
-        closed_ray.start(link.scratch, math.ceil(job["cpus"]), gpus=job["gpus"], _memory=job["memory_bytes"])
-    scheduler = importlib.import_module(SCHEDULERS[job["kind"]])
-    link.send("ready", **_measure(WORKERS[job["kind"]]))
-    while not link.take("go"):
+        closed_ray.start(link.scratch, math.ceil(task.cpus), gpus=task.gpus, _memory=task.memory_bytes)
+    scheduler = importlib.import_module(SCHEDULERS[task.sweep_kind])
+    link.send(messages.RayReady(**_measure(WORKERS[task.sweep_kind])))
+    while not link.take(messages.Go()):
         link.check_stop()
         time.sleep(0.05)
 
     with locks.write(folder):
-        link.pulse.beat(Phase.WORKING)
+        link.heartbeat.beat(Phase.WORKING)
         threading.Thread(target=_pass_stop_on, args=(link, folder), daemon=True).start()
         placement = Placement(
             sweeps.read(folder).allotment, {"sweep": str(folder.path), "source": assets.source_digest()}
         )
         if not placement.is_cluster:
-            _set_aside(placement.allotment.reserve_bytes, math.ceil(job["cpus"]) - job["cpus"])
+            _set_aside(placement.shares.reserve_bytes, math.ceil(task.cpus) - task.cpus)
         scheduler.run(folder, placement, folder.stop_request.exists)
-    link.send("finished")
+    link.send(messages.Finished())
     if placement.is_cluster:
         importlib.import_module("ray").shutdown()
 
@@ -86,7 +86,7 @@ def _measure(module: str) -> dict[str, Any]:
             f"Ray's workers cannot load the harness ({problem:.400}). Install it on every node."
         ) from error
     offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    own = [process for process in family.living() if not _is_worker(process)]
+    own = [process for process in process_tree.living() if not _is_worker(process)]
     return {
         "own_bytes": memory.read_processes([psutil.Process(os.getppid()), psutil.Process(), *own]).used_bytes,
         "worker_bytes": worker_bytes,
@@ -117,4 +117,4 @@ def _pass_stop_on(link: Link, folder: SweepFolder) -> None:
 
 
 if __name__ == "__main__":
-    run_job(main)
+    run_worker(main)

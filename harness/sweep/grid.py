@@ -7,12 +7,11 @@ from typing import Any
 import ray
 
 from harness.errors import HarnessError
-from harness.runs import record, standings, sweeps
+from harness.runs import job_status, record, sweeps
 from harness.runs.folder import SweepFolder
 from harness.runs.sweeps import Entry
-from harness.sweep.allotment import Need
 from harness.sweep.job import run_job
-from harness.sweep.placement import MAX_LOSSES, Placement
+from harness.sweep.resources import MAX_LOSSES, Need, Placement
 
 
 def run(folder: SweepFolder, placement: Placement, should_stop: Callable[[], bool]) -> None:
@@ -30,13 +29,13 @@ def run(folder: SweepFolder, placement: Placement, should_stop: Callable[[], boo
                 sweeps.enter(folder, [entry.judged("failed", outcome["cause"])])
         if should_stop() and placement.is_cluster:  # One that waits for a node would wait for ever.
             for waiting, entry in handed.items():
-                if standings.of_job(folder, entry).state != "running":
+                if job_status.of_job(folder, entry).state != "running":
                     ray.cancel(waiting)
 
 
 def _left(folder: SweepFolder) -> Iterator[tuple[Entry, Need]]:
     for entry in sweeps.entries(folder):
-        if not (entry.verdict or standings.of_job(folder, entry).is_finished):
+        if not (entry.verdict or job_status.of_job(folder, entry).is_finished):
             job = folder.job(entry.number)
             try:
                 yield entry, Need.of(record.read_config(job, record.read(job)))

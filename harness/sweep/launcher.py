@@ -1,42 +1,41 @@
 """The sweep's owner: it starts the dispatcher, measures it, and shows the jobs until they end."""
 
 import queue
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 
 from harness.config.sweeps import SweepConfig
-from harness.errors import Refused
+from harness.errors import HarnessError, Refused
 from harness.plan import planner
-from harness.runs import standings
+from harness.runs import job_status, locks, record, sweeps
 from harness.runs.folder import SweepFolder
 from harness.runs.journal import Log
-from harness.runs.sweeps import Allotment, SweepRecord
+from harness.runs.sweeps import Resources, SweepRecord
 from harness.supervise import claims, gpus
-from harness.supervise.member import Member, Message
 from harness.supervise.progress import SweepWatcher
-from harness.supervise.runtimes.base import Box
+from harness.supervise.runtimes.base import WorkerSpec
 from harness.supervise.runtimes.local import LocalRuntime
-from harness.supervise.signals import on_stop_signals
-from harness.sweep import allotment
-from harness.sweep.allotment import Need, Pool
-from harness.sweep.closing import SweepResult, close, end_leftovers
+from harness.supervise.worker import Work, Worker
+from harness.sweep import resources
+from harness.sweep.resources import Need, Pool
 from harness.units import GIB, exact_bytes, show_bytes
-from harness.worker import memory
+from harness.worker import memory, messages
+from harness.worker.messages import Report, Task
 
 # Claimed for Ray and the launcher until they have been measured.
 STARTING_BYTES = GIB
 VIEW_S, STOP_GRACE_S = 0.5, 900.0
 NO_CAP = 2**60
-DISPATCHER: Message = {"module": "harness.sweep.dispatcher", "grace_s": STOP_GRACE_S, "sample_s": VIEW_S}
 
 
 class Launcher:
     def __init__(self, folder: SweepFolder, watcher: SweepWatcher) -> None:
         self._folder, self._watcher = folder, watcher
-        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Report] = queue.SimpleQueue()
         self._output: deque[str] = deque(maxlen=1000)
         self._said: set[str] = set()
         self._signals = 0
@@ -64,31 +63,39 @@ class Launcher:
         headroom = max(0, min(largest, (memory_bytes or 0) - STARTING_BYTES))
         demand = claims.Demand(str(self._folder.path), STARTING_BYTES, headroom_bytes=headroom)
         gpu_count = len(gpus.find()) if any(need.gpus for need in needs) else 0
-        job = {"folder": str(self._folder.path), "kind": kind, "address": settings.address}
-        limits = {"memory_bytes": memory_bytes, "cpus": cpus, "gpus": gpu_count}
+        task = Task(
+            folder=str(self._folder.path),
+            sweep_kind=kind,
+            address=settings.address,
+            memory_bytes=memory_bytes,
+            cpus=cpus,
+            gpus=gpu_count,
+        )
 
         with claims.hold(demand, runtime, self.wait) as self._claim:
             self._watcher.say(f"Joining Ray at {settings.address}." if settings.address else "Starting Ray.")
-            box = Box("sweep", self._folder, "write", NO_CAP, cpus=None, threads=1, network=True)
-            self._dispatcher = Member(runtime, box, DISPATCHER | {"job": job | limits}, self._deliver)
+            spec = WorkerSpec("sweep", self._folder, "write", NO_CAP, cpus=None, threads=1, network=True)
+            self._dispatcher = Worker(
+                runtime, spec, Work("harness.sweep.dispatcher", task, STOP_GRACE_S, VIEW_S), self._deliver
+            )
             try:
-                if (ready := self._inbox.get())["kind"] != "ready":
+                if not isinstance(ready := self._inbox.get(), messages.RayReady):
                     raise Refused(self._last_words())
-                nodes = [Need(*node) for node in ready["nodes"]]
+                nodes = [Need(*node) for node in ready.nodes]
                 if not settings.address:  # Ray was given whole CPUs.
                     nodes = [Need(nodes[0].memory_bytes, cpus, gpu_count)]
-                self._claim.note_use(own_bytes := ready["own_bytes"] + _own_bytes())
-                yield Pool(memory_bytes, nodes, own_bytes, ready["worker_bytes"], bool(settings.address))
+                self._claim.note_use(own_bytes := ready.own_bytes + _own_bytes())
+                yield Pool(memory_bytes, nodes, own_bytes, ready.worker_bytes, bool(settings.address))
             finally:
                 self._dispatcher.end()
 
-    def allot(self, pool: Pool, needs: Sequence[Need]) -> Allotment:
-        shares = allotment.allot(pool, needs)
+    def share_out(self, pool: Pool, needs: Sequence[Need]) -> Resources:
+        shares = resources.share_out(pool, needs)
         self._claim.resize(shares.reserve_bytes)
         return shares
 
-    def run(self, sweep: SweepRecord) -> SweepResult:
-        """The caller holds the owner's lock."""
+    def run(self, sweep: SweepRecord) -> tuple[bool, str]:
+        """Whether it was interrupted, and any trouble of its own. The caller holds the owner's lock."""
         folder, log = self._folder, Log(self._folder.log)
         assert self._dispatcher.process
         sweep.state, sweep.message, sweep.starts = "running", None, sweep.starts + 1
@@ -96,49 +103,65 @@ class Launcher:
         folder.stop_request.unlink(missing_ok=True)
         sweep.write(folder)
         self._watcher.say(_announcement(folder, sweep.allotment))
-        with on_stop_signals(self._on_signal):
-            self._dispatcher.tell(kind="go")
-            try:
-                self._follow(sweep, log)
-            finally:
-                self._dispatcher.end()
-                log.close()
-                if self._dispatcher.last_word["kind"] != "finished" and sweep.allotment.cpus:
-                    end_leftovers(folder, patient=self._signals < 2)
-            interrupted = bool(self._signals) or folder.stop_request.exists()
-            is_broken = not interrupted and self._dispatcher.last_word["kind"] != "finished"
-            return close(
-                folder, sweep, interrupted=interrupted, trouble=self._last_words() if is_broken else ""
-            )
+        self._dispatcher.tell(messages.Go())
+        try:
+            self._follow(sweep, log)
+        finally:
+            self._dispatcher.end()
+            log.close()
+            if not self._has_finished and sweep.allotment.cpus:
+                end_leftovers(folder, patient=self._signals < 2)
+        interrupted = bool(self._signals) or folder.stop_request.exists()
+        is_broken = not interrupted and not self._has_finished
+        return interrupted, self._last_words() if is_broken else ""
 
     def _follow(self, sweep: SweepRecord, log: Log) -> None:
-        follower, told_to_stop, is_gone = standings.Follower(self._folder), False, False
+        follower, told_to_stop, is_gone = job_status.Follower(self._folder), False, False
         while not is_gone and self._signals < 2:
             is_gone = self._dispatcher.ends_within(VIEW_S)
             while self._output:
                 log.write(self._output.popleft())
             if not told_to_stop and (self._signals or self._folder.stop_request.exists()):
                 self._watcher.say("Stopping every job at a checkpoint. A second Ctrl-C stops at once.")
-                self._dispatcher.tell(kind="stop")
+                self._dispatcher.tell(messages.Stop())
                 told_to_stop = True
             own_bytes = _own_bytes()
-            sweep.own_peak_bytes = max(sweep.own_peak_bytes, self._dispatcher.pulse["peak_bytes"] + own_bytes)
-            self._watcher.show_jobs(follower.standings())
+            sweep.own_peak_bytes = max(sweep.own_peak_bytes, self._dispatcher.vitals.peak_bytes + own_bytes)
+            self._watcher.show_jobs(follower.jobs())
 
-    def _deliver(self, _: Member, message: Message) -> None:
-        if message["kind"] == "log":
-            self._output.append(message["text"])
-        else:
+    def _deliver(self, _: Worker, message: Report) -> None:
+        if isinstance(message, messages.Output):
+            self._output.append(message.text)
+        elif not isinstance(message, messages.Hello):
             self._inbox.put(message)
 
     def _last_words(self) -> str:
-        word = self._dispatcher.last_word
-        if word["kind"] == "failed":
-            return word["message"]
-        return f"The sweep's Ray ended early ({word.get('message') or 'it was killed'})."
+        if isinstance(crash := self._dispatcher.crash, messages.Failed):
+            return crash.message
+        return f"The sweep's Ray ended early ({crash.message if crash else 'it was killed'})."
 
-    def _on_signal(self) -> None:
+    @property
+    def _has_finished(self) -> bool:
+        return isinstance(self._dispatcher.last_word, messages.Finished)
+
+    def on_signal(self) -> None:
         self._signals += 1
+
+
+def end_leftovers(folder: SweepFolder, *, patient: bool) -> None:
+    """After a dispatcher has died, its jobs' trainers are writing their last checkpoints."""
+    jobs = [job for entry in sweeps.entries(folder) if (job := folder.job(entry.number)).exists()]
+    deadline = time.monotonic() + patient * locks.LAST_CHECKPOINT_WAIT_S
+    for job in jobs:
+        with suppress(HarnessError):
+            if (run := record.read(job)).state != "running":
+                continue
+            while (locks.is_owned(job) or locks.is_written(job)) and time.monotonic() < deadline:
+                time.sleep(0.1)
+            if run.plan["runtime"] == "docker" and not locks.is_owned(job):
+                from harness.supervise.runtimes.containers import DockerRuntime
+
+                DockerRuntime().remove_leftovers(job)
 
 
 def _limit_bytes(settings: SweepConfig, room: claims.Room) -> int | None:
@@ -158,7 +181,7 @@ def _own_bytes() -> int:
     return memory.read_processes([psutil.Process()]).used_bytes
 
 
-def _announcement(folder: SweepFolder, shares: Allotment) -> str:
+def _announcement(folder: SweepFolder, shares: Resources) -> str:
     total = f"sweep.memory is {show_bytes(shares.memory_bytes)}, and " if shares.memory_bytes else ""
     return (
         f"Sweep folder: {folder.path}\nUp to {shares.slots} at once: "

@@ -58,7 +58,9 @@ class Planner:
 
     def plan(self, number: int, config: Config) -> Planned:
         # A failed probe is not cached, and seeds alone should not each wait for the same failure.
-        alike = config.model_dump_json(include={"agent", "env", "budget", "runtime", "train", "replay"})
+        alike = config.model_dump_json(
+            include={"agent", "env", "budget", "runtime", "train", "replay", "callbacks"}
+        )
         if alike in self._failures:
             raise self._failures[alike]
         where = replace(self._where, folder=self._folder.job(number))
@@ -86,7 +88,7 @@ class Planner:
             if (
                 isinstance(plan, Planned)
                 and not job.config.replay.capacity
-                and job.config.agent.name != "ppo"
+                and not plan.plan.footprint.fixed_capacity
             ):
                 groups[job.config.agent.name, job.config.env.id][number] = plan.config.capacity
         for capacities in groups.values():

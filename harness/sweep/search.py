@@ -18,13 +18,12 @@ from ray.tune.search.optuna import OptunaSearch
 
 from harness.config import checking, schema
 from harness.config.sweeps import Dimension, SearchConfig, Space
-from harness.runs import standings, sweeps
+from harness.runs import job_status, sweeps
 from harness.runs.folder import SweepFolder
 from harness.runs.sweeps import Entry
-from harness.sweep import trials
-from harness.sweep.allotment import Need
-from harness.sweep.placement import MAX_LOSSES, Placement
-from harness.sweep.trial import Trial
+from harness.sweep import search_space
+from harness.sweep.resources import MAX_LOSSES, Need, Placement
+from harness.sweep.trainable import Trial
 
 TUNE_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # The one for TensorBoard would import torch.
@@ -65,11 +64,11 @@ class Searcher(OptunaSearch):
         if self._should_stop():
             return self.FINISHED
         point = super().suggest(trial_id)
-        values = trials.values_of(self._dimensions, point)
+        values = search_space.values_of(self._dimensions, point)
         if self._unfinished:
             entry = self._unfinished.pop(0)
         else:
-            entry = Entry(number=self._next_number, overrides=trials.as_overrides(values), point=point)
+            entry = Entry(number=self._next_number, overrides=search_space.as_overrides(values), point=point)
             sweeps.enter(self._folder, [entry])
             self._next_number += 1
         self._live[trial_id] = entry
@@ -81,8 +80,11 @@ class Searcher(OptunaSearch):
         super().on_trial_complete(trial_id, result, error)
         entry, result = self._live.pop(trial_id), result or {}
         state, cause, score = result.get("state"), result.get("cause"), result.get("score")
-        if not (error or state) and standings.of_job(self._folder, entry).state == "done":
-            state, score = "done", trials.last_score(self._folder.job(entry.number), self._shared["metric"])
+        if not (error or state) and job_status.of_job(self._folder, entry).state == "done":
+            state, score = (
+                "done",
+                search_space.last_score(self._folder.job(entry.number), self._shared["metric"]),
+            )
         if error:
             state, cause = "failed", "Ray could not run it. See sweep.log."
         elif state == "done" and score is None:
@@ -100,7 +102,7 @@ def run(folder: SweepFolder, placement: Placement, should_stop: Callable[[], boo
     os.environ.update(TUNE_SETTINGS)
     sweep = sweeps.read(folder)
     search, base = sweep.checked_settings.search, schema.validate(sweep.base_config)
-    rungs = trials.rungs(search, base.train.steps)
+    rungs = search_space.rungs(search, base.train.steps)
     searcher = Searcher(
         folder, search, {"order": placement.order, "metric": search.metric, "rungs": rungs}, should_stop
     )
@@ -109,7 +111,7 @@ def run(folder: SweepFolder, placement: Placement, should_stop: Callable[[], boo
         past = SimpleNamespace(trial_id=f"past-{entry.number}")
         asha.on_trial_add(None, past)
         for step, score in zip(
-            rungs, trials.scores(folder.job(entry.number), search.metric, rungs), strict=False
+            rungs, search_space.scores(folder.job(entry.number), search.metric, rungs), strict=False
         ):
             asha.on_trial_result(None, past, {"step": step, "score": score})
     if (left := search.trials - len(searcher.over)) <= 0:
@@ -122,7 +124,7 @@ def run(folder: SweepFolder, placement: Placement, should_stop: Callable[[], boo
             search_alg=searcher,
             scheduler=asha,
             num_samples=left,
-            max_concurrent_trials=placement.allotment.slots,
+            max_concurrent_trials=placement.shares.slots,
             trial_dirname_creator=lambda trial: trial.trial_id,
         ),
         run_config=tune.RunConfig(

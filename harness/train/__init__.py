@@ -1,1 +1,1 @@
-"""The jobs that hold an agent: training, the planner's probe and evaluation."""
+"""The modules that a keeper starts. A stored run's image has them, so their names never change."""

@@ -1,29 +1,32 @@
-"""The job behind `eval RUN`."""
+"""The worker behind `eval RUN`."""
 
-from functools import partial
-from typing import Any
+from pathlib import Path
 
-from harness.envs.spec import Spec
+from harness.config import schema
+from harness.envs import code
+from harness.envs.pool import EnvPool
+from harness.job.collector import open_hosts
+from harness.runs.folder import RunFolder
 from harness.runs.policies import Policy
-from harness.train import setup
-from harness.worker.link import Link, run_job
+from harness.worker import messages
+from harness.worker.link import Link, run_worker
 
 
 def main(link: Link) -> None:
-    config, folder = setup.open_job(link)
-    (bank,) = setup.open_banks(config, link)
-    from harness.agents import base
-    from harness.train.evaluation import Evaluator
-    from harness.train.filming import Filming
+    code.enter(link.task.code, link.scratch, link.task.config["env"])
+    config, folder = schema.validate(link.task.config), RunFolder(Path(link.task.folder))
+    pool = EnvPool(config, open_hosts(config, link), link)
+    from harness.rl import agent as agents
+    from harness.rl.evaluation import Evaluator
+    from harness.rl.filming import Filming
 
-    spec = Spec.model_validate(link.job["spec"])
-    agent = base.make(config, spec)
+    agent = agents.make(config, pool.spec)
     agent.start_from(Policy.unpack(folder.start_weights.read_bytes(), "The policy").weights)
-    make: Any = partial(Filming, folder.videos) if link.job["video"] else Evaluator
-    evaluator = make(config=config, spec=spec, agent=agent, bank=bank, link=link, recover=bank.replace)
-    link.send("finished", played=evaluator.run(0))
-    setup.close_banks([bank])
+    parts = config, agent, pool, link
+    evaluator = Filming(folder.videos, *parts) if link.task.video else Evaluator(*parts)
+    link.send(messages.Finished(answer={"played": evaluator.run(0)}))
+    pool.close()
 
 
 if __name__ == "__main__":
-    run_job(main)
+    run_worker(main)

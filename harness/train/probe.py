@@ -1,4 +1,4 @@
-"""The planner's probe: a short, real run in a throwaway folder, while its keepers measure its memory."""
+"""The probe of an agent in the harness's own loop. One that can rehearse its updates is not waited for."""
 
 import statistics
 import time
@@ -7,108 +7,104 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from harness.config.schema import Config
-from harness.envs.banks import Bank, Lost, call
-from harness.envs.outcome import Outcome
-from harness.envs.spec import Actions, Spec
-from harness.runs.folder import RunFolder
-from harness.train import setup
-from harness.trees import State
-from harness.worker.link import Link, run_job
-from harness.worker.pulse import Phase
+from harness import streams
+from harness.config.agents import CustomConfig
+from harness.envs import code
+from harness.errors import Refused
+from harness.job import Job
+from harness.job.probe import LEAST_STEPS, MOST_ROUNDS, ROUNDS_S
+from harness.worker.link import Link, run_worker
 
 if TYPE_CHECKING:
-    from harness.train.trainer import Trainer
+    from harness.rl.loop import Loop
 
-# Three short episodes: one seed, another, and the first again. The one between moves any lasting state.
-REPEAT_SEEDS, REPEAT_STEPS = (1, 2, 1), 40
-# With those and the evaluation's, at most 300 steps.
-COLLECT_STEPS, EVAL_STEPS = 176, 4
-# The heap takes some rounds of updates to reach its size. Slow ones get fewer.
-LEAST_ROUNDS, MOST_ROUNDS, ROUNDS_S = 3, 24, 3.0
+LEAST_ROUNDS, EVAL_STEPS, COMPARED_STEPS = 3, 4, 64
 
 
 def main(link: Link) -> None:
-    config, folder = setup.open_job(link)
-    banks = setup.open_banks(config, link)
-    try:
-        measured = _measure(config, folder, banks, link)
-    except Lost as loss:
-        banks[0].replace(loss)  # Tells the supervisor, which knows the cause.
-        raise
-    link.send("finished", **measured)
-    setup.close_banks(banks)
+    code.enter(link.task.code, link.scratch, link.task.config["env"])
+    (run := Job(link)).collector()
+    from harness.rl import agent as agents  # Only now, so that a broken env is refused at once.
+    from harness.rl.loop import Loop
+
+    probe = run.probe
+    assert probe
+    agent = (loop := Loop(run)).agent
+    probe.found["heap_bytes_each"] += agent.heap_bytes_per_transition
+    if isinstance(run.config.agent, CustomConfig):  # With our defaults for it, so that the config is whole.
+        ours = set(agent.default_settings()) - {"max_capacity"}
+        probe.found["settings"] = agent.settings.model_dump(mode="json", include=ours)
+    if not agents.overrides(agent, "rehearse"):
+        probe.last_check = lambda: _check_policy(loop)
+        _evaluate(loop)
+        loop.train()
+    next(run.steps())
+    _rehearse(loop)
+    probe.conclude()
 
 
-def _measure(config: Config, folder: RunFolder, banks: list[Bank], link: Link) -> State:
-    description = call(banks[0], "describe", 0)
-    spec = Spec.model_validate(description["spec"])
-    digests = [_play(banks[0], spec.actions, seed, description["carry"]) for seed in REPEAT_SEEDS]
-
-    link.pulse.beat(Phase.STARTING)
-    from harness.agents import devices  # Only now, so that a broken env is refused at once.
-    from harness.train.trainer import Trainer
-
-    trainer, envs = Trainer(config, spec, folder, banks, link), config.train.total_envs
-    setup.setting(config)
-    trainer.restore(expected=False)
-    rng = np.random.default_rng(0)
+def _rehearse(loop: "Loop") -> None:
+    run, agent, rng = loop.run, loop.agent, np.random.default_rng(0)
+    assert run.probe
     began = time.perf_counter()
-    for _ in range(max(1, COLLECT_STEPS // envs - 1)):
-        trainer.collector.prepare()
-        trainer.collector.advance(lambda *_: spec.actions.draw(envs, rng))
-    collect_s = (time.perf_counter() - began) / trainer.collector.step
-    if config.eval_every_steps:
-        with suppress(Exception):  # Evaluation may fail without failing training.
-            trainer.evaluator.play(REPEAT_SEEDS[0], EVAL_STEPS)
+    for _ in range(max(1, LEAST_STEPS // agent.envs - 1)):
+        loop.collect(
+            agent.explore
+            if isinstance(run.config.agent, CustomConfig)
+            else lambda *_: agent.actions.draw(agent.envs, rng)
+        )
+    collect_s = (time.perf_counter() - began) / run.step
+    _evaluate(loop)
     # In the order of a restarted trainer, since the order decides how the heap is laid out.
-    trainer.save("probe")
-    trainer.restore(expected=True)
-    _rehearse(trainer, envs, link)
-    trainer.collector.prepare()
-    trainer.collector.advance(trainer.agent.explore)
-    trainer.save("probe")
-    update_s, act_s = _rehearse(trainer, envs, link)
-    episodes = len(folder.episodes.read_bytes().splitlines()) - 1
-    return {
-        "spec": spec.model_dump(),
-        "interface": description["interface"],
-        "repeatable": digests[0] == digests[-1],
-        "episode_steps": trainer.collector.step / max(1, episodes),
-        "checkpoint_bytes": trainer.saved_bytes,
-        "heap_bytes_each": trainer.agent.heap_bytes_per_transition,
-        "stored_bytes_each": sum(path.stat().st_size for path in folder.replay.iterdir())
-        / trainer.collector.step,
-        "step_s": collect_s + act_s / envs,
-        "update_s": update_s,
-        **devices.gpu_use(config.budget.gpus),
-    }
+    run.probe.rehearse_restart()
+    _time_updates(loop)
+    loop.report(agent.learn(loop.replay, loop.collect(agent.explore)))
+    run.probe.found["checkpoint_bytes"] = run.save("probe")
+    update_s, act_s = _time_updates(loop)
+    run.probe.found |= {"step_s": collect_s + act_s / agent.envs, "update_s": update_s}
 
 
-def _rehearse(trainer: "Trainer", envs: int, link: Link) -> tuple[float, float]:
+def _time_updates(loop: "Loop") -> tuple[float, float]:
     """The usual time for a round of updates, and for choosing actions."""
     updating: list[float] = []
     acting = []
     while len(updating) < LEAST_ROUNDS or (len(updating) < MOST_ROUNDS and sum(updating) < ROUNDS_S / 2):
-        observations, began = trainer.store.read(np.arange(envs), 1, 1.0).observations, time.perf_counter()
-        for _ in trainer.agent.rehearse(trainer.store):
-            link.pulse.beat(Phase.WORKING)
+        began = time.perf_counter()
+        loop.report(loop.agent.rehearse(loop.replay))
         updating.append((updated := time.perf_counter()) - began)
-        trainer.agent.exploit(observations)
+        loop.agent.exploit(loop.collector.pool.observations)
         acting.append(time.perf_counter() - updated)
     return statistics.median(updating), statistics.median(acting)
 
 
-def _play(bank: Bank, actions: Actions, seed: int, carry: object) -> int:
-    rng = np.random.default_rng(seed)
-    digest = Outcome(call(bank, "reset", 0, seed, carry)).digest()
-    for _ in range(REPEAT_STEPS):
-        outcome = Outcome(*call(bank, "step", 0, actions.draw(1, rng))[0])
-        digest = outcome.digest(digest)
-        if outcome.done:
-            break
-    return digest
+def _evaluate(loop: "Loop") -> None:
+    from harness.envs.clients import Lost
+    from harness.rl.evaluation import EnvFailed
+
+    if loop.run.config.eval_every_steps:
+        with suppress(EnvFailed, Lost):  # The env may fail in evaluation without failing training.
+            loop.evaluator.play(1, EVAL_STEPS)
+
+
+def _check_policy(loop: "Loop") -> None:
+    """A policy file has the agent's modules only, so a new agent that is given those must act alike."""
+    from harness.rl import agent as agents
+
+    if not len(loop.replay):
+        return
+    observations, actions = loop.replay.sample(COMPARED_STEPS).observations, []
+    fresh = agents.make(loop.run.config, loop.collector.pool.spec)
+    fresh.start_from(loop.agent.weights())
+    for agent in (loop.agent, fresh):
+        streams.OWN.seed(0)
+        with agent.evaluating():
+            actions.append(agent.exploit(observations))
+    if not np.allclose(actions[0], actions[1], atol=1e-5):
+        raise Refused(
+            f"{type(fresh).__name__}.greedy() depends on state outside the agent's torch modules, so "
+            "`eval` and `export` would act differently. Keep that state in a module, with register_buffer()."
+        )
 
 
 if __name__ == "__main__":
-    run_job(main)
+    run_worker(main)

@@ -1,25 +1,25 @@
-"""The trainer's job. A first start, a restart and a resume are all this."""
+"""The trainer, for an agent in the harness's own loop. A first start, a restart and a resume are all this."""
 
-from harness.envs.spec import Spec
+from pathlib import Path
+
+from harness.envs import code
+from harness.job import Job
 from harness.runs import locks
-from harness.train import setup
-from harness.worker.link import Link, run_job
+from harness.runs.folder import RunFolder
+from harness.worker import messages
+from harness.worker.link import Link, run_worker
 
 
 def main(link: Link) -> None:
-    config, folder = setup.open_job(link)
-    with locks.write(folder):
-        banks = setup.open_banks(config, link)
-        from harness.train import loop  # Takes seconds, in which a sidecar starts.
-        from harness.train.trainer import Trainer
+    code.enter(link.task.code, link.scratch, link.task.config["env"])
+    with locks.write(RunFolder(Path(link.task.folder))):
+        (run := Job(link)).collector()
+        from harness.rl.loop import Loop  # Takes seconds, in which a sidecar starts.
 
-        trainer = Trainer(config, Spec.model_validate(link.job["spec"]), folder, banks, link)
-        link.send("setting", setting=setup.setting(config))
-        trainer.restore(expected=link.job["expects_checkpoint"])
-        loop.train(config, trainer, link)
-    link.send("finished")
-    setup.close_banks(banks)
+        Loop(run).train()
+    link.send(messages.Finished())
+    run.close_envs()
 
 
 if __name__ == "__main__":
-    run_job(main)
+    run_worker(main)

@@ -1,5 +1,5 @@
-"""What runs around a job inside a container or a local process group.
+"""What runs around the work inside a container or a local process group.
 
-The keeper starts the job, measures its memory and ends it. The job talks through its link. Both speak
-JSON, one object a line, over standard input and output. The end of that input is the lifeline breaking.
+The keeper starts the work, measures its memory and ends it. The work talks through its link. Both speak
+`messages` over standard input and output. The end of that input is the lifeline breaking.
 """

@@ -1,4 +1,4 @@
-"""A job's end of the line to its keeper, and through that to the supervisor."""
+"""A worker's end of the line to its keeper, and through that to the supervisor."""
 
 import faulthandler
 import json
@@ -10,49 +10,82 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, NoReturn
 
 from harness.errors import HarnessError
-from harness.worker import family
-from harness.worker.pulse import Pulse
+from harness.worker import messages, process_tree
+from harness.worker.heartbeat import Heartbeat
+from harness.worker.messages import Order, Report, Task
+
+# Tells a script's process how to reach the worker that started it.
+SCRIPT_VARIABLE = "HARNESS_LINK"
+TAKEN, NOT_EXPECTED = "taken", "unexpected"  # its values where there is no way
+INTERRUPTED = 130
 
 
-class Stopped(Exception):
-    """A stop was asked for while the job was waiting or rebuilding."""
+class Stopped(SystemExit):
+    """A stop was asked for. It passes a script's `except Exception`, and ends it with no traceback."""
+
+    def __init__(self) -> None:
+        super().__init__(INTERRUPTED)
 
 
 class Link:
-    def __init__(self, scratch: Path) -> None:
-        # Private copies, so that nothing which an env prints or reads can touch the messages.
-        self._input, self._output = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(2, 1)
-        self.job: dict[str, Any] = json.loads(self._input.readline())
-        self.scratch = scratch
-        self.pulse = Pulse(scratch)
+    """By itself, a link to a listener in the same process: there is no keeper, and no sidecar to be had."""
+
+    is_supervised = False
+
+    def __init__(self, task: Task, scratch: Path, deliver: Callable[[Report], None]) -> None:
+        self.task, self.scratch, self.send = task, scratch, deliver
+        self.heartbeat = Heartbeat(scratch, create=not self.is_supervised)
         self.stop_asked = False
-        self._orders: set[tuple[str, Any]] = set()
-        self._sending = threading.Lock()
-        self._pid = os.getpid()
-        for name in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(name, self._on_signal)
-        threading.Thread(target=self._listen, daemon=True).start()
+        self.stop_must_wait = False  # for the end of a turn that cannot be saved half done
+        self._orders: set[Order] = set()
 
-    def send(self, kind: str, **fields: Any) -> None:
-        with self._sending, suppress(OSError):
-            self._output.write(json.dumps({"kind": kind, **fields}).encode() + b"\n")
-            self._output.flush()
-
-    def take(self, kind: str, subject: Any = None) -> bool:
+    def take(self, order: Order) -> bool:
         """Whether this order has come. Each is taken once."""
-        if not self._orders or (kind, subject) not in self._orders:
+        if not self._orders or order not in self._orders:
             return False
-        self._orders.remove((kind, subject))
+        self._orders.remove(order)
         return True
 
     def check_stop(self) -> None:
-        if self.stop_asked:
+        if self.stop_asked and not self.stop_must_wait:
             raise Stopped
+
+    def report(self, error: BaseException) -> None:
+        """The last word of work that this error has ended."""
+        name = type(error).__name__
+        if isinstance(error, HarnessError):
+            self.send(messages.Failed(error=name, message=str(error)))
+        else:
+            self.send(messages.Crashed(error=name, message=self._describe(error)))
+
+    def _describe(self, error: BaseException) -> str:
+        """The error, and where it was raised: in the user's own code, if that was on the way."""
+        frames, homes = traceback.extract_tb(error.__traceback__), (str(self.scratch), self.task.folder)
+        own = [frame for frame in frames if frame.filename.startswith(homes)]
+        where = [f", at {Path(frame.filename).name} line {frame.lineno}" for frame in (own or frames)[-1:]]
+        return "".join([f"{type(error).__name__}: {error!s:.600}", *where])
+
+
+class StreamLink(Link):
+    is_supervised = True
+
+    def __init__(self, scratch: Path, orders: IO[bytes], reports: IO[bytes]) -> None:
+        super().__init__(Task.of(json.loads(orders.readline())), scratch, self._write)
+        self.on_order: Callable[[Order], None] = lambda _: None
+        self._input, self._output = orders, reports
+        self._sending, self._pid = threading.Lock(), os.getpid()
+        if threading.current_thread() is threading.main_thread():
+            for name in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(name, self._on_signal)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _write(self, report: Report) -> None:
+        with self._sending, suppress(OSError):
+            self._output.write(report.encode())
+            self._output.flush()
 
     def _on_signal(self, number: int, _: object) -> None:
         if os.getpid() != self._pid:  # A process that the env forked expects the signal to end it.
@@ -60,40 +93,38 @@ class Link:
         self.stop_asked = True
 
     def _listen(self) -> None:
-        for line in self._input:
-            order = json.loads(line)
-            if order["kind"] == "stop":
-                self.stop_asked = True
-            else:
-                self._orders.add((order["kind"], order.get("subject")))
-        family.kill_all()  # The keeper is dead, so nothing watches this job.
+        with suppress(OSError):
+            for order in map(Order.decode, self._input):
+                self.stop_asked |= isinstance(order, messages.Stop)
+                self._orders.add(order)
+                self.on_order(order)
+        process_tree.kill_all()  # The keeper is dead, so nothing watches this work.
         os._exit(1)
 
 
-def run_job(main: Callable[[Link], None]) -> NoReturn:
-    """A `failed` job would fail again. After an `error` or a silent end, a restart may help."""
-    link = Link(Path(sys.argv[1]))
+def run_worker(main: Callable[[Link], None]) -> NoReturn:
+    """The body of each module that a keeper starts."""
+    # Private copies, so that nothing which an env prints or reads can touch the messages.
+    orders, reports = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    link = StreamLink(Path(sys.argv[1]), orders, reports)
+    link.send(messages.Hello(protocol=messages.PROTOCOL))
     faulthandler.enable()
-    code = 1
+    code = 0
     try:
         main(link)
-        code = 0
     except Stopped:
-        link.send("stopped")
-        code = 0
-    except HarnessError as error:
-        traceback.print_exc()
-        link.send("failed", error=type(error).__name__, message=str(error))
+        link.send(messages.Halted())
     except BaseException as error:
         traceback.print_exc()
-        link.send("error", error=type(error).__name__, message=_describe(error, link.scratch))
+        link.report(error)
+        code = 1
+    leave(code)
+
+
+def leave(code: int) -> NoReturn:
+    """At once: an env's threads must not keep the process alive."""
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(code)  # An env's threads must not keep the process alive.
-
-
-def _describe(error: BaseException, scratch: Path) -> str:
-    """The error, and where it was raised: in the user's own code, if that was on the way."""
-    frames = traceback.extract_tb(error.__traceback__)
-    frame = ([frame for frame in frames if Path(frame.filename).is_relative_to(scratch)] or frames)[-1]
-    return f"{type(error).__name__}: {error!s:.600}, at {Path(frame.filename).name} line {frame.lineno}"
+    os._exit(code)

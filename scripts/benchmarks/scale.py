@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.bench import LOADS, Bench, finish, ratio, row, spread
-from benchmarks.peers.unguarded import advance, make_trainer
+from benchmarks.peers.unguarded import advance, make_loop
 from driver import Run
 from harness.config.compose import compose
 from harness.plan.slowdown import evict
+from harness.rl.loop import Loop
 from harness.runs import memory_log
 from harness.runs.folder import RunFolder
-from harness.train.trainer import Trainer
 from harness.units import GIB, show_bytes
 
 DQN = ["agent=dqn", "env=cartpole", "train.envs=16", "eval.every_steps=0"]
@@ -86,20 +86,21 @@ def cold(bench: Bench) -> None:
     )
 
 
-def _filled(path: Path, capacity: int) -> Trainer:
+def _filled(path: Path, capacity: int) -> Loop:
     """With random transitions, which is ten times as quick as playing them."""
-    trainer = make_trainer(
+    trainer = make_loop(
         compose([*DQN[:2], f"replay.capacity={capacity}", "agent.normalize_observations=false"]), path
     )
+    store = trainer.replay._store
     for number, observation in enumerate(np.random.default_rng(0).normal(0, 0.1, (capacity, 4))):
         if number % 200 == 0:
-            trainer.store.begin(0, {"observation": observation})
-        trainer.store.add(np.array(number % 2), 1.0, False, {"observation": observation})
+            store.begin(0, {"observation": observation})
+        store.add(np.array(number % 2), 1.0, False, {"observation": observation})
     advance(trainer, 2000)
     return trainer
 
 
-def _rate(trainer: Trainer) -> float:
+def _rate(trainer: Loop) -> float:
     start = time.process_time()
     advance(trainer, TURN_STEPS)
     return TURN_STEPS / (time.process_time() - start)

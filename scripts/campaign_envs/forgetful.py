@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.agents.base import Agent
+from harness.agents.base import BuiltIn
 
-_save, _fresh = Agent.save, np.random.default_rng(0).bit_generator.state
-Agent.save = lambda self: _save(self) | {"exploration": _fresh}  # type: ignore[method-assign]
+_save, _fresh = BuiltIn.state_dict, np.random.default_rng(0).bit_generator.state
+BuiltIn.state_dict = lambda self: _save(self) | {"exploration": dict(_fresh)}  # type: ignore[method-assign]

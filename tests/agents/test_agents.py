@@ -4,10 +4,10 @@ import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from harness.agents.features import Features
-from harness.agents.moments import Moments
 from harness.agents.ppo import discounted
 from harness.errors import Diverged, Refused
+from harness.rl.features import Features
+from harness.rl.moments import Moments
 from harness.runs import policies
 from tests.inprocess import Trainer
 

@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from harness import trees
 from harness.config.compose import compose
 from harness.envs import wire
-from harness.envs.banks import Lost, SidecarBank, call
+from harness.envs.clients import Lost, SidecarClient, call
 from harness.errors import Corrupt
 from tests.inprocess import RecordingLink
 
@@ -74,13 +74,13 @@ def test_a_hostile_message_is_refused_in_bounded_memory(content):
 
 def test_only_a_caller_with_the_token_is_heard_and_garbage_loses_it(tmp_path):
     link = RecordingLink(tmp_path)
-    bank, wanted = SidecarBank(compose([]), link, 0), link.sent[0]
+    client, wanted = SidecarClient(compose([]), link, 0), link.sent[0]
     address = ("127.0.0.1", wanted["port"])
     with socket.create_connection(address) as stranger, socket.create_connection(address) as sidecar:
         stranger.sendall(b"0" * 32)
         sidecar.sendall(wanted["token"].encode() + wire.encode({"result": "ours"}) + b"\xff" * 8)
-        assert call(bank, "describe", 0) == "ours"
+        assert call(client, "describe", 0) == "ours"
         assert stranger.recv(1) == b""
         with pytest.raises(Lost):
-            call(bank, "describe", 0)
-    bank.close()
+            call(client, "describe", 0)
+    client.close()

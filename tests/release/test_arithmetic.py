@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from bootstrap import ROOT
-from harness.train.setup import ARITHMETIC
+from harness.worker.provenance import ARITHMETIC
 from tests.support import ENVS
 
 # With these, x86-64 CPUs that have AVX2 round alike.

@@ -28,18 +28,18 @@ class Naive:
 
     def __init__(self, store):
         self.store, self.rng = store, np.random.default_rng(0)
-        self.steps, self.episodes = [], [None] * store.layout.lanes
+        self.steps, self.episodes = [], [None] * store.layout.envs
 
     def observe(self):
         fields = self.store.layout.observation.items()
         return {name: self.rng.integers(256, size=field.shape).astype(field.dtype) for name, field in fields}
 
     def play(self, ending=None):
-        lane = len(self.steps) % len(self.episodes)
-        if self.episodes[lane] is None:
-            self.episodes[lane] = {"seen": [self.observe()], "rewards": [], "terminated": False}
-            self.store.begin(lane, self.episodes[lane]["seen"][0])
-        episode = self.episodes[lane]
+        env = len(self.steps) % len(self.episodes)
+        if self.episodes[env] is None:
+            self.episodes[env] = {"seen": [self.observe()], "rewards": [], "terminated": False}
+            self.store.begin(env, self.episodes[env]["seen"][0])
+        episode = self.episodes[env]
         self.steps.append((episode, len(episode["rewards"])))
         episode["seen"].append(self.observe())
         episode["rewards"].append(float(self.rng.integers(10)))
@@ -48,7 +48,7 @@ class Naive:
             np.int64(len(self.steps)), episode["rewards"][-1], episode["terminated"], episode["seen"][-1]
         )
         if ending:
-            self.episodes[lane] = None
+            self.episodes[env] = None
 
     def check(self, n_step):
         depth, numbers = self.store.layout.frame_stack, np.arange(*self.store.window)[::-1]
@@ -59,7 +59,7 @@ class Naive:
             rewards = episode["rewards"][at : at + n_step]
             end = at + len(rewards)
             assert (batch.actions[row], batch.n_steps[row]) == (number + 1, len(rewards))
-            assert batch.returns[row] == pytest.approx(sum(r * GAMMA**k for k, r in enumerate(rewards)))
+            assert batch.rewards[row] == pytest.approx(sum(r * GAMMA**k for k, r in enumerate(rewards)))
             assert batch.terminated[row] == (episode["terminated"] and end == len(episode["rewards"]))
             assert batch.begins_episode[row] == (at == 0)
             for stacks, newest in ((batch.observations, at), (batch.next_observations, end)):
@@ -73,15 +73,15 @@ class Naive:
     parts=st.sampled_from([("picture",), ("speed",), tuple(FIELDS)]),
     capacity=st.integers(1, 40),
     frame_stack=st.integers(1, 4),
-    lanes=st.integers(1, 3),
+    envs=st.integers(1, 3),
     n_step=st.integers(1, 4),
     moves=st.lists(
         st.sampled_from([None] * 8 + ["terminated", "truncated", "crash"]), min_size=20, max_size=90
     ),
 )
-def test_the_store_gives_what_a_naive_one_would(parts, capacity, frame_stack, lanes, n_step, moves):
+def test_the_store_gives_what_a_naive_one_would(parts, capacity, frame_stack, envs, n_step, moves):
     with tempfile.TemporaryDirectory() as folder:
-        shape = layout(parts, capacity=capacity, frame_stack=frame_stack, lanes=lanes)
+        shape = layout(parts, capacity=capacity, frame_stack=frame_stack, envs=envs)
         naive = Naive(Store(Path(folder), shape))
         naive.play()
         for move in moves:

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from harness.agents import exports
-from harness.envs.banks import call
 from harness.envs.spec import Interface
+from harness.rl.actor import Actor, portable
 from harness.runs import policies
-from harness.train.acting import Actor, portable
 from tests.inprocess import Trainer
 
 SPACED = ["env=gym", "env.id=shapes:Spaced"]
@@ -48,7 +47,7 @@ for path in sorted(pathlib.Path(sys.argv[1]).glob("*.npz")):
 def play(trainer):
     """One evaluation episode, as the env saw it."""
     trainer.parts.evaluator.make_env()
-    env, seen, taken = trainer.banks[0]._host._envs[1]._env, [], []
+    env, seen, taken = trainer.pool._clients[0]._host._envs[1]._env, [], []
     reset, step = env.reset, env.step
     env.reset = lambda **options: (result := reset(**options), seen.append(result[0]))[0]
     env.step = lambda action: (result := step(action), taken.append(action), seen.append(result[0]))[0]
@@ -73,7 +72,7 @@ def test_every_agents_exports_and_loaded_policy_act_as_in_evaluation(tmp_path):
             tmp_path / f"run-{name}", *overrides, soon, "agent.batch_size=8", "train.steps=110"
         ).train()
         seen, expected[name] = play(trainer)
-        interface = Interface(**call(trainer.banks[0], "describe", 0)["interface"])
+        interface = Interface(**trainer.pool.description["interface"])
         parts = trainer.config, trainer.spec, interface, policies.latest(trainer.folder)
         actor, policy = Actor(*parts), portable(*parts)
         np.testing.assert_allclose(

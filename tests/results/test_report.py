@@ -8,8 +8,8 @@ import pytest
 from harness import api
 from harness.config.compose import compose
 from harness.results import curves, leaks
-from harness.results.subject import Subject
-from harness.runs import standings
+from harness.results.run_summary import RunSummary
+from harness.runs import job_status
 from harness.runs.folder import RunFolder, SweepFolder
 from harness.runs.memory_log import Sample
 from harness.runs.record import Provenance, Record
@@ -58,12 +58,12 @@ def test_a_band_is_students_interval_over_the_seeds_that_came_that_far():
 
 
 def test_runs_are_grouped_over_seeds_and_named_by_what_sets_them_apart():
-    def subject(*overrides):
+    def run(*overrides):
         provenance = Provenance(command=[], created="", inputs_sha256={})
         record = Record(plan={}, provenance=provenance, config=compose(["env=cartpole", *overrides]).plain())
-        return Subject("", RunFolder(Path()), record, "done", [], [])
+        return RunSummary("", RunFolder(Path()), record, "done", [], [])
 
-    runs = [subject(), subject("seed=1", "budget=small"), subject("agent.lr=0.1"), subject("agent=ppo")]
+    runs = [run(), run("seed=1", "budget=small"), run("agent.lr=0.1"), run("agent=ppo")]
     assert {label: len(members) for label, members in curves.groups(runs).items()} == {
         "dqn on CartPole-v1, agent.lr=0.0005": 2,
         "dqn on CartPole-v1, agent.lr=0.1": 1,
@@ -72,10 +72,10 @@ def test_runs_are_grouped_over_seeds_and_named_by_what_sets_them_apart():
 
 
 def test_a_formula_stays_text_in_the_sweeps_table(tmp_path):
-    job = standings.Standing(
+    job = job_status.JobStatus(
         "000", ["+experiment=a", "b=1"], "failed", recent_return=-3.5, cause='=HYPERLINK("x")'
     )
-    standings.write_table(folder := SweepFolder(tmp_path), [job])
+    job_status.write_table(folder := SweepFolder(tmp_path), [job])
     (row,) = csv.DictReader(folder.table.open(newline=""))
     assert (row["overrides"], row["cause"], row["return"]) == (
         "'+experiment=a b=1",

@@ -1,8 +1,7 @@
 from dataclasses import replace
 
-from harness.supervise.caps import Caps
 from harness.supervise.failure import Failure, cause_of
-from harness.supervise.policy import History, Situation, decide
+from harness.supervise.policy import Caps, History, Situation, decide
 from harness.units import MIB
 
 NOW = Situation(Caps(1792 * MIB, 256 * MIB, 1), 700 * MIB, checkpoint_step=0, start_step=0, retries=3)

@@ -6,7 +6,7 @@ from harness import api
 from harness.config.compose import Sources
 from harness.config.folders import Folders
 from harness.config.multirun import multirun
-from harness.sweep import trials
+from harness.sweep import search_space
 
 
 def expand(*overrides, folder=None):
@@ -76,6 +76,6 @@ def test_a_space_may_be_nested_and_saved_on_windows(tmp_path):
     text = "agent:\n  lr: {low: 1e-5, high: 1e-2, log: true} # größe\n"
     text += "  gamma: {low: 0.9999, high: 1.0}\nseed: [4, 5]\n"
     (tmp_path / "space.yaml").write_text(text, "utf-8-sig", newline="\r\n")
-    space = trials.read_space(str(tmp_path / "space.yaml"))
-    values = trials.values_of(space, {"agent.lr": 0.00123456, "agent.gamma": 0.999912341, "seed": 1})
-    assert trials.as_overrides(values) == ["agent.lr=0.001235", "agent.gamma=0.99991234", "seed=5"]
+    space = search_space.read_space(str(tmp_path / "space.yaml"))
+    values = search_space.values_of(space, {"agent.lr": 0.00123456, "agent.gamma": 0.999912341, "seed": 1})
+    assert search_space.as_overrides(values) == ["agent.lr=0.001235", "agent.gamma=0.99991234", "seed=5"]

@@ -81,7 +81,7 @@ def test_resuming_again_and_again_gives_the_unbroken_result(tmp_path, case):
             tmp_path / "broken", *common, f"train.steps={steps}", "checkpoint.every_steps=53"
         ).train()
         if steps == 455:  # As if killed: data and rows run on past the last checkpoint.
-            shutil.rmtree(Checkpoints(broken.folder).path(broken.parts.collector.step))
+            shutil.rmtree(Checkpoints(broken.folder).path(broken.run.step))
     assert broken.result == unbroken.result
     assert broken.folder.best.read_bytes() == unbroken.folder.best.read_bytes()
     assert not broken.sent("inexact", "corrupt")
@@ -100,7 +100,7 @@ def test_a_stop_inside_an_evaluation_loses_no_row(tmp_path):
     stopped.parts.agent.exploit, exploit = lambda seen: stop_in_evaluation(seen), stopped.parts.agent.exploit
 
     def stop_in_evaluation(seen):
-        stopped.link.stop_asked = bool(stopped.link.pulse.read()["evaluating"])
+        stopped.link.stop_asked = bool(stopped.link.heartbeat.read()["evaluating"])
         return exploit(seen)
 
     with pytest.raises(Stopped):
@@ -169,7 +169,7 @@ def test_an_episode_that_cannot_be_rebuilt_is_truncated_and_the_run_says_why(tmp
         "10",
         "20",
     ]
-    last = resumed.parts.store.read(np.array([49]), 3, 1.0)
+    last = resumed.parts.replay.read(np.array([49]), 3, 1.0)
     assert (last.n_steps[0], last.terminated[0]) == (1, False)
 
 
@@ -201,4 +201,4 @@ def test_chosen_info_keys_reach_the_metrics_and_only_learning_sees_clipped_rewar
     trainer = Trainer(tmp_path, *overrides, "train.steps=100", "train.log_every_steps=100").train()
     (row,) = csv.DictReader(trainer.folder.metrics.open())
     assert (row["info/left"], row["info/word"], float(row["return"]) > 20) == ("9.5", "", True)
-    assert trainer.parts.store.read(np.arange(100), 1, 1.0).returns.max() == 1
+    assert trainer.parts.replay.read(np.arange(100), 1, 1.0).rewards.max() == 1

@@ -28,7 +28,7 @@ class Process(Protocol):
 
 
 @dataclass(frozen=True)
-class Box:
+class WorkerSpec:
     """What one worker may use."""
 
     role: str
@@ -66,7 +66,7 @@ class Runtime(Protocol):
     kind: Literal["docker", "local"]
     image_id: str | None
 
-    def start(self, box: Box) -> Process:
+    def start(self, spec: WorkerSpec) -> Process:
         """Raises HarnessError if it cannot."""
 
     def inside(self, folder: RunFolder) -> RunFolder:

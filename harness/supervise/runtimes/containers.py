@@ -22,7 +22,7 @@ from harness.assets import DOCKER_DIR
 from harness.config.schema import ServerConfig
 from harness.errors import HarnessError, Refused
 from harness.runs.folder import RunFolder
-from harness.supervise.runtimes.base import KEEPER_ARGUMENTS, Box, worker_environment
+from harness.supervise.runtimes.base import KEEPER_ARGUMENTS, WorkerSpec, worker_environment
 from harness.units import MIB
 
 INSIDE = RunFolder(Path("/mnt/run"))
@@ -90,26 +90,26 @@ class DockerRuntime:
     def limits_swap(self) -> bool:
         return bool(self._info.get("SwapLimit"))
 
-    def start(self, box: Box) -> ContainerProcess:
-        network = "host" if box.network else "none"
-        if isinstance(box.beside, ContainerProcess):
-            network = f"container:{box.beside.container.id}"
+    def start(self, spec: WorkerSpec) -> ContainerProcess:
+        network = "host" if spec.network else "none"
+        if isinstance(spec.beside, ContainerProcess):
+            network = f"container:{spec.beside.container.id}"
         options = {
             "image": self.image_id,
             "entrypoint": ["/opt/venv/bin/python", *KEEPER_ARGUMENTS],
-            "environment": worker_environment(box.threads)
+            "environment": worker_environment(spec.threads)
             | {"PYTHONPATH": "/opt/app", "HOME": "/tmp", "USER": "harness"},
             "labels": {
-                "harness.run": box.folder.name,
-                "harness.role": box.role,
-                FOLDER_LABEL: str(box.folder.path),
+                "harness.run": spec.folder.name,
+                "harness.role": spec.role,
+                FOLDER_LABEL: str(spec.folder.path),
             },
-            "mem_limit": box.cap_bytes,
-            "memswap_limit": box.cap_bytes,
+            "mem_limit": spec.cap_bytes,
+            "memswap_limit": spec.cap_bytes,
             "mem_swappiness": 0,
-            "nano_cpus": int(box.cpus * 1e9) if box.cpus else None,
-            "device_requests": [DeviceRequest(device_ids=list(box.gpus), capabilities=[["gpu"]])]
-            if box.gpus
+            "nano_cpus": int(spec.cpus * 1e9) if spec.cpus else None,
+            "device_requests": [DeviceRequest(device_ids=list(spec.gpus), capabilities=[["gpu"]])]
+            if spec.gpus
             else None,
             "network_mode": network,
             "cap_drop": ["ALL"],
@@ -118,8 +118,8 @@ class DockerRuntime:
             "group_add": [str(group) for group in getattr(os, "getgroups", list)()] if self._user() else None,
             "read_only": True,
             "mounts": [
-                *_run_mounts(box),
-                *(Mount(path, path, type="bind", read_only=True) for path in box.data),
+                *_run_mounts(spec),
+                *(Mount(path, path, type="bind", read_only=True) for path in spec.data),
             ],
             "tmpfs": {"/tmp": f"size={SCRATCH_BYTES},mode=1777,exec"},
             "working_dir": "/tmp",
@@ -127,8 +127,8 @@ class DockerRuntime:
             "auto_remove": True,
             "log_config": LogConfig(type=LogConfig.types.NONE),
         }
-        if box.server:
-            options |= _server_options(box.server)
+        if spec.server:
+            options |= _server_options(spec.server)
         try:
             return ContainerProcess(self.client, options)
         except ENGINE_ERRORS as error:
@@ -190,10 +190,10 @@ def _server_options(server: ServerConfig) -> dict[str, Any]:
     }
 
 
-def _run_mounts(box: Box) -> list[Mount]:
-    if box.access == "none":
+def _run_mounts(spec: WorkerSpec) -> list[Mount]:
+    if spec.access == "none":
         return []
     source, target = (
-        (box.folder.code, INSIDE.code) if box.access == "code" else (box.folder.path, INSIDE.path)
+        (spec.folder.code, INSIDE.code) if spec.access == "code" else (spec.folder.path, INSIDE.path)
     )
-    return [Mount(target.as_posix(), str(source), type="bind", read_only=box.access != "write")]
+    return [Mount(target.as_posix(), str(source), type="bind", read_only=spec.access != "write")]

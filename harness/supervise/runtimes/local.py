@@ -17,23 +17,27 @@ from harness import closed_ray
 from harness.assets import PACKAGE_DIR
 from harness.errors import HarnessError
 from harness.runs.folder import RunFolder
-from harness.supervise.runtimes.base import KEEPER_ARGUMENTS, Box, worker_environment
+from harness.supervise.runtimes.base import KEEPER_ARGUMENTS, WorkerSpec, worker_environment
 from harness.worker.memory import CGROUP_ROOT, Cgroup
 
 # Ray makes sockets under the scratch folder, and a socket's path holds about a hundred bytes.
 MAX_TEMP_CHARACTERS = 16
 
 
+def short_temp_folder() -> str:
+    usual = tempfile.gettempdir()
+    return usual if len(usual) <= MAX_TEMP_CHARACTERS or sys.platform == "win32" else "/tmp"
+
+
 class LocalProcess:
-    def __init__(self, box: Box) -> None:
-        is_short = len(tempfile.gettempdir()) <= MAX_TEMP_CHARACTERS or sys.platform == "win32"
-        self.scratch = tempfile.mkdtemp(prefix="harness-", dir=None if is_short else "/tmp")
+    def __init__(self, spec: WorkerSpec) -> None:
+        self.scratch = tempfile.mkdtemp(prefix="harness-", dir=short_temp_folder())
         paths = [str(PACKAGE_DIR.parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         python_path = os.pathsep.join(str(Path(path).absolute()) for path in paths if path)
-        gpus = {"CUDA_VISIBLE_DEVICES": ",".join(box.gpus)} if box.gpus else {}
-        environment = os.environ | closed_ray.users_home() | worker_environment(box.threads) | gpus
+        gpus = {"CUDA_VISIBLE_DEVICES": ",".join(spec.gpus)} if spec.gpus else {}
+        environment = os.environ | closed_ray.users_home() | worker_environment(spec.threads) | gpus
         self._keeper = subprocess.Popen(
-            [sys.executable, *KEEPER_ARGUMENTS, box.role, box.folder.name],  # The last two are for `ps`.
+            [sys.executable, *KEEPER_ARGUMENTS, spec.role, spec.folder.name],  # The last two are for `ps`.
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -77,9 +81,9 @@ class LocalRuntime:
     kind: Literal["docker", "local"] = "local"
     image_id: str | None = None
 
-    def start(self, box: Box) -> LocalProcess:
+    def start(self, spec: WorkerSpec) -> LocalProcess:
         try:
-            return LocalProcess(box)
+            return LocalProcess(spec)
         except OSError as error:
             raise HarnessError(f"A process could not be started: {error}") from error
 

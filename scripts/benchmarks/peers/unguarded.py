@@ -5,44 +5,34 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness.config.schema import Config
-from harness.envs.banks import LocalBank, call
-from harness.envs.spec import Spec
+from harness.job import Job
+from harness.rl.loop import Loop
 from harness.runs.folder import RunFolder
-from harness.train.trainer import Trainer
 from harness.worker.link import Link
-from harness.worker.pulse import Pulse
+from harness.worker.messages import Task
 
 
-class Unheard(Link):
-    def __init__(self, scratch: Path) -> None:
-        self.job, self.pulse, self._orders = {}, Pulse(scratch, create=True), set()
-
-    def send(self, kind: str, **fields: object) -> None:
-        """Nobody listens."""
-
-
-def make_trainer(config: Config, path: Path) -> Trainer:
-    (folder := RunFolder(path)).make_subfolders()
-    bank = LocalBank(config, link := Unheard(path))
-    trainer = Trainer(config, Spec.model_validate(call(bank, "describe", 0)["spec"]), folder, [bank], link)
-    trainer.restore(expected=False)
-    return trainer
+def make_loop(config: Config, path: Path) -> Loop:
+    """In the middle of a turn that never ends, so that no checkpoint falls."""
+    RunFolder(path).make_subfolders()
+    loop = Loop(Job(Link(Task(folder=str(path), config=config.for_workers()), path, lambda _: None)))
+    next(loop.run.steps())
+    return loop
 
 
-def advance(trainer: Trainer, steps: int) -> int:
+def advance(loop: Loop, steps: int) -> int:
     """Returns the step that it has reached."""
-    end = trainer.collector.step + steps
-    while trainer.collector.step < end:
-        trainer.collector.prepare()
-        for _ in trainer.agent.learn(trainer.store, trainer.collector.advance(trainer.agent.explore)):
+    end = loop.run.step + steps
+    while loop.run.step < end:
+        for _ in loop.agent.learn(loop.replay, loop.collect(loop.agent.explore)):
             pass
-    return trainer.collector.step
+    return loop.run.step
 
 
 def train(config: Config) -> Iterator[int]:
     """Yields the steps taken where a real run would checkpoint, so that both are timed on the same steps."""
     config = config.but(replay={"capacity": config.replay.capacity or 100_000})
     with tempfile.TemporaryDirectory(prefix="peer-") as scratch:
-        trainer = make_trainer(config, Path(scratch))
+        loop = make_loop(config, Path(scratch))
         while True:
-            yield advance(trainer, config.checkpoint.every_steps)
+            yield advance(loop, config.checkpoint.every_steps)

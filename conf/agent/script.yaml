@@ -1,0 +1,11 @@
+# Your own training script. See docs/own-script.md.
+defaults:
+  - _self_
+  - override /env: none
+
+name: script
+path: null # a file in env.code, which is the current folder by default
+args: [] # its arguments; with no path, the whole command
+settings: {} # run.settings, or for a script without harness.job, more arguments: --name=value
+uses_job: auto # whether it uses harness.job; auto reads its imports
+max_capacity: 1000000 # the most that replay.capacity=auto picks, for run.replay()

@@ -1,0 +1,66 @@
+"""An episode as its seed and actions, which rebuild any moment of it, and the frames that an agent sees."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from harness.envs.outcome import Outcome
+from harness.envs.spec import Spec
+from harness.replay.observations import Observation
+
+
+@dataclass
+class Episode:
+    carry: Any = None  # the env's own lasting state, as it was before the reset
+    seed: int | None = None  # None until the reset has been done
+    actions: bytearray | None = None  # None once the episode is too long to rebuild
+    length: int = 0
+    total_reward: float = 0.0
+    digest: int = 0
+    number: int = 0  # in the order that episodes began, from 1
+
+    def begin(self, number: int, seed: int, observation: Observation) -> None:
+        self.number = number
+        self.seed, self.actions, self.digest = seed, bytearray(), Outcome(observation).digest()
+
+    def advance(self, action: np.ndarray, outcome: Outcome, max_rebuild_steps: int) -> None:
+        self.length += 1
+        self.total_reward += outcome.reward
+        self.digest = outcome.digest(self.digest)
+        if self.actions is not None and self.length <= max_rebuild_steps:
+            self.actions += action.tobytes()
+        else:
+            self.actions = None
+
+    def save(self) -> dict[str, Any]:
+        return vars(self) | {"actions": None if self.actions is None else bytes(self.actions)}
+
+    @staticmethod
+    def load(state: dict[str, Any]) -> "Episode":
+        episode = Episode(**state)
+        episode.actions = None if episode.actions is None else bytearray(episode.actions)
+        return episode
+
+
+class Stacks:
+    """Each env's newest frames, oldest first. An episode's first frame stands in for those before it."""
+
+    def __init__(self, spec: Spec, envs: int, depth: int) -> None:
+        parts = spec.observation.items()
+        self.observations = {name: np.zeros((envs, depth, *part.shape), part.dtype) for name, part in parts}
+
+    def detach(self) -> Observation:
+        """Returns the stacks as they are, and goes on in a copy."""
+        before, self.observations = self.observations, {n: s.copy() for n, s in self.observations.items()}
+        return before
+
+    def begin(self, env: int, observation: Observation) -> None:
+        for name, stacks in self.observations.items():
+            stacks[env] = observation[name]
+
+    def push(self, env: int, observation: Observation) -> None:
+        for name, stacks in self.observations.items():
+            if stacks.shape[1] > 1:
+                stacks[env, :-1] = stacks[env, 1:]
+            stacks[env, -1] = observation[name]

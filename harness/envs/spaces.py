@@ -1,0 +1,32 @@
+"""Gymnasium's spaces as plain data, so that a sidecar can describe its env to a user's own loop."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+
+def describe(space: spaces.Space[Any]) -> tuple[str, Any]:
+    """Of a space that an env's checks have accepted."""
+    if isinstance(space, spaces.Dict):
+        return "Dict", [(key, describe(inner)) for key, inner in space.items()]
+    if isinstance(space, spaces.Tuple):
+        return "Tuple", list(map(describe, space))
+    if isinstance(space, spaces.Discrete):
+        return "Discrete", {"n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiDiscrete):
+        return "MultiDiscrete", {"nvec": space.nvec, "start": space.start}
+    if isinstance(space, spaces.MultiBinary):
+        return "MultiBinary", {"n": space.n}
+    assert isinstance(space, spaces.Box)
+    return "Box", {"low": space.low, "high": space.high, "dtype": np.dtype(space.dtype).name}
+
+
+def build(description: tuple[str, Any]) -> spaces.Space[Any]:
+    kind, parts = description
+    if kind == "Dict":
+        return spaces.Dict([(key, build(inner)) for key, inner in parts])
+    if kind == "Tuple":
+        return spaces.Tuple(map(build, parts))
+    simple = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box)
+    return {each.__name__: each for each in simple}[kind](**parts)

@@ -1,0 +1,18 @@
+"""What any training code gets: named state in checkpoints, steps, metrics, envs and replay.
+
+    run = job.current()
+    run.track(net=net, optimizer=optimizer)
+    for step in run.steps():
+        ...
+        run.log(loss=loss)
+
+See docs/own-script.md. Importing this does not import torch.
+"""
+
+from harness.job.core import Job
+from harness.job.joining import current
+from harness.job.replay import Column, Replay
+from harness.job.state import Stateful
+from harness.replay.store import Batch
+
+__all__ = ["Batch", "Column", "Job", "Replay", "Stateful", "current"]

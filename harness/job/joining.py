@@ -1,0 +1,117 @@
+"""How a script's process finds its job: through the worker that started it, or else by itself."""
+
+import atexit
+import os
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import wrapt
+
+from harness.envs import code
+from harness.errors import Refused
+from harness.job.core import Job
+from harness.worker import messages
+from harness.worker.link import NOT_EXPECTED, SCRIPT_VARIABLE, TAKEN, Link, StreamLink, leave
+
+_job: Job | None = None
+
+
+def current(**defaults: Any) -> Job:
+    """This process's job. Keywords declare the script's settings, and any other setting is then refused."""
+    if not _job:
+        address, os.environ[SCRIPT_VARIABLE] = os.environ.get(SCRIPT_VARIABLE), TAKEN
+        if address == NOT_EXPECTED:
+            raise Refused(
+                "The script's imports did not show that it uses harness.job. Set agent.uses_job=true."
+            )
+        if address == TAKEN:
+            raise Refused(
+                "A run has one job, and another process has it. If this one was started by multiprocessing, "
+                'call job.current() under `if __name__ == "__main__":`.'
+            )
+        if address:
+            _join(address)
+        else:
+            from harness.unsupervised import start_script
+
+            start_script()
+    assert _job
+    if defaults:
+        _job.settings.declare(defaults)
+    return _job
+
+
+def joined() -> Job | None:
+    return _job
+
+
+def adopt(link: Link | None) -> Job | None:
+    """Makes the job that `current` gives, or with None, forgets it."""
+    global _job
+    _job = Job(link) if link else None
+    if link:
+        link.stop_must_wait = True
+        wrapt.register_post_import_hook(_watch_torch, "torch")
+    return _job
+
+
+def _watch_torch(torch: Any) -> None:
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    if _job:
+        torch.set_num_threads(_job.config.train.threads)
+        register_optimizer_step_post_hook(lambda *_: _job.updated() if _job else None)
+
+
+def at_the_end(succeeded: Callable[[], None], failed: Callable[[BaseException], None]) -> None:
+    """Python shows an exit handler no exit code, so `succeeded` also follows `sys.exit(1)`."""
+    show, pid = sys.excepthook, os.getpid()
+
+    def on_error(kind: type[BaseException], error: BaseException, where: Any) -> None:
+        atexit.unregister(on_exit)
+        show(kind, error, where)
+        if os.getpid() == pid:
+            failed(error)
+
+    def on_exit() -> None:
+        try:
+            if os.getpid() == pid:
+                succeeded()
+        except Exception as error:
+            traceback.print_exc()
+            failed(error)
+            leave(1)
+
+    sys.excepthook = on_error
+    atexit.register(on_exit)
+
+
+def _join(address: str) -> None:
+    port, token, scratch = address.split(":", 2)
+    try:
+        connection = socket.create_connection(("127.0.0.1", int(port)))
+    except ConnectionError as error:
+        raise Refused("A run has one job, and an earlier process of this command had it.") from error
+    connection.sendall(f"{token}\n".encode())
+    link = StreamLink(Path(scratch), connection.makefile("rb"), connection.makefile("wb"))
+    sys.path.append(str(Path(link.task.folder, "work")))  # for env.id, wherever the script itself lies
+    code.define(link.task.config["env"].get("definitions"), link.scratch)
+
+    def succeeded() -> None:
+        if _job:
+            if _job.was_stopped:
+                link.send(messages.Halted())
+            else:
+                _job.close(draft=True)
+            _job.close_envs()
+
+    def failed(error: BaseException) -> None:
+        link.report(error)
+        leave(1)  # An env's threads must not keep the process alive.
+
+    at_the_end(succeeded, failed)
+    adopt(link)

@@ -1,0 +1,120 @@
+"""The env pool as a Gymnasium VectorEnv, in the env's own spaces."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from harness.envs import spaces as described
+from harness.errors import Refused
+from harness.job.collector import Transition
+from harness.job.replay import as_array
+from harness.replay.observations import Observation
+from harness.replay.store import Batch
+
+if TYPE_CHECKING:
+    from harness.job.core import Job
+
+
+class Envs(VectorEnv[Any, Any, np.ndarray]):
+    """An env whose episode ends is reset in the same step, and `info["final_obs"]` has its last observation.
+
+    With env.frame_stack, a stack axis follows the envs' axis, oldest frame first.
+    """
+
+    def __init__(self, run: "Job") -> None:
+        self._run, self._collector = run, run.collector()
+        self._pool, self._depth = self._collector.pool, run.config.env.frame_stack
+        self._frame_space, actions = map(described.build, self._pool.description["spaces"])
+        self._first_choice = getattr(actions, "start", 0)
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.num_envs = run.config.train.total_envs
+        self.single_action_space, self.action_space = actions, batch_space(actions, self.num_envs)
+        self.single_observation_space = (
+            self._frame_space if self._depth == 1 else batch_space(self._frame_space, self._depth)
+        )
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        # So that drawing random actions from them repeats, also across a restart.
+        seeded = (self.single_action_space, self.action_space)
+        for offset, space in enumerate(seeded):
+            space.seed(2 * run.seed + offset)
+        run.track(**{"envs.action_spaces": _SpaceStreams(seeded)})
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        """Before the loop it gives where each episode stands. Inside it, it begins new episodes."""
+        if options or seed not in (None, self._run.seed):
+            raise Refused(
+                "The run's seed decides every episode, so envs.reset() takes no options or other seed."
+            )
+        if self._run.is_in_turn:
+            self._pool.prepare()
+            self._pool.truncate()
+        self._pool.prepare()
+        self._run.beat()
+        return self._own(self._pool.observations), {}
+
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        self._run.require_turn("envs.step()")
+        actions = self._collector.checked(
+            as_array(actions) - self._first_choice if np.any(self._first_choice) else actions
+        )
+        columns: dict[str, Any] = {}
+        if (replay := self._collector.replay) is not None:
+            columns, replay.attached = replay.attached, {}
+        self._pool.prepare()
+        step = self._collector.step(actions, columns)
+        info = self._info(step)
+        self._pool.prepare()
+        return self._own(self._pool.observations), step.rewards, step.terminated, step.truncated, info
+
+    def convert(self, batch: Batch) -> Batch:
+        """From what the store holds to the env's own spaces."""
+        actions = batch.actions.reshape(-1, *self.single_action_space.shape or ()) + self._first_choice
+        now, later = self._own(batch.observations), self._own(batch.next_observations)
+        return replace(batch, observations=now, next_observations=later, actions=actions)
+
+    def _info(self, step: Transition) -> dict[str, Any]:
+        info: dict[str, Any] = {}
+        for env, numbers in enumerate(step.infos):
+            if numbers:
+                self._add_info(info, numbers, env)
+        for episode in step.ended:
+            last = self._own(
+                {name: part[episode.env, None] for name, part in step.next_observations.items()}, 0
+            )
+            final = {"episode": {"r": episode.total_reward, "l": episode.length}, **step.infos[episode.env]}
+            self._add_info(info, {"final_obs": last, "final_info": final}, episode.env)
+        return info
+
+    def _own(self, stacks: Observation, rows: Any = slice(None)) -> Any:
+        return _nested(
+            self._frame_space, ((part if self._depth > 1 else part[:, 0])[rows] for part in stacks.values())
+        )
+
+
+class _SpaceStreams:
+    """Looks each generator up anew, since seeding a space replaces it."""
+
+    def __init__(self, own: tuple[spaces.Space[Any], ...]) -> None:
+        self._spaces = [leaf for space in own for leaf in (space, *getattr(space, "spaces", ()))]
+
+    def state_dict(self) -> list[Any]:
+        return [space.np_random for space in self._spaces]
+
+    def load_state_dict(self, _: list[Any]) -> None:
+        """They were restored in place."""
+
+
+def _nested(space: spaces.Space[Any], parts: Iterator[np.ndarray]) -> Any:
+    """The parts come in the order of the space's leaves, less those that hold nothing."""
+    if isinstance(space, spaces.Box):
+        return next(parts).copy() if space.low.size else space.low
+    if isinstance(space, spaces.Dict):
+        return {key: _nested(inner, parts) for key, inner in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_nested(inner, parts) for inner in space)
+    return next(parts) + getattr(space, "start", 0)

@@ -1,0 +1,59 @@
+"""One run as a report sees it. It takes no lock and writes nothing, so the run may be live."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from harness.results import leaks
+from harness.runs import memory_log, record
+from harness.runs.folder import RunFolder
+from harness.runs.journal import read_events
+from harness.runs.record import Record
+from harness.runs.status import status
+
+CAUSES = {"oom": "out of memory", "cuda_oom": "out of GPU memory", "crash": "crash", "hang": "hang"}
+CAUSES |= {"corrupt": "damaged data"}
+
+
+@dataclass(frozen=True)
+class Restart:
+    time: float
+    step: int
+    cause: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    name: str
+    folder: RunFolder
+    record: Record
+    state: str
+    restarts: list[Restart]
+    leaks: list[leaks.Leak]
+
+    @staticmethod
+    def read(name: str, folder: RunFolder) -> "RunSummary":
+        run = record.read(folder)
+        planned = run.plan["footprint"]["heap_bytes_each"], run.plan["replay_capacity"]
+        found = leaks.find(memory_log.read(folder), *planned)
+        return RunSummary(
+            name, folder, run, status(folder)["state"], _restarts(list(read_events(folder))), found
+        )
+
+
+def _restarts(events: list[dict[str, Any]]) -> list[Restart]:
+    """Each failure of a process, and each later start that no failure led to."""
+    found, reason = [], "its supervisor died"
+    for event in events:
+        kind = event["kind"]
+        if "role" in event:
+            cause = f"{'simulator' if event['role'] == 'sim' else event['role']}: {CAUSES.get(kind, kind)}"
+            found.append(Restart(event["time"], event["step"], cause, event["detail"]))
+            reason = "" if event["role"] == "trainer" else reason
+        elif kind in ("stopped", "failed", "done"):
+            reason = {"stopped": "a stop", "failed": "a failure", "done": "its end"}[kind]
+        elif kind in ("start", "resume"):
+            if kind == "resume" and reason:
+                found.append(Restart(event["time"], event["step"], f"resumed after {reason}", ""))
+            reason = "its supervisor died"
+    return found

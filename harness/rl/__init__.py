@@ -1,0 +1,24 @@
+"""The agent interface in plain torch, callbacks, and the loop that runs them. See docs/own-agent.md."""
+
+from harness.job import Batch, Column, Replay
+from harness.job.collector import EndedEpisode, Transition
+from harness.replay.observations import Observation
+from harness.rl.agent import Agent, Metrics, Settings, Setup
+from harness.rl.callbacks import Callback, Evaluation, StopAtReturn, StopWithoutImprovement
+
+__all__ = [
+    "Agent",
+    "Batch",
+    "Callback",
+    "Column",
+    "EndedEpisode",
+    "Evaluation",
+    "Metrics",
+    "Observation",
+    "Replay",
+    "Settings",
+    "Setup",
+    "StopAtReturn",
+    "StopWithoutImprovement",
+    "Transition",
+]

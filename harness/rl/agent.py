@@ -1,0 +1,176 @@
+"""What the training loop needs of an agent. Ours and a user's are both written on this."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from harness import seeds
+from harness.config.agents import BuiltInConfig, CustomConfig
+from harness.config.checking import validate_as
+from harness.config.schema import Config
+from harness.config.values import Section
+from harness.envs.code import find
+from harness.envs.spec import Spec
+from harness.errors import Refused
+from harness.job import Column, Replay, Stateful, devices
+from harness.job.collector import Transition
+from harness.job.state import Capture
+from harness.replay.observations import Observation
+from harness.rl.features import Features
+
+Metrics = dict[str, float]
+Weights = dict[str, np.ndarray]
+
+AGENTS_FOR = {"discrete": "dqn or ppo", "multi_discrete": "ppo", "continuous": "ppo, sac or td3"}
+
+
+class Settings(Section):
+    """Subclass it with typed fields and their defaults. `agent.settings.NAME=VALUE` sets each."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    spec: Spec
+    settings: Any  # an instance of the agent's Settings
+
+
+class Agent(Stateful, ABC):
+    """Every attribute is saved in each checkpoint, and the torch modules among them are the policy.
+
+    Observations are a dict of (envs, frame stack, ...) arrays, which `features` turns into a network's input.
+    Choices count from 0, and bounded actions run from -1 to 1.
+    """
+
+    Settings: ClassVar[type[Any]] = Settings
+    ACTION_KINDS: ClassVar[tuple[str, ...]] = tuple(AGENTS_FOR)
+    NEEDS_BOUNDS: ClassVar[bool] = False
+    METRICS: ClassVar[tuple[str, ...]] = ()  # columns of metrics.csv from the start; others come when logged
+
+    settings: Any
+    columns: Mapping[str, Column] = MappingProxyType({})  # stored with each step
+    capacity: int | None = None  # of the replay, if the plan is not to choose: a rollout's length, say
+    priorities: tuple[float, float] | None = None  # alpha and beta, for prioritized samples
+    heap_bytes_per_transition = 0  # what the agent itself holds for each one in replay
+
+    def __init__(self, setup: Setup) -> None:
+        config = setup.config
+        self.settings, self.actions, self.envs = setup.settings, setup.spec.actions, config.train.total_envs
+        self._check_actions(config)
+        torch.set_num_threads(config.train.threads)
+        torch.manual_seed(seeds.derive(config.seed, seeds.Stream.WEIGHTS))
+        self.device = devices.prepare(config.budget.gpus)
+        self.features = Features(setup.spec, config.env.frame_stack, False, self.device)
+        self.leave_out(
+            "settings", "actions", "envs", "device", "features", "columns", "capacity", "priorities"
+        )
+
+    @abstractmethod
+    def explore(self, observations: Observation, step: int) -> Any:
+        """An action for each env, as an array or a tensor. With `columns`, a pair: that, and their values."""
+
+    @abstractmethod
+    def greedy(self, inputs: Any) -> torch.Tensor:
+        """The best actions for a batch of `features`, in torch alone, so that it can be exported."""
+
+    @abstractmethod
+    def learn(self, replay: Replay, steps: range) -> Iterable[Metrics]:
+        """Does the updates that are due at these steps, which were just stored. Yields their metrics."""
+
+    def rewards(self, transition: Transition) -> Any:
+        """What is stored and learned from. Reported returns are always the env's own.
+
+        It may also set `transition.columns` that are only known after the step.
+        """
+        return transition.rewards
+
+    def rehearse(self, replay: Replay) -> Iterable[Metrics]:
+        """Optional: updates of the real size, however little is stored, so that the probe need not wait."""
+        raise NotImplementedError
+
+    @classmethod
+    def default_settings(cls) -> dict[str, Any]:
+        """For the fields of `Settings` that have no default of their own."""
+        return {}
+
+    def exploit(self, observations: Observation) -> np.ndarray:
+        with torch.no_grad():
+            return self.greedy(self.features(observations)).numpy(force=True)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        modes = {part: part.training for module in self.modules() for part in module.modules()}
+        for module in self.modules():
+            module.eval()
+        try:
+            yield
+        finally:
+            for part, mode in modes.items():
+                part.training = mode
+
+    def modules(self) -> list[torch.nn.Module]:
+        return [each for each in self._attributes().networks.values() if isinstance(each, torch.nn.Module)]
+
+    def weights(self) -> Weights:
+        """What a policy file holds, and `weights_sha256` covers."""
+        return self._attributes().weights()
+
+    def start_from(self, weights: Weights) -> None:
+        shapes = [{name: array.shape for name, array in each.items()} for each in (weights, self.weights())]
+        for name in sorted(shapes[0] | shapes[1]):
+            if (theirs := shapes[0].get(name, "absent")) != (ours := shapes[1].get(name, "absent")):
+                raise Refused(
+                    f"The weights of train.init_from do not fit: {name} is {theirs} there and {ours} here. "
+                    "Use the same agent, network sizes, normalization, frame stack and spaces."
+                )
+        for name, tensor in self._attributes().tensors().items():
+            tensor.detach().copy_(torch.tensor(weights[name]))
+
+    def _attributes(self) -> Capture:
+        return Capture(Stateful.state_dict(self))
+
+    def _check_actions(self, config: Config) -> None:
+        who = f"agent={config.agent.name}" if isinstance(config.agent, BuiltInConfig) else type(self).__name__
+        has = f"{config.env.id} takes {self.actions.space}"
+        if self.actions.kind not in self.ACTION_KINDS:
+            remedy = f"Use agent={AGENTS_FOR[self.actions.kind]}"
+            if "continuous" in config.env.kwargs and self.actions.kind == "discrete":
+                remedy += ", or set env.kwargs.continuous=true"
+            raise Refused(f"{who} needs {self.ACTION_KINDS[0]} actions, and {has}. {remedy}.")
+        if self.NEEDS_BOUNDS and not self.actions.bounded:
+            raise Refused(f"{who} needs bounded actions, and {has}. Bound them, or use agent=ppo.")
+
+
+def overrides(agent: Agent, method: str) -> bool:
+    return getattr(type(agent), method) is not getattr(Agent, method)
+
+
+def make(config: Config, spec: Spec) -> Agent:
+    assert isinstance(config.agent, BuiltInConfig | CustomConfig)
+    kind, named = find("agent.target", config.agent.target), f"agent.target={config.agent.target}"
+    if not (isinstance(kind, type) and issubclass(kind, Agent)):
+        raise Refused(f"{named} must be a subclass of harness.rl.Agent.")
+    if inspect.isabstract(kind):
+        raise Refused(f"{named} must define {', '.join(sorted(kind.__abstractmethods__))}.")
+    settings = _settings(kind, config.agent) if isinstance(config.agent, CustomConfig) else config.agent
+    agent = kind(Setup(config, spec, settings))
+    if not hasattr(agent, "features"):
+        raise Refused(f"{named} must call super().__init__(setup) first.")
+    return agent
+
+
+def _settings(kind: type[Agent], config: CustomConfig) -> Section:
+    if not (isinstance(kind.Settings, type) and issubclass(kind.Settings, Section)):
+        raise Refused(f"{kind.__name__}.Settings must be a subclass of harness.rl.Settings.")
+    fields = kind.Settings.model_fields
+    defaults = {name: value for name, value in kind.default_settings().items() if fields[name].is_required()}
+    if "max_capacity" in defaults and "max_capacity" in config.settings:
+        raise Refused("The plan reads agent.max_capacity. Set that in place of agent.settings.max_capacity.")
+    return validate_as(kind.Settings, defaults | config.settings, "agent.settings.")

@@ -1,0 +1,105 @@
+"""Plays the greedy policy on seeds of its own, in an env of its own. An episode that fails is left out."""
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from harness import seeds, streams
+from harness.config.schema import Config
+from harness.envs.clients import Lost
+from harness.envs.episodes import Stacks
+from harness.envs.outcome import Outcome
+from harness.envs.pool import EnvPool
+from harness.errors import Refused, WriteFailed
+from harness.replay.observations import Observation
+from harness.rl.agent import Agent
+from harness.worker import messages
+from harness.worker.heartbeat import Phase
+from harness.worker.link import Link
+
+MAX_FAILURES_IN_A_ROW = 3
+
+Played = tuple[float, int]  # return and length
+
+
+class EnvFailed(Exception):
+    """The env raised. An error of the agent's own is no reason to leave an episode out."""
+
+
+class Evaluator:
+    def __init__(self, config: Config, agent: Agent, pool: EnvPool, link: Link) -> None:
+        self._config, self._agent, self._pool, self._link = config, agent, pool, link
+        self._stacks = Stacks(pool.spec, 1, config.env.frame_stack)
+        self._first: dict[str, Any] | None = None  # the env as it was made, which every episode starts from
+        self._is_made = False
+
+    def run(self, step: int) -> list[Played]:
+        """Episodes that an earlier process played, or died in twice, are not played again."""
+        notes, results = self._link.task.evaluated, list[Played | None]()
+        self._is_made = False  # Its process may have been replaced since the last time.
+        for episode in range(self._config.eval.episodes):
+            self._link.heartbeat.set_evaluating(episode + 1)
+            key = f"{step}:{episode}"
+            results.append(notes[key] if key in notes else self._attempt(step, episode))
+            self._link.send(messages.EpisodeEvaluated(step=step, episode=episode, played=results[-1]))
+            if results[-MAX_FAILURES_IN_A_ROW:] == [None] * MAX_FAILURES_IN_A_ROW:
+                break
+        self._link.heartbeat.set_evaluating(0)
+        self._link.heartbeat.beat(Phase.WORKING)
+        return [played for played in results if played]
+
+    def play(
+        self, seed: int, max_steps: int, watch: Callable[[Observation], None] = lambda _: None
+    ) -> Played:
+        with streams.borrowed(), self._agent.evaluating():
+            streams.OWN.seed(seed)
+            self.make_env()
+            assert self._first
+            observation = self._call("reset", seed, self._first["carry"])
+            self._stacks.begin(0, observation)
+            watch(observation)
+            total_reward, length, actions = 0.0, 0, self._agent.actions
+            while length < max_steps:
+                self._link.check_stop()
+                action = self._agent.exploit(self._stacks.observations).astype(actions.dtype)
+                outcome = Outcome(*self._call("step", action.reshape(1, *actions.shape))[0])
+                self._stacks.push(0, outcome.observation)
+                watch(outcome.observation)
+                total_reward, length = total_reward + outcome.reward, length + 1
+                if outcome.done:
+                    break
+        return total_reward, length
+
+    def make_env(self) -> None:
+        if not self._is_made:
+            description = self._call("describe")
+            self._first, self._is_made = self._first or description, True
+
+    def play_episode(self, episode: int, seed: int) -> Played:
+        return self.play(seed, self._config.eval.max_steps)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        try:
+            return self._pool.call_spare(method, *arguments)
+        except (Lost, Refused, WriteFailed):
+            raise
+        except Exception as error:
+            raise EnvFailed(f"{error!s:.300}") from error
+
+    def _attempt(self, step: int, episode: int) -> Played | None:
+        seed = seeds.derive(self._config.seed, seeds.Stream.EVALUATION, episode)
+        problem = ""
+        for _ in range(2):
+            try:
+                try:
+                    return self.play_episode(episode, seed)
+                except EnvFailed as error:
+                    traceback.print_exception(error.__cause__)
+                    problem, self._is_made = str(error), False
+                    with streams.borrowed():
+                        self._pool.call_spare("drop")
+            except Lost as loss:
+                problem, self._is_made = str(loss), False
+                self._pool.recover(0, loss)
+        self._link.send(messages.EpisodeLeftOut(step=step, episode=episode, reason=problem))
+        return None

@@ -1,0 +1,88 @@
+"""From stacked observations to a network's input: each image with its channels last, and one vector."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from harness.envs.spec import Part, Spec
+from harness.errors import Refused
+from harness.job.devices import CPU
+from harness.replay.observations import Observation
+from harness.rl.moments import Moments
+
+VECTOR = "vector"
+
+Inputs = Any  # a tensor, or a dict of them
+
+
+class Features:
+    """A single input is a bare tensor in a Box space. Several are a dict, in a Dict space.
+
+    Every input is in memory of torch's own, which is always aligned alike: sums can differ with alignment.
+    """
+
+    def __init__(self, spec: Spec, frame_stack: int, normalize: bool, device: torch.device = CPU) -> None:
+        self._device = device
+        self._images = {
+            name: (part.image, part.scale) for name, part in spec.observation.items() if part.image
+        }
+        self._vectors = {name: part for name, part in spec.observation.items() if not part.image}
+        shapes: dict[str, tuple[int, ...]] = {}
+        for index, ((planes, height, width, channels), _) in enumerate(self._images.values()):
+            shapes[f"image{index}"] = (height, width, frame_stack * planes * channels)
+        if self._vectors:
+            widths = (sum(part.categories or (math.prod(part.shape),)) for part in self._vectors.values())
+            shapes[VECTOR] = (frame_stack * sum(widths),)
+        self._names, self.shapes = list(shapes), shapes
+        boxes: dict[str, Any] = {name: spaces.Box(-np.inf, np.inf, shape) for name, shape in shapes.items()}
+        self.space: spaces.Space[Any] = spaces.Dict(boxes) if len(boxes) > 1 else boxes[self._names[0]]
+        self.is_one_vector = not self._images
+        self.moments = Moments(shapes[VECTOR]) if normalize and self._vectors else None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the one input, without its batch axis."""
+        if len(self.shapes) > 1:
+            raise Refused(f"This env gives several inputs, so use features.shapes: {self.shapes}.")
+        return self.shapes[self._names[0]]
+
+    def __call__(self, observations: Observation) -> Inputs:
+        inputs = [_image(observations[name], *how, self._device) for name, how in self._images.items()]
+        if self._vectors:
+            vector = self.vector(observations)
+            vector = self.moments.standardize(vector) if self.moments else vector
+            inputs.append(torch.from_numpy(vector).to(self._device, copy=True))
+        return inputs[0] if len(inputs) == 1 else dict(zip(self._names, inputs, strict=True))
+
+    def vector(self, observations: Observation) -> np.ndarray:
+        columns = [_columns(observations[name], part) for name, part in self._vectors.items()]
+        return columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)
+
+
+def _image(
+    stacks: np.ndarray, shape: tuple[int, int, int, int], scale: float, device: torch.device
+) -> torch.Tensor:
+    """It goes to the device in its own dtype, which for bytes is a quarter of the size."""
+    _, height, width, channels = shape
+    planes = stacks.reshape(len(stacks), -1, height * width, channels)
+    if planes.shape[1] > 1:
+        pixels = np.empty((len(stacks), height * width, planes.shape[1], channels), stacks.dtype)
+        # A channel at a time is several times faster than one permuting copy.
+        for plane, channel in np.ndindex(planes.shape[1], channels):
+            pixels[:, :, plane, channel] = planes[:, plane, :, channel]
+        planes = pixels
+    images = torch.from_numpy(planes.reshape(len(stacks), height, width, -1)).to(device)
+    return images.to(torch.float32, copy=True).mul_(scale)
+
+
+def _columns(stacks: np.ndarray, part: Part) -> np.ndarray:
+    if not part.categories:
+        columns = stacks.reshape(len(stacks), -1).astype(np.float32, copy=False)
+        return columns if part.scale == 1 else columns * np.float32(part.scale)
+    chosen = stacks.reshape(*stacks.shape[:2], -1) + np.cumsum((0, *part.categories[:-1]))
+    one_hot = np.zeros((*stacks.shape[:2], sum(part.categories)), np.float32)
+    np.put_along_axis(one_hot, chosen, 1, axis=2)
+    return one_hot.reshape(len(stacks), -1)

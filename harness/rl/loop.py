@@ -1,0 +1,102 @@
+"""The training loop, as a client of the job core. Nothing in it reads a clock or depends on a checkpoint."""
+
+import statistics
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from harness.config.values import due
+from harness.errors import EnvFault, Refused
+from harness.job import Job
+from harness.job.replay import as_array
+from harness.replay.observations import Observation
+from harness.rl import agent as agents
+from harness.rl import callbacks
+from harness.rl.agent import Metrics
+from harness.rl.evaluation import Evaluator
+from harness.runs import policies
+from harness.runs.policies import Policy
+from harness.worker import messages
+from harness.worker.link import Stopped
+
+
+class Loop:
+    def __init__(self, run: Job) -> None:
+        config, self.run, self.collector = run.config, run, run.collector()
+        self.agent = agent = agents.make(config, self.collector.pool.spec)
+        self.replay = run.replay(agent.columns, capacity=agent.capacity, priorities=agent.priorities)
+        self.evaluator = Evaluator(config, agent, self.collector.pool, run.link)
+        self._own_rewards = agent.rewards if agents.overrides(agent, "rewards") else None
+        self._callbacks = [callbacks.make(entry, run, agent) for entry in config.callbacks]
+        # Drawn and not yet taken, so that a run can be saved while it waits for its envs.
+        self._chosen: dict[str, Any] = {"actions": None, "columns": {}}
+        if config.train.init_from and not run.is_resumed:
+            path = run.folder.start_weights
+            agent.start_from(Policy.unpack(path.read_bytes(), path).weights)
+        run.track(agent=agent, chosen=self._chosen)
+        run.track(**{f"callbacks.{place}": each for place, each in enumerate(self._callbacks)})
+        run.define_weights(agent.weights)
+        run.metrics.declare([*agent.METRICS, "eval_return", *(f"info/{key}" for key in config.env.info_keys)])
+        self._tell("on_start")
+
+    def train(self) -> None:
+        run = self.run
+        run.begin()
+        try:
+            self._evaluate_if_due()  # A stop may have cut one short.
+            for _ in run.steps():
+                steps = self.collect(self.agent.explore)
+                self.report(self.agent.learn(self.replay, steps))
+                self._evaluate_if_due()
+        except (Stopped, EnvFault) as ending:
+            run.save("stop" if isinstance(ending, Stopped) else "env fault")
+            raise
+        self._tell("on_end")
+        run.close()
+
+    def collect(self, explore: Callable[[Observation, int], Any]) -> range:
+        """Takes one step in every env, and returns those steps' numbers."""
+        pool, chosen, before = self.collector.pool, self._chosen, self.run.step
+        pool.prepare()
+        if chosen["actions"] is None:
+            with torch.no_grad():
+                choice = explore(pool.observations, before)
+            actions, columns = choice if isinstance(choice, tuple) else (choice, {})
+            chosen["actions"] = self.collector.checked(actions)
+            chosen["columns"] = {name: as_array(column) for name, column in columns.items()}
+        transition = self.collector.step(chosen["actions"], chosen["columns"], self._own_rewards)
+        chosen["actions"], chosen["columns"] = None, {}
+        if self._callbacks:
+            self._tell("on_step", transition)
+            for episode in transition.ended:
+                self._tell("on_episode", episode)
+        return range(before + 1, self.run.step + 1)
+
+    def report(self, updates: Iterable[Metrics] | None) -> None:
+        """An empty dict is only a sign of life."""
+        if isinstance(updates, dict):
+            raise Refused("An agent's learn() must yield each update's metrics, and this one returned them.")
+        for metrics in updates or ():
+            self.run.log(metrics)
+            if metrics:
+                self.run.updated()
+                self._tell("on_update", metrics)
+
+    def _evaluate_if_due(self) -> None:
+        run, every_steps = self.run, self.run.config.eval_every_steps
+        if run.probe or not (every_steps and due(run.metrics.unreported(run.step), every_steps)):
+            return
+        if played := self.evaluator.run(run.step):
+            returns, lengths = map(list, zip(*played, strict=True))
+            run.log(eval_return=(mean := statistics.fmean(returns)))
+            is_best = policies.offer_as_best(run.folder, Policy(self.agent.weights(), run.step, mean))
+            run.link.send(
+                messages.Evaluated(step=run.step, mean_return=mean, episodes=len(played), best=is_best)
+            )
+            self._tell("on_evaluation", callbacks.Evaluation(mean, returns, lengths))
+        run.metrics.write_row(run.step)
+
+    def _tell(self, hook: str, *arguments: Any) -> None:
+        for callback in self._callbacks:
+            getattr(callback, hook)(*arguments)

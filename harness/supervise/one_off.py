@@ -1,0 +1,99 @@
+"""Work that gives an answer from a throwaway folder, as the probe and `eval` do."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from harness import assets, durable
+from harness.errors import HarnessError, Refused, WriteFailed
+from harness.runs import inputs, locks
+from harness.runs.folder import RunFolder
+from harness.runs.journal import Log
+from harness.supervise import claims
+from harness.supervise.failure import Failure
+from harness.supervise.policy import Caps, EvalRetries
+from harness.supervise.runtimes.base import Runtime
+from harness.supervise.worker_group import WorkerGroup, Workload
+from harness.worker import messages
+
+KEPT_LOGS = 20
+
+
+class OneOffFailed(HarnessError):
+    def __init__(self, failure: Failure, log: Path, error: str | None = None) -> None:
+        """`error` names the kind of error, if the worker put the failure into words itself."""
+        self.failure, self.log, self.error = failure, log, error
+        self.summary = failure.detail if error else str(failure)
+        super().__init__(failure.with_evidence(self.summary, log))
+
+
+@dataclass(frozen=True)
+class Answer:
+    fields: dict[str, Any]
+    peaks: dict[str, int]
+
+
+def scratch_root() -> Path:
+    return assets.cache_dir() / "scratch"
+
+
+@contextmanager
+def scratch_folder(kind: str, given: inputs.Inputs) -> Iterator[RunFolder]:
+    try:
+        with durable.writing(scratch_root()):
+            scratch_root().mkdir(parents=True, exist_ok=True)
+            folder = RunFolder(Path(tempfile.mkdtemp(dir=scratch_root(), prefix=f"{kind}-")))
+        try:
+            with locks.own(folder):
+                folder.make_subfolders()
+                inputs.write(folder, given)
+                yield folder
+        finally:
+            shutil.rmtree(folder.path, ignore_errors=True)
+    except WriteFailed as error:
+        raise Refused(f"{error} Set HARNESS_CACHE to a folder that can be written.") from error
+
+
+def run(runtime: Runtime, load: Workload, caps: Caps, wait: claims.Wait | None = None) -> Answer:
+    """Only a failure in an evaluation's episode is worth another try."""
+    retries, demand = EvalRetries(), claims.Demand(load.folder.name, caps.total_bytes, load.config.gpus)
+    with claims.hold(demand, runtime, wait) as claim, closing(Log(load.folder.log)) as log:
+        while True:
+            attempt = replace(load, task=replace(load.task, evaluated=retries.notes))
+            with WorkerGroup(runtime, attempt, caps, claim, lambda _, text: log.write(text)) as group:
+                sim_failure = _follow(group, retries)
+            word, failure = group.trainer.last_word, sim_failure or group.trainer_failure()
+            if isinstance(word, messages.Finished):
+                return Answer(word.answer, group.peaks())
+            if not sim_failure and isinstance(word, messages.Failed) and failure.cause == "crash":
+                raise OneOffFailed(failure, _keep_log(load.folder), word.error)
+            if sim_failure or group.trainer.was_stopped or not retries.excuse(failure):
+                raise OneOffFailed(failure, _keep_log(load.folder))
+
+
+def _follow(group: WorkerGroup, retries: EvalRetries) -> Failure | None:
+    """Until the trainer is gone, or a sidecar fails with no excuse."""
+    for event in group.events():
+        if isinstance(event, Failure):
+            if not retries.excuse(event):
+                return event
+        elif event:
+            retries.report(event)
+    return None
+
+
+def _keep_log(folder: RunFolder) -> Path:
+    """The folder is about to go."""
+    kept = assets.cache_dir() / "logs" / f"{folder.name}.log"
+    with suppress(OSError):
+        kept.parent.mkdir(exist_ok=True)
+        kept.write_bytes(
+            b"".join(path.read_bytes() for path in sorted(folder.path.glob("run.log*"), reverse=True))
+        )
+        for old in sorted(kept.parent.iterdir(), key=lambda path: path.stat().st_mtime)[:-KEPT_LOGS]:
+            old.unlink()
+    return kept

@@ -1,0 +1,129 @@
+"""One worker as the supervisor knows it: its latest vitals, its reports, and how it ended."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+
+from harness.errors import HarnessError
+from harness.supervise.runtimes.base import Process, Runtime, WorkerSpec
+from harness.worker import messages
+from harness.worker.messages import Order, Report, Task
+from harness.worker.pressure import NEAR_CAP_SHARE
+
+KILL_WAIT_S = 3.0
+TAIL_LINES = 400
+
+
+@dataclass(frozen=True)
+class Work:
+    module: str
+    task: Task
+    grace_s: float  # from a stop to a kill
+    sample_s: float  # between two readings of its memory
+
+
+class Worker:
+    def __init__(
+        self, runtime: Runtime, spec: WorkerSpec, work: Work, deliver: Callable[["Worker", Report], None]
+    ) -> None:
+        """`deliver` is called from another thread, last of all with `Gone`."""
+        self.cap_bytes, self.started = spec.cap_bytes, time.time()
+        self.vitals = messages.Vitals()
+        self.exit: messages.Exited | None = None
+        self.last_word: messages.LastWord | None = None
+        self.tail: deque[str] = deque(maxlen=TAIL_LINES)
+        self.was_stopped = False
+        self.process: Process | None = None
+        self._deliver, self._gone, self._protocol = deliver, threading.Event(), 1
+        try:
+            self.process = runtime.start(spec)
+        except HarnessError as error:
+            self.last_word = messages.Crashed(message=str(error))
+        else:
+            launch = messages.Launch(
+                module=work.module,
+                job=asdict(work.task),
+                scratch=self.process.scratch,
+                cap_bytes=spec.cap_bytes,
+                enforced=runtime.kind == "docker",
+                grace_s=work.grace_s,
+                sample_s=work.sample_s,
+            )
+            self.tell(launch)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def tell(self, order: Order) -> None:
+        if self.process:
+            with suppress(OSError, ValueError):
+                self.process.write(order.encode())
+
+    def resize(self, cap_bytes: int) -> None:
+        if self.process and cap_bytes != self.cap_bytes:
+            self.process.resize(cap_bytes)
+            self.cap_bytes = cap_bytes
+            self.tell(messages.SetCap(cap_bytes=cap_bytes))
+
+    def end(self, *, patience_s: float = 0, hung: bool = False) -> None:
+        """Gives it that long to end by itself, then has its keeper kill it, then kills the keeper."""
+        if not self._gone.wait(patience_s):
+            self.tell(messages.Kill(show_stacks=hung))
+            self._gone.wait(KILL_WAIT_S)
+        if self.process:
+            self.process.end()
+
+    def ends_within(self, wait_s: float) -> bool:
+        return self._gone.wait(wait_s) or bool(self.exit)
+
+    @property
+    def crash(self) -> messages.Crashed | None:
+        return self.last_word if isinstance(self.last_word, messages.Crashed) else None
+
+    @property
+    def near_cap(self) -> bool:
+        return self.vitals.used_bytes >= NEAR_CAP_SHARE * self.cap_bytes
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        """If the keeper died too, only its last reading is left to go by."""
+        return bool(self.exit.oom) if self.exit else self.near_cap
+
+    def _listen(self) -> None:
+        unfinished = b""
+        try:
+            for piece in self.process.read() if self.process else ():
+                *lines, unfinished = (unfinished + piece).split(b"\n")
+                for line in lines:
+                    self._receive(Report.decode(line, self._protocol))
+        finally:
+            self._gone.set()
+            self._deliver(self, messages.Gone())
+
+    def _receive(self, report: Report) -> None:
+        if self._protocol > messages.PROTOCOL:
+            return
+        self.was_stopped |= isinstance(report, messages.Stopping | messages.Halted)
+        match report:
+            case messages.Hello(protocol=protocol):
+                self._protocol = protocol
+                if protocol > messages.PROTOCOL:
+                    newer = f"The run's image is of a later release, with protocol {protocol}."
+                    self.last_word = messages.Failed(error="Refused", message=f"{newer} Upgrade the harness.")
+                    self.tell(messages.Kill())
+                else:
+                    self._deliver(self, report)
+            case messages.Exited():
+                self.vitals = self.exit = report
+            case messages.Vitals():
+                self.vitals = report
+            case messages.LastWord():
+                self.last_word = report
+            case messages.Output():
+                self.tail.append(report.text)
+                self._deliver(self, report)
+            case messages.Stopping():
+                pass
+            case _:
+                self._deliver(self, report)

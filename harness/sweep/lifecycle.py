@@ -1,0 +1,357 @@
+"""A sweep's life: every check, then its folder, then its jobs; going on with it; and its end."""
+
+import shlex
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from harness import durable, lifecycle
+from harness.config import compose, schema
+from harness.config.compose import Sources
+from harness.config.schema import Config
+from harness.config.sweeps import MAX_JOBS, Dimension, SearchConfig, SweepSettings
+from harness.errors import HarnessError, Refused
+from harness.plan import location
+from harness.plan.planner import Planned, check_cpus
+from harness.runs import inputs, job_status, locks, names, record, sweeps
+from harness.runs.folder import RunFolder, SweepFolder
+from harness.runs.job_status import JobStatus
+from harness.runs.record import RunState
+from harness.runs.sweeps import Entry, SweepRecord
+from harness.supervise import claims
+from harness.supervise.progress import SweepWatcher
+from harness.supervise.runtimes.local import LocalRuntime
+from harness.supervise.signals import on_stop_signals
+from harness.sweep import resources, search_space
+from harness.sweep.launcher import Launcher, end_leftovers
+from harness.sweep.planning import Job, Planner, refusal_of
+from harness.sweep.resources import Need
+
+WHOLE_SWEEPS = ("run.", "sweep.", "search.")
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    path: Path
+    state: RunState
+    message: str | None
+    jobs: list[JobStatus]
+    interrupted: bool = False
+
+    @property
+    def exit_code(self) -> int:
+        return 130 if self.interrupted else int(self.state in ("failed", "stopped"))
+
+
+@dataclass(frozen=True)
+class Request:
+    sources: Sources
+    command: list[str]
+    watcher: SweepWatcher
+    detach: bool
+
+
+@dataclass(frozen=True)
+class Site:
+    """A sweep that has its Ray and its place, and no folder yet."""
+
+    folder: SweepFolder
+    record: SweepRecord
+    launcher: Launcher
+    planner: Planner
+    with_memory: Callable[[Config], Config]
+
+
+def multirun(each_jobs_overrides: Sequence[list[str]], request: Request) -> SweepResult:
+    jobs, settings = _compose_all(each_jobs_overrides, request.sources)
+    with _site("multirun", settings, [job.config for job in jobs], request) as site:
+        plans = site.planner.plan_all([Job(job.overrides, site.with_memory(job.config)) for job in jobs])
+        good = [plan for plan in plans if isinstance(plan, Planned)]
+        site.planner.check_disk(sum(plan.plan.disk_bytes for plan in good), len(good))
+        _warn(site, good)
+        entries = [Entry(number=number, overrides=job.overrides) for number, job in enumerate(jobs)]
+        with _new_folder(site):
+            for entry, plan in zip(entries, plans, strict=True):
+                if isinstance(plan, Planned):
+                    lifecycle.lay_out(plan, request.command)
+                else:
+                    entry.verdict, entry.cause = "failed", str(plan)
+                    request.watcher.say(f"Job {entry.number} fails at once, and the others go on: {plan}")
+            del plans, good, jobs
+            sweeps.enter(site.folder, entries)
+            site.record.write(site.folder)
+            if not request.detach:
+                return _run(site.folder, site.record, site.launcher)
+    return detached(site.folder)
+
+
+def search(typed: Sequence[str], request: Request) -> SweepResult:
+    base, settings = compose.compose_for_sweep(typed, request.sources)
+    space = search_space.read_space(settings.search.space)
+    settings, base = _with_rungs(settings, base, space)
+    corners = _corners(base, space)
+    with _site("search", settings, [base] * settings.search.trials, request) as site:
+        plans = site.planner.plan_all([Job(job.overrides, site.with_memory(job.config)) for job in corners])
+        good = [plan for plan in plans if isinstance(plan, Planned)]
+        _check_metric(settings.search, good[0], site.launcher.say_once)
+        _warn(site, good)
+        site.planner.check_disk(
+            max(plan.plan.disk_bytes for plan in good) * settings.search.trials, settings.search.trials
+        )
+        site.record.base_config = _shared(site.with_memory(base), good, space).plain()
+        site.record.inputs_sha256 = inputs.checksums(good[0].inputs)
+        with _new_folder(site):
+            inputs.write(site.folder, good[0].inputs)
+            site.record.write(site.folder)
+            if not request.detach:
+                return _run(site.folder, site.record, site.launcher)
+    return detached(site.folder)
+
+
+def detached(folder: SweepFolder) -> SweepResult:
+    pid = lifecycle.detach(folder, lambda: sweeps.read(folder).starts)
+    return SweepResult(
+        folder.path, "running", lifecycle.in_background(folder, pid), job_status.of_sweep(folder)
+    )
+
+
+def _compose_all(
+    each_jobs_overrides: Sequence[list[str]], sources: Sources
+) -> tuple[list[Job], SweepSettings]:
+    jobs, problems, shared = [], defaultdict(list), set()
+    for number, typed in enumerate(each_jobs_overrides):
+        try:
+            config, settings = compose.compose_for_sweep(typed, sources)
+        except Refused as refusal:
+            problems[str(refusal)].append(number)
+        else:
+            jobs.append(Job([each for each in typed if not each.startswith(WHOLE_SWEEPS)], config))
+            shared.add((settings.sweep, config.run))
+    if problems:
+        raise refusal_of(problems, each_jobs_overrides)
+    if len(shared) > 1:
+        raise Refused("The jobs' configs differ in sweep.* or run.*, which belong to the whole sweep.")
+    return jobs, settings
+
+
+@contextmanager
+def _site(kind: str, settings: SweepSettings, configs: list[Config], request: Request) -> Iterator[Site]:
+    name = configs[0].run.name or names.invent_for("sweep" if kind == "multirun" else kind)
+    where = location.choose(configs[0].but(run={"name": name}), job=str(MAX_JOBS - 1))
+    folder, needs = SweepFolder(where.folder.path.parent), list(map(Need.of, configs))
+    for config in [] if settings.sweep.address else configs:
+        check_cpus(config, LocalRuntime().cpus())
+    launcher = Launcher(folder, request.watcher)
+    with launcher.started(kind, settings.sweep, needs) as pool:
+        shares = launcher.share_out(pool, needs)
+        auto_bytes = resources.auto_job_bytes(pool, shares)
+        record = SweepRecord.model_validate(
+            {"kind": kind, "state": "stopped", "command": request.command, "created": lifecycle.now()}
+            | {"settings": settings.model_dump(mode="json"), "allotment": shares}
+        )
+        most_bytes = min(resources.room_bytes(pool, shares), launcher.machine_bytes - shares.reserve_bytes)
+        planner = Planner(folder, where, claims.Turn(most_bytes, launcher.wait), launcher.say_once)
+        yield Site(folder, record, launcher, planner, partial(_with_memory, auto_bytes))
+
+
+def _with_memory(auto_bytes: int, config: Config) -> Config:
+    return config.but(budget={"memory": config.budget.memory or auto_bytes})
+
+
+@contextmanager
+def _new_folder(site: Site) -> Iterator[None]:
+    with durable.writing(site.folder.path):
+        site.folder.path.mkdir(parents=True)
+        site.folder.spare.mkdir()
+    with locks.own(site.folder):
+        yield
+
+
+def _warn(site: Site, plans: list[Planned]) -> None:
+    for warning in (warning for plan in plans for warning in plan.warnings):
+        site.launcher.say_once(f"Warning: {warning}")
+
+
+def _with_rungs(
+    settings: SweepSettings, base: Config, space: dict[str, Dimension]
+) -> tuple[SweepSettings, Config]:
+    """A trial reports at least as often as it is compared. That leaves its weights as they are."""
+    grace_steps = min(settings.search.grace_steps or max(1, base.train.steps // 4), base.train.steps)
+    plain_space = {key: dimension.model_dump(exclude_defaults=True) for key, dimension in space.items()}
+    resolved = settings.search.model_copy(update={"grace_steps": grace_steps, "space": plain_space})
+    base = base.but(train={"log_every_steps": min(base.train.log_every_steps, grace_steps)})
+    if resolved.metric == "eval_return":
+        base = base.but(eval={"every_steps": min(base.eval.every_steps or grace_steps, grace_steps)})
+    return settings.model_copy(update={"search": resolved}), base
+
+
+def _corners(base: Config, space: dict[str, Dimension]) -> list[Job]:
+    """Checks every extreme of the space. Returns the trials with all of the first and all of the last."""
+    for key, dimension in space.items():
+        for value in dimension.extremes:
+            try:
+                search_space.config_with(base, {key: value})
+            except Refused as refusal:
+                raise Refused(
+                    f"search.space reaches {shlex.join(search_space.as_overrides({key: value}))}: {refusal}"
+                ) from refusal
+    ends = [{key: dimension.extremes[end] for key, dimension in space.items()} for end in (0, -1)]
+    return [Job(search_space.as_overrides(values), search_space.config_with(base, values)) for values in ends]
+
+
+def _shared(base: Config, plans: list[Planned], space: dict[str, Dimension]) -> Config:
+    """The base with what planning has settled for all trials."""
+    planned = plans[0].config
+    is_settled = not plans[0].plan.footprint.fixed_capacity and "replay.capacity" not in space
+    return base.but(
+        env={"code": planned.env.code, "data": planned.env.data},
+        train={"init_from": planned.train.init_from},
+        runtime={"kind": planned.runtime.kind},
+        replay={"capacity": min(plan.config.capacity for plan in plans) if is_settled else None},
+    )
+
+
+def _check_metric(search: SearchConfig, planned: Planned, say: Callable[[str], None]) -> None:
+    footprint = planned.plan.footprint
+    if not footprint.measured:
+        raise Refused(
+            "A search compares trials by metrics.csv, and this script does not use harness.job, so it has "
+            "none. Have it call run.log(), or try every value with -m."
+        )
+    if search.metric not in footprint.metrics:
+        problem, known = (
+            f"search.metric={search.metric} is no column of metrics.csv",
+            ", ".join(footprint.metrics),
+        )
+        if not planned.config.logs_own_names:
+            raise Refused(f"{problem}. Choose from: {known}.")
+        say(f"Warning: {problem} in the probe, which had {known}. A trial that never logs it fails.")
+
+
+def resume(
+    folder: SweepFolder, overrides: Sequence[str], watcher: SweepWatcher, *, from_start: bool, detach: bool
+) -> SweepResult:
+    if from_start:
+        raise Refused(f"--from-start is for one run. Name the job, as in {folder.job(0).path}.")
+    with locks.own(folder):
+        sweep = sweeps.read(folder)
+        _wait_for_last_dispatcher(folder, sweep, watcher)
+        _amend(folder, sweep, overrides)
+        if not (needs := _reopen_jobs(folder, sweep)):
+            return close(folder, sweep)
+        if not detach:
+            launcher = Launcher(folder, watcher)
+            with launcher.started(sweep.kind, sweep.checked_settings.sweep, needs) as pool:
+                sweep.allotment = launcher.share_out(pool, needs)
+                return _run(folder, sweep, launcher)
+        sweep.write(folder)
+    return detached(folder)
+
+
+def _wait_for_last_dispatcher(folder: SweepFolder, sweep: SweepRecord, watcher: SweepWatcher) -> None:
+    """A killed launcher's jobs must be gone before new ones take their memory."""
+    if locks.is_written(folder):
+        watcher.say("Waiting for the last start's jobs to write their checkpoints.")
+    with locks.write(folder):
+        if sweep.state == "running":
+            end_leftovers(folder, patient=True)
+            remove_scratch(sweep)
+
+
+def _amend(folder: SweepFolder, sweep: SweepRecord, overrides: Sequence[str]) -> None:
+    """Every job's change is checked before any is written."""
+    own = [each for each in overrides if each.lstrip("+").startswith(("sweep.", "search."))]
+    for_jobs = [each for each in overrides if each not in own]
+    if sweep.kind == "search" and for_jobs:
+        raise Refused(
+            f"{for_jobs[0]} would make trials unlike. A resumed search may change sweep.* and search.trials."
+        )
+    sweep.settings = compose.amend_sweep(sweep.checked_settings, own).model_dump(mode="json")
+    jobs = [
+        job for entry in sweeps.entries(folder) if for_jobs and (job := folder.job(entry.number)).exists()
+    ]
+    configs = [compose.amend(record.read_config(job, record.read(job)), for_jobs) for job in jobs]
+    for job, config in zip(jobs, configs, strict=True):
+        if not config.budget.memory:
+            raise Refused("A resumed sweep needs a size for budget.memory.")
+        if config.train.steps < (run := record.read(job)).checkpoint_step <= run.config["train"]["steps"]:
+            raise Refused(
+                f"train.steps={config.train.steps} is behind job {job.name}, at step {run.checkpoint_step:,}."
+            )
+    for job, config in zip(jobs, configs, strict=True):
+        _rewrite(job, config)
+
+
+def _rewrite(job: RunFolder, config: schema.Config) -> None:
+    with locks.own(job):
+        run = record.read(job)
+        if run.state == "done" and config.train.steps > run.checkpoint_step and not run.end_reason:
+            run.state = "stopped"
+            run.write(job)
+        record.edit_config(job, config)
+
+
+def _reopen_jobs(folder: SweepFolder, sweep: SweepRecord) -> list[Need]:
+    """Gives failed jobs another try. Returns what each job that is left needs."""
+    entries, changed, needs = sweeps.entries(folder), [], []
+    for entry in entries:
+        job = folder.job(entry.number)
+        if sweep.kind == "search":
+            changed += [entry.judged(None)] if entry.verdict == "failed" else []
+        elif job.exists() and not job_status.of_job(folder, entry).is_finished:
+            try:
+                needs.append(Need.of(record.read_config(job, record.read(job))))
+                changed += [entry.judged(None)] if entry.verdict else []
+            except HarnessError as error:
+                changed.append(entry.judged("failed", str(error)))
+    sweeps.enter(folder, changed)
+    if sweep.kind == "search":
+        over = sum(entry.score is not None for entry in entries)
+        return [Need.of(schema.validate(sweep.base_config))] * (sweep.checked_settings.search.trials - over)
+    return needs
+
+
+def _run(folder: SweepFolder, sweep: SweepRecord, launcher: Launcher) -> SweepResult:
+    with on_stop_signals(launcher.on_signal):
+        interrupted, trouble = launcher.run(sweep)
+        return close(folder, sweep, interrupted=interrupted, trouble=trouble)
+
+
+def close(
+    folder: SweepFolder, sweep: SweepRecord, *, interrupted: bool = False, trouble: str = ""
+) -> SweepResult:
+    jobs, resume = job_status.of_sweep(folder), f"python -m harness resume {shlex.quote(str(folder.path))}"
+    planned = sweep.checked_settings.search.trials if sweep.kind == "search" else len(jobs)
+    is_over = len(jobs) >= planned and all(job.is_finished or job.state == "failed" for job in jobs)
+    sweep.state, sweep.message, sweep.scratch = "done", None, None
+    if not is_over:
+        sweep.state, sweep.message = (
+            "failed" if trouble else "stopped",
+            f"{trouble} Go on with: {resume}".strip(),
+        )
+    elif any(job.state == "failed" for job in jobs):
+        sweep.state, sweep.message = "failed", f"To try the failed jobs again: {resume}"
+    try:
+        if sweep.kind == "search" and (best := search_space.write_best(folder, sweep)):
+            sweep.message = "\n".join(filter(None, [best, sweep.message]))
+        sweep.write(folder)
+        job_status.write_table(folder, jobs)
+    except HarnessError as error:  # The table can still be shown.
+        sweep.state, sweep.message = "failed", f"{error} Mend that, then go on with: {resume}"
+    folder.stop_request.unlink(missing_ok=True)
+    shutil.rmtree(folder.tune, ignore_errors=True)
+    return SweepResult(folder.path, sweep.state, sweep.message, jobs, interrupted and not is_over)
+
+
+def remove_scratch(sweep: SweepRecord) -> None:
+    """What a keeper that was itself killed has left."""
+    if (
+        sweep.scratch
+        and (path := Path(sweep.scratch)).name.startswith("harness-")
+        and (path / "pulse").exists()
+    ):
+        shutil.rmtree(path, ignore_errors=True)

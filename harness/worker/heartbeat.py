@@ -1,0 +1,44 @@
+"""Where a worker is and that it moves, in shared memory: cheap at every step, and true after a kill."""
+
+import mmap
+from enum import IntEnum
+from pathlib import Path
+
+FIELDS = ("step", "beats", "phase", "rebuilt_steps", "rebuilding", "evaluating")
+
+
+class Phase(IntEnum):
+    STARTING = 0
+    WORKING = 1
+    ENV_START = 2
+    ENV = 3
+    SAVING = 4
+    ITERATING = 5  # inside a stock algorithm, which gives no sign of life until it returns
+    CLOSING = 6  # after the last turn, where a user's code may take any time
+
+
+class Heartbeat:
+    def __init__(self, scratch: Path, *, create: bool = False) -> None:
+        path = scratch / "pulse"
+        if create:
+            path.write_bytes(bytes(8 * len(FIELDS)))
+        with path.open("r+b") as file:
+            self._cells = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+
+    def beat(self, phase: Phase) -> None:
+        self._cells[1] += 1
+        self._cells[2] = phase
+
+    def set_step(self, step: int) -> None:
+        self._cells[0] = step
+
+    def set_rebuilt(self, steps: int, *, under_way: bool = False) -> None:
+        """`steps` were played again to rebuild the episodes that are still going."""
+        self._cells[3], self._cells[4] = steps, under_way
+
+    def set_evaluating(self, episode: int) -> None:
+        """Counts from 1. Zero is training."""
+        self._cells[5] = episode
+
+    def read(self) -> dict[str, int]:
+        return dict(zip(FIELDS, self._cells.tolist(), strict=True))

@@ -1,0 +1,46 @@
+"""A process's descendants, including those whose parents have died."""
+
+import ctypes
+import os
+import signal
+import sys
+from contextlib import suppress
+
+import psutil
+
+PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def living(keep_pid: int = 0) -> list[psutil.Process]:
+    """Also reaps dead orphans. The exit code of `keep_pid` is left for its owner."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                found.append(process)
+            elif process.ppid() == os.getpid() and process.pid != keep_pid:
+                process.wait(0)
+    return found
+
+
+def kill_all(keep_pid: int = 0) -> None:
+    for _ in range(100):  # Again and again, since one may fork while another is killed.
+        if not (processes := living(keep_pid)):
+            return
+        for process in processes:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs([process for process in processes if process.pid != keep_pid], timeout=0.05)
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "killed from outside"
+    if -code in list(signal.Signals):
+        return f"signal {signal.Signals(-code).name}"
+    return f"exit code {code}"

@@ -1,0 +1,39 @@
+"""The software and hardware that a result depends on."""
+
+import importlib.metadata
+import platform
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from harness import assets
+
+# Raise it with any change that makes a config train to other weights, if only by rounding.
+ARITHMETIC = "2"
+
+
+def setting(threads: int, gpus: int = 0) -> dict[str, str]:
+    packages = {each.name.lower(): each.version for each in importlib.metadata.distributions() if each.name}
+    found = {
+        "python": platform.python_version(),
+        "system": f"{sys.platform} {platform.machine()}",
+        "cpu": _cpu_name(),
+    }
+    if torch := sys.modules.get("torch"):
+        found["cpu_features"] = torch.backends.cpu.get_cpu_capability()
+        if gpus:
+            found["gpu"] = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
+    found |= {
+        "threads": str(threads),
+        "harness_arithmetic": ARITHMETIC,
+        "harness_source": assets.source_digest(),
+    }
+    return found | {f"package {name}": packages[name] for name in sorted(packages) if name != "harness"}
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor()
