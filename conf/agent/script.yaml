@@ -1,7 +1,7 @@
 # Your own training script. See docs/own-script.md.
 defaults:
   - _self_
-  - override /env: none
+  - override /env@_global_.env: none
 
 name: script
 path: null # a file in env.code, which is the current folder by default

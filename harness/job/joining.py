@@ -38,7 +38,11 @@ def current(**defaults: Any) -> Job:
         else:
             from harness.unsupervised import start_script
 
-            start_script()
+            try:
+                start_script()
+            except Refused as refusal:  # Its command line is at fault, and no traceback would help.
+                print(refusal, file=sys.stderr)
+                sys.exit(refusal.exit_code)
     assert _job
     if defaults:
         _job.settings.declare(defaults)
