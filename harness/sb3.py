@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.noise import VectorizedActionNoise
 from stable_baselines3.common.vec_env import VecEnv
 
 from harness import job, seeds
@@ -60,6 +61,11 @@ def learn(model: Any, callback: Any = None, **options: Any) -> Any:
     users = [] if callback is None else list(callback) if isinstance(callback, list) else [callback]
     if not is_ours:
         run.inexact(OWN_ENVS)
+    noise = getattr(model, "action_noise", None)
+    if (
+        noise and model.n_envs > 1 and not isinstance(noise, VectorizedActionNoise)
+    ):  # As `learn` would, too late.
+        model.action_noise = VectorizedActionNoise(noise, model.n_envs)
     run.track(policy=model.policy, sb3=_Model(model, users, with_episodes=is_ours))
     if buffer := _buffer(model):
         run.will_grow(int(_size_bytes(buffer) * min(1, run.total_steps / model.buffer_size)))

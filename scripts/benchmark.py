@@ -20,6 +20,7 @@ BENCHMARKS = {
         for name in ("cartpole", "pixels", "ppo", "sac", "td3")
     },
     "safety": ["speed", "safety"],
+    "script": ["speed", "script"],
     "replay": ["replay", "replay"],
     **{name: ["starting", name] for name in ("starting", "recovery")},
     **{name: ["scale", name] for name in ("scale", "heap", "cold")},

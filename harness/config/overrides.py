@@ -4,7 +4,7 @@ from functools import cache
 from itertools import islice
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from harness.config import checking, schema, sweeps
@@ -22,6 +22,9 @@ TEXT_KEYS += ["agent.path", "agent.target"]
 TEXT_KEYS += ["budget.memory", "budget.sim_memory", "budget.disk", "env.server.memory", "sweep.memory"]
 # These take any key below them, with no `+`.
 OPEN_KEYS = ("env.kwargs", "agent.settings", "agent.model", "agent.config", "search.space")
+
+# These only work with further settings, so a glob passes over them.
+NOT_GLOBBED = {"agent": ["custom", "script"], "env": ["none"]}
 
 
 def parse(typed: str, folders: Folders, *, multirun: bool = False) -> Override:
@@ -47,6 +50,11 @@ def parse(typed: str, folders: Folders, *, multirun: bool = False) -> Override:
             f"{typed} names several values, and a run takes one. Add -m to sweep over them. "
             "Write numbers without commas."
         )
+    if key in NOT_GLOBBED and isinstance(glob := override.value(), Glob):
+        include, exclude = (
+            ",".join(map(str, some)) for some in (glob.include, glob.exclude + NOT_GLOBBED[key])
+        )
+        (override,) = OverridesParser.create().parse_overrides([f"{key}=glob([{include}],[{exclude}])"])
     if key in GROUPS and not deletes and not override.is_sweep_override():
         _check_choice(key, str(override.value()), folders)
     return override

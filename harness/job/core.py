@@ -219,6 +219,8 @@ class Job:
         """Ends the setting up. `steps` calls it."""
         if self._has_begun:
             return
+        if "_envs" in vars(self):
+            self._envs.track_spaces()
         if untracked := sorted(self._restored.get("tracked", {}).keys() - self._tracked.values.keys()):
             raise Refused(
                 f"The checkpoint has {untracked[0]}, which this start has not tracked. Track it always."

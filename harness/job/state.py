@@ -59,6 +59,9 @@ class Tracked:
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
+        self._calls: list[
+            dict[str, Any]
+        ] = []  # Each is restored by itself, so may refer only to earlier ones.
         self._made: set[str] = set()
 
     def add(self, values: dict[str, Any], saved: State) -> None:
@@ -71,12 +74,13 @@ class Tracked:
                     f"{name} cannot be tracked: a {type(value).__name__} cannot be restored in place. "
                     f"Keep it in a dict, as in `state = {{{name!r}: ...}}`, and track that."
                 )
-        self._made = Capture(self.values | values).made
+        self._made = Capture(*self._calls, values).made
         self.values |= values
+        self._calls.append(values)
         self.restore({name: saved[name] for name in values if name in saved})
 
     def capture(self) -> "Capture":
-        found = Capture(self.values)
+        found = Capture(*self._calls)
         if late := sorted(found.made - self._made):
             raise Refused(
                 f"{late[0]} cannot be saved: it was made during training, so a restarted process would have "
@@ -85,21 +89,28 @@ class Tracked:
         return found
 
     def restore(self, saved: State) -> None:
-        restorer = _Restorer({name: value for name, value in self.values.items() if name not in saved})
+        restorer = _Restorer(
+            {name: value for name, value in self.values.items() if name not in saved}, self.values
+        )
         for name, tree in saved.items():
-            restorer.restore(self.values[name], tree, name)
+            restorer.restore_named(name, tree)
 
 
 class Capture:
     """`tree` is plain data. Its arrays are views where they can be, so it must be written out at once."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
+    def __init__(self, *groups: dict[str, Any]) -> None:
         self.networks: dict[str, Any] = {}  # each torch module, and each parameter outside one, by its path
         self.made: set[str] = set()  # the paths of what only the user's code can make
         self.seen: dict[int, tuple[str, Any]] = {}
         self._torch: Any = sys.modules.get("torch")
         self._hint = ""
-        self.tree = {name: self._visit(value, name, 0) for name, value in values.items()}
+        self.tree: State = {}
+        for values in groups:  # A named value is always stored under its own name, and referred to elsewhere.
+            self.seen |= {id(value): (name, value) for name, value in values.items()}
+            for name, value in values.items():
+                self.seen.pop(id(value), None)
+                self.tree[name] = self._visit(value, name, 0)
 
     def weights(self) -> dict[str, np.ndarray]:
         return {name: to_array(tensor) for name, tensor in self.tensors().items()}
@@ -199,10 +210,17 @@ class Capture:
 
 
 class _Restorer:
-    def __init__(self, earlier: dict[str, Any]) -> None:
+    def __init__(self, earlier: dict[str, Any], named: dict[str, Any]) -> None:
         """A tree may refer to a part of what was restored `earlier`."""
-        self._by_path = dict(Capture(earlier).seen.values())
+        self._by_path = dict(Capture(earlier).seen.values()) | named
         self._used = {id(value): value for value in self._by_path.values()}
+
+    def restore_named(self, name: str, tree: Any) -> None:
+        self._used.pop(id(live := self._by_path[name]), None)
+        if self.restore(live, tree, name) is not live and not isinstance(live, tuple):
+            raise Refused(
+                f"{name} cannot be restored in place: its shape or type has changed. Keep it in a dict."
+            )
 
     def restore(self, live: Any, tree: Any, path: str) -> Any:
         """Returns `live` if that could be changed to match, and else a new object."""

@@ -38,11 +38,14 @@ class Envs(VectorEnv[Any, Any, np.ndarray]):
             self._frame_space if self._depth == 1 else batch_space(self._frame_space, self._depth)
         )
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
-        # So that drawing random actions from them repeats, also across a restart.
-        seeded = (self.single_action_space, self.action_space)
-        for offset, space in enumerate(seeded):
+        for offset, space in enumerate((self.single_action_space, self.action_space)):
             space.seed(2 * run.seed + offset)
-        run.track(**{"envs.action_spaces": _SpaceStreams(seeded)})
+
+    def track_spaces(self) -> None:
+        """So that drawing random actions repeats. It comes last, since a script may seed them again."""
+        self._run.track(
+            **{"envs.action_spaces": _SpaceStreams((self.single_action_space, self.action_space))}
+        )
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Before the loop it gives where each episode stands. Inside it, it begins new episodes."""

@@ -15,7 +15,8 @@ NO_ENGINE = {"DOCKER_HOST": "unix:///nonexistent/docker.sock"}
 
 def refusal(root, *arguments, **options):
     done = harness(f"run.root={root}", *arguments, **options)
-    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr
+    lines = [line for line in done.stderr.splitlines() if not line.startswith("The whole log is ")]
+    assert (done.returncode, len(lines)) == (2, 1), done.stderr
     assert not list(root.glob("*/run.json"))
     return done.stderr
 
@@ -24,6 +25,7 @@ def refusal(root, *arguments, **options):
     ("arguments", "message"),
     [
         (["agent.gama=0.9"], "Did you mean agent.gamma"),
+        (["--debug", "-m"], "--debug is for one run"),
         (["--bogus"], "Unrecognized arguments"),
         (["run.path_limit=60"], r"make a path of \d+, and the limit is 60"),
         ([*CARTPOLE, "budget.memory=9TiB"], "is more than the .* that is free.*set budget.memory="),

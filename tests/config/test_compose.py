@@ -11,11 +11,12 @@ from harness.config.values import value_at
 from harness.errors import Refused
 
 PRESETS = [f"{path.parent.name}={path.stem}" for path in sorted(CONF_DIR.glob("*/*.yaml"))]
+NEEDS = {"agent=custom": ["agent.target=mine:Mine"], "agent=script": ["agent.path=train.py"]}
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_composes_and_survives_being_frozen(preset):
-    config = compose([preset, "env.id=Some-v0"])
+    config = compose([preset, "env.id=Some-v0", *NEEDS.get(preset, [])])
     assert frozen.parse(frozen.dump(config)) == config
 
 
@@ -24,8 +25,11 @@ def test_every_preset_composes_and_survives_being_frozen(preset):
     [
         ("agent.lrr=1", "There is no setting agent.lrr. Did you mean agent.lr?"),
         ("steps=5", "Did you mean train.steps?"),
-        ("agent=dqm", "Choose from: dqn, ppo, rllib, sac, td3."),
+        ("agent=dqm", "Choose from: custom, dqn, ppo, rllib, sac, script, td3."),
         ("agent=ppo agent.learning_starts=5", "agent=ppo has no setting agent.learning_starts."),
+        ("env=none", "agent=dqn needs an env"),
+        ("agent=script", "needs agent.path=FILE"),
+        ("agent=rllib callbacks=mine.Mine", "takes neither callbacks"),
         ("env=gym", "env.id needs a value"),
         ("train.steps=0", "train.steps=0: must be greater than or equal to 1."),
         ("train.steps=true", "must be a number"),

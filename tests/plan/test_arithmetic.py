@@ -46,7 +46,7 @@ def test_a_short_run_bounds_the_disk_and_not_the_capacity():
 
 def test_a_rollout_is_ppos_capacity_and_its_heap_is_counted():
     config = compose(["agent=ppo", "agent.rollout_steps=999999", "train.envs=4", "train.steps=1e7"])
-    plan = arithmetic.compute(config, footprint(heap_bytes_each=300), 3 * GIB)
+    plan = arithmetic.compute(config, footprint(heap_bytes_each=300, fixed_capacity=10**6), 3 * GIB)
     assert (plan.replay_capacity, plan.predicted_trainer_bytes) == (10**6, 770 * MIB + 300 * 10**6)
 
 

@@ -15,11 +15,11 @@ from harness.runs.policies import Policy
 
 STATE = {
     "step": 5,
-    "agent": {"weights": {"w": np.arange(6, dtype=np.float32)}},
+    "weights": {"w": np.arange(6, dtype=np.float32)},
     "odd": {(1, 2): b"x", "$": 2**100},
 }
 KEYS = st.sampled_from(
-    ["$array", "$scalar", "$bytes", "$tuple", "$items", "step", "agent", "sizes", "format", ARRAYS]
+    ["$array", "$scalar", "$bytes", "$tuple", "$items", "step", "weights", "sizes", "format", ARRAYS]
 )
 JSON = st.recursive(
     st.none() | st.integers(-2, 9) | st.text(max_size=3),
@@ -45,7 +45,13 @@ def forge(folder, name, content):
 def test_state_comes_back_as_it_was(checkpoints):
     state = checkpoints.read(5)
     assert state["odd"] == STATE["odd"]
-    assert state["agent"]["weights"]["w"].tolist() == [0, 1, 2, 3, 4, 5]
+    assert state["weights"]["w"].tolist() == [0, 1, 2, 3, 4, 5]
+
+
+def test_weights_that_are_also_tracked_are_stored_once(checkpoints):
+    large = np.arange(2.0**17).reshape(2, -1).T
+    assert checkpoints.write(6, {"step": 6, "weights": {"w": large}, "tracked": [large]}) < 1.1 * large.nbytes
+    np.testing.assert_equal(checkpoints.read(6)["weights"]["w"], large)
 
 
 @given(name=st.sampled_from([MANIFEST, ARRAYS, SUMS]), place=st.integers(0, 9999), bit=st.integers(0, 8))
@@ -59,7 +65,7 @@ def test_any_flipped_bit_or_cut_is_corrupt(checkpoints, name, place, bit):
     path.write_bytes(good)
 
 
-@given(field=st.sampled_from(["state", "sizes", "format", None]), garbage=JSON | st.binary())
+@given(field=st.sampled_from(["state", "sizes", "format", "weights", None]), garbage=JSON | st.binary())
 def test_garbage_with_good_checksums_is_a_clear_error(checkpoints, field, garbage):
     folder = checkpoints.path(5)
     name = ARRAYS if isinstance(garbage, bytes) and field else MANIFEST
@@ -92,15 +98,15 @@ def test_endless_nesting_is_corrupt(checkpoints):
 
 
 def test_a_newer_format_is_refused_and_not_thrown_away(checkpoints):
-    forge(checkpoints.path(5), MANIFEST, b'{"format": 2}')
+    forge(checkpoints.path(5), MANIFEST, b'{"format": 3}')
     with pytest.raises(Refused, match="Upgrade"):
         checkpoints.restore(lambda state: None, expected=True)
     assert checkpoints.steps() == [5]
 
 
 def test_weights_that_are_not_finite_never_become_a_checkpoint(checkpoints):
-    with pytest.raises(Diverged, match=r"weights\.w is not finite"):
-        checkpoints.write(6, {"step": 6, "agent": {"weights": {"w": np.array([1, np.inf])}}})
+    with pytest.raises(Diverged, match="weight w is not finite"):
+        checkpoints.write(6, {"step": 6, "weights": {"w": np.array([1, np.inf])}})
     assert checkpoints.steps() == [5]
 
 

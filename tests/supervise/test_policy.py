@@ -3,6 +3,7 @@ from dataclasses import replace
 from harness.supervise.failure import Failure, cause_of
 from harness.supervise.policy import Caps, History, Situation, decide
 from harness.units import MIB
+from harness.worker.messages import Crashed
 
 NOW = Situation(Caps(1792 * MIB, 256 * MIB, 1), 700 * MIB, checkpoint_step=0, start_step=0, retries=3)
 OOM = Failure("trainer", "oom", 1000, 1792 * MIB)
@@ -57,8 +58,8 @@ def test_a_cuda_oom_is_told_from_a_crash_and_from_the_memory_cap():
         "error": "OutOfMemoryError",
         "message": "OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB",
     }
-    failure = Failure("trainer", cause_of(word), 100, 2**30)
+    failure = Failure("trainer", cause_of(Crashed(**word)), 100, 2**30)
     now = Situation(Caps(2**30, 0, 0), 0, checkpoint_step=0, start_step=0, retries=1)
     diagnosis = decide(History(0, 100), failure, now).give_up
     assert ("ran out of GPU memory" in diagnosis, "agent.batch_size" in diagnosis) == (True, True)
-    assert cause_of({"error": "RuntimeError", "message": "RuntimeError: no"}) == "crash"
+    assert cause_of(Crashed(error="RuntimeError", message="RuntimeError: no")) == "crash"

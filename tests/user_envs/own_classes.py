@@ -38,3 +38,16 @@ class Pair(MultiAgentEnv):
 
 def own_policy(agent_id, *_, **__):
     return agent_id
+
+
+class Logging(DQNTorchLearner):
+    def compute_loss_for_module(self, *, module_id, batch, **arguments):
+        self.metrics.log_value((module_id, "rows"), len(batch["rewards"]), window=1)
+        self.metrics.log_dict({"loss": torch.ones(3), "note": "text"}, key=module_id)
+        return super().compute_loss_for_module(module_id=module_id, batch=batch, **arguments)
+
+
+class Noisy(DefaultDQNTorchRLModule):
+    def setup(self):
+        super().setup()
+        self.af.register_forward_hook(lambda _, __, output: output + torch.randn_like(output))

@@ -50,6 +50,8 @@ CASES = {
     "td3": ["agent=td3", *CONTINUOUS, "agent.policy_delay=3"],
     "global random streams": [*QUICK, "env=gym", "env.id=shapes:GlobalRandom", "train.envs=2"],
     "lasting env state": [*QUICK, "env=gym", "env.id=shapes:SavedCurriculum"],
+    "noise while acting": [*QUICK, "env=cartpole", "agent.module=own_classes:Noisy", "agent.epsilon=0"],
+    "an own agent": ["agent=custom", "agent.target=own_agents:Reinforce", "env=cartpole", "train.envs=2"],
     "dropout": [*QUICK, "env=cartpole", "agent.module=own_classes:DroppingOut", "agent.model.dropout=0.5"],
 }
 

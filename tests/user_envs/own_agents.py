@@ -1,0 +1,93 @@
+"""A user's own agents and callbacks."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from harness import rl
+
+
+class Reinforce(rl.Agent):
+    """It draws on the global streams, keeps a counter, and stores a column."""
+
+    class Settings(rl.Settings):
+        lr: float = 0.03
+        rollout: int = 40
+
+    ACTION_KINDS = ("discrete",)
+    columns = {"log_prob": rl.Column()}
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        size = int(np.prod(self.features.shape))
+        self.net = nn.Sequential(
+            nn.Flatten(), nn.Linear(size, 8), nn.Dropout(0.1), nn.Linear(8, self.actions.choices[0])
+        )
+        self.bias = nn.Parameter(torch.zeros(self.actions.choices[0]))
+        self.optimizer = torch.optim.Adam([*self.net.parameters(), self.bias], self.settings.lr)
+        self.capacity, self.updates = self.settings.rollout, 0
+
+    def policy(self, observations):
+        return torch.distributions.Categorical(logits=self.net(self.features(observations)) + self.bias)
+
+    def explore(self, observations, step):
+        actions = (policy := self.policy(observations)).sample()
+        return actions, {"log_prob": policy.log_prob(actions)}
+
+    def greedy(self, inputs):
+        return (self.net(inputs) + self.bias).argmax(dim=1)
+
+    def learn(self, replay, steps):
+        if steps[-1] % self.capacity == 0:
+            batch, self.updates = replay.latest(self.capacity), self.updates + 1
+            log_prob = self.policy(batch.observations).log_prob(torch.tensor(batch.actions))
+            ratio = (log_prob - torch.tensor(batch.columns["log_prob"])).exp()
+            loss = -(ratio * torch.tensor(batch.rewards - 0.5)).mean() * (
+                1 + np.random.random() / self.updates
+            )
+            self.optimizer.zero_grad()
+            loss.backward()
+            self.optimizer.step()
+            yield {"loss": loss, "updates": self.updates}
+
+
+class KeepsItsPolicyElsewhere(Reinforce):
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.shift = torch.zeros(2)
+
+    def learn(self, replay, steps):
+        self.shift += torch.tensor([100.0, 0.0])
+        return super().learn(replay, steps)
+
+    def greedy(self, inputs):
+        return (self.net(inputs) * 0 + self.shift + torch.tensor([0.0, 1.0])).argmax(dim=1)
+
+
+class BadGreedy(Reinforce):
+    def greedy(self, inputs):
+        print("about to act")
+        return self.net(inputs[:, :0])
+
+
+class Counting(rl.Callback):
+    def __init__(self, until=None):
+        self.until, self.calls = until, dict.fromkeys(["step", "episode", "update", "evaluation"], 0)
+
+    def on_step(self, transition):
+        self.calls["step"] += len(transition.rewards)
+
+    def on_episode(self, episode):
+        self.calls["episode"] += 1
+        if self.calls["episode"] == self.until:
+            self.run.finish("Enough episodes.")
+
+    def on_update(self, metrics):
+        self.calls["update"] += 1
+
+    def on_evaluation(self, evaluation):
+        self.calls["evaluation"] += 1
+        self.run.log(longest=max(evaluation.lengths))
+
+    def on_end(self):
+        self.run.log({f"{name}s": count for name, count in self.calls.items()})
