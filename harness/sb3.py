@@ -6,6 +6,7 @@
 With `envs()` a resumed run is exact. Envs of the script's own begin new episodes at a restart.
 """
 
+import copy
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -72,13 +73,14 @@ def learn(model: Any, callback: Any = None, **options: Any) -> Any:
     if run.is_resumed and not is_ours:
         model.get_env().seed(seeds.derive(run.seed, seeds.Stream.EPISODES, run.step))
         getattr(buffer, "truncate_last_trajectory", lambda: None)()
-    turns = _Turns(run, counts=not is_ours)
+    turns = _Turns(run, copy.deepcopy(getattr(model, "action_noise", None)), counts=not is_ours)
     with suppress(_Over):
         steps_left, chain = max(0, run.total_steps - run.step), [turns, *users]
         model.learn(steps_left, chain, reset_num_timesteps=not run.is_resumed, **options)
         if run.step < run.total_steps:
             run.finish("A callback ended it.")
         turns.end_turn()
+    vars(model.logger).pop("record", None)
     return model
 
 
@@ -89,22 +91,26 @@ class _Over(Exception):
 class _Turns(BaseCallback):
     """A turn is one rollout and the updates after it."""
 
-    def __init__(self, run: job.Job, *, counts: bool) -> None:
+    def __init__(self, run: job.Job, noise: Any, *, counts: bool) -> None:
         super().__init__()
-        self._updates = 0
+        self._noise = noise
         self._run, self._counts, self._turns = run, counts, run.steps()
 
     def end_turn(self) -> None:
-        if self.model._n_updates != self._updates:
-            self._updates, logged = self.model._n_updates, self.model.logger.name_to_value.items()
-            self._run.log(
-                {name: value for name, value in logged if name.startswith("train/") and np.isscalar(value)}
-            )
         if next(self._turns, None) is None:
             raise _Over
 
     def _on_training_start(self) -> None:
-        self._updates = self.model._n_updates
+        logger, record = self.logger, type(self.logger).record
+
+        def record_for_both(key: str, value: Any, exclude: Any = None) -> None:
+            record(logger, key, value, exclude)
+            if key.startswith("train/") and isinstance(value, int | float | np.number):
+                self._run.log({key: value})
+
+        logger.record = record_for_both
+        if self._noise and self._run.is_resumed:  # `learn` has just reset it.
+            self.model.action_noise = self._noise
 
     def _on_rollout_start(self) -> None:
         self.end_turn()

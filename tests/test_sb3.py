@@ -16,17 +16,33 @@ OFF = {"learning_starts": 120, "batch_size": 8, "buffer_size": 200, **SMALL}
 MODELS = {
     "ppo": (
         ["env=cartpole"],
-        lambda envs: baselines.PPO("MlpPolicy", VecFrameStack(envs, 2), n_steps=16, batch_size=16, **SMALL),
+        lambda envs: baselines.PPO(
+            "MlpPolicy",
+            VecFrameStack(envs, 2),
+            n_steps=16,
+            batch_size=16,
+            **SMALL,
+            policy_kwargs={"net_arch": [8]},
+        ),
     ),
     "dqn": (
         ["env=cartpole"],
-        lambda envs: baselines.DQN("MlpPolicy", envs, target_update_interval=70, **OFF),
+        lambda envs: baselines.DQN(
+            "MlpPolicy", envs, target_update_interval=70, **OFF, policy_kwargs={"net_arch": [8]}
+        ),
     ),
-    "sac": (["env=pendulum"], lambda envs: baselines.SAC("MlpPolicy", envs, **OFF)),
+    "sac": (
+        ["env=pendulum"],
+        lambda envs: baselines.SAC("MlpPolicy", envs, **OFF, policy_kwargs={"net_arch": [8]}),
+    ),
     "td3": (
         ["env=pendulum"],
         lambda envs: baselines.TD3(
-            "MlpPolicy", envs, action_noise=OrnsteinUhlenbeckActionNoise(np.zeros(1), np.ones(1)), **OFF
+            "MlpPolicy",
+            envs,
+            action_noise=OrnsteinUhlenbeckActionNoise(np.zeros(1), np.ones(1)),
+            **OFF,
+            policy_kwargs={"net_arch": [8]},
         ),
     ),
 }

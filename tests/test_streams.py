@@ -34,6 +34,11 @@ def test_what_is_drawn_while_they_are_borrowed_leaves_no_trace():
     assert (first, np.random.normal(), draws()) == expected
 
 
+def test_the_job_imports_no_torch():
+    program = "import sys, harness.job; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
 def test_a_torch_that_is_imported_later_is_seeded_too():
     program = "from harness import streams; streams.OWN.seed(7); import torch; print(torch.initial_seed())"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "7\n"

@@ -1,14 +1,21 @@
 """metrics.csv again, for TensorBoard. Each start writes it anew, so no stretch shows twice."""
 
 import shutil
+import sys
 import time
-
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.record_writer import RecordWriter
 
 from harness import durable
 from harness.runs import tables
 from harness.runs.folder import RunFolder
+
+# tensorboardX imports torch if it can, for a type hint. That would cost a script without torch 300 MiB.
+_has_torch = sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+try:
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import RecordWriter
+finally:
+    if not _has_torch:
+        del sys.modules["torch"]
 
 
 class Board:

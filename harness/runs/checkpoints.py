@@ -6,8 +6,10 @@ One is written in a side folder, synced, and only then renamed into ckpt/. It is
 import hashlib
 import json
 import shutil
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -166,10 +168,12 @@ def _write_state(path: Path, state: State, others: dict[str, bytes]) -> int:
     spans = state.get("replay", {}).get("spans")
     manifest = json.dumps({"format": FORMAT, "sizes": sizes, "spans": spans, **contents}).encode()
     durable.write(path / MANIFEST, manifest)
+    sync: Callable[[], None] = partial(durable.sync_file, path / ARRAYS)
     with ThreadPoolExecutor(1) as beside:  # The disk and the checksum each take a while.
-        syncing = beside.submit(durable.sync_file, path / ARRAYS)
+        if threading.main_thread().is_alive():  # A script's exit handler can start no thread.
+            sync = beside.submit(sync).result
         sums = b"".join(_sum_line(path / name) for name in (MANIFEST, *sizes))
-    syncing.result()
+    sync()
     durable.write(path / SUMS, sums)
     durable.sync_folder(path)
     return sum(sizes.values()) + len(manifest) + len(sums)

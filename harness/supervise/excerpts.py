@@ -17,6 +17,8 @@ _LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|[/\\]lib[/\\]python3|[/\\
 _CHAINED = ("The above exception was the direct cause", "During handling of the above exception")
 _OURS = (f"{PACKAGE_DIR}", "/opt/app/harness/")
 
+_NOISE = "DeprecationWarning: `RLModule(config="  # RLlib says this of its own modules, at every start.
+
 Frame = list[str]
 
 
@@ -38,7 +40,7 @@ class Excerpt:
 
 def of(tail: Sequence[str], *, ended_by_error: bool = True, only_own_frames: bool = False) -> Excerpt:
     """Where none of the frames is the user's, a library's last ones stand in, unless `only_own_frames`."""
-    lines = [line.rpartition("\r")[2] for line in tail]  # A progress bar's last state.
+    lines = [line.rpartition("\r")[2].expandtabs() for line in tail if _NOISE not in line]
     dumps = [at for at, line in enumerate(lines) if STACKS in line]
     starts = [at for at, line in enumerate(lines) if line.endswith(TRACEBACK)]
     if ended_by_error and dumps:

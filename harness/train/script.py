@@ -80,6 +80,7 @@ def start(link: Link, folder: RunFolder, address: str) -> subprocess.Popen[bytes
 
 def _run_plain(link: Link, folder: RunFolder) -> None:
     announce(link)
+    link.heartbeat.beat(Phase.WORKING)  # From here on, a stop gives it time to save.
     script, activity, is_told = start(link, folder, NOT_EXPECTED), None, False
     while not _ends_within(script, LOOK_EVERY_S):
         if link.stop_asked and not is_told:
