@@ -37,7 +37,7 @@ class Streams:
             _current = self
             old._numpy, old._python = _NUMPY.get_bit_generator(), _PYTHON_WORDS.tobytes()
             old._gauss, _PYTHON_WORDS[:], _PYTHON.gauss_next = _PYTHON.gauss_next, self._python, self._gauss
-            if _torch_generator:
+            if _torch_generator is not None:
                 old._torch = _torch_generator.get_state()
                 self._enter_torch()
             _NUMPY.set_bit_generator(self._numpy)

@@ -15,6 +15,7 @@ class ActionWriter:
         """Without `scale`, numbers come in the env's own units, and are only clipped."""
         self._space = space
         self.spec = _describe(space)
+        self._first = int(space.start) if isinstance(space, spaces.Discrete) else None
         if isinstance(space, spaces.Box):
             if not scale:
                 self.spec = self.spec.model_copy(update={"dtype": np.result_type(space.dtype, "f4").name})
@@ -24,8 +25,8 @@ class ActionWriter:
 
     def write(self, action: np.ndarray) -> Any:
         space = self._space
-        if isinstance(space, spaces.Discrete):
-            return int(action) + int(space.start)
+        if self._first is not None:
+            return int(action) + self._first
         if isinstance(space, spaces.Box):
             scaled = self._middle + self._reach * action.reshape(space.shape)
             scaled = np.rint(scaled) if np.dtype(space.dtype).kind != "f" else scaled

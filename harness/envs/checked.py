@@ -82,7 +82,10 @@ class CheckedEnv:
             raise
         terminated, truncated = bool(terminated), bool(truncated)
         carry = self.carry() if terminated or truncated else None
-        numbers = {key: float(info[key]) for key in self._info_keys if isinstance(info.get(key), NUMBERS)}
+        numbers = {}
+        for key in self._info_keys:
+            if isinstance(info.get(key), NUMBERS):
+                numbers[key] = float(info[key])
         return Outcome(
             self._read(observation, "step"), _reward(reward), terminated, truncated, carry, numbers
         )

@@ -24,12 +24,12 @@ class Episode:
         self.number = number
         self.seed, self.actions, self.digest = seed, bytearray(), Outcome(observation).digest()
 
-    def advance(self, action: np.ndarray, outcome: Outcome, max_rebuild_steps: int) -> None:
+    def advance(self, action: bytes, outcome: Outcome, max_rebuild_steps: int) -> None:
         self.length += 1
         self.total_reward += outcome.reward
         self.digest = outcome.digest(self.digest)
         if self.actions is not None and self.length <= max_rebuild_steps:
-            self.actions += action.tobytes()
+            self.actions += action
         else:
             self.actions = None
 
@@ -50,9 +50,18 @@ class Stacks:
         parts = spec.observation.items()
         self.observations = {name: np.zeros((envs, depth, *part.shape), part.dtype) for name, part in parts}
 
-    def detach(self) -> Observation:
-        """Returns the stacks as they are, and goes on in a copy."""
-        before, self.observations = self.observations, {n: s.copy() for n, s in self.observations.items()}
+    def detach(self) -> None:
+        """Goes on in a copy, so that what was handed out stays as it is."""
+        self.observations = {name: stacks.copy() for name, stacks in self.observations.items()}
+
+    def push_all(self, observations: list[Observation]) -> Observation:
+        """One for each env. Returns the stacks as they were."""
+        before, self.observations = self.observations, {}
+        for name, stacks in before.items():
+            newest = np.array([each[name] for each in observations])[:, None]
+            self.observations[name] = (
+                np.concatenate([stacks[:, 1:], newest], 1) if stacks.shape[1] > 1 else newest
+            )
         return before
 
     def begin(self, env: int, observation: Observation) -> None:

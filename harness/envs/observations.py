@@ -13,6 +13,7 @@ from harness.errors import EnvFault
 from harness.replay.observations import Observation
 
 MIN_IMAGE_SIDE = 16
+FEW = 64
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,9 @@ class _Leaf:
             raw = raw.reshape(self.part.shape)
         array = raw.astype(self.dtype, order="C")  # Always a copy: envs reuse their buffers.
         if self.dtype.kind == "f":
-            self._require(np.isfinite(array), raw, "")
+            # For a few numbers, Python's sum is several times as quick as NumPy's check.
+            if array.size > FEW or not math.isfinite(sum(array.ravel().tolist())):
+                self._require(np.isfinite(array), raw, "")
         elif raw.dtype != self.dtype:
             self._require(array == raw, raw, f", which its space's {self.dtype} cannot hold")
         if self.part.categories:

@@ -7,6 +7,8 @@ import xxhash
 
 from harness.replay.observations import Observation
 
+_PACK = struct.Struct("<d??").pack
+
 
 class Outcome(NamedTuple):
     observation: Observation
@@ -22,7 +24,7 @@ class Outcome(NamedTuple):
 
     def digest(self, before: int = 0) -> int:
         """A running hash of an episode, which tells whether playing it again gave the same."""
-        digest = xxhash.xxh3_64_intdigest(struct.pack("<d??", *self[1:4]), before)
+        digest = xxhash.xxh3_64_intdigest(_PACK(self.reward, self.terminated, self.truncated), before)
         for part in self.observation.values():
-            digest = xxhash.xxh3_64_intdigest(part.data, digest)
+            digest = xxhash.xxh3_64_intdigest(part, digest)  # type: ignore[arg-type]
         return digest

@@ -91,18 +91,24 @@ class EnvPool:
 
     def step(self, actions: np.ndarray) -> Step:
         """One step in every env. An episode that ends is followed by a new one at the next `prepare`."""
-        by_host = actions.reshape(len(self._clients), self._per_host, *actions.shape[1:])
+        by_host = [actions[at : at + self._per_host] for at in range(0, len(actions), self._per_host)]
+        outcomes: list[Outcome] = []
         for client, own in zip(self._clients, by_host, strict=True):
             client.request("step", 0, own)
         try:
-            outcomes = [each for host, own in enumerate(by_host) for each in self._outcomes(host, own)]
+            for host, own in enumerate(by_host):
+                outcomes += self._outcomes(host, own)
         finally:
             streams.OWN.enter()
-        before, ended = self._stacks.detach(), []
-        for env, (action, outcome) in enumerate(zip(actions, outcomes, strict=True)):
-            self._stacks.push(env, outcome.observation)
-            self._episodes[env].advance(action, outcome, self._config.env.max_rebuild_steps)
-            if outcome.done:
+        before, ended = self._stacks.push_all([outcome.observation for outcome in outcomes]), []
+        content, size, limit = (
+            actions.tobytes(),
+            actions.nbytes // len(actions),
+            self._config.env.max_rebuild_steps,
+        )
+        for env, outcome in enumerate(outcomes):
+            self._episodes[env].advance(content[env * size : (env + 1) * size], outcome, limit)
+            if outcome.terminated or outcome.truncated:
                 ended.append((env, self._episodes[env]))
                 self._end(env, outcome.carry)
         return Step(before, self._stacks.observations, outcomes, ended)
@@ -159,7 +165,8 @@ class EnvPool:
     def _outcomes(self, host: int, actions: np.ndarray) -> list[Outcome]:
         while True:
             try:
-                return [Outcome(*outcome) for outcome in self._clients[host].result()]
+                found = self._clients[host].result()  # Over a wire, they are plain tuples.
+                return found if type(found[0]) is Outcome else [Outcome(*each) for each in found]
             except Lost as loss:
                 self.recover(host, loss)
             self._stacks.detach()

@@ -31,7 +31,7 @@ class EndedEpisode:
     length: int
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Transition:
     """One step of every env. Each array has a row for each env."""
 
@@ -71,7 +71,7 @@ class Collector:
             actions = actions.reshape(wanted)
         stored = actions.astype(spec.dtype)
         if spec.choices:
-            is_good = (stored.view(np.uint64) < self._choices).all() and (
+            is_good = not np.count_nonzero(stored.view(np.uint64) >= self._choices) and (
                 actions.dtype.kind != "f" or (stored == actions).all()
             )
         else:

@@ -31,6 +31,7 @@ class Envs(VectorEnv[Any, Any, np.ndarray]):
         self._pool, self._depth = self._collector.pool, run.config.env.frame_stack
         self._frame_space, actions = map(described.build, self._pool.description["spaces"])
         self._first_choice = getattr(actions, "start", 0)
+        self._is_offset = bool(np.any(self._first_choice))
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         self.num_envs = run.config.train.total_envs
         self.single_action_space, self.action_space = actions, batch_space(actions, self.num_envs)
@@ -63,7 +64,7 @@ class Envs(VectorEnv[Any, Any, np.ndarray]):
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         self._run.require_turn("envs.step()")
         actions = self._collector.checked(
-            as_array(actions) - self._first_choice if np.any(self._first_choice) else actions
+            as_array(actions) - self._first_choice if self._is_offset else actions
         )
         columns: dict[str, Any] = {}
         if (replay := self._collector.replay) is not None:

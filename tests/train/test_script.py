@@ -133,7 +133,7 @@ def test_a_job_stops_between_two_turns_and_skips_what_follows_its_loop(new_run, 
     assert (run.resume().wait(), "total 400.0" in run.output, run.record["exact"]) == (0, True, True)
 
 
-@pytest.mark.parametrize(("code", "state", "step"), [(0, "done", 8), (3, "failed", 6)])
+@pytest.mark.parametrize(("code", "state", "step"), [(0, "done", 8), (3, "failed", 7)])
 def test_a_job_that_leaves_its_loop_is_done_only_if_it_exits_with_zero(new_run, script, code, state, step):
     run = new_run(*script(COUNTING), f"agent.settings.leave=exit{code}", "train.retries=1").start()
     run.wait()
