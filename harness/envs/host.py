@@ -57,7 +57,7 @@ class EnvHost:
     def step(self, first_slot: int, actions: np.ndarray) -> list[Outcome]:
         """Steps one env for each action, from `first_slot` up."""
         outcomes = []
-        for slot, action in enumerate(actions, first_slot):
+        for slot, action in enumerate(actions.tolist() if actions.ndim == 1 else actions, first_slot):
             self._streams[slot].enter()
             outcomes.append(self._envs[slot].step(action))
         return outcomes

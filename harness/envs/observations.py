@@ -39,9 +39,7 @@ class _Leaf:
             raw = raw.reshape(self.part.shape)
         array = raw.astype(self.dtype, order="C")  # Always a copy: envs reuse their buffers.
         if self.dtype.kind == "f":
-            # For a few numbers, Python's sum is several times as quick as NumPy's check.
-            if array.size > FEW or not math.isfinite(sum(array.ravel().tolist())):
-                self._require(np.isfinite(array), raw, "")
+            self._require(np.isfinite(array), raw, "")
         elif raw.dtype != self.dtype:
             self._require(array == raw, raw, f", which its space's {self.dtype} cannot hold")
         if self.part.categories:
@@ -62,8 +60,16 @@ class ObservationReader:
         self.parts = {leaf.name: leaf.part for leaf in self._leaves}
         if not self.parts:
             raise EnvFault("The env's observation space is empty.")
+        is_small = isinstance(space, spaces.Box) and len(space.shape) == 1 and space.shape[0] <= FEW
+        self._small_vector = (space.shape, space.dtype) if is_small else None
 
     def read(self, observation: Any) -> Observation:
+        # The usual case, at a third of the cost: Python sums a few numbers sooner than NumPy checks them.
+        is_usual = (
+            type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._small_vector
+        )
+        if is_usual and math.isfinite(sum(observation.tolist())):
+            return {"observation": observation.copy()}
         return {leaf.name: leaf.read(observation) for leaf in self._leaves}
 
     def interface(self) -> dict[str, Any]:

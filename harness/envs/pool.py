@@ -58,7 +58,7 @@ class EnvPool:
         self._up = [False] * len(clients)
         self._rebuilt: dict[int, int] = {}
         self._told_to_cut = link.task.cut_episodes
-        self._is_ready = False
+        self.is_ready = False
 
     @cached_property
     def spec(self) -> Spec:
@@ -81,11 +81,11 @@ class EnvPool:
     def prepare(self) -> None:
         """Leaves every env in an episode, ready for its next action."""
         try:
-            if not self._is_ready:
+            if not self.is_ready:
                 self._stacks.detach()
                 for host in range(len(self._clients)):
                     self._prepare(host)
-                self._told_to_cut, self._is_ready = False, True
+                self._told_to_cut, self.is_ready = False, True
         finally:
             streams.OWN.enter()
 
@@ -126,7 +126,7 @@ class EnvPool:
     def recover(self, host: int, loss: Lost) -> None:
         """Replaces a host. The next `prepare` rebuilds its episodes."""
         self._clients[host].replace(loss)
-        self._up[host] = self._is_ready = False
+        self._up[host] = self.is_ready = False
         self._link.heartbeat.set_rebuilt(0)
 
     def repeats_itself(self) -> bool:
@@ -241,7 +241,7 @@ class EnvPool:
         self._end(env, self._episodes[env].carry)
 
     def _end(self, env: int, carry: object) -> None:
-        self._episodes[env], self._is_ready = Episode(carry), False
+        self._episodes[env], self.is_ready = Episode(carry), False
         if self._rebuilt.pop(env, None):
             self._link.heartbeat.set_rebuilt(sum(self._rebuilt.values()))
 

@@ -70,12 +70,15 @@ class Collector:
                 )
             actions = actions.reshape(wanted)
         stored = actions.astype(spec.dtype)
-        if spec.choices:
-            is_good = not np.count_nonzero(stored.view(np.uint64) >= self._choices) and (
-                actions.dtype.kind != "f" or (stored == actions).all()
-            )
+        if spec.kind == "discrete":
+            chosen = stored.tolist()
+            is_good = min(chosen) >= 0 and max(chosen) < spec.choices[0]
         else:
-            is_good = np.isfinite(stored).all()
+            is_good = bool(
+                ((stored >= 0) & (stored < spec.choices) if spec.choices else np.isfinite(stored)).all()
+            )
+        if spec.choices and actions.dtype.kind == "f":
+            is_good = is_good and np.array_equal(stored, actions)
         if not is_good:
             raise Refused(f"The actions are {actions.tolist()!s:.200}, and the env takes {spec.space}.")
         return stored
@@ -135,10 +138,6 @@ class Collector:
             self._recorder.abandon(env)
         if episode.length:
             run.log_episode(episode.total_reward, episode.length)
-
-    @cached_property
-    def _choices(self) -> np.ndarray:
-        return np.array(self.pool.spec.actions.choices, np.uint64)
 
     @cached_property
     def _recorder(self) -> Recorder | None:

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 PROGRESS_EVERY_S = 0.5
 MAX_REASONS = 10
+WHOLE_NUMBERS = (int, np.integer)
 LEFT_ITS_LOOP = "The script left its loop."
 
 Weights = dict[str, np.ndarray]
@@ -147,7 +148,7 @@ class Job:
 
     def advance(self, steps: int) -> None:
         """Counts steps that were taken outside `envs()`."""
-        if not isinstance(steps, int | np.integer) or steps < 0:
+        if not isinstance(steps, WHOLE_NUMBERS) or steps < 0:
             raise Refused(f"run.advance() takes a whole number of steps, and was given {steps!r}.")
         self.require_turn("run.advance()")
         self.step, self._was_counted = self.step + int(steps), True

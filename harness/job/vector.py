@@ -69,10 +69,12 @@ class Envs(VectorEnv[Any, Any, np.ndarray]):
         columns: dict[str, Any] = {}
         if (replay := self._collector.replay) is not None:
             columns, replay.attached = replay.attached, {}
-        self._pool.prepare()
+        if not self._pool.is_ready:
+            self._pool.prepare()
         step = self._collector.step(actions, columns)
-        info = self._info(step)
-        self._pool.prepare()
+        info = self._info(step) if step.ended or any(step.infos) else {}
+        if not self._pool.is_ready:
+            self._pool.prepare()
         return self._own(self._pool.observations), step.rewards, step.terminated, step.truncated, info
 
     def convert(self, batch: Batch) -> Batch:
@@ -95,6 +97,8 @@ class Envs(VectorEnv[Any, Any, np.ndarray]):
         return info
 
     def _own(self, stacks: Observation, rows: Any = slice(None)) -> Any:
+        if type(self._frame_space) is spaces.Box and self._depth == 1:  # The usual case, at every step.
+            return stacks["observation"][rows, 0].copy()
         return _nested(
             self._frame_space, ((part if self._depth > 1 else part[:, 0])[rows] for part in stacks.values())
         )
