@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from harness.rl.portable import Portable
+from harness.rl.policy import Portable
 
 
 def write_onnx(policy: Portable, path: Path, notes: dict[str, str]) -> None:

@@ -4,8 +4,7 @@ import numpy as np
 
 from harness.config.agents import BuiltInConfig
 from harness.job import Replay
-from harness.rl.features import Features
-from harness.rl.moments import Moments
+from harness.rl.features import Features, Moments
 from harness.trees import State
 
 

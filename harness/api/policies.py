@@ -15,7 +15,7 @@ from harness.supervise.progress import SILENT, Watcher
 if TYPE_CHECKING:
     import numpy as np
 
-    from harness.rl.actor import Actor
+    from harness.rl.policy import Actor
 
 
 def evaluate(
@@ -56,7 +56,7 @@ def export(
 
 def load_policy(path: PathLike, *, best: bool = False) -> "Actor":
     """Imports torch into this process, and the run's own code if it has its own agent, module or learner."""
-    from harness.rl.actor import Actor, own_code
+    from harness.rl.policy import Actor, own_code
 
     trained = Trained.open(RunFolder.open(path), [], SILENT.say, best=best)
     config, found = trained.config, trained.plan.footprint

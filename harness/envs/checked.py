@@ -9,9 +9,9 @@ from harness import trees
 from harness.config.schema import EnvConfig
 from harness.envs import spaces
 from harness.envs.actions import ActionWriter
+from harness.envs.episodes import Outcome
 from harness.envs.making import make
 from harness.envs.observations import ObservationReader
-from harness.envs.outcome import Outcome
 from harness.envs.spec import DEFAULT_FPS, Interface, Spec
 from harness.errors import EnvFault
 from harness.replay.observations import Observation

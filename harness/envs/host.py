@@ -9,7 +9,7 @@ import numpy as np
 from harness import seeds
 from harness.config.schema import Config, EnvConfig
 from harness.envs.checked import CheckedEnv
-from harness.envs.outcome import Outcome
+from harness.envs.episodes import Outcome
 from harness.errors import CannotMakeEnv, EnvFault
 from harness.replay.observations import Observation
 from harness.streams import Streams

@@ -14,8 +14,7 @@ import numpy as np
 from harness import seeds, streams
 from harness.config.schema import Config
 from harness.envs.clients import HostClient, Lost, call
-from harness.envs.episodes import Episode, Stacks
-from harness.envs.outcome import Outcome
+from harness.envs.episodes import Episode, Outcome, Stacks
 from harness.envs.spec import Spec
 from harness.errors import EnvFault
 from harness.replay.observations import Observation

@@ -10,8 +10,7 @@ import numpy as np
 from harness import closed_ray
 from harness.config.schema import NO_ENV, Config
 from harness.envs.clients import HostClient, LocalClient, SidecarClient
-from harness.envs.episodes import Episode
-from harness.envs.outcome import Outcome
+from harness.envs.episodes import Episode, Outcome
 from harness.envs.pool import EnvPool
 from harness.errors import Refused
 from harness.job.recorder import Recorder

@@ -15,7 +15,13 @@ from harness.envs import code
 from harness.errors import Refused
 from harness.job.core import Job
 from harness.worker import messages
+from harness.worker.heartbeat import Phase
 from harness.worker.link import NOT_EXPECTED, SCRIPT_VARIABLE, TAKEN, Link, StreamLink, leave
+
+IMPORTED_AGAIN = (
+    "job.current() is for the script's own process, and this file was imported: for env.id, say, or by "
+    'multiprocessing. Put the training under `if __name__ == "__main__":`.'
+)
 
 _job: Job | None = None
 
@@ -29,10 +35,7 @@ def current(**defaults: Any) -> Job:
                 "The script's imports did not show that it uses harness.job. Set agent.uses_job=true."
             )
         if address == TAKEN:
-            raise Refused(
-                "A run has one job, and another process has it. If this one was started by multiprocessing, "
-                'call job.current() under `if __name__ == "__main__":`.'
-            )
+            raise Refused(IMPORTED_AGAIN)
         if address:
             _join(address)
         else:
@@ -43,6 +46,8 @@ def current(**defaults: Any) -> Job:
             except Refused as refusal:  # Its command line is at fault, and no traceback would help.
                 print(refusal, file=sys.stderr)
                 sys.exit(refusal.exit_code)
+    elif _job.link.heartbeat.read()["phase"] == Phase.ENV_START:
+        raise Refused(IMPORTED_AGAIN)
     assert _job
     if defaults:
         _job.settings.declare(defaults)

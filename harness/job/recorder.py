@@ -13,8 +13,7 @@ import numpy as np
 
 from harness import durable
 from harness.config.schema import Config
-from harness.envs.episodes import Episode
-from harness.envs.outcome import Outcome
+from harness.envs.episodes import Episode, Outcome
 from harness.envs.spec import Spec
 from harness.job import video
 from harness.replay.observations import Observation

@@ -110,7 +110,7 @@ def evaluate(trained: Trained, videos: Path | None) -> Evaluation:
         load = Workload("harness.train.evaluate", alone, scratch, task, role="probe")
         played = one_off.run(runtime, load, caps).fields["played"]
         filmed = _collect(scratch, videos, trained.policy.step) if videos else []
-    if not played:
+    if not played:  # A worker of protocol 1 leaves this to us.
         raise HarnessError("The env failed in every episode of the evaluation that was tried.")
     returns, lengths = map(list, zip(*played, strict=True))
     return Evaluation(

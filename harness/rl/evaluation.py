@@ -1,16 +1,18 @@
-"""Plays the greedy policy on seeds of its own, in an env of its own. An episode that fails is left out."""
+"""Plays and films the greedy policy, on its own seeds and env. An episode that fails is left out."""
 
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from harness import seeds, streams
 from harness.config.schema import Config
 from harness.envs.clients import Lost
-from harness.envs.episodes import Stacks
-from harness.envs.outcome import Outcome
+from harness.envs.episodes import Outcome, Stacks
 from harness.envs.pool import EnvPool
-from harness.errors import Refused, WriteFailed
+from harness.envs.spec import DEFAULT_FPS
+from harness.errors import HarnessError, Refused, WriteFailed
+from harness.job import video
 from harness.replay.observations import Observation
 from harness.rl.agent import Agent
 from harness.worker import messages
@@ -32,6 +34,7 @@ class Evaluator:
         self._stacks = Stacks(pool.spec, 1, config.env.frame_stack)
         self._first: dict[str, Any] | None = None  # the env as it was made, which every episode starts from
         self._is_made = False
+        self.last_error: BaseException | None = None
 
     def run(self, step: int) -> list[Played]:
         """Episodes that an earlier process played, or died in twice, are not played again."""
@@ -94,7 +97,8 @@ class Evaluator:
                 try:
                     return self.play_episode(episode, seed)
                 except EnvFailed as error:
-                    traceback.print_exception(error.__cause__)
+                    self.last_error = error.__cause__
+                    traceback.print_exception(self.last_error)
                     problem, self._is_made = str(error), False
                     with streams.borrowed():
                         self._pool.call_spare("drop")
@@ -103,3 +107,41 @@ class Evaluator:
                 self._pool.recover(0, loss)
         self._link.send(messages.EpisodeLeftOut(step=step, episode=episode, reason=problem))
         return None
+
+
+class Filming(Evaluator):
+    """Leaves a video of each episode: the env's own drawing, or else what the agent sees."""
+
+    def __init__(self, folder: Path, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._folder, self._camera = folder, video.camera(self._pool.spec)
+        self._fps: int | None = None
+
+    def make_env(self) -> None:
+        if not self._is_made:
+            self._fps = self._call("open_camera")
+        if not (self._fps or self._camera):
+            raise Refused(
+                "There is nothing to film: the env's observations are not pictures, and it does not take "
+                'render_mode="rgb_array" and list that in metadata["render_modes"].'
+            )
+        super().make_env()
+
+    def play_episode(self, episode: int, seed: int) -> Played:
+        self.make_env()
+        draft = self._folder / "draft"
+        with video.writing(draft, self._fps or DEFAULT_FPS) as film:
+            played = self.play(seed, self._config.eval.max_steps, lambda seen: film.add(self._frame(seen)))
+        draft.replace(self._folder / f"{episode}.mp4")
+        return played
+
+    def _frame(self, observation: Observation) -> Any:
+        if self._camera and not self._fps:
+            return video.picture(observation, *self._camera)
+        try:
+            return self._pool.call_spare("render")
+        except (Lost, Refused):
+            raise
+        except Exception as error:
+            problem = error if isinstance(error, HarnessError) else f"Its render() failed: {error!r:.300}"
+            raise Refused(f"The env cannot be filmed. {problem}") from error

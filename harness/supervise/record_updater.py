@@ -54,6 +54,7 @@ class RecordUpdater:
             case messages.EpisodeLeftOut():
                 event(report.kind, **vars(report))
                 say(f"An evaluation episode at step {report.step:,} is left out: {report.reason}")
+                say(f"The whole log is {self._journal.log_path}")
             case messages.Inexact():
                 event("inexact", report.step, reason=report.reason)
                 self._not_exact(report.reason)

@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass
 from harness.errors import HarnessError
 from harness.supervise.runtimes.base import Process, Runtime, WorkerSpec
 from harness.worker import messages
+from harness.worker.memory import NEAR_CAP_SHARE
 from harness.worker.messages import Order, Report, Task
-from harness.worker.pressure import NEAR_CAP_SHARE
 
 KILL_WAIT_S = 3.0
 TAIL_LINES = 400

@@ -5,6 +5,7 @@ from pathlib import Path
 from harness.config import schema
 from harness.envs import code
 from harness.envs.pool import EnvPool
+from harness.errors import HarnessError
 from harness.job.collector import open_hosts
 from harness.runs.folder import RunFolder
 from harness.runs.policies import Policy
@@ -17,14 +18,15 @@ def main(link: Link) -> None:
     config, folder = schema.validate(link.task.config), RunFolder(Path(link.task.folder))
     pool = EnvPool(config, open_hosts(config, link), link)
     from harness.rl import agent as agents
-    from harness.rl.evaluation import Evaluator
-    from harness.rl.filming import Filming
+    from harness.rl.evaluation import Evaluator, Filming
 
     agent = agents.make(config, pool.spec)
     agent.start_from(Policy.unpack(folder.start_weights.read_bytes(), "The policy").weights)
     parts = config, agent, pool, link
     evaluator = Filming(folder.videos, *parts) if link.task.video else Evaluator(*parts)
-    link.send(messages.Finished(answer={"played": evaluator.run(0)}))
+    if not (played := evaluator.run(0)):
+        raise HarnessError("The env failed in every episode that was tried.") from evaluator.last_error
+    link.send(messages.Finished(answer={"played": played}))
     pool.close()
 
 

@@ -16,7 +16,7 @@ def main(link: Link) -> None:
     code.enter(task.code, link.scratch, task.config["env"])
     config, folder = schema.validate(task.config), RunFolder(Path(task.folder))
     from harness.agents import exports
-    from harness.rl.actor import portable
+    from harness.rl.policy import portable
 
     policy = Policy.unpack(folder.start_weights.read_bytes(), "The policy")
     module = portable(

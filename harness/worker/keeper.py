@@ -22,8 +22,8 @@ import psutil
 
 from harness.worker import memory, messages, process_tree
 from harness.worker.heartbeat import Heartbeat, Phase
+from harness.worker.memory import Pressure
 from harness.worker.messages import Order, Report
-from harness.worker.pressure import Pressure
 
 HEARTBEAT_S = 0.2
 COUNT_S = 0.5  # between two searches for new processes, which read all of /proc

@@ -111,6 +111,7 @@ def run_worker(main: Callable[[Link], None]) -> NoReturn:
     link = StreamLink(Path(sys.argv[1]), orders, reports)
     link.send(messages.Hello(protocol=messages.PROTOCOL))
     faulthandler.enable()
+    os.environ[SCRIPT_VARIABLE] = TAKEN
     code = 0
     try:
         main(link)

@@ -6,8 +6,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from harness.agents.ppo import discounted
 from harness.errors import Diverged, Refused
-from harness.rl.features import Features
-from harness.rl.moments import Moments
+from harness.rl.features import Features, Moments
 from harness.runs import policies
 from tests.inprocess import Trainer
 

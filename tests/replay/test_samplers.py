@@ -3,8 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.replay.priorities import Priorities
-from harness.replay.samplers import Prioritized, Uniform
+from harness.replay.samplers import Priorities, Prioritized, Uniform
 
 
 @given(st.dictionaries(st.integers(0, 4999), st.integers(1, 1000), min_size=1), st.floats(0, 1))

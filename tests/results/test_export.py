@@ -8,7 +8,7 @@ import pytest
 
 from harness.agents import exports
 from harness.envs.spec import Interface
-from harness.rl.actor import Actor, portable
+from harness.rl.policy import Actor, portable
 from harness.runs import policies
 from tests.inprocess import Trainer
 

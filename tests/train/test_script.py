@@ -164,6 +164,14 @@ def test_a_job_that_cannot_work_is_refused_before_training(script, tmp_path, sou
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.parametrize("sidecar", [False, True])
+def test_a_script_that_is_imported_for_its_env_is_told_to_guard_its_training(script, tmp_path, sidecar):
+    source = "from gymnasium.envs.classic_control import CartPoleEnv as Pole\nfrom harness import job\n"
+    overrides = [*script(source + "job.current().envs()"), "env.id=train:Pole", f"env.sidecar={sidecar}"]
+    with pytest.raises(api.Refused, match="Put the training under `if __name__"):
+        api.plan([*overrides, f"run.root={tmp_path}"])
+
+
 def test_a_job_with_envs_of_its_own_says_that_it_is_not_exact(script, tmp_path):
     source = "import gymnasium\nenv = gymnasium.make('CartPole-v1')\n"
     source += "from harness import job\nlist(job.current().steps())"

@@ -1,5 +1,4 @@
-from harness.worker.memory import Reading
-from harness.worker.pressure import Pressure
+from harness.worker.memory import Pressure, Reading
 
 
 def verdicts(readings, enforced=True):

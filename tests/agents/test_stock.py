@@ -1,7 +1,7 @@
 import pytest
 from ray.rllib.algorithms.ppo import PPOConfig
 
-from harness.agents.stock_settings import apply_settings
+from harness.agents.stock import apply_settings
 from harness.config.compose import compose
 from harness.errors import Refused
 
