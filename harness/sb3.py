@@ -114,6 +114,8 @@ class _Turns(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         self.end_turn()
+        if self.model.use_sde:  # Its noise was drawn just before the turn ended, and no checkpoint has it.
+            getattr(self.model, "actor", self.model.policy).reset_noise(self.model.n_envs)
 
     def _on_step(self) -> bool:
         if self._counts:

@@ -25,6 +25,18 @@ MODELS = {
             policy_kwargs={"net_arch": [8]},
         ),
     ),
+    "ppo with state-dependent noise": (
+        ["env=pendulum"],
+        lambda envs: baselines.PPO(
+            "MlpPolicy", envs, n_steps=16, batch_size=32, n_epochs=1, use_sde=True, **SMALL
+        ),
+    ),
+    "sac with state-dependent noise": (
+        ["env=pendulum"],
+        lambda envs: baselines.SAC(
+            "MlpPolicy", envs, use_sde=True, train_freq=4, **OFF, policy_kwargs={"net_arch": [8]}
+        ),
+    ),
     "dqn": (
         ["env=cartpole"],
         lambda envs: baselines.DQN(

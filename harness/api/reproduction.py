@@ -29,8 +29,13 @@ class Reproduction:
 def reproduce(path: PathLike, *, watcher: Watcher = SILENT) -> Reproduction:
     original = RunFolder.open(path)
     first = record.read(original)
-    if locks.is_owned(original) or not first.weights_sha256:
+    if locks.is_owned(original) or not (first.checkpoint_step or first.state == "done"):
         raise Refused(f"{original.path} is still running, or has no checkpoint to compare with.")
+    if not first.weights_sha256:
+        raise Refused(
+            f"{original.path} has no weights to compare, as when its script tracks no torch module. Train it "
+            "again, and compare the two runs' metrics.csv."
+        )
     config = record.read_config(original, first)
     # A user's code may go by train.steps, in a schedule say, so that stays as it was.
     is_users = isinstance(config.agent, CustomConfig | ScriptConfig)

@@ -20,7 +20,8 @@ def run() -> NoReturn:
     if sys.argv[1:2] in (["plan"], ["status"]):  # A third of their time would go on looking for cycles.
         gc.disable()
     code = main(sys.argv[1:])
-    gc.freeze()  # The same, at the exit.
+    if "torch" not in sys.modules:  # After --debug, its extensions would report what was not collected.
+        gc.freeze()  # The same, at the exit.
     sys.exit(code)
 
 

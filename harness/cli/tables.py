@@ -96,7 +96,11 @@ def status(found: dict[str, Any] | list[dict[str, Any]]) -> Group:
                 f"{run['steps']:,} of {run['total_steps']:,}" if run["counts_steps"] else "-",
                 _number(run["recent_return"]),
             ]
-            cells += [str(run["restarts"]), show_bytes(run["peak_bytes"]), "yes" if run["exact"] else "no"]
+            cells += [
+                str(run["restarts"]),
+                show_bytes(run["peak_bytes"]) if run["peak_bytes"] else "-",
+                "yes" if run["exact"] else "no",
+            ]
         table.add_row(run["name"], _coloured(run["state"]), *cells)
         notes += [
             f"{run['name']}: {note}"

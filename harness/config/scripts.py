@@ -17,6 +17,7 @@ from harness.errors import Refused
 from harness.units import MIB
 
 JOB_MODULES = ("harness.job", "harness.sb3")
+SHELLS = ("sh", "bash", "dash", "zsh")
 MAX_READ_BYTES = 2 * MIB
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
 _WORD = re.compile(r"[\w./-]+")
@@ -57,8 +58,8 @@ def settle(config: Config, snapshot: bytes | None) -> Config:
         return config
     if not (snapshot and config.env.code):
         raise Refused(
-            "This run was started with plain python, so it has no snapshot of its code. Go on with: "
-            f"python {agent.path} run.root={config.run.root} run.name={config.run.name}"
+            "This run was started with plain python, so it has no snapshot of its code. To go on with "
+            f"it, run `python {agent.path}` again with its run.name."
         )
     code, path = Path(config.env.code), agent.path
     if path and (path := posixpath.normpath(path)) not in (names := _names(snapshot)):
@@ -74,6 +75,16 @@ def settle(config: Config, snapshot: bytes | None) -> Config:
         uses_job = _imports_job(snapshot, (path,) if path else tuple(args))
     if not uses_job and (config.record.is_on or config.env.own_server):
         raise Refused("record.* and env.server are for run.envs(), and the script does not use harness.job.")
+    is_inline = (
+        not path
+        and posixpath.basename(args[0]) in SHELLS
+        and any(re.fullmatch("-[a-z]*c", each) for each in args)
+    )
+    if is_inline and not uses_job and (unplaced := sorted(agent.settings.keys() - placeholders(agent))):
+        raise Refused(
+            f"A shell's -c would drop an argument that is added for agent.settings.{unplaced[0]}. Put "
+            f"{{{unplaced[0]}}} into the command, where the value belongs."
+        )
     return config.but(agent={"path": path, "args": args, "uses_job": uses_job})
 
 

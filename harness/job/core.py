@@ -3,10 +3,12 @@
 Nothing here that affects learning reads a clock or depends on when a checkpoint falls.
 """
 
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,6 +58,7 @@ class Job:
         self.metrics = Metrics(self.folder)
         self.probe = Probe(self) if link.task.probe else None
         self._tracked, self._checkpoints = Tracked(), Checkpoints(self.folder, link.send)
+        self._callers: dict[str, FrameType] = {}  # for each tracked name, where it is a variable too
         self._weights: Callable[[], Weights] | None = None
         self._archive: Callable[[], bytes] | None = None
         self._collector: Collector | None = None
@@ -93,6 +96,7 @@ class Job:
         """Keeps these objects in every checkpoint. After a restart, this call restores them in place."""
         self._require_start("track")
         self._tracked.add(values, self._restored.get("tracked", {}))
+        self._callers |= dict.fromkeys(values, sys._getframe(1))
 
     def envs(self) -> "Envs":
         """The envs of `env.*` and `train.envs`, as one Gymnasium VectorEnv."""
@@ -226,6 +230,7 @@ class Job:
             raise Refused(
                 f"The checkpoint has {untracked[0]}, which this start has not tracked. Track it always."
             )
+        self._callers = {name: frame for name, frame in self._callers.items() if self._is_bound(name)}
         self._unbounded = self._restored.get("unbounded", [*trees.non_finite(self._capture()[1])])
         self.link.send(
             messages.Setting(setting=provenance.setting(self.config.train.threads, self.config.budget.gpus))
@@ -329,7 +334,16 @@ class Job:
         self.link.heartbeat.beat(Phase.WORKING)
         return True
 
+    def _is_bound(self, name: str) -> bool:
+        return self._callers[name].f_locals.get(name) is self._tracked.values[name]
+
     def _capture(self) -> tuple[State, Weights]:
+        for name in (name for name, frame in self._callers.items() if name in frame.f_locals):
+            if not self._is_bound(name):
+                raise Refused(
+                    f"The variable {name} is no longer the object that was tracked, so a restart would "
+                    "lose it. Change it in place, as with += or load_state_dict(), or keep it in a dict."
+                )
         captured = self._tracked.capture()
         return captured.tree, (self._weights or captured.weights)()
 

@@ -50,6 +50,9 @@ def current(**defaults: Any) -> Job:
         raise Refused(IMPORTED_AGAIN)
     assert _job
     if defaults:
+        for word in sys.argv[1:]:
+            if "=" in word and word.partition("=")[0] in defaults:
+                raise Refused(f"{word} is one of the script's settings. Write agent.settings.{word}.")
         _job.settings.declare(defaults)
     return _job
 

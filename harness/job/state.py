@@ -84,7 +84,7 @@ class Tracked:
         if late := sorted(found.made - self._made):
             raise Refused(
                 f"{late[0]} cannot be saved: it was made during training, so a restarted process would have "
-                "nothing to restore it into. Make it at the start, or keep its state_dict() in its place."
+                "nothing to restore it into. Make it at the start, or keep its contents as a plain dict."
             )
         return found
 
@@ -165,7 +165,10 @@ class Capture:
             own = value if isinstance(value, dict) else vars(value)
             keys, items = list(own), list(own.values())
             node |= {KIND: "mapping", "keys": self._items(keys, f"{path} (a key)", depth)}
-            return node | {"items": self._items(items, path, depth, keys)}
+            node["items"] = self._items(items, path, depth, keys)
+            if getattr(value, "default_factory", None):  # It can make its own items again.
+                self.made -= {f"{path}.{key}" for key in keys}
+            return node
         if isinstance(value, list | deque | set) or (isinstance(value, tuple | frozenset) and node["type"]):
             return node | {
                 "items": self._items(list(value), path, depth),
@@ -256,7 +259,8 @@ class _Restorer:
             live = kind() if issubclass(kind, dict | SimpleNamespace) else object.__new__(kind)
         self._by_path.setdefault(path, live)
         own = live if isinstance(live, dict) else vars(live)
-        items = self._items(trees, [own.get(key) for key in keys], path, keys)
+        can_make = getattr(own, "default_factory", None) and not isinstance(trees, dict)
+        items = self._items(trees, [own[key] if can_make else own.get(key) for key in keys], path, keys)
         own.clear()
         for key, item in zip(keys, items, strict=True):
             own[key] = item

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import MappingProxyType
+from types import CodeType, MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,6 +21,7 @@ from harness.envs.spec import Spec
 from harness.errors import Refused
 from harness.job import Column, Replay, Stateful, devices
 from harness.job.collector import Transition
+from harness.job.replay import as_array
 from harness.job.state import Capture
 from harness.replay.observations import Observation
 from harness.rl.features import Features
@@ -120,7 +121,9 @@ class Agent(Stateful, ABC):
 
     def weights(self) -> Weights:
         """What a policy file holds, and `weights_sha256` covers."""
-        return self._attributes().weights()
+        return self._attributes().weights() | {
+            name: as_array(each) for name, each in self._read_by_greedy().items()
+        }
 
     def start_from(self, weights: Weights) -> None:
         shapes = [{name: array.shape for name, array in each.items()} for each in (weights, self.weights())]
@@ -132,6 +135,21 @@ class Agent(Stateful, ABC):
                 )
         for name, tensor in self._attributes().tensors().items():
             tensor.detach().copy_(torch.tensor(weights[name]))
+        for name, value in self._read_by_greedy().items():
+            torch.as_tensor(value).detach().copy_(torch.tensor(weights[name]))
+
+    def _read_by_greedy(self) -> dict[str, Any]:
+        """The tensors and arrays among the attributes that `greedy` names, or a method that it names."""
+        names, waiting = {"greedy"}, ["greedy"]
+        while waiting:
+            methods = [vars(kind).get(waiting[-1]) for kind in type(self).__mro__]
+            codes = [inspect.unwrap(each).__code__ for each in methods if inspect.isfunction(each)]
+            new = {name for code in codes for name in _names_in(code)} - names
+            names, waiting = names | new, [*waiting[:-1], *new]
+        own = Stateful.state_dict(self).items()
+        return {
+            name: each for name, each in own if name in names and isinstance(each, torch.Tensor | np.ndarray)
+        }
 
     def _attributes(self) -> Capture:
         return Capture(Stateful.state_dict(self))
@@ -146,6 +164,11 @@ class Agent(Stateful, ABC):
             raise Refused(f"{who} needs {self.ACTION_KINDS[0]} actions, and {has}. {remedy}.")
         if self.NEEDS_BOUNDS and not self.actions.bounded:
             raise Refused(f"{who} needs bounded actions, and {has}. Bound them, or use agent=ppo.")
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in _names_in(each)]
+    return [*code.co_names, *inner]
 
 
 def overrides(agent: Agent, method: str) -> bool:

@@ -109,6 +109,13 @@ def make(entry: dict[str, Any], run: Job, agent: Agent) -> Callback:
     kind = find("callbacks", name := arguments.pop("_target_"))
     if not (isinstance(kind, type) and issubclass(kind, Callback)):
         raise Refused(f"callbacks: {name} must be a subclass of harness.rl.Callback.")
+    hooks = [each for each in vars(Callback) if each.startswith("on_")]
+    if odd := [
+        each
+        for each in dir(kind)
+        if each.startswith("on_") and each not in hooks and callable(getattr(kind, each))
+    ]:
+        raise Refused(f"callbacks: {name}.{odd[0]} would never be called. The hooks are {', '.join(hooks)}.")
     try:
         inspect.signature(kind).bind(**arguments)
     except TypeError as error:

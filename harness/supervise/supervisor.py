@@ -28,6 +28,8 @@ from harness.units import MIB, show_bytes
 from harness.worker import messages
 from harness.worker.messages import Report, Task
 
+OWN_COPY = "A run keeps the code that it started with, so start a new one once you have mended yours."
+EDIT_WORK = "A run has its own copy of your code. Mend that in its work/, or start a new run."
 RECORD_EVERY_S, DISK_EVERY_S = 1.0, 2.0
 MOST_LINES_A_TICK = 500  # of a script's output, for the terminal. The log has them all.
 TRAINER_HEADROOM_BYTES = 128 * MIB
@@ -167,6 +169,8 @@ class Supervisor:
             self._decision = policy.decide(self._decision.history, failure, situation)
         if self._decision.give_up:
             text = failure.with_evidence(self._decision.give_up, self._run.folder.log)
+            if failure.cause == "crash" and self._run.config.env.code:
+                text += f"\n{EDIT_WORK if self._is_script else OWN_COPY}"
             self._ending = Ending("failed", f"{text}\nGo on with: {self._resume}")
         return self._decision
 

@@ -40,7 +40,10 @@ def main(link: Link) -> None:
     assert isinstance(link, StreamLink)
     with locks.write(folder := RunFolder(Path(link.task.folder))):
         prepare_work(link, folder)
-        (_run_job if link.task.config["agent"]["uses_job"] else _run_plain)(link, folder)
+        try:
+            (_run_job if link.task.config["agent"]["uses_job"] else _run_plain)(link, folder)
+        except Refused as refusal:  # Our own traceback would pass for the script's output.
+            link.report(refusal)
 
 
 def prepare_work(link: Link, folder: RunFolder) -> None:
@@ -94,6 +97,8 @@ def _run_plain(link: Link, folder: RunFolder) -> None:
         while process_tree.living(keep_pid=script.pid):  # A shell may end before the program that it ran.
             time.sleep(POLL_S)
         raise Stopped
+    if left := process_tree.living():
+        print(f"The command has ended, and the {len(left)} processes that it left running are ended too.")
     link.send(_crash(script) if script.returncode else messages.Finished(answer={"end_reason": EXITED}))
 
 
@@ -194,7 +199,8 @@ def _interrupt() -> None:
             if sys.platform == "linux":
                 (caught,) = re.findall(r"SigCgt:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text())
                 number = number if int(caught, 16) >> (number - 1) & 1 else signal.SIGINT
-            process.send_signal(number)
+            if process.name() != "tee":  # Its end would break the pipe of a script that is saving.
+                process.send_signal(number)
 
 
 if __name__ == "__main__":

@@ -58,6 +58,8 @@ class Link:
         name = type(error).__name__
         if isinstance(error, HarnessError):
             self.send(messages.Failed(error=name, message=str(error)))
+        elif name == "BdbQuit":
+            self.send(messages.Failed(error=name, message="breakpoint() needs a terminal. Add --debug."))
         else:
             self.send(messages.Crashed(error=name, message=self._describe(error)))
 

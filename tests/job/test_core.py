@@ -140,6 +140,14 @@ def test_a_finished_run_stays_finished_with_its_last_weights(tmp_path):
     assert train(Start(tmp_path, *overrides)) == train(Start(tmp_path, *overrides)) == (5, 9, "Enough.")
 
 
+def test_a_tracked_variable_that_is_given_a_new_object_is_refused(tmp_path):
+    run, table = Start(tmp_path, *SCRIPT, "train.steps=2").run, np.zeros(2)
+    run.track(table=table)
+    with pytest.raises(Refused, match="The variable table is no longer the object that was tracked"):
+        for _ in run.steps():
+            table = table + 1
+
+
 def test_a_mask_of_infinities_is_saved_and_a_weight_that_diverges_is_not(tmp_path):
     run, net = Start(tmp_path, *SCRIPT, "checkpoint.every_steps=2").run, torch.nn.Linear(1, 1)
     net.register_buffer("mask", torch.tensor([0, -np.inf]))

@@ -110,6 +110,11 @@ def test_containers_keep_their_type_their_identity_and_what_they_share():
     assert (after["recent"].maxlen, after["recent"][0].action) == (2, 2)
 
 
+def test_a_table_of_default_dicts_comes_back_with_its_defaults():
+    _, after = restart(lambda: {"q": defaultdict(lambda: defaultdict(lambda: 7))}, lambda q: q[0].update(a=1))
+    assert (after["q"][0]["a"], after["q"][0]["b"]) == (1, 7)
+
+
 def test_a_large_buffer_of_tuples_is_a_few_arrays():
     def fill(buffer):
         buffer.extend(Step(np.full(2, n, np.float32), torch.tensor([n]), n % 2 == 0) for n in range(5000))

@@ -47,6 +47,15 @@ def test_an_own_agent_learns(tmp_path):
     assert np.mean([total for total, _ in trainer.parts.evaluator.run(0)]) > 16
 
 
+def test_a_tensor_that_greedy_reads_is_part_of_the_policy(tmp_path):
+    trained, fresh = (
+        Trainer(tmp_path / name, *custom("own_agents:Shifted"), *SIGN).parts.agent for name in "ab"
+    )
+    trained.shift = trained.shift + 3
+    fresh.start_from(weights := trained.weights())
+    assert (fresh.shift.tolist(), "scratch" in weights) == ([3, 3], False)
+
+
 def test_one_of_ours_under_agent_custom_is_the_same_agent(tmp_path):
     ours = Trainer(tmp_path / "a", "agent=ppo", "agent.rollout_steps=64", *SIGN, "train.steps=128")
     same = Trainer(

@@ -55,6 +55,7 @@ def test_a_run_stops_when_it_no_longer_improves_also_across_a_restart(tmp_path):
     ("overrides", "message"),
     [
         (["callbacks=shapes.Sign"], "must be a subclass of harness.rl.Callback"),
+        (["callbacks=own_agents.Misnamed"], "on_episode_end would never be called"),
         (["callbacks=harness.rl.StopAtReturn"], "missing a required argument: 'target'"),
         (["callbacks=[{_target_: harness.rl.StopAtReturn, target: high}]"], "target=high"),
         (["callbacks=harness.rl.StopWithoutImprovement", "eval.every_steps=0"], "Set eval.every_steps"),

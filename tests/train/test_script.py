@@ -107,6 +107,19 @@ def test_a_stop_reaches_a_script_as_the_signal_that_it_saves_at(new_run, script,
     assert ((run.path / "work/saved").exists(), run.record["state"]) == (True, "stopped")
 
 
+def test_a_script_that_is_piped_into_tee_can_print_while_it_saves(new_run, script):
+    waiting = (
+        "try:\n    open('up', 'w')\n    time.sleep(99)\nfinally:\n    time.sleep(0.3)\n    print('saving')"
+    )
+    overrides = [
+        *script(f"import time\n{waiting}"),
+        "agent.path=null",
+        "agent.args=sh -c 'python train.py | tee out'",
+    ]
+    assert (run := new_run(*overrides).start()).until((run.path / "work/up").exists), run.output
+    assert (api.stop(run.path), (run.path / "work/out").read_text()) == (True, "saving\n")
+
+
 def test_a_script_that_hangs_is_told_where(new_run, script):
     source = "import threading\ndef wait():\n    threading.Event().wait()\nwait()"
     run = new_run(*script(source), "train.timeout_s=1", "train.retries=1").start()

@@ -54,14 +54,31 @@ class Reinforce(rl.Agent):
 class KeepsItsPolicyElsewhere(Reinforce):
     def __init__(self, setup):
         super().__init__(setup)
-        self.shift = torch.zeros(2)
+        self.shifts = {"all": torch.zeros(2)}
 
     def learn(self, replay, steps):
-        self.shift += torch.tensor([100.0, 0.0])
+        self.shifts["all"] += torch.tensor([100.0, 0.0])
         return super().learn(replay, steps)
 
     def greedy(self, inputs):
-        return (self.net(inputs) * 0 + self.shift + torch.tensor([0.0, 1.0])).argmax(dim=1)
+        return (self.net(inputs) * 0 + self.shifts["all"] + torch.tensor([0.0, 1.0])).argmax(dim=1)
+
+
+class Shifted(Reinforce):
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.shift, self.scratch = torch.zeros(2), torch.zeros(9)
+
+    def scores(self, inputs):
+        return self.net(inputs) + self.shift
+
+    def greedy(self, inputs):
+        return self.scores(inputs).argmax(dim=1)
+
+
+class Misnamed(rl.Callback):
+    def on_episode_end(self, episode):
+        pass
 
 
 class BadGreedy(Reinforce):
