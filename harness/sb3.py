@@ -63,9 +63,8 @@ def learn(model: Any, callback: Any = None, **options: Any) -> Any:
     if not is_ours:
         run.inexact(OWN_ENVS)
     noise = getattr(model, "action_noise", None)
-    if (
-        noise and model.n_envs > 1 and not isinstance(noise, VectorizedActionNoise)
-    ):  # As `learn` would, too late.
+    # `learn` would do this only after the state is restored.
+    if noise and model.n_envs > 1 and not isinstance(noise, VectorizedActionNoise):
         model.action_noise = VectorizedActionNoise(noise, model.n_envs)
     run.track(policy=model.policy, sb3=_Model(model, users, with_episodes=is_ours))
     if buffer := _buffer(model):

@@ -59,9 +59,8 @@ class Tracked:
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
-        self._calls: list[
-            dict[str, Any]
-        ] = []  # Each is restored by itself, so may refer only to earlier ones.
+        # Each call is restored by itself, so may refer only to earlier ones.
+        self._calls: list[dict[str, Any]] = []
         self._made: set[str] = set()
 
     def add(self, values: dict[str, Any], saved: State) -> None:

@@ -177,9 +177,8 @@ class Supervisor:
     def _reported(self, message: Report) -> None:
         self._updater.report(message)
         self._eval_retries.report(message)
-        if isinstance(
-            message, messages.Corrupted
-        ):  # The run steps back, and going over old ground is progress again.
+        if isinstance(message, messages.Corrupted):
+            # The run steps back, and going over old ground is progress again.
             self._decision = replace(self._decision, history=policy.History())
         elif isinstance(message, messages.Checkpointed):
             self._check_disk()

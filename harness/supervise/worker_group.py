@@ -219,9 +219,8 @@ class WorkerGroup:
             )
         is_explained = isinstance(worker.last_word, messages.Failed)
         own = excerpts.of(list(worker.tail), ended_by_error=cause != "oom", only_own_frames=is_explained)
-        if (
-            cause == "crash" and own.error and worker.crash and not worker.crash.error
-        ):  # A script's exit code.
+        is_exit_code = worker.crash and not worker.crash.error  # of a script
+        if cause == "crash" and own.error and is_exit_code:
             detail = f"{detail}, after {own.error:.600}"
         texts = [own.text(NAMES[role])]
         for sim in self.sims.values() if role == "trainer" else ():
