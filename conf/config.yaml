@@ -34,6 +34,7 @@ replay:
 
 checkpoint:
   every_steps: 5000
+  every_s: 600 # at the most between two; 0 for no limit
   keep: 3
 
 record: # training episodes; see docs/results.md

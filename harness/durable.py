@@ -1,13 +1,17 @@
 """Writes that survive a kill or a power cut: a file is the old one or the new one, never a part."""
 
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_exponential
 
 from harness.errors import WriteFailed
+
+SYNCED_AT_ONCE = 8
 
 
 @contextmanager
@@ -30,6 +34,18 @@ def write(path: Path, content: bytes) -> None:
 def append(path: Path, content: bytes | memoryview) -> None:
     with writing(path), path.open("ab") as file:
         file.write(content)
+
+
+def write_at(path: Path, offset: int, content: memoryview) -> int:
+    """Returns the size that the file had, which is 0 if it was not there."""
+    with (
+        writing(path),
+        open(path, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666)) as file,
+    ):
+        size = file.seek(0, os.SEEK_END)
+        file.seek(offset)
+        file.write(content)
+    return size
 
 
 def replace(path: Path, content: bytes) -> None:
@@ -56,6 +72,16 @@ def rename(source: Path, target: Path) -> None:
 def sync_file(path: Path) -> None:
     with writing(path), path.open("ab") as file:
         os.fsync(file.fileno())
+
+
+def sync_files(paths: Collection[Path]) -> None:
+    """Side by side, so that the file system can serve them with one commit."""
+    if len(paths) > 1 and threading.main_thread().is_alive():  # A script's exit handler can start no thread.
+        with ThreadPoolExecutor(SYNCED_AT_ONCE) as beside:
+            list(beside.map(sync_file, paths))
+    else:
+        for path in paths:
+            sync_file(path)
 
 
 def sync_folder(path: Path) -> None:

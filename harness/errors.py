@@ -35,3 +35,7 @@ class Diverged(HarnessError):
 
 class NoGoodCheckpoint(HarnessError):
     """The run had checkpoints, and damage has spoiled them all."""
+
+
+class ReplayOutOfReach(HarnessError):
+    """The replay's folder has no files, and may only be moved or unmounted."""

@@ -1,24 +1,28 @@
 """Making, opening, detaching and stopping a run. Single runs and a sweep's jobs both go through here."""
 
+import itertools
 import shlex
 import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 
 from harness import durable
 from harness.assets import PACKAGE_DIR
 from harness.config import compose
+from harness.config.schema import Config
 from harness.errors import HarnessError, Refused, WriteFailed
 from harness.plan import planner
 from harness.plan.planner import Planned
-from harness.runs import inputs, locks, record, registry
+from harness.runs import inputs, locks, mending, record, registry
 from harness.runs.checkpoints import Checkpoints
 from harness.runs.folder import Folder, RunFolder
+from harness.runs.journal import Journal
 from harness.runs.record import Provenance, Record
 from harness.runs.verify import verify
 from harness.supervise import claims
@@ -35,7 +39,9 @@ class Run:
     planned: Planned
     claim: claims.Claim
 
-    def train(self, watcher: Watcher, stop_if: Callable[[], bool] = lambda: False) -> Ending:
+    def train(
+        self, watcher: Watcher, stop_if: Callable[[], bool] = lambda: False, stop_at: int = 0
+    ) -> Ending:
         planned, plan = self.planned, self.planned.plan
         assignment = Assignment(
             folder=self.folder,
@@ -46,6 +52,7 @@ class Run:
             claim=self.claim,
             trainer_floor_bytes=plan.trainer_floor_bytes,
             spec=plan.footprint.model_dump()["spec"],
+            stop_at=stop_at,
         )
         return Supervisor(assignment, watcher, stop_if).run()
 
@@ -103,18 +110,29 @@ def reopen(
         folder.stop_request.unlink(missing_ok=True)
         run = record.read(folder)
         config = record.read_config(folder, run)
-        if overrides:
-            config = compose.amend(config, overrides)
+        mending.settle(folder, run)
+        others, code = compose.without_code(overrides)
+        if others:
+            config = compose.amend(config, others)
+        new_code = mending.other_code(folder, run, config, code) if code else None
         trained = 0 if from_start else max([run.checkpoint_step, *Checkpoints(folder).steps()])
         if config.train.steps < min(trained, run.config["train"]["steps"]):
             raise Refused(
                 f"train.steps={config.train.steps} is behind the run, which is at step {trained:,}."
             )
         is_done = run.state == "done" and not from_start and (run.end_reason or config.train.steps <= trained)
-        if is_done and verify(folder).ok:
+        if is_done and new_code:
+            raise Refused(
+                f"{folder.name} is done, so other code has nothing to train. Raise train.steps too."
+            )
+        _wait_for_last_trainer(folder, watcher)
+        if is_done and _is_intact(folder, watcher):
             yield None
             return
-        _wait_for_last_trainer(folder, watcher)
+        if run.state == "failed" and not code:
+            _mention_other_code(folder, run, config, watcher)
+        if code:
+            config = config.but(env={"code": str(Path(code).expanduser().resolve())})
         planned = planner.plan_again(config, folder, run, watcher.say, in_place=True, turn=turn)
         planned.runtime.remove_leftovers(folder)
         with claims.hold(_demand(planned), planned.runtime, turn.wait if turn else None) as claim:
@@ -122,7 +140,14 @@ def reopen(
                 folder.make_subfolders()
             run.state, run.plan = "running", planned.summary()
             if from_start:
-                _forget_training(folder, run, planned)
+                _put_training_away(folder, run, planned, watcher)
+            if new_code:
+                mending.adopt(folder, run, new_code, trained)
+                with closing(Journal(folder, run)) as journal:
+                    journal.event("mended", trained, sha256=run.mended[-1].after)
+                watcher.say(
+                    f"From step {trained:,} on, the run has the code that is now in {config.env.code}."
+                )
             record.write_config(folder, run, planned.config)
             registry.remember(folder)
             yield Run(folder, run, planned, claim)
@@ -177,13 +202,38 @@ def _wait_for_last_trainer(folder: RunFolder, watcher: Watcher) -> None:
         watcher.say(str(busy))
 
 
-def _forget_training(folder: RunFolder, run: Record, planned: Planned) -> None:
-    with locks.write(folder):
-        Checkpoints(folder).keep_only(0)
-        shutil.rmtree(folder.replay)
-        shutil.rmtree(folder.work, ignore_errors=True)
-        folder.best.unlink(missing_ok=True)
-        folder.make_subfolders()
+def _is_intact(folder: RunFolder, watcher: Watcher) -> bool:
+    verdict = verify(folder, repair=True, may_give_up=False)
+    for problem in verdict.repaired:
+        watcher.say(f"Repaired: {problem}")
+    return verdict.ok
+
+
+def _mention_other_code(folder: RunFolder, run: Record, config: Config, watcher: Watcher) -> None:
+    with suppress(Refused):
+        if config.env.code and mending.other_code(folder, run, config, config.env.code):
+            watcher.say(
+                f"The code in {config.env.code} has changed, and the run goes on with its own, "
+                "older copy. To "
+                f"take the new code, add {shlex.quote(f'env.code={config.env.code}')}."
+            )
+
+
+def _put_training_away(folder: RunFolder, run: Record, planned: Planned, watcher: Watcher) -> None:
+    """Only the replay is deleted."""
+    old = next(path for count in itertools.count(1) if not (path := folder.spare / f"old{count}").exists())
+    kept = [each.path for each in Checkpoints(folder).all()]
+    kept += [path for path in (folder.best, folder.work) if path.exists()]
+    with locks.write(folder), durable.writing(old):
+        for path in kept:
+            old.mkdir(exist_ok=True)
+            durable.rename(path, old / path.name)
+        shutil.rmtree(folder.replay, ignore_errors=True)
+        folder.replay.mkdir(exist_ok=True)
+        folder.trail.unlink(missing_ok=True)
+    if kept:
+        watcher.say(f"What it had trained is kept in {old}.")
+    run.skipped, run.mended, run.errors, run.last_error = [], [], 0, None
     run.steps = run.checkpoint_step = 0
     run.weights_sha256 = run.recent_return = run.end_reason = None
     run.inexact_reasons = planned.inexact_reasons

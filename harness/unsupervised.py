@@ -26,7 +26,7 @@ from harness.envs import code
 from harness.errors import HarnessError, Refused
 from harness.job import joining
 from harness.plan import planner
-from harness.runs import inputs, locks, record
+from harness.runs import inputs, locks, mending, record
 from harness.runs.folder import RunFolder
 from harness.runs.journal import Journal
 from harness.supervise.progress import Silent, Watcher
@@ -60,6 +60,7 @@ class Session:
             code=str(code) if code else None,
             command=scripts.command(config),
             expects_checkpoint=self.record.checkpoint_step > 0,
+            is_mended=self.record.is_newly_mended,
         )
         self.link = Link(task, scratch, self._report)
         self.link.send(messages.Hello(protocol=messages.PROTOCOL))
@@ -105,7 +106,7 @@ def debug_new(config: Config, command: Sequence[str], watcher: Watcher) -> tuple
 
 def debug_stored(folder: RunFolder, typed: Sequence[str], watcher: Watcher) -> tuple[Session, Ending]:
     with locks.own(folder):
-        config = compose.amend(record.read_config(folder, run := record.read(folder)), typed)
+        config = mending.amend_but_code(folder, run := record.read(folder), typed)
         _refuse_server(config)
         given = inputs.read(folder, run.provenance.inputs_sha256)
         scripts.settle(config, given.get(folder.code.name))

@@ -17,4 +17,6 @@ network: false
 timeout_s: 60 # for one step or reset
 start_timeout_s: 600 # for starting the env and its first reset
 max_rebuild_steps: 30000 # a longer episode is cut short after a failure, not played again
-carry_state: true # use get_state and set_state, if the env has both
+carry_state: true # keep what get_state gives, of the env and each wrapper, and Gymnasium's normalizers
+isolate: auto # a process for each env; auto is true where two copies in one process disturb each other
+skip_failing_episodes: false # cut short an episode in which the env raises twice at the same step

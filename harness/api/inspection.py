@@ -1,4 +1,4 @@
-"""Looking at stored runs, which changes nothing."""
+"""Looking at stored runs, which changes nothing unless a repair is asked for."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,16 +25,21 @@ def status(path: str | Path = DEFAULT_ROOT) -> dict[str, Any] | list[dict[str, A
     return found
 
 
-def verify(path: str | Path) -> "Verdict":
-    """Reads every stored byte of a run, or of each job of a sweep, against its checksum."""
+def verify(path: str | Path, *, repair: bool = False) -> "Verdict":
+    """Reads every stored byte of a run, or of each job of a sweep, against its checksum.
+
+    With `repair`, it mends what a second copy or the replay's parity can.
+    """
     from harness.runs.verify import Verdict, verify  # With the replay store, which `status` is spared.
 
     if isinstance(folder := folders.find(path), RunFolder):
         with locks.reading(folder):
-            return verify(folder)
+            return verify(folder, repair=repair)
     together = Verdict()
     with locks.reading(folder):
         for job in states.folders_in(folder.path):
             with locks.reading(job):
-                together.problems += [f"{job.name}: {each}" for each in verify(RunFolder(job.path)).problems]
+                own = verify(RunFolder(job.path), repair=repair)
+            for name in ("problems", "repairable", "repaired"):
+                getattr(together, name).extend(f"{job.name}: {each}" for each in getattr(own, name))
     return together

@@ -1,6 +1,6 @@
 """Trains a run again beside the first, with its config, code and image, and compares the two as it goes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from harness import lifecycle
@@ -8,7 +8,7 @@ from harness.api.arguments import PathLike
 from harness.config.agents import CustomConfig, ScriptConfig
 from harness.errors import Refused
 from harness.plan import planner
-from harness.runs import locks, record
+from harness.runs import locks, mending, record
 from harness.runs.folder import RunFolder, SweepFolder
 from harness.runs.journal import read_events
 from harness.runs.tables import first_difference
@@ -44,8 +44,12 @@ def reproduce(path: PathLike, *, watcher: Watcher = SILENT) -> Reproduction:
     config = config.but(
         train={"steps": config.train.steps if is_users else first.checkpoint_step},
         run={"name": None, "root": root},
+        env={"skip_failing_episodes": config.env.skip_failing_episodes or bool(first.skipped)},
     )
     planned = planner.plan_again(config, original, first, watcher.say, in_place=False)
+    if first.mended:
+        first_code = {original.code.name: mending.version(original, first.mended[0].before)}
+        planned = replace(planned, inputs=planned.inputs | first_code)
     weights = _weights_by_step(original) | {first.checkpoint_step: first.weights_sha256}
 
     with lifecycle.create(planned, ["python", "-m", "harness", "reproduce", str(original.path)]) as again:
@@ -70,7 +74,15 @@ def reproduce(path: PathLike, *, watcher: Watcher = SILENT) -> Reproduction:
             return is_past or difference(min(again.record.checkpoint_step, first.checkpoint_step)) is not None
 
         watcher.say(f"Training it again in {again.folder.path}.")
-        ending = again.train(watcher, stop_if=should_stop)
+        for mend in (each for each in first.mended if each.step < first.checkpoint_step):
+            if again.record.checkpoint_step < mend.step:
+                ending = again.train(watcher, should_stop, stop_at=mend.step)
+                if again.record.checkpoint_step < mend.step:
+                    break
+            watcher.say(f"From step {mend.step:,} on it has the mended code, as the first run had.")
+            mending.adopt(again.folder, again.record, mending.version(original, mend.after), mend.step)
+        else:
+            ending = again.train(watcher, should_stop)
         changes = differences(first.provenance.setting, again.record.provenance.latest)
         return Reproduction(
             again.folder,

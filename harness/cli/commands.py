@@ -88,7 +88,7 @@ def report(options: Namespace) -> int:
 
 
 def verify(options: Namespace) -> int:
-    verdict = api.verify(options.run)
+    verdict = api.verify(options.run, repair=options.repair)
     print(
         json.dumps({"ok": verdict.ok, **asdict(verdict)}, indent=1)
         if options.json

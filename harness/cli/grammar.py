@@ -25,7 +25,7 @@ COMMANDS = {
     "eval": ("play a run's policy greedily", "run overrides episodes best video output json"),
     "export": ("write a run's policy as ONNX or as an RLlib module", "run overrides format best output"),
     "report": ("make an HTML page and figures of runs and sweeps", "runs output"),
-    "verify": ("check every stored byte of a run or a sweep", "run json"),
+    "verify": ("check every stored byte of a run or a sweep", "run repair json"),
     "reproduce": ("train a run again, and compare", "run"),
     "clean": ("remove leftover containers, unused images and scratch folders", "roots dry-run"),
     "doctor": ("check Docker, its limits, the image, GPU, disk and paths", f"{NEW} json"),
@@ -36,8 +36,9 @@ FLAGS = {
     "debug": "run in this process, where print and breakpoint() work",
     "detach": "keep training after the terminal closes",
     "dry-run": "only say what would go",
-    "from-start": "drop all progress, and train from step 0",
+    "from-start": "put all progress aside, and train from step 0",
     "json": "print JSON",
+    "repair": "mend what a second copy or the replay's parity can",
     "video": "film each episode",
 }
 ARGUMENTS: dict[str, tuple[list[str], dict[str, Any]]] = {

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from harness.api.reproduction import Reproduction
     from harness.api.training import Result
     from harness.results.trained import Evaluation
+    from harness.runs.record import Record
     from harness.runs.verify import Verdict
     from harness.sweep.lifecycle import SweepResult
 
@@ -31,8 +32,21 @@ def ending(result: Result) -> str:
     return (
         f"{why}Done: {steps}{peak}"
         f"restarts {record.restarts}{of_simulator}, {'exact' if record.exact else 'not exact'}.\n"
-        f"The run is in {result.path}"
+        f"{_troubles(record)}The run is in {result.path}"
     )
+
+
+def _troubles(record: Record) -> str:
+    lines = [f"From step {each.step:,} on it had mended code." for each in record.mended]
+    if skipped := record.skipped:
+        lines.append(
+            f"Episodes skipped because the env raised: {len(skipped):,}. The last was at step "
+            f"{skipped[-1].step:,}, "
+            f"for {skipped[-1].reason}"
+        )
+    if record.errors:
+        lines.append(f"Errors that were raised on the way: {record.errors:,}. The last: {record.last_error}")
+    return "".join(f"{line}\n" for line in lines)
 
 
 def sweep_ending(result: SweepResult) -> str:
@@ -49,13 +63,18 @@ def evaluation(result: Evaluation) -> str:
 
 def verdict(verdict: Verdict) -> str:
     good = ", ".join(f"{step:,}" for step in verdict.good_checkpoints)
+    lines = [f"Repaired: {each}" for each in verdict.repaired] + verdict.problems
     if verdict.ok:
-        return f"All is intact. Checkpoints: {good}." if good else "All is intact."
-    lines = list(verdict.problems)
+        return "\n".join([*lines, f"All is intact. Checkpoints: {good}." if good else "All is intact."])
     if good or verdict.bad_checkpoints:
         lines.append(f"Good checkpoints: {good or 'none'}.")
+    if verdict.repairable:
+        lines.append(f"`verify --repair` mends {len(verdict.repairable)} of these {len(verdict.problems)}.")
     if verdict.bad_checkpoints and not good:
-        lines.append("`resume --from-start` trains the same run again.")
+        lines.append(
+            "If a checkpoint's own files are whole, `eval` and `export` still work, and `resume` goes on "
+            "without what is lost."
+        )
     return "\n".join(lines)
 
 

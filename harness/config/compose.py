@@ -67,6 +67,17 @@ def amend(config: Config, typed: Sequence[str]) -> Config:
     return amended
 
 
+def without_code(typed: Sequence[str]) -> tuple[list[str], str | None]:
+    """The other overrides, and the folder that `env.code` is set to."""
+    with plain_errors():
+        parsed = [overrides.parse(line, Folders.find()) for line in typed]
+    is_code = [each.key_or_group == "env.code" and not each.is_delete() for each in parsed]
+    folders = [str(each.value()) for each, is_it in zip(parsed, is_code, strict=True) if is_it]
+    return [line for line, is_it in zip(typed, is_code, strict=True) if not is_it], folders[
+        -1
+    ] if folders else None
+
+
 def amend_sweep(settings: SweepSettings, typed: Sequence[str]) -> SweepSettings:
     with plain_errors():
         parsed = [overrides.parse(line, Folders()) for line in typed]

@@ -24,6 +24,8 @@ FREE_TO_CHANGE = (
     "env.timeout_s",
     "env.start_timeout_s",
     "env.max_rebuild_steps",
+    "env.isolate",
+    "env.skip_failing_episodes",
     "run.path_limit",
 )
 

@@ -7,7 +7,18 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_va
 
 from harness.config.agents import AgentConfig, BuiltInConfig, ScriptConfig, StockConfig
 from harness.config.checking import validate_as
-from harness.config.values import Amount, Auto, Capacity, Count, Positive, Section, Several, Size, Text
+from harness.config.values import (
+    Amount,
+    Auto,
+    Capacity,
+    Count,
+    Positive,
+    Section,
+    Several,
+    Size,
+    Text,
+    Weight,
+)
 
 
 def _like(pattern: str, what: str) -> AfterValidator:
@@ -28,6 +39,9 @@ def _wrapper(value: Any) -> Any:
 
 Targets = Several[Annotated[dict[str, JsonValue], BeforeValidator(_wrapper)]]
 NO_ENV = "none"
+# The envs and wrappers of our presets, whose restarts our own tests cover.
+PRESET_ENVS = re.compile(r"harness\.envs\..*|CartPole-v1|Pendulum-v1|ale_py:ALE/.*")
+PRESET_WRAPPER = "gymnasium.wrappers.AtariPreprocessing"
 
 
 class ServerConfig(Section):
@@ -58,12 +72,20 @@ class EnvConfig(Section):
     start_timeout_s: Amount
     max_rebuild_steps: Count
     carry_state: bool
+    isolate: Auto[bool] = None
+    skip_failing_episodes: bool = False
     definitions: str | None = None  # the source of classes that were given from Python
 
     @property
     def own_server(self) -> ServerConfig | None:
         """The server, if it is the harness that starts it."""
         return self.server if self.server and not self.server.address else None
+
+    @property
+    def is_preset(self) -> bool:
+        return bool(PRESET_ENVS.fullmatch(self.id)) and all(
+            each["_target_"] == PRESET_WRAPPER for each in self.wrappers
+        )
 
     @property
     def opens_network(self) -> bool:
@@ -116,6 +138,7 @@ class ReplayConfig(Section):
 
 class CheckpointConfig(Section):
     every_steps: Positive
+    every_s: Weight = 600
     keep: Positive
 
 
@@ -199,6 +222,13 @@ class Config(Section):
         """Whether a user's code may add columns to metrics.csv that the probe has not seen."""
         is_built_in = isinstance(self.agent, BuiltInConfig) and not self.agent.learner
         return bool(self.callbacks) or not (is_built_in or isinstance(self.agent, StockConfig))
+
+    @property
+    def has_foreign_code(self) -> bool:
+        """Whether training runs code that is not ours, which may have state that a checkpoint misses."""
+        is_built_in = isinstance(self.agent, BuiltInConfig) and not (self.agent.module or self.agent.learner)
+        are_ours = all(str(each["_target_"]).startswith("harness.") for each in self.callbacks)
+        return not (is_built_in and are_ours and self.env.is_preset)
 
     def for_workers(self) -> dict[str, Any]:
         """A key that a later release added has a default, and a run's older image may not know it."""

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from harness import trees
 from harness.config.schema import EnvConfig
 from harness.envs import spaces
 from harness.envs.actions import ActionWriter
+from harness.envs.carry import Carrier
 from harness.envs.episodes import Outcome
+from harness.envs.infos import InfoReader
 from harness.envs.making import make
 from harness.envs.observations import ObservationReader
 from harness.envs.spec import DEFAULT_FPS, Interface, Spec
 from harness.errors import EnvFault
 from harness.replay.observations import Observation
 
-NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 STEP_REMEDY = (
     "The env's step() returns four values, as the old gym's did. Return five: observation, reward, "
@@ -36,9 +36,8 @@ class CheckedEnv:
         self._observations = ObservationReader(self._env.observation_space)
         self._actions = ActionWriter(self._env.action_space, scale=scale_actions)
         self.spec = Spec(observation=self._observations.parts, actions=self._actions.spec)
-        offers_state = all(map(self._env.has_wrapper_attr, ("get_state", "set_state")))
-        self._info_keys = config.info_keys
-        self._carries = config.carry_state and offers_state
+        self.infos = InfoReader(config.info_keys) if config.info_keys else None
+        self._carrier = Carrier(self._env) if config.carry_state else None
 
     def interface(self) -> Interface:
         return Interface(**self._observations.interface(), **self._actions.interface())
@@ -48,19 +47,11 @@ class CheckedEnv:
 
     def carry(self) -> Any:
         """The state that outlives an episode, if the env offers it."""
-        if not self._carries:
-            return None
-        try:
-            return trees.copy(self._env.get_wrapper_attr("get_state")())
-        except TypeError as error:
-            raise EnvFault(
-                f"The env's get_state() failed: {error}. Return numbers, text, arrays, lists and dicts, "
-                "or set env.carry_state=false."
-            ) from error
+        return self._carrier.get() if self._carrier else None
 
     def reset(self, seed: int, carry: Any) -> Observation:
-        if carry is not None:
-            self._env.get_wrapper_attr("set_state")(trees.copy(carry))
+        if self._carrier and carry is not None:
+            self._carrier.set(carry)
         self._env.action_space.seed(seed)  # Envs draw on these for noise and sticky actions.
         self._env.observation_space.seed(seed)
         try:
@@ -82,10 +73,7 @@ class CheckedEnv:
             raise
         terminated, truncated = bool(terminated), bool(truncated)
         carry = self.carry() if terminated or truncated else None
-        numbers = {}
-        for key in self._info_keys:
-            if isinstance(info.get(key), NUMBERS):
-                numbers[key] = float(info[key])
+        numbers = self.infos.read(info) if self.infos else {}
         return Outcome(
             self._read(observation, "step"), _reward(reward), terminated, truncated, carry, numbers
         )

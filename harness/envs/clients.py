@@ -68,9 +68,9 @@ class LocalClient:
     """A failure here is the trainer's own, so the supervisor sees it."""
 
     def __init__(self, config: Config, link: Link) -> None:
-        from harness.envs.host import EnvHost  # A trainer with a sidecar never needs the env's imports.
+        from harness.envs.apart import make_host  # A trainer with a sidecar never needs the env's imports.
 
-        self._host, self._heartbeat, self._patience = EnvHost(config), link.heartbeat, Patience()
+        self._host, self._heartbeat, self._patience = make_host(config), link.heartbeat, Patience()
 
     def request(self, method: str, *arguments: Any) -> None:
         self._call = method, arguments

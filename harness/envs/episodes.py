@@ -20,6 +20,7 @@ class Outcome(NamedTuple):
     truncated: bool = False
     carry: Any = None  # at an episode's end, the env's state that outlives it
     info: dict[str, float] | None = None  # the keys that the config asks for
+    failure: str | None = None  # what the env raised, under env.skip_failing_episodes
 
     @property
     def done(self) -> bool:

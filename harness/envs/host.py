@@ -35,6 +35,7 @@ class EnvHost:
             "spec": env.spec.model_dump(),
             "interface": env.interface().model_dump(),
             "carry": env.carry(),
+            "doubts": env.infos.doubts() if env.infos else [],
             "spaces": env.spaces() if self._config.agent.uses_env_spaces else None,
         }
 
@@ -50,16 +51,23 @@ class EnvHost:
         self._streams[slot].enter()
         return self._envs[slot].render()
 
-    def reset(self, slot: int, seed: int, carry: Any) -> Observation:
+    def reset(self, slot: int, seed: int, carry: Any) -> Observation | str:
+        """Text is a failure that may be skipped."""
         self._streams[slot].seed(seed)
-        return self._envs[slot].reset(seed, carry)
+        try:
+            return self._envs[slot].reset(seed, carry)
+        except Exception as error:
+            return self._skippable(slot, error)
 
     def step(self, first_slot: int, actions: np.ndarray) -> list[Outcome]:
         """Steps one env for each action, from `first_slot` up."""
         outcomes = []
         for slot, action in enumerate(actions.tolist() if actions.ndim == 1 else actions, first_slot):
             self._streams[slot].enter()
-            outcomes.append(self._envs[slot].step(action))
+            try:
+                outcomes.append(self._envs[slot].step(action))
+            except Exception as error:
+                outcomes.append(Outcome({}, truncated=True, failure=self._skippable(slot, error)))
         return outcomes
 
     def drop(self, slot: int) -> None:
@@ -80,6 +88,16 @@ class EnvHost:
     def close(self) -> None:
         for env in self._envs.values():
             env.close()
+
+    def _skippable(self, slot: int, error: Exception) -> str:
+        """Replaces the env, which may be in any state. Evaluation has its own way with failures."""
+        is_training = slot < self._config.train.envs
+        if not (self._config.env.skip_failing_episodes and is_training) or isinstance(error, MemoryError):
+            raise error
+        traceback.print_exception(error)
+        self.drop(slot)
+        self._make(slot, self._config.env)
+        return f"{type(error).__name__}: {error!s:.300}"
 
     def _make(self, slot: int, config: EnvConfig) -> None:
         self._streams[slot] = Streams()

@@ -1,9 +1,11 @@
 """Makes the env that a config names, with its wrappers."""
 
 import importlib
+import random
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from harness.config.schema import EnvConfig
 from harness.envs.code import find
@@ -13,7 +15,7 @@ from harness.errors import CannotMakeEnv
 def make(config: EnvConfig) -> gymnasium.Env[Any, Any]:
     """`env.id` is a registered id, or `module:Name` for a class or function that needs no registering."""
     try:
-        env = _construct(config.id, dict(config.kwargs))
+        env = _construct_seeded(config.id, dict(config.kwargs))
     except (gymnasium.error.Error, ImportError, SyntaxError, TypeError) as error:
         cause = error.__cause__ if isinstance(error.__cause__, ImportError) else error
         problem = str(cause).partition(" was raised from the environment creator")[0].rstrip(". ")
@@ -32,6 +34,28 @@ def make(config: EnvConfig) -> gymnasium.Env[Any, Any]:
             env = find("env.wrappers", name)(env, **arguments)
         except (AssertionError, gymnasium.error.Error, TypeError, ValueError) as error:
             raise CannotMakeEnv(f"The wrapper {name} does not fit the env: {error}") from error
+    return env
+
+
+def _construct_seeded(name: str, arguments: dict[str, Any]) -> Any:
+    """What a constructor draws from an unseeded NumPy generator, as FrozenLake does for a random map, comes
+    from the run's seed. A generator that the env keeps gets fresh entropy, or all copies would draw alike."""
+    source, given = random.Random(hash(random.getstate()[1])), set()
+
+    def seeded_bits(count: int) -> int:
+        given.add(bits := source.getrandbits(count))
+        return bits
+
+    entropy: Any = np.random.bit_generator
+    unseeded, entropy.randbits = entropy.randbits, seeded_bits
+    try:
+        env = _construct(name, arguments)
+    finally:
+        entropy.randbits = unseeded
+    for kept in getattr(getattr(env, "unwrapped", None), "__dict__", {}).values():
+        bits = kept.bit_generator if isinstance(kept, np.random.Generator) else None
+        if bits and any(getattr(bits.seed_seq, "entropy", None) is each for each in given):
+            bits.state = type(bits)().state
     return env
 
 

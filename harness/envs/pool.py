@@ -13,6 +13,7 @@ import numpy as np
 
 from harness import seeds, streams
 from harness.config.schema import Config
+from harness.envs import carry
 from harness.envs.clients import HostClient, Lost, call
 from harness.envs.episodes import Episode, Outcome, Stacks
 from harness.envs.spec import Spec
@@ -22,8 +23,8 @@ from harness.trees import State
 from harness.worker import messages
 from harness.worker.link import Link
 
-# Three short episodes: one seed, another, and the first again. The one between moves any lasting state.
-REPEAT_SEEDS, REPEAT_STEPS = (1, 2, 1), 40
+MOST_SKIPS_IN_A_ROW = 20  # besides one for each env
+NOT_THE_SAME = "the same seed and actions did not give the same episode"
 _CUT_EPISODES = messages.CutEpisodes()
 
 
@@ -45,6 +46,8 @@ class Listener(Protocol):
 
     def cut(self, env: int, episode: Episode, problem: str | None) -> None: ...
 
+    def skipped(self, seed: int, failure: str) -> None: ...
+
 
 class EnvPool:
     listener: Listener
@@ -53,7 +56,7 @@ class EnvPool:
         self._config, self._clients, self._link = config, clients, link
         self._per_host = config.train.envs
         self._episodes = [Episode() for _ in range(config.train.total_envs)]
-        self._begun = 0
+        self._begun = self._past = self._skips_in_a_row = 0
         self._up = [False] * len(clients)
         self._rebuilt: dict[int, int] = {}
         self._told_to_cut = link.task.cut_episodes
@@ -109,6 +112,7 @@ class EnvPool:
             self._episodes[env].advance(content[env * size : (env + 1) * size], outcome, limit)
             if outcome.terminated or outcome.truncated:
                 ended.append((env, self._episodes[env]))
+                self._count_end(self._episodes[env].seed, outcome.failure)
                 self._end(env, outcome.carry)
         return Step(before, self._stacks.observations, outcomes, ended)
 
@@ -117,6 +121,10 @@ class EnvPool:
         for env, episode in enumerate(self._episodes):
             if episode.length:
                 self._cut(env, None)
+
+    def call_first(self, method: str, *arguments: Any) -> Any:
+        """On the first env, before the first `prepare` or without touching its episode."""
+        return self._call(0, method, 0, *arguments)
 
     def call_spare(self, method: str, *arguments: Any) -> Any:
         """On one more env, which is not stepped with the others. After Lost, call `recover(0, loss)`."""
@@ -128,22 +136,20 @@ class EnvPool:
         self._up[host] = self.is_ready = False
         self._link.heartbeat.set_rebuilt(0)
 
-    def repeats_itself(self) -> bool:
-        """Whether one seed gives one episode. Ask before the first `prepare`."""
-        while True:
-            try:
-                first, _, again = (self._play_at_random(seed) for seed in REPEAT_SEEDS)
-            except Lost as loss:
-                self.recover(0, loss)
-                self._call(0, "describe", 0)
-            else:
-                return first == again
+    def fingerprint(self) -> int:
+        """Of all that the envs have given so far. An episode counts from its first step."""
+        return hash((self._past, *(episode.digest for episode in self._episodes if episode.length)))
+
+    def statistics(self) -> State:
+        return carry.statistics(self._episodes[0].carry)
 
     def save(self) -> State:
-        return {"begun": self._begun, "episodes": [episode.save() for episode in self._episodes]}
+        episodes = [episode.save() for episode in self._episodes]
+        return {"begun": self._begun, "past": self._past, "episodes": episodes}
 
     def load(self, state: State) -> None:
         self._begun, self._episodes = state["begun"], list(map(Episode.load, state["episodes"]))
+        self._past = state.get("past", 0)
 
     def close(self) -> None:
         """The work is already safe, so an env that fails to close fails nothing."""
@@ -165,12 +171,41 @@ class EnvPool:
         while True:
             try:
                 found = self._clients[host].result()  # Over a wire, they are plain tuples.
-                return found if type(found[0]) is Outcome else [Outcome(*each) for each in found]
+                found = found if type(found[0]) is Outcome else [Outcome(*each) for each in found]
+                for slot, outcome in enumerate(found) if self._config.env.skip_failing_episodes else ():
+                    if outcome.failure:
+                        found[slot] = self._try_again(host, slot, actions[slot, None], outcome.failure)
+                return found
             except Lost as loss:
                 self.recover(host, loss)
             self._stacks.detach()
             self._prepare(host)
             self._clients[host].request("step", 0, actions)
+
+    def _try_again(self, host: int, slot: int, action: np.ndarray, failure: str) -> Outcome:
+        """In a new env, so that only what always fails is skipped. That step is a truncation."""
+        self._stacks.detach()
+        env, before = host * self._per_host + slot, self._stacks.observations
+        self._stacks.detach()
+        is_back = not self._rebuild(host, slot, env)
+        if is_back and not (outcome := Outcome(*self._call(host, "step", slot, action)[0])).failure:
+            return outcome
+        self._require_few_skips(failure)
+        self._stacks.observations = before
+        last = {name: stacks[env, -1].copy() for name, stacks in before.items()}
+        return Outcome(last, 0.0, False, True, self._episodes[env].carry, {}, failure)
+
+    def _require_few_skips(self, failure: str) -> None:
+        if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW + len(self._episodes):
+            raise EnvFault(
+                f"The env failed in {self._skips_in_a_row} episodes in a row, so no more "
+                f"are skipped: {failure}"
+            )
+
+    def _count_end(self, seed: int | None, failure: str | None) -> None:
+        self._skips_in_a_row = self._skips_in_a_row + 1 if failure else 0
+        if failure:
+            self.listener.skipped(seed or 0, failure)
 
     def _prepare(self, host: int) -> None:
         envs = range(host * self._per_host, (host + 1) * self._per_host)
@@ -180,7 +215,7 @@ class EnvPool:
                     self._bring_up(host, envs)
                     self._up[host] = True
                 for slot, env in enumerate(envs):
-                    if self._episodes[env].seed is None:
+                    while self._episodes[env].seed is None:
                         self._begin(host, slot, env)
                 return
             except Lost as loss:
@@ -208,6 +243,13 @@ class EnvPool:
             self._episodes[env],
         )
         observation = self._call(host, "reset", slot, seed, episode.carry)
+        if isinstance(observation, str):
+            observation = self._call(host, "reset", slot, seed, episode.carry)
+        if isinstance(observation, str):
+            self._require_few_skips(observation)
+            self._count_end(seed, observation)
+            self._begun += 1
+            return
         self._begun += 1
         episode.begin(self._begun, seed, observation)
         self._stacks.begin(env, observation)
@@ -221,35 +263,31 @@ class EnvPool:
         self._rebuilt[env] = episode.length
         self._link.heartbeat.set_rebuilt(sum(self._rebuilt.values()), under_way=episode.length > 0)
         outcome = Outcome(self._call(host, "reset", slot, episode.seed, episode.carry))
+        if isinstance(outcome.observation, str):
+            self._link.heartbeat.set_rebuilt(sum(self._rebuilt.values()))
+            return f"its reset failed with {outcome.observation}"
         self._stacks.begin(env, outcome.observation)
         self.listener.began(env, episode, outcome.observation, again=True)
         digest, spec = outcome.digest(), self.spec.actions
         for action in np.frombuffer(bytes(episode.actions), spec.dtype).reshape(-1, 1, *spec.shape):
             self._link.check_stop()
             outcome = Outcome(*self._call(host, "step", slot, action)[0])
+            if outcome.failure:
+                break
             self._stacks.push(env, outcome.observation)
             self.listener.played_again(env, action[0], outcome)
             digest = outcome.digest(digest)
             if outcome.done:
                 break
         self._link.heartbeat.set_rebuilt(sum(self._rebuilt.values()))
-        return None if digest == episode.digest else "the same seed and actions did not give the same episode"
+        return None if digest == episode.digest else NOT_THE_SAME
 
     def _cut(self, env: int, problem: str | None) -> None:
         self.listener.cut(env, self._episodes[env], problem)
         self._end(env, self._episodes[env].carry)
 
-    def _end(self, env: int, carry: object) -> None:
-        self._episodes[env], self.is_ready = Episode(carry), False
+    def _end(self, env: int, lasting: object) -> None:
+        self._past = hash((self._past, self._episodes[env].digest))
+        self._episodes[env], self.is_ready = Episode(lasting), False
         if self._rebuilt.pop(env, None):
             self._link.heartbeat.set_rebuilt(sum(self._rebuilt.values()))
-
-    def _play_at_random(self, seed: int) -> int:
-        rng = np.random.default_rng(seed)
-        digest = Outcome(self._call(0, "reset", 0, seed, self.description["carry"])).digest()
-        for _ in range(REPEAT_STEPS):
-            outcome = Outcome(*self._call(0, "step", 0, self.spec.actions.draw(1, rng))[0])
-            digest = outcome.digest(digest)
-            if outcome.done:
-                break
-        return digest

@@ -4,14 +4,14 @@ import socket
 
 from harness.config import schema
 from harness.envs import code
-from harness.envs.host import EnvHost
+from harness.envs.apart import make_host
 from harness.envs.wire import Channel
 from harness.worker.link import Link, run_worker
 
 
 def serve(link: Link) -> None:
     code.enter(link.task.code, link.scratch, link.task.config["env"])
-    host = EnvHost(schema.validate(link.task.config))
+    host = make_host(schema.validate(link.task.config))
     channel = Channel(socket.create_connection(("127.0.0.1", link.task.port)))
     channel.connection.sendall(link.task.token.encode())
     while True:

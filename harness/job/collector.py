@@ -11,16 +11,24 @@ from harness import closed_ray
 from harness.config.schema import NO_ENV, Config
 from harness.envs.clients import HostClient, LocalClient, SidecarClient
 from harness.envs.episodes import Episode, Outcome
-from harness.envs.pool import EnvPool
+from harness.envs.pool import NOT_THE_SAME, EnvPool
 from harness.errors import Refused
 from harness.job.recorder import Recorder
 from harness.job.replay import Replay, as_array
 from harness.replay.observations import Observation
 from harness.replay.store import Store
+from harness.worker import messages
 from harness.worker.link import Link
 
 if TYPE_CHECKING:
     from harness.job.core import Job
+
+MADE_DIFFERENTLY = (
+    "After a restart, in the probe, a newly made env gave another episode for the same seed "
+    "and actions. Draw "
+    "all chance from the seed of reset(), and give state that outlives an episode get_state() and "
+    "set_state()."
+)
 
 
 @dataclass(frozen=True)
@@ -91,7 +99,7 @@ class Collector:
         """Takes `checked` actions in a prepared pool. `learn_from` gives the rewards that are stored."""
         run, (before, after, outcomes, ended) = self._run, self.pool.step(actions)
         run.advance(self._envs)
-        _, rewards, terminated, truncated, _, infos = zip(*outcomes, strict=True)
+        _, rewards, terminated, truncated, _, infos, _ = zip(*outcomes, strict=True)
         transition = Transition(
             observations=before,
             actions=actions,
@@ -104,12 +112,12 @@ class Collector:
             columns=dict(columns),
         )
         if self._store:
-            self._add(self._store, transition, outcomes, learn_from(transition) if learn_from else None)
+            self._add(self._store, transition, learn_from(transition) if learn_from else None)
         for info in filter(None, infos):
             run.metrics.add({f"info/{key}": value for key, value in info.items()})
         for _, episode in ended:
             run.log_episode(episode.total_reward, episode.length)
-        if self._recorder:
+        if self._recorder and not run.metrics.is_muted:
             for env, (action, outcome) in enumerate(zip(actions, outcomes, strict=True)):
                 self._recorder.add(env, action, outcome)
             for env, episode in ended:
@@ -130,13 +138,21 @@ class Collector:
 
     def cut(self, env: int, episode: Episode, problem: str | None) -> None:
         run = self._run
-        if problem:
+        if problem and run.probe and run.is_resumed:
+            if problem == NOT_THE_SAME:
+                run.inexact(MADE_DIFFERENTLY)
+            run.trail.erase()
+        elif problem and not run.is_at_mended_start:
             run.inexact(f"At step {run.step:,} an episode could not be rebuilt and was cut short: {problem}.")
             run.save_soon("an episode was cut short")
         if self._recorder:
             self._recorder.abandon(env)
         if episode.length:
             run.log_episode(episode.total_reward, episode.length)
+
+    def skipped(self, seed: int, failure: str) -> None:
+        if not self._run.metrics.is_muted:
+            self._run.link.send(messages.Skipped(step=self._run.step, seed=seed, reason=failure))
 
     @cached_property
     def _recorder(self) -> Recorder | None:
@@ -147,7 +163,7 @@ class Collector:
         recorder.start(run.step)
         return recorder
 
-    def _add(self, store: Store, step: Transition, outcomes: list[Outcome], own_rewards: Any) -> None:
+    def _add(self, store: Store, step: Transition, own_rewards: Any) -> None:
         rewards = (
             step.rewards if own_rewards is None else self._rows("The rewards to learn from", own_rewards, ())
         )
@@ -160,10 +176,10 @@ class Collector:
         columns = [
             self._rows(f"The column {name}", step.columns[name], fields[name].shape) for name in fields
         ]
-        for outcome, action, reward, *own in zip(
-            outcomes, step.actions, rewards.tolist(), *columns, strict=True
-        ):
-            store.add(action, reward, outcome.terminated, outcome.observation, *own)
+        for env in range(self._envs) if store.wants_beginnings else ():
+            store.begin(env, {name: stacks[env, -1] for name, stacks in step.observations.items()})
+        newest = {name: stacks[:, -1] for name, stacks in step.next_observations.items()}
+        store.add(step.actions, rewards, step.terminated, newest, columns)
 
     def _rows(self, what: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
         if (rows := as_array(given)).shape != (wanted := (self._envs, *shape)):

@@ -3,10 +3,12 @@
 Nothing here that affects learning reads a clock or depends on when a checkpoint falls.
 """
 
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -23,12 +25,13 @@ from harness.job.collector import Collector
 from harness.job.metrics import Metrics
 from harness.job.probe import Probe
 from harness.job.replay import Column, Replay
+from harness.job.restoring import Restoring
 from harness.job.settings import Settings
 from harness.job.state import Tracked
-from harness.job.timing import CheckpointTiming
-from harness.replay.layout import Layout
-from harness.replay.segments import Damaged
-from harness.replay.store import Store
+from harness.job.timing import CheckpointTiming, LongTurns
+from harness.job.trail import Trail, digest
+from harness.replay import opening
+from harness.replay.store import Findings, Store
 from harness.runs.checkpoints import ARCHIVE, Checkpoints, summarize
 from harness.runs.folder import RunFolder
 from harness.trees import State
@@ -41,6 +44,8 @@ if TYPE_CHECKING:
 
 PROGRESS_EVERY_S = 0.5
 MAX_REASONS = 10
+STOP_PATIENCE_S = 1.5  # for a turn to end by itself
+SCOUTING_S, SCOUTING_STEPS = 0.5, 512
 WHOLE_NUMBERS = (int, np.integer)
 LEFT_ITS_LOOP = "The script left its loop."
 
@@ -63,24 +68,38 @@ class Job:
         self._archive: Callable[[], bytes] | None = None
         self._collector: Collector | None = None
         self._replay: Replay | None = None
-        self._store: Store | None = None
         self._has_begun = self.is_in_turn = self._was_counted = False
         self._save_reason: str | None = None
         self._progress_due = 0.0
 
-        link.heartbeat.beat(Phase.SAVING)
-        self._restored = (
-            self._checkpoints.restore(self._load_files, expected=link.task.expects_checkpoint) or {}
-        )
+        self._held: messages.Checkpointed | None = None  # from before this turn
+        self._stop_seen_at: float | None = None
+        self._scouting_until: tuple[float, int] | None = None  # a time and a step
+        self._is_sealed = False  # by a stop, after which nothing more is saved
+
+        (saving := partial(link.heartbeat.beat, Phase.SAVING))()
+        files = Restoring(self.folder, self.metrics, saving, thorough=link.task.check_replay)
+        self._restored = self._checkpoints.restore(files.load, expected=link.task.expects_checkpoint) or {}
         if not self._restored:
-            self._store = None
             self.metrics.begin()
         self.is_resumed = bool(self._restored)
         self.step = self._saved_step = self._turn_step = self._restored.get("step", 0)
         self.end_reason: str | None = self._restored.get("end_reason")
         self.inexact_reasons: list[str] = self._restored.get("inexact_reasons", [])
         self._has_saved_end = bool(self.end_reason)
-        self._timing = CheckpointTiming(self.config, link, self.step)
+        self._timing, self._long_turns = CheckpointTiming(self.config, link, self.step), LongTurns(self.step)
+        self._start_step, self._turn_began = self.step, math.inf
+        self.trail = Trail(self.folder.trail, self.step, self._fingerprints)
+        if link.task.is_mended:
+            self.trail.erase()
+        self._store = self._watched(files.store) if files.store else None
+        self._mended(files.findings)
+        for name in files.lost_tables:
+            self.inexact(
+                f"{name} and its copy were both damaged, so it lacks its rows up to step {self.step:,}."
+            )
+        if self.is_resumed and not self.probe:
+            self._checkpoints.keep_only(max(len(self._checkpoints.steps()), self.config.checkpoint.keep))
         streams.OWN.seed(seeds.derive(self.seed, seeds.Stream.GLOBAL))
         link.heartbeat.set_step(self.step)
         self.beat()
@@ -119,9 +138,8 @@ class Job:
         collecting, config = self.collector(), self.config
         fields = {name: column.field(name) for name, column in (columns or {}).items()}
         if not self._store:
-            self._store = Store(
-                self.folder.replay, collecting.pool.spec.layout(config, capacity or config.capacity, fields)
-            )
+            layout = collecting.pool.spec.layout(config, capacity or config.capacity, fields)
+            self._store = self._watched(Store(self.folder.replay, layout))
             self._store.cut()
             collecting.store_into(self._store)
         self._replay = Replay(self, self._store, priorities, self._restored.get("sampler"))
@@ -142,6 +160,7 @@ class Job:
         A step is one step of one of `envs()`. With no such envs, it is what `advance` says, or else a turn.
         """
         self.begin()
+        self.trail.frame = sys._getframe(1) if self.config.agent.uses_env_spaces else None
         while self._end_turn():
             self.is_in_turn, self._was_counted = True, False
             yield self.step
@@ -177,6 +196,8 @@ class Job:
         self.link.heartbeat.beat(
             Phase.WORKING if self.is_in_turn else Phase.CLOSING if self._has_begun else Phase.STARTING
         )
+        if self.link.stop_asked and self.is_in_turn:
+            self._leave_long_turn()
 
     def updated(self) -> None:
         """A sign of life that also tells the probe of an update. A torch optimizer's step calls it."""
@@ -220,6 +241,10 @@ class Job:
         if self.is_resumed:
             load(self._restored["files"][ARCHIVE])
 
+    def expect_updates(self, every_steps: int) -> None:
+        """For updates that may be long. A stop in one then falls back on the state just before it."""
+        self._long_turns.expect(self.step, every_steps)
+
     def begin(self) -> None:
         """Ends the setting up. `steps` calls it."""
         if self._has_begun:
@@ -231,10 +256,10 @@ class Job:
                 f"The checkpoint has {untracked[0]}, which this start has not tracked. Track it always."
             )
         self._callers = {name: frame for name, frame in self._callers.items() if self._is_bound(name)}
-        self._unbounded = self._restored.get("unbounded", [*trees.non_finite(self._capture()[1])])
-        self.link.send(
-            messages.Setting(setting=provenance.setting(self.config.train.threads, self.config.budget.gpus))
-        )
+        self._unbounded = self._restored.get("unbounded", [*trees.non_finite(weights := self._capture()[1])])
+        convolves = any(array.ndim > 2 for array in weights.values())
+        setting = provenance.setting(self.config.train.threads, self.config.budget.gpus, convolves=convolves)
+        self.link.send(messages.Setting(setting=setting))
         self.link.send(messages.Restored(**summarize(self._restored), inexact_reasons=self.inexact_reasons))
         if "streams" in self._restored:
             streams.load(self._restored["streams"])
@@ -252,19 +277,17 @@ class Job:
     def save(self, reason: str, *, draft: bool = False) -> int:
         """A checkpoint now, so all that is tracked must be whole. Returns its size, or 0 if none was due."""
         is_news = self.step != self._saved_step or (self.end_reason and not self._has_saved_end)
-        if not (is_news and self.step):
+        if self._is_sealed or not (is_news and self.step):
             return 0
-        self.link.heartbeat.beat(Phase.SAVING)
-        state = self._state()
-        size = self._checkpoints.draft(state, {ARCHIVE: self._archive()} if self._archive else None)
+        written = self._draft(reason)
         if not draft:
             self._checkpoints.publish(self.step)
         self._saved_step, self._has_saved_end = self.step, bool(self.end_reason)
-        self.link.send(messages.Checkpointed(**summarize(state), reason=reason, bytes=size, draft=draft))
+        self.link.send(replace(written, draft=draft))
         if not draft:
             self._drop_old()
         self.beat()
-        return size
+        return written.bytes
 
     def reload(self) -> None:
         """Puts the newest checkpoint back into what is tracked, as a restart would."""
@@ -273,7 +296,7 @@ class Job:
     def close(self, *, draft: bool = False) -> None:
         """After a run that is done. What was logged since the last row gets one, which a longer run drops."""
         if self.probe and self.is_in_turn:
-            self.probe.rehearse_restart()
+            self.probe.reload()
             self.probe.conclude()
         if self.is_in_turn:
             if not (self._was_counted or self._collector):
@@ -283,21 +306,17 @@ class Job:
         self.metrics.close(self.step)
 
     @property
+    def is_at_mended_start(self) -> bool:
+        """Mended code may play the episodes under way otherwise. That ends them, in `reproduce` too."""
+        return self.link.task.is_mended and self.step == self._start_step
+
+    @property
     def was_stopped(self) -> bool:
-        return self.link.stop_asked and (self.is_in_turn or not self._is_over)
+        return self.link.stop_asked and (self.is_in_turn or self._is_sealed or not self._is_over)
 
     def close_envs(self) -> None:
         if self._collector:
             self._collector.pool.close()
-
-    def spoil(self, damage: Damaged) -> None:
-        """Sets aside every checkpoint that needs the damaged replay data."""
-        for step in reversed(self._checkpoints.steps()):
-            try:
-                if damage.touches(self._checkpoints.spans(step)):
-                    self._checkpoints.reject(step, damage)
-            except Corrupt as problem:
-                self._checkpoints.reject(step, problem)
 
     @cached_property
     def _envs(self) -> "Envs":
@@ -316,23 +335,109 @@ class Job:
         steps, self._turn_step, self.is_in_turn = range(self._turn_step + 1, self.step + 1), self.step, False
         if due(self.metrics.unreported(self.step), self.config.train.log_every_steps):
             self.metrics.write_row(self.step)
-        self.metrics.reported_step = self.step
+        self.metrics.reported_step, now = self.step, time.monotonic()
+        if steps:
+            self._long_turns.note(steps, now - self._turn_began)
+            has_trail = not self.probe or (self.probe.rehearsal and self.probe.rehearsal.has_begun)
+            if (
+                has_trail
+                and not self.inexact_reasons
+                and (difference := self.trail.after_turn(self.step, now))
+            ):
+                where = "in the probe" if self.probe else f"by step {self.step:,}"
+                self.inexact(f"After a restart, {where}, {difference}")
+        if self._held:
+            self._held = None
+            self._checkpoints.drop_held()
         if self.probe and self.probe.has_seen_enough(self._is_over):
             self.probe.conclude()
-        if self._is_over:
+        if self._is_over and not self._is_sealed:
             return False
-        if self.link.stop_asked:
-            self.save("stop")
-            raise Stopped
-        if steps and not self.probe and (reason := self._timing.reason(steps) or self._save_reason):
-            self._save_reason = None
-            self.save(reason)
-        if (now := time.monotonic()) >= self._progress_due:
+        if self.link.stop_asked or 0 < self.link.task.stop_at <= self.step:
+            self._stop(now)
+        elif not self.probe:
+            self._save_if_due(steps, now)
+        if now >= self._progress_due and not self._is_sealed:
             self.metrics.flush()
             self.link.send(messages.Progressed(recent_return=self.metrics.recent_return))
             self._progress_due = now + PROGRESS_EVERY_S
         self.link.heartbeat.beat(Phase.WORKING)
+        self._turn_began = time.monotonic()
         return True
+
+    def _save_if_due(self, steps: range, now: float) -> None:
+        if steps and (reason := self._timing.reason(steps, now) or self._save_reason):
+            self._save_reason = None
+            self.save(reason)
+        elif self._long_turns.is_next(self.step, len(steps)) and self.step != self._saved_step:
+            self._held = self._draft("stop")
+            self._checkpoints.hold(self.step)
+
+    def _stop(self, now: float) -> None:
+        """Code that is not ours first goes a little further, to leave a trail for its resume."""
+        if not self._is_sealed:
+            self.save("stop")
+            self._is_sealed = self.metrics.is_muted = self.trail.is_dense = True
+            has_doubt = self.config.has_foreign_code and self._saved_step and not self.inexact_reasons
+            if (
+                has_doubt
+                and self.link.is_supervised
+                and self.link.stop_asked
+                and not self._long_turns.has_seen_one
+            ):
+                now = time.monotonic()
+                self._scouting_until = now + SCOUTING_S, self.step + SCOUTING_STEPS
+        until = self._scouting_until
+        if not until or now >= until[0] or self.step >= until[1] or self._is_over:
+            self.link.stop_asked = True
+            raise Stopped
+
+    def _leave_long_turn(self) -> None:
+        self._stop_seen_at = self._stop_seen_at or time.monotonic()
+        if time.monotonic() - self._stop_seen_at < STOP_PATIENCE_S:
+            return
+        if self._held:
+            self._checkpoints.publish_held(self._held.step)
+            self.link.send(self._held)
+            self._held, self._saved_step = None, self._turn_step
+        if self._is_sealed or self._saved_step == self._turn_step:
+            self._is_sealed = True
+            raise Stopped
+
+    def _draft(self, reason: str) -> messages.Checkpointed:
+        self.link.heartbeat.beat(Phase.SAVING)
+        size = self._checkpoints.draft(
+            state := self._state(), {ARCHIVE: self._archive()} if self._archive else None
+        )
+        self._stop_seen_at = None
+        return messages.Checkpointed(**summarize(state), reason=reason, bytes=size)
+
+    def _fingerprints(self) -> dict[str, int]:
+        """Tracked values may hold a clock's readings, so they only count where there are no weights."""
+        found = {"envs": self._collector.pool.fingerprint()} if self._collector else {}
+        if self._weights:
+            return found | {"weights": digest(self._weights())}
+        captured = self._tracked.capture()
+        return found | (
+            {"weights": digest(captured.weights())}
+            if captured.networks
+            else {"tracked": digest(captured.tree)}
+        )
+
+    def _watched(self, store: Store) -> Store:
+        store.on_mended, store.beat = self._mended, partial(self.link.heartbeat.beat, Phase.WORKING)
+        return store
+
+    def _mended(self, found: Findings) -> None:
+        if found.texts:
+            self.link.send(
+                messages.Repaired(step=self.step, files=found.texts[:MAX_REASONS], lost=found.lost)
+            )
+        if found.lost:
+            self.inexact(
+                f"From step {self.step:,} it went on without {found.lost:,} transitions that "
+                "damage had taken."
+            )
 
     def _is_bound(self, name: str) -> bool:
         return self._callers[name].f_locals.get(name) is self._tracked.values[name]
@@ -353,31 +458,21 @@ class Job:
         state |= {"streams": streams.save(), "end_reason": self.end_reason}
         state |= {"inexact_reasons": self.inexact_reasons, **self.metrics.save()}
         if self._collector:
-            state["envs"] = self._collector.pool.save()
+            state |= {"envs": self._collector.pool.save(), "statistics": self._collector.pool.statistics()}
         if self._replay is not None:
             state |= self._replay.save()
         return state
 
-    def _load_files(self, state: State) -> None:
-        """Raises Corrupt if the files are not as this checkpoint needs them."""
-        if "replay" in state:
-            self._store = Store(self.folder.replay, Layout.model_validate(state["replay"]["layout"]))
-            self._store.load(state["replay"])
-        self.metrics.load(state)
-        if self._store:
-            self._store.cut()
-
     def _drop_old(self) -> None:
-        self._checkpoints.keep_only(self.config.checkpoint.keep)
-        if not self._store:
-            return
-        for step in self._checkpoints.steps():
+        self._checkpoints.keep_only(1 if self.probe else self.config.checkpoint.keep)
+        self._timing.saved()
+        self.trail.saved(self._checkpoints.steps()[0])
+        for step in self._checkpoints.steps() if self._store else ():
             try:
-                self._store.release(self._checkpoints.spans(step))
+                assert self._store
+                return opening.release(self.folder.replay, self._store, self._checkpoints.spans(step))
             except Corrupt as problem:
-                self._checkpoints.reject(step, problem)
-            else:
-                return
+                self._checkpoints.set_aside(step, problem)
 
     def _require_start(self, method: str) -> None:
         if self._has_begun:

@@ -1,7 +1,7 @@
 """The rows that a run reports. They hold no clock time, so a resumed run writes the same ones."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from harness.errors import Refused
@@ -11,12 +11,14 @@ from harness.runs.tables import EPISODE_COLUMNS, Table, as_text
 from harness.trees import State
 
 RECENT_EPISODES = 20
+FIRST_COLUMNS = ("step", "return")
 MAX_COLUMNS, MAX_NAME_CHARACTERS = 1000, 200
 
 
 class Metrics:
     def __init__(self, folder: RunFolder) -> None:
         self.reported_step = self.episodes = 0  # The second counts this start's only.
+        self.is_muted = False  # for steps that no checkpoint will have
         self._folder = folder
         self._episodes, self._metrics = Table(folder, folder.episodes), Table(folder, folder.metrics)
         self._tables = {folder.episodes.name: self._episodes, folder.metrics.name: self._metrics}
@@ -37,18 +39,21 @@ class Metrics:
 
     def begin(self) -> None:
         self._episodes.begin(EPISODE_COLUMNS)
-        self._metrics.begin(("step", "return"))
+        self._metrics.begin(FIRST_COLUMNS)
         self._board = Board(self._folder)
 
     def declare(self, names: Iterable[str]) -> None:
         """Gives these their columns now, in this order, whether or not they get a value."""
-        if new := [
-            self._checked(name) for name in dict.fromkeys(names) if name not in self._metrics.columns[1:]
-        ]:
+        if not self.is_muted and (
+            new := [
+                self._checked(name) for name in dict.fromkeys(names) if name not in self._metrics.columns[1:]
+            ]
+        ):
             self._metrics.widen(new)
 
     def add_episode(self, step: int, total_reward: float, length: int) -> None:
-        self._episodes.add((step, total_reward, length))
+        if not self.is_muted:
+            self._episodes.add((step, total_reward, length))
         self._recent.append(total_reward)
         self.episodes += 1
         self.add({"return": total_reward})
@@ -64,8 +69,9 @@ class Metrics:
         """Each metric's mean since the last row. A cell is empty where there was no value."""
         self.declare(self._sums)
         means = {name: f"{total / count:.6g}" for name, (total, count) in self._sums.items()}
-        self._metrics.add((step, *(means.get(name, "") for name in self._metrics.columns[1:])))
-        self._board.add(step, {name: float(mean) for name, mean in means.items()})
+        if not self.is_muted:
+            self._metrics.add((step, *(means.get(name, "") for name in self._metrics.columns[1:])))
+            self._board.add(step, {name: float(mean) for name, mean in means.items()})
         self._sums, self.reported_step = {}, step
 
     def flush(self) -> None:
@@ -86,9 +92,20 @@ class Metrics:
         own = {"sums": self._sums, "recent": list(self._recent), "reported_step": self.reported_step}
         return {"tables": tables, "results": own, "recent_return": self.recent_return}
 
-    def load(self, state: State) -> None:
+    def lost_tables(self, state: State) -> list[str]:
+        return [
+            name
+            for name, table in self._tables.items()
+            if len(table.damaged_copies(state["tables"][name])) > 1
+        ]
+
+    def load(self, state: State, lost: Collection[str] = ()) -> None:
         for name, table in self._tables.items():
-            table.load(state["tables"][name])
+            if name in lost:
+                table.set_aside()
+                table.begin(EPISODE_COLUMNS if table is self._episodes else FIRST_COLUMNS)
+            else:
+                table.load(state["tables"][name])
         self._sums, self.reported_step = state["results"]["sums"], state["results"]["reported_step"]
         self._recent = deque(state["results"]["recent"], maxlen=RECENT_EPISODES)
         self._board = Board(self._folder)

@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from harness.envs import trials
 from harness.envs.pool import EnvPool
 from harness.errors import Refused
+from harness.job.rehearsal import Rehearsal
 from harness.worker import messages
 from harness.worker.link import leave
 
@@ -22,6 +24,14 @@ OWN_ENVS = (
     "The script steps envs of its own, which a restart begins anew. Take them from run.envs(), or track "
     "their state."
 )
+SHARED_PROCESS = (
+    "Two copies of the env in one process disturb each other, and env.isolate=false keeps them there. Leave "
+    "that setting out."
+)
+DRIFTING = (
+    "The script's variable {} starts again after a restart, which changed nothing in the probe. If training "
+    "depends on it, keep it in a dict that run.track() is given."
+)
 
 
 class Probe:
@@ -33,44 +43,93 @@ class Probe:
         self.limit_s: float | None = None
         self._run, self._rounds, self._has_updated = run, 0, False
         self._began: float | None = None
+        self._pool: EnvPool | None = None
+        self.rehearsal = Rehearsal(run) if run.link.task.rehearsal else None
 
     def try_envs(self, pool: EnvPool) -> None:
+        self._pool, config = pool, self._run.config
+        if self._run.is_resumed:  # The envs must be as a restart makes them.
+            return
         self.found |= {"spec": pool.spec.model_dump(), "interface": pool.description["interface"]}
-        self.found["repeatable"] = pool.repeats_itself()
+        self.found["repeatable"] = (alone := trials.repeats_itself(pool)) is not None
+        has_company = config.train.envs > 1 or (config.eval_every_steps and not config.agent.own_loop)
+        may_share = has_company and not (config.env.is_preset or config.env.isolate)
+        if alone is not None and may_share and trials.is_disturbed(pool, alone):
+            if config.env.isolate is None:
+                self._answer({"isolate": True})
+            self._run.inexact(SHARED_PROCESS)
 
     def updated(self) -> None:
         self._has_updated = True
 
     def has_seen_enough(self, is_over: bool) -> bool:
         """Asked before each turn."""
-        if self._began is None:
-            self._began = time.monotonic()
-            return is_over
         self._rounds, self._has_updated = self._rounds + self._has_updated, False
-        taken_s = time.monotonic() - self._began
-        limit_s = self.limit_s or (LIMIT_S if "torch" in sys.modules else LIMIT_WITHOUT_TORCH_S)
-        has_settled = self._rounds >= MOST_ROUNDS and self._run.step >= LEAST_STEPS
-        if is_over or has_settled or taken_s >= (ROUNDS_S if self._rounds >= LEAST_ROUNDS else limit_s):
-            if not (self._rounds or is_over) and "torch" in sys.modules:
-                self._note(
-                    f"The probe saw no update in {self._run.step:,} steps, so its memory is not counted."
-                )
-            self.rehearse_restart()
-            return True
-        return False
+        if self.rehearsal and self.rehearsal.has_begun:
+            return self.rehearsal.is_done(self._rounds) or is_over
+        if not (self._has_measured(is_over) or self._is_late):
+            return False
+        self.reload()
+        return is_over or not (self.rehearsal and self.begin_rehearsal())
 
-    def rehearse_restart(self) -> None:
-        if size := self._run.save("probe"):
+    def reload(self) -> None:
+        """As a restart would, since that takes memory too."""
+        if not (self.rehearsal and self.rehearsal.has_begun) and (size := self._run.save("probe")):
             self.found["checkpoint_bytes"] = size
             self._run.reload()
 
+    def begin_rehearsal(self) -> bool:
+        """Right after a checkpoint. The measurements so far hold, whatever the code does next."""
+        if not (self.rehearsal and self._run.step and self.found["repeatable"]) or self._run.inexact_reasons:
+            return False
+        self._run.link.send(messages.Measured(answer=self._findings()))
+        self.rehearsal.begin(self._rounds)
+        return True
+
     def conclude(self) -> NoReturn:
         """Ends the process, since whatever follows the loop is meant for a trained model."""
+        run = self._run
+        if run.is_resumed:
+            drifting = [DRIFTING.format(name) for name in run.trail.drifting[:1] if not run.inexact_reasons]
+            self._answer({"inexact_reasons": run.inexact_reasons, "notes": drifting})
         self.last_check()
+        self._answer(self._findings() | {"is_rehearsed": bool(self.rehearsal and self.rehearsal.has_begun)})
+
+    @property
+    def _is_late(self) -> bool:
+        """A short run must leave some steps for the rehearsal."""
+        return bool(self.rehearsal and self._rounds) and 2 * self._run.step >= self._run.total_steps
+
+    def _has_measured(self, is_over: bool) -> bool:
+        if self._began is None:
+            self._began = time.monotonic()
+            return is_over
+        taken_s = time.monotonic() - self._began
+        limit_s = self.limit_s or (LIMIT_S if "torch" in sys.modules else LIMIT_WITHOUT_TORCH_S)
+        has_settled = self._rounds >= MOST_ROUNDS and self._run.step >= LEAST_STEPS
+        is_half = (
+            self.rehearsal and "torch" not in sys.modules and 2 * self._run.step >= self._run.total_steps
+        )
+        if not (
+            is_over
+            or has_settled
+            or is_half
+            or taken_s >= (ROUNDS_S if self._rounds >= LEAST_ROUNDS else limit_s)
+        ):
+            return False
+        if not (self._rounds or is_over) and "torch" in sys.modules:
+            self._note(f"The probe saw no update in {self._run.step:,} steps, so its memory is not counted.")
+        return True
+
+    def _findings(self) -> dict[str, Any]:
         run, steps = self._run, max(1, self._run.step)
         is_script = bool(run.link.task.command)
         if unread := sorted(run.settings.unread) if is_script else None:
             self._note(f"The script did not read agent.settings.{unread[0]} in the probe. Is it mistyped?")
+        for doubt in (
+            self._pool.call_first("describe")["doubts"] if self._pool and run.config.env.info_keys else ()
+        ):
+            self._note(doubt)
         if run.config.record.is_on and not self.found["spec"]:
             raise Refused("record.* records the episodes of run.envs(), and the script does not call that.")
         own_envs = is_script and not (self.found["spec"] or run.inexact_reasons)
@@ -80,7 +139,8 @@ class Probe:
             "episode_steps": steps / max(1, run.metrics.episodes),
             "checkpoint_bytes": 0,
             "stores_steps": "columns" in self.found,
-            "stored_bytes_each": sum(path.stat().st_size for path in run.folder.replay.iterdir()) / steps,
+            "stored_bytes_each": sum(path.stat().st_size for path in run.folder.replay.glob("*-[0-7].bin"))
+            / steps,
             "metrics": run.metrics.names,
             "inexact_reasons": run.inexact_reasons if self.found["repeatable"] else [],
         }
@@ -88,12 +148,17 @@ class Probe:
             from harness.job import devices
 
             found |= devices.gpu_use()
-        run.link.send(messages.Finished(answer=found | self.found))
-        run.close_envs()
+        return found | self.found
+
+    def _answer(self, answer: dict[str, Any]) -> NoReturn:
+        self._run.link.send(messages.Finished(answer=answer))
+        if self._pool:
+            self._pool.close()
         leave(0)
 
     def _note(self, text: str) -> None:
-        self.found.setdefault("notes", []).append(text)
+        if text not in self.found.setdefault("notes", []):
+            self.found["notes"].append(text)
 
 
 def _has_untracked_env() -> bool:

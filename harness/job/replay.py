@@ -8,9 +8,9 @@ import numpy as np
 
 from harness import seeds, trees
 from harness.errors import Refused
+from harness.replay.damage import Span
 from harness.replay.layout import Field
 from harness.replay.samplers import Prioritized, Uniform
-from harness.replay.segments import Damaged, Span
 from harness.replay.store import Batch, Store
 from harness.trees import State
 
@@ -45,7 +45,7 @@ class Replay:
         self.capacity = store.layout.capacity
         self.convert: Callable[[Batch], Batch] = lambda batch: batch
         self.attached: dict[str, Any] = {}
-        self._run, self._store = run, store
+        self._store = store
         self._rng = seeds.generator(run.seed, seeds.Stream.REPLAY)
         self._sampler = (
             Prioritized(self._rng, self.capacity, *priorities) if priorities else Uniform(self._rng)
@@ -57,7 +57,7 @@ class Replay:
 
     def __len__(self) -> int:
         first, end = self.window
-        return end - first
+        return end - first - self._store.lost.count(self.window)
 
     @property
     def window(self) -> Span:
@@ -83,11 +83,7 @@ class Replay:
             )
         if n_step > 1 and gamma is None:
             raise Refused(f"n_step={n_step} needs gamma, to discount the rewards with.")
-        try:
-            return self.convert(self._store.read(numbers, n_step, 1.0 if gamma is None else gamma))
-        except Damaged as damage:
-            self._run.spoil(damage)
-            raise
+        return self.convert(self._store.read(numbers, n_step, 1.0 if gamma is None else gamma))
 
     def prioritize(self, batch: Batch, errors: Any) -> None:
         """Sets a sample's priorities from its TD errors."""
@@ -101,11 +97,7 @@ class Replay:
 
     def save(self) -> State:
         own = {"rng": self._rng.bit_generator.state, "attached": self.attached, **self._sampler.save()}
-        try:
-            return {"replay": self._store.save(), "sampler": own}
-        except Damaged as damage:
-            self._run.spoil(damage)
-            raise
+        return {"replay": self._store.save(), "sampler": own}
 
 
 def as_array(value: Any) -> np.ndarray:

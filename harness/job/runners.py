@@ -10,8 +10,8 @@ import ray
 from harness.config import schema
 from harness.config.schema import Config
 from harness.envs import wire
+from harness.envs.apart import make_host
 from harness.envs.clients import Lost, Patience, unwrap
-from harness.envs.host import EnvHost
 from harness.worker.heartbeat import Phase
 from harness.worker.link import Link
 
@@ -22,7 +22,7 @@ class RunnerDied(BaseException):
 
 class Runner:
     def __init__(self, config: bytes) -> None:
-        self._host = EnvHost(schema.validate(wire.decode_bytes(config)))
+        self._host = make_host(schema.validate(wire.decode_bytes(config)))
 
     def answer(self, call: bytes) -> bytes:
         return wire.encode(self._host.answer(*wire.decode_bytes(call)))

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,7 @@ IRRELEVANT |= {
     "target_noise_clip",
 }
 IRRELEVANT |= {"epochs", "gae_lambda", "clip", "value_coeff", "entropy_coeff", "max_rebuild_steps"}
+NOT_REHEARSED = "The probe could not rehearse a restart ({}). Its log is {}"
 
 
 class EnvFailed(Refused):
@@ -78,6 +80,7 @@ class Footprint(BaseModel):
     fixed_capacity: int | None = None  # where the agent sets it, as for a rollout
     growth_bytes: int = 0  # of memory and of each checkpoint, which only comes after the probe
     settings: dict[str, Any] = {}  # our defaults, for a subclass of one of our agents
+    isolate: bool = False  # two copies of the env in one process disturb each other
     inexact_reasons: list[str] = []
     notes: list[str] = []
 
@@ -138,14 +141,55 @@ def _probe(
     small = config.but(replay={"capacity": capacity}, budget={"cpus": None}).model_copy(update={"seed": 0})
     if config.record.is_on:  # Every episode, so that the probe meets the video's encoder.
         small = small.but(record={"every_episodes": 1, "disk": GIB})
-    load = Workload(config.agent.probe_module, small, folder, Task(probe=True), "probe", SAMPLE_S)
-    answer = one_off.run(runtime, load, caps, turn.wait if turn else None)
+    rehearsal = "before" if config.has_foreign_code and not config.agent.inexact_reason else ""
+    load = Workload(
+        config.agent.probe_module, small, folder, Task(probe=True, rehearsal=rehearsal), "probe", SAMPLE_S
+    )
+    try:
+        answer = one_off.run(runtime, load, caps, turn.wait if turn else None)
+    except one_off.OneOffFailed as error:
+        if (
+            not error.measured
+            or error.error == "Refused"
+            or (error.failure.cause, error.failure.role) == ("oom", "trainer")
+        ):
+            raise
+        answer = error.measured
+        answer.fields["notes"] = [
+            *answer.fields.get("notes", ()),
+            NOT_REHEARSED.format(error.summary, error.log),
+        ]
+    if answer.fields.get("isolate"):
+        apart = _probe(config.but(env={"isolate": True}), runtime, folder, caps, turn)
+        return apart.model_copy(update={"isolate": True})
     found = {"input_bytes": 0}
     for role in ("trainer", "sim", "server"):
         found[f"{role}_bytes"] = max(
             (v for name, v in answer.peaks.items() if name.startswith(role)), default=0
         )
-    return Footprint.model_validate(answer.fields | found)
+    footprint = Footprint.model_validate(answer.fields | found)
+    if answer.fields.get("is_rehearsed"):
+        _restart(footprint, runtime, replace(load, task=replace(load.task, rehearsal="after")), caps, turn)
+    return footprint
+
+
+def _restart(
+    footprint: Footprint, runtime: Runtime, load: Workload, caps: Caps, turn: claims.Turn | None
+) -> None:
+    """Adds to the footprint what a second process finds, which goes on from the probe's checkpoint."""
+    try:
+        found = one_off.run(runtime, load, caps, turn.wait if turn else None).fields
+    except one_off.OneOffFailed as error:
+        if _is_users(load.config) and error.failure.raised and not error.failure.in_env:
+            summary = (
+                "The run could not go on after a restart, which the probe tried: "
+                f"{error.summary.rstrip('.')}."
+            )
+            raise Refused(error.failure.with_evidence(summary, error.log)) from error
+        footprint.notes.append(NOT_REHEARSED.format(error.summary, error.log))
+    else:
+        footprint.inexact_reasons += found["inexact_reasons"]
+        footprint.notes += found["notes"]
 
 
 def _is_users(config: Config) -> bool:
@@ -171,6 +215,8 @@ def _refusal(error: one_off.OneOffFailed, total_bytes: int) -> Refused:
         "cuda_oom": " Free the GPU of other programs, or lower agent.batch_size or the network's size.",
         "hang": " If it is only slow, raise env.timeout_s, env.start_timeout_s or train.timeout_s.",
     }
+    if error.failure.raised and error.failure.in_env:
+        remedies["crash"] = " If only a few episodes fail, env.skip_failing_episodes=true gets past them."
     if error.failure.role == "sim":
         remedies["oom"] = " Close other programs, or give it more with budget.sim_memory and budget.memory."
     room = f", which had {show_bytes(total_bytes)} in all" if error.failure.cause == "oom" else ""

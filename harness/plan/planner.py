@@ -142,12 +142,15 @@ def plan_again(
     gathering.data_folders(config)
     setting = record.provenance.latest if in_place else record.provenance.setting
     runtime, before = runtime_of(config, record, setting, say), schema.validate(record.config)
-    same_processes = (
-        len({(each.env.sidecar, each.budget.gpus, each.record.is_on) for each in (config, before)}) == 1
-    )
+    gains_an_env = config.eval_every_steps and not (before.eval_every_steps or config.env.is_preset)
+    same_processes = _processes(config) == _processes(before) and not gains_an_env
     known = Footprint.model_validate(record.plan["footprint"]) if same_processes else None
     known = known if known and known.measured else None
     return plan_with(config, where, runtime, given, say, turn=turn, known=known)
+
+
+def _processes(config: Config) -> object:
+    return config.env.sidecar, config.env.isolate, config.budget.gpus, config.record.is_on
 
 
 def runtime_of(config: Config, record: Record, setting: dict[str, str], say: Say) -> Runtime:
@@ -184,6 +187,9 @@ def plan_with(
     if config.env.sidecar and not found.spec:
         say("It makes its own envs, so they run in the trainer's container, with no sidecar.")
         config = config.but(env={"sidecar": False})
+    if found.isolate and not config.env.isolate:
+        say("Two copies of the env in one process disturb each other, so each gets a process of its own.")
+        config = config.but(env={"isolate": True})
     if found.settings and isinstance(config.agent, CustomConfig):
         config = config.but(agent={"settings": found.settings | config.agent.settings})
     plan = arithmetic.compute(config, found, memory)

@@ -34,7 +34,7 @@ def predict(config: Config, plan: Plan, disk: Path) -> float | None:
         return 1.0
     if not (stored_bytes and isinstance(agent, OffPolicyConfig) and hasattr(os, "posix_fadvise")):
         return None
-    layout = layout.model_copy(update={"envs": 1})
+    layout = layout.model_copy(update={"envs": 1, "columns": {}})
     share = min(1.0, measured.stored_bytes_each / plan.bytes_per_transition)
     described = f"{layout.model_dump_json()} {share:.1f} {agent.n_step} {disk.stat().st_dev}".encode()
     cached = assets.cache_dir() / "probes" / f"disk-{assets.digest({'reads': described})}"
@@ -66,7 +66,7 @@ def _cold_read_s(folder: Path, layout: Layout, noisy_share: float, n_step: int) 
 
     store.begin(0, observation())
     for _ in range(steps):
-        store.add(np.zeros(layout.action.shape), 0.0, False, observation())
+        store.add(0, 0.0, False, observation())
     store.save()
     numbers, waits = rng.permutation(np.unique(np.linspace(0, steps - 1, READS, dtype=np.int64))), []
     for _ in range(ROUNDS):

@@ -1,6 +1,14 @@
-"""An append-only log of images, compressed in small chunks that are checked at every read."""
+"""An append-only log of images, compressed in small chunks that are checked at every read.
 
-from collections.abc import Iterator
+Record `r` is env `r % envs`'s. A chunk holds one env's successive frames, since those are alike and are read
+together. All envs' chunks fill at the same step, and each goes to the lane that is shortest.
+"""
+
+import io
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -8,45 +16,61 @@ import numpy as np
 import xxhash
 import zstandard
 
-from harness.replay.layout import CHUNK_INDEX, Layout
-from harness.replay.reader import Reader
+from harness.replay.damage import Damage, Span, Unreadable
+from harness.replay.layout import CHUNK_INDEX, LANES, Layout, Sizes
+from harness.replay.mapping import Mapping
 from harness.replay.rows import Rows
-from harness.replay.segments import Damaged, Segments
+from harness.replay.segments import Segments
+from harness.trees import State
+from harness.units import KIB
+
+# A small read costs no system call through a map. A large one waits for the disk only once through a file.
+MAX_MAPPED_READ_BYTES = 2 * KIB
+REMAP_GROWTH = 1.125
+CHECKED_CHUNKS = 64
 
 
 class Frames:
-    def __init__(self, folder: Path, layout: Layout, env: int) -> None:
-        self.per_chunk = layout.frames_per_chunk
-        self._open = np.zeros(self.per_chunk, layout.frame_dtype)
-        self._open_bytes = self._open.view(np.uint8).reshape(self.per_chunk, -1)
-        per_segment = layout.per_segment(self._open.nbytes, self.per_chunk * layout.envs)
-        self.files = Segments(folder, f"frames{env}", per_segment)
-        self.index = Rows(folder, f"chunks{env}", CHUNK_INDEX, per_segment)
+    def __init__(self, folder: Path, prefix: str, layout: Layout, sizes: Sizes) -> None:
+        self._envs, self._per_chunk = sizes.envs, layout.frames_per_chunk
+        self._open = np.zeros((self._envs, self._per_chunk), layout.frame_dtype)
+        self._open_bytes = self._open.view(np.uint8).reshape(self._envs, self._per_chunk, -1)
+        self._columns = [self._open[name] for name in layout.frame_dtype.names or ()]
         self._filled = 0
-        self._readers: dict[int, Reader] = {}
+        self.files = Segments(folder, f"{prefix}frames", sizes.chunks)
+        self.index = Rows(folder, f"{prefix}chunks", CHUNK_INDEX, sizes.index_rows)
+        self._maps: dict[tuple[int, int], Mapping] = {}
+        self._file = lru_cache(sizes.open_files)(lambda *file: io.FileIO(self.files.path(*file)))
         self._compressor = zstandard.ZstdCompressor(level=3)  # It unpacks faster than level 1.
         self._decompressor = zstandard.ZstdDecompressor()
-        self._segment_bytes = 0
 
-    def append(self, record: tuple[Any, ...]) -> None:
-        self._open[self._filled] = record
-        self._filled += 1
-        if self._filled < self.per_chunk:
-            return
-        segment, position = divmod(self.index.count, self.files.per_segment)
-        offset = self._segment_bytes if position else 0
-        chunk = self._compressor.compress(self._open_bytes.data)
-        self.files.append(segment, chunk)
-        self.index.append((offset, len(chunk), xxhash.xxh3_64_intdigest(chunk)))
-        self._segment_bytes, self._filled = offset + len(chunk), 0
+    @property
+    def count(self) -> int:
+        """Of chunks."""
+        return self.index.count
+
+    def append(self, count: int, columns: Iterable[Any]) -> None:
+        """Takes a frame for each env."""
+        for column, values in zip(self._columns, columns, strict=True):
+            column[:, self._filled] = values
+        self._filled = (self._filled + 1) % self._per_chunk
+        for frames in () if self._filled else self._open_bytes:
+            chunk = self._compressor.compress(frames.data)
+            segment = self.count // self.files.per_segment
+            sizes = self.files.sizes.get(segment, [0])
+            lane = sizes.index(offset := min(sizes))
+            self.files.append(segment, [(lane, np.frombuffer(chunk, np.uint8))])
+            self.index.append(1, (offset * LANES + lane, len(chunk), xxhash.xxh3_64_intdigest(chunk)))
 
     def read(self, numbers: np.ndarray) -> np.ndarray:
         """The records with these numbers, in the same shape. Each chunk is unpacked once."""
-        size = self._open.itemsize
-        out = np.empty(numbers.size * size, np.uint8)
+        out = np.empty(numbers.size * self._open.itemsize, np.uint8)
         target, wanted = out.data, self._runs(numbers.ravel())
-        for place, start, stop in wanted.pop(self.index.count, ()):
-            out[place : place + stop - start] = self._open_bytes.reshape(-1)[start:stop]
+        for chunk in [chunk for chunk in wanted if chunk >= self.count]:
+            for place, start, stop in wanted.pop(chunk):
+                out[place : place + stop - start] = self._open_bytes[chunk - self.count].reshape(-1)[
+                    start:stop
+                ]
         entries = self.index.read(np.fromiter(wanted, np.int64)).tolist()
         for (chunk, runs), entry in zip(wanted.items(), entries, strict=True):
             unpacked = memoryview(self._decompressor.decompress(self._read_chunk(chunk, *entry)))
@@ -54,87 +78,90 @@ class Frames:
                 target[place : place + stop - start] = unpacked[start:stop]
         return out.view(self._open.dtype).reshape(numbers.shape)
 
-    def open_chunk(self) -> np.ndarray:
-        return self._open_bytes[: self._filled]
-
-    def reopen(self, chunks: int) -> None:
-        self.index.reopen(chunks)
-
     def flush(self) -> None:
-        """A chunk is written as soon as it is full. The open one goes into the checkpoint."""
+        """A chunk is written as soon as it is full. The open ones go into the checkpoint."""
 
-    def load_open_chunk(self, open_chunk: np.ndarray) -> None:
-        self._filled = len(open_chunk)
-        self._open_bytes[: self._filled] = open_chunk
+    def records_in(self, chunks: Span) -> Span:
+        each = self._per_chunk * self._envs
+        return chunks[0] // self._envs * each, -(-chunks[1] // self._envs) * each
 
-    def cut(self) -> None:
-        """Drops what a dead writer added after the point that this log was reopened at."""
+    def check(self, segment: int, near: int | None = None, *, repair: bool) -> Iterator[Damage | None]:
+        """Reads a segment, or only the part near one chunk. It yields None as a sign of life."""
         self.close()
-        chunks = self.index.count
-        self._segment_bytes = self._end_of(chunks - 1) if chunks % self.files.per_segment else 0
-        self.files.cut(chunks, self._segment_bytes)
+        first = segment * self.files.per_segment
+        end = min(self.count, first + self.files.per_segment)
+        damages = [self.files.damage(segment, lane) for lane in range(LANES)]
+        starts = range(first, end, CHECKED_CHUNKS)
+        for start in starts if near is None else [starts[(near - first) // CHECKED_CHUNKS]]:
+            chunks = np.arange(start, min(end, start + CHECKED_CHUNKS))
+            entries, bad = self.index.peek(chunks)  # The index reports its own damage.
+            for chunk, (where, length, digest) in zip(
+                chunks[~bad].tolist(), entries[~bad].tolist(), strict=True
+            ):
+                place = segment, (lane := where % LANES), where // LANES, length
+                is_cut = self.files.size_on_disk(segment, lane) < where // LANES + length
+                if is_cut or xxhash.xxh3_64_intdigest(self.files.read(*place).data) != digest:
+                    is_back = xxhash.xxh3_64_intdigest((content := self.files.rebuild(*place)).data) == digest
+                    if repair and is_back:
+                        self.files.write(*place[:3], content)
+                    yield replace(damages[lane], lost=None if is_back else (chunk, chunk + 1))
+            yield None
+        for lane in range(LANES) if repair else ():
+            self.files.fill(segment, lane)
 
-    def release(self, first: int) -> None:
-        for segment in [n for n in self._readers if n < first // self.files.per_segment]:
-            self._readers.pop(segment).close()
-        self.files.release(first)
-
-    def close(self) -> None:
-        while self._readers:
-            self._readers.popitem()[1].close()
-
-    def check_sizes(self, first: int) -> None:
-        for segment, (start, end) in self.files.covering(first, self.index.count):
-            if (size := self.files.size(segment)) < self._end_of(end - 1):
-                entries = self.index.read(np.arange(start, end))
-                whole = int(np.searchsorted(entries["offset"] + entries["length"], size, side="right"))
-                raise self.files.damaged("is cut short", start + whole)
-
-    def verify(self, first: int) -> Iterator[Damaged]:
-        """Reads every chunk, and yields each damaged one."""
-        for _, (start, end) in self.files.covering(first, self.index.count):
-            try:
-                entries = self.index.read(np.arange(start, end)).tolist()
-            except Damaged:
-                continue  # The index reports its own damage.
-            for chunk, entry in enumerate(entries, start):
-                try:
-                    self._read_chunk(chunk, *entry)
-                except Damaged as damage:
-                    yield damage
+    def forget(self, first: int) -> None:
+        """Takes a record's number."""
+        held = len(self.files.sizes)
+        self.files.forget(first // (self._per_chunk * self._envs) * self._envs)
+        self.index.forget(min(self.files.sizes, default=0) * self.files.per_segment)
+        if len(self.files.sizes) < held:
             self.close()
 
+    def save(self) -> State:
+        return {"open": self._open_bytes[:, : self._filled], "files": self.files.save()}
+
+    def load(self, state: State) -> None:
+        self._filled = state["open"].shape[1]
+        self._open_bytes[:, : self._filled] = state["open"]
+        self.files.load(state["files"])
+
+    def close(self) -> None:
+        self._maps.clear()
+        self._file.cache_clear()
+
     def _runs(self, numbers: np.ndarray) -> dict[int, list[list[int]]]:
-        """Each chunk's runs of neighbouring records, in bytes: the place in the output, start and stop."""
-        chunks, positions = np.divmod(numbers, self.per_chunk)
+        """Each chunk's runs of neighbouring frames, in bytes: the place in the output, start and stop."""
+        rows, envs = np.divmod(numbers, self._envs)
+        rounds, positions = np.divmod(rows, self._per_chunk)
         begins = positions == 0
         begins[:1] = True
-        begins[1:] |= numbers[1:] != numbers[:-1] + 1
+        begins[1:] |= numbers[1:] != numbers[:-1] + self._envs
         firsts, size = begins.nonzero()[0], self._open.itemsize
         starts = positions[firsts] * size
         stops = starts + (np.append(firsts[1:], len(numbers)) - firsts) * size
+        chunks = (rounds * self._envs + envs)[firsts].tolist()
         runs: dict[int, list[list[int]]] = {}
-        for chunk, run in zip(
-            chunks[firsts].tolist(), np.array([firsts * size, starts, stops]).T.tolist(), strict=True
-        ):
+        for chunk, run in zip(chunks, np.array([firsts * size, starts, stops]).T.tolist(), strict=True):
             runs.setdefault(chunk, []).append(run)
         return runs
 
-    def _end_of(self, chunk: int) -> int:
-        entry = self.index.one(chunk)
-        return int(entry["offset"] + entry["length"])
-
-    def _read_chunk(self, chunk: int, offset: int, length: int, digest: int) -> bytes:
-        segment = chunk // self.files.per_segment
-        try:
-            content = (self._readers.get(segment) or self._open_reader(segment)).read(offset, length)
-        except FileNotFoundError:
-            raise self.files.damaged("is missing", segment * self.files.per_segment) from None
+    def _read_chunk(self, chunk: int, where: int, length: int, digest: int) -> bytes | memoryview:
+        file, offset = (chunk // self.files.per_segment, where % LANES), where // LANES
+        content: bytes | memoryview = b""
+        if length <= MAX_MAPPED_READ_BYTES:
+            content = self._mapped(file, offset)[offset : offset + length]
+        if len(content) < length:
+            with suppress(OSError):  # The check that follows names the cause.
+                (opened := self._file(*file)).seek(offset)
+                content = opened.read(length)
         if xxhash.xxh3_64_intdigest(content) != digest:
-            problem = "is cut short" if len(content) < length else "fails its checksum"
-            raise self.files.damaged(problem, chunk, chunk + 1)
+            raise Unreadable(self.files.log, chunk)
         return content
 
-    def _open_reader(self, segment: int) -> Reader:
-        self._readers[segment] = Reader(self.files.path(segment))
-        return self._readers[segment]
+    def _mapped(self, file: tuple[int, int], offset: int) -> bytes | memoryview:
+        mapping = self._maps.get(file)
+        if (not mapping or offset > REMAP_GROWTH * len(mapping.content)) and (
+            size := self.files.size_on_disk(*file)
+        ):
+            mapping = self._maps[file] = Mapping(self.files.path(*file), size)
+        return mapping.content if mapping else b""

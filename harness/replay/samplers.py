@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.replay.segments import Span
+from harness.replay.damage import Span
 from harness.trees import State
 from harness.units import round_up
 

@@ -1,85 +1,173 @@
-"""The numbered files of one append-only log."""
+"""The files of one append-only log, any one of which can be rebuilt from the others.
 
+A log is cut into segments, so that old data can be deleted. A segment is spread evenly over eight files, its
+lanes, and a ninth holds their XOR. Where some lanes are longer than others, the XOR may still change, so
+that part of it stays in memory and in the checkpoint until the segment is full.
+"""
+
+import errno
 import os
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
+
 from harness import durable
-from harness.errors import Corrupt
+from harness.replay.damage import Damage
+from harness.replay.layout import LANES
+from harness.trees import State
 from harness.units import MIB
 
+PARITY = LANES
 # Dirty pages cannot be reclaimed under a memory cap until they are written out.
 SYNC_BYTES = 16 * MIB
-
-Span = tuple[int, int]
-
-
-class Damaged(Corrupt):
-    """Some records of a log, from `start` up to `stop`, cannot be read."""
-
-    def __init__(self, message: str, log: str, start: int, stop: int) -> None:
-        super().__init__(message)
-        self.log, self.start, self.stop = log, start, stop
-
-    def touches(self, spans: dict[str, Span]) -> bool:
-        first, end = spans[self.log]
-        return first < self.stop and self.start < end
+CHECKED_BYTES = MIB  # of one lane at a time
 
 
 class Segments:
     def __init__(self, folder: Path, log: str, per_segment: int) -> None:
         self.log, self.per_segment = log, per_segment
-        self._folder = folder
-        self._unsynced: set[int] = set()
+        self.first = 0  # the oldest record that is still needed
+        self.sizes: dict[int, list[int]] = {}  # of each needed segment's lanes
+        self._folder, self._open, self._overhang = folder, -1, np.zeros(0, np.uint8)
+        self._holed: set[int] = set()  # segments with a file that was cut between two writes
+        self._unsynced: set[Path] = set()
         self._unsynced_bytes = 0
 
-    def path(self, segment: int) -> Path:
-        return self._folder / f"{self.log}-{segment:06d}.bin"
+    def path(self, segment: int, lane: int) -> Path:
+        return self._folder / f"{self.log}-{segment:06d}-{'p' if lane == PARITY else lane}.bin"
 
-    def size(self, segment: int) -> int:
+    def size(self, segment: int, lane: int) -> int:
+        """What the file should have."""
+        sizes = self.sizes[segment]
+        return sizes[lane] if lane != PARITY else min(sizes) if segment == self._open else max(sizes)
+
+    def size_on_disk(self, segment: int, lane: int) -> int:
         try:
-            return self.path(segment).stat().st_size
+            return self.path(segment, lane).stat().st_size
         except FileNotFoundError:
             return 0
 
-    def on_disk(self) -> list[int]:
-        numbers = (path.stem.rpartition("-")[2] for path in self._folder.glob(f"{self.log}-*.bin"))
-        return sorted(int(number) for number in numbers if number.isdecimal())
+    def is_whole(self, segment: int) -> bool:
+        has_all = all(
+            self.size_on_disk(segment, lane) >= self.size(segment, lane) for lane in range(LANES + 1)
+        )
+        return has_all and segment not in self._holed
 
-    def covering(self, first: int, end: int) -> list[tuple[int, Span]]:
-        """Each segment that holds records from `first` up to `end`, with its part of them."""
-        per = self.per_segment
-        segments = range(first // per, -(-end // per)) if first < end else ()
-        return [(n, (max(first, n * per), min(end, (n + 1) * per))) for n in segments]
-
-    def damaged(self, problem: str, start: int, stop: int | None = None) -> Damaged:
-        """With no `stop`, the damage runs to the end of the segment."""
-        segment = start // self.per_segment
-        stop = (segment + 1) * self.per_segment if stop is None else stop
-        name = f"{self._folder.name}/{self.path(segment).name}"
-        return Damaged(f"{name} {problem} at record {start:,}", self.log, start, stop)
-
-    def append(self, segment: int, content: bytes | memoryview) -> None:
-        durable.append(self.path(segment), content)
-        self._unsynced.add(segment)
-        self._unsynced_bytes += len(content)
+    def append(self, segment: int, pieces: Iterable[tuple[int, np.ndarray]]) -> None:
+        """Takes bytes for some of the lanes."""
+        if segment != self._open:
+            if len(self._overhang):
+                self._extend(self._open, PARITY, self.size(self._open, PARITY), self._overhang)
+            self._open, self._overhang, self.sizes[segment] = segment, np.zeros(0, np.uint8), [0] * LANES
+        sizes, overhang = self.sizes[segment], self._overhang
+        settled = min(sizes)
+        for lane, piece in pieces:
+            start = sizes[lane] - settled
+            if (more := start + len(piece) - len(overhang)) > 0:
+                overhang = np.concatenate([overhang, np.zeros(more, np.uint8)])
+            overhang[start : start + len(piece)] ^= piece
+            self._extend(segment, lane, sizes[lane], piece)
+            sizes[lane] += len(piece)
+        if done := min(sizes) - settled:
+            self._extend(segment, PARITY, settled, overhang[:done])
+        self._overhang = overhang[done:]
         if self._unsynced_bytes >= SYNC_BYTES:
-            self.sync()
+            durable.sync_files(self.take_unsynced())
 
-    def sync(self) -> None:
-        for segment in self._unsynced:
-            durable.sync_file(self.path(segment))
-        self._unsynced, self._unsynced_bytes = set(), 0
+    def write(self, segment: int, lane: int, offset: int, content: np.ndarray) -> int:
+        """Returns the size that the file had."""
+        self._unsynced.add(path := self.path(segment, lane))
+        self._unsynced_bytes += content.nbytes
+        return durable.write_at(path, offset, content.data)
 
-    def cut(self, end: int, size: int) -> None:
-        """Drops the records from `end` on. The file that `end` falls in keeps `size` bytes."""
-        for segment in self.on_disk():
-            with durable.writing(self.path(segment)):
-                if segment * self.per_segment >= end:
-                    self.path(segment).unlink()
-                elif segment == end // self.per_segment:
-                    os.truncate(self.path(segment), size)
+    def read(self, segment: int, lane: int, offset: int, length: int) -> np.ndarray:
+        """Zeros stand for whatever is not there, or cannot be read."""
+        content, size = np.zeros(length, np.uint8), self.size(segment, lane)
+        try:
+            with self.path(segment, lane).open("rb") as file:
+                file.seek(offset)
+                file.readinto(content[: max(0, size - offset)].data)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EIO):
+                raise
+        if lane == PARITY and segment == self._open and offset + length > size:
+            held = self._overhang[max(0, offset - size) : offset + length - size]
+            content[max(0, size - offset) :][: len(held)] = held
+        return content
 
-    def release(self, first: int) -> None:
-        for segment in self.on_disk():
-            if segment < first // self.per_segment:
-                self.path(segment).unlink()
+    def rebuild(self, segment: int, lane: int, offset: int, length: int) -> np.ndarray:
+        """What these bytes were, if the other files are right."""
+        content = np.zeros(length, np.uint8)
+        for other in {*range(LANES + 1)} - {lane}:
+            content ^= self.read(segment, other, offset, length)
+        return content
+
+    def check_parity(self, segment: int, *, repair: bool) -> Iterator[Damage | None]:
+        """Only once the lanes are mended. It yields None as a sign of life."""
+        size, damage = self.size(segment, PARITY), self.damage(segment, PARITY)
+        for offset in range(0, size, CHECKED_BYTES):
+            right = self.rebuild(segment, PARITY, offset, length := min(CHECKED_BYTES, size - offset))
+            is_there = self.size_on_disk(segment, PARITY) >= offset + length
+            is_right = is_there and np.array_equal(right, self.read(segment, PARITY, offset, length))
+            if repair and not is_right:
+                self.write(segment, PARITY, offset, right)
+            yield None if is_right else damage
+        if repair:
+            self._holed.discard(segment)
+
+    def damage(self, segment: int, lane: int) -> Damage:
+        path, is_short = self.path(segment, lane), self.size_on_disk(segment, lane) < self.size(segment, lane)
+        problem = "is missing" if not path.exists() else "is cut short" if is_short else "fails its checksum"
+        return Damage(self.log, f"{self._folder.name}/{path.name} {problem}")
+
+    def fill(self, segment: int, lane: int) -> None:
+        """Brings a file up to its size, whatever could be mended."""
+        if self.size_on_disk(segment, lane) < (size := self.size(segment, lane)):
+            self.write(segment, lane, size - 1, np.zeros(1, np.uint8))
+
+    def take_unsynced(self) -> set[Path]:
+        unsynced, self._unsynced, self._unsynced_bytes = self._unsynced, set(), 0
+        return unsynced
+
+    def forget(self, first: int) -> None:
+        """No older record will be read. Its file stays until it is released."""
+        self.first = max(self.first, first)
+        oldest = min(self.first // self.per_segment, self._open)
+        self.sizes = {segment: sizes for segment, sizes in self.sizes.items() if segment >= oldest}
+
+    def save(self) -> State:
+        return {"first": self.first, "sizes": self.sizes, "overhang": self._overhang}
+
+    def load(self, state: State) -> None:
+        self.first, self._overhang = state["first"], state["overhang"].copy()
+        self.sizes = {segment: list(sizes) for segment, sizes in state["sizes"].items()}
+        self._open = max(self.sizes, default=-1)
+
+    def cut(self) -> None:
+        """Drops all that was written after the loaded state."""
+        for path, segment, lane in self._on_disk():
+            with durable.writing(path):
+                if segment > self._open:
+                    path.unlink()
+                elif segment == self._open and path.stat().st_size > self.size(segment, lane):
+                    os.truncate(path, self.size(segment, lane))
+
+    def release(self, first: int, end: int) -> None:
+        """Deletes the segments that a state with these records has no use for."""
+        for path, segment, _ in self._on_disk():
+            if segment < min(first, end - 1) // self.per_segment:
+                path.unlink(missing_ok=True)
+
+    def _extend(self, segment: int, lane: int, offset: int, content: np.ndarray) -> None:
+        if self.write(segment, lane, offset, content) < offset:
+            self._holed.add(segment)
+
+    def _on_disk(self) -> list[tuple[Path, int, int]]:
+        pattern = re.compile(rf"{self.log}-(\d+)-([0-7p])\.bin")
+        found = filter(None, (pattern.fullmatch(path.name) for path in self._folder.iterdir()))
+        return [
+            (self._folder / each[0], int(each[1]), PARITY if each[2] == "p" else int(each[2]))
+            for each in found
+        ]

@@ -1,10 +1,11 @@
 """Transitions on disk, each observation once. Frame stacks and n-step returns are built when read.
 
-Envs step together, so transition `t` belongs to env `t % envs`. `save` names a range of the logs and
-copies none of it. Files are only appended to, cut back to a saved state, or released when too old.
+Envs step together, so transition `t` belongs to env `t % envs`, and is record `t` of two logs: the steps, and
+what was seen after them. A third has each episode's first observation. `save` names a range of the logs and
+copies none of it. Files are only appended to, mended, cut back to a saved state, or released when too old.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,14 @@ from typing import Any
 import numpy as np
 
 from harness import durable
+from harness.replay.damage import Damage, Span, Spans, Unreadable
 from harness.replay.frames import Frames
 from harness.replay.layout import Layout, row_bytes
 from harness.replay.observations import Observation, ObservationLog
 from harness.replay.rows import Rows
-from harness.replay.segments import Damaged, Span
 from harness.trees import State
+
+SCANNED_STEPS = 2**16
 
 
 @dataclass(frozen=True)
@@ -31,49 +34,168 @@ class Batch:
     terminated: np.ndarray  # false after a truncation, where the future still has a value
     next_observations: Any
     begins_episode: np.ndarray
+    episodes: np.ndarray  # a number that the steps of one episode share
     columns: dict[str, np.ndarray]
-    numbers: np.ndarray  # which transitions these are
+    numbers: np.ndarray  # which transitions these are: others stand in for any that damage has taken
     weights: np.ndarray | None = None  # of a sample: they undo the bias of its draw
 
 
+@dataclass(frozen=True)
+class Findings:
+    texts: list[str]  # one for each damaged file
+    lost: int  # how many more transitions are gone for good
+
+
 class Store:
-    def __init__(self, folder: Path, layout: Layout) -> None:
-        self.layout = layout
-        self._folder = folder
+    def __init__(self, folder: Path, layout: Layout, origin: int = 0) -> None:
+        """`origin` is the number of the first transition that is added."""
+        self.layout, self.lost, self._folder, self._origin = layout, Spans(), folder, origin
+        self.on_mended: Callable[[Findings], None] = lambda _: None
+        self.beat: Callable[[], None] = lambda: None
+        # After a loss, what comes next must not lean on older observations.
+        self.wants_beginnings = False
         per_segment = layout.per_segment(row_bytes(layout.step_dtype))
-        self._steps = Rows(folder, "steps", layout.step_dtype, per_segment)
-        self._observations = [ObservationLog(folder, layout, env) for env in range(layout.envs)]
-        self._logs: list[Rows | Frames] = [
-            self._steps,
-            *(log for env in self._observations for log in env.logs),
-        ]
+        self._steps = Rows(folder, "steps", layout.step_dtype, per_segment, layout.envs)
+        self._seen = ObservationLog(folder, "", layout, layout.sizes)
+        self._firsts = ObservationLog(folder, "first-", layout, layout.first_sizes)
+        self._logs = {log.files.log: log for log in (self._steps, *self._seen.logs, *self._firsts.logs)}
+        self._gone = {name: Spans() for name in self._logs}  # the records behind `lost`
+        self._begun, self._episodes = 0, np.zeros(layout.envs, np.int64)
+        self._ages = np.zeros(layout.envs, np.uint8)
 
     @property
     def window(self) -> Span:
         """The numbers of the transitions that can be read: the newest `capacity` of them."""
-        return max(0, self._steps.count - self.layout.capacity), self._steps.count
+        end = self._origin + self._steps.count
+        return max(0, end - self.layout.capacity), end
 
     def begin(self, env: int, observation: Observation) -> None:
         """Starts an episode. One that was still going in that env counts as truncated."""
-        self._observations[env].append(observation)
-        self._observations[env].age = 0
+        self._firsts.append(observation)
+        self._episodes[env], self._ages[env] = self._begun, 0
+        self._begun += 1
 
     def add(
-        self, action: np.ndarray, reward: float, terminated: bool, observation: Observation, *columns: Any
+        self,
+        actions: Any,
+        rewards: Any,
+        terminated: Any,
+        observations: Observation,
+        columns: Sequence[Any] = (),
     ) -> None:
-        """Adds a step to the env whose turn it is."""
-        env = self._observations[self._steps.count % len(self._observations)]
-        self._steps.append((env.count - 1, reward, env.age, terminated, action, *columns))
-        env.append(observation)
-        env.age = min(env.age + 1, 255)
+        """Adds one step of every env. Each array has a row for each env."""
+        self._steps.append(
+            len(self._ages), (self._episodes, rewards, self._ages, terminated, actions, *columns)
+        )
+        self._seen.append(observations)
+        self._ages += self._ages < 255
+        self.wants_beginnings = False
 
     def read(self, numbers: np.ndarray, n_step: int, gamma: float) -> Batch:
+        """Mends whatever damage it meets."""
+        met = None
+        while True:
+            try:
+                is_whole = not self.lost.spans
+                return self._read(numbers if is_whole else self._intact(numbers), n_step, gamma)
+            except Unreadable as bad:
+                if met == (met := (bad.log, bad.record)):
+                    raise
+                log = self._logs[bad.log]
+                segment = bad.record // log.files.per_segment
+                near = bad.record if log.files.is_whole(segment) else None
+                self._mend([(log, segment)], near)
+
+    def save(self) -> State:
+        """Puts all data safely on disk. `spans` says which records of each log this state needs."""
+        for log in self._logs.values():
+            log.flush()
+        self._mend([(log, segment) for log, segment in self.segments() if not log.files.is_whole(segment)])
+        self._forget_old()
+        self.sync()
+        logs = self._logs.items()
+        return {
+            "layout": self.layout.model_dump(),
+            "spans": {name: (log.files.first, log.count) for name, log in logs},
+            "logs": {name: log.save() for name, log in logs},
+            "episodes": (self._begun, self._episodes, self._ages, self.wants_beginnings),
+            "origin": self._origin,
+            "lost": self.lost.spans,
+            "gone": {name: each.spans for name, each in self._gone.items()},
+        }
+
+    @staticmethod
+    def load(folder: Path, state: State) -> "Store":
+        """Looks at no file."""
+        store = Store(folder, Layout.model_validate(state["layout"]), state["origin"])
+        for name, log in store._logs.items():
+            log.load(state["logs"][name])
+        store._begun, store._episodes[:], store._ages[:], store.wants_beginnings = state["episodes"]
+        store.lost = Spans(state["lost"])
+        store._gone = {name: Spans(spans) for name, spans in state["gone"].items()}
+        return store
+
+    def segments(self) -> list[tuple[Rows | Frames, int]]:
+        """All that this state needs, with each index before its frames."""
+        return [(log, segment) for log in self._logs.values() for segment in log.files.sizes]
+
+    def check(
+        self, segments: Iterable[tuple[Rows | Frames, int]], near: int | None = None, *, repair: bool
+    ) -> Findings:
+        """Reads every byte of these segments, and notes what parity cannot bring back."""
+        texts: dict[str, None] = {}
+        before = self.lost.count(self.window)
+        for log, segment in segments:
+            if not (damages := self._drain(log.check(segment, near, repair=repair))) or repair:
+                damages += self._drain(log.files.check_parity(segment, repair=repair) if near is None else ())
+            known = self.lost.count(self.window)
+            for records in Spans([each.lost for each in damages if each.lost]).spans:
+                if (gone := self._gone[log.files.log]).count(records) < records[1] - records[0]:
+                    gone.add(records)
+                    self.lose(self._transitions_in(log, records))
+            is_news = self.lost.count(self.window) > known
+            texts |= dict.fromkeys(each.text for each in damages if is_news or not each.lost)
+        return Findings(list(texts), self.lost.count(self.window) - before)
+
+    def lose(self, transitions: Span) -> None:
+        self.lost.add((transitions[0], min(transitions[1], end := self.window[1])))
+        self.wants_beginnings |= transitions[1] > end
+
+    def sync(self) -> None:
+        durable.sync_files({path for log in self._logs.values() for path in log.files.take_unsynced()})
+        durable.sync_folder(self._folder)
+
+    def cut(self) -> None:
+        """Deletes all that is newer than the loaded state. Call it before adding."""
+        with durable.writing(self._folder):
+            self._folder.mkdir(exist_ok=True)
+        self.close()
+        for log in self._logs.values():
+            log.files.cut()
+
+    def release(self, spans: dict[str, Span]) -> None:
+        """Deletes the files that are wholly older than a saved state's spans."""
+        for name, log in self._logs.items():
+            log.files.release(*spans[name])
+
+    def close(self) -> None:
+        for log in self._logs.values():
+            log.close()
+
+    def _read(self, numbers: np.ndarray, n_step: int, gamma: float) -> Batch:
         first, returns, n_steps, terminated = self._look_ahead(numbers, n_step, gamma)
-        # After one step the two stacks share all frames but one, and those are read once.
-        depth, newest = self.layout.frame_stack, first["observation"][:, None]
-        stack = newest + np.arange(1 - depth, 1)
-        frames = np.concatenate([stack, newest + 1 if n_step == 1 else stack + n_steps[:, None]], axis=1)
-        both = self._read_frames(numbers, np.maximum(frames, newest - first["age"][:, None]))
+        # Frames are counted from the one that was acted on. After one step, two stacks share all but one.
+        depth, ages = self.layout.frame_stack, first["age"].astype(np.int64)[:, None]
+        if n_step == 1:
+            frames = np.arange(1 - depth, 2)
+        else:
+            stack = np.zeros_like(ages) + np.arange(1 - depth, 1)
+            frames = np.concatenate([stack, stack + n_steps[:, None]], axis=1)
+        is_first, records = frames <= -ages, numbers[:, None] - self._origin
+        both = self._seen.read(np.where(is_first, records, records + (frames - 1) * len(self._ages)))
+        if len((places := is_first.nonzero())[0]):
+            for name, part in self._firsts.read(first["episode"][places[0]]).items():
+                both[name][places] = part
         return Batch(
             observations={name: part[:, :depth] for name, part in both.items()},
             actions=first["action"].copy(),
@@ -82,83 +204,73 @@ class Store:
             terminated=terminated,
             next_observations={name: part[:, -depth:] for name, part in both.items()},
             begins_episode=first["age"] == 0,
+            episodes=first["episode"].copy(),
             columns={name: first[f"+{name}"].copy() for name in self.layout.columns},
             numbers=numbers,
         )
 
-    def save(self) -> State:
-        """Puts all data safely on disk. `spans` says which records of each log this state needs."""
-        for log in self._logs:
-            log.flush()
-            log.files.sync()
-        durable.sync_folder(self._folder)
-        spans = self._spans()
-        self._check_sizes(spans)
-        envs = [env.save() for env in self._observations]
-        return {"layout": self.layout.model_dump(), "spans": spans, "envs": envs}
-
-    def load(self, state: State) -> None:
-        """Changes no file. Raises Damaged if one is too short for this state."""
-        for log in self._logs:
-            log.reopen(state["spans"][log.files.log][1])
-        for env, env_state in zip(self._observations, state["envs"], strict=True):
-            env.load(env_state)
-        self._check_sizes(state["spans"])
-
-    def cut(self) -> None:
-        """Deletes all that is newer than the loaded state. Call it before adding."""
-        for log in self._logs:
-            log.cut()
-
-    def release(self, spans: dict[str, Span]) -> None:
-        """Deletes the files that are wholly older than a saved state's spans."""
-        for log in self._logs:
-            log.release(spans[log.files.log][0])
-
-    def verify(self, spans: dict[str, Span]) -> Iterator[Damaged]:
-        """Reads every byte, from the start of the files that `spans` begin in up to their ends."""
-        for log in self._logs:
-            first, end = spans[log.files.log]
-            log.reopen(end)
-            yield from log.verify(first - first % log.files.per_segment)
-
-    def close(self) -> None:
-        for log in self._logs:
-            log.close()
-
     def _look_ahead(self, numbers: np.ndarray, n_step: int, gamma: float) -> tuple[np.ndarray, ...]:
         """Each transition's record, and the return, length and termination of the steps from it on."""
         if n_step == 1:
-            first = self._steps.read(numbers)
+            first = self._steps.read(numbers - self._origin)
             return first, first["reward"].copy(), np.ones(len(numbers), np.int64), first["terminated"].copy()
         ahead = np.arange(n_step)
-        later = numbers[:, None] + ahead * len(self._observations)
-        steps = self._steps.read(np.where(later < self._steps.count, later, numbers[:, None]))
-        # A new episode skips an observation, so only an unbroken episode counts them up one by one.
-        unbroken = np.logical_and.accumulate(steps["observation"] == steps["observation"][:, :1] + ahead, 1)
+        later = numbers[:, None] + ahead * len(self._ages)
+        is_there = later < self.window[1]
+        if self.lost.spans:
+            is_there &= ~self.lost.has(later)
+        steps = self._steps.read(np.where(is_there, later, numbers[:, None]) - self._origin)
+        unbroken = np.logical_and.accumulate(is_there & (steps["episode"] == steps["episode"][:, :1]), 1)
         returns = (steps["reward"] * unbroken * gamma**ahead).sum(axis=1).astype(np.float32)
         return steps[:, 0], returns, unbroken.sum(axis=1), (steps["terminated"] & unbroken).any(axis=1)
 
-    def _read_frames(self, numbers: np.ndarray, frames: np.ndarray) -> Observation:
-        if len(self._observations) == 1:
-            return self._observations[0].read(frames)
-        fields = self.layout.observation.items()
-        found = {name: np.empty(frames.shape + field.shape, field.dtype) for name, field in fields}
-        envs = numbers % len(self._observations)
-        for env in np.unique(envs):
-            for name, part in self._observations[env].read(frames[envs == env]).items():
-                found[name][envs == env] = part
+    def _intact(self, numbers: np.ndarray) -> np.ndarray:
+        first, end = self.window
+        if self.lost.count(self.window) == end - first:
+            raise Unreadable("steps", first)
+        return self.lost.avoid(numbers, self.window)
+
+    def _mend(self, segments: list[tuple[Rows | Frames, int]], near: int | None = None) -> None:
+        if (found := self.check(segments, near, repair=True)).texts:
+            self.on_mended(found)
+
+    def _drain(self, checks: Iterable[Damage | None]) -> list[Damage]:
+        found = []
+        for damage in checks:
+            self.beat()
+            found += [damage] if damage else []
         return found
 
-    def _check_sizes(self, spans: dict[str, Span]) -> None:
-        for log in self._logs:
-            log.check_sizes(spans[log.files.log][0])
+    def _transitions_in(self, log: Rows | Frames, records: Span) -> Span:
+        """All that may need these records."""
+        reach = self.layout.frame_stack * len(self._ages)
+        if log in self._seen.logs:
+            start, stop = self._seen.observations_in(log, records)
+            records = start, stop + reach
+        elif log in self._firsts.logs:
+            records = self._early_steps(self._firsts.observations_in(log, records))
+        return self._origin + records[0], self._origin + records[1]
 
-    def _spans(self) -> dict[str, Span]:
-        first, end = self.window
-        spans = {"steps": (first, end)}
-        for number in range(first, first + len(self._observations)):
-            env = self._observations[number % len(self._observations)]
-            seen = int(self._steps.one(number)["observation"]) if number < end else env.count - 1
-            spans |= env.spans(max(0, seen - self.layout.frame_stack + 1))
-        return spans
+    def _early_steps(self, episodes: Span) -> Span:
+        """From the first to the last step that has the first frame of one of these episodes in its stack."""
+
+        def are_early(numbers: np.ndarray, ages: np.ndarray) -> np.ndarray:
+            return (episodes[0] <= numbers) & (numbers < episodes[1]) & (ages < self.layout.frame_stack)
+
+        end = self._steps.count
+        found = [end, end] if are_early(self._episodes, self._ages).any() else []
+        for start in range(self._steps.files.first, end, SCANNED_STEPS):
+            steps, bad = self._steps.peek(numbers := np.arange(start, min(end, start + SCANNED_STEPS)))
+            early = numbers[are_early(steps["episode"], steps["age"]) & ~bad]
+            found += [*early[:1].tolist(), *early[-1:].tolist()]
+        return (min(found), max(found) + 1) if found else (0, 0)
+
+    def _forget_old(self) -> None:
+        self.lost = Spans(self.lost.within(self.window))
+        envs = len(self._ages)
+        if (first := ((self.window[0] - self._origin) // envs - self.layout.frame_stack) * envs) >= 0:
+            # An episode that had begun by then has its first frame in no stack of the window.
+            steps, bad = self._steps.peek(np.arange(first, first + envs))
+            self._firsts.forget(int(steps["episode"][~bad].max(initial=-1)) + 1)
+            self._seen.forget(first)
+            self._steps.forget(first)

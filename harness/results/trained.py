@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Literal
 
 from harness import durable
-from harness.config import compose
 from harness.config.schema import Config
 from harness.errors import HarnessError, Refused
 from harness.plan import arithmetic, footprint, planner
 from harness.plan.arithmetic import Plan
-from harness.runs import inputs, policies, record
+from harness.runs import inputs, mending, policies, record
 from harness.runs.checkpoints import ARCHIVE
 from harness.runs.folder import RunFolder
 from harness.runs.policies import Policy
@@ -44,7 +43,7 @@ class Trained:
     @staticmethod
     def open(folder: RunFolder, overrides: Sequence[str], say: Say, *, best: bool) -> "Trained":
         run = record.read(folder)
-        config = compose.amend(record.read_config(folder, run), overrides)
+        config = mending.amend_but_code(folder, run, overrides)
         if config.agent.no_policy:
             raise Refused(config.agent.no_policy)
         if not (policy := policies.best(folder) if best else policies.latest(folder)):

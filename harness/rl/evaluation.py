@@ -7,6 +7,7 @@ from typing import Any
 
 from harness import seeds, streams
 from harness.config.schema import Config
+from harness.envs import carry
 from harness.envs.clients import Lost
 from harness.envs.episodes import Outcome, Stacks
 from harness.envs.pool import EnvPool
@@ -15,6 +16,7 @@ from harness.errors import HarnessError, Refused, WriteFailed
 from harness.job import video
 from harness.replay.observations import Observation
 from harness.rl.agent import Agent
+from harness.trees import State
 from harness.worker import messages
 from harness.worker.heartbeat import Phase
 from harness.worker.link import Link
@@ -35,6 +37,7 @@ class Evaluator:
         self._first: dict[str, Any] | None = None  # the env as it was made, which every episode starts from
         self._is_made = False
         self.last_error: BaseException | None = None
+        self.statistics: Callable[[], State] = pool.statistics
 
     def run(self, step: int) -> list[Played]:
         """Episodes that an earlier process played, or died in twice, are not played again."""
@@ -58,7 +61,9 @@ class Evaluator:
             streams.OWN.seed(seed)
             self.make_env()
             assert self._first
-            observation = self._call("reset", seed, self._first["carry"])
+            observation = self._call(
+                "reset", seed, carry.with_statistics(self._first["carry"], self.statistics())
+            )
             self._stacks.begin(0, observation)
             watch(observation)
             total_reward, length, actions = 0.0, 0, self._agent.actions

@@ -38,6 +38,8 @@ class Loop:
         run.track(**{f"callbacks.{place}": each for place, each in enumerate(self._callbacks)})
         run.define_weights(agent.weights)
         run.metrics.declare([*agent.METRICS, "eval_return", *(f"info/{key}" for key in config.env.info_keys)])
+        if agent.capacity:
+            run.expect_updates(agent.capacity)
         self._tell("on_start")
 
     def train(self) -> None:
@@ -90,7 +92,8 @@ class Loop:
         if played := self.evaluator.run(run.step):
             returns, lengths = map(list, zip(*played, strict=True))
             run.log(eval_return=(mean := statistics.fmean(returns)))
-            is_best = policies.offer_as_best(run.folder, Policy(self.agent.weights(), run.step, mean))
+            policy = Policy(self.agent.weights(), run.step, mean, self.evaluator.statistics())
+            is_best = policies.offer_as_best(run.folder, policy)
             run.link.send(
                 messages.Evaluated(step=run.step, mean_return=mean, episodes=len(played), best=is_best)
             )

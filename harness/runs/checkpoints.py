@@ -1,14 +1,17 @@
 """Checkpoints: whole or absent, checked at every read, and never a pickle of ours.
 
 One is written in a side folder, synced, and only then renamed into ckpt/. It is deleted the same way.
+Others lie in spare/, and a restore looks at those too.
 """
 
 import hashlib
 import json
+import re
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +21,7 @@ import xxhash
 
 from harness import durable, trees
 from harness.errors import Corrupt, Diverged, NoGoodCheckpoint
-from harness.replay.segments import Span
+from harness.replay.damage import Span
 from harness.runs import arrays, migrations
 from harness.runs.folder import FORMAT, RunFolder, require_format
 from harness.trees import State
@@ -28,6 +31,27 @@ from harness.worker.messages import Corrupted
 MANIFEST, ARRAYS, SUMS = "manifest.json", "state.safetensors", "SHA256SUMS"
 ARCHIVE = "rllib.zip"  # only from agent=rllib, and full of RLlib's own pickles
 MAX_MANIFEST_BYTES = 16 * MIB
+# In spare/: one that was set aside, a copy of the only one, and one from before a long update.
+SET_ASIDE, COPY, BEFORE_TURN = "bad", "dup", "pre"
+SPARE = re.compile(rf"({SET_ASIDE}|{COPY}|{BEFORE_TURN})-(\d+)\+*")
+
+
+@dataclass(frozen=True)
+class Stored:
+    step: int
+    path: Path
+    is_spare: bool = False
+
+    def read(self) -> State:
+        try:
+            state = _read_state(self.path)
+        except OSError as error:
+            raise Corrupt(f"it cannot be read ({error.strerror})") from error
+        if state.get("step") != self.step:
+            raise Corrupt(f"it holds step {state.get('step')}")
+        if name := _diverged(state):
+            raise Corrupt(f"its {name} is not finite")
+        return state
 
 
 class Checkpoints:
@@ -38,6 +62,13 @@ class Checkpoints:
     def steps(self) -> list[int]:
         names = (path.name for path in self._folder.checkpoints.glob("*"))
         return sorted(int(name) for name in names if name.isdecimal() and name == str(int(name)))
+
+    def all(self) -> list[Stored]:
+        """The newest first, with those in spare/."""
+        names = filter(None, (SPARE.fullmatch(path.name) for path in self._folder.spare.glob("*")))
+        found = [Stored(int(name[2]), self._folder.spare / name[0], True) for name in names]
+        found += [Stored(step, self.path(step)) for step in self.steps()]
+        return sorted(found, key=lambda each: (-each.step, each.is_spare, each.path))
 
     def write(self, step: int, state: State, files: dict[str, bytes] | None = None) -> int:
         """Returns the checkpoint's size. Raises Diverged for weights that hold a NaN or an infinity."""
@@ -58,33 +89,52 @@ class Checkpoints:
             shutil.rmtree(self._side, ignore_errors=True)
             raise
 
-    def publish(self, step: int) -> None:
+    def publish(self, step: int, source: Path | None = None) -> None:
         if self.path(step).exists():  # A job may end with no step taken since its last checkpoint.
             shutil.rmtree(older := self._folder.spare / "older", ignore_errors=True)
             durable.rename(self.path(step), older)
-            self.publish(step)
+            self.publish(step, source)
             shutil.rmtree(older)
         else:
-            durable.rename(self._side, self.path(step))
+            durable.rename(source or self._side, self.path(step))
+
+    def hold(self, step: int) -> None:
+        """Keeps the draft beside the others, for the length of a turn."""
+        durable.rename(self._side, self._spare(BEFORE_TURN, step))
+
+    def publish_held(self, step: int) -> None:
+        self.publish(step, self._spare(BEFORE_TURN, step))
+
+    def drop_held(self) -> None:
+        self._delete(self._folder.spare.glob(f"{BEFORE_TURN}-*"))
 
     def read(self, step: int) -> State:
-        state = _read_state(self.path(step))
-        if state.get("step") != step:
-            raise Corrupt(f"it holds step {state.get('step')}")
-        if name := _diverged(state):
-            raise Corrupt(f"its {name} is not finite")
-        return state
+        return Stored(step, self.path(step)).read()
 
-    def restore(self, load: Callable[[State], None], *, expected: bool) -> State | None:
-        """The newest state that `load` takes without raising Corrupt. None only if there never was one."""
-        for step in reversed(self.steps()):
+    def restore(self, load: Callable[[State, bool], None], *, expected: bool) -> State | None:
+        """The newest state that `load` takes without raising Corrupt. None only if there never was one.
+
+        If it takes none, it is asked again, and told to forgive what other files have lost.
+        """
+        stored, problems = self.all(), dict[Stored, Corrupt]()
+        tries = [(each, False) for each in stored]
+        tries += [(each, True) for each in sorted(stored, key=lambda each: each.is_spare)]
+        for each, forgiving in tries:
             try:
-                load(state := self.read(step))
+                load(state := each.read(), forgiving)
             except Corrupt as problem:
-                self.reject(step, problem)
-            else:
-                return state
-        if expected or self._rejected():
+                problems.setdefault(each, problem)
+                continue
+            for other, why in problems.items():
+                if other != each and other.step >= each.step and not other.is_spare:
+                    self.set_aside(other.step, why)
+            if each.is_spare:
+                self.publish(each.step, each.path)
+            self.drop_held()
+            return state
+        for each in (each for each in problems if not each.is_spare):
+            self._tell(Corrupted(step=each.step, reason=str(problems[each])))
+        if expected or stored:
             raise NoGoodCheckpoint("No good checkpoint is left.")
         return None
 
@@ -92,24 +142,37 @@ class Checkpoints:
         """The records of each replay log that a checkpoint needs."""
         return _read_manifest(self.path(step))[0]["spans"]
 
-    def reject(self, step: int, problem: Corrupt) -> None:
-        """Sets a checkpoint aside, until a good one has been written."""
-        target = self._folder.spare / f"bad-{step}"
-        shutil.rmtree(target, ignore_errors=True)
+    def set_aside(self, step: int, problem: Corrupt) -> None:
+        target = self._spare(SET_ASIDE, step)
+        while target.exists():
+            target = target.with_name(f"{target.name}+")
         durable.rename(self.path(step), target)
         durable.sync_folder(self._folder.checkpoints)
         self._tell(Corrupted(step=step, reason=str(problem)))
 
-    def _rejected(self) -> list[Path]:
-        return sorted(self._folder.spare.glob("bad-*"))
-
     def keep_only(self, newest: int) -> None:
+        """Where more than one is wanted and there is only one, it gets a copy."""
         steps = self.steps()
-        for path in [*map(self.path, steps[: max(0, len(steps) - newest)]), *self._rejected()]:
+        copy = self._spare(COPY, steps[0]) if len(steps) == 1 < newest else None
+        if copy:
+            shutil.rmtree(self._side, ignore_errors=True)
+            with durable.writing(copy):
+                shutil.copytree(self.path(steps[0]), self._side)
+            durable.sync_files(list(self._side.iterdir()))
+            shutil.rmtree(copy, ignore_errors=True)
+            durable.rename(self._side, copy)
+        copies = set(self._folder.spare.glob(f"{COPY}-*")) - {copy}
+        self._delete([*map(self.path, steps[: max(0, len(steps) - newest)]), *copies])
+        durable.sync_folder(self._folder.checkpoints)
+
+    def _delete(self, paths: Iterable[Path]) -> None:
+        for path in list(paths):
             shutil.rmtree(self._side, ignore_errors=True)
             durable.rename(path, self._side)
             shutil.rmtree(self._side)
-        durable.sync_folder(self._folder.checkpoints)
+
+    def _spare(self, kind: str, step: int) -> Path:
+        return self._folder.spare / f"{kind}-{step}"
 
     def path(self, step: int) -> Path:
         return self._folder.checkpoints / str(step)

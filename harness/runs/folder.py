@@ -59,7 +59,8 @@ class RunFolder(Folder):
         return self.record.is_file() or self.spare_of(self.record).is_file()
 
     def make_subfolders(self) -> None:
-        for folder in (self.checkpoints, self.replay, self.spare):
+        """But for replay/, which may be out of reach, and which a trainer makes."""
+        for folder in (self.checkpoints, self.spare):
             folder.mkdir(exist_ok=True)
 
     def disk_bytes(self) -> int:
@@ -134,6 +135,14 @@ class RunFolder(Folder):
     @property
     def work(self) -> Path:
         return self.path / "work"
+
+    @property
+    def trail(self) -> Path:
+        return self.spare / "trail"
+
+    def code_version(self, sha256: str) -> Path:
+        """Once a run's code has been mended, each version of it is kept."""
+        return self.spare / f"code-{sha256[:12]}.zip"
 
     @property
     def reserve(self) -> Path:

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import safetensors
@@ -14,16 +14,20 @@ from harness.runs.checkpoints import Checkpoints, weights_sha256
 from harness.runs.folder import RunFolder
 from harness.trees import State
 
+WRAPPERS = "$wrappers."
+
 
 @dataclass(frozen=True)
 class Policy:
     weights: dict[str, np.ndarray]
     step: int
     mean_return: float = np.nan
+    statistics: State = field(default_factory=dict)  # of the env's normalizing wrappers
 
     def pack(self) -> bytes:
         arrays = {name: np.asarray(array, order="C") for name, array in self.weights.items()}
         arrays |= {"$step": np.array(self.step), "$mean_return": np.array(self.mean_return)}
+        arrays |= {WRAPPERS + name: np.asarray(value, order="C") for name, value in self.statistics.items()}
         return safetensors.numpy.save(arrays | {"$sha256": _checksum(arrays)})
 
     @staticmethod
@@ -32,20 +36,22 @@ class Policy:
             arrays = safetensors.numpy.load(content)
             if np.array_equal(arrays.pop("$sha256"), _checksum(arrays)):
                 step, mean_return = int(arrays.pop("$step")), float(arrays.pop("$mean_return"))
-                return Policy(arrays, step, mean_return)
+                names = [name for name in arrays if name.startswith(WRAPPERS)]
+                statistics = {name.removeprefix(WRAPPERS): arrays.pop(name) for name in names}
+                return Policy(arrays, step, mean_return, statistics)
         raise Corrupt(f"{source} fails its checksum.")
 
 
 def latest(folder: RunFolder) -> Policy:
     state = latest_state(folder)
-    return Policy(state["weights"], state["step"])
+    return Policy(state["weights"], state["step"], statistics=state.get("statistics", {}))
 
 
 def latest_state(folder: RunFolder) -> State:
-    checkpoints = Checkpoints(folder)
-    for step in reversed(checkpoints.steps()):
-        with suppress(Corrupt, FileNotFoundError):  # A live run may be deleting it.
-            return checkpoints.read(step)
+    """It needs only the checkpoint's own files, so one that was set aside will do."""
+    for stored in Checkpoints(folder).all():
+        with suppress(Corrupt):  # A live run may be deleting it.
+            return stored.read()
     raise HarnessError(f"{folder.path} has no good checkpoint.")
 
 

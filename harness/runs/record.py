@@ -32,6 +32,20 @@ class Provenance(BaseModel):
         return self.setting | self.changed
 
 
+class Skip(BaseModel):
+    step: int
+    seed: int  # the episode's
+    reason: str
+
+
+class Mend(BaseModel):
+    """From this step on the run has other code. The checksums are of the archives."""
+
+    step: int
+    before: str
+    after: str
+
+
 class Record(BaseModel):
     format: int = FORMAT
     state: RunState = "running"
@@ -44,6 +58,10 @@ class Record(BaseModel):
     starts: int = 0
     sim_restarts: int = 0
     inexact_reasons: list[str] = []
+    errors: int = 0  # exceptions that ended a process
+    last_error: str | None = None
+    skipped: list[Skip] = []
+    mended: list[Mend] = []
     peaks: dict[str, int] = {}
     plan: dict[str, Any]
     provenance: Provenance
@@ -68,6 +86,10 @@ class Record(BaseModel):
     def counts_steps(self) -> bool:
         """A script that does not use harness.job has none to count."""
         return self.config["agent"].get("uses_job") is not False
+
+    @property
+    def is_newly_mended(self) -> bool:
+        return any(each.step >= self.checkpoint_step for each in self.mended)
 
     def dump(self) -> bytes:
         return self.model_dump_json(indent=1).encode() + b"\n"

@@ -90,6 +90,17 @@ class Table:
                 if path == self._spare or not isinstance(failure.__cause__, PermissionError):
                     raise
 
+    def set_aside(self) -> None:
+        """Keeps what is left of a table that cannot be mended."""
+        for path in (path for path in (self._spare, self._shown) if _size(path)):
+            durable.rename(path, self._spare.with_suffix(".bad"))
+
+    def mend_copy(self, state: State) -> None:
+        """Replaces a damaged copy by the other, and cuts nothing."""
+        if len(damaged := self.damaged_copies(state)) == 1:
+            good = self._spare if damaged == [self._shown] else self._shown
+            durable.replace(damaged[0], good.read_bytes())
+
     def mend(self) -> None:
         self.load(self.save())
 

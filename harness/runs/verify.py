@@ -1,14 +1,16 @@
-"""Reads every stored byte of a run against its checksum. It changes nothing."""
+"""Reads every stored byte of a run against its checksum. It changes nothing, unless it is asked to repair."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from harness.errors import Corrupt, HarnessError
-from harness.replay.layout import Layout
+from harness.replay import format1, opening
 from harness.replay.store import Store
-from harness.runs import inputs, policies, record
+from harness.runs import inputs, mending, policies, record
 from harness.runs.checkpoints import Checkpoints, summarize
 from harness.runs.folder import RunFolder
+from harness.runs.record import Record
 from harness.runs.tables import Table
 from harness.trees import State
 
@@ -18,17 +20,14 @@ MAX_REPLAY_PROBLEMS = 20
 @dataclass
 class Verdict:
     problems: list[str] = field(default_factory=list)
-    good_checkpoints: list[int] = field(default_factory=list)
+    good_checkpoints: list[int] = field(default_factory=list)  # that a run can go on from, losing nothing
     bad_checkpoints: list[int] = field(default_factory=list)
+    repairable: list[str] = field(default_factory=list)  # those of the problems that a repair mends
+    repaired: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
         return not self.problems
-
-    def spoil(self, step: int) -> None:
-        if step in self.good_checkpoints:
-            self.good_checkpoints.remove(step)
-            self.bad_checkpoints = sorted([*self.bad_checkpoints, step])
 
     def check(self, action: Callable[[], object]) -> None:
         try:
@@ -36,53 +35,113 @@ class Verdict:
         except HarnessError as error:
             self.problems.append(str(error))
 
+    def note(self, problem: str, *, is_repaired: bool) -> None:
+        """For what can be mended."""
+        for listed in [self.repaired] if is_repaired else [self.problems, self.repairable]:
+            listed += [problem] * (problem not in listed)
 
-def verify(folder: RunFolder) -> Verdict:
-    run, checkpoints = record.read(folder), Checkpoints(folder)
-    verdict = Verdict(good_checkpoints=checkpoints.steps())
-    verdict.check(lambda: record.parse(folder.record))
-    verdict.check(lambda: record.read_config(folder, run))
-    verdict.check(lambda: inputs.read(folder, run.provenance.inputs_sha256))
-    verdict.check(lambda: policies.best(folder))
-    if run.checkpoint_step > max(checkpoints.steps(), default=0):
+
+def verify(folder: RunFolder, *, repair: bool = False, may_give_up: bool = True) -> Verdict:
+    """A repair that `may_give_up` lets the run go on without a replay of which no file is left."""
+    run, verdict = record.read(folder), Verdict()
+    _check_record(folder, run, verdict, repair)
+    stored, good = Checkpoints(folder).all(), dict[int, State | None]()
+    if run.checkpoint_step > max((each.step for each in stored), default=0):
         verdict.problems.append(f"The checkpoint at step {run.checkpoint_step:,} is missing.")
-    replays: dict[int, State] = {}
-    for step in checkpoints.steps():
-        try:
-            state = checkpoints.read(step)
-        except Corrupt as error:
-            verdict.problems.append(f"ckpt/{step}: {error}.")
-            verdict.spoil(step)
+    for each in stored:
+        if each.step in good or (each.is_spare and good):
             continue
-        if "replay" in state:
-            replays[step] = state["replay"]
-        _check_tables(folder, step, state["tables"], verdict)
-        if step == run.checkpoint_step and summarize(state)["weights_sha256"] != run.weights_sha256:
-            verdict.problems.append(f"run.json's weights_sha256 is not that of ckpt/{step}.")
-    if replays:
-        _check_replay(folder, replays, verdict)
+        try:
+            state = each.read()
+        except Corrupt as error:
+            verdict.problems += [f"ckpt/{each.step}: {error}."] * (not each.is_spare)
+            continue
+        if each.is_spare and any(_lost_tables(folder, state)):  # The run has since gone another way.
+            continue
+        if _check_tables(folder, state["tables"], verdict, repair):
+            good[each.step] = state.get("replay")
+        if each.step == run.checkpoint_step and summarize(state)["weights_sha256"] != run.weights_sha256:
+            verdict.problems.append(f"run.json's weights_sha256 is not that of ckpt/{each.step}.")
+    replays = {step: replay for step, replay in good.items() if replay}
+    if replays and opening.is_out_of_reach(folder.replay):
+        spoiled = set(replays)
+        verdict.problems.append("replay/ is empty or missing.")
+        if repair and may_give_up:
+            opening.give_up(folder.replay)
+            verdict.problems[-1] += " It is now given up, and `resume` goes on without it."
+    else:
+        spoiled = _check_replay(folder, replays, verdict, repair)
+    verdict.good_checkpoints = sorted(good.keys() - spoiled)
+    verdict.bad_checkpoints = sorted(
+        {each.step for each in stored if not each.is_spare} - {*verdict.good_checkpoints}
+    )
     verdict.problems = list(dict.fromkeys(verdict.problems))
     return verdict
 
 
-def _check_tables(folder: RunFolder, step: int, states: State, verdict: Verdict) -> None:
+def _check_record(folder: RunFolder, run: Record, verdict: Verdict, repair: bool) -> None:
+    try:
+        record.parse(folder.record)
+    except Corrupt as error:
+        if repair:
+            run.write(folder)
+        verdict.note(str(error), is_repaired=repair)
+    verdict.check(lambda: record.read_config(folder, run))
+    verdict.check(lambda: inputs.read(folder, run.provenance.inputs_sha256))
+    verdict.check(lambda: policies.best(folder))
+    for mend in run.mended:
+        verdict.check(partial(mending.version, folder, mend.before))
+
+
+def _lost_tables(folder: RunFolder, state: State) -> list[bool]:
+    return [
+        len(Table(folder, folder.path / name).damaged_copies(own)) > 1
+        for name, own in state["tables"].items()
+    ]
+
+
+def _check_tables(folder: RunFolder, states: State, verdict: Verdict, repair: bool) -> bool:
+    """Whether one copy of each is good."""
+    are_good = True
     for name, state in states.items():
-        damaged = Table(folder, folder.path / name).damaged_copies(state)
-        verdict.problems += [f"{path.relative_to(folder.path)} fails its checksum." for path in damaged]
-        if len(damaged) == 2:
-            verdict.spoil(step)
+        damaged = (table := Table(folder, folder.path / name)).damaged_copies(state)
+        texts = [f"{path.relative_to(folder.path)} fails its checksum." for path in damaged]
+        if len(damaged) > 1:
+            verdict.problems += texts
+            are_good = False
+        elif damaged:
+            if repair:
+                table.mend_copy(state)
+            verdict.note(texts[0], is_repaired=repair)
+    return are_good
 
 
-def _check_replay(folder: RunFolder, replays: dict[int, State], verdict: Verdict) -> None:
-    oldest, newest = replays[min(replays)], replays[max(replays)]
-    spans = {log: (oldest["spans"][log][0], end) for log, (_, end) in newest["spans"].items()}
-    store = Store(folder.replay, Layout.model_validate(newest["layout"]))
-
-    listed = len(verdict.problems) + MAX_REPLAY_PROBLEMS
-    for damage in store.verify(spans):
-        if len(verdict.problems) < listed:
-            verdict.problems.append(f"{damage}.")
-        for step, replay in replays.items():
-            if damage.touches(replay["spans"]):
-                verdict.spoil(step)
-    store.close()
+def _check_replay(folder: RunFolder, replays: dict[int, State], verdict: Verdict, repair: bool) -> set[int]:
+    """Returns the steps of the checkpoints that have lost transitions. `replays` has the newest first."""
+    spoiled: set[int] = set()
+    whole: set[object] = set()  # What has lost nothing is not read again for an older checkpoint.
+    room = len(verdict.problems) + MAX_REPLAY_PROBLEMS
+    for step, state in replays.items():
+        if format1.is_old(state):
+            if texts := list(dict.fromkeys(format1.OldStore(folder.replay, state).problems())):
+                spoiled.add(step)
+            verdict.problems += [f"{text}." for text in texts][: max(0, room - len(verdict.problems))]
+            continue
+        store = Store.load(folder.replay, state)
+        for log, segment in store.segments():
+            if (key := (log.files.log, segment)) in whole:
+                continue
+            found = store.check([(log, segment)], repair=repair)
+            for text in found.texts[: max(0, room - len(verdict.problems))]:
+                if found.lost:
+                    verdict.problems.append(f"{text}, and parity cannot mend all of it.")
+                else:
+                    verdict.note(f"{text}.", is_repaired=repair)
+            if found.lost:
+                spoiled.add(step)
+            else:
+                whole.add(key)
+        if repair:
+            store.sync()
+        store.close()
+    return spoiled

@@ -21,6 +21,8 @@ class Failure:
     step: int
     cap_bytes: int
     detail: str = ""
+    raised: bool = False  # an exception ended it
+    in_env: bool = False
     rebuilding: bool = False
     rebuilt_steps: int = 0
     eval_episode: int | None = None
@@ -44,4 +46,4 @@ def cause_of(crash: Crashed | None) -> Cause:
     """For work that ended on an exception, or with no word."""
     if _CUDA_OOM.search(crash.message if crash else ""):
         return "cuda_oom"
-    return "corrupt" if crash and crash.error == "Damaged" else "crash"
+    return "corrupt" if crash and crash.error in ("Damaged", "Unreadable") else "crash"

@@ -27,6 +27,7 @@ class OneOffFailed(HarnessError):
     def __init__(self, failure: Failure, log: Path, error: str | None = None) -> None:
         """`error` names the kind of error, if the worker put the failure into words itself."""
         self.failure, self.log, self.error = failure, log, error
+        self.measured: Answer | None = None  # what a probe had found by then
         self.summary = failure.detail if error else str(failure)
         super().__init__(failure.with_evidence(self.summary, log))
 
@@ -65,22 +66,25 @@ def run(runtime: Runtime, load: Workload, caps: Caps, wait: claims.Wait | None =
         while True:
             attempt = replace(load, task=replace(load.task, evaluated=retries.notes))
             with WorkerGroup(runtime, attempt, caps, claim, lambda _, text: log.write(text)) as group:
-                sim_failure = _follow(group, retries)
+                sim_failure = _follow(group, retries, measured := list[Answer]())
             word, failure = group.trainer.last_word, sim_failure or group.trainer_failure()
             if isinstance(word, messages.Finished):
                 return Answer(word.answer, group.peaks())
-            if not sim_failure and isinstance(word, messages.Failed) and failure.cause == "crash":
-                raise OneOffFailed(failure, _keep_log(load.folder), word.error)
-            if sim_failure or group.trainer.was_stopped or not retries.excuse(failure):
-                raise OneOffFailed(failure, _keep_log(load.folder))
+            error = word.error if isinstance(word, messages.Failed) and failure.cause == "crash" else None
+            if error or sim_failure or group.trainer.was_stopped or not retries.excuse(failure):
+                failed = OneOffFailed(failure, _keep_log(load.folder), None if sim_failure else error)
+                failed.measured = measured[0] if measured else None
+                raise failed
 
 
-def _follow(group: WorkerGroup, retries: EvalRetries) -> Failure | None:
+def _follow(group: WorkerGroup, retries: EvalRetries, measured: list[Answer]) -> Failure | None:
     """Until the trainer is gone, or a sidecar fails with no excuse."""
     for event in group.events():
         if isinstance(event, Failure):
             if not retries.excuse(event):
                 return event
+        elif isinstance(event, messages.Measured):
+            measured.append(Answer(event.answer, group.peaks()))
         elif event:
             retries.report(event)
     return None

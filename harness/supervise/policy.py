@@ -46,6 +46,7 @@ class Situation:
     retries: int
     work_changed: bool | None = None  # None but for a script that has no checkpoints of ours
     lived_s: float = 0.0
+    may_skip: bool = False  # an episode that always fails
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,9 @@ def decide(history: History, failure: Failure, now: Situation) -> Decision:
     if history.tries_without_progress < now.retries:
         return again
     blames_rebuild = failure.rebuilding or failure.rebuilt_steps >= LONG_REBUILD_STEPS
-    if blames_rebuild and history.tries_without_progress == now.retries:
+    if (
+        blames_rebuild or (now.may_skip and failure.in_env)
+    ) and history.tries_without_progress == now.retries:
         return replace(again, cut_episodes=True)
     return replace(
         again, give_up=_diagnose(failure, now, f"{history.tries_without_progress + 1} tries with no progress")

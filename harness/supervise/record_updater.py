@@ -2,7 +2,7 @@
 
 from harness.runs.folder import FORMAT
 from harness.runs.journal import Journal
-from harness.runs.record import RunState
+from harness.runs.record import RunState, Skip
 from harness.supervise.failure import Failure
 from harness.supervise.progress import Watcher
 from harness.worker import messages
@@ -11,6 +11,7 @@ from harness.worker.messages import Report
 # A change in one of these can change the arithmetic, so the run no longer has one result.
 DECISIVE = (
     "system",
+    "numerics",
     "cpu",
     "cpu_features",
     "gpu",
@@ -21,6 +22,7 @@ DECISIVE = (
     "package gymnasium",
 )
 MAX_REASONS = 10
+MAX_SKIPS, MOST_SKIPS_SAID = 1000, 3  # The events have them all.
 MAX_NAMED_CHANGES = 12
 
 
@@ -55,6 +57,14 @@ class RecordUpdater:
                 event(report.kind, **vars(report))
                 say(f"An evaluation episode at step {report.step:,} is left out: {report.reason}")
                 say(f"The whole log is {self._journal.log_path}")
+            case messages.Repaired():
+                event(report.kind, **vars(report))
+                outcome = (
+                    f"{report.lost:,} transitions are lost" if report.lost else "It is mended from parity"
+                )
+                say(f"{', and '.join(report.files)}. {outcome}.")
+            case messages.Skipped():
+                self._skipped(report)
             case messages.Inexact():
                 event("inexact", report.step, reason=report.reason)
                 self._not_exact(report.reason)
@@ -70,6 +80,9 @@ class RecordUpdater:
             case messages.Restored():
                 self._at_checkpoint(report)
                 self.start_step = report.step
+                record.skipped = [each for each in record.skipped if each.step <= report.step]
+                for each in record.mended:
+                    each.step = min(each.step, report.step)
                 for reason in report.inexact_reasons:
                     self._not_exact(reason)
                 event("resume" if record.restarts else "start", report.step)
@@ -91,6 +104,8 @@ class RecordUpdater:
         text = (
             f"At step {failure.step:,} {failure}." if self._record.counts_steps else f"T{str(failure)[1:]}."
         )
+        if failure.raised:
+            self._record.errors, self._record.last_error = self._record.errors + 1, text
         is_news, self._last_failure = str(failure) != self._last_failure, str(failure)
         self._watcher.say(failure.with_evidence(text, self._journal.log_path) if is_news else text)
 
@@ -108,6 +123,18 @@ class RecordUpdater:
         record.weights_sha256, record.recent_return = saved.weights_sha256, saved.recent_return
         record.end_reason = saved.end_reason
 
+    def _skipped(self, skip: messages.Skipped) -> None:
+        skipped = self._record.skipped
+        if any(each.seed == skip.seed for each in skipped):
+            return
+        self._journal.event(skip.kind, **vars(skip))
+        if len(skipped) < MOST_SKIPS_SAID:
+            self._watcher.say(
+                f"At step {skip.step:,} an episode is skipped, in which the env raised {skip.reason}"
+            )
+        if len(skipped) < MAX_SKIPS:
+            skipped.append(Skip(**vars(skip)))
+
     def _not_exact(self, reason: str) -> None:
         reasons = self._record.inexact_reasons
         if reason not in reasons and len(reasons) < MAX_REASONS:
@@ -117,17 +144,24 @@ class RecordUpdater:
     def _compare_setting(self, setting: dict[str, str]) -> None:
         provenance = self._record.provenance
         provenance.setting = provenance.setting or setting
+        is_measured = "numerics" in provenance.latest and "numerics" in setting
         if changes := differences(provenance.latest, setting):
             self._journal.event("changed", self._record.checkpoint_step, changes=changes)
             self._watcher.say(f"Changed since the last start: {name_changes(changes)}.")
             decisive = {key: change for key, change in changes.items() if key in DECISIVE}
+            if is_measured:
+                decisive.pop("cpu", None)  # A name says less than the numbers do.
             if decisive and self._record.checkpoint_step:
                 self._not_exact(f"It went on after a change of {name_changes(decisive)}.")
         provenance.changed = {key: new for key, (_, new) in differences(provenance.setting, setting).items()}
+        if "numerics" in setting and "numerics" not in provenance.setting:
+            provenance.changed["numerics"] = setting["numerics"]
 
 
 def differences(before: dict[str, str], after: dict[str, str]) -> dict[str, tuple[str, str]]:
     pairs = {key: (before.get(key, "none"), after.get(key, "none")) for key in before | after}
+    if "none" in pairs.get("numerics", ()):  # Format 1 did not note it.
+        del pairs["numerics"]
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 

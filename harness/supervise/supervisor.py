@@ -28,8 +28,6 @@ from harness.units import MIB, show_bytes
 from harness.worker import messages
 from harness.worker.messages import Report, Task
 
-OWN_COPY = "A run keeps the code that it started with, so start a new one once you have mended yours."
-EDIT_WORK = "A run has its own copy of your code. Mend that in its work/, or start a new run."
 RECORD_EVERY_S, DISK_EVERY_S = 1.0, 2.0
 MOST_LINES_A_TICK = 500  # of a script's output, for the terminal. The log has them all.
 TRAINER_HEADROOM_BYTES = 128 * MIB
@@ -47,6 +45,7 @@ class Assignment:
     claim: Claim
     trainer_floor_bytes: int
     spec: dict[str, Any] | None
+    stop_at: int = 0  # a step
 
 
 @dataclass(frozen=True)
@@ -70,6 +69,7 @@ class Supervisor:
         self._ending: Ending | None = None  # set as soon as it is known that no further trainer starts
         self._eval_retries, self._memory = EvalRetries(), MemoryLog(run.folder)
         self._signals = 0
+        self._suspects_replay = self._has_saved_for_stop = False
         self._record_due = self._disk_due = 0.0
         self._is_script = bool(scripts.command(run.config))
         self._printed: deque[str] = deque(maxlen=MOST_LINES_A_TICK)
@@ -97,6 +97,9 @@ class Supervisor:
             expects_checkpoint=self._record.checkpoint_step > 0,
             checkpoints_at=list(decision.checkpoints_at),
             cut_episodes=decision.cut_episodes,
+            check_replay=self._suspects_replay,
+            is_mended=self._record.is_newly_mended,
+            stop_at=run.stop_at,
             evaluated=self._eval_retries.notes,
         )
         self._updater.trainer_started()
@@ -121,10 +124,18 @@ class Supervisor:
         if isinstance(word, messages.Finished):
             self._updater.report(word)
             self._ending = Ending("done")
-        elif isinstance(word, messages.Failed) and failure.cause == "crash":
+        elif isinstance(word, messages.Failed) and failure.cause == "crash" and not self._has_saved_for_stop:
             self._ending = self._explain(word.error, failure.detail, failure)
         elif group.trainer.was_stopped:
             self._ending = self._ending or self._stopped()
+            saved, reached = self._record.checkpoint_step, failure.step
+            if reached > saved and self._record.counts_steps and not self._has_saved_for_stop:
+                self._journal.event("unsaved", reached)
+                unsaved = (
+                    f"The trainer ended before it could save, so steps {saved:,} to {reached:,} "
+                    "will run again."
+                )
+                self._ending = replace(self._ending, message=f"{unsaved} {self._ending.message}")
         elif not self._ending:
             self._decide(group, replace(failure, step=max(failure.step, self._record.checkpoint_step)))
 
@@ -152,6 +163,7 @@ class Supervisor:
 
     def _decide(self, group: WorkerGroup, failure: Failure) -> policy.Decision:
         self._updater.failure(failure)
+        self._suspects_replay = failure.cause == "corrupt" or "SIGBUS" in failure.detail  # as from a bad map
         checkpoint_step, start_step = self._record.checkpoint_step, self._updater.start_step
         floor = max(self._run.trainer_floor_bytes, group.trainer.vitals.peak_bytes + TRAINER_HEADROOM_BYTES)
         situation = policy.Situation(
@@ -161,6 +173,7 @@ class Supervisor:
             start_step=checkpoint_step if start_step is None else start_step,
             retries=self._run.config.train.retries,
             work_changed=self._work.has_changed() if self._work else None,
+            may_skip=self._run.config.env.skip_failing_episodes,
             lived_s=time.time() - group.trainer.started,
         )
         if self._eval_retries.excuse(failure):
@@ -169,10 +182,23 @@ class Supervisor:
             self._decision = policy.decide(self._decision.history, failure, situation)
         if self._decision.give_up:
             text = failure.with_evidence(self._decision.give_up, self._run.folder.log)
-            if failure.cause == "crash" and self._run.config.env.code:
-                text += f"\n{EDIT_WORK if self._is_script else OWN_COPY}"
-            self._ending = Ending("failed", f"{text}\nGo on with: {self._resume}")
+            ways = self._ways_past_a_bug(failure.in_env) if failure.cause == "crash" else ""
+            self._ending = Ending("failed", text + (ways or f"\nGo on with: {self._resume}"))
         return self._decision
+
+    def _ways_past_a_bug(self, is_in_env: bool) -> str:
+        env, ways = self._run.config.env, ""
+        if env.code:
+            ways += (
+                f"\nOnce you have mended your code, go on with: {self._resume} "
+                f"{shlex.quote(f'env.code={env.code}')}"
+            )
+        if is_in_env and not env.skip_failing_episodes:
+            ways += (
+                f"\nTo cut short each episode that fails, go on with: {self._resume} "
+                "env.skip_failing_episodes=true"
+            )
+        return ways
 
     def _reported(self, message: Report) -> None:
         self._updater.report(message)
@@ -181,6 +207,7 @@ class Supervisor:
             # The run steps back, and going over old ground is progress again.
             self._decision = replace(self._decision, history=policy.History())
         elif isinstance(message, messages.Checkpointed):
+            self._has_saved_for_stop |= message.reason == "stop"
             self._check_disk()
 
     def _check_disk(self) -> None:
@@ -234,10 +261,18 @@ class Supervisor:
         if error == "WriteFailed":
             return Ending("stopped", f"{message} Make room on that disk, then go on with: {self._resume}")
         if error == "NoGoodCheckpoint":
-            self._record.weights_sha256 = None
-            return Ending("failed", f"{message} To train the same run again: {self._resume} --from-start")
+            ways = (
+                f"Nothing is deleted, and `resume` looks at them again. To train anew: {self._resume} "
+                "--from-start"
+            )
+            return Ending("failed", f"{message} {ways}")
+        if error == "ReplayOutOfReach":
+            repair = f"python -m harness verify --repair {shlex.quote(str(self._run.folder.path))}"
+            ways = f"Bring it back, or give it up with `{repair}`, which costs the run its exactness."
+            return Ending("failed", f"The run's {message} {ways} Then go on with: {self._resume}")
         text = f"The run failed at step {self._record.steps:,}. {message}"
-        return Ending("failed", failure.with_evidence(text, self._run.folder.log) if failure else text)
+        text = failure.with_evidence(text, self._run.folder.log) if failure else text
+        return Ending("failed", text + (self._ways_past_a_bug(True) if error == "EnvFault" else ""))
 
     def _stopped(self) -> Ending:
         return Ending("stopped", f"Go on with: {self._resume}", interrupted=True)

@@ -23,6 +23,7 @@ class Work:
     task: Task
     grace_s: float  # from a stop to a kill
     sample_s: float  # between two readings of its memory
+    turn_grace_s: float = 0  # from a stop to a kill, while it gives signs of life
 
 
 class Worker:
@@ -51,6 +52,7 @@ class Worker:
                 enforced=runtime.kind == "docker",
                 grace_s=work.grace_s,
                 sample_s=work.sample_s,
+                turn_grace_s=work.turn_grace_s,
             )
             self.tell(launch)
         threading.Thread(target=self._listen, daemon=True).start()

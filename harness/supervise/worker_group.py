@@ -188,7 +188,14 @@ class WorkerGroup:
             else:
                 self._inbox.put((worker, report))
 
-        work = Work(module, replace(task, **self._shared), grace_s, self._load.sample_s)
+        has_turns = grace_s and not task.command and not self._load.role
+        work = Work(
+            module,
+            replace(task, **self._shared),
+            grace_s,
+            self._load.sample_s,
+            TURN_GRACE_S * bool(has_turns),
+        )
         return Worker(self._runtime, spec, work, deliver)
 
     def _timeout_s(self, phase: int) -> float:
@@ -232,6 +239,8 @@ class WorkerGroup:
             where.step,
             worker.cap_bytes,
             self.explain(detail),
+            raised=bool(cause == "crash" and worker.crash and (worker.crash.error or own.error)),
+            in_env=role != "trainer" or where.phase == Phase.ENV,
             rebuilding=bool(where.rebuilding),
             rebuilt_steps=where.rebuilt_steps,
             eval_episode=where.evaluating - 1 if where.evaluating else None,

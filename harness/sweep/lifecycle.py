@@ -17,7 +17,7 @@ from harness.config.sweeps import MAX_JOBS, Dimension, SearchConfig, SweepSettin
 from harness.errors import HarnessError, Refused
 from harness.plan import location
 from harness.plan.planner import Planned, check_cpus
-from harness.runs import inputs, job_status, locks, names, record, sweeps
+from harness.runs import inputs, job_status, locks, mending, names, record, sweeps
 from harness.runs.folder import RunFolder, SweepFolder
 from harness.runs.job_status import JobStatus
 from harness.runs.record import RunState
@@ -274,7 +274,7 @@ def _amend(folder: SweepFolder, sweep: SweepRecord, overrides: Sequence[str]) ->
     jobs = [
         job for entry in sweeps.entries(folder) if for_jobs and (job := folder.job(entry.number)).exists()
     ]
-    configs = [compose.amend(record.read_config(job, record.read(job)), for_jobs) for job in jobs]
+    configs = [mending.amend_but_code(job, record.read(job), for_jobs) for job in jobs]
     for job, config in zip(jobs, configs, strict=True):
         if not config.budget.memory:
             raise Refused("A resumed sweep needs a size for budget.memory.")

@@ -21,9 +21,10 @@ def main(link: Link) -> None:
     from harness.rl.evaluation import Evaluator, Filming
 
     agent = agents.make(config, pool.spec)
-    agent.start_from(Policy.unpack(folder.start_weights.read_bytes(), "The policy").weights)
+    agent.start_from((policy := Policy.unpack(folder.start_weights.read_bytes(), "The policy")).weights)
     parts = config, agent, pool, link
     evaluator = Filming(folder.videos, *parts) if link.task.video else Evaluator(*parts)
+    evaluator.statistics = lambda: policy.statistics
     if not (played := evaluator.run(0)):
         raise HarnessError("The env failed in every episode that was tried.") from evaluator.last_error
     link.send(messages.Finished(answer={"played": played}))

@@ -1,6 +1,8 @@
 """The probe of an agent in the harness's own loop. One that can rehearse its updates is not waited for."""
 
+import itertools
 import statistics
+import sys
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from harness.rl.loop import Loop
 
 LEAST_ROUNDS, EVAL_STEPS, COMPARED_STEPS = 3, 4, 64
+REHEARSED_TURNS, TURNS_PER_UPDATE, LATE_STEP = 64, 16, 10**9
 
 
 def main(link: Link) -> None:
@@ -38,12 +41,34 @@ def main(link: Link) -> None:
         probe.last_check = lambda: _check_policy(loop)
         _evaluate(loop)
         loop.train()
-    next(run.steps())
-    _rehearse(loop)
-    probe.conclude()
+    run.total_steps = sys.maxsize
+    next(turns := run.steps())
+    if run.is_resumed:
+        _evaluate(loop)
+    else:
+        _measure(loop)
+        if probe.rehearsal:  # The timing of updates has moved the weights on.
+            loop.collect(agent.explore)
+            run.save("probe")
+        if not probe.begin_rehearsal():
+            probe.conclude()
+    assert probe.rehearsal
+    probe.rehearsal.most_turns = REHEARSED_TURNS
+    for turn in itertools.count():  # The job ends the process.
+        _take_rehearsed_turn(loop, turn)
+        next(turns)
 
 
-def _rehearse(loop: "Loop") -> None:
+def _take_rehearsed_turn(loop: "Loop", turn: int) -> None:
+    """As late in a run, where the network chooses the actions."""
+    loop.collect(lambda observations, step: loop.agent.explore(observations, step + LATE_STEP))
+    if not turn % TURNS_PER_UPDATE:
+        loop.report(loop.agent.rehearse(loop.replay))
+    if turn == TURNS_PER_UPDATE // 2 and loop.run.is_resumed:
+        _evaluate(loop)
+
+
+def _measure(loop: "Loop") -> None:
     run, agent, rng = loop.run, loop.agent, np.random.default_rng(0)
     assert run.probe
     began = time.perf_counter()
@@ -56,7 +81,7 @@ def _rehearse(loop: "Loop") -> None:
     collect_s = (time.perf_counter() - began) / run.step
     _evaluate(loop)
     # In the order of a restarted trainer, since the order decides how the heap is laid out.
-    run.probe.rehearse_restart()
+    run.probe.reload()
     _time_updates(loop)
     loop.report(agent.learn(loop.replay, loop.collect(agent.explore)))
     run.probe.found["checkpoint_bytes"] = run.save("probe")

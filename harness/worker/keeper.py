@@ -43,6 +43,7 @@ class Keeper:
         self._outbox: queue.Queue[bytes | None] = queue.Queue()
         self._orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
         self._stop_since: float | None = None
+        self._beats, self._alive_at = 0, 0.0
         process_tree.adopt_orphans()
         pipe = subprocess.PIPE
         command = [sys.executable, "-P", "-m", launch.module, str(self._scratch)]
@@ -111,7 +112,12 @@ class Keeper:
             return False
         graces: dict[int, float] = {Phase.STARTING: 0, Phase.ENV_START: 1}
         graces |= dict.fromkeys((Phase.SAVING, Phase.ITERATING), MAX_SAVE_S)
-        return now - self._stop_since >= graces.get(self._heartbeat.read()["phase"], self._launch.grace_s)
+        position = self._heartbeat.read()
+        if position["beats"] != self._beats:
+            self._beats, self._alive_at = position["beats"], now
+        grace_s, waited_s = graces.get(position["phase"], self._launch.grace_s), now - self._stop_since
+        is_working = position["phase"] not in graces and now - self._alive_at < grace_s
+        return waited_s >= max(grace_s, self._launch.turn_grace_s * is_working)
 
     def _vitals(self, used_bytes: int) -> dict[str, int]:
         sizes = {"used_bytes": used_bytes, "peak_bytes": self._pressure.peak_bytes}

@@ -33,11 +33,15 @@ class Task(_Frozen):
     code: str | None = None
     spec: dict[str, Any] | None = None
     probe: bool = False
+    rehearsal: str = ""  # of a restart, in the probe: "before" it or "after" it
     command: list[str] = field(default_factory=list)  # a script's
     # What the restart policy asks of a trainer.
     expects_checkpoint: bool = False
     checkpoints_at: list[int] = field(default_factory=list)
     cut_episodes: bool = False
+    check_replay: bool = False  # all of it
+    is_mended: bool = False  # the code is newer than the checkpoint
+    stop_at: int = 0
     evaluated: dict[str, Any] = field(default_factory=dict)
     # Where a sidecar calls its trainer.
     port: int = 0
@@ -79,6 +83,7 @@ class Launch(Order):
     enforced: bool
     grace_s: float  # from a stop to a kill
     sample_s: float
+    turn_grace_s: float = 0  # the same, for work that goes on giving signs of life
 
 
 class Stop(Order):
@@ -213,6 +218,20 @@ class Corrupted(Report):
     reason: str
 
 
+class Repaired(Report):
+    kind = "repaired"
+    step: int
+    files: list[str]  # each with what was wrong
+    lost: int  # transitions
+
+
+class Skipped(Report):
+    kind = "skipped"
+    step: int
+    seed: int  # the episode's
+    reason: str
+
+
 class Inexact(Report):
     kind = "inexact"
     step: int
@@ -239,6 +258,13 @@ class Evaluated(Report):
     mean_return: float
     episodes: int
     best: bool
+
+
+class Measured(Report):
+    """A probe's answer so far."""
+
+    kind = "measured"
+    answer: dict[str, Any]
 
 
 class RayReady(Report):

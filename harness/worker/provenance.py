@@ -12,7 +12,7 @@ from harness import assets
 ARITHMETIC = "2"
 
 
-def setting(threads: int, gpus: int = 0) -> dict[str, str]:
+def setting(threads: int, gpus: int = 0, *, convolves: bool = False) -> dict[str, str]:
     packages = {each.name.lower(): each.version for each in importlib.metadata.distributions() if each.name}
     found = {
         "python": platform.python_version(),
@@ -23,6 +23,10 @@ def setting(threads: int, gpus: int = 0) -> dict[str, str]:
         found["cpu_features"] = torch.backends.cpu.get_cpu_capability()
         if gpus:
             found["gpu"] = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
+    if "numpy" in sys.modules:
+        from harness.worker import numerics
+
+        found["numerics"] = numerics.fingerprint(convolves=convolves)
     found |= {
         "threads": str(threads),
         "harness_arithmetic": ARITHMETIC,

@@ -10,6 +10,7 @@ import numpy as np
 
 from harness.config.compose import compose
 from harness.envs.making import make
+from harness.replay import opening
 from harness.replay.layout import Field, Layout
 from harness.replay.samplers import Prioritized
 from harness.replay.store import Store
@@ -54,7 +55,7 @@ def vectors() -> Play:
 class Ours:
     def __init__(self, path: Path, play: Play, capacity: int) -> None:
         (observations, actions), self.folder = play.episodes[0], RunFolder(path)
-        path.mkdir(exist_ok=True)
+        self.folder.replay.mkdir(parents=True, exist_ok=True)
         self.folder.make_subfolders()
         seen, done = (Field(shape=each.shape[1:], dtype=each.dtype.name) for each in (observations, actions))
         layout = Layout(observation={"o": seen}, action=done, capacity=capacity, frame_stack=play.frame_stack)
@@ -78,10 +79,9 @@ class Ours:
         checkpoints.keep_only(1)
 
     def restore(self) -> None:
-        state = Checkpoints(self.folder).restore(
-            lambda state: self._store.load(state["replay"]), expected=True
-        )
+        state = Checkpoints(self.folder).restore(lambda *_: None, expected=True)
         assert state
+        self._store, _ = opening.reopen(self.folder.replay, state["replay"], lambda: None)
         self._sampler.load(state["agent"])
 
 

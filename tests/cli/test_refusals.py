@@ -36,7 +36,16 @@ def refusal(root, *arguments, **options):
         (["runtime=local", "env=gym", f"env.code={ENVS}", "env.id=shapes:FourValues"], "Return five"),
         (["runtime=local", "env=carla"], "needs Docker.*env.server.address"),
     ],
-    ids=["typo", "debug of a sweep", "flag", "long root", "more than is free", "disk budget", "old API", "server"],
+    ids=[
+        "typo",
+        "debug of a sweep",
+        "flag",
+        "long root",
+        "more than is free",
+        "disk budget",
+        "old API",
+        "server",
+    ],
 )
 def test_a_run_that_cannot_work_is_refused(tmp_path, arguments, message):
     assert re.search(message, refusal(tmp_path, *arguments))

@@ -6,8 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from harness.errors import NoGoodCheckpoint, Refused
-from harness.replay.segments import Damaged
+from harness.errors import Refused
 from harness.runs import policies
 from harness.runs.checkpoints import Checkpoints
 from harness.worker.link import Stopped
@@ -125,24 +124,6 @@ def test_a_corrupt_checkpoint_is_passed_over_and_reported(copy, finished, name):
         ("restored", 200),
     ]
     assert resumed.result == finished.result
-
-
-def test_bad_replay_data_spoils_just_the_checkpoints_that_name_it(copy, finished):
-    for row in range(300, 340):
-        flip(copy / "replay/steps-000000.bin", row * 32)
-    with pytest.raises(Damaged):
-        Trainer(copy, *CARTPOLE).train()
-    resumed = Trainer(copy, *CARTPOLE).train()
-    assert (resumed.sent("restored")[0]["step"], resumed.result) == (200, finished.result)
-
-
-def test_with_no_good_checkpoint_nothing_is_overwritten(copy):
-    (copy / "replay/vectors0-000000.bin").write_bytes(b"")
-    episodes = (copy / "episodes.csv").read_bytes()
-    for _ in range(2):
-        with pytest.raises(NoGoodCheckpoint):
-            Trainer(copy, *CARTPOLE).train()
-    assert (copy / "episodes.csv").read_bytes() == episodes
 
 
 def test_a_table_that_a_spreadsheet_saved_over_is_mended(copy, finished):

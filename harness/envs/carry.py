@@ -1,0 +1,77 @@
+"""The state that outlives an episode, in an env and in each of its wrappers."""
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any
+
+from harness import trees
+from harness.errors import EnvFault
+from harness.trees import State
+
+LAYERS, STATISTICS = "$layers", "$statistics"
+_MOMENTS = ("mean", "var", "count")
+# Gymnasium's own wrappers have no get_state. These are the attributes that their reset leaves as they are.
+KEPT = {
+    "NormalizeObservation": [f"obs_rms.{name}" for name in _MOMENTS],
+    "NormalizeReward": ["discounted_reward", *(f"return_rms.{name}" for name in _MOMENTS)],
+    "MaxAndSkipObservation": ["_obs_buffer"],
+}
+
+
+class Carrier:
+    """The state of a single layer is kept as that layer gives it, as it was in format 1."""
+
+    def __init__(self, env: Any) -> None:
+        layers = list(_layers(env))
+        self._own = [each for each in layers if hasattr(each, "get_state") and hasattr(each, "set_state")]
+        self._kept = {
+            f"{depth}.{path}": (layer, path.split("."))
+            for depth, layer in enumerate(layers)
+            for kind in type(layer).__mro__
+            if kind.__module__.startswith("gymnasium.")
+            for path in KEPT.get(kind.__name__, ())
+        }
+
+    def get(self) -> Any:
+        try:
+            own = trees.copy([layer.get_state() for layer in self._own])
+        except TypeError as error:
+            raise EnvFault(
+                f"The env's get_state() failed: {error}. Return numbers, text, arrays, lists and dicts, "
+                "or set env.carry_state=false."
+            ) from error
+        if len(own) < 2 and not self._kept:
+            return own[0] if own else None
+        kept = {name: reduce(getattr, path, layer) for name, (layer, path) in self._kept.items()}
+        return {LAYERS: own, STATISTICS: trees.copy(kept)}
+
+    def set(self, carry: Any) -> None:
+        carry = trees.copy(carry) if _is_layered(carry) else {LAYERS: [trees.copy(carry)], STATISTICS: {}}
+        # Innermost first, so that a wrapper which also sets its env's state has the last word.
+        for layer, state in reversed(list(zip(self._own, carry[LAYERS], strict=False))):
+            if state is not None:
+                layer.set_state(state)
+        for name, (layer, (*path, last)) in self._kept.items():
+            if (value := carry[STATISTICS].get(name)) is not None:
+                setattr(reduce(getattr, path, layer), last, float(value) if last == "count" else value)
+
+
+def statistics(carry: Any) -> State:
+    """What Gymnasium's normalizers have learned, without which a policy sees other inputs."""
+    return carry[STATISTICS] if _is_layered(carry) else {}
+
+
+def with_statistics(carry: Any, learned: State) -> Any:
+    return carry | {STATISTICS: carry[STATISTICS] | learned} if _is_layered(carry) else carry
+
+
+def _is_layered(carry: Any) -> bool:
+    return isinstance(carry, dict) and LAYERS in carry
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    from gymnasium import Wrapper
+
+    yield env
+    while isinstance(env, Wrapper):
+        yield (env := env.env)

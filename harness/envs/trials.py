@@ -1,0 +1,59 @@
+"""Short random episodes that show, before any training, whether an env repeats itself."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from harness.envs.clients import Lost
+from harness.envs.episodes import Outcome
+from harness.envs.pool import EnvPool
+
+# One seed, another, and the first again. The one between moves any lasting state.
+REPEAT_SEEDS, REPEAT_STEPS = (1, 2, 1), 40
+DISTURBING_STEPS = 3
+
+
+def repeats_itself(pool: EnvPool) -> int | None:
+    """The digest of an episode, if one seed gives one episode."""
+    while True:
+        try:
+            first, _, again = (_play(pool, seed) for seed in REPEAT_SEEDS)
+        except Lost as loss:
+            pool.recover(0, loss)
+            pool.call_first("describe")
+        else:
+            return first if first == again else None
+
+
+def is_disturbed(pool: EnvPool, alone: int) -> bool:
+    """Whether that episode changes when a second env is made and played in the middle of it."""
+    has_played: list[bool] = []
+
+    def disturb() -> None:
+        pool.call_spare("reset", REPEAT_SEEDS[1], pool.call_spare("describe")["carry"])
+        for action in pool.spec.actions.draw(DISTURBING_STEPS, np.random.default_rng(0))[:, None]:
+            if Outcome(*pool.call_spare("step", action)[0]).done:
+                break
+        has_played.append(True)
+
+    try:
+        return _play(pool, REPEAT_SEEDS[0], disturb) != alone
+    except Exception as error:
+        if isinstance(error, Lost):
+            pool.recover(0, error)
+            pool.call_first("describe")
+        return bool(has_played)  # A second env that fails by itself only costs the evaluation.
+
+
+def _play(pool: EnvPool, seed: int, between: Callable[[], None] = lambda: None) -> int:
+    rng = np.random.default_rng(seed)
+    if isinstance(observation := pool.call_first("reset", seed, pool.description["carry"]), str):
+        return 0
+    digest = Outcome(observation).digest()
+    between()
+    for _ in range(REPEAT_STEPS):
+        outcome = Outcome(*pool.call_first("step", pool.spec.actions.draw(1, rng))[0])
+        digest = outcome.digest(digest)
+        if outcome.done:
+            break
+    return digest

@@ -1,0 +1,84 @@
+"""Other code for a run that has begun. Every version is kept, with the step at which it took over."""
+
+import hashlib
+import io
+import zipfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from harness import durable
+from harness.config import compose
+from harness.config.schema import Config
+from harness.errors import Corrupt, Refused
+from harness.runs import record, snapshot
+from harness.runs.folder import RunFolder, SweepFolder
+from harness.runs.record import Mend, Record
+
+
+def other_code(folder: RunFolder, run: Record, config: Config, code: str) -> bytes | None:
+    """That folder as an archive, unless the run already has just that."""
+    if not config.env.code:
+        raise Refused("The run was started with no env.code, so it has no code to replace.")
+    root = folder.path.parents[SweepFolder(folder.path.parent).exists()]
+    content = snapshot.take(Path(code).expanduser().resolve(), {root, *map(Path, config.env.data)})
+    return None if _sha256(content) == run.provenance.inputs_sha256[folder.code.name] else content
+
+
+def amend_but_code(folder: RunFolder, run: Record, typed: Sequence[str]) -> Config:
+    """For a command that runs the code which the run has."""
+    others, code = compose.without_code(typed)
+    config = compose.amend(record.read_config(folder, run), others)
+    if code and other_code(folder, run, config, code):
+        raise Refused(
+            f"The code in {code} is not what {folder.name} has. Only `resume` takes other code, for one run "
+            "at a time, and without --debug."
+        )
+    return config
+
+
+def adopt(folder: RunFolder, run: Record, content: bytes, step: int) -> None:
+    """The record decides, so a kill at any point leaves one version or the other."""
+    before, after = run.provenance.inputs_sha256[folder.code.name], _sha256(content)
+    durable.replace(folder.code_version(before), folder.code.read_bytes())
+    durable.replace(folder.code_version(after), content)
+    run.mended.append(Mend(step=step, before=before, after=after))
+    run.provenance.inputs_sha256[folder.code.name] = after
+    run.write(folder)
+    settle(folder, run)
+
+
+def settle(folder: RunFolder, run: Record) -> None:
+    """Brings code.zip, and a script's files in work/, up to the record."""
+    if not run.mended or (folder.code.exists() and _sha256(folder.code.read_bytes()) == run.mended[-1].after):
+        return
+    old, new = (_files(version(folder, each)) for each in (run.mended[-1].before, run.mended[-1].after))
+    for name in (old.keys() | new.keys()) if folder.work.exists() else ():
+        with durable.writing(path := folder.work / name):
+            if name not in new:
+                path.unlink(missing_ok=True)
+            elif new[name] != old.get(name):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                durable.replace(path, new[name][0])
+                path.chmod(new[name][1])
+                for compiled in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
+                    compiled.unlink()
+    durable.replace(folder.code, version(folder, run.mended[-1].after))
+
+
+def version(folder: RunFolder, sha256: str) -> bytes:
+    with suppress(FileNotFoundError):
+        if _sha256(content := folder.code_version(sha256).read_bytes()) == sha256:
+            return content
+    raise Corrupt(f"{folder.code_version(sha256)}, a version of the run's code, is missing or damaged.")
+
+
+def _files(archive: bytes) -> dict[str, tuple[bytes, int]]:
+    with zipfile.ZipFile(io.BytesIO(archive)) as files:
+        return {
+            each.filename: (files.read(each), each.external_attr >> 16 & 0o777) for each in files.infolist()
+        }
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

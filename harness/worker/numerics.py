@@ -1,0 +1,46 @@
+"""A number that tells two machines apart wherever they round differently. Virtual CPUs share their names."""
+
+import math
+import sys
+from typing import Any
+
+import numpy as np
+import xxhash
+
+SIZES = ((1, 67, 256), (32, 256, 256), (256, 67, 3))  # of products: as in acting, a layer and a head
+
+
+def fingerprint(*, convolves: bool) -> str:
+    """Of what the C library, NumPy and torch make of fixed inputs. It draws on no random stream."""
+    values = _values(4099)
+    results = [np.array([[math.sin(each), math.exp(each), math.cos(each)] for each in values[:256].tolist()])]
+    for array in (values, values.astype(np.float64)):
+        results += [
+            np.exp(array),
+            np.sin(array),
+            np.tanh(array),
+            np.log1p(abs(array)),
+            array.sum(keepdims=True),
+        ]
+        results.append(array[:4096].reshape(64, 64) @ array[:64])
+    if torch := sys.modules.get("torch"):
+        results += [each.detach().numpy() for each in _of_torch(torch, convolves)]
+    return xxhash.xxh3_64_hexdigest(b"".join(each.tobytes() for each in results))
+
+
+def _of_torch(torch: Any, convolves: bool) -> list[Any]:
+    def tensor(*shape: int) -> Any:
+        return torch.from_numpy(_values(math.prod(shape)).reshape(shape))
+
+    values = tensor(4099)
+    found = [values.tanh(), values.exp(), values.abs().sqrt(), values.log_softmax(0), values.sum()]
+    for rows, inner, columns in SIZES:
+        found += [product := tensor(rows, inner) @ tensor(columns, inner).T, product.T @ tensor(rows, inner)]
+    if convolves:  # Only then, since its library takes memory.
+        found.append(torch.nn.functional.conv2d(tensor(4, 12, 32, 32), tensor(16, 12, 4, 4), stride=2))
+    return found
+
+
+def _values(count: int) -> np.ndarray:
+    """From -2 to 2, by exact steps alone."""
+    return ((np.arange(count, dtype=np.int64) * 2654435761 % 2**24 - 2**23) / 2**22).astype(np.float32)
