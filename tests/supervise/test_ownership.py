@@ -5,11 +5,23 @@ import signal
 import time
 
 import psutil
+import pytest
 
 from driver import is_gone, until
+from harness.supervise.signals import on_stop_signals
 from tests.support import QUICK, harness
 
 ENDLESS = [*QUICK, "env=cartpole", "runtime=local", "train.steps=1e7"]
+
+
+@pytest.fixture
+def hangups_reach_children():
+    """Under `nohup` they would inherit an ignored SIGHUP. A handler is not inherited."""
+    before = signal.getsignal(signal.SIGHUP)
+    if before == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
+    yield
+    signal.signal(signal.SIGHUP, before)
 
 
 def status(run):
@@ -30,7 +42,7 @@ def test_a_killed_supervisor_leaves_a_checkpoint_no_process_and_a_true_status(ne
     assert (len(workers), status(run)["steps"] >= seen_step) == (4, True)
 
 
-def test_a_sleep_is_no_hang_but_a_frozen_trainer_is_and_sighup_stops(new_run):
+def test_a_sleep_is_no_hang_but_a_frozen_trainer_is_and_sighup_stops(new_run, hangups_reach_children):
     run = new_run(*ENDLESS, "env.sidecar=true", "env.timeout_s=2", "train.timeout_s=3").start()
     assert run.until(lambda: run.record.get("steps")), run.output
     everything = [psutil.Process(run.supervisor.pid), *run.workers()]
@@ -47,6 +59,18 @@ def test_a_sleep_is_no_hang_but_a_frozen_trainer_is_and_sighup_stops(new_run):
     assert run.until(lambda: run.events("hang"))[0]["role"] == "trainer"
     run.supervisor.send_signal(signal.SIGHUP)
     assert (run.wait(), run.record["state"]) == (130, "stopped")
+
+
+def test_a_sighup_that_nohup_ignores_stops_nothing():
+    stops, before = [], signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with on_stop_signals(lambda: stops.append("stop")):
+            signal.raise_signal(signal.SIGHUP)
+            assert stops == []
+            signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert stops == ["stop"]
 
 
 def test_a_detached_run_outlives_its_command_until_it_is_stopped(new_run):
