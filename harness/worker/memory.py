@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,7 +12,9 @@ from typing import Literal
 import psutil
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
-_SIZE_LINE = re.compile(rb"\n(Rss\w+|VmRSS|VmHWM):\s+(\d+)")
+_SIZE_LINE = re.compile(rb"\n(Rss\w+|Pss_\w+|VmRSS|VmHWM):\s+(\d+)")
+FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/PID/stat
+COUNTING_SHARE = 0.1  # of the time, at most, goes to counting the same processes' pages again
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Spikes:
         before, self._file_bytes, largest = self._file_bytes, {}, 0
         for process in processes if sys.platform == "linux" else ():
             with suppress(OSError, KeyError):
-                sizes = _status(process.pid)
+                sizes = _sizes(process.pid)
                 Path(f"/proc/{process.pid}/clear_refs").write_bytes(b"5")
                 self._file_bytes[process.pid] = sizes[b"RssFile"]
                 unmapped = max(0, before[process.pid] - sizes[b"RssFile"])
@@ -71,26 +74,81 @@ class Spikes:
         return largest
 
 
+class SharedPages:
+    """Linux processes' memory, in which a page that several of them map counts once.
+
+    Resident sizes are quick to read, and are right unless there is a fork or shared memory. Then the kernel
+    must count each process's share of every page, which takes long for a large one, and so is done now and
+    then. New private memory is added at every reading. Pages that a fork copies show at the next count.
+    """
+
+    def __init__(self) -> None:
+        self._sharers: set[int] = set()
+        self._beyond_anon: dict[int, int] = {}  # each process's share at the last count, less its RssAnon
+        self._due_s = 0.0
+
+    def used_bytes(self, pids: list[int], now_s: float) -> int:
+        sizes = _each(pids, "status")
+        sharers = _sharers(sizes)
+        if sharers and (sharers - self._sharers or now_s >= self._due_s):
+            started_s = time.thread_time()
+            shares = _each(sharers, "smaps_rollup")
+            self._due_s = now_s + (time.thread_time() - started_s) / COUNTING_SHARE
+            # Again, since a process that ended meanwhile has left its share to those counted after it.
+            sizes = _each(pids, "status")
+            self._beyond_anon = {
+                pid: share[b"Pss_Anon"] + share[b"Pss_Shmem"] - sizes[pid][b"RssAnon"]
+                for pid, share in shares.items()
+                if pid in sizes
+            }
+        elif not sharers:
+            self._beyond_anon = {}
+        self._sharers = sharers
+        return sum(
+            max(0, size[b"RssAnon"] + min(size[b"RssShmem"], self._beyond_anon.get(pid, size[b"RssShmem"])))
+            for pid, size in sizes.items()
+        )
+
+
+_shared_pages = SharedPages()
+
+
 def read_processes(processes: Iterable[psutil.Process]) -> Reading:
+    if sys.platform == "linux":  # psutil does not tell shared memory from mapped files.
+        return Reading(_shared_pages.used_bytes([each.pid for each in processes], time.monotonic()))
     used = 0
     for process in processes:
         with suppress(psutil.Error, OSError):
-            used += _process_bytes(process)
+            info = process.memory_info()
+            used += getattr(info, "private", info.rss)
     return Reading(used)
 
 
-def _process_bytes(process: psutil.Process) -> int:
-    if sys.platform == "linux":  # psutil does not tell shared memory from mapped files.
-        sizes = _status(process.pid)
-        return sizes.get(b"RssAnon", 0) + sizes.get(b"RssShmem", 0)
-    info = process.memory_info()
-    return getattr(info, "private", info.rss)
+def _sharers(sizes: dict[int, dict[bytes, int]]) -> set[int]:
+    """Those that may have pages in common."""
+    forks = set()
+    for pid in sizes:
+        with suppress(OSError):
+            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            if int(fields[6]) & FORKED_WITHOUT_EXEC:
+                forks |= {pid, int(fields[1])}  # and its parent
+    found = {pid for pid, size in sizes.items() if pid in forks or size[b"RssShmem"]}
+    return found if len(found) > 1 else set()
 
 
-def _status(pid: int) -> dict[bytes, int]:
-    return {
-        name: 1024 * int(kib) for name, kib in _SIZE_LINE.findall(Path(f"/proc/{pid}/status").read_bytes())
-    }
+def _each(pids: Iterable[int], table: str) -> dict[int, dict[bytes, int]]:
+    """Leaves out a process that has ended, or whose table does not tell anonymous memory apart."""
+    found = {}
+    for pid in pids:
+        with suppress(OSError):
+            if (sizes := _sizes(pid, table)).keys() & {b"RssAnon", b"Pss_Anon"}:
+                found[pid] = sizes
+    return found
+
+
+def _sizes(pid: int, table: str = "status") -> dict[bytes, int]:
+    lines = _SIZE_LINE.findall(Path(f"/proc/{pid}/{table}").read_bytes())
+    return {name: 1024 * int(kib) for name, kib in lines}
 
 
 CHECKPOINT_SHARES = (0.85, 0.95)

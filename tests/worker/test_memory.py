@@ -1,15 +1,127 @@
 import mmap
+import subprocess
+import sys
 
 import psutil
+import pytest
 
+from driver import until
 from harness.units import MIB
-from harness.worker.memory import Spikes
+from harness.worker import memory
+from harness.worker.memory import SharedPages, Spikes
+
+# 191 MiB and four forks. For each line of input, one of the forks does what it says.
+FORKS = """
+import mmap, os, sys
+def fill(pages):
+    for start in range(0, len(pages), mmap.PAGESIZE):
+        pages[start] = 1
+    return pages
+inherited, shared = fill(mmap.mmap(-1, 191 * 2**20, mmap.MAP_PRIVATE)), mmap.mmap(-1, 100 * 2**20)
+orders = []
+for _ in range(4):
+    reader, writer = os.pipe()
+    orders.append(writer)
+    if not os.fork():
+        for each in orders:
+            os.close(each)
+        while order := os.read(reader, 1):
+            if order == b"n":
+                new = mmap.mmap(-1, 100 * 2**20, mmap.MAP_PRIVATE)
+            fill(inherited if order == b"c" else shared if order == b"s" else new)
+            print(flush=True)
+        os._exit(0)
+print(flush=True)
+for number, line in enumerate(sys.stdin):
+    os.write(orders[number % 4], line[0].encode())
+"""
+
+
+class Forks:
+    def __init__(self, parent):
+        self._parent = parent
+        parent.stdout.readline()
+        self.processes = [psutil.Process(parent.pid), *psutil.Process(parent.pid).children()]
+        self._pages = SharedPages()
+
+    def do(self, order):
+        print(order, file=self._parent.stdin, flush=True)
+        self._parent.stdout.readline()
+
+    def mebibytes(self, now_s):
+        return self._pages.used_bytes([each.pid for each in self.processes], now_s) / MIB
+
+
+@pytest.fixture
+def forks():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", FORKS], text=True, **pipes) as parent:
+        yield Forks(parent)
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """The processes whose pages the kernel was asked to walk."""
+    walked, real = [], memory._sizes
+
+    def sizes(pid, table):
+        walked.extend([pid] if table == "smaps_rollup" else [])
+        return real(pid, table)
+
+    monkeypatch.setattr(memory, "_sizes", sizes)
+    return walked
+
+
+def about(mebibytes):
+    return pytest.approx(mebibytes + 10, abs=10)  # with the interpreters
+
+
+def test_idle_forks_add_nothing(forks):
+    assert (len(forks.processes), memory.read_processes(forks.processes).used_bytes / MIB) == (5, about(191))
+
+
+def test_new_memory_shows_at_once_and_copied_pages_at_the_next_count(forks, counts):
+    assert forks.mebibytes(now_s=0) == about(191)
+    forks.do("new")
+    assert (forks.mebibytes(now_s=0), len(counts)) == (about(291), 5)
+    forks.do("copy")
+    assert (forks.mebibytes(now_s=60), len(counts)) == (about(482), 10)
+
+
+def test_shared_memory_counts_once_also_between_counts(forks):
+    forks.do("share")
+    assert forks.mebibytes(now_s=0) == about(291)
+    for _ in range(3):
+        forks.do("share")
+    assert (forks.mebibytes(now_s=0), forks.mebibytes(now_s=60)) == (about(291), about(291))
+
+
+def test_forks_that_end_during_a_count_add_nothing(forks, monkeypatch):
+    real = memory._sizes
+
+    def sizes(pid, table):
+        found = real(pid, table)
+        if table == "smaps_rollup" and pid != forks.processes[0].pid:
+            (fork := psutil.Process(pid)).kill()
+            until(lambda: fork.status() == psutil.STATUS_ZOMBIE)
+        return found
+
+    monkeypatch.setattr(memory, "_sizes", sizes)
+    assert forks.mebibytes(now_s=0) < 211
+    assert forks.mebibytes(now_s=0) == about(191)
+
+
+def test_processes_that_share_nothing_are_never_walked(forks, counts):
+    assert (memory.read_processes([psutil.Process(), forks.processes[0]]).used_bytes > 191 * MIB, counts) == (
+        True,
+        [],
+    )
 
 
 def test_a_spike_that_is_over_before_the_next_reading_is_still_seen():
     spikes, us = Spikes(), [psutil.Process()]
     spikes.since_last(us)
-    with mmap.mmap(-1, 200 * MIB, mmap.MAP_PRIVATE) as memory:
-        memory[:: mmap.PAGESIZE] = bytes(200 * MIB // mmap.PAGESIZE)
+    with mmap.mmap(-1, 200 * MIB, mmap.MAP_PRIVATE) as pages:
+        pages[:: mmap.PAGESIZE] = bytes(200 * MIB // mmap.PAGESIZE)
     assert 190 * MIB < spikes.since_last(us) < 210 * MIB
     assert spikes.since_last(us) < 10 * MIB
