@@ -54,7 +54,9 @@ class Run:
             spec=plan.footprint.model_dump()["spec"],
             stop_at=stop_at,
         )
-        return Supervisor(assignment, watcher, stop_if).run()
+        if (ending := Supervisor(assignment, watcher, stop_if).run()).state == "done":
+            registry.release_image(self.folder)
+        return ending
 
 
 def now() -> str:
@@ -93,7 +95,7 @@ def lay_out(planned: Planned, command: Sequence[str]) -> None:
     inputs.write(folder, planned.inputs)
     record.write_config(folder, run, planned.config)
     durable.sync_folder(folder.path.parent)
-    registry.remember(folder)
+    registry.remember(folder, planned.runtime.image_id)
 
 
 @contextmanager
@@ -149,7 +151,7 @@ def reopen(
                     f"From step {trained:,} on, the run has the code that is now in {config.env.code}."
                 )
             record.write_config(folder, run, planned.config)
-            registry.remember(folder)
+            registry.remember(folder, planned.runtime.image_id)
             yield Run(folder, run, planned, claim)
 
 

@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from driver import Run, small_disk
 from harness.config.compose import compose
 from harness.errors import Refused
 from harness.supervise.runtimes import choose
+from tests.users import Process
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -81,6 +83,30 @@ def own_machine(tmp_path, monkeypatch):
         monkeypatch.setenv("HARNESS_MEMORY", size)
 
     return limit
+
+
+@pytest.fixture
+def public(monkeypatch):
+    """A folder that every user can write, with the claims of a machine of 4 GiB in it."""
+    with tempfile.TemporaryDirectory(dir=os.environ.get("PYTEST_DEBUG_TEMPROOT")) as name:
+        (folder := Path(name)).chmod(0o1777)
+        monkeypatch.setenv("HARNESS_CLAIMS", str(folder / "claims"))
+        monkeypatch.setenv("HARNESS_MEMORY", "4GiB")
+        yield folder
+
+
+@pytest.fixture
+def as_user(public):
+    """Calls a function in a process of another user's, which is killed after the test."""
+    if os.geteuid():
+        unavailable("Acting as other users needs root.")
+    with ExitStack() as processes:
+
+        def start(uid, function):
+            processes.callback((process := Process(uid, function, public / f"home-{uid}")).kill)
+            return process
+
+        yield start
 
 
 @pytest.fixture

@@ -8,15 +8,15 @@ from pathlib import Path
 from docker.errors import APIError
 
 from harness.config import compose
-from harness.errors import HarnessError, Refused
-from harness.runs import locks, record, registry
+from harness.errors import Refused
+from harness.runs import locks, registry
 from harness.runs.folder import RunFolder
 from harness.supervise.one_off import scratch_root
 from harness.supervise.runtimes import containers, image
 
 
 def clean(roots: Iterable[str | Path] = ("runs",), *, dry_run: bool = False) -> list[str]:
-    """Returns a line for each thing. Runs under `roots` count beside those that this user has started."""
+    """Returns a line for each thing. Runs under `roots` count beside those that any user has started."""
     return list(_clean(list(map(Path, roots)), dry_run))
 
 
@@ -32,15 +32,7 @@ def _clean(roots: list[Path], dry_run: bool) -> Iterator[str]:
                 if not dry_run:
                     containers.remove(container)
                 yield f"{verb} container {container.short_id} of {container.labels['harness.run']}."
-        runs = [
-            *registry.known(),
-            *(RunFolder(path) for root in roots for depth in ("*", "*/*") for path in root.glob(depth)),
-        ]
-        for tag in _unneeded_tags(runtime, [run for run in runs if run.exists()]):
-            with suppress(APIError):  # A container has just started from it.
-                if not dry_run:
-                    runtime.client.images.remove(tag)
-                yield f"{verb} image {tag}."
+        yield from _clean_images(runtime, roots, verb, dry_run)
     for path in scratch_root().glob("*"):
         if not _is_in_use(RunFolder(path)):
             if not dry_run:
@@ -55,15 +47,26 @@ def _is_in_use(folder: RunFolder) -> bool:
         return True  # Another user's.
 
 
-def _unneeded_tags(runtime: containers.DockerRuntime, runs: list[RunFolder]) -> list[str]:
-    needed_tags, needed_ids = (
-        {image.MADE_BASE, *(stage.tag for stage in image.stages(compose.compose([])))},
-        set(),
-    )
-    for folder in runs:
-        with suppress(HarnessError):
-            if (run := record.read(folder)).state != "done":
-                needed_ids.add(run.provenance.latest.get("image"))
+def _clean_images(
+    runtime: containers.DockerRuntime, roots: list[Path], verb: str, dry_run: bool
+) -> Iterator[str]:
+    runs = [RunFolder(path) for root in roots for depth in ("*", "*/*") for path in root.glob(depth)]
+    try:
+        needed_ids = registry.needed_images(runs)
+    except OSError as error:
+        yield f"Images were not looked at, since those that runs need are not known: {error}."
+        return
+    for tag in _unneeded_tags(runtime, needed_ids):
+        with suppress(APIError):  # A container has just started from it.
+            if not dry_run:
+                runtime.client.images.remove(tag)
+            yield f"{verb} image {tag}."
+    if not dry_run:
+        registry.drop_notes_of_deleted_runs()
+
+
+def _unneeded_tags(runtime: containers.DockerRuntime, needed_ids: set[str]) -> list[str]:
+    needed_tags = {image.MADE_BASE, *(stage.tag for stage in image.stages(compose.compose([])))}
     images = runtime.client.images.list(image.REPOSITORY)
     kept = [each for each in images if each.id in needed_ids or needed_tags & set(each.tags)]
     layers = [each.attrs["RootFS"]["Layers"] for each in kept]

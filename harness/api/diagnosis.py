@@ -13,6 +13,7 @@ from harness.config.mappings import Overrides, typed
 from harness.config.schema import Config
 from harness.errors import Refused
 from harness.plan import location
+from harness.runs import shared_folder
 from harness.supervise import claims, gpus
 from harness.supervise.progress import SILENT, Watcher
 from harness.supervise.runtimes import containers, image, trial_runs
@@ -127,6 +128,9 @@ def _memory(engine: DockerRuntime | None, config: Config) -> Check:
     if (config.budget.memory or 0) > room.free_bytes:
         remedy = f"Close other programs, or lower budget.memory from {show_bytes(config.budget.memory or 0)}."
         return Check("memory", "problem", finding, remedy)
+    if shared_folder.is_unguarded(folder := shared_folder.location()):
+        finding += f" Users can remove each other's claims, since {folder} is not sticky."
+        return Check("memory", "warning", finding, "Ask its owner or root to `chmod +t` it.")
     return Check("memory", "ok", finding)
 
 

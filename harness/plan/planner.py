@@ -220,7 +220,7 @@ def auto_bytes(free_bytes: int) -> int:
 
 def _check_machine(config: Config, memory_bytes: int, room: claims.Room, runtime: Runtime) -> None:
     if memory_bytes > room.free_bytes:
-        remedy = "Wait for those, add -m to wait in line" if room.claims else "Close other programs"
+        remedy = "Wait for those, add -m to wait in line" if room.others else "Close other programs"
         lower = f", or set budget.memory={exact_bytes(fits)}" if (fits := auto_bytes(room.free_bytes)) else ""
         raise Refused(
             f"budget.memory={exact_bytes(memory_bytes)} is more than the {show_bytes(room.free_bytes)} "

@@ -61,7 +61,9 @@ class Launcher:
         # With room for a job as well, so that two sweeps' reserves cannot shut each other's jobs out.
         largest = 0 if settings.address else max(need.memory_bytes for need in needs)
         headroom = max(0, min(largest, (memory_bytes or 0) - STARTING_BYTES))
-        demand = claims.Demand(str(self._folder.path), STARTING_BYTES, headroom_bytes=headroom)
+        demand = claims.Demand(
+            str(self._folder.path), STARTING_BYTES, headroom_bytes=headroom, is_reserve=True
+        )
         gpu_count = len(gpus.find()) if any(need.gpus for need in needs) else 0
         task = Task(
             folder=str(self._folder.path),
