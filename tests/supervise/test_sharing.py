@@ -227,3 +227,10 @@ def test_a_holder_that_needs_a_second_claim_passes_those_that_wait_for_its_first
     (holder := as_user(ALICE, nested)).hear()
     large = start(BOB, "large", 4, waits=True)
     assert (holder.go_on(), large.go_on()) == ((3 * GIB, "ended"), "holds")
+
+
+def test_a_killed_users_claim_refuses_the_release_only_until_the_folders_owner_looks(as_user, start, old):
+    start(ALICE, "makes the folder", 1).go_on()
+    start(BOB, "killed", 1).kill()
+    assert as_user(CAROL, free(old)).hear().startswith("Refused: Runs note their caps")
+    assert (as_user(ALICE, free()).hear(), as_user(CAROL, free(old)).hear()) == (4, 4)
