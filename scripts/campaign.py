@@ -6,6 +6,7 @@ It needs Linux, and root for the small disks that it fills.
 
 import argparse
 import itertools
+import json
 import random
 import shutil
 import sys
@@ -21,24 +22,41 @@ from bootstrap import ROOT
 from driver import Run, small_disk
 from faults import FAULTS, is_training
 
-COMMON = ["agent.learning_starts=200", "train.log_every_steps=250", "train.retries=50", "env.timeout_s=3"]
-COMMON += ["budget.memory=1200MiB", f"env.code={ROOT / 'scripts' / 'campaign_envs'}"]
+COMMON = ["train.log_every_steps=250", "train.retries=50", "env.timeout_s=3", "budget.memory=1400MiB"]
+EVALUATED = ["eval.every_steps=700", "eval.episodes=2", "eval.max_steps=40"]
+OFF_POLICY = ["agent.learning_starts=200", "agent.batch_size=32", "agent.hidden=[32,32]", *EVALUATED]
+CARTPOLE, PENDULUM = ["env=cartpole", "env.id=hog:CartPole-v1"], ["env=pendulum", "env.id=hog:Pendulum-v1"]
+PPO = ["agent.rollout_steps=384", "train.steps=12000", *EVALUATED]
 WORKLOADS = {
-    "cartpole": ["env=cartpole", "env.id=hog:CartPole-v1", "train.steps=6000", "replay.capacity=1500"],
-    "carla_stub": [
+    "dqn": [*CARTPOLE, *OFF_POLICY, "train.envs=2", "train.steps=16000", "replay.capacity=1500"],
+    "dqn-pictures": [
         *("env=carla_stub", "env.id=hog:CarlaStub-v0", "env.kwargs.size=40", "env.kwargs.noise=0.02"),
-        *("train.steps=3000", "replay.capacity=600", "agent.batch_size=16"),
+        *(*OFF_POLICY, "train.envs=2", "train.steps=3000", "replay.capacity=600", "agent.batch_size=16"),
+    ],
+    "ppo": ["agent=ppo", *CARTPOLE, *PPO, "train.envs=4", "env.sidecar=true"],
+    "sac": ["agent=sac", *PENDULUM, *OFF_POLICY, "train.envs=3", "train.steps=4000", "replay.capacity=1500"],
+    "td3": ["agent=td3", *PENDULUM, *OFF_POLICY, "train.envs=2", "train.steps=5000", "env.sidecar=true"],
+    "own-agent": [
+        *("agent=custom", "agent.target=bonus:CuriousPpo", *CARTPOLE, *EVALUATED),
+        *("agent.settings.rollout_steps=384", "train.envs=3", "train.steps=10000"),
+    ],
+    "own-script": [
+        *("agent=script", "agent.path=dqn.py", *CARTPOLE, "agent.settings.learning_starts=200"),
+        *("train.envs=2", "train.steps=16000", "replay.capacity=1500"),
     ],
 }
+WITH_SIDECAR = ("dqn-pictures", "ppo", "td3")
 MAX_DELAY_S = 0.8
 DISK_BYTES = 256 * 2**20
+ENDINGS = ("crash", "oom", "hang", "corrupt", "checkpoint", "stopped", "unsaved")
 
 
 @dataclass
 class Tally:
     landed: Counter[str] = field(default_factory=Counter)
     runs: int = 0
-    from_start: int = 0
+    most_steps_lost: int = 0  # by one fault
+    interval: int = 0  # between the checkpoints of the run that lost those
     wrong: list[str] = field(default_factory=list)
 
 
@@ -51,35 +69,48 @@ def campaign(folder: Path, overrides: list[str], deck: list[str], rng: random.Ra
     disk = small_disk(folder / "disk", DISK_BYTES) if "full disk" in deck else nullcontext(folder)
     with disk as root:
         while deck and not tally.wrong:
-            tally.runs += 1
-            run = Run(
-                root / f"run{tally.runs}", *overrides, f"checkpoint.every_steps={rng.randint(150, 500)}"
-            )
+            tally.runs, interval = tally.runs + 1, rng.randint(150, 500)
+            run = Run(root / f"run{tally.runs}", *overrides, f"checkpoint.every_steps={interval}")
             run.output_file = folder / f"run{tally.runs}.out"
             try:
                 _strike_until_done(run.start(), deck, rng, tally)
             finally:
                 run.end()
-            if run.result != unbroken.result or not run.record["exact"]:
-                kept = shutil.copytree(run.path, folder / "wrong")
-                tally.wrong.append(f"{kept} does not match {unbroken.path}")
+            if (lost := _most_steps_lost(run)) > tally.most_steps_lost:
+                tally.most_steps_lost, tally.interval = lost, interval
+            if problem := _problem(run, unbroken):
+                tally.wrong.append(f"{shutil.copytree(run.path, folder / 'wrong')} {problem}")
             shutil.rmtree(run.path)
     return tally
 
 
 def _strike_until_done(run: Run, deck: list[str], rng: random.Random, tally: Tally) -> None:
-    while True:
-        if len(deck) > 0 and run.until(lambda: is_training(run), every_s=0.1):
-            time.sleep(rng.uniform(0, MAX_DELAY_S))
-            if FAULTS[deck[-1]](run, rng):
-                tally.landed[deck.pop()] += 1
-        elif run.wait() == 0:
-            return
-        elif "--from-start" in str(run.record.get("message")):
-            tally.from_start += 1
-            run.resume("--from-start")
+    """From the first checkpoint on, since a run has nothing to go on from before it."""
+    while deck and run.until(lambda: run.record.get("checkpoint_step") and is_training(run)):
+        time.sleep(rng.uniform(0, MAX_DELAY_S))
+        if FAULTS[deck[-1]](run, rng):
+            tally.landed[deck.pop()] += 1
+    run.wait()
+
+
+def _problem(run: Run, unbroken: Run) -> str | None:
+    if run.wait() != 0:
+        return f"ended with exit code {run.wait()}: {run.record.get('message')}"
+    if any(not event["step"] for event in run.events("resume")):
+        return "started again from step 0"
+    is_same = run.result == unbroken.result and run.record["exact"]
+    return None if is_same else f"does not match {unbroken.path}"
+
+
+def _most_steps_lost(run: Run) -> int:
+    """From where a trainer stood when it ended, back to where the next one went on."""
+    most = reached = 0
+    for event in run.events("resume", *ENDINGS):
+        if event["kind"] == "resume":
+            most, reached = max(most, reached - event["step"]), event["step"]
         else:
-            raise RuntimeError(f"The run ended with exit code {run.wait()}:\n{run.output[-3000:]}")
+            reached = max(reached, event["step"])
+    return most
 
 
 def deal(count: int, names: list[str], rng: random.Random) -> list[str]:
@@ -89,44 +120,79 @@ def deal(count: int, names: list[str], rng: random.Random) -> list[str]:
     return deck
 
 
-def main() -> int:
+def summarize(tallies: dict[str, Tally]) -> int:
+    for case, tally in tallies.items():
+        print(
+            f"{case}: {tally.landed.total()} faults in {tally.runs} runs, at "
+            f"most {tally.most_steps_lost} steps lost"
+        )
+    landed = sum((tally.landed for tally in tallies.values()), Counter[str]())
+    for name in FAULTS:
+        print(f"  {name:<16} {landed[name]}")
+    worst = max(tallies.values(), key=lambda tally: tally.most_steps_lost)
+    print(
+        f"The most steps that one fault cost: {worst.most_steps_lost}, with a checkpoint every "
+        f"{worst.interval}."
+    )
+    if wrong := [line for tally in tallies.values() for line in tally.wrong]:
+        print("FAILED:", *wrong, sep="\n  ")
+        return 1
+    runs = sum(tally.runs for tally in tallies.values())
+    print(f"PASSED: {landed.total()} faults, and all {runs} runs match. None started again from step 0.")
+    return 0
+
+
+def read_results(path: Path | None) -> dict[str, Tally]:
+    rows = map(json.loads, path.read_text().splitlines()) if path and path.exists() else ()
+    return {case: Tally(**own | {"landed": Counter(own["landed"])}) for case, own in rows}
+
+
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=300, help="over all the runtimes and workloads named")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--runtimes", nargs="+", default=["docker", "local"], choices=["docker", "local"])
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
     parser.add_argument("--kinds", nargs="+", default=list(FAULTS), choices=list(FAULTS))
+    parser.add_argument(
+        "--results", type=Path, help="a file that collects parts; what has passed is not run again"
+    )
     parser.add_argument("--jobs", type=int, default=2, help="runs at once")
     parser.add_argument("--root", type=Path, default=ROOT / "runs", help="a folder on a disk")
-    parser.add_argument("--forget", action="store_true", help="leave state out of CartPole's checkpoints")
-    options = parser.parse_args()
+    parser.add_argument("--forget", action="store_true", help="leave state out of the checkpoints of dqn")
+    return parser.parse_args()
+
+
+def main() -> int:
+    options = parse()
     options.root.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="campaign-", dir=options.root.resolve()))
-    cases = list(itertools.product(options.runtimes, options.workloads))
+    for source in (ROOT / "scripts" / "campaign_envs", ROOT / "examples"):
+        shutil.copytree(source, folder / "code", dirs_exist_ok=True)
+    cases, tallies = (
+        list(itertools.product(options.runtimes, options.workloads)),
+        read_results(options.results),
+    )
 
-    def run_case(case: tuple[str, str]) -> Tally:
+    def run_case(case: tuple[str, str]) -> None:
         runtime, workload = case
-        rng = random.Random(f"{options.seed} {runtime} {workload}")
+        if (name := f"{runtime} {workload}, seed {options.seed}") in tallies and not tallies[name].wrong:
+            return
         overrides = [*WORKLOADS[workload], *COMMON, f"runtime={runtime}", f"seed={options.seed}"]
-        overrides += ["env.id=forgetful:CartPole-v1"] if options.forget and workload == "cartpole" else []
-        names = [name for name in options.kinds if workload != "cartpole" or "sidecar" not in name]
-        deck = deal(-(-options.faults // len(cases)), names, rng)
-        tally = campaign(folder / f"{runtime}-{workload}", overrides, deck, rng)
-        print(f"{runtime} {workload}: {tally.landed.total()} faults in {tally.runs} runs")
-        return tally
+        overrides += [f"env.code={folder / 'code'}"]
+        overrides += ["env.id=forgetful:CartPole-v1"] if options.forget and workload == "dqn" else []
+        kinds = [kind for kind in options.kinds if workload in WITH_SIDECAR or "sidecar" not in kind]
+        deck = deal(-(-options.faults // len(cases)), kinds, rng := random.Random(name))
+        tallies[name] = campaign(folder / f"{runtime}-{workload}", overrides, deck, rng)
+        if options.results:
+            with options.results.open("a") as file:
+                print(json.dumps([name, vars(tallies[name])]), file=file)
 
     with ThreadPoolExecutor(options.jobs) as pool:
-        tallies = list(pool.map(run_case, cases))
-    landed = sum((tally.landed for tally in tallies), Counter[str]())
-    for name in options.kinds:
-        print(f"  {name:<16} {landed[name]}")
-    print(f"Resumes with --from-start: {sum(tally.from_start for tally in tallies)}")
-    if wrong := [line for tally in tallies for line in tally.wrong]:
-        print("FAILED:", *wrong, sep="\n  ")
-        return 1
-    print(f"PASSED: {landed.total()} faults, and all {sum(tally.runs for tally in tallies)} runs match.")
-    shutil.rmtree(folder)
-    return 0
+        list(pool.map(run_case, cases))
+    if not (code := summarize(tallies)):
+        shutil.rmtree(folder)
+    return code
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ import psutil
 from driver import Run, fill, is_gone, until
 from harness.worker.heartbeat import Phase
 
+BLOCK_BYTES = 4096
+
 Fault = Callable[[Run, random.Random], bool]
 
 
@@ -53,7 +55,7 @@ def hang_sidecar(run: Run, rng: random.Random) -> bool:
 
 
 def out_of_memory(run: Run, rng: random.Random) -> bool:
-    job = run.job("sim" if run.record["config"]["env"]["sidecar"] else "trainer")
+    job = _at_work(run.job("sim" if run.record["config"]["env"]["sidecar"] else "trainer"))
     if job is None or not run.until(lambda: _catches(job, signal.SIGUSR1)):
         return False
     return _seen(run, "oom", lambda: job.send_signal(signal.SIGUSR1))
@@ -79,20 +81,19 @@ def kill_in_restore(run: Run, rng: random.Random) -> bool:
         if _freeze_in_storage(run, successor, rng) and len(run.events("resume")) == resumes:
             return _seen(run, "crash", successor.kill)
         with suppress(psutil.Error):
-            successor.resume()
+            (_at_work(successor) or successor).resume()
     return False
 
 
 def damage(how: Callable[[Path, random.Random], None], run: Run, rng: random.Random) -> bool:
     """Damages a stored file, and kills the trainer so that the next one has to read it."""
-    if not run.until(lambda: len(run.events("checkpoint")) >= 2 and run.record.get("checkpoint_step")):
-        return False
-    if not (job := run.job("trainer")):
+    if not (job := _at_work(run.job("trainer"))):
         return False
     job.suspend()
     until(lambda: is_gone(job) or job.status() == psutil.STATUS_STOPPED)
     newest = max((run.path / "ckpt").iterdir(), key=lambda path: int(path.name), default=run.path / "ckpt")
-    groups = [newest.iterdir(), newest.iterdir(), (run.path / "replay").iterdir(), run.path.glob("*.csv")]
+    others = [path for name in ("episodes.*", "metrics.*", "trail") for path in run.path.rglob(name)]
+    groups = [newest.glob("*"), run.path.glob("replay/*"), run.path.glob("replay/*"), iter(others)]
     files = [[path for path in sorted(group) if path.stat().st_size] for group in groups]
     how(rng.choice(rng.choice([group for group in files if group])), rng)
     return _seen(run, "crash", job.kill)
@@ -108,13 +109,19 @@ def cut_short(path: Path, rng: random.Random) -> None:
     os.truncate(path, rng.randrange(path.stat().st_size))
 
 
+def zero_block(path: Path, rng: random.Random) -> None:
+    offset = rng.randrange(0, size := path.stat().st_size, BLOCK_BYTES)
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), bytes(min(BLOCK_BYTES, size - offset)), offset)
+
+
 def full_disk(run: Run, rng: random.Random) -> bool:
     """The run's root must be a small disk of its own."""
     ballast = run.path.parent / "ballast"
     fill(ballast)
     code = run.wait()
     ballast.unlink()
-    if code == 0 or "No good checkpoint" in str(run.record["message"]):
+    if code == 0:
         return False
     if (code, run.record["state"]) != (1, "stopped") or "No space left" not in str(run.record["message"]):
         raise AssertionError(f"A full disk ended the run with exit code {code}: {run.record['message']}")
@@ -130,6 +137,13 @@ def _seen(run: Run, kind: str, strike: Callable[[], None]) -> bool:
     except psutil.NoSuchProcess:
         return False
     return bool(run.until(lambda: len(run.events(kind)) > before, 120))
+
+
+def _at_work(job: psutil.Process | None) -> psutil.Process | None:
+    """A script runs as a child of its trainer."""
+    with suppress(psutil.Error):
+        return next(iter(job.children()), None) if job and "harness.train.script" in job.cmdline() else job
+    return None
 
 
 def _heartbeat(job: psutil.Process) -> mmap.mmap:
@@ -155,13 +169,14 @@ def _freeze_in_storage(run: Run, job: psutil.Process, rng: random.Random) -> boo
         while run.alive and not is_gone(job):
             for _ in range(200):
                 time.sleep(0.0005)
-                if storing():
+                if storing() and (writer := _at_work(job)):
                     time.sleep(rng.uniform(0, 0.004))
-                    job.suspend()
-                    until(lambda: job.status() == psutil.STATUS_STOPPED, every_s=0.001)
+                    writer.suspend()
+                    while writer.status() != psutil.STATUS_STOPPED and not is_gone(writer):
+                        time.sleep(0.001)
                     if storing():
                         return True
-                    job.resume()
+                    writer.resume()
     return False
 
 
@@ -175,5 +190,7 @@ FAULTS: dict[str, Fault] = {
     "kill in restore": kill_in_restore,
     "flip a bit": partial(damage, flip_bit),
     "cut a file": partial(damage, cut_short),
+    "zero a block": partial(damage, zero_block),
+    "delete a file": partial(damage, lambda path, _: path.unlink()),
     "full disk": full_disk,
 }

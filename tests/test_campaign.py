@@ -8,7 +8,15 @@ import pytest
 from bootstrap import ROOT
 from faults import FAULTS
 
-STORAGE = ["kill in save", "kill in restore", "flip a bit", "cut a file", "full disk"]
+STORAGE = [
+    "kill in save",
+    "kill in restore",
+    "flip a bit",
+    "cut a file",
+    "zero a block",
+    "delete a file",
+    "full disk",
+]
 
 
 def campaign(root, runtime, workload, kinds, *flags):
@@ -25,17 +33,17 @@ def campaign(root, runtime, workload, kinds, *flags):
 
 @pytest.mark.docker
 def test_kills_hangs_and_ooms_in_containers_leave_one_result(tmp_path):
-    done = campaign(tmp_path, "docker", "carla_stub", [name for name in FAULTS if name not in STORAGE])
+    done = campaign(tmp_path, "docker", "dqn-pictures", [name for name in FAULTS if name not in STORAGE])
     assert (done.returncode, "PASSED: 5 faults" in done.stdout) == (0, True), done.stdout + done.stderr
 
 
 def test_storage_faults_leave_one_result(tmp_path, mount_disk):
     mount_disk(2**24)  # The campaign mounts its own, and this skips if it could not.
-    done = campaign(tmp_path, "local", "cartpole", STORAGE)
-    assert (done.returncode, "PASSED: 5 faults" in done.stdout) == (0, True), done.stdout + done.stderr
+    done = campaign(tmp_path, "local", "own-script", STORAGE)
+    assert (done.returncode, "PASSED: 7 faults" in done.stdout) == (0, True), done.stdout + done.stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the campaign reads /proc")
 def test_the_campaign_fails_when_a_piece_of_state_is_left_out(tmp_path):
-    done = campaign(tmp_path, "local", "cartpole", ["kill in save"], "--forget")
+    done = campaign(tmp_path, "local", "dqn", ["kill in save"], "--forget")
     assert (done.returncode, "does not match" in done.stdout) == (1, True), done.stdout + done.stderr

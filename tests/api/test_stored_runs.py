@@ -16,7 +16,7 @@ ARCHIVES = sorted((Path(__file__).parent.parent / "data").glob("format-*.tar.xz"
 
 @pytest.fixture
 def stored(tmp_path, request):
-    shutil.unpack_archive(getattr(request, "param", ARCHIVES[-1]), tmp_path, filter="data")
+    shutil.unpack_archive(getattr(request, "param", ARCHIVES[0]), tmp_path, filter="data")
     run = Run(tmp_path / "stored")
     yield run
     run.end()
@@ -68,19 +68,51 @@ def test_an_edited_config_is_refused_by_name(stored):
     assert "changes seed from 0 to 7" in harness("resume", stored.path, "train.steps=250").stderr
 
 
-def test_a_spoiled_run_offers_a_fresh_start_which_reproduce_then_matches(stored):
+def test_a_format_1_run_goes_on_without_damaged_replay_and_a_fresh_start_keeps_its_weights(stored):
     for path in (stored.path / "replay").glob("frames*"):
         path.write_bytes(b"")
-    assert stored.resume("train.steps=200").wait() == 1
-    assert f"resume {stored.path} --from-start" in stored.output
+    assert stored.resume("train.steps=200").wait() == 0, stored.output
+    assert (stored.events("resume")[-1]["step"], "transitions" in stored.record["inexact_reasons"][0]) == (
+        150,
+        True,
+    )
     assert stored.resume("--from-start").wait() == 0, stored.output
-    assert (stored.record["steps"], stored.record["exact"], harness("verify", stored.path).returncode) == (
+    assert (stored.record["steps"], stored.record["exact"], verify(RunFolder(stored.path)).ok) == (
         200,
         True,
-        0,
+        True,
     )
+    assert (stored.path / "spare/old1/200/state.safetensors").is_file()
     done = harness("reproduce", stored.path)
     assert (done.returncode, "The runs match" in done.stdout) == (0, True)
+
+
+@pytest.mark.parametrize("stored", ARCHIVES[1:], indirect=True, ids=lambda path: path.name)
+def test_verify_repairs_on_request_and_only_then(stored):
+    whole = {path: path.read_bytes() for path in stored.path.glob("replay/*")}
+    flip(flipped := min(stored.path.glob("replay/frames*")))
+    min(stored.path.glob("replay/steps*-p.bin")).unlink()
+    (stored.path / "episodes.csv").write_text("saved over")
+    for _ in range(2):
+        found = json.loads(harness("verify", stored.path, "--json").stdout)
+        assert (len(found["problems"]), found["good_checkpoints"]) == (3, [100, 150])
+        assert found["repairable"] == found["problems"]
+    done = harness("verify", stored.path, "--repair")
+    assert (done.returncode, f"Repaired: replay/{flipped.name}" in done.stdout) == (0, True)
+    assert {path: path.read_bytes() for path in whole} == whole
+    assert harness("verify", stored.path).returncode == 0
+
+
+@pytest.mark.parametrize("stored", ARCHIVES[1:], indirect=True, ids=lambda path: path.name)
+def test_without_its_replay_a_run_is_evaluated_and_goes_on_once_that_is_given_up(stored):
+    shutil.rmtree(stored.path / "replay")
+    assert stored.resume("train.steps=200").wait() == 1
+    assert ("verify --repair" in stored.output, "--from-start" in stored.output) == (True, False)
+    assert "policy of step 150" in harness("eval", stored.path, "eval.episodes=1", "eval.max_steps=5").stdout
+    assert "given up" in harness("verify", stored.path, "--repair").stdout
+    assert stored.resume().wait() == 0, stored.output
+    assert (stored.events("resume")[-1]["step"], stored.record["exact"]) == (150, False)
+    assert verify(RunFolder(stored.path)).good_checkpoints[-1] == 200
 
 
 def test_reproduce_names_the_first_step_that_differs_and_what_changed(stored):

@@ -1,0 +1,115 @@
+"""Whatever is damaged, a run keeps its training."""
+
+import shutil
+
+import pytest
+
+from harness.errors import NoGoodCheckpoint, ReplayOutOfReach
+from harness.runs import policies
+from harness.runs.checkpoints import Checkpoints
+from harness.runs.folder import RunFolder
+from tests.inprocess import Trainer
+from tests.replay.test_store import SPOILERS
+from tests.support import QUICK, flip
+
+STEPS = ["env=cartpole", "train.steps=600", "checkpoint.every_steps=200"]
+CARTPOLE = [*QUICK, *STEPS]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    return Trainer(tmp_path_factory.mktemp("finished"), *CARTPOLE).train()
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    """The finished run, less its last checkpoint."""
+    shutil.copytree(finished.folder.path, tmp_path / "copy", ignore=shutil.ignore_patterns("600"))
+    return tmp_path / "copy"
+
+
+def start_of(trainer):
+    return trainer.sent("restored")[0]["step"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "name"), list(zip(SPOILERS, ["steps", "vectors", "first-vectors", "steps"], strict=True))
+)
+def test_a_damaged_replay_file_is_mended_and_the_run_goes_on_from_its_newest_checkpoint(
+    copy, finished, spoil, name
+):
+    SPOILERS[spoil](copy / f"replay/{name}-000000-0.bin")
+    resumed = Trainer(copy, *CARTPOLE).train()
+    ((file,),) = [each["files"] for each in resumed.sent("repaired")]
+    assert (start_of(resumed), resumed.result, f"{name}-000000-0.bin" in file) == (400, finished.result, True)
+    assert not resumed.sent("inexact", "corrupt")
+
+
+def test_an_older_checkpoint_is_taken_where_only_that_keeps_the_result(copy, finished):
+    for lane in "01":
+        flip(copy / f"replay/steps-000000-{lane}.bin", 40 * 32)  # Rows 320 and 328.
+    resumed = Trainer(copy, *CARTPOLE).train()
+    assert (start_of(resumed), resumed.result, resumed.sent("inexact")) == (200, finished.result, [])
+    assert (copy / "spare/bad-400").is_dir()
+
+
+@pytest.mark.parametrize("agent", [QUICK, ["agent=ppo", "agent.rollout_steps=500", "agent.epochs=1"]])
+def test_a_run_goes_on_without_what_cannot_be_mended_and_says_so(tmp_path, agent):
+    Trainer(tmp_path, *agent, *STEPS, "train.steps=400").train()
+    for lane in "01":
+        flip(tmp_path / f"replay/vectors-000000-{lane}.bin", 0)
+    resumed = Trainer(tmp_path, *agent, *STEPS).train()
+    assert (start_of(resumed), resumed.run.step) == (400, 600)
+    assert "without 4 transitions" in resumed.sent("inexact")[0]["reason"]
+    assert len({each["weights_sha256"] for each in resumed.sent("restored", "checkpoint")}) == 2
+
+
+def test_a_replay_that_is_out_of_reach_for_one_start_costs_nothing(copy, finished):
+    (copy / "replay").rename(copy / "away")
+    with pytest.raises(ReplayOutOfReach):
+        Trainer(copy, *CARTPOLE)
+    assert policies.latest(RunFolder(copy)).step == 400
+    (copy / "away").rename(copy / "replay")
+    resumed = Trainer(copy, *CARTPOLE).train()
+    assert (start_of(resumed), resumed.result) == (400, finished.result)
+
+
+def test_what_was_set_aside_gives_its_weights_and_is_looked_at_again(copy, finished):
+    for step in (200, 400):
+        (copy / f"ckpt/{step}").rename(copy / f"spare/bad-{step}")
+    assert policies.latest(RunFolder(copy)).step == 400
+    resumed = Trainer(copy, *CARTPOLE).train()
+    assert (start_of(resumed), resumed.result, (copy / "spare/bad-200").is_dir()) == (
+        400,
+        finished.result,
+        True,
+    )
+
+
+def test_with_no_good_checkpoint_nothing_is_moved_or_overwritten(copy):
+    for step in (200, 400):
+        flip(copy / f"ckpt/{step}/state.safetensors")
+    episodes = (copy / "episodes.csv").read_bytes()
+    with pytest.raises(NoGoodCheckpoint):
+        Trainer(copy, *CARTPOLE)
+    assert ((copy / "episodes.csv").read_bytes(), Checkpoints(RunFolder(copy)).steps()) == (
+        episodes,
+        [200, 400],
+    )
+
+
+def test_a_runs_only_checkpoint_has_a_copy(tmp_path, finished):
+    Trainer(tmp_path, *CARTPOLE, "train.steps=200").train()
+    for _ in range(2):
+        flip(tmp_path / "ckpt/200/state.safetensors")
+        resumed = Trainer(tmp_path, *CARTPOLE)
+    assert (start_of(resumed.train()), resumed.result) == (200, finished.result)
+    assert sorted(path.name for path in tmp_path.glob("spare/*-200*")) == ["bad-200", "bad-200+"]
+
+
+def test_a_table_that_is_gone_with_its_copy_costs_its_rows_and_no_weight(copy, finished):
+    (copy / "episodes.csv").unlink()
+    flip(copy / "spare/episodes.copy", 30)
+    resumed = Trainer(copy, *CARTPOLE).train()
+    assert (start_of(resumed), resumed.result[::2]) == (400, finished.result[::2])
+    assert "episodes.csv and its copy" in resumed.sent("inexact")[0]["reason"]

@@ -1,0 +1,112 @@
+"""Envs with state that a checkpoint could miss, or with a bug in a few episodes."""
+
+import os
+import time
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.classic_control import CartPoleEnv
+
+WORLD = {}
+
+
+class Growing(CartPoleEnv):
+    """Its pole is longer from the twelfth episode on."""
+
+    episodes = 0
+
+    def reset(self, **arguments):
+        self.episodes += 1
+        self.length = 0.5 if self.episodes < 12 else 1.0
+        return super().reset(**arguments)
+
+    def get_state(self):
+        return {"episodes": self.episodes}
+
+    def set_state(self, state):
+        self.episodes = state["episodes"]
+
+
+class Tally(gymnasium.Wrapper):
+    """Pays more in each episode."""
+
+    resets = 0
+
+    def reset(self, **arguments):
+        self.resets += 1
+        return self.env.reset(**arguments)
+
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        return observation, reward + self.resets / 100, *rest
+
+    def get_state(self):
+        return {"resets": self.resets}
+
+    def set_state(self, state):
+        self.resets = state["resets"]
+
+
+class OneWorld(CartPoleEnv):
+    """All copies in a process move the same pole, as with a physics engine's default client."""
+
+    state = property(lambda _: WORLD.get("pole"), lambda _, value: WORLD.update(pole=value))
+    steps_beyond_terminated = property(lambda _: None, lambda *_: None)
+
+
+class ByProcess(CartPoleEnv):
+    """Repeats itself in one process, and is another env in the next."""
+
+    def __init__(self):
+        super().__init__()
+        self.gravity += os.getpid() / 10**6 + time.time() % 1
+
+
+class OwnNoise(CartPoleEnv):
+    def __init__(self):
+        super().__init__()
+        self.noise = np.random.default_rng()
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        return observation + self.noise.normal(0, 0.01, 4).astype(np.float32), *rest
+
+
+class Buggy(CartPoleEnv):
+    """A share of its episodes, chosen by their seeds, go wrong at step `at`. Step 0 is the reset."""
+
+    def __init__(self, share=0.2, at=5, how="raise"):
+        super().__init__()
+        self.share, self.at, self.how = share, at, how
+
+    def reset(self, *, seed=None, options=None):
+        first = super().reset(seed=seed)
+        self.is_bad, self.age = seed > 100 and seed % 1000 < 1000 * self.share, 0
+        self.strike(first[0])
+        return first
+
+    def step(self, action):
+        self.age += 1
+        self.strike((outcome := super().step(action))[0])
+        return outcome
+
+    def strike(self, observation):
+        if self.is_bad and self.age == self.at:
+            if self.how == "bad_value":
+                observation[0] = np.nan
+            elif self.how == "raise" or (self.how == "once" and not WORLD.get(self.np_random_seed)):
+                WORLD[self.np_random_seed] = True
+                raise RuntimeError("no solution was found")
+
+
+class Reporting(CartPoleEnv):
+    def step(self, action):
+        import torch
+
+        *rest, _ = super().step(action)
+        return *rest, {
+            "array": np.array([2.0]),
+            "tensor": torch.tensor([3.0]),
+            "pair": np.zeros(2),
+            "won": True,
+        }
