@@ -1,10 +1,10 @@
 # Every key can be set on the command line, as in `train.steps=100000`. See docs/config.md.
 defaults:
+  - _self_ # first, so that an env can change what follows
   - env: carla_stub
   - agent: dqn
   - budget: laptop
   - runtime: auto
-  - _self_
   - override hydra/launcher: harness
   # The harness has its own logs and help, and starts sooner without Hydra's.
   - override hydra/job_logging: null
@@ -27,7 +27,7 @@ train:
 eval:
   every_steps: 10000 # 0 for never
   episodes: 5
-  max_steps: 2000 # in each episode
+  max_steps: 2000 # in each episode; env=atari has 27000
 
 replay:
   capacity: auto

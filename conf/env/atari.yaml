@@ -1,6 +1,7 @@
 # Another game: env.id=ale_py:ALE/Breakout-v5. Without Docker, first: pip install -e '.[atari]'
 defaults:
   - gym
+  - shared/atari_evaluation
   - _self_
 
 id: ale_py:ALE/Pong-v5
