@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -30,6 +31,11 @@ class Curve:
     mean: np.ndarray
     margin: np.ndarray  # half the band's width, or NaN where fewer than two seeds have come this far
     extent: tuple[float, float]  # the lowest and highest value of any one seed
+
+    @property
+    def agent(self) -> str:
+        """The label without its env."""
+        return re.sub(r" on [^,]*", "", self.label, count=1)
 
 
 def groups(runs: list[RunSummary]) -> dict[str, list[RunSummary]]:

@@ -1,10 +1,12 @@
 """A report's figures."""
 
 import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import cycle
 from typing import Any
 
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
@@ -27,18 +29,30 @@ STYLE: dict[Any, Any] = {
 }
 WIDTH_IN, HEIGHT_IN, LINE_IN = 8.0, 3.6, 0.2
 LABEL_CHARACTERS = 100
+# The ten usual ones, and then their lighter shades.
+CURVE_COLOURS = [to_hex(colormaps["tab20"](place)) for place in (*range(0, 20, 2), *range(1, 20, 2))]
 RESTART_COLOURS = ("tab:red", "tab:purple", "tab:brown", "tab:pink", "tab:gray", "tab:olive")
 
 
-def learning(curves: list[Curve], what: str) -> Figure:
+def curve_colours(charts: list[list[Curve]]) -> dict[str, str]:
+    """A colour for each `Curve.agent` in all of these figures, which no other in the same figure has."""
+    agents = [{curve.agent for curve in curves} for curves in charts]
+    chosen: dict[str, str] = {}
+    for agent in sorted(set().union(*agents)):
+        beside = [chosen.get(other) for together in agents if agent in together for other in together]
+        uses = Counter(chosen.values())
+        chosen[agent] = min(CURVE_COLOURS, key=lambda colour: (colour in beside, uses[colour]))
+    return chosen
+
+
+def learning(curves: list[Curve], what: str, colours: dict[str, str]) -> Figure:
     labels = [_fit(f"{curve.label} ({curve.seeds} seed{'s' * (curve.seeds > 1)})") for curve in curves]
     figure, axes = _figure(sum(label.count("\n") + 1 for label in labels))
     lines = []
     for curve in curves:
-        lines += axes.plot(
-            curve.steps, curve.mean, marker="o" if len(curve.steps) < 15 else None, markersize=4
-        )
-        low, high, colour = curve.mean - curve.margin, curve.mean + curve.margin, lines[-1].get_color()
+        colour, marker = colours[curve.agent], "o" if len(curve.steps) < 15 else None
+        lines += axes.plot(curve.steps, curve.mean, color=colour, marker=marker, markersize=4)
+        low, high = curve.mean - curve.margin, curve.mean + curve.margin
         axes.fill_between(curve.steps, low, high, color=colour, alpha=0.18, linewidth=0)
         if len(curve.steps) == 1:
             axes.vlines(curve.steps, low, high, color=colour)
@@ -64,8 +78,9 @@ def memory(run: RunSummary) -> Figure | None:
     span_s = max(life[-1].time for each in lives.values() for life in each.values()) - start
     unit, unit_s = ("hours", 3600) if span_s > 7200 else ("minutes", 60) if span_s > 180 else ("seconds", 1)
     figure, axes = _figure(2)
+    trainer_first = sorted(lives.items(), key=lambda item: (item[0] != "trainer", item[0]))
     for (process, each), colour in zip(
-        lives.items(), cycle(("tab:blue", "tab:orange", "tab:green", "tab:cyan"))
+        trainer_first, cycle(("tab:blue", "tab:orange", "tab:green", "tab:cyan"))
     ):
         for number, life in enumerate(each.values()):
             times, name = [(sample.time - start) / unit_s for sample in life], "_" * bool(number) + process

@@ -68,10 +68,7 @@ def write(targets: Sequence[RunFolder | SweepFolder], folder: Path) -> Path:
     pictured = pictured[:MAX_MEMORY_FIGURES]
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings(action="ignore"):  # of missing glyphs
         values = {
-            "learning": _learning(gallery, "learning", "Training episodes", groups, curves.training_returns),
-            "evaluation": _learning(
-                gallery, "evaluation", "Greedy evaluation", groups, curves.evaluation_returns
-            ),
+            **_learning(gallery, groups),
             "planned": gallery.hang("planned", figures.planned_against_real(pictured)) if pictured else None,
             "memory": [
                 (each, gallery.hang(f"memory-{number}", figures.memory(each)))
@@ -114,23 +111,37 @@ def _read(targets: Sequence[RunFolder | SweepFolder]) -> tuple[list[RunSummary],
 
 
 def _learning(
-    gallery: Gallery,
-    name: str,
-    what: str,
-    groups: dict[str, list[RunSummary]],
-    points: Callable[[RunSummary], curves.Points],
-) -> list[dict[str, str] | None]:
-    """One figure for each env, since returns of different envs share no scale."""
+    gallery: Gallery, groups: dict[str, list[RunSummary]]
+) -> dict[str, list[dict[str, str] | None]]:
+    charts = {
+        "learning": _charts("Training episodes", groups, curves.training_returns),
+        "evaluation": _charts("Greedy evaluation", groups, curves.evaluation_returns),
+    }
+    colours = figures.curve_colours([shown for each in charts.values() for shown, _ in each])
+    return {
+        name: [
+            gallery.hang(f"{name}-{number}" if number else name, figures.learning(shown, title, colours))
+            for number, (shown, title) in enumerate(each)
+        ]
+        for name, each in charts.items()
+    }
+
+
+def _charts(
+    what: str, groups: dict[str, list[RunSummary]], points: Callable[[RunSummary], curves.Points]
+) -> list[tuple[list[curves.Curve], str]]:
+    """Curves and a title for each env, since returns of different envs share no scale."""
     by_env: dict[str, list[curves.Curve]] = {}
     for label, runs in groups.items():
         if curve := curves.curve(label, list(map(points, runs)), max(run.record.steps for run in runs)):
             by_env.setdefault(runs[0].record.config["env"]["id"], []).append(curve)
-    hung = []
-    for number, found in enumerate(by_env.values()):
+    charts = []
+    for found in by_env.values():
         best = sorted(found, key=lambda curve: -curve.mean[-1])[:MAX_CURVES]
-        title = what if len(best) == len(found) else f"{what}: the best {len(best)} of {len(found)}"
-        hung.append(gallery.hang(f"{name}-{number}" if number else name, figures.learning(best, title)))
-    return hung
+        charts.append(
+            (best, what if len(best) == len(found) else f"{what}: the best {len(best)} of {len(found)}")
+        )
+    return charts
 
 
 def _template() -> jinja2.Template:

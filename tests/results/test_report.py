@@ -1,13 +1,14 @@
 import csv
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from harness import api
 from harness.config.compose import compose
-from harness.results import curves, leaks
+from harness.results import curves, figures, leaks, report
 from harness.results.run_summary import RunSummary
 from harness.runs import job_status
 from harness.runs.folder import RunFolder, SweepFolder
@@ -97,3 +98,27 @@ def test_a_report_is_one_page_with_its_figures_and_overwrites_only_a_report(tmp_
     assert {source[:5] for source in page.read_text().split('src="')[1:]} == {"data:"}
     with pytest.raises(api.Refused, match="holds other files"):
         api.report(tmp_path, output=tmp_path)
+
+
+def test_an_agent_has_one_colour_in_every_figure(monkeypatch):
+    def run(env, returns):
+        return SimpleNamespace(record=SimpleNamespace(steps=1, config={"env": {"id": env}}), returns=returns)
+
+    # Each figure ranks them in another order, and one lacks DQN.
+    groups = {"dqn on A": [run("A", (1, 2))], "ppo on A": [run("A", (2, 1))], "ppo on B": [run("B", (0, 0))]}
+    monkeypatch.setattr(curves, "training_returns", lambda each: [(1, each.returns[0])])
+    monkeypatch.setattr(curves, "evaluation_returns", lambda each: [(1, each.returns[1])])
+    drawn = report._learning(SimpleNamespace(hang=lambda _, figure: figure), groups)
+    legends = [figure.legends[0] for each in drawn.values() for figure in each]
+    pairs = {
+        (text.get_text()[:3], line.get_color())
+        for legend in legends
+        for text, line in zip(legend.get_texts(), legend.get_lines(), strict=True)
+    }
+    assert (len(legends), len(pairs), len({colour for _, colour in pairs})) == (4, 2, 2)
+
+
+def test_no_two_curves_of_a_figure_share_a_colour():
+    charts = [[SimpleNamespace(agent=f"{n:02}") for n in range(first, 40, 4)] for first in range(4)]
+    colours = figures.curve_colours(charts)
+    assert [len({colours[curve.agent] for curve in chart}) for chart in charts] == [10] * 4
