@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from harness.plan.first_update import too_short
 from harness.runs import job_status
 from harness.runs.folder import SweepFolder
 from harness.units import show_bytes
@@ -29,6 +30,7 @@ def ending(result: Result) -> str:
     steps = f"{record.steps:,} steps{recent}, " * record.counts_steps
     peak = f"peak memory {show_bytes(record.peak_bytes)}, " * bool(record.peak_bytes)
     why = f"{record.end_reason}\n" if record.end_reason and record.counts_steps else ""
+    why += f"{short}\n" if (short := too_short(record.config, record.plan["footprint"], record.steps)) else ""
     return (
         f"{why}Done: {steps}{peak}"
         f"restarts {record.restarts}{of_simulator}, {'exact' if record.exact else 'not exact'}.\n"

@@ -10,7 +10,7 @@ from harness.config import schema, scripts
 from harness.config.agents import CustomConfig
 from harness.config.schema import NO_ENV, Config
 from harness.errors import Refused
-from harness.plan import arithmetic, footprint, gathering, location, slowdown
+from harness.plan import arithmetic, first_update, footprint, gathering, location, slowdown
 from harness.plan.arithmetic import Plan
 from harness.plan.footprint import Footprint
 from harness.plan.location import Location
@@ -87,6 +87,10 @@ class Planned:
             notes[f"The script does not call run.envs(), so the harness makes no {env.id}."] = (
                 env.id != NO_ENV
             )
+        if short := first_update.too_short(
+            self.config.plain(), vars(self.plan.footprint), self.config.train.steps
+        ):
+            notes[short] = True
         notes |= dict.fromkeys(self.plan.footprint.notes, True)
         inexact = [f"The run will not be exact. {reason}" for reason in self.inexact_reasons]
         return [*self.location.warnings, *inexact, *(note for note, holds in notes.items() if holds)]
