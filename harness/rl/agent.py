@@ -25,10 +25,13 @@ from harness.job.replay import as_array
 from harness.job.state import Capture
 from harness.replay.observations import Observation
 from harness.rl.features import Features
+from harness.trees import State
+from harness.worker import provenance
 
 Metrics = dict[str, float]
 Weights = dict[str, np.ndarray]
 
+SCALE = "$scale."  # before a picture's name, in a policy
 AGENTS_FOR = {"discrete": "dqn or ppo", "multi_discrete": "ppo", "continuous": "ppo, sac or td3"}
 
 
@@ -65,6 +68,7 @@ class Agent(Stateful, ABC):
         config = setup.config
         self.settings, self.actions, self.envs = setup.settings, setup.spec.actions, config.train.total_envs
         self._check_actions(config)
+        provenance.ARITHMETIC_CHANGES.clear()
         torch.set_num_threads(config.train.threads)
         torch.manual_seed(seeds.derive(config.seed, seeds.Stream.WEIGHTS))
         self.device = devices.prepare(config.budget.gpus)
@@ -110,9 +114,11 @@ class Agent(Stateful, ABC):
         modes = {part: part.training for module in self.modules() for part in module.modules()}
         for module in self.modules():
             module.eval()
+        was_measuring, self.features.is_measuring = self.features.is_measuring, False
         try:
             yield
         finally:
+            self.features.is_measuring = was_measuring
             for part, mode in modes.items():
                 part.training = mode
 
@@ -121,13 +127,28 @@ class Agent(Stateful, ABC):
 
     def weights(self) -> Weights:
         """What a policy file holds, and `weights_sha256` covers."""
-        return self._attributes().weights() | {
-            name: as_array(each) for name, each in self._read_by_greedy().items()
+        scales = {
+            SCALE + name: np.array(scale.factor)
+            for name, scale in self.features.scales.items()
+            if scale.factor != scale.declared
         }
+        read = {name: as_array(each) for name, each in self._read_by_greedy().items()}
+        return self._attributes().weights() | read | scales
+
+    def state_dict(self) -> State:
+        scales = {name: scale.save() for name, scale in self.features.scales.items()}
+        return super().state_dict() | {"features": scales}
+
+    def load_state_dict(self, state: State) -> None:
+        for name, scale in self.features.scales.items():
+            scale.load(state.get("features", {}).get(name))
+        super().load_state_dict({name: each for name, each in state.items() if name != "features"})
 
     def start_from(self, weights: Weights) -> None:
+        for name, scale in self.features.scales.items():
+            scale.fix(float(weights.get(SCALE + name, scale.declared)))
         shapes = [{name: array.shape for name, array in each.items()} for each in (weights, self.weights())]
-        for name in sorted(shapes[0] | shapes[1]):
+        for name in sorted(name for name in shapes[0] | shapes[1] if not name.startswith(SCALE)):
             if (theirs := shapes[0].get(name, "absent")) != (ours := shapes[1].get(name, "absent")):
                 raise Refused(
                     f"The weights of train.init_from do not fit: {name} is {theirs} there and {ours} here. "

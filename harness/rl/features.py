@@ -11,6 +11,7 @@ from harness.envs.spec import Part, Spec
 from harness.errors import Refused
 from harness.job.devices import CPU
 from harness.replay.observations import Observation
+from harness.rl.scales import Scale
 
 CLIP = 10.0
 
@@ -60,12 +61,12 @@ class Features:
 
     def __init__(self, spec: Spec, frame_stack: int, normalize: bool, device: torch.device = CPU) -> None:
         self._device = device
-        self._images = {
-            name: (part.image, part.scale) for name, part in spec.observation.items() if part.image
-        }
+        self._images = {name: part.image for name, part in spec.observation.items() if part.image}
+        self.scales = {name: Scale(spec.observation[name].scale) for name in self._images}
+        self.is_measuring = True  # Evaluation must leave the scales as they are.
         self._vectors = {name: part for name, part in spec.observation.items() if not part.image}
         shapes: dict[str, tuple[int, ...]] = {}
-        for index, ((planes, height, width, channels), _) in enumerate(self._images.values()):
+        for index, (planes, height, width, channels) in enumerate(self._images.values()):
             shapes[f"image{index}"] = (height, width, frame_stack * planes * channels)
         if self._vectors:
             widths = (sum(part.categories or (math.prod(part.shape),)) for part in self._vectors.values())
@@ -84,7 +85,11 @@ class Features:
         return self.shapes[self._names[0]]
 
     def __call__(self, observations: Observation) -> Inputs:
-        inputs = [_image(observations[name], *how, self._device) for name, how in self._images.items()]
+        inputs = []
+        for name, shape in self._images.items():
+            if self.is_measuring and observations[name].itemsize > 1:  # Bytes are never far off.
+                self.scales[name].measure(observations[name])
+            inputs.append(_image(observations[name], shape, self.scales[name].factor, self._device))
         if self._vectors:
             vector = self.vector(observations)
             vector = self.moments.standardize(vector) if self.moments else vector

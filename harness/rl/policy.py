@@ -39,6 +39,7 @@ class Portable(torch.nn.Module):
             if agent.features.moments
             else []
         )
+        self._scales = {name: scale.factor for name, scale in agent.features.scales.items()}
         self.input_names = [".".join(["observation", *map(str, path)]) for path in interface.paths.values()]
         self.eval()
 
@@ -53,7 +54,7 @@ class Portable(torch.nn.Module):
         for (name, part), given in zip(self._spec.observation.items(), parts, strict=True):
             if part.image:
                 planes = given.float().reshape(given.shape[0], -1, *part.image[1:])
-                inputs[f"image{len(inputs)}"] = planes.permute(0, 2, 3, 1, 4).flatten(3) * part.scale
+                inputs[f"image{len(inputs)}"] = planes.permute(0, 2, 3, 1, 4).flatten(3) * self._scales[name]
             else:
                 columns.append(self._columns(given, part, self._interface.starts[name]))
         if columns:

@@ -10,6 +10,8 @@ from harness import assets
 
 # Raise it with any change that makes a config train to other weights, if only by rounding.
 ARITHMETIC = "2"
+# Later changes that move only some agents' weights. Such an agent adds the change's name when it is made.
+ARITHMETIC_CHANGES: set[str] = set()
 
 
 def setting(threads: int, gpus: int = 0, *, convolves: bool = False) -> dict[str, str]:
@@ -29,7 +31,7 @@ def setting(threads: int, gpus: int = 0, *, convolves: bool = False) -> dict[str
         found["numerics"] = numerics.fingerprint(convolves=convolves)
     found |= {
         "threads": str(threads),
-        "harness_arithmetic": ARITHMETIC,
+        "harness_arithmetic": " + ".join([ARITHMETIC, *sorted(ARITHMETIC_CHANGES)]),
         "harness_source": assets.source_digest(),
     }
     return found | {f"package {name}": packages[name] for name in sorted(packages) if name != "harness"}
