@@ -4,7 +4,7 @@ Making a `torch.optim.Adam` imports torch's compiler, which costs every start se
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -25,8 +25,19 @@ FIXED: dict[str, Any] = {
 
 
 class Adam:
-    def __init__(self, parameters: Iterable[torch.Tensor], clip: float, eps: float = 1e-8) -> None:
+    def __init__(
+        self,
+        parameters: Iterable[torch.Tensor],
+        clip: float,
+        eps: float = 1e-8,
+        groups: Mapping[torch.Tensor, str] | None = None,
+    ) -> None:
+        """`groups` names each parameter's group, if each group is to be clipped by its own norm."""
         self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        self._groups: dict[str, list[int]] = {}
+        if groups:
+            for place, parameter in enumerate(self._parameters):
+                self._groups.setdefault(groups[parameter], []).append(place)
         self._values = [parameter.detach() for parameter in self._parameters]
         self._clip, self._eps = clip, eps
         self._means = [torch.zeros_like(value) for value in self._values]
@@ -78,8 +89,12 @@ class Adam:
                 f"Learning diverged: the gradient's norm is {norm}. "
                 "Try a lower agent.lr, or smaller rewards and observations."
             )
-        if norm + 1e-6 > self._clip:
-            torch._foreach_mul_(flat, self._clip / (norm + 1e-6))
+        if not self._groups:
+            self._shrink(flat, norm)
+        elif norm + 1e-6 > self._clip:  # Or else no group's norm is over it either.
+            norms = torch.stack(torch._foreach_norm(gradients)).tolist()
+            for places in self._groups.values():
+                self._shrink([gradients[at] for at in places], math.hypot(*(norms[at] for at in places)))
         self.updates += 1
         self._counts[0].fill_(self.updates)
         state: Any = (self._values, gradients, self._means, self._squares, [], self._counts)
@@ -88,3 +103,7 @@ class Adam:
             for moment in self._means + self._squares:
                 torch.hardshrink(moment, TINY, out=moment)
         return norm
+
+    def _shrink(self, gradients: list[torch.Tensor], norm: float) -> None:
+        if norm + 1e-6 > self._clip:
+            torch._foreach_mul_(gradients, self._clip / (norm + 1e-6))

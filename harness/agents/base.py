@@ -1,5 +1,6 @@
 """What DQN, PPO, SAC and TD3 share: an RLlib module and loss, behind the public agent interface."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -11,9 +12,12 @@ from gymnasium import spaces
 
 from harness import assets, seeds
 from harness.agents.adam import Adam
+from harness.agents.attributes import OwnAttributes
 from harness.agents.direct.chain import ACTIVATION_NAMES
 from harness.agents.learners import Loss
 from harness.agents.normalizers import Normalizers
+from harness.config import model_keys
+from harness.config.agents import CustomConfig
 from harness.envs.spec import Actions
 from harness.job import devices
 from harness.replay.observations import Observation
@@ -37,15 +41,19 @@ class BuiltIn(Agent):
     def __init__(self, setup: Setup, rllib_config: Any) -> None:
         super().__init__(setup)
         config, spec, settings = setup.config, setup.spec, setup.settings
+        if isinstance(config.agent, CustomConfig):  # Ours were checked when their config was composed.
+            model_keys.check(settings, "agent.settings.")
         if settings.normalize_observations:
             self.features = Features(spec, config.env.frame_stack, True, self.device)
         self.normalizers = Normalizers(settings, self.features, self.envs)
         self.loss = Loss(rllib_config, self.features.space, _action_space(spec.actions), self.device)
         self.module = self.loss.module
+        is_users = settings.module or settings.learner
+        self._own_attributes = OwnAttributes(self.loss.learner, self.module) if is_users else None
         self.exploration = seeds.generator(config.seed, seeds.Stream.EXPLORATION)
         self.sampling = seeds.generator(config.seed, seeds.Stream.SAMPLING)
         self._has_modes = bool(settings.module)  # Only a user's module can have dropout or batch norm.
-        is_default = not (settings.module or settings.learner or settings.model)
+        is_default = not (is_users or settings.model)
         is_small = self.features.is_one_vector and self.device.type == "cpu"
         self.can_go_direct = is_default and is_small and settings.activation in ACTIVATION_NAMES
         if not settings.module:
@@ -88,14 +96,29 @@ class BuiltIn(Agent):
         return [self.module, *super().modules()]
 
     def start_from(self, weights: Weights) -> None:
+        """Older policies lack every layer whose name begins with `target`, and may hold a target network."""
+        targets, trained = self.loss.target_names(), self._tensors(targets=False)
+        lacking = {
+            name: array
+            for name, array in trained.items()
+            if name not in weights and name.lstrip("_").startswith("target")
+        }
+        weights = lacking | {name: array for name, array in weights.items() if name not in targets}
         super().start_from(weights)
         self._load_weights(weights)
-        if self._tensors(targets=True):
+        if lacking:
+            warnings.warn(
+                f"This policy was stored without {', '.join(lacking)}, which stay untrained. "
+                "Resume its run for some more steps to store them.",
+                stacklevel=1,
+            )
+        if targets:
             self.loss.move_targets()
 
     def state_dict(self) -> State:
         return {
             "attributes": super().state_dict(),
+            "own_attributes": self._own_attributes.save() if self._own_attributes else {},
             "weights": self.weights(),
             "targets": self._tensors(targets=True),
             "optimizers": {name: optimizer.save() for name, optimizer in self.optimizers.items()},
@@ -106,6 +129,8 @@ class BuiltIn(Agent):
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state.get("attributes", {}))
+        if self._own_attributes:
+            self._own_attributes.load(state.get("own_attributes", {}))
         self._load_weights(state["weights"] | state["targets"])
         for name, optimizer in self.optimizers.items():
             optimizer.load(state["optimizers"][name])
@@ -114,10 +139,8 @@ class BuiltIn(Agent):
         self.sampling.bit_generator.state = state["sampling"]
 
     def _tensors(self, *, targets: bool) -> Weights:
-        named = self.module.state_dict().items()
-        return {
-            name: t.numpy(force=True) for name, t in named if name.lstrip("_").startswith("target") == targets
-        }
+        named, target_names = self.module.state_dict().items(), self.loss.target_names()
+        return {name: t.numpy(force=True) for name, t in named if (name in target_names) == targets}
 
     def _load_weights(self, weights: Weights) -> None:
         self.module.load_state_dict(

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.rl_module.apis import TargetNetworkAPI
 from ray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
 
 from harness.config.agents import BuiltInConfig
@@ -72,6 +73,17 @@ class Loss:
                 found[name if is_free else f"learner/{name!r:.100}".replace("'", "")] = mean
         self.logged.users.clear()
         return found
+
+    def target_names(self) -> set[str]:
+        """The entries of the module's `state_dict` that belong to a target network and to no trained one."""
+        pairs = self.module.get_target_network_pairs() if isinstance(self.module, TargetNetworkAPI) else []
+        online, target = (
+            {id(t) for pair in pairs for t in pair[side].state_dict(keep_vars=True).values()}
+            for side in (0, 1)
+        )
+        return {
+            name for name, t in self.module.state_dict(keep_vars=True).items() if id(t) in target - online
+        }
 
     @torch.no_grad()
     def move_targets(self, share: float = 1.0) -> None:

@@ -12,10 +12,12 @@ import torch
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
 from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.distribution.torch.torch_distribution import TorchCategorical, TorchDiagGaussian
 from ray.rllib.utils.schedules.scheduler import Scheduler
 
 from harness.agents.adam import Adam
 from harness.agents.base import BuiltIn
+from harness.agents.distributions import OwnDistribution
 from harness.agents.encoders import AnyObservation
 from harness.agents.learners import with_networks
 from harness.config.agents import PpoConfig
@@ -34,7 +36,12 @@ REHEARSED_BATCHES = 4
 
 
 class Catalog(AnyObservation, PPOCatalog):
-    pass
+    usual_distribution: Any = None
+
+    def get_action_dist_cls(self, framework: str) -> type:
+        """Kept, since RLlib makes a new class for multi-discrete actions at each call."""
+        self.usual_distribution = self.usual_distribution or super().get_action_dist_cls(framework)
+        return self.usual_distribution
 
 
 class Ppo(BuiltIn):
@@ -64,9 +71,14 @@ class Ppo(BuiltIn):
         self.optimizers = {"all": Adam(self.module.parameters(), settings.grad_clip)}
         logits = sum(spec.actions.choices) or 2 * spec.actions.shape[0]
         self.heap_bytes_per_transition = COLUMN_BYTES + 2 * 4 * logits
+        usual = getattr(self.module.catalog, "usual_distribution", TorchCategorical)
+        self._own_distribution = OwnDistribution.of(self.module, (usual, TorchCategorical, TorchDiagGaussian))
         self.leave_out(*vars(self))
 
     def explore(self, observations: Observation, step: int) -> np.ndarray:
+        if self._own_distribution:
+            with self.acting():
+                return self._own_distribution.draw(self.features(observations)).numpy(force=True)
         logits = self._logits(observations)
         if self.actions.choices:
             return self._best(logits + self.exploration.gumbel(size=logits.shape))
@@ -74,6 +86,8 @@ class Ppo(BuiltIn):
         return mean + np.exp(log_deviation) * self.exploration.standard_normal(mean.shape, np.float32)
 
     def greedy(self, inputs: Inputs) -> torch.Tensor:
+        if self._own_distribution:
+            return self._own_distribution.greedy(inputs)
         logits = self.module._forward_inference({"obs": inputs})["action_dist_inputs"]
         if not self.actions.choices:
             return logits.chunk(2, dim=1)[0]

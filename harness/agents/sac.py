@@ -7,9 +7,11 @@ import torch
 from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.algorithms.sac.sac_catalog import SACCatalog
 from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.distribution.torch.torch_distribution import TorchSquashedGaussian
 
 from harness.agents.adam import Adam
 from harness.agents.direct.sac import DirectSac
+from harness.agents.distributions import OwnDistribution
 from harness.agents.encoders import AnyObservation, WithAction
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
@@ -19,6 +21,9 @@ from harness.replay.observations import Observation
 from harness.rl.agent import Metrics, Setup
 from harness.rl.features import Inputs
 from harness.trees import State
+from harness.worker import provenance
+
+RLLIBS_EPS = 1e-7
 
 
 class Catalog(AnyObservation, SACCatalog):
@@ -44,19 +49,30 @@ class Sac(OffPolicy):
         # RLlib keeps the temperature outside the module, and leaves it out of its own checkpoints.
         self._log_alpha = self.loss.learner.curr_log_alpha[DEFAULT_MODULE_ID]
         # The three losses reach disjoint parameters, so one step on their sum is a step on each.
-        parameters = [*self.module.parameters(), self._log_alpha]
-        self.optimizers = {"all": Adam(parameters, settings.grad_clip, eps=1e-7)}  # RLlib's eps for SAC
+        # RLlib has an optimizer for each network, with its encoder, and clips each by its own norm.
+        groups = {
+            parameter: name.partition(".")[0].removesuffix("_encoder")
+            for name, parameter in self.module.named_parameters()
+        } | {self._log_alpha: "the temperature"}
+        self.optimizers = {"all": Adam(list(groups), settings.grad_clip, RLLIBS_EPS, groups)}
+        provenance.ARITHMETIC_CHANGES.add("clipping by network")
+        self._own_distribution = OwnDistribution.of(self.module, (TorchSquashedGaussian,))
         self._direct = None
         if self.can_go_direct:
             self._direct = DirectSac(self.loss, self._log_alpha, self.optimizers["all"])
         self.leave_out(*vars(self))
 
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
+        if self._own_distribution:
+            with self.acting():
+                return self._own_distribution.draw(self.features(observations)).numpy(force=True)
         mean, log_deviation = self._gaussian(observations)
         noise = self.exploration.standard_normal(mean.shape, np.float32)
         return np.tanh(mean + np.exp(np.clip(log_deviation, -5, 2)) * noise)
 
     def greedy(self, inputs: Inputs) -> torch.Tensor:
+        if self._own_distribution:
+            return self._own_distribution.greedy(inputs)
         return self.module._forward_inference({"obs": inputs})["action_dist_inputs"].chunk(2, dim=1)[0].tanh()
 
     def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:

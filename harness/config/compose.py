@@ -14,7 +14,17 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from harness import assets
-from harness.config import checking, definitions, files, frozen, overrides, schema, scripts, source
+from harness.config import (
+    checking,
+    definitions,
+    files,
+    frozen,
+    model_keys,
+    overrides,
+    schema,
+    scripts,
+    source,
+)
 from harness.config.folders import GROUPS, Folders
 from harness.config.schema import Config
 from harness.config.sweeps import SweepSettings
@@ -54,6 +64,7 @@ def compose_for_sweep(typed: Sequence[str], sources: Sources = OURS_ALONE) -> tu
             values = _compose(parsed, sources)
         settings = {section: values.pop(section, None) for section in SWEEP_SECTIONS}
         config = scripts.with_code(definitions.embed(schema.validate(values)))
+        model_keys.check(config.agent)  # Not in the schema, which stored runs must pass too.
         return config, checking.validate_as(SweepSettings, settings)
 
 

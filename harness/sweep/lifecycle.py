@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from harness import durable, lifecycle
-from harness.config import compose, schema
+from harness.config import compose, model_keys, schema
 from harness.config.compose import Sources
 from harness.config.schema import Config
 from harness.config.sweeps import MAX_JOBS, Dimension, SearchConfig, SweepSettings
@@ -194,7 +194,7 @@ def _corners(base: Config, space: dict[str, Dimension]) -> list[Job]:
     for key, dimension in space.items():
         for value in dimension.extremes:
             try:
-                search_space.config_with(base, {key: value})
+                model_keys.check(search_space.config_with(base, {key: value}).agent)
             except Refused as refusal:
                 raise Refused(
                     f"search.space reaches {shlex.join(search_space.as_overrides({key: value}))}: {refusal}"

@@ -1,0 +1,52 @@
+"""The keys of `agent.model` that our default networks obey. A test holds each one to that."""
+
+import difflib
+
+from harness.config.agents import BuiltInConfig, Trainee
+from harness.errors import Refused
+
+ENCODER = ("fcnet_hiddens", "fcnet_activation", "conv_filters", "conv_hidden")
+HEAD = ("head_fcnet_hiddens", "head_fcnet_activation")
+INITIALIZERS = [f"head_fcnet_{of}_initializer{end}" for of in ("kernel", "bias") for end in ("", "_kwargs")]
+OBEYED = {
+    "dqn": (*ENCODER, *HEAD, *INITIALIZERS, "dueling"),
+    "ppo": (
+        *ENCODER,
+        *HEAD,
+        "head_fcnet_use_layernorm",
+        "vf_share_layers",
+        "free_log_std",
+        "log_std_clip_param",
+    ),
+    "sac": (*ENCODER, *HEAD),
+    "td3": (*ENCODER, "target_noise", "target_noise_clip"),
+}
+# These only say what holds anyway.
+HARMLESS = (("use_lstm", False), ("twin_q", True), ("num_atoms", 1))
+OURS = {"double_q": "double"}
+RLLIBS = ("fcnet_", "head_fcnet_", "conv_", "fusionnet_", "lstm_", "use_lstm", "use_attention", "max_seq_len")
+
+
+def check(settings: Trainee, prefix: str = "agent.") -> None:
+    """A user's module may read any key, and a user's learner any that is not about RLlib's networks."""
+    if not isinstance(settings, BuiltInConfig):
+        return
+    obeyed, fields = OBEYED[settings.name], type(settings).model_fields
+    for key, value in settings.model.items():
+        is_rllibs = key.startswith(RLLIBS)
+        if (
+            settings.module
+            or (settings.learner and not is_rllibs)
+            or key in obeyed
+            or (key, value) in HARMLESS
+        ):
+            continue
+        if (ours := OURS.get(key, key)) in fields:
+            remedy = f"Use {prefix}{ours}."
+        elif close := difflib.get_close_matches(key, obeyed, n=1, cutoff=0.85):
+            remedy = f"Did you mean {close[0]}?"
+        elif is_rllibs:
+            remedy = f"For RLlib's own networks, use agent=rllib with agent.config.model_config.{key}."
+        else:
+            remedy = f"They read {', '.join(obeyed)}. Your own {prefix}module may read any key."
+        raise Refused(f"The default networks of {settings.name} would ignore {prefix}model.{key}. {remedy}")
