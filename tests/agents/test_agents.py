@@ -1,24 +1,28 @@
+import csv
+
 import numpy as np
 import pytest
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.learner.utils import update_target_network
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from harness.agents.ppo import discounted
 from harness.errors import Diverged, Refused
+from harness.rl import agent as agents
 from harness.rl.features import Features, Moments
 from harness.runs import policies
 from tests.inprocess import Trainer
 
-LR = 0.01
+LR, TAU = 0.01, 0.3
 
 
 def own(env_id):
     return ["env=gym", f"env.id=shapes:{env_id}"]
 
 
-def random_batch(agent, size=16):
-    rng = np.random.default_rng(0)
+def random_batch(agent, size=16, seed=0):
+    rng = np.random.default_rng(seed)
     columns = {name: rng.normal(size=(size, *agent.features.space.shape)) for name in ("obs", "new_obs")}
     columns |= {name: rng.random(size) for name in ("rewards", "weights", "advantages", "value_targets")}
     columns |= {"action_dist_inputs": rng.random((size, 2)), "action_logp": -rng.random(size)}
@@ -40,6 +44,7 @@ def random_batch(agent, size=16):
         ("dqn", "cartpole", 1e9, ["agent.double=false", "agent.dueling=false"]),
         ("ppo", "cartpole", 0.05, []),
         ("sac", "pendulum", 1e9, []),
+        ("sac", "pendulum", 0.05, []),
         ("td3", "pendulum", 0.05, []),
     ],
 )
@@ -53,20 +58,18 @@ def test_updates_match_those_of_rllibs_own_learner(tmp_path, agent_name, env, cl
         f"agent.grad_clip={clip}",
         "agent.hidden=[8,8]",
     ]
-    overrides += {"sac": ["agent.tau=0"], "td3": ["agent.policy_delay=99"]}.get(agent_name, [])
+    overrides += {"sac": [f"agent.tau={TAU}"], "td3": ["agent.policy_delay=99"]}.get(agent_name, [])
     agent = Trainer(tmp_path, *overrides).parts.agent
     config = agent.loss.config.copy(copy_frozen=False).training(grad_clip=clip, grad_clip_by="global_norm")
     config.update_from_dict(
-        {"actor_lr": LR, "critic_lr": LR, "alpha_lr": LR, "tau": 0} if agent_name == "sac" else {"lr": LR}
+        {"actor_lr": LR, "critic_lr": LR, "alpha_lr": LR, "tau": TAU} if agent_name == "sac" else {"lr": LR}
     )
     stock = config.build_learner(spaces=agent.loss.spaces)
     stock.module[DEFAULT_MODULE_ID].load_state_dict(agent.module.state_dict())
-    before, batch = (
-        {name: tensor.clone() for name, tensor in agent.module.state_dict().items()},
-        random_batch(agent),
-    )
+    before = {name: tensor.clone() for name, tensor in agent.module.state_dict().items()}
 
     for seed in range(3):
+        batch = random_batch(agent, seed=seed)
         torch.manual_seed(seed)
         agent.fit(dict(batch), 0)
         torch.manual_seed(seed)
@@ -75,6 +78,36 @@ def test_updates_match_those_of_rllibs_own_learner(tmp_path, agent_name, env, cl
     ours, theirs = agent.module.state_dict(), stock.module[DEFAULT_MODULE_ID].state_dict()
     assert max((ours[name] - before[name]).abs().max() for name in ours) > 2 * LR
     torch.testing.assert_close(ours, theirs, atol=LR / 200, rtol=0)
+    if agent_name == "sac":
+        alphas = [learner.curr_log_alpha[DEFAULT_MODULE_ID].item() for learner in (agent.loss.learner, stock)]
+        assert alphas[0] == pytest.approx(alphas[1], abs=LR / 200)
+
+
+@pytest.mark.parametrize("activation", ["relu", "elu"], ids=["direct", "through RLlib"])
+def test_td3_clips_its_actor_apart_from_its_critics_and_moves_its_targets_by_tau(tmp_path, activation):
+    settings = f"lr={LR} tau={TAU} grad_clip=0.01 policy_delay=1 hidden=[8,8] activation={activation}".split()
+    overrides = ["agent=td3", "env=pendulum", *(f"agent.{each}" for each in settings)]
+    trainer = Trainer(tmp_path, *overrides)
+    agent, plain = trainer.parts.agent, agents.make(trainer.config, trainer.spec)
+    module = plain.module
+    optimizers = {net: torch.optim.Adam(net.parameters(), LR) for net in (module.critics, module.actor)}
+
+    def step(net, loss):
+        net.zero_grad()
+        loss.backward()
+        assert torch.nn.utils.clip_grad_norm_(net.parameters(), 0.01) > 0.01
+        optimizers[net].step()
+
+    for seed in range(3):
+        batch = random_batch(agent, seed=seed)
+        torch.manual_seed(seed)
+        agent.fit(dict(batch), 0)
+        torch.manual_seed(seed)
+        step(module.critics, plain.loss(batch, module._forward_train(batch)))
+        step(module.actor, -module.value_of_policy(batch).mean())
+        for online, target in module.get_target_network_pairs():
+            update_target_network(main_net=online, target_net=target, tau=TAU)
+    torch.testing.assert_close(agent.module.state_dict(), module.state_dict(), atol=LR / 200, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +124,24 @@ def test_updates_match_those_of_rllibs_own_learner(tmp_path, agent_name, env, cl
 def test_each_agent_learns_a_trivial_task(tmp_path, overrides):
     trainer = Trainer(tmp_path, *overrides).train()
     assert np.mean([total for total, _ in trainer.parts.evaluator.run(0)]) > 16
+
+
+PATIENT = {
+    "dqn": (200, "learning_starts=50 update_every_steps=1 target_every_steps=25 n_step=1 epsilon=0.5"),
+    "ppo": (200, "rollout_steps=100 epochs=4"),
+    "sac": (250, "learning_starts=100 tau=0.2"),
+    "td3": (400, "learning_starts=100 tau=0.2 policy_delay=3 exploration_noise=1"),
+}
+
+
+@pytest.mark.parametrize("gamma", [0.9, 0])
+@pytest.mark.parametrize("name", PATIENT)
+def test_each_agent_saves_for_a_later_reward_unless_its_discount_is_zero(tmp_path, name, gamma):
+    steps, own = PATIENT[name]
+    settings = [f"agent.{each}" for each in f"{own} gamma={gamma} hidden=[64] lr=0.005 batch_size=32".split()]
+    env = ["env=gym", f"env.id=tasks:{'Saving' if name in ('dqn', 'ppo') else 'SavingSome'}"]
+    trainer = Trainer(tmp_path, f"agent={name}", *env, *settings, f"train.steps={steps}").train()
+    assert trainer.parts.evaluator.play(0, 2)[0] == pytest.approx(3 if gamma else 1, abs=0.5)
 
 
 @pytest.mark.parametrize(
@@ -191,8 +242,30 @@ def test_advantages_stop_at_an_episodes_end():
     assert discounted(np.ones((3, 2)), begins, 0.5).tolist() == [[1.75, 1], [1.5, 1.5], [1, 1]]
 
 
+@pytest.mark.parametrize("ending", ["truncated", "terminated"])
+def test_ppo_bootstraps_from_an_episodes_last_observation_only_if_it_was_truncated(tmp_path, ending):
+    settings = ["rollout_steps=6", "batch_size=6", "epochs=1", "gamma=0.5", "gae_lambda=1"]
+    settings += ["normalize_rewards=false", "normalize_observations=false"]
+    env = ["env=gym", "env.id=tasks:Clock", f"env.kwargs.ending={ending}", "train.steps=6"]
+    trainer, batches = Trainer(tmp_path, "agent=ppo", *env, *(f"agent.{each}" for each in settings)), []
+    agent = trainer.parts.agent
+    agent.module.compute_values = lambda batch: 8 * batch["obs"][:, 0]
+    agent.fit = lambda batch, _: batches.append(batch) or {}
+    trainer.train()
+    # The last observation is 3, so it is worth 24. Each step pays 1.
+    targets = [4.75, 7.5, 13] if ending == "truncated" else [1.75, 1.5, 1]
+    (batch,) = batches
+    assert batch["value_targets"].tolist() == [targets[int(time)] for time in batch["obs"][:, 0]]
+
+
 def test_running_moments_are_those_of_all_the_values():
     values, moments = np.random.default_rng(0).normal(5, 3, (100, 2)), Moments((2,))
     for piece in np.split(values, [1, 30]):
         moments.add(piece)
     assert moments.standardize(values) == pytest.approx((values - values.mean(0)) / values.std(0), abs=1e-5)
+
+
+def test_the_steps_and_the_update_after_the_last_full_row_get_a_row(tmp_path):
+    trainer = Trainer(tmp_path, "agent=ppo", "env=cartpole", "agent.epochs=1", "train.steps=1024").train()
+    rows = csv.DictReader(trainer.folder.metrics.open())
+    assert [(row["step"], bool(row["policy_loss"])) for row in rows] == [("1000", False), ("1024", True)]
