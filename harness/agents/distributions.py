@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from ray.rllib.core.distribution.torch.torch_distribution import TorchSquashedGaussian
+from ray.rllib.core.distribution.torch.torch_distribution import TorchDeterministic, TorchSquashedGaussian
 
 from harness.rl.features import Inputs
 from harness.worker import provenance
@@ -32,4 +32,6 @@ class OwnDistribution:
         chances = self._module.get_inference_action_dist_cls().from_logits(logits)
         if type(chances).to_deterministic is TorchSquashedGaussian.to_deterministic:
             return chances._squash(chances.loc)  # RLlib's own leaves the squashing out.
-        return chances.to_deterministic().sample()
+        best = chances.to_deterministic()
+        # Its own `sample` would tie an export to one batch size.
+        return best.loc if type(best) is TorchDeterministic else best.sample()

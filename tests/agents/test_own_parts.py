@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+from harness.agents import exports
 from harness.config import model_keys, schema
 from harness.config.compose import amend, compose
+from harness.envs.spec import Interface
 from harness.errors import Refused
 from harness.rl import agent as agents
+from harness.rl.policy import Portable
 from harness.runs import policies
 from tests.inprocess import Trainer
 from tests.support import QUICK
@@ -34,14 +37,9 @@ def test_an_agent_acts_from_its_modules_own_distribution(tmp_path, agent_name, s
     drawn, expected = agent.explore(seen, 10**6), squash(np.random.default_rng(0).normal(2, 0.1, 2000))
     assert (drawn.mean(), drawn.std()) == pytest.approx((expected.mean(), expected.std()), rel=0.1)
     assert agent.exploit(seen) == pytest.approx(float(squash(2)))
-    traced = torch.export.export(Greedy(agent), (torch.zeros(2, 3),)).module()
-    assert traced(torch.zeros(2, 3)).detach().numpy() == pytest.approx(float(squash(2)))
-
-
-class Greedy(torch.nn.Module):
-    def __init__(self, agent):
-        super().__init__()
-        self.module, self.forward = agent.module, agent.greedy
+    policy = Portable(agent, trainer.spec, Interface(**trainer.pool.description["interface"]), 1)
+    exported = exports._traced(policy).module()(torch.zeros(5, 3)).flatten().tolist()
+    assert exported == pytest.approx([min(2, 2 * squash(2))] * 5)  # Pendulum's actions run from -2 to 2.
 
 
 @pytest.mark.parametrize("does", ["discrete", "multi_discrete", "box"])
