@@ -1,8 +1,10 @@
 """Writes a portable policy as ONNX, or as an RLlib RLModule checkpoint. Neither needs the harness to load."""
 
 import io
+import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -33,5 +35,7 @@ def write_rl_module(policy: Portable, path: Path, notes: dict[str, str]) -> None
 
 def _traced(policy: Portable) -> Any:
     examples, batch = policy.examples(), torch.export.Dim("batch")
-    with torch.no_grad():
+    # RLlib's head for a free deviation takes the `len` of a batch, which would fix its size in the trace.
+    heads = getattr(sys.modules.get("ray.rllib.core.models.torch.heads"), "__dict__", {})
+    with torch.no_grad(), mock.patch.dict(heads, len=lambda tensor: tensor.shape[0]):
         return torch.export.export(policy, examples, dynamic_shapes=(tuple({0: batch} for _ in examples),))

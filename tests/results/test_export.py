@@ -22,6 +22,7 @@ CASES = {
         "env.kwargs={sees: multi_discrete, does: multi_discrete}",
         "env.frame_stack=2",
     ],
+    "ppo-continuous": ["agent=ppo", "env=pendulum"],
     "sac": ["agent=sac", *SPACED, "env.kwargs={sees: channels_first, does: matrix}"],
     "td3": ["agent=td3", "env=pendulum", "agent.normalize_observations=true"],
 }
@@ -67,7 +68,7 @@ def stacked(seen, path, part, depth):
 def test_every_agents_exports_and_loaded_policy_act_as_in_evaluation(tmp_path):
     expected = {}
     for name, overrides in CASES.items():
-        soon = "agent.rollout_steps=50" if name == "ppo" else "agent.learning_starts=90"
+        soon = "agent.rollout_steps=50" if name.startswith("ppo") else "agent.learning_starts=90"
         trainer = Trainer(
             tmp_path / f"run-{name}", *overrides, soon, "agent.batch_size=8", "train.steps=110"
         ).train()
