@@ -86,7 +86,7 @@ def campaign(folder: Path, overrides: list[str], deck: list[str], rng: random.Ra
 
 def _strike_until_done(run: Run, deck: list[str], rng: random.Random, tally: Tally) -> None:
     """From the first checkpoint on, since a run has nothing to go on from before it."""
-    while len(deck) > 0 and run.until(lambda: run.record.get("checkpoint_step") and is_training(run)):
+    while len(deck) > 0 and run.until(lambda: bool(run.record.get("checkpoint_step")) and is_training(run)):
         time.sleep(rng.uniform(0, MAX_DELAY_S))
         if FAULTS[deck[-1]](run, rng):
             tally.landed[deck.pop()] += 1

@@ -115,9 +115,9 @@ class Ppo(BuiltIn):
             yield {}  # A sign of life, since a long rollout takes a while.
         # Only now, since the old probabilities must come from the inputs that the agent really acted on.
         self.normalizers.catch_up(replay)
-        columns = self._with_advantages(old)
+        columns, kept = self._with_advantages(old), np.flatnonzero(~old["stands_in"])
         for _ in range(epochs):
-            for places in self._minibatches(self.sampling.permutation(len(numbers))):
+            for places in self._minibatches(kept[self.sampling.permutation(len(kept))]):
                 yield self._update(replay, numbers[places], {k: v[places] for k, v in columns.items()}, step)
 
     def fit(self, batch: dict[str, Any], step: int) -> Metrics:
@@ -153,7 +153,8 @@ class Ppo(BuiltIn):
         columns = {
             "rewards": stored.rewards,
             "terminated": stored.terminated,
-            "begins": stored.begins_episode,
+            "stands_in": (stands_in := stored.numbers != numbers),  # for a step that damage has taken
+            "begins": stored.begins_episode | stands_in,
         }
         return columns | {name: tensor.numpy(force=True) for name, tensor in found.items()}
 

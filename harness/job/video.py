@@ -57,4 +57,5 @@ def picture(observation: Observation, name: str, part: Part) -> np.ndarray:
     planes = observation[name].reshape(part.image)
     channels = planes[-1] if planes.shape[-1] > 1 else np.moveaxis(planes[..., 0], 0, -1)
     colours = channels if channels.shape[-1] == 3 else channels[..., -1:].repeat(3, axis=-1)
-    return np.clip(colours * np.float32(255 * part.scale), 0, 255).astype(np.uint8)
+    scale = min(part.scale, 1 / max(float(colours.max()), 1e-30))  # Its space may have no bounds.
+    return np.clip(colours * np.float32(255 * scale), 0, 255).astype(np.uint8)

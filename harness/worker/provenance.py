@@ -2,7 +2,9 @@
 
 import importlib.metadata
 import platform
+import re
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +17,7 @@ ARITHMETIC_CHANGES: set[str] = set()
 
 
 def setting(threads: int, gpus: int = 0, *, convolves: bool = False) -> dict[str, str]:
-    packages = {each.name.lower(): each.version for each in importlib.metadata.distributions() if each.name}
+    packages = dict(_packages())
     found = {
         "python": platform.python_version(),
         "system": f"{sys.platform} {platform.machine()}",
@@ -35,6 +37,15 @@ def setting(threads: int, gpus: int = 0, *, convolves: bool = False) -> dict[str
         "harness_source": assets.source_digest(),
     }
     return found | {f"package {name}": packages[name] for name in sorted(packages) if name != "harness"}
+
+
+def _packages() -> Iterator[tuple[str, str]]:
+    """From each one's first lines, since parsing their whole descriptions would slow every start."""
+    for each in importlib.metadata.distributions():
+        text = each.read_text("METADATA") or each.read_text("PKG-INFO") or ""
+        name, version = (re.search(rf"^{key}: *(\S+)", text, re.M) for key in ("Name", "Version"))
+        if name and version:
+            yield name[1].lower(), version[1]
 
 
 def _cpu_name() -> str:
