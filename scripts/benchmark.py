@@ -23,6 +23,7 @@ BENCHMARKS = {
     "script": ["speed", "script"],
     "replay": ["replay", "replay"],
     **{name: ["starting", name] for name in ("starting", "recovery")},
+    **{name: ["checking", name] for name in ("start", "trail")},
     **{name: ["scale", name] for name in ("scale", "heap", "cold")},
     "accuracy": ["accuracy", "accuracy"],
     **{name: ["sweeps", name] for name in ("launcher", "twelve")},
