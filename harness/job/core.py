@@ -7,7 +7,6 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from types import FrameType
@@ -26,9 +25,9 @@ from harness.job.metrics import Metrics
 from harness.job.probe import Probe
 from harness.job.replay import Column, Replay
 from harness.job.restoring import Restoring
+from harness.job.saving import Saver
 from harness.job.settings import Settings
 from harness.job.state import Tracked
-from harness.job.timing import CheckpointTiming, LongTurns
 from harness.job.trail import Trail, digest
 from harness.replay import opening
 from harness.replay.store import Findings, Store
@@ -37,15 +36,13 @@ from harness.runs.folder import RunFolder
 from harness.trees import State
 from harness.worker import messages, provenance
 from harness.worker.heartbeat import Phase
-from harness.worker.link import Link, Stopped
+from harness.worker.link import Link
 
 if TYPE_CHECKING:
     from harness.job.vector import Envs
 
 PROGRESS_EVERY_S = 0.5
 MAX_REASONS = 10
-STOP_PATIENCE_S = 1.5  # for a turn to end by itself
-SCOUTING_S, SCOUTING_STEPS = 0.5, 512
 WHOLE_NUMBERS = (int, np.integer)
 LEFT_ITS_LOOP = "The script left its loop."
 
@@ -65,17 +62,10 @@ class Job:
         self._tracked, self._checkpoints = Tracked(), Checkpoints(self.folder, link.send)
         self._callers: dict[str, FrameType] = {}  # for each tracked name, where it is a variable too
         self._weights: Callable[[], Weights] | None = None
-        self._archive: Callable[[], bytes] | None = None
         self._collector: Collector | None = None
         self._replay: Replay | None = None
         self._has_begun = self.is_in_turn = self._was_counted = False
-        self._save_reason: str | None = None
         self._progress_due = 0.0
-
-        self._held: messages.Checkpointed | None = None  # from before this turn
-        self._stop_seen_at: float | None = None
-        self._scouting_until: tuple[float, int] | None = None  # a time and a step
-        self._is_sealed = False  # by a stop, after which nothing more is saved
 
         (saving := partial(link.heartbeat.beat, Phase.SAVING))()
         files = Restoring(self.folder, self.metrics, saving, thorough=link.task.check_replay)
@@ -83,11 +73,10 @@ class Job:
         if not self._restored:
             self.metrics.begin()
         self.is_resumed = bool(self._restored)
-        self.step = self._saved_step = self._turn_step = self._restored.get("step", 0)
+        self.step = self._turn_step = self._restored.get("step", 0)
         self.end_reason: str | None = self._restored.get("end_reason")
         self.inexact_reasons: list[str] = self._restored.get("inexact_reasons", [])
-        self._has_saved_end = bool(self.end_reason)
-        self._timing, self._long_turns = CheckpointTiming(self.config, link, self.step), LongTurns(self.step)
+        self._saver = Saver(self, self._checkpoints, self._state, self._drop_old)
         self._start_step, self._turn_began = self.step, math.inf
         self.trail = Trail(self.folder.trail, self.step, self._fingerprints)
         if link.task.is_mended:
@@ -197,7 +186,7 @@ class Job:
             Phase.WORKING if self.is_in_turn else Phase.CLOSING if self._has_begun else Phase.STARTING
         )
         if self.link.stop_asked and self.is_in_turn:
-            self._leave_long_turn()
+            self._saver.stop_in_turn(self._turn_step)
 
     def updated(self) -> None:
         """A sign of life that also tells the probe of an update. A torch optimizer's step calls it."""
@@ -237,13 +226,13 @@ class Job:
 
     def track_archive(self, save: Callable[[], bytes], load: Callable[[bytes], None]) -> None:
         """For another tool's own checkpoint, as one zip file."""
-        self._archive = save
+        self._saver.archive = save
         if self.is_resumed:
             load(self._restored["files"][ARCHIVE])
 
     def expect_updates(self, every_steps: int) -> None:
         """For updates that may be long. A stop in one then falls back on the state just before it."""
-        self._long_turns.expect(self.step, every_steps)
+        self._saver.long_turns.expect(self.step, every_steps)
 
     def begin(self) -> None:
         """Ends the setting up. `steps` calls it."""
@@ -272,26 +261,15 @@ class Job:
             )
 
     def save_soon(self, reason: str) -> None:
-        self._save_reason = self._save_reason or reason
+        self._saver.wish = self._saver.wish or reason
 
     def save(self, reason: str, *, draft: bool = False) -> int:
         """A checkpoint now, so all that is tracked must be whole. Returns its size, or 0 if none was due."""
-        is_news = self.step != self._saved_step or (self.end_reason and not self._has_saved_end)
-        if self._is_sealed or not (is_news and self.step):
-            return 0
-        written = self._draft(reason)
-        if not draft:
-            self._checkpoints.publish(self.step)
-        self._saved_step, self._has_saved_end = self.step, bool(self.end_reason)
-        self.link.send(replace(written, draft=draft))
-        if not draft:
-            self._drop_old()
-        self.beat()
-        return written.bytes
+        return self._saver.save(reason, draft=draft)
 
     def reload(self) -> None:
         """Puts the newest checkpoint back into what is tracked, as a restart would."""
-        self._tracked.restore(self._checkpoints.read(self._saved_step)["tracked"])
+        self._tracked.restore(self._checkpoints.read(self._saver.step)["tracked"])
 
     def close(self, *, draft: bool = False) -> None:
         """After a run that is done. What was logged since the last row gets one, which a longer run drops."""
@@ -312,7 +290,7 @@ class Job:
 
     @property
     def was_stopped(self) -> bool:
-        return self.link.stop_asked and (self.is_in_turn or self._is_sealed or not self._is_over)
+        return self.link.stop_asked and (self.is_in_turn or self._saver.is_sealed or not self._is_over)
 
     def close_envs(self) -> None:
         if self._collector:
@@ -337,27 +315,17 @@ class Job:
             self.metrics.write_row(self.step)
         self.metrics.reported_step, now = self.step, time.monotonic()
         if steps:
-            self._long_turns.note(steps, now - self._turn_began)
-            has_trail = not self.probe or (self.probe.rehearsal and self.probe.rehearsal.has_begun)
-            if (
-                has_trail
-                and not self.inexact_reasons
-                and (difference := self.trail.after_turn(self.step, now))
-            ):
-                where = "in the probe" if self.probe else f"by step {self.step:,}"
-                self.inexact(f"After a restart, {where}, {difference}")
-        if self._held:
-            self._held = None
-            self._checkpoints.drop_held()
+            self._follow_trail(now)
+        self._saver.after_turn(steps, now - self._turn_began)
         if self.probe and self.probe.has_seen_enough(self._is_over):
             self.probe.conclude()
-        if self._is_over and not self._is_sealed:
+        if self._is_over and not self._saver.is_sealed:
             return False
         if self.link.stop_asked or 0 < self.link.task.stop_at <= self.step:
-            self._stop(now)
+            self._saver.stop_between_turns(self._is_over)
         elif not self.probe:
-            self._save_if_due(steps, now)
-        if now >= self._progress_due and not self._is_sealed:
+            self._saver.before_turn(steps, now)
+        if now >= self._progress_due and not self._saver.is_sealed:
             self.metrics.flush()
             self.link.send(messages.Progressed(recent_return=self.metrics.recent_return))
             self._progress_due = now + PROGRESS_EVERY_S
@@ -365,64 +333,24 @@ class Job:
         self._turn_began = time.monotonic()
         return True
 
-    def _save_if_due(self, steps: range, now: float) -> None:
-        if steps and (reason := self._timing.reason(steps, now) or self._save_reason):
-            self._save_reason = None
-            self.save(reason)
-        elif self._long_turns.is_next(self.step, len(steps)) and self.step != self._saved_step:
-            self._held = self._draft("stop")
-            self._checkpoints.hold(self.step)
-
-    def _stop(self, now: float) -> None:
-        """Code that is not ours first goes a little further, to leave a trail for its resume."""
-        if not self._is_sealed:
-            self.save("stop")
-            self._is_sealed = self.metrics.is_muted = self.trail.is_dense = True
-            has_doubt = self.config.has_foreign_code and self._saved_step and not self.inexact_reasons
-            if (
-                has_doubt
-                and self.link.is_supervised
-                and self.link.stop_asked
-                and not self._long_turns.has_seen_one
-            ):
-                now = time.monotonic()
-                self._scouting_until = now + SCOUTING_S, self.step + SCOUTING_STEPS
-        until = self._scouting_until
-        if not until or now >= until[0] or self.step >= until[1] or self._is_over:
-            self.link.stop_asked = True
-            raise Stopped
-
-    def _leave_long_turn(self) -> None:
-        self._stop_seen_at = self._stop_seen_at or time.monotonic()
-        if time.monotonic() - self._stop_seen_at < STOP_PATIENCE_S:
+    def _follow_trail(self, now: float) -> None:
+        if self.inexact_reasons or (self.probe and not self.probe.is_rehearsing):
             return
-        if self._held:
-            self._checkpoints.publish_held(self._held.step)
-            self.link.send(self._held)
-            self._held, self._saved_step = None, self._turn_step
-        if self._is_sealed or self._saved_step == self._turn_step:
-            self._is_sealed = True
-            raise Stopped
-
-    def _draft(self, reason: str) -> messages.Checkpointed:
-        self.link.heartbeat.beat(Phase.SAVING)
-        size = self._checkpoints.draft(
-            state := self._state(), {ARCHIVE: self._archive()} if self._archive else None
-        )
-        self._stop_seen_at = None
-        return messages.Checkpointed(**summarize(state), reason=reason, bytes=size)
+        if difference := self.trail.after_turn(self.step, now):
+            self.inexact(
+                f"After a restart, {'in the probe' if self.probe else f'by step {self.step:,}'}, {difference}"
+            )
 
     def _fingerprints(self) -> dict[str, int]:
-        """Tracked values may hold a clock's readings, so they only count where there are no weights."""
-        found = {"envs": self._collector.pool.fingerprint()} if self._collector else {}
+        """Tracked numbers may be a clock's readings, so they only count where there is nothing else."""
+        found = {"train.steps": self.total_steps}
+        if self._collector:
+            found["envs"] = self._collector.pool.fingerprint()
         if self._weights:
             return found | {"weights": digest(self._weights())}
-        captured = self._tracked.capture()
-        return found | (
-            {"weights": digest(captured.weights())}
-            if captured.networks
-            else {"tracked": digest(captured.tree)}
-        )
+        if (captured := self._tracked.capture()).networks:
+            return found | {"weights": digest(captured.weights())}
+        return found | {"tracked": digest(trees.split(captured.tree)[1] or captured.tree)}
 
     def _watched(self, store: Store) -> Store:
         store.on_mended, store.beat = self._mended, partial(self.link.heartbeat.beat, Phase.WORKING)
@@ -465,11 +393,11 @@ class Job:
 
     def _drop_old(self) -> None:
         self._checkpoints.keep_only(1 if self.probe else self.config.checkpoint.keep)
-        self._timing.saved()
         self.trail.saved(self._checkpoints.steps()[0])
-        for step in self._checkpoints.steps() if self._store else ():
+        if not self._store:
+            return None
+        for step in self._checkpoints.steps():
             try:
-                assert self._store
                 return opening.release(self.folder.replay, self._store, self._checkpoints.spans(step))
             except Corrupt as problem:
                 self._checkpoints.set_aside(step, problem)

@@ -46,6 +46,10 @@ class Probe:
         self._pool: EnvPool | None = None
         self.rehearsal = Rehearsal(run) if run.link.task.rehearsal else None
 
+    @property
+    def is_rehearsing(self) -> bool:
+        return bool(self.rehearsal and self.rehearsal.has_begun)
+
     def try_envs(self, pool: EnvPool) -> None:
         self._pool, config = pool, self._run.config
         if self._run.is_resumed:  # The envs must be as a restart makes them.
@@ -65,16 +69,16 @@ class Probe:
     def has_seen_enough(self, is_over: bool) -> bool:
         """Asked before each turn."""
         self._rounds, self._has_updated = self._rounds + self._has_updated, False
-        if self.rehearsal and self.rehearsal.has_begun:
+        if self.rehearsal and self.is_rehearsing:
             return self.rehearsal.is_done(self._rounds) or is_over
         if not (self._has_measured(is_over) or self._is_late):
             return False
         self.reload()
-        return is_over or not (self.rehearsal and self.begin_rehearsal())
+        return is_over or not self.begin_rehearsal()
 
     def reload(self) -> None:
         """As a restart would, since that takes memory too."""
-        if not (self.rehearsal and self.rehearsal.has_begun) and (size := self._run.save("probe")):
+        if not self.is_rehearsing and (size := self._run.save("probe")):
             self.found["checkpoint_bytes"] = size
             self._run.reload()
 
@@ -93,12 +97,13 @@ class Probe:
             drifting = [DRIFTING.format(name) for name in run.trail.drifting[:1] if not run.inexact_reasons]
             self._answer({"inexact_reasons": run.inexact_reasons, "notes": drifting})
         self.last_check()
-        self._answer(self._findings() | {"is_rehearsed": bool(self.rehearsal and self.rehearsal.has_begun)})
+        self._answer(self._findings() | {"is_rehearsed": self.is_rehearsing})
 
     @property
     def _is_late(self) -> bool:
         """A short run must leave some steps for the rehearsal."""
-        return bool(self.rehearsal and self._rounds) and 2 * self._run.step >= self._run.total_steps
+        has_updated = self._rounds or "torch" not in sys.modules
+        return bool(self.rehearsal and has_updated) and 2 * self._run.step >= self._run.total_steps
 
     def _has_measured(self, is_over: bool) -> bool:
         if self._began is None:
@@ -107,15 +112,7 @@ class Probe:
         taken_s = time.monotonic() - self._began
         limit_s = self.limit_s or (LIMIT_S if "torch" in sys.modules else LIMIT_WITHOUT_TORCH_S)
         has_settled = self._rounds >= MOST_ROUNDS and self._run.step >= LEAST_STEPS
-        is_half = (
-            self.rehearsal and "torch" not in sys.modules and 2 * self._run.step >= self._run.total_steps
-        )
-        if not (
-            is_over
-            or has_settled
-            or is_half
-            or taken_s >= (ROUNDS_S if self._rounds >= LEAST_ROUNDS else limit_s)
-        ):
+        if not (is_over or has_settled or taken_s >= (ROUNDS_S if self._rounds >= LEAST_ROUNDS else limit_s)):
             return False
         if not (self._rounds or is_over) and "torch" in sys.modules:
             self._note(f"The probe saw no update in {self._run.step:,} steps, so its memory is not counted.")
@@ -126,10 +123,9 @@ class Probe:
         is_script = bool(run.link.task.command)
         if unread := sorted(run.settings.unread) if is_script else None:
             self._note(f"The script did not read agent.settings.{unread[0]} in the probe. Is it mistyped?")
-        for doubt in (
-            self._pool.call_first("describe")["doubts"] if self._pool and run.config.env.info_keys else ()
-        ):
-            self._note(doubt)
+        if self._pool and run.config.env.info_keys:
+            for doubt in self._pool.call_first("describe")["doubts"]:
+                self._note(doubt)
         if run.config.record.is_on and not self.found["spec"]:
             raise Refused("record.* records the episodes of run.envs(), and the script does not call that.")
         own_envs = is_script and not (self.found["spec"] or run.inexact_reasons)

@@ -53,7 +53,7 @@ class LongTurns:
         if self._every_steps:
             if due(steps, self._every_steps):
                 self._next = (end - end % self._every_steps + self._every_steps) * is_long
-        elif is_long:
+        elif is_long and steps:
             self._last, self._next = end, 2 * end - self._last
 
     def is_next(self, step: int, turn_steps: int) -> bool:

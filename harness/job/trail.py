@@ -99,6 +99,8 @@ class Trail:
             return None
         self.erase()
         text = REMEDIES[differing[0]] if step == mark["step"] else f"a turn took other steps. {OWN_STATE}"
+        if parts.get("train.steps") != mark["parts"].get("train.steps"):
+            text += " Or else it goes by train.steps, which has changed."
         return text + f" These variables differed too: {', '.join(changed[:MAX_NAMED])}." * bool(changed)
 
     def _variables(self) -> State:

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from harness import api
-from harness.job import core, timing
+from harness.job import saving, timing
 from harness.runs.checkpoints import Checkpoints
 from harness.worker.link import Stopped
 from tests.inprocess import Start, Trainer
@@ -41,7 +41,7 @@ def test_a_stop_in_a_long_update_saves_at_once_and_repeats_only_that_update(tmp_
     stopped.parts.agent.fit = slow_fit
     with pytest.raises(Stopped):
         stopped.train()
-    assert fits.count(96 * rollout) <= core.STOP_PATIENCE_S + 2
+    assert fits.count(96 * rollout) <= saving.STOP_PATIENCE_S + 2
     assert (
         Checkpoints(stopped.folder).steps() == [stopped.sent("checkpoint")[-1]["step"]] == [96 * rollout - 3]
     )
