@@ -116,7 +116,9 @@ def reopen(
         others, code = compose.without_code(overrides)
         if others:
             config = compose.amend(config, others)
-        new_code = mending.other_code(folder, run, config, code) if code else None
+        new_code = mending.other_code(folder, run, config, code) if code is not None else None
+        if code and new_code:
+            mending.require_related(folder, new_code, code)
         trained = 0 if from_start else max([run.checkpoint_step, *Checkpoints(folder).steps()])
         if config.train.steps < min(trained, run.config["train"]["steps"]):
             raise Refused(
@@ -135,15 +137,18 @@ def reopen(
             _mention_other_code(folder, run, config, watcher)
         if code:
             config = config.but(env={"code": str(Path(code).expanduser().resolve())})
-        planned = planner.plan_again(config, folder, run, watcher.say, in_place=True, turn=turn)
+        planned = planner.plan_again(
+            config, folder, run, watcher.say, in_place=True, turn=turn, code=new_code
+        )
         planned.runtime.remove_leftovers(folder)
         with claims.hold(_demand(planned), planned.runtime, turn.wait if turn else None) as claim:
             with durable.writing(folder.path):
-                folder.make_subfolders()
+                folder.make_subfolders(is_new=not trained)
             run.state, run.plan = "running", planned.summary()
             if from_start:
                 _put_training_away(folder, run, planned, watcher)
             if new_code:
+                run.inexact_reasons = list(dict.fromkeys(run.inexact_reasons + planned.inexact_reasons))
                 mending.adopt(folder, run, new_code, trained)
                 with closing(Journal(folder, run)) as journal:
                     journal.event("mended", trained, sha256=run.mended[-1].after)

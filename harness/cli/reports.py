@@ -39,7 +39,9 @@ def ending(result: Result) -> str:
 
 
 def _troubles(record: Record) -> str:
-    lines = [f"From step {each.step:,} on it had mended code." for each in record.mended]
+    lines = [
+        f"From step {step:,} on it had mended code." for step in sorted({each.step for each in record.mended})
+    ]
     if skipped := record.skipped:
         lines.append(
             f"Episodes skipped because the env raised: {len(skipped):,}. The last was at step "
@@ -73,10 +75,7 @@ def verdict(verdict: Verdict) -> str:
     if verdict.repairable:
         lines.append(f"`verify --repair` mends {len(verdict.repairable)} of these {len(verdict.problems)}.")
     if verdict.bad_checkpoints and not good:
-        lines.append(
-            "If a checkpoint's own files are whole, `eval` and `export` still work, and `resume` goes on "
-            "without what is lost."
-        )
+        lines.append("`eval`, `export` and `train.init_from` need only a checkpoint's own files.")
     return "\n".join(lines)
 
 

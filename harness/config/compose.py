@@ -83,7 +83,7 @@ def without_code(typed: Sequence[str]) -> tuple[list[str], str | None]:
     with plain_errors():
         parsed = [overrides.parse(line, Folders.find()) for line in typed]
     is_code = [each.key_or_group == "env.code" and not each.is_delete() for each in parsed]
-    folders = [str(each.value()) for each, is_it in zip(parsed, is_code, strict=True) if is_it]
+    folders = [str(each.value() or "") for each, is_it in zip(parsed, is_code, strict=True) if is_it]
     return [line for line, is_it in zip(typed, is_code, strict=True) if not is_it], folders[
         -1
     ] if folders else None

@@ -27,7 +27,7 @@ from harness.job.replay import Column, Replay
 from harness.job.restoring import Restoring
 from harness.job.saving import Saver
 from harness.job.settings import Settings
-from harness.job.state import Tracked
+from harness.job.state import Capture, Tracked
 from harness.job.trail import Trail, digest
 from harness.replay import opening
 from harness.replay.store import Findings, Store
@@ -250,6 +250,8 @@ class Job:
         setting = provenance.setting(self.config.train.threads, self.config.budget.gpus, convolves=convolves)
         self.link.send(messages.Setting(setting=setting))
         self.link.send(messages.Restored(**summarize(self._restored), inexact_reasons=self.inexact_reasons))
+        if gradients := self._restored.get("gradients"):
+            self._tracked.capture().load_gradients(gradients)
         if "streams" in self._restored:
             streams.load(self._restored["streams"])
         self._has_begun, self._restored = True, {}
@@ -342,14 +344,15 @@ class Job:
             )
 
     def _fingerprints(self) -> dict[str, int]:
-        """Tracked numbers may be a clock's readings, so they only count where there is nothing else."""
+        """Tracked numbers may be a clock's readings, so they count only where no array is tracked."""
         found = {"train.steps": self.total_steps}
         if self._collector:
             found["envs"] = self._collector.pool.fingerprint()
         if self._weights:
             return found | {"weights": digest(self._weights())}
-        if (captured := self._tracked.capture()).networks:
-            return found | {"weights": digest(captured.weights())}
+        captured = self._tracked.capture()
+        if captured.networks:
+            found["weights"] = digest(captured.weights())
         return found | {"tracked": digest(trees.split(captured.tree)[1] or captured.tree)}
 
     def _watched(self, store: Store) -> Store:
@@ -370,7 +373,7 @@ class Job:
     def _is_bound(self, name: str) -> bool:
         return self._callers[name].f_locals.get(name) is self._tracked.values[name]
 
-    def _capture(self) -> tuple[State, Weights]:
+    def _capture(self) -> tuple[Capture, Weights]:
         for name in (name for name, frame in self._callers.items() if name in frame.f_locals):
             if not self._is_bound(name):
                 raise Refused(
@@ -378,12 +381,17 @@ class Job:
                     "lose it. Change it in place, as with += or load_state_dict(), or keep it in a dict."
                 )
         captured = self._tracked.capture()
-        return captured.tree, (self._weights or captured.weights)()
+        return captured, (self._weights or captured.weights)()
 
     def _state(self) -> State:
-        tracked, weights = self._capture()
-        state = {"step": self.step, "tracked": tracked, "weights": weights, "unbounded": self._unbounded}
-        state |= {"streams": streams.save(), "end_reason": self.end_reason}
+        captured, weights = self._capture()
+        state = {
+            "step": self.step,
+            "tracked": captured.tree,
+            "weights": weights,
+            "unbounded": self._unbounded,
+        }
+        state |= {"gradients": captured.gradients(), "streams": streams.save(), "end_reason": self.end_reason}
         state |= {"inexact_reasons": self.inexact_reasons, **self.metrics.save()}
         if self._collector:
             state |= {"envs": self._collector.pool.save(), "statistics": self._collector.pool.statistics()}

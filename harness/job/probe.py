@@ -71,10 +71,10 @@ class Probe:
         self._rounds, self._has_updated = self._rounds + self._has_updated, False
         if self.rehearsal and self.is_rehearsing:
             return self.rehearsal.is_done(self._rounds) or is_over
-        if not (self._has_measured(is_over) or self._is_late):
+        if not ((has_measured := self._has_measured(is_over)) or self._is_late):
             return False
         self.reload()
-        return is_over or not self.begin_rehearsal()
+        return is_over or not self.begin_rehearsal(may_update=not has_measured and "torch" in sys.modules)
 
     def reload(self) -> None:
         """As a restart would, since that takes memory too."""
@@ -82,12 +82,12 @@ class Probe:
             self.found["checkpoint_bytes"] = size
             self._run.reload()
 
-    def begin_rehearsal(self) -> bool:
+    def begin_rehearsal(self, *, may_update: bool = False) -> bool:
         """Right after a checkpoint. The measurements so far hold, whatever the code does next."""
         if not (self.rehearsal and self._run.step and self.found["repeatable"]) or self._run.inexact_reasons:
             return False
         self._run.link.send(messages.Measured(answer=self._findings()))
-        self.rehearsal.begin(self._rounds)
+        self.rehearsal.begin(self._rounds, wants_update=may_update or self._rounds > 0)
         return True
 
     def conclude(self) -> NoReturn:
@@ -102,8 +102,7 @@ class Probe:
     @property
     def _is_late(self) -> bool:
         """A short run must leave some steps for the rehearsal."""
-        has_updated = self._rounds or "torch" not in sys.modules
-        return bool(self.rehearsal and has_updated) and 2 * self._run.step >= self._run.total_steps
+        return bool(self.rehearsal) and 2 * self._run.step >= self._run.total_steps
 
     def _has_measured(self, is_over: bool) -> bool:
         if self._began is None:

@@ -16,11 +16,11 @@ class Rehearsal:
         self._run, self.has_begun, self.most_turns = run, run.link.task.rehearsal == AFTER, MOST_TURNS
         self._began, self._turns, self._rounds = 0.0, 0, 0
 
-    def begin(self, rounds: int) -> None:
+    def begin(self, rounds: int, *, wants_update: bool) -> None:
         """`rounds` counts the turns that had an update."""
         self._run.trail.erase()
         self.has_begun = self._run.trail.is_dense = True
-        self._began, self._rounds = time.monotonic(), rounds
+        self._began, self._rounds = time.monotonic(), rounds if wants_update else -1
 
     def is_done(self, rounds: int) -> bool:
         """Asked before each turn. Where there are updates, the stretch holds one."""
@@ -28,7 +28,7 @@ class Rehearsal:
         if run.is_resumed:
             return bool(run.inexact_reasons) or not run.trail.is_behind
         self._turns, taken_s = self._turns + 1, time.monotonic() - self._began
-        has_updated = rounds > self._rounds or not self._rounds
+        has_updated = rounds > self._rounds
         if taken_s < LIMIT_S and not (
             has_updated and (self._turns >= self.most_turns or taken_s >= ENOUGH_S)
         ):

@@ -28,11 +28,9 @@ class Restoring:
             store, found = opening.reopen(
                 self._folder.replay, state["replay"], self._beat, thorough=self._thorough
             )
-            # What an earlier try has mended is mended, whichever checkpoint is taken.
-            self.findings = Findings(list(dict.fromkeys([*self.findings.texts, *found.texts])), found.lost)
             if found.lost and not forgiving:
                 raise Corrupt(", and ".join(found.texts[:2]))
         self._metrics.load(state, lost_tables)
         if store:
             store.cut()
-        self.store, self.lost_tables = store, lost_tables
+        self.store, self.findings, self.lost_tables = store, found, lost_tables

@@ -121,6 +121,22 @@ class Capture:
             found |= {f"{path}.{key}".rstrip("."): t for key, t in own.items() if self._torch.is_tensor(t)}
         return found
 
+    def gradients(self) -> dict[str, np.ndarray]:
+        """Code may add them up over several turns."""
+        held = ((name, each.grad) for name, each in self._parameters().items() if each.grad is not None)
+        return {name: to_array(gradient) for name, gradient in held if not gradient.is_sparse}
+
+    def load_gradients(self, gradients: dict[str, np.ndarray]) -> None:
+        for name, each in self._parameters().items():
+            each.grad = self._torch.tensor(gradients[name]).to(each) if name in gradients else None
+
+    def _parameters(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for path, network in self.networks.items():
+            own = [("", network)] if isinstance(network, self._torch.Tensor) else network.named_parameters()
+            found |= {f"{path}.{key}": each for key, each in own}
+        return found
+
     def _visit(self, value: Any, path: str, depth: int) -> Any:
         if type(value) in PLAIN or (isinstance(value, np.generic) and _is_storable(value)):
             return value

@@ -57,4 +57,5 @@ class LongTurns:
             self._last, self._next = end, 2 * end - self._last
 
     def is_next(self, step: int, turn_steps: int) -> bool:
-        return step < self._next <= step + turn_steps
+        """A gap that was measured from the start may be one turn too long."""
+        return step < self._next <= step + turn_steps * (1 if self._every_steps else 2)

@@ -49,7 +49,7 @@ class Trail:
         self._expected = deque(mark for mark in self._read() if mark["step"] > start_step)
         self._first_variables: State | None = None
         self._saved_at, self._due = time.monotonic(), 0.0
-        self._marked_step = start_step
+        self._marked_step, self._is_from_nothing = start_step, not start_step
 
     @property
     def is_behind(self) -> bool:
@@ -95,6 +95,8 @@ class Trail:
             name for name in changed if type(variables[name]) is int and variables[name] != first.get(name)
         ]
         differing = [name for name in REMEDIES if parts.get(name) != mark["parts"].get(name)]
+        if self._is_from_nothing and "weights" in parts and differing == ["tracked"]:
+            differing = []  # No checkpoint has filled its empty arrays.
         if step == mark["step"] and not differing:
             return None
         self.erase()

@@ -139,18 +139,31 @@ def plan_again(
     *,
     in_place: bool,
     turn: claims.Turn | None = None,
+    code: bytes | None = None,
 ) -> Planned:
-    """For a run that exists: in its own folder, to go on, or in a new one. Both use its inputs and image."""
+    """For a run that exists: in its own folder, to go on, or in a new one. Both use its inputs and image.
+
+    Other `code` is probed as a new run's would be.
+    """
     where = location.check(folder, config) if in_place else location.choose(config)
-    given = inputs.read(folder, record.provenance.inputs_sha256)
+    given = inputs.read(folder, record.provenance.inputs_sha256) | ({folder.code.name: code} if code else {})
     gathering.data_folders(config)
     setting = record.provenance.latest if in_place else record.provenance.setting
     runtime, before = runtime_of(config, record, setting, say), schema.validate(record.config)
     gains_an_env = config.eval_every_steps and not (before.eval_every_steps or config.env.is_preset)
     same_processes = _processes(config) == _processes(before) and not gains_an_env
-    known = Footprint.model_validate(record.plan["footprint"]) if same_processes else None
-    known = known if known and known.measured else None
-    return plan_with(config, where, runtime, given, say, turn=turn, known=known)
+    stored = Footprint.model_validate(record.plan["footprint"])
+    known = stored if same_processes and stored.measured and not code else None
+    planned = plan_with(config, where, runtime, given, say, turn=turn, known=known)
+    if (
+        code
+        and stored.measured
+        and (planned.plan.footprint.spec, planned.plan.footprint.columns) != (stored.spec, stored.columns)
+    ):
+        raise Refused(
+            "The new code has other spaces or stored columns than the run. Start a new run with it."
+        )
+    return planned
 
 
 def _processes(config: Config) -> object:

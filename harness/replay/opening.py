@@ -14,6 +14,7 @@ from harness.units import MIB
 # A restart reads this much of the newest data, besides any segment with a file cut short or missing. Other
 # damage is mended when a sample meets it.
 CHECKED_AT_START_BYTES = 256 * MIB
+GIVEN_UP = "given-up"
 
 
 def reopen(
@@ -43,11 +44,15 @@ def is_out_of_reach(folder: Path) -> bool:
     return not any(folder.glob("*"))
 
 
+def is_given_up(folder: Path) -> bool:
+    return [path.name for path in folder.glob("*")] == [GIVEN_UP]
+
+
 def give_up(folder: Path) -> None:
     """Lets a run go on without a replay that is out of reach."""
     with durable.writing(folder):
         folder.mkdir(exist_ok=True)
-        (folder / "given-up").touch()
+        (folder / GIVEN_UP).touch()
 
 
 def release(folder: Path, store: Store, spans: dict[str, Span]) -> None:

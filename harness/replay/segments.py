@@ -116,6 +116,8 @@ class Segments:
             yield None if is_right else damage
         if repair:
             self._holed.discard(segment)
+        if repair and segment == self._open:  # It must fit the lanes as they are, also after a loss.
+            self._overhang = self.rebuild(segment, PARITY, size, len(self._overhang))
 
     def damage(self, segment: int, lane: int) -> Damage:
         path, is_short = self.path(segment, lane), self.size_on_disk(segment, lane) < self.size(segment, lane)

@@ -58,9 +58,9 @@ class RunFolder(Folder):
     def exists(self) -> bool:
         return self.record.is_file() or self.spare_of(self.record).is_file()
 
-    def make_subfolders(self) -> None:
-        """But for replay/, which may be out of reach, and which a trainer makes."""
-        for folder in (self.checkpoints, self.spare):
+    def make_subfolders(self, *, is_new: bool = True) -> None:
+        """An older run's replay/ may only be out of reach, and an empty one would be in its way."""
+        for folder in (self.checkpoints, self.spare, *[self.replay] * is_new):
             folder.mkdir(exist_ok=True)
 
     def disk_bytes(self) -> int:

@@ -18,6 +18,10 @@ from harness.runs.record import Mend, Record
 
 def other_code(folder: RunFolder, run: Record, config: Config, code: str) -> bytes | None:
     """That folder as an archive, unless the run already has just that."""
+    if not (config.env.code or code):
+        return None
+    if not code:
+        raise Refused("A run cannot do without its code. Name a folder for env.code, or leave that out.")
     if not config.env.code:
         raise Refused("The run was started with no env.code, so it has no code to replace.")
     root = folder.path.parents[SweepFolder(folder.path.parent).exists()]
@@ -29,12 +33,19 @@ def amend_but_code(folder: RunFolder, run: Record, typed: Sequence[str]) -> Conf
     """For a command that runs the code which the run has."""
     others, code = compose.without_code(typed)
     config = compose.amend(record.read_config(folder, run), others)
-    if code and other_code(folder, run, config, code):
+    if code is not None and other_code(folder, run, config, code):
         raise Refused(
             f"The code in {code} is not what {folder.name} has. Only `resume` takes other code, for one run "
             "at a time, and without --debug."
         )
     return config
+
+
+def require_related(folder: RunFolder, content: bytes, code: str) -> None:
+    if not _files(content).keys() & _files(folder.code.read_bytes()).keys():
+        raise Refused(
+            f"env.code={code} has none of the files that the run's code has. Is it the right folder?"
+        )
 
 
 def adopt(folder: RunFolder, run: Record, content: bytes, step: int) -> None:

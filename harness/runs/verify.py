@@ -15,6 +15,10 @@ from harness.runs.tables import Table
 from harness.trees import State
 
 MAX_REPLAY_PROBLEMS = 20
+OUT_OF_REACH = "replay/ is empty or missing. Bring it back, or give it up with `verify --repair`."
+GIVEN_UP = (
+    "replay/ is given up, so `resume` goes on without it. Until then, you can still put its files back."
+)
 
 
 @dataclass
@@ -28,6 +32,10 @@ class Verdict:
     @property
     def ok(self) -> bool:
         return not self.problems
+
+    def spoil(self, step: int) -> None:
+        self.good_checkpoints = [each for each in self.good_checkpoints if each != step]
+        self.bad_checkpoints = sorted({*self.bad_checkpoints, step})
 
     def check(self, action: Callable[[], object]) -> None:
         try:
@@ -63,18 +71,16 @@ def verify(folder: RunFolder, *, repair: bool = False, may_give_up: bool = True)
         if each.step == run.checkpoint_step and summarize(state)["weights_sha256"] != run.weights_sha256:
             verdict.problems.append(f"run.json's weights_sha256 is not that of ckpt/{each.step}.")
     replays = {step: replay for step, replay in good.items() if replay}
-    if replays and opening.is_out_of_reach(folder.replay):
+    if replays and repair and may_give_up and opening.is_out_of_reach(folder.replay):
+        opening.give_up(folder.replay)
+    if replays and (opening.is_out_of_reach(folder.replay) or opening.is_given_up(folder.replay)):
         spoiled = set(replays)
-        verdict.problems.append("replay/ is empty or missing.")
-        if repair and may_give_up:
-            opening.give_up(folder.replay)
-            verdict.problems[-1] += " It is now given up, and `resume` goes on without it."
+        verdict.problems.append(GIVEN_UP if opening.is_given_up(folder.replay) else OUT_OF_REACH)
     else:
         spoiled = _check_replay(folder, replays, verdict, repair)
-    verdict.good_checkpoints = sorted(good.keys() - spoiled)
-    verdict.bad_checkpoints = sorted(
-        {each.step for each in stored if not each.is_spare} - {*verdict.good_checkpoints}
-    )
+    verdict.good_checkpoints = sorted(good)
+    for step in spoiled | ({each.step for each in stored if not each.is_spare} - good.keys()):
+        verdict.spoil(step)
     verdict.problems = list(dict.fromkeys(verdict.problems))
     return verdict
 

@@ -54,11 +54,11 @@ def test_a_scripts_long_turns_are_foreseen_from_the_first(tmp_path, clock):
     start = Start(tmp_path, "agent=script", "agent.path=x.py", "train.steps=100")
     with pytest.raises(Stopped):
         for step in start.run.steps():
-            for _ in range(10 * (step % 20 == 19)):
+            for _ in range(10 * (step % 20 == 0 < step)):
                 clock[0] += timing.LONG_TURN_S / 2
-                start.link.stop_asked |= step == 59
+                start.link.stop_asked |= step == 40
                 start.run.beat()
-    assert [each.step for each in Checkpoints(start.folder).all()] == [59]
+    assert [each.step for each in Checkpoints(start.folder).all()] == [40]
 
 
 def test_a_stop_that_could_not_save_says_so(new_run, script):  # noqa: F811

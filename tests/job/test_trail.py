@@ -50,6 +50,31 @@ def test_a_counter_that_a_script_hides_is_caught_and_named_in_the_probe(hiding):
     assert all(words in reason for words in ("in the probe", "run.track()", "differed too: hidden."))
 
 
+MIXED = """
+    import time
+    import numpy as np, torch
+    from harness import job
+
+    run = job.current(hides=False)
+    net, table, turns, clock = torch.nn.Linear(1, 1), np.zeros(3), 0, {"s": 0.0}
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    run.track(net=net, optimizer=optimizer, table=table, clock=clock)
+    for step in run.steps():
+        turns, clock["s"] = turns + 1, time.time()
+        table += turns if run.settings["hides"] else 1
+        net(torch.rand(1)).backward()
+        if step == 70:
+            optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("hides", [False, True])
+def test_gradients_are_kept_and_arrays_beside_a_network_are_checked_but_no_clock(hiding, tmp_path, hides):
+    (tmp_path / "code/train.py").write_text(textwrap.dedent(MIXED))
+    planned = api.plan([*hiding, f"agent.settings.hides={hides}", "train.steps=100", "budget.memory=1GiB"])
+    assert ["tracked values differed" in reason for reason in planned.inexact_reasons] == [True] * hides
+
+
 def test_a_script_that_could_not_restart_is_refused_before_it_trains(hiding):
     with pytest.raises(api.Refused, match=r"could not go on after a restart.*it cannot go on"):
         api.plan([*hiding, "agent.settings.fails=true"])

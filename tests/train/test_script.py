@@ -200,3 +200,19 @@ def test_a_job_runs_under_plain_python_and_goes_on_by_its_name(script, tmp_path)
     run = tmp_path / "project/runs/r"
     assert (api.status(run)["state"], api.verify(run).good_checkpoints) == ("done", [3, 5])
     assert [row["total"] for row in csv.DictReader((run / "metrics.csv").open())] == ["6"]
+
+
+def test_a_script_goes_on_with_mended_code_which_is_probed_first(new_run, script, tmp_path):
+    broken = COUNTING.replace('time.sleep(run.settings["pause"])', "assert run.probe or step < 30")
+    run = new_run(*script(broken), "train.steps=40", "train.retries=1").start()
+    assert run.wait() == 1
+    (tmp_path / "other").mkdir()
+    assert "none of the files" in harness("resume", run.path, f"env.code={tmp_path / 'other'}").stderr
+    script(COUNTING.replace("run.track(", "1 / 0, run.track("))
+    assert (
+        harness("resume", run.path, f"env.code={tmp_path / 'project'}").returncode,
+        run.record["mended"],
+    ) == (2, [])
+    script(COUNTING)
+    assert run.resume(f"env.code={tmp_path / 'project'}").wait() == 0, run.output
+    assert ("total 40" in run.output, len(run.record["mended"]), run.record["exact"]) == (True, 1, True)
