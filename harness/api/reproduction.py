@@ -71,7 +71,8 @@ def reproduce(path: PathLike, *, watcher: Watcher = SILENT) -> Reproduction:
             is_past = (
                 first.state != "done" and is_users and again.record.checkpoint_step >= first.checkpoint_step
             )
-            return is_past or difference(min(again.record.checkpoint_step, first.checkpoint_step)) is not None
+            # An episode that mended code cuts short gets its row at a checkpoint's step, and after it.
+            return is_past or bool(difference(min(again.record.checkpoint_step - 1, first.checkpoint_step)))
 
         watcher.say(f"Training it again in {again.folder.path}.")
         for mend in (each for each in first.mended if each.step < first.checkpoint_step):

@@ -15,7 +15,7 @@ Observation = dict[str, np.ndarray]
 class ObservationLog:
     def __init__(self, folder: Path, prefix: str, layout: Layout, sizes: Sizes) -> None:
         self.logs: list[Rows | Frames] = []
-        self._envs, self._frames = sizes.envs, None
+        self._envs, self._names, self._frames = sizes.envs, list(layout.observation), None
         self._parts: list[tuple[Rows | Frames, tuple[str, ...]]] = []
         if names := layout.vector_dtype.names:
             self.logs.append(Rows(folder, f"{prefix}vectors", layout.vector_dtype, sizes.vectors, sizes.envs))
@@ -35,7 +35,7 @@ class ObservationLog:
         for log, names in self._parts:
             records = log.read(numbers)
             found |= {name: records[name] for name in names}
-        return found
+        return {name: found[name] for name in self._names}
 
     def forget(self, first: int) -> None:
         for log, _ in self._parts:

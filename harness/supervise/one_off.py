@@ -69,7 +69,11 @@ def run(runtime: Runtime, load: Workload, caps: Caps, wait: claims.Wait | None =
                 sim_failure = _follow(group, retries, measured := list[Answer]())
             word, failure = group.trainer.last_word, sim_failure or group.trainer_failure()
             if isinstance(word, messages.Finished):
-                return Answer(word.answer, group.peaks())
+                # The further steps of a rehearsal must not make a leaking simulator look larger.
+                earlier = {
+                    name: peak for each in measured for name, peak in each.peaks.items() if name != "trainer"
+                }
+                return Answer(word.answer, group.peaks() | earlier)
             error = word.error if isinstance(word, messages.Failed) and failure.cause == "crash" else None
             if error or sim_failure or group.trainer.was_stopped or not retries.excuse(failure):
                 failed = OneOffFailed(failure, _keep_log(load.folder), None if sim_failure else error)
@@ -84,7 +88,7 @@ def _follow(group: WorkerGroup, retries: EvalRetries, measured: list[Answer]) ->
             if not retries.excuse(event):
                 return event
         elif isinstance(event, messages.Measured):
-            measured.append(Answer(event.answer, group.peaks()))
+            measured.append(Answer(event.answer, dict(group.peaks())))
         elif event:
             retries.report(event)
     return None
