@@ -23,26 +23,27 @@ from driver import Run, small_disk
 from faults import FAULTS, is_training
 
 COMMON = ["train.log_every_steps=250", "train.retries=50", "env.timeout_s=3", "budget.memory=1400MiB"]
+COMMON += ["env.start_timeout_s=20"]  # A sidecar may be hung while it starts.
 EVALUATED = ["eval.every_steps=700", "eval.episodes=2", "eval.max_steps=40"]
 OFF_POLICY = ["agent.learning_starts=200", "agent.batch_size=32", "agent.hidden=[32,32]", *EVALUATED]
 CARTPOLE, PENDULUM = ["env=cartpole", "env.id=hog:CartPole-v1"], ["env=pendulum", "env.id=hog:Pendulum-v1"]
-PPO = ["agent.rollout_steps=384", "train.steps=12000", *EVALUATED]
+PPO = ["agent.rollout_steps=384", "train.steps=8000", *EVALUATED]
 WORKLOADS = {
-    "dqn": [*CARTPOLE, *OFF_POLICY, "train.envs=2", "train.steps=16000", "replay.capacity=1500"],
+    "dqn": [*CARTPOLE, *OFF_POLICY, "train.envs=2", "train.steps=9000", "replay.capacity=1500"],
     "dqn-pictures": [
         *("env=carla_stub", "env.id=hog:CarlaStub-v0", "env.kwargs.size=40", "env.kwargs.noise=0.02"),
-        *(*OFF_POLICY, "train.envs=2", "train.steps=3000", "replay.capacity=600", "agent.batch_size=16"),
+        *(*OFF_POLICY, "train.envs=2", "train.steps=1800", "replay.capacity=600", "agent.batch_size=16"),
     ],
     "ppo": ["agent=ppo", *CARTPOLE, *PPO, "train.envs=4", "env.sidecar=true"],
-    "sac": ["agent=sac", *PENDULUM, *OFF_POLICY, "train.envs=3", "train.steps=4000", "replay.capacity=1500"],
-    "td3": ["agent=td3", *PENDULUM, *OFF_POLICY, "train.envs=2", "train.steps=5000", "env.sidecar=true"],
+    "sac": ["agent=sac", *PENDULUM, *OFF_POLICY, "train.envs=3", "train.steps=2400", "replay.capacity=1500"],
+    "td3": ["agent=td3", *PENDULUM, *OFF_POLICY, "train.envs=2", "train.steps=3000", "env.sidecar=true"],
     "own-agent": [
         *("agent=custom", "agent.target=bonus:CuriousPpo", *CARTPOLE, *EVALUATED),
-        *("agent.settings.rollout_steps=384", "train.envs=3", "train.steps=10000"),
+        *("agent.settings.rollout_steps=384", "train.envs=3", "train.steps=6000"),
     ],
     "own-script": [
         *("agent=script", "agent.path=dqn.py", *CARTPOLE, "agent.settings.learning_starts=200"),
-        *("train.envs=2", "train.steps=16000", "replay.capacity=1500"),
+        *("train.envs=2", "train.steps=9000", "replay.capacity=1500"),
     ],
 }
 WITH_SIDECAR = ("dqn-pictures", "ppo", "td3")

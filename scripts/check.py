@@ -12,6 +12,7 @@ if __name__ == "__main__":
         ["ruff", "format", "--check", "."],
         ["mypy"],
         ["lint-imports"],
+        ["python", "-m", "compileall", "-q", "harness"],  # Tests start hundreds of processes that import it.
         ["pytest", "--numprocesses=2", "--dist=worksteal", "--durations=10", *sys.argv[1:]],
     ]:
         if code := subprocess.call([tools / tool, *arguments], cwd=ROOT):

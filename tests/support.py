@@ -16,6 +16,7 @@ QUICK = [
     "replay.capacity=1000",
 ]
 QUICK += ["agent.epsilon=[[0,1],[600,0.1]]", "train.log_every_steps=250"]
+CARTPOLE = [*QUICK, "env=cartpole", "train.steps=600", "checkpoint.every_steps=200"]
 
 
 def harness(*arguments, **options):

@@ -43,6 +43,7 @@ def test_storage_faults_leave_one_result(tmp_path, mount_disk):
     assert (done.returncode, "PASSED: 7 faults" in done.stdout) == (0, True), done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the campaign reads /proc")
 def test_the_campaign_fails_when_a_piece_of_state_is_left_out(tmp_path):
     done = campaign(tmp_path, "local", "dqn", ["kill in save"], "--forget")

@@ -1,7 +1,5 @@
 """Whatever is damaged, a run keeps its training."""
 
-import shutil
-
 import pytest
 
 from harness.errors import NoGoodCheckpoint, ReplayOutOfReach
@@ -10,22 +8,9 @@ from harness.runs.checkpoints import Checkpoints
 from harness.runs.folder import RunFolder
 from tests.inprocess import Trainer
 from tests.replay.test_store import SPOILERS
-from tests.support import QUICK, flip
+from tests.support import CARTPOLE, QUICK, flip
 
 STEPS = ["env=cartpole", "train.steps=600", "checkpoint.every_steps=200"]
-CARTPOLE = [*QUICK, *STEPS]
-
-
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    return Trainer(tmp_path_factory.mktemp("finished"), *CARTPOLE).train()
-
-
-@pytest.fixture
-def copy(finished, tmp_path):
-    """The finished run, less its last checkpoint."""
-    shutil.copytree(finished.folder.path, tmp_path / "copy", ignore=shutil.ignore_patterns("600"))
-    return tmp_path / "copy"
 
 
 def start_of(trainer):

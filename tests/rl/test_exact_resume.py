@@ -11,7 +11,7 @@ from harness.runs import policies
 from harness.runs.checkpoints import Checkpoints
 from harness.worker.link import Stopped
 from tests.inprocess import Trainer
-from tests.support import QUICK, flip
+from tests.support import CARTPOLE, QUICK, flip
 
 NORMALIZED = [
     "agent.normalize_observations=true",
@@ -26,7 +26,6 @@ CONTINUOUS = [
     *NORMALIZED,
 ]
 PPO = ["agent=ppo", "agent.rollout_steps=96", "agent.epochs=2", "agent.entropy_coeff=[[0,0.1],[600,0]]"]
-CARTPOLE = [*QUICK, "env=cartpole", "train.steps=600", "checkpoint.every_steps=200"]
 CASES = {
     "dqn": [*QUICK, "env=cartpole", "replay.capacity=150", *NORMALIZED],
     "dqn on pictures": [
@@ -53,18 +52,6 @@ CASES = {
     "an own agent": ["agent=custom", "agent.target=own_agents:Reinforce", "env=cartpole", "train.envs=2"],
     "dropout": [*QUICK, "env=cartpole", "agent.module=own_classes:DroppingOut", "agent.model.dropout=0.5"],
 }
-
-
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    return Trainer(tmp_path_factory.mktemp("finished"), *CARTPOLE).train()
-
-
-@pytest.fixture
-def copy(finished, tmp_path):
-    """The finished run, less its last checkpoint."""
-    shutil.copytree(finished.folder.path, tmp_path / "copy", ignore=shutil.ignore_patterns("600"))
-    return tmp_path / "copy"
 
 
 @pytest.mark.parametrize("case", CASES)
