@@ -161,7 +161,7 @@ def test_a_search_compares_jobs_by_what_they_log(new_run, script):
     )
     assert search.start().wait() == 0, search.output
     done = [row for row in search.table if row["state"] == "done"]
-    assert [float(row["score"]) for row in done] == [7.5 * int(row["overrides"][-1]) for row in done] != []
+    assert [float(row["score"]) for row in done] == [4.5 * int(row["overrides"][-1]) for row in done] != []
 
 
 @pytest.mark.parametrize(
