@@ -75,7 +75,8 @@ class Ours:
 
     def save(self) -> None:
         step, checkpoints = self._store.window[1], Checkpoints(self.folder)
-        checkpoints.write(step, {"step": step, "agent": self._sampler.save(), "replay": self._store.save()})
+        state = {"step": step, "weights": {}, "agent": self._sampler.save(), "replay": self._store.save()}
+        checkpoints.write(step, state)
         checkpoints.keep_only(1)
 
     def restore(self) -> None:
