@@ -221,8 +221,7 @@ def _mention_other_code(folder: RunFolder, run: Record, config: Config, watcher:
         if config.env.code and mending.other_code(folder, run, config, config.env.code):
             watcher.say(
                 f"The code in {config.env.code} has changed, and the run goes on with its own, "
-                "older copy. To "
-                f"take the new code, add {shlex.quote(f'env.code={config.env.code}')}."
+                f"older copy. To take the new code, add {shlex.quote(f'env.code={config.env.code}')}."
             )
 
 

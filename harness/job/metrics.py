@@ -92,13 +92,6 @@ class Metrics:
         own = {"sums": self._sums, "recent": list(self._recent), "reported_step": self.reported_step}
         return {"tables": tables, "results": own, "recent_return": self.recent_return}
 
-    def lost_tables(self, state: State) -> list[str]:
-        return [
-            name
-            for name, table in self._tables.items()
-            if len(table.damaged_copies(state["tables"][name])) > 1
-        ]
-
     def load(self, state: State, lost: Collection[str] = ()) -> None:
         for name, table in self._tables.items():
             if name in lost:

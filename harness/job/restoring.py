@@ -6,6 +6,7 @@ from harness.errors import Corrupt
 from harness.job.metrics import Metrics
 from harness.replay import opening
 from harness.replay.store import Findings, Store
+from harness.runs import tables
 from harness.runs.folder import RunFolder
 from harness.trees import State
 
@@ -22,7 +23,7 @@ class Restoring:
     def load(self, state: State, forgiving: bool) -> None:
         """Unless it is `forgiving`, a loss raises Corrupt: an older checkpoint may be whole."""
         store, found = None, Findings([], 0)
-        if (lost_tables := self._metrics.lost_tables(state)) and not forgiving:
+        if (lost_tables := tables.lost(self._folder, state["tables"])) and not forgiving:
             raise Corrupt(f"{lost_tables[0]} and its copy are both damaged")
         if "replay" in state:
             store, found = opening.reopen(

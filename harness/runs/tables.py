@@ -108,6 +108,15 @@ class Table:
         return [path for path in (self._shown, self._spare) if not _width_that_matches(path, state)]
 
 
+def lost(folder: RunFolder, states: State) -> list[str]:
+    """The names of a checkpoint's tables of which neither copy is good."""
+    return [
+        name
+        for name, state in states.items()
+        if len(Table(folder, folder.path / name).damaged_copies(state)) > 1
+    ]
+
+
 def first_difference(ours: Path, theirs: Path, last_step: int) -> int | None:
     """The step of the first row, up to `last_step`, that is not the same in both tables."""
     for our_row, their_row in zip_longest(_rows(ours, last_step), _rows(theirs, last_step)):

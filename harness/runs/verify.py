@@ -7,7 +7,7 @@ from functools import partial
 from harness.errors import Corrupt, HarnessError
 from harness.replay import format1, opening
 from harness.replay.store import Store
-from harness.runs import inputs, mending, policies, record
+from harness.runs import inputs, mending, policies, record, tables
 from harness.runs.checkpoints import Checkpoints, summarize
 from harness.runs.folder import RunFolder
 from harness.runs.record import Record
@@ -64,7 +64,7 @@ def verify(folder: RunFolder, *, repair: bool = False, may_give_up: bool = True)
         except Corrupt as error:
             verdict.problems += [f"ckpt/{each.step}: {error}."] * (not each.is_spare)
             continue
-        if each.is_spare and any(_lost_tables(folder, state)):  # The run has since gone another way.
+        if each.is_spare and tables.lost(folder, state["tables"]):  # The run has since gone another way.
             continue
         if _check_tables(folder, state["tables"], verdict, repair):
             good[each.step] = state.get("replay")
@@ -97,13 +97,6 @@ def _check_record(folder: RunFolder, run: Record, verdict: Verdict, repair: bool
     verdict.check(lambda: policies.best(folder))
     for mend in run.mended:
         verdict.check(partial(mending.version, folder, mend.before))
-
-
-def _lost_tables(folder: RunFolder, state: State) -> list[bool]:
-    return [
-        len(Table(folder, folder.path / name).damaged_copies(own)) > 1
-        for name, own in state["tables"].items()
-    ]
 
 
 def _check_tables(folder: RunFolder, states: State, verdict: Verdict, repair: bool) -> bool:
