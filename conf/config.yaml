@@ -19,6 +19,8 @@ train:
   envs: 1 # in each runner
   runners: 0 # processes that step envs in parallel
   threads: 1
+  overlap: false # step the envs while the agent learns; see docs/speed.md
+  portable: auto # the same weights on any x86-64 CPU with AVX2; auto is true where the updates are compiled
   init_from: null # a run whose weights to start from
   log_every_steps: 1000
   timeout_s: 60 # without a sign of life, outside the env, before the trainer counts as hung

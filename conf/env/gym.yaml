@@ -2,6 +2,7 @@
 id: ???
 kwargs: {}
 wrappers: [] # each a class's full name, or {_target_: that name, and its arguments}
+vector: false # step all of a host's envs in the env's own vector implementation
 frame_stack: 1
 clip_reward: false # learn from rewards clipped to -1..1; returns are reported unclipped
 info_keys: [] # numbers in `info` to average into metrics.csv

@@ -74,6 +74,7 @@ class EnvConfig(Section):
     carry_state: bool
     isolate: Auto[bool] = None
     skip_failing_episodes: bool = False
+    vector: bool = False
     definitions: str | None = None  # the source of classes that were given from Python
 
     @property
@@ -115,6 +116,8 @@ class TrainConfig(Section):
     log_every_steps: Positive
     timeout_s: Annotated[Amount, Field(ge=1)]
     retries: Positive
+    overlap: bool = False
+    portable: Auto[bool] = False
 
     @property
     def hosts(self) -> int:
