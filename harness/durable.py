@@ -23,10 +23,10 @@ def writing(path: Path) -> Iterator[None]:
         raise WriteFailed(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def write(path: Path, content: bytes) -> None:
+def write(path: Path, *pieces: bytes | memoryview) -> None:
     """Writes and syncs a file that nothing reads yet."""
     with writing(path), path.open("wb") as file:
-        file.write(content)
+        file.writelines(pieces)
         file.flush()
         os.fsync(file.fileno())
 

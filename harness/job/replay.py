@@ -10,6 +10,7 @@ from harness import seeds, trees
 from harness.errors import Refused
 from harness.replay.damage import Span
 from harness.replay.layout import Field
+from harness.replay.rows import extremes
 from harness.replay.samplers import Prioritized, Uniform
 from harness.replay.store import Batch, Store
 from harness.trees import State
@@ -77,7 +78,8 @@ class Replay:
 
     def read(self, numbers: np.ndarray, n_step: int = 1, gamma: float | None = None) -> Batch:
         first, end = self.window
-        if not (len(numbers := np.asarray(numbers)) and first <= numbers.min() and numbers.max() < end):
+        lowest, highest = extremes(numbers) if len(numbers := np.asarray(numbers)) else (end, end)
+        if not first <= lowest <= highest < end:
             raise Refused(
                 f"The replay holds the {end - first:,} transitions from {first:,} on, and no others."
             )

@@ -65,17 +65,15 @@ class Frames:
     def read(self, numbers: np.ndarray) -> np.ndarray:
         """The records with these numbers, in the same shape. Each chunk is unpacked once."""
         out = np.empty(numbers.size * self._open.itemsize, np.uint8)
-        target, wanted = out.data, self._runs(numbers.ravel())
-        for chunk in [chunk for chunk in wanted if chunk >= self.count]:
-            for place, start, stop in wanted.pop(chunk):
-                out[place : place + stop - start] = self._open_bytes[chunk - self.count].reshape(-1)[
-                    start:stop
-                ]
-        entries = self.index.read(np.fromiter(wanted, np.int64)).tolist()
-        for (chunk, runs), entry in zip(wanted.items(), entries, strict=True):
-            unpacked = memoryview(self._decompressor.decompress(self._read_chunk(chunk, *entry)))
-            for place, start, stop in runs:
-                target[place : place + stop - start] = unpacked[start:stop]
+        target, runs = out.data, self._runs(numbers.ravel())
+        written = int(runs[0].searchsorted(self.count))
+        for chunk, place, start, stop in runs[:, written:].T.tolist():
+            out[place : place + stop - start] = self._open_bytes[chunk - self.count].reshape(-1)[start:stop]
+        entries, last, unpack = self.index.read(runs[0, :written]).tolist(), -1, self._decompressor.decompress
+        for entry, chunk, place, start, stop in zip(entries, *runs[:, :written].tolist(), strict=True):
+            if chunk != last:
+                last, unpacked = chunk, memoryview(unpack(self._read_chunk(chunk, *entry)))
+            target[place : place + stop - start] = unpacked[start:stop]
         return out.view(self._open.dtype).reshape(numbers.shape)
 
     def flush(self) -> None:
@@ -129,27 +127,29 @@ class Frames:
         self._maps.clear()
         self._file.cache_clear()
 
-    def _runs(self, numbers: np.ndarray) -> dict[int, list[list[int]]]:
-        """Each chunk's runs of neighbouring frames, in bytes: the place in the output, start and stop."""
-        rows, envs = np.divmod(numbers, self._envs)
+    def _runs(self, numbers: np.ndarray) -> np.ndarray:
+        """A column for each run of neighbouring frames, in the order of their chunks.
+
+        It has the chunk, and then in bytes the place in the output, and the start and stop in the chunk.
+        """
+        rows = numbers // self._envs
         rounds, positions = np.divmod(rows, self._per_chunk)
-        begins = positions == 0
-        begins[:1] = True
-        begins[1:] |= numbers[1:] != numbers[:-1] + self._envs
-        firsts, size = begins.nonzero()[0], self._open.itemsize
-        starts = positions[firsts] * size
-        stops = starts + (np.append(firsts[1:], len(numbers)) - firsts) * size
-        chunks = (rounds * self._envs + envs)[firsts].tolist()
-        runs: dict[int, list[list[int]]] = {}
-        for chunk, run in zip(chunks, np.array([firsts * size, starts, stops]).T.tolist(), strict=True):
-            runs.setdefault(chunk, []).append(run)
-        return runs
+        begins = np.ones(len(numbers) + 1, bool)
+        begins[1:-1] = (positions[1:] == 0) | (numbers[1:] - numbers[:-1] != self._envs)
+        (edges,) = begins.nonzero()
+        firsts, chunks = edges[:-1], (rounds - rows) * self._envs + numbers
+        starts = positions.take(firsts)
+        runs = np.array([chunks.take(firsts), firsts, starts, starts + edges[1:] - firsts])
+        runs[1:] *= self._open.itemsize
+        return runs.take(runs[0].argsort(), 1)
 
     def _read_chunk(self, chunk: int, where: int, length: int, digest: int) -> bytes | memoryview:
         file, offset = (chunk // self.files.per_segment, where % LANES), where // LANES
         content: bytes | memoryview = b""
         if length <= MAX_MAPPED_READ_BYTES:
-            content = self._mapped(file, offset)[offset : offset + length]
+            mapping = self._maps.get(file)
+            if not mapping or not (content := mapping.content[offset : offset + length]):
+                content = self._mapped(file, offset)[offset : offset + length]
         if len(content) < length:
             with suppress(OSError):  # The check that follows names the cause.
                 (opened := self._file(*file)).seek(offset)

@@ -14,6 +14,7 @@ import numpy as np
 from harness.units import KIB
 
 MAX_INDEXED_BYTES = 16 * KIB
+WORD = np.dtype("<u8")
 
 
 class Mapping:
@@ -33,13 +34,19 @@ class Mapping:
         self.content = memoryview((ctypes.c_ubyte * size).from_address(self.address)).cast("B")
 
 
-def gather(addresses: np.ndarray, row_bytes: int) -> np.ndarray:
-    """A copy of the row of 8-byte words at each address. The caller answers for the addresses."""
+def place_of(address: int) -> int:
+    """As `gather` takes it: in words, from the first that is not at the null address."""
+    return address // 8 - 1
+
+
+def gather(places: np.ndarray, row_bytes: int) -> np.ndarray:
+    """A copy of the row of 8-byte words at each place. The caller answers for the places."""
+    shape = len(places), row_bytes // 8
     if row_bytes <= MAX_INDEXED_BYTES:
-        return _memory(row_bytes)[(addresses >> 3) - 1].view("<u8").reshape(-1, row_bytes // 8)
-    rows = np.empty((len(addresses), row_bytes // 8), "<u8")
-    for place, address in enumerate(addresses.tolist()):
-        ctypes.memmove(rows.ctypes.data + place * row_bytes, address, row_bytes)
+        return np.ndarray(shape, WORD, _memory(row_bytes)[places])
+    rows = np.empty(shape, WORD)
+    for row, place in enumerate(places.tolist()):
+        ctypes.memmove(rows.ctypes.data + row * row_bytes, 8 * (place + 1), row_bytes)
     return rows
 
 

@@ -31,11 +31,12 @@ class ObservationLog:
             log.append(self._envs, [observations[name] for name in names])
 
     def read(self, numbers: np.ndarray) -> Observation:
-        found: Observation = {}
+        found: Observation = dict.fromkeys(self._names, numbers)  # For their order.
         for log, names in self._parts:
             records = log.read(numbers)
-            found |= {name: records[name] for name in names}
-        return {name: found[name] for name in self._names}
+            for name in names:
+                found[name] = records[name]
+        return found
 
     def forget(self, first: int) -> None:
         for log, _ in self._parts:

@@ -13,13 +13,13 @@ import numpy as np
 
 from harness.replay.damage import Damage, Unreadable
 from harness.replay.layout import LANES, block_rows, row_bytes
-from harness.replay.mapping import Mapping, gather
+from harness.replay.mapping import Mapping, gather, place_of
 from harness.replay.segments import CHECKED_BYTES, Segments
 from harness.trees import State
 from harness.units import KIB
 
 TAIL_BYTES = 256 * KIB
-ROW_SALT = np.uint64(0x9E3779B97F4A7C15)
+ROW_SALT = np.array(0x9E3779B97F4A7C15, np.uint64)
 
 
 class RowFormat:
@@ -27,7 +27,7 @@ class RowFormat:
 
     def __init__(self, dtype: np.dtype) -> None:
         self.bytes = row_bytes(dtype)
-        self._dtype = np.dtype({"names": ["record"], "formats": [dtype], "itemsize": self.bytes})
+        self._dtype, self._strides = dtype, (self.bytes,)
         mixed = _salts(np.arange(self.bytes // 8))
         self._factors = (mixed ^ (mixed >> np.uint64(31))) * ROW_SALT | np.uint64(1)
         self._factors[-1] = 1
@@ -36,7 +36,7 @@ class RowFormat:
         return content.view("<u8").reshape(-1, len(self._factors))
 
     def records(self, words: np.ndarray) -> np.ndarray:
-        return words.view(self._dtype)["record"][:, 0]
+        return np.ndarray(len(words), self._dtype, words, 0, self._strides)
 
     def seal(self, words: np.ndarray, numbers: np.ndarray) -> None:
         words[:, -1] = _salts(numbers) - words[:, :-1] @ self._factors[:-1]
@@ -59,7 +59,11 @@ class Rows:
         self._tail = self._format.words(
             np.zeros((self._tail_rows + at_once - 1) * self._format.bytes, np.uint8)
         )
-        self._tail_address = self._tail.ctypes.data
+        self._tail_place, self._words = place_of(self._tail.ctypes.data), self._tail.shape[1]
+        # As arrays, which NumPy takes sooner than ints. A stripe, one block in each lane, is a power of two.
+        stripe = LANES * self._block
+        self._per_segment, self._block_words = np.array(per_segment), np.array(self._block * self._words)
+        self._stripe_bits, self._stripe_mask = np.array(stripe.bit_length() - 1), np.array(stripe - 1)
         self._columns = [self._format.records(self._tail)[name] for name in dtype.names or ()]
         self.close()
 
@@ -76,30 +80,26 @@ class Rows:
         """The records with these numbers, in the same shape."""
         flat = numbers.ravel()
         records, bad = self.peek(flat)
-        if bad.any():
+        if np.count_nonzero(bad):
             raise Unreadable(self.files.log, int(flat[bad.argmax()]))
         return records.reshape(numbers.shape)
 
     def peek(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The records as they are, and which of them are bad."""
-        newest = numbers.max(initial=-1)
-        if newest >= self.count or numbers.min(initial=self.count) < self.oldest:
+        """The records as they are, and which of them are bad. Each call to NumPy counts here."""
+        lowest, highest = extremes(numbers) if len(numbers) else (self.count, -1)
+        if highest >= self.count or lowest < self.oldest:
             raise IndexError(f"The replay's {self.files.log} does not have all these records.")
-        segments, rows = np.divmod(numbers, self.files.per_segment)
-        blocks, within = np.divmod(rows, self._block)
-        stripes, lanes = np.divmod(blocks, LANES)
-        files = (segments - self._first_mapped) * LANES + lanes
-        offsets = (stripes * self._block + within) * self._format.bytes
-        fresh = numbers >= self._written if newest >= self._written else None
-        if fresh is not None:
-            files[fresh], offsets[fresh] = -1, (numbers[fresh] - self._written) * self._format.bytes
-        if not (starts := self._addresses.take(files)).all():
-            self._map(np.unique(files[starts == 0]))
-            starts = self._addresses.take(files)
-            offsets[starts == 0], starts[starts == 0] = 0, self._blank.ctypes.data
-        words = gather(starts + offsets, self._format.bytes)
-        bad = self._format.are_bad(words, numbers)
-        return self._format.records(words), bad if fresh is None else bad & ~fresh
+        if lowest >= self._written:
+            words = self._tail.take(numbers - self._written, 0)
+            return self._format.records(words), np.zeros(len(numbers), bool)
+        if highest < self._written:
+            words = gather(self._locate(numbers), self._format.bytes)
+            return self._format.records(words), self._format.are_bad(words, numbers)
+        is_written = numbers < self._written
+        places = numbers * self._words + (self._tail_place - self._written * self._words)
+        np.putmask(places, is_written, self._locate(np.minimum(numbers, self._written - 1)))
+        words = gather(places, self._format.bytes)
+        return self._format.records(words), self._format.are_bad(words, numbers) & is_written
 
     @property
     def oldest(self) -> int:
@@ -158,27 +158,50 @@ class Rows:
     def close(self) -> None:
         """Gives up the maps, which the next read makes again."""
         self._maps: dict[int, Mapping] = {}
-        self._first_mapped, self._addresses = min(self.files.sizes, default=0), np.array([self._tail_address])
-        self._blank = np.zeros(self._format.bytes // 8, "<u8")
+        self._first_mapped = min(self.files.sizes, default=0)
+        self._origins = np.zeros((0, LANES, self._block), np.int64)
+        self._blank = np.zeros(self._words, "<u8")
         self._unmap(max(self.files.sizes, default=0))
 
+    def _locate(self, numbers: np.ndarray) -> np.ndarray:
+        """Where written rows are in memory.
+
+        `_origins` has a number for each needed segment and each row of a stripe: where that row of the
+        log's very first stripe would be, if the segment's file began that early. It is 0 without a map.
+        """
+        segments = numbers // self._per_segment
+        if self._first_mapped:
+            segments -= self._first_mapped
+        entries = segments << self._stripe_bits | numbers & self._stripe_mask
+        offsets, origins = (numbers >> self._stripe_bits) * self._block_words, self._origins.take(entries)
+        if np.count_nonzero(origins) == len(origins):
+            return origins + offsets
+        self._map(np.unique(entries[origins == 0] // self._block))
+        origins = self._origins.take(entries)
+        return np.where(origins, origins + offsets, place_of(self._blank.ctypes.data))
+
     def _map(self, files: np.ndarray) -> None:
-        """A file that is too short gets no address, so that its rows read as bad."""
+        """A file that is too short gets no map, so that its rows read as bad."""
         for file in files.tolist():
             segment, lane = self._first_mapped + file // LANES, file % LANES
             if self.files.size_on_disk(segment, lane) >= (size := self.files.size(segment, lane)):
                 self._maps[file] = Mapping(self.files.path(segment, lane), size)
-                self._addresses[file] = self._maps[file].address
+                rows = np.arange(self._block) - segment * self.files.per_segment // LANES
+                self._origins[file // LANES, lane] = place_of(self._maps[file].address) + rows * self._words
 
     def _unmap(self, segment: int) -> None:
-        """`_addresses` has one for each file from the first needed segment on, and last the tail's."""
-        first = (segment - self._first_mapped) * LANES
-        if (more := first + LANES + 1 - len(self._addresses)) > 0:
-            self._addresses = np.insert(self._addresses, -1, np.zeros(more, np.int64))
-        self._addresses[first : first + LANES] = 0
-        for file in range(first, first + LANES):
+        place = segment - self._first_mapped
+        if (more := place + 1 - len(self._origins)) > 0:
+            self._origins = np.pad(self._origins, ((0, more), (0, 0), (0, 0)))
+        self._origins[place] = 0
+        for file in range(place * LANES, (place + 1) * LANES):
             self._maps.pop(file, None)
 
 
+def extremes(numbers: np.ndarray) -> tuple[int, int]:
+    """The lowest and the highest, in a third of the time that `min` and `max` take for a batch."""
+    return numbers.item(numbers.argmin()), numbers.item(numbers.argmax())
+
+
 def _salts(numbers: np.ndarray) -> np.ndarray:
-    return (numbers + 1).astype(np.uint64) * ROW_SALT
+    return numbers.astype(np.uint64) * ROW_SALT + ROW_SALT

@@ -7,6 +7,7 @@ from harness.trees import State
 from harness.units import round_up
 
 WIDTH = 32
+BITS = np.array(WIDTH.bit_length() - 1)  # As an array, which NumPy takes sooner than an int.
 ALMOST_ALL = 1 - 1e-12  # Rounding must not step outside a node.
 MAX_TOP_NODES = 8192  # Up to here, summing a whole level costs less than one more step down.
 # The leaves and the nodes above them. A save or a load copies neither.
@@ -23,11 +24,12 @@ class Priorities:
         self._levels: list[np.ndarray] = [np.zeros((round_up(slots, WIDTH) // WIDTH, WIDTH), np.float32)]
         while self._levels[-1].size > MAX_TOP_NODES:
             self._levels.append(np.zeros((round_up(len(self._levels[-1]), WIDTH) // WIDTH, WIDTH)))
-        self.leaves = self._levels[0].reshape(-1)
+        self._flat = [level.reshape(-1) for level in self._levels]
+        self.leaves = self._flat[0]
 
     def set(self, slots: np.ndarray, priorities: np.ndarray | float) -> None:
         self.leaves[slots] = priorities
-        self._sum_up(np.unique(slots // WIDTH) if len(slots) > 8 * WIDTH else slots // WIDTH)
+        self._sum_up(np.unique(slots >> BITS) if len(slots) > 8 * WIDTH else slots >> BITS)
 
     def load(self, leaves: np.ndarray) -> None:
         self.leaves[: len(leaves)] = leaves
@@ -37,25 +39,30 @@ class Priorities:
 
     def find(self, shares: np.ndarray) -> np.ndarray:
         """The slot at each share, from 0 up to 1, of the total priority. Never one of priority zero."""
-        top = self._levels[-1].reshape(-1)
-        ends = top.cumsum(dtype=np.float64)
+        top = self._flat[-1]
+        ends = _running_sums(top)
         mass = np.minimum(shares, ALMOST_ALL) * ends[-1]
         nodes = ends.searchsorted(mass, "right")
         mass += top.take(nodes) - ends.take(nodes)
-        firsts = np.arange(0, WIDTH * len(shares), WIDTH)
-        for level in reversed(self._levels[:-1]):
+        for level in self._levels[-2::-1]:
             children = level.take(nodes, 0)
-            ends = children.cumsum(axis=1, dtype=np.float64)
-            mass = np.minimum(np.maximum(mass, 0), ends[:, -1] * ALMOST_ALL)
+            ends = _running_sums(children)
+            mass = np.minimum(np.maximum(mass, 0.0), ends[:, -1] * ALMOST_ALL)
             child = (ends > mass[:, None]).argmax(axis=1)
-            mass += children.take(firsts + child) - ends.take(firsts + child)
-            nodes = nodes * WIDTH + child
+            nodes = nodes << BITS | child
+            if level is not self._levels[0]:
+                child += np.arange(0, children.size, WIDTH)
+                mass += children.take(child) - ends.take(child)
         return nodes
 
     def _sum_up(self, nodes: np.ndarray) -> None:
-        for below, above in zip(self._levels, self._levels[1:], strict=False):
-            above.reshape(-1)[nodes] = below[nodes].sum(axis=1, dtype=np.float64)
-            nodes = nodes // WIDTH
+        for below, above in zip(self._levels, self._flat[1:], strict=False):
+            above[nodes] = np.add.reduce(below.take(nodes, 0).astype(np.float64, copy=False), 1)
+            nodes = nodes >> BITS
+
+
+def _running_sums(values: np.ndarray) -> np.ndarray:
+    return np.add.accumulate(values.astype(np.float64, copy=False), -1)
 
 
 MIN_ERROR = 1e-6
@@ -100,13 +107,14 @@ class Prioritized(Uniform):
             self._tree.set(np.arange(start, min(end, start + 2**16)) % self._slots, self._highest)
         self._seen = end
         slots = self._tree.find((np.arange(size) + self._rng.random(size)) / size)
-        priorities = self._tree.leaves[slots]
-        return first + (slots - first) % self._slots, (priorities.min() / priorities) ** self._beta
+        priorities = self._tree.leaves.take(slots)
+        weights = (priorities[priorities.argmin()] / priorities) ** self._beta
+        return first + (slots - first) % self._slots if first else slots, weights
 
     def update(self, numbers: np.ndarray, errors: np.ndarray) -> None:
         priorities = (np.abs(errors) + MIN_ERROR) ** self._alpha
         self._tree.set(numbers % self._slots, priorities)
-        self._highest = max(self._highest, float(priorities.max()))
+        self._highest = max(self._highest, priorities.item(priorities.argmax()))
 
     def save(self) -> State:
         leaves = self._tree.leaves[: min(self._seen, self._slots)]

@@ -93,7 +93,7 @@ class Store:
 
     def read(self, numbers: np.ndarray, n_step: int, gamma: float) -> Batch:
         """Mends whatever damage it meets."""
-        met = None
+        met, numbers = None, numbers.astype(np.int64, casting="same_kind", copy=False)
         while True:
             try:
                 is_whole = not self.lost.spans
@@ -184,30 +184,57 @@ class Store:
 
     def _read(self, numbers: np.ndarray, n_step: int, gamma: float) -> Batch:
         first, returns, n_steps, terminated = self._look_ahead(numbers, n_step, gamma)
-        # Frames are counted from the one that was acted on. After one step, two stacks share all but one.
-        depth, ages = self.layout.frame_stack, first["age"].astype(np.int64)[:, None]
-        if n_step == 1:
-            frames = np.arange(1 - depth, 2)
+        records, begins = numbers - self._origin if self._origin else numbers, first["age"] == 0
+        if self.layout.frame_stack == 1 and not self.layout.frame_dtype.itemsize:
+            observations, next_observations = self._pairs(records, first, begins, n_steps)
         else:
-            stack = np.zeros_like(ages) + np.arange(1 - depth, 1)
-            frames = np.concatenate([stack, stack + n_steps[:, None]], axis=1)
-        is_first, records = frames <= -ages, numbers[:, None] - self._origin
-        both = self._seen.read(np.where(is_first, records, records + (frames - 1) * len(self._ages)))
-        if len((places := is_first.nonzero())[0]):
-            for name, part in self._firsts.read(first["episode"][places[0]]).items():
-                both[name][places] = part
+            observations, next_observations = self._stacks(records, first, n_steps if n_step > 1 else None)
         return Batch(
-            observations={name: part[:, :depth] for name, part in both.items()},
+            observations=observations,
             actions=first["action"].copy(),
             rewards=returns,
             n_steps=n_steps,
             terminated=terminated,
-            next_observations={name: part[:, -depth:] for name, part in both.items()},
-            begins_episode=first["age"] == 0,
+            next_observations=next_observations,
+            begins_episode=begins,
             episodes=first["episode"].copy(),
             columns={name: first[f"+{name}"].copy() for name in self.layout.columns},
             numbers=numbers,
         )
+
+    def _pairs(
+        self, records: np.ndarray, steps: np.ndarray, begins: np.ndarray, n_steps: np.ndarray
+    ) -> tuple[Observation, Observation]:
+        """What `_stacks` gives for vectors that are not stacked, with half as many calls to NumPy."""
+        envs, size, (beginning,) = len(self._ages), len(records), begins.nonzero()
+        before = records - envs
+        wanted = np.concatenate([before, before + n_steps * envs])
+        wanted[beginning] = records[beginning]
+        both = self._seen.read(wanted[:, None])
+        if len(beginning):
+            for name, part in self._firsts.read(steps["episode"][beginning]).items():
+                both[name][beginning, 0] = part
+        return {name: both[name][:size] for name in both}, {name: both[name][size:] for name in both}
+
+    def _stacks(
+        self, records: np.ndarray, steps: np.ndarray, n_steps: np.ndarray | None
+    ) -> tuple[Observation, Observation]:
+        """Frames are counted from the one that was acted on. After one step, two stacks share all but one."""
+        depth, ages = self.layout.frame_stack, steps["age"].astype(np.int64)[:, None]
+        if n_steps is None:
+            frames = np.arange(1 - depth, 2)
+        else:
+            stack = np.zeros_like(ages) + np.arange(1 - depth, 1)
+            frames = np.concatenate([stack, stack + n_steps[:, None]], axis=1)
+        is_first = frames <= -ages
+        wanted = records[:, None] + (frames - 1) * len(self._ages)
+        if len((places := is_first.nonzero())[0]):
+            wanted[places] = records[places[0]]
+        both = self._seen.read(wanted)
+        if len(places[0]):
+            for name, part in self._firsts.read(steps["episode"][places[0]]).items():
+                both[name][places] = part
+        return {name: both[name][:, :depth] for name in both}, {name: both[name][:, -depth:] for name in both}
 
     def _look_ahead(self, numbers: np.ndarray, n_step: int, gamma: float) -> tuple[np.ndarray, ...]:
         """Each transition's record, and the return, length and termination of the steps from it on."""

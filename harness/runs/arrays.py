@@ -1,29 +1,36 @@
 """A list of arrays as a safetensors file, written and read with no copy of a large one on the heap."""
 
+import hashlib
 import json
 import mmap
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from harness import durable
-from harness.errors import WriteFailed
-from harness.units import MIB
+from harness.units import MIB, round_up
 
 MAX_COPIED_BYTES = 4 * MIB
 MAPPED_DTYPES = {"F32": "<f4", "F64": "<f8", "I64": "<i8", "U8": "u1"}
 
 
-def write(path: Path, arrays: list[np.ndarray]) -> None:
-    """The caller syncs the file."""
-    try:
-        safetensors.numpy.save_file({str(index): array for index, array in enumerate(arrays)}, path)
-    except safetensors.SafetensorError as error:
-        raise WriteFailed(f"Cannot write {path}: {str(error).rpartition(': ')[2]}.") from error
-    with durable.writing(path):
-        path.chmod(path.parent.stat().st_mode & 0o666)  # The library makes it private.
+def write(path: Path, arrays: list[np.ndarray]) -> str:
+    """Writes and syncs the file, and returns its SHA-256. The disk and the checksum work side by side."""
+    pieces, digest = _pieces(arrays), hashlib.sha256()
+
+    def add_up() -> None:
+        for piece in pieces:
+            digest.update(piece)
+
+    with ThreadPoolExecutor(1) as beside:
+        # A script's exit handler can start no thread.
+        finish = beside.submit(add_up).result if threading.main_thread().is_alive() else add_up
+        durable.write(path, *pieces)
+        finish()
+    return digest.hexdigest()
 
 
 def read(path: Path) -> list[np.ndarray]:
@@ -40,3 +47,16 @@ def read(path: Path) -> list[np.ndarray]:
             else:
                 arrays.append(checked.get_tensor(name))
     return arrays
+
+
+def _pieces(arrays: list[np.ndarray]) -> list[bytes | memoryview]:
+    """The header, and then the arrays. The widest dtypes come first, so that every array is aligned."""
+    header, bodies, end = {}, [], 0
+    for index, array in sorted(enumerate(arrays), key=lambda each: -each[1].itemsize):
+        kind = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        header[index] = {"dtype": kind, "shape": array.shape, "data_offsets": (end, end + array.nbytes)}
+        end += array.nbytes
+        bodies.append(array.astype(array.dtype.newbyteorder("<"), copy=False).ravel().view(np.uint8).data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text = text.ljust(round_up(len(text), 8))
+    return [len(text).to_bytes(8, "little") + text, *bodies]

@@ -8,11 +8,8 @@ import hashlib
 import json
 import re
 import shutil
-import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -224,19 +221,14 @@ def _write_state(path: Path, state: State, others: dict[str, bytes]) -> int:
         parts.append(np.frombuffer(text, np.uint8))
     with durable.writing(path):
         path.mkdir()
-    arrays.write(path / ARRAYS, parts)
+    digests = {ARRAYS: arrays.write(path / ARRAYS, parts)}
     for name, content in others.items():
         durable.write(path / name, content)
     sizes = {name: (path / name).stat().st_size for name in (ARRAYS, *others)}
     spans = state.get("replay", {}).get("spans")
     manifest = json.dumps({"format": FORMAT, "sizes": sizes, "spans": spans, **contents}).encode()
     durable.write(path / MANIFEST, manifest)
-    sync: Callable[[], None] = partial(durable.sync_file, path / ARRAYS)
-    with ThreadPoolExecutor(1) as beside:  # The disk and the checksum each take a while.
-        if threading.main_thread().is_alive():  # A script's exit handler can start no thread.
-            sync = beside.submit(sync).result
-        sums = b"".join(_sum_line(path / name) for name in (MANIFEST, *sizes))
-    sync()
+    sums = b"".join(_sum_line(path / name, digests.get(name)) for name in (MANIFEST, *sizes))
     durable.write(path / SUMS, sums)
     durable.sync_folder(path)
     return sum(sizes.values()) + len(manifest) + len(sums)
@@ -298,6 +290,8 @@ def _sized(path: Path, max_bytes: int) -> Path:
     return path
 
 
-def _sum_line(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {path.name}\n".encode()
+def _sum_line(path: Path, digest: str | None = None) -> bytes:
+    if not digest:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return f"{digest}  {path.name}\n".encode()

@@ -268,3 +268,13 @@ def test_128_picture_envs_fill_and_sample_a_buffer_with_256_open_files(tmp_path)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     assert len(list(tmp_path.iterdir())) > 256
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "uint64"])
+def test_numbers_of_any_integer_dtype_read_the_same(tmp_path, dtype):
+    (naive := Naive(tmp_path, layout(["speed"]))).fill(20)
+    naive.play()  # So that some rows are on disk, and one is not.
+    numbers = np.arange(*naive.store.window)
+    found, expected = (naive.store.read(each, 1, GAMMA) for each in (numbers.astype(dtype), numbers))
+    assert np.array_equal(found.observations["speed"], expected.observations["speed"])
+    assert np.array_equal(found.next_observations["speed"], expected.next_observations["speed"])
