@@ -10,17 +10,17 @@ from pathlib import Path
 
 from bootstrap import ROOT, VENV, become, install
 
+AGENTS = ("dqn", "ppo", "sac", "td3")
+WORKLOADS = ("cartpole", "ppo", "ppo_many", "sac", "sac_small", "td3", "pixels")
 # Each benchmark's module and function, and any arguments.
 BENCHMARKS = {
     **{name: ["tasks", name] for name in ("main", "driving", "laptop", "wide", "others")},
-    **{agent: ["tasks", "learning", agent] for agent in ("dqn", "ppo", "sac", "td3")},
-    "speed": ["speed", "speed"],
-    **{
-        f"speed-{name}": ["speed", "speed", f"bench_{name}"]
-        for name in ("cartpole", "pixels", "ppo", "sac", "td3")
-    },
-    "safety": ["speed", "safety"],
-    "script": ["speed", "script"],
+    **{agent: ["tasks", "learning", agent] for agent in AGENTS},
+    "overlap": ["tasks", "overlap"],
+    **{f"overlap-{agent}": ["tasks", "overlap", agent] for agent in AGENTS},
+    **{name: ["speed", name] for name in ("speed", "rllib", "pong", "safety", "portable", "script")},
+    **{f"{kind}-{name}": ["speed", kind, name] for kind in ("speed", "portable") for name in WORKLOADS},
+    **{f"pong-{agent}": ["speed", "pong", agent] for agent in ("dqn", "ppo")},
     "replay": ["replay", "replay"],
     **{name: ["starting", name] for name in ("starting", "recovery")},
     **{name: ["checking", name] for name in ("start", "trail")},

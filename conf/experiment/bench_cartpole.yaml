@@ -18,7 +18,9 @@ agent:
   epsilon: 0.05
   hidden: [256, 256]
 train:
-  steps: 25000
+  steps: 48000
+checkpoint:
+  every_steps: 16000
 replay:
   capacity: 50000
 eval:

@@ -24,9 +24,9 @@ env:
   frame_stack: 1
   sidecar: false
 train:
-  steps: 1800
+  steps: 1200
 checkpoint:
-  every_steps: 900
+  every_steps: 600
 replay:
   capacity: 50000
 eval:

@@ -12,8 +12,8 @@ agent:
   normalize_observations: false
   normalize_rewards: false
 train:
-  steps: 16384
+  steps: 61440
 checkpoint:
-  every_steps: 4096
+  every_steps: 20480
 eval:
   every_steps: 0

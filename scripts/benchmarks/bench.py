@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from bootstrap import ROOT
 from driver import Run
 
+T = TypeVar("T")
 LOADS = ["env=gym", f"env.code={ROOT / 'scripts' / 'benchmark_envs'}"]
+PATHS = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "scripts")])}
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,9 @@ class Bench:
         with self.run(*overrides) as run:
             return steps_per_s(finish(run))
 
-    def interleave(self, contenders: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
+    def interleave(self, contenders: dict[str, Callable[[], T]]) -> dict[str, list[T]]:
         """Each takes a turn in every round, so that a slow spell of the machine falls on all."""
-        found: dict[str, list[float]] = {name: [] for name in contenders}
+        found: dict[str, list[T]] = {name: [] for name in contenders}
         for _ in range(self.repeats):
             for name, measure in contenders.items():
                 found[name].append(measure())
@@ -71,10 +73,9 @@ def answer(*arguments: object) -> Any:
 
 def python(*arguments: object, environment: dict[str, str] | None = None) -> str:
     """The output of a Python process that can import the harness and these scripts."""
-    paths = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "scripts")])}
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | paths | (environment or {})
+        command, capture_output=True, text=True, env=os.environ | PATHS | (environment or {})
     )
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")

@@ -1,59 +1,90 @@
-"""Steps a second beside stock RLlib, Stable-Baselines3 and bare torch, and what safety costs."""
+"""Steps a second beside other trainers, and what safety, overlap and portable runs cost or bring."""
 
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 
-from benchmarks.bench import Bench, python, ratio, row, spread
+from benchmarks import cores
+from benchmarks.bench import Bench, ratio, row, spread
+from benchmarks.peers.turns import Turn
 from bootstrap import ROOT
 from harness.supervise.runtimes.base import worker_environment
 
 PEERS = {
-    "bench_cartpole": ("sb3", "rllib", "bare"),
-    "bench_pixels": ("sb3", "rllib", "bare"),
-    "bench_ppo": ("sb3", "rllib"),
-    "bench_sac": ("sb3", "rllib"),
-    "bench_td3": ("sb3",),
+    "cartpole": ("sb3", "sbx", "bare"),
+    "ppo": ("sb3", "sbx", "rltools"),
+    "ppo_many": ("sb3", "sbx", "rltools"),
+    "sac": ("sb3", "sbx", "rltools"),
+    "sac_small": ("sb3", "sbx", "rltools"),
+    "td3": ("sb3", "sbx", "rltools"),
+    "pixels": ("sb3", "sbx", "bare"),
 }
+# Other ways of ours to do a workload, which take their turns in its rounds.
+VARIANTS = {"ppo_many": ("ppo_vector",)}
+RLLIB_WORKLOADS = ("cartpole", "ppo", "sac", "pixels")
+PORTABLE_WORKLOADS = ("cartpole", "ppo", "sac", "td3", "pixels")
 # Of the single-file PPO. The first checkpoint starts the clock, and they fall about as often as by default.
 TURN_STEPS, WARM_TURNS, TURNS = 512, 10, 100
 # Short of the first evaluation, and with five times the usual checkpoints.
 MAIN_JOB = ["agent=dqn", "env=carla_stub", "train.steps=2200", "checkpoint.every_steps=1100"]
+TWO_CORES = ["train.overlap=true"]
 
 
 def speed(bench: Bench, *workloads: str) -> None:
-    row("workload", "harness", "peer", "its steps/s", "ratio")
-    for workload in workloads or PEERS:
-        overrides = [f"+experiment={workload}", *bench.overrides]
-        peers = {peer: partial(peer_rate, peer, *overrides) for peer in PEERS[workload]}
-        found = bench.interleave({"harness": partial(bench.rate, overrides[0]), **peers})
-        for peer in peers:
-            row(
-                workload,
-                spread(found["harness"]),
-                peer,
-                spread(found[peer]),
-                ratio(found["harness"], found[peer]),
-            )
+    _on_one_core(bench, {workload: PEERS[workload] for workload in workloads or PEERS}, VARIANTS)
+
+
+def rllib(bench: Bench) -> None:
+    _on_one_core(bench, dict.fromkeys(RLLIB_WORKLOADS, ("rllib",)), {})
+
+
+def pong(bench: Bench, *agents: str) -> None:
+    """On two cores, by the clock."""
+    row("workload", "steps/s", "SB3's", "ratio")
+    for workload in (f"pong_{agent}" for agent in agents or ("dqn", "ppo")):
+        found = _race(bench, 2, (workload,), ("sb3_tuned",))
+        ours, theirs = _by_clock(found[workload]), _by_clock(found["sb3_tuned"])
+        row(f"bench_{workload}", spread(ours), spread(theirs), ratio(ours, theirs))
 
 
 def safety(bench: Bench) -> None:
-    """The main job on one core's worth of threads and on two, beside its loop alone."""
+    """The main job's loop alone on one core, the whole job there, and the whole job on two."""
+
+    def unguarded() -> Turn:
+        with cores.peer("unguarded", 1, *MAIN_JOB, *bench.overrides) as take_turn:
+            return take_turn()
+
     found = bench.interleave(
         {
-            "the loop in one bare process": partial(peer_rate, "unguarded", *MAIN_JOB, *bench.overrides),
-            "container, sidecar, supervisor, checkpoints": partial(bench.rate, *MAIN_JOB),
-            "the same with train.threads=2": partial(bench.rate, *MAIN_JOB, "train.threads=2"),
+            "its loop in one bare process, one core": unguarded,
+            "with container, sidecar, supervisor and checkpoints": partial(
+                cores.time_run, bench, 1, *MAIN_JOB
+            ),
+            f"on two cores with {' '.join(TWO_CORES)}": partial(
+                cores.time_run, bench, 2, *MAIN_JOB, *TWO_CORES
+            ),
         }
     )
-    row("main job", "steps/s", "ratio to the row above")
+    row("main job", "steps/s", "ratio to the row above", "steps a CPU second")
     above = None
-    for name, rates in found.items():
-        row(name, spread(rates), ratio(rates, above) if above else "")
+    for name, turns in found.items():
+        rates = _by_clock(turns)
+        row(name, spread(rates), ratio(rates, above) if above else "", spread(_by_cpu(turns)))
         above = rates
+
+
+def portable(bench: Bench, *workloads: str) -> None:
+    row("workload", "steps a CPU second, portable", "not portable", "ratio")
+    for workload in workloads or PORTABLE_WORKLOADS:
+        measure = partial(cores.time_run, bench, 1, _experiment(workload))
+        found = bench.interleave({on: partial(measure, f"train.portable={on}") for on in ("true", "false")})
+        with_it, without = map(_by_cpu, found.values())
+        row(f"bench_{workload}", spread(with_it), spread(without), ratio(with_it, without))
 
 
 def script(bench: Bench) -> None:
@@ -82,9 +113,42 @@ def _plain_ppo_rate() -> float:
     return (TURNS - WARM_TURNS) * TURN_STEPS / (times[TURNS - 1] - times[WARM_TURNS - 1])
 
 
-def peer_rate(peer: str, *overrides: str) -> float:
-    """The limits get the harness's allocator settings. Other tools run as they come, on one thread."""
-    environment = worker_environment(1)
-    if peer not in ("bare", "unguarded"):
-        environment = {name: value for name, value in environment.items() if name.endswith("_THREADS")}
-    return float(python("-m", "benchmarks.peers", peer, *overrides, environment=environment).split()[-1])
+def _on_one_core(
+    bench: Bench, peers: dict[str, tuple[str, ...]], variants: dict[str, tuple[str, ...]]
+) -> None:
+    row("workload", "steps a CPU second", "steps/s", "peer", "its steps a CPU second", "ratio")
+    for workload, names in peers.items():
+        found = _race(bench, 1, ours := (workload, *variants.get(workload, ())), names)
+        theirs = {name: _by_cpu(found[name]) for name in names}
+        if "sbx" in theirs:
+            theirs = {"the faster of sb3 and sbx": list(map(max, theirs["sb3"], theirs["sbx"])), **theirs}
+        for name in ours:
+            rates = _by_cpu(found[name])
+            start = [f"bench_{name}", spread(rates), spread(_by_clock(found[name]))]
+            for peer, its in theirs.items():
+                row(*start, peer, spread(its), ratio(rates, its))
+                start = [""] * len(start)
+
+
+def _race(bench: Bench, count: int, ours: tuple[str, ...], peers: tuple[str, ...]) -> dict[str, list[Turn]]:
+    """On `count` cores. The peers take their sizes from the first of our workloads."""
+    contenders: dict[str, Callable[[], Turn]] = {
+        name: partial(cores.time_run, bench, count, _experiment(name)) for name in ours
+    }
+    with ExitStack() as started:
+        for name in peers:
+            peer = cores.peer(name, count, _experiment(ours[0]), *bench.overrides)
+            contenders[name] = started.enter_context(peer)
+        return bench.interleave(contenders)
+
+
+def _experiment(workload: str) -> str:
+    return f"+experiment=bench_{workload}"
+
+
+def _by_clock(turns: list[Turn]) -> list[float]:
+    return [turn.per_s for turn in turns]
+
+
+def _by_cpu(turns: list[Turn]) -> list[float]:
+    return [turn.per_cpu_s for turn in turns]

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
 from typing import Any
@@ -16,6 +17,7 @@ from harness import seeds
 from harness.runs.folder import RunFolder
 from harness.units import show_bytes
 
+RUNS_AT_ONCE = 2
 DRIVING_EPISODES = 20
 CONTINUOUS_DRIVING = ["train.steps=6000", "agent.batch_size=32", "agent.update_every_steps=4"]
 CONTINUOUS_DRIVING += ["agent.n_step=5", "agent.lr=0.0003"]
@@ -46,13 +48,24 @@ def driving(bench: Bench) -> None:
     _print_baselines(continuous=True)
 
 
-def learning(bench: Bench, agent: str) -> None:
-    (env, steps, mark), returns = MARKS[agent], []
-    for seed in range(5):
-        with bench.run(f"agent={agent}", f"env={env}", f"train.steps={steps}", f"seed={seed}") as run:
-            returns.append(_evaluate(finish(run), 50))
-    reached = sum(each >= mark for each in returns)
-    print(f"{agent} on {env}: {', '.join(f'{each:.0f}' for each in returns)}; {reached} of 5 reach {mark}")
+def learning(bench: Bench, agent: str, *overrides: str) -> None:
+    env, steps, mark = MARKS[agent]
+
+    def final_return(seed: int) -> float:
+        job = f"agent={agent}", f"env={env}", f"train.steps={steps}", f"seed={seed}"
+        with bench.run(*job, *overrides) as run:
+            return _evaluate(finish(run), 50)
+
+    with ThreadPoolExecutor(RUNS_AT_ONCE) as beside:  # Timing does not move a result.
+        returns = list(beside.map(final_return, range(5)))
+    shown, reached = ", ".join(f"{each:.0f}" for each in returns), sum(each >= mark for each in returns)
+    print(f"{' '.join([agent, *overrides])} on {env}: {shown}; {reached} of 5 reach {mark}", flush=True)
+
+
+def overlap(bench: Bench, *agents: str) -> None:
+    """What each agent learns with overlap and without, from the same seeds."""
+    for agent, on in product(agents or MARKS, ("false", "true")):
+        learning(bench, agent, f"train.overlap={on}")
 
 
 def laptop(bench: Bench) -> None:

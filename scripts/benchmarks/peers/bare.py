@@ -15,6 +15,7 @@ from harness.envs.making import make
 
 def train(config: Config) -> Iterator[int]:
     """Yields the steps taken, after each update."""
+    torch.set_flush_denormal(True)
     env: Any = make(config.env)
     agent, space, rng = config.plain()["agent"], env.observation_space, np.random.default_rng(0)
     device = "cuda" if config.budget.gpus else "cpu"
