@@ -30,3 +30,4 @@ RUN set -eu; \
 # The thin layer: all that a change to the source rebuilds.
 FROM extras AS run
 COPY harness /opt/app/harness
+RUN PYTHONPATH=/opt/app /opt/venv/bin/python -m harness.kernels.library

@@ -20,7 +20,7 @@ def cache_dir() -> Path:
 def source_files() -> dict[str, bytes]:
     """The package's source, and the agents' defaults for their subclasses, by their paths in the image."""
     found = (
-        (PACKAGE_DIR, PACKAGE_DIR.rglob("*.py")),
+        (PACKAGE_DIR, [*PACKAGE_DIR.rglob("*.py"), *PACKAGE_DIR.glob("kernels/*.[ch]")]),
         (CONF_DIR.parent, (CONF_DIR / "agent").rglob("*.yaml")),
     )
     return {

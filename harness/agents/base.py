@@ -1,8 +1,11 @@
 """What DQN, PPO, SAC and TD3 share: an RLlib module and loss, behind the public agent interface."""
 
 import warnings
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
+from inspect import isfunction, ismethod
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,24 +16,26 @@ from gymnasium import spaces
 from harness import assets, seeds
 from harness.agents.adam import Adam
 from harness.agents.attributes import OwnAttributes
-from harness.agents.direct.chain import ACTIVATION_NAMES
+from harness.agents.compiled.base import Compiled
 from harness.agents.learners import Loss
 from harness.agents.normalizers import Normalizers
 from harness.config import model_keys
-from harness.config.agents import CustomConfig
+from harness.config.agents import CustomConfig, OffPolicyConfig
 from harness.envs.spec import Actions
+from harness.errors import Refused
 from harness.job import devices
+from harness.kernels import library
 from harness.replay.observations import Observation
 from harness.rl.agent import Agent, Setup, Weights
 from harness.rl.features import Features
 from harness.trees import State
+from harness.worker import provenance
 
 NORMALIZER = "normalizer."
 
 
 class BuiltIn(Agent):
-    """A subclass of ours sets `optimizers`, and ends its `__init__` by leaving out all that it has made:
-    `state_dict` saves those parts in their stored form. A user's subclass has its own attributes saved too.
+    """A subclass of ours sets `optimizers`, and ends its `__init__` with `made`.
 
     Agents call a module's `_forward_*` methods: the public ones walk every layer to set its mode, each time.
     """
@@ -53,9 +58,9 @@ class BuiltIn(Agent):
         self.exploration = seeds.generator(config.seed, seeds.Stream.EXPLORATION)
         self.sampling = seeds.generator(config.seed, seeds.Stream.SAMPLING)
         self._has_modes = bool(settings.module)  # Only a user's module can have dropout or batch norm.
-        is_default = not (is_users or settings.model)
-        is_small = self.features.is_one_vector and self.device.type == "cpu"
-        self.can_go_direct = is_default and is_small and settings.activation in ACTIVATION_NAMES
+        self.threads = config.train.threads
+        # An update goes on while the envs step. A subclass's code could not be kept apart from it.
+        self.lags = config.train.overlap and config.is_compiled
         if not settings.module:
             for part in self.module.modules():
                 if isinstance(part, torch.nn.ReLU):
@@ -65,9 +70,51 @@ class BuiltIn(Agent):
     def default_settings(cls) -> dict[str, Any]:
         return _defaults(cls.DEFAULTS)
 
+    def made(self) -> None:
+        """Leaves out all that is made so far, which `state_dict` saves in its stored form. A user's subclass
+        has its own attributes saved too."""
+        self._as_made = self._parts()
+        self.leave_out(*vars(self), "compiled")
+
+    @abstractmethod
+    def compile(self) -> Compiled: ...
+
+    @abstractmethod
+    def best_actions(self, outputs: np.ndarray) -> np.ndarray:
+        """As `greedy`, from the compiled actor's outputs."""
+
+    @cached_property
+    def compiled(self) -> Any:
+        """First asked for once a subclass has had its say."""
+        if not (reason := self._why_not_compiled()):
+            provenance.ARITHMETIC_CHANGES.add("compiled updates")
+            return self.compile()
+        if self.settings.compiled is True:
+            raise Refused(f"The updates cannot be compiled, since {reason}. Set agent.compiled=auto.")
+        return None
+
+    def describe_updates(self) -> str:
+        if self.compiled:
+            return (
+                f"compiled for {library.instructions()}, since the networks and the loss are the default ones"
+            )
+        return f"RLlib's module and loss in torch, since {self._why_not_compiled()}"
+
+    def wait(self) -> None:
+        if self.lags:
+            self.compiled.wait()
+
     def exploit(self, observations: Observation) -> np.ndarray:
+        if self.compiled and type(self).greedy.__module__.startswith("harness."):
+            return self.best_actions(self.compiled.outputs(self.features(observations), exploring=False))
         with self.acting():
             return self.greedy(self.features(observations)).numpy(force=True)
+
+    def exploit_in_play(self, observations: Observation) -> np.ndarray:
+        """Under train.overlap, with the weights from before the update that is running."""
+        if self.lags:
+            return self.best_actions(self.compiled.outputs(self.features(observations), exploring=True))
+        return self.exploit(observations)
 
     @contextmanager
     def acting(self) -> Iterator[None]:
@@ -88,6 +135,7 @@ class BuiltIn(Agent):
 
     def weights(self) -> Weights:
         """All that a policy needs, and the critics: no target, no optimizer."""
+        self.wait()
         moments = self.features.moments.save() if self.features.moments else {}
         own = self._tensors(targets=False) | {NORMALIZER + name: array for name, array in moments.items()}
         return super().weights() | own
@@ -114,9 +162,12 @@ class BuiltIn(Agent):
             )
         if targets:
             self.loss.move_targets()
+        if self.lags:
+            self.compiled.publish()
 
     def state_dict(self) -> State:
         return {
+            "behind": self.compiled.save() if self.lags else {},
             "attributes": super().state_dict(),
             "own_attributes": self._own_attributes.save() if self._own_attributes else {},
             "weights": self.weights(),
@@ -128,6 +179,8 @@ class BuiltIn(Agent):
         }
 
     def load_state_dict(self, state: State) -> None:
+        if self.lags:
+            self.compiled.load(state["behind"])
         super().load_state_dict(state.get("attributes", {}))
         if self._own_attributes:
             self._own_attributes.load(state.get("own_attributes", {}))
@@ -137,6 +190,31 @@ class BuiltIn(Agent):
         self.normalizers.load(state["normalizers"])
         self.exploration.bit_generator.state = state["exploration"]
         self.sampling.bit_generator.state = state["sampling"]
+
+    def _why_not_compiled(self) -> str | None:
+        had_own_path = self.features.is_one_vector and isinstance(self.settings, OffPolicyConfig)
+        reasons = {
+            "the run is on a GPU": self.device.type != "cpu",
+            "the run began so": self.settings.compiled is None and not (had_own_path or self.lags),
+            f"{type(self).__name__} has changed its networks, loss or optimizers": self._parts()
+            != self._as_made,
+        }
+        return self.settings.why_not_compiled or next(
+            (each for each, holds in reasons.items() if holds), None
+        )
+
+    def _parts(self) -> list[object]:
+        """All that the kernels would not follow a change in."""
+        networks = list(self.module.modules())
+        hooks = [len(each._forward_hooks) + len(each._forward_pre_hooks) for each in networks]
+        patched = [
+            name
+            for each in (*networks, self.loss.learner)
+            for name, part in vars(each).items()
+            if isfunction(part) or ismethod(part)
+        ]
+        trained = [(id(each), each.requires_grad) for each in self.module.parameters()]
+        return [self.loss, self.loss.learner, *self.optimizers.values(), networks, hooks, patched, trained]
 
     def _tensors(self, *, targets: bool) -> Weights:
         named, target_names = self.module.state_dict().items(), self.loss.target_names()

@@ -9,7 +9,7 @@ from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
 
 from harness.agents.adam import Adam
-from harness.agents.direct.dqn import DirectDqn
+from harness.agents.compiled.dqn import CompiledDqn
 from harness.agents.encoders import AnyObservation
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
@@ -39,20 +39,22 @@ class Dqn(OffPolicy):
         rllib = DQNConfig().training(double_q=settings.double, dueling=settings.dueling)
         super().__init__(setup, with_networks(rllib, Catalog, settings))
         self.optimizers = {"q": Adam(self.module.parameters(), settings.grad_clip)}
-        self._direct = DirectDqn(self.module, self.optimizers["q"], settings) if self.can_go_direct else None
-        self.leave_out(*vars(self))
+        self.made()
+
+    def compile(self) -> CompiledDqn:
+        return CompiledDqn(self)
 
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
         at_random = self.exploration.random(self.envs) < value_at(self.settings.epsilon, step)
         if not (drawing := np.count_nonzero(at_random)):
-            return self.exploit(observations)
+            return self.exploit_in_play(observations)
         drawn = self.actions.draw(self.envs, self.exploration)
-        return drawn if drawing == self.envs else np.where(at_random, drawn, self.exploit(observations))
+        return (
+            drawn if drawing == self.envs else np.where(at_random, drawn, self.exploit_in_play(observations))
+        )
 
-    def exploit(self, observations: Observation) -> np.ndarray:
-        if self._direct:
-            return self._direct.online.ranks(self.features(observations)).argmax(axis=1)
-        return super().exploit(observations)
+    def best_actions(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs.argmax(axis=1)
 
     def greedy(self, inputs: Inputs) -> torch.Tensor:
         return self._q_values(inputs).argmax(dim=1)
@@ -60,10 +62,11 @@ class Dqn(OffPolicy):
     def learn(self, replay: Replay, steps: range) -> Iterator[Metrics]:
         yield from super().learn(replay, steps)
         if due(steps, self.settings.target_every_steps):
+            self.wait()
             self.loss.move_targets()
 
     def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:
-        fit = self._direct.fit if self._direct else self._fit_through_rllib
+        fit = self.compiled.fit if self.compiled else self._fit_through_rllib
         metrics, errors = fit(batch, value_at(self.settings.lr, step))
         return metrics | {"epsilon": value_at(self.settings.epsilon, step)}, errors
 

@@ -30,6 +30,7 @@ class OffPolicy(BuiltIn):
                 self.sampling, config.capacity, settings.priority_alpha, settings.priority_beta
             )
         self.heap_bytes_per_transition = self._sampler.HEAP_BYTES_EACH
+        self._drawn = np.empty(0, np.int64)  # for an update that lags, and whose errors are still to come
 
     @abstractmethod
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray: ...
@@ -56,11 +57,12 @@ class OffPolicy(BuiltIn):
         yield self._update(replay, 0)
 
     def state_dict(self) -> State:
-        return super().state_dict() | {"sampler": self._sampler.save()}
+        return super().state_dict() | {"sampler": self._sampler.save(), "drawn": self._drawn}
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self._sampler.load(state["sampler"])
+        self._drawn = state.get("drawn", self._drawn)
 
     def _update(self, replay: Replay, step: int) -> Metrics:
         numbers, weights = self._sampler.draw(replay.window, self.settings.batch_size)
@@ -74,6 +76,10 @@ class OffPolicy(BuiltIn):
         }
         inputs = {"obs": self.features(batch.observations), "new_obs": self.features(batch.next_observations)}
         self.seed_torch()
+        if self.lags:
+            self.compiled.publish()
+            numbers, self._drawn = self._drawn, numbers
         metrics, errors = self.fit(inputs | self.tensors(columns), step)
-        self._sampler.update(numbers, errors)
+        if len(numbers):
+            self._sampler.update(numbers, errors)
         return metrics | self.loss.users_numbers(self.METRICS)

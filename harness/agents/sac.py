@@ -10,7 +10,7 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.distribution.torch.torch_distribution import TorchSquashedGaussian
 
 from harness.agents.adam import Adam
-from harness.agents.direct.sac import DirectSac
+from harness.agents.compiled.sac import CompiledSac
 from harness.agents.distributions import OwnDistribution
 from harness.agents.encoders import AnyObservation, WithAction
 from harness.agents.learners import with_networks
@@ -57,18 +57,22 @@ class Sac(OffPolicy):
         self.optimizers = {"all": Adam(list(groups), settings.grad_clip, RLLIBS_EPS, groups)}
         provenance.ARITHMETIC_CHANGES.add("clipping by network")
         self._own_distribution = OwnDistribution.of(self.module, (TorchSquashedGaussian,))
-        self._direct = None
-        if self.can_go_direct:
-            self._direct = DirectSac(self.loss, self._log_alpha, self.optimizers["all"])
-        self.leave_out(*vars(self))
+        self.made()
+
+    def compile(self) -> CompiledSac:
+        return CompiledSac(self, self._log_alpha, self.loss.learner.target_entropy[DEFAULT_MODULE_ID].item())
 
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
         if self._own_distribution:
             with self.acting():
                 return self._own_distribution.draw(self.features(observations)).numpy(force=True)
-        mean, log_deviation = self._gaussian(observations)
+        logits, (size,) = self._logits(observations), self.actions.shape
+        mean, log_deviation = logits[:, :size], np.minimum(np.maximum(logits[:, size:], -5), 2)
         noise = self.exploration.standard_normal(mean.shape, np.float32)
-        return np.tanh(mean + np.exp(np.clip(log_deviation, -5, 2)) * noise)
+        return np.tanh(mean + np.exp(log_deviation) * noise)
+
+    def best_actions(self, outputs: np.ndarray) -> np.ndarray:
+        return np.tanh(outputs[:, : self.actions.shape[0]])
 
     def greedy(self, inputs: Inputs) -> torch.Tensor:
         if self._own_distribution:
@@ -77,12 +81,9 @@ class Sac(OffPolicy):
 
     def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:
         lr = value_at(self.settings.lr, step)
-        if self._direct:
-            grad_norm = self._direct.fit(batch, lr)
-        else:
-            grad_norm = self.optimizers["all"].minimize(
-                self.loss(batch, self.module._forward_train(batch)), lr
-            )
+        if self.compiled:
+            return self.compiled.fit(batch, lr)
+        grad_norm = self.optimizers["all"].minimize(self.loss(batch, self.module._forward_train(batch)), lr)
         self.loss.move_targets(self.settings.tau)
         metrics = self.loss.numbers(critic_loss="qf_loss", actor_loss="policy_loss", alpha="alpha_value")
         metrics |= self.loss.numbers(q_mean="qf_mean", td_error="td_error_mean", entropy="logps")
@@ -98,9 +99,9 @@ class Sac(OffPolicy):
         super().load_state_dict(state)
         self._log_alpha.data.copy_(torch.tensor(state["log_alpha"]))
 
-    def _gaussian(self, observations: Observation) -> list[np.ndarray]:
-        if self._direct:
-            return np.split(self._direct.actor(self.features(observations)).numpy(), 2, axis=1)
+    def _logits(self, observations: Observation) -> np.ndarray:
+        if self.compiled:
+            return self.compiled.outputs(self.features(observations), exploring=True)
         with self.acting():
             outputs = self.module._forward_inference({"obs": self.features(observations)})
-        return np.split(outputs["action_dist_inputs"].numpy(force=True), 2, axis=1)
+        return outputs["action_dist_inputs"].numpy(force=True)

@@ -15,7 +15,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from harness.agents.adam import Adam
-from harness.agents.direct.td3 import DirectTd3
+from harness.agents.compiled.td3 import CompiledTd3
 from harness.agents.encoders import AnyObservation, WithAction
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
@@ -123,27 +123,29 @@ class Td3(OffPolicy):
         super().__init__(setup, with_networks(Td3AlgorithmConfig(), Catalog, settings, **smoothing))
         networks = {"critics": self.module.critics, "actor": self.module.actor}
         self.optimizers = {name: Adam(net.parameters(), settings.grad_clip) for name, net in networks.items()}
-        self._direct = DirectTd3(self.module, self.optimizers, settings) if self.can_go_direct else None
-        self.leave_out(*vars(self))
+        self.made()
+
+    def compile(self) -> CompiledTd3:
+        return CompiledTd3(self)
 
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
-        actions = self.exploit(observations)
+        actions = self.exploit_in_play(observations)
         noise = self.exploration.standard_normal(actions.shape, np.float32)
         return np.clip(actions + value_at(self.settings.exploration_noise, step) * noise, -1, 1)
 
-    def exploit(self, observations: Observation) -> np.ndarray:
-        if self._direct:
-            return self._direct.actions(self.features(observations)).numpy()
-        return super().exploit(observations)
+    def best_actions(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs.copy()
 
     def greedy(self, inputs: Inputs) -> torch.Tensor:
         return self.module._forward_inference({"obs": inputs})["actions"]
 
     def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:
-        lr, updates = value_at(self.settings.lr, step), self._direct or self
-        metrics, errors = updates.fit_critics(batch, lr)
+        lr = value_at(self.settings.lr, step)
+        if self.compiled:
+            return self.compiled.fit(batch, lr)
+        metrics, errors = self.fit_critics(batch, lr)
         if self.optimizers["critics"].updates % self.settings.policy_delay == 0:
-            metrics["actor_loss"] = updates.fit_actor(batch, lr)
+            metrics["actor_loss"] = self.fit_actor(batch, lr)
             self.loss.move_targets(self.settings.tau)
         return metrics, errors
 

@@ -51,6 +51,21 @@ class BuiltInConfig(Trainee):
     module: Text | None
     learner: Text | None
     model: dict[str, JsonValue]
+    # A run from before this key has None. It is compiled only where its old arithmetic is gone in any case.
+    compiled: Literal["auto"] | bool | None = None
+
+    @property
+    def why_not_compiled(self) -> str | None:
+        """As far as these settings tell."""
+        reasons = {
+            "agent.compiled is false": self.compiled is False,
+            "agent.module is your own": self.module,
+            "agent.learner is your own": self.learner,
+            "agent.model changes the networks": self.model,
+            f"agent.activation is {self.activation}, and not relu or tanh": self.activation
+            not in ("relu", "tanh"),
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
 
     @property
     def target(self) -> str:

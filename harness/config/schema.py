@@ -190,6 +190,15 @@ class Config(Section):
                 raise ValueError("agent=script needs agent.path=FILE, or use `harness run -- COMMAND`")
         elif self.env.id == NO_ENV:
             raise ValueError(f"agent={self.agent.name} needs an env, such as env=cartpole")
+        if self.agent.own_loop and self.train.overlap:
+            raise ValueError(f"{self.agent.own_loop}, so it takes no train.overlap")
+        if self.train.overlap and not (self.is_compiled or self.env.sidecar or self.train.runners):
+            raise ValueError(
+                "train.overlap=true needs the envs in another process, unless the updates are compiled. "
+                "Set env.sidecar=true or train.runners=1"
+            )
+        if self.budget.gpus and self.train.portable:
+            raise ValueError("train.portable=true is for CPUs, so it needs budget.gpus=0")
         if self.budget.gpus and self.runtime.cpu_torch:
             raise ValueError("budget.gpus=1 needs runtime.cpu_torch=false")
         if self.env.server and self.train.total_envs > 1:
@@ -207,6 +216,16 @@ class Config(Section):
     def gpus(self) -> int:
         """A trainer and a server share theirs."""
         return max(self.budget.gpus, self.env.own_server.gpus if self.env.own_server else 0)
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether one of our four agents, as it is, updates in our own kernels."""
+        return isinstance(self.agent, BuiltInConfig) and not (self.agent.why_not_compiled or self.budget.gpus)
+
+    @property
+    def is_portable(self) -> bool:
+        """`auto` is true where that costs next to nothing."""
+        return self.is_compiled if self.train.portable is None else self.train.portable
 
     @property
     def eval_every_steps(self) -> int:

@@ -105,6 +105,13 @@ class Agent(Stateful, ABC):
         """For the fields of `Settings` that have no default of their own."""
         return {}
 
+    def describe_updates(self) -> str:
+        """For the plan."""
+        return f"{type(self).__name__}'s own"
+
+    def wait(self) -> None:
+        """Until no update is running behind, so that other code may touch the weights."""
+
     def exploit(self, observations: Observation) -> np.ndarray:
         with torch.no_grad():
             return self.greedy(self.features(observations)).numpy(force=True)

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from harness.envs.spec import Part, Spec
 from harness.errors import Refused
 from harness.job.devices import CPU
+from harness.kernels import pictures
 from harness.replay.observations import Observation
 from harness.rl.scales import Scale
 
@@ -107,6 +108,10 @@ def _image(
     """It goes to the device in its own dtype, which for bytes is a quarter of the size."""
     _, height, width, channels = shape
     planes = stacks.reshape(len(stacks), -1, height * width, channels)
+    if device == CPU and stacks.dtype == np.uint8:
+        images = torch.empty(len(stacks), height, width, planes.shape[1] * channels, dtype=torch.float32)
+        pictures.weave(planes, scale, images.numpy())
+        return images
     if planes.shape[1] > 1:
         pixels = np.empty((len(stacks), height * width, planes.shape[1], channels), stacks.dtype)
         # A channel at a time is several times faster than one permuting copy.

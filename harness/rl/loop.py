@@ -31,6 +31,7 @@ class Loop:
         self._callbacks = [callbacks.make(entry, run, agent) for entry in config.callbacks]
         # Drawn and not yet taken, so that a run can be saved while it waits for its envs.
         self._chosen: dict[str, Any] = {"actions": None, "columns": {}}
+        self.updates = agent.describe_updates()
         if config.train.init_from and not run.is_resumed:
             path = run.folder.start_weights
             agent.start_from(Policy.unpack(path.read_bytes(), path).weights)

@@ -10,6 +10,8 @@ activation: relu
 conv: [[16, 8, 4], [32, 4, 2], [32, 3, 1]] # layers for images: channels, kernel, stride
 conv_hidden: 256
 
+compiled: auto # updates in the harness's own kernels; auto is true for the default networks on a CPU
+
 module: null # your own RLModule, as my_module:MyModule, found through env.code
 learner: null # your own Learner, whose loss is used
 model: {} # more model_config for the module

@@ -1,0 +1,99 @@
+/* PPO's distributions and its loss. */
+
+#include "numbers.h"
+
+/* A row of logits has those of each group of choices in turn. With no choices, it has a Gaussian's means and
+   then its log deviations, which lie within `limit`. */
+struct policy {
+    const float *logits;
+    const void *actions;
+    const i64 *choices;
+    i64 rows, width, size;
+    double limit;
+};
+
+/* Each adds to the action's log chance and to the entropy, and sets the slopes if it is given any: those of
+   chance_weight * log chance + entropy_weight * entropy. */
+struct terms {
+    float log_chance, entropy, chance_weight, entropy_weight;
+};
+
+INLINE void categorical(const float *logits, i64 count, i64 action, struct terms *t, float *slopes) {
+    float highest = logits[0], total = 0, weighted = 0;
+    for (i64 j = 1; j < count; j++) highest = logits[j] > highest ? logits[j] : highest;
+    for (i64 j = 0; j < count; j++) {
+        float odds = exponential(logits[j] - highest);
+        total += odds, weighted += odds * (logits[j] - highest);
+        if (slopes) slopes[j] = odds;
+    }
+    float log_total = logarithm(total), entropy = log_total - weighted / total;
+    for (i64 j = 0; j < count; j++) {
+        float log_chance = logits[j] - highest - log_total;
+        if (j == action) t->log_chance += log_chance;
+        if (!slopes) continue;
+        float chance = slopes[j] / total;
+        slopes[j] = t->chance_weight * ((j == action) - chance) - t->entropy_weight * chance * (log_chance + entropy);
+    }
+    t->entropy += entropy;
+}
+
+INLINE void gaussian(const struct policy *p, const float *logits, const float *action, struct terms *t, float *slopes) {
+    for (i64 j = 0; j < p->size; j++) {
+        float log_deviation = logits[p->size + j], precision = exponential(-log_deviation);
+        float z = (action[j] - logits[j]) * precision;
+        t->log_chance += -z * z / 2 - log_deviation - 0.918938533f;
+        t->entropy += log_deviation + 1.418938533f;
+        if (!slopes) continue;
+        slopes[j] = t->chance_weight * z * precision;
+        slopes[p->size + j] =
+            magnitude(log_deviation) >= p->limit ? 0 : t->chance_weight * (z * z - 1) + t->entropy_weight;
+    }
+}
+
+INLINE struct terms row(const struct policy *p, i64 i, float chance_weight, float entropy_weight, float *slopes) {
+    struct terms t = {0, 0, chance_weight, entropy_weight};
+    const float *logits = p->logits + i * p->width;
+    if (!p->choices) gaussian(p, logits, (const float *)p->actions + i * p->size, &t, slopes);
+    for (i64 group = 0, first = 0; p->choices && group < p->size; first += p->choices[group++]) {
+        i64 action = ((const i64 *)p->actions)[i * p->size + group];
+        categorical(logits + first, p->choices[group], action, &t, slopes ? slopes + first : 0);
+    }
+    return t;
+}
+
+struct log_chances {
+    struct policy policy;
+    float *log_chances;
+};
+
+EXPORTED void log_chances(const struct log_chances *p, i64 task) {
+    for (i64 i = 0; i < p->policy.rows; i++) p->log_chances[i] = row(&p->policy, i, 0, 0, 0).log_chance;
+}
+
+struct ppo_loss {
+    struct policy policy;
+    const float *values, *old_log_chances, *advantages, *value_targets, *entropy_coeff;
+    double clip, value_coeff;
+    float *logit_slopes, *value_slopes, *policy_loss, *value_loss, *explained_variance, *entropy;
+};
+
+EXPORTED void ppo_loss(const struct ppo_loss *p, i64 task) {
+    i64 rows = p->policy.rows;
+    float share = 1.0f / rows;
+    double gains = 0, entropies = 0, errors = 0, error_squares = 0, targets = 0, target_squares = 0;
+    for (i64 i = 0; i < rows; i++) {
+        struct terms t = row(&p->policy, i, 0, 0, 0);
+        float ratio = exponential(t.log_chance - p->old_log_chances[i]), gain = p->advantages[i] * ratio;
+        float clipped_gain = p->advantages[i] * clamp(ratio, 1 - p->clip, 1 + p->clip);
+        float *slopes = p->logit_slopes + i * p->policy.width;
+        row(&p->policy, i, clipped_gain < gain ? 0 : -gain * share, -*p->entropy_coeff * share, slopes);
+        double target = p->value_targets[i], error = p->values[i] - target;
+        p->value_slopes[i] = 2 * p->value_coeff * error * share;
+        gains += lower(gain, clipped_gain), entropies += t.entropy;
+        errors += error, error_squares += error * error, targets += target, target_squares += target * target;
+    }
+    double error_variance = (error_squares - errors * errors / rows) / (rows - 1);
+    double target_variance = (target_squares - targets * targets / rows) / (rows - 1);
+    *p->explained_variance = clamp(1 - error_variance / (target_variance + 1e-6), -1, 1);
+    *p->policy_loss = -gains / rows, *p->value_loss = error_squares / rows, *p->entropy = entropies / rows;
+}
