@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,7 +46,7 @@ class Bench:
         with self.run(*overrides) as run:
             return steps_per_s(finish(run))
 
-    def interleave(self, contenders: dict[str, Callable[[], T]]) -> dict[str, list[T]]:
+    def interleave(self, contenders: Mapping[str, Callable[[], T]]) -> dict[str, list[T]]:
         """Each takes a turn in every round, so that a slow spell of the machine falls on all."""
         found: dict[str, list[T]] = {name: [] for name in contenders}
         for _ in range(self.repeats):

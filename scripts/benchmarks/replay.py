@@ -91,7 +91,7 @@ def _saving(bench: Bench, play: buffers.Play) -> None:
             ours.add(NEW_STEPS)
             return _milliseconds(ours.save, 0)
 
-        found = bench.interleave({"harness": pause, "sb3": partial(_milliseconds, save_theirs, 0)})
+        found = bench.interleave({"harness": pause, "sb3": lambda: _milliseconds(save_theirs, 0)})
         figures = spread(found["harness"]), "sb3", spread(found["sb3"]), ratio(found["harness"], found["sb3"])
         row(f"ms to save, with {NEW_STEPS:,} new steps", *figures)
 

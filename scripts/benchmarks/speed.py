@@ -25,7 +25,7 @@ PEERS = {
     "pixels": ("sb3", "sbx", "bare"),
 }
 # Other ways of ours to do a workload, which take their turns in its rounds.
-VARIANTS = {"ppo_many": ("ppo_vector",)}
+VARIANTS: dict[str, tuple[str, ...]] = {"ppo_many": ("ppo_vector",)}
 RLLIB_WORKLOADS = ("cartpole", "ppo", "sac", "pixels")
 PORTABLE_WORKLOADS = ("cartpole", "ppo", "sac", "td3", "pixels")
 # Of the single-file PPO. The first checkpoint starts the clock, and they fall about as often as by default.
@@ -59,17 +59,13 @@ def safety(bench: Bench) -> None:
         with cores.peer("unguarded", 1, *MAIN_JOB, *bench.overrides) as take_turn:
             return take_turn()
 
-    found = bench.interleave(
-        {
-            "its loop in one bare process, one core": unguarded,
-            "with container, sidecar, supervisor and checkpoints": partial(
-                cores.time_run, bench, 1, *MAIN_JOB
-            ),
-            f"on two cores with {' '.join(TWO_CORES)}": partial(
-                cores.time_run, bench, 2, *MAIN_JOB, *TWO_CORES
-            ),
-        }
-    )
+    guarded = partial(cores.time_run, bench)
+    contenders: dict[str, Callable[[], Turn]] = {
+        "its loop in one bare process, on one core": unguarded,
+        "with container, sidecar, supervisor and checkpoints": partial(guarded, 1, *MAIN_JOB),
+        f"on two cores, with {' '.join(TWO_CORES)}": partial(guarded, 2, *MAIN_JOB, *TWO_CORES),
+    }
+    found = bench.interleave(contenders)
     row("main job", "steps/s", "ratio to the row above", "steps a CPU second")
     above = None
     for name, turns in found.items():
@@ -97,7 +93,7 @@ def script(bench: Bench) -> None:
         "train.envs=4",
     ]
     ours += [f"train.steps={TURNS * TURN_STEPS}", f"checkpoint.every_steps={WARM_TURNS * TURN_STEPS}"]
-    found = bench.interleave({"harness": partial(bench.rate, *ours), "plain": _plain_ppo_rate})
+    found = bench.interleave({"harness": lambda: bench.rate(*ours), "plain": _plain_ppo_rate})
     row("steps/s under the harness", "without it", "ratio")
     row(spread(found["harness"]), spread(found["plain"]), ratio(found["harness"], found["plain"]))
 
