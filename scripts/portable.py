@@ -17,36 +17,44 @@ from pathlib import Path
 
 from bootstrap import ROOT
 from driver import MODULES, Run
+from harness.supervise.runtimes.base import KEEPER_ARGUMENTS
 
 HALF_STEPS, TIMEOUT_S = 192, 1800
 COMMON = ["runtime=local", "train.portable=true", "train.envs=2", "train.log_every_steps=96"]
 COMMON += ["eval.every_steps=0", f"train.timeout_s={TIMEOUT_S}", f"env.timeout_s={TIMEOUT_S}"]
-OFF_POLICY = ["agent.learning_starts=96", "agent.batch_size=32", "agent.update_every_steps=4"]
+OFF_POLICY = ["agent.learning_starts=96", "agent.batch_size=32", "agent.update_every_steps=8"]
 OFF_POLICY += ["replay.capacity=1000"]
 DQN = ["agent=dqn", *OFF_POLICY, "agent.epsilon=0.3", "agent.target_every_steps=100"]
 PPO = ["agent=ppo", "agent.rollout_steps=96", "agent.batch_size=32", "agent.epochs=2"]
-PICTURES = ["env=carla_stub", "env.kwargs.size=40", "agent.conv_hidden=64"]
-STEERED = [*OFF_POLICY, *PICTURES, "env.kwargs.continuous=true", "agent.update_every_steps=16"]
+PICTURES = ["env=carla_stub", "env.kwargs.size=36", "agent.conv_hidden=64", "agent.batch_size=16"]
+SELDOM = "agent.update_every_steps=24"  # An emulated update on pictures takes seconds.
+STEERED = [*OFF_POLICY, *PICTURES, SELDOM, "env.kwargs.continuous=true"]
 WORKLOADS = {
     "dqn": [*DQN, "env=cartpole"],
     "ppo": [*PPO, "env=cartpole"],
     "ppo-continuous": [*PPO, "env=pendulum"],
     "sac": ["agent=sac", *OFF_POLICY, "env=pendulum"],
     "td3": ["agent=td3", *OFF_POLICY, "env=pendulum"],
-    "dqn-pictures": [*DQN, *PICTURES],
-    "ppo-pictures": [*PPO, *PICTURES],
+    "dqn-pictures": [*DQN, *PICTURES, SELDOM],
+    "ppo-pictures": [*PPO, *PICTURES, "agent.epochs=1"],
     "sac-pictures": ["agent=sac", *STEERED],
     "td3-pictures": ["agent=td3", *STEERED],
 }
 
 
 def emulating(folder: Path, emulator: list[str]) -> dict[str, str]:
-    """Variables under which every Python that the harness starts is emulated, and noted in `started`."""
+    """Variables under which the harness emulates each Python that it starts, and notes it in `started`.
+
+    Keepers are left out: they compute nothing, and their watching would take most of the time.
+    """
     folder.mkdir()
-    python, started = folder / "python", shlex.quote(str(folder / "started"))
-    python.write_text(
-        f'#!/bin/sh\necho "$*" >> {started}\nexec {shlex.join([*emulator, sys.executable])} "$@"\n'
-    )
+    lines = [
+        "#!/bin/sh",
+        f'case "$*" in *{KEEPER_ARGUMENTS[-1]}*) exec {shlex.quote(sys.executable)} "$@";; esac',
+        f'echo "$*" >> {shlex.quote(str(folder / "started"))}',
+        f'exec {shlex.join([*emulator, sys.executable])} "$@"',
+    ]
+    (python := folder / "python").write_text("\n".join([*lines, ""]))
     python.chmod(0o755)
     (folder / "sitecustomize.py").write_text(f"import sys\nsys.executable = {str(python)!r}\n")
     return {"PYTHONPATH": os.pathsep.join([str(ROOT), str(folder)])}
