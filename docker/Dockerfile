@@ -30,3 +30,6 @@ RUN set -eu; \
 # The thin layer: all that a change to the source rebuilds.
 FROM extras AS run
 COPY harness /opt/app/harness
+# A container cannot write bytecode. The imports add that of Python's own modules, which some bases lack.
+RUN cd /opt/app && /opt/venv/bin/python -m compileall -q harness \
+    && /opt/venv/bin/python -c "import harness.worker.keeper, harness.train.training; from harness.agents import Dqn"

@@ -29,6 +29,10 @@ def is_training(run: Run) -> bool:
     return False
 
 
+def step_of(job: psutil.Process) -> int:
+    return struct.unpack_from("q", _heartbeat(job))[0]
+
+
 def kill(role: str, run: Run, rng: random.Random) -> bool:
     """`kill -9` of the job alone, or of its keeper, which in Docker is the whole container."""
     if not (job := run.job(role)):
@@ -71,10 +75,13 @@ def kill_in_save(run: Run, rng: random.Random) -> bool:
 
 
 def kill_in_restore(run: Run, rng: random.Random) -> bool:
-    """Kills the trainer, and then its successor while that reads a checkpoint."""
+    """Kills the trainer, and then its successor while that reads a checkpoint.
+
+    The spare goes first, since it would have restored before it could be caught.
+    """
     if not run.until(lambda: run.record.get("checkpoint_step")):
         return False
-    while (job := run.job("trainer")) and _seen(run, "crash", job.kill):
+    while (job := run.job("trainer")) and _seen(run, "crash", partial(_kill_with_children, job)):
         resumes = len(run.events("resume"))
         if not (successor := run.until(lambda: run.job("trainer"), every_s=0.2)):
             break
@@ -137,6 +144,15 @@ def _seen(run: Run, kind: str, strike: Callable[[], None]) -> bool:
     except psutil.NoSuchProcess:
         return False
     return bool(run.until(lambda: len(run.events(kind)) > before, 120))
+
+
+def _kill_with_children(job: psutil.Process) -> None:
+    job.suspend()
+    for child in (children := job.children()):
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+    until(lambda: all(map(is_gone, children)), every_s=0.01)
+    job.kill()
 
 
 def _at_work(job: psutil.Process | None) -> psutil.Process | None:

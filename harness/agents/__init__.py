@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from harness import closed_ray
+from harness.agents.lean_import import import_rllib
 
 os.environ.update(closed_ray.QUIET | closed_ray.LOOPBACK)
 
@@ -19,4 +20,5 @@ def __getattr__(name: str) -> Any:
     """Each is imported at its first use, with its part of RLlib."""
     if name not in ("Dqn", "Ppo", "Sac", "Td3"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import_rllib()
     return getattr(importlib.import_module(f"{__name__}.{name.lower()}"), name)

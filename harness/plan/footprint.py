@@ -50,6 +50,8 @@ IRRELEVANT |= {
 IRRELEVANT |= {"epochs", "gae_lambda", "clip", "value_coeff", "entropy_coeff", "max_rebuild_steps"}
 NOT_REHEARSED = "The probe could not rehearse a restart ({}). Its log is {}"
 
+Ask = Callable[[Workload], one_off.Answer]
+
 
 class EnvFailed(Refused):
     """The config is sound, and the env misbehaved in the probe."""
@@ -145,8 +147,18 @@ def _probe(
     load = Workload(
         config.agent.probe_module, small, folder, Task(probe=True, rehearsal=rehearsal), "probe", SAMPLE_S
     )
+    with one_off.series(runtime, load, caps, turn.wait if turn else None) as ask:
+        footprint = _ask(ask, load)
+    if footprint:
+        return footprint
+    apart = _probe(config.but(env={"isolate": True}), runtime, folder, caps, turn)
+    return apart.model_copy(update={"isolate": True})
+
+
+def _ask(ask: Ask, load: Workload) -> Footprint | None:
+    """None if the envs need a process each, which is another probe."""
     try:
-        answer = one_off.run(runtime, load, caps, turn.wait if turn else None)
+        answer = ask(load)
     except one_off.OneOffFailed as error:
         if (
             not error.measured
@@ -160,8 +172,7 @@ def _probe(
             NOT_REHEARSED.format(error.summary, error.log),
         ]
     if answer.fields.get("isolate"):
-        apart = _probe(config.but(env={"isolate": True}), runtime, folder, caps, turn)
-        return apart.model_copy(update={"isolate": True})
+        return None
     found = {"input_bytes": 0}
     for role in ("trainer", "sim", "server"):
         found[f"{role}_bytes"] = max(
@@ -169,16 +180,14 @@ def _probe(
         )
     footprint = Footprint.model_validate(answer.fields | found)
     if answer.fields.get("is_rehearsed"):
-        _restart(footprint, runtime, replace(load, task=replace(load.task, rehearsal="after")), caps, turn)
+        _restart(footprint, ask, replace(load, task=replace(load.task, rehearsal="after")))
     return footprint
 
 
-def _restart(
-    footprint: Footprint, runtime: Runtime, load: Workload, caps: Caps, turn: claims.Turn | None
-) -> None:
+def _restart(footprint: Footprint, ask: Ask, load: Workload) -> None:
     """Adds to the footprint what a second process finds, which goes on from the probe's checkpoint."""
     try:
-        found = one_off.run(runtime, load, caps, turn.wait if turn else None).fields
+        found = ask(load).fields
     except one_off.OneOffFailed as error:
         if _is_users(load.config) and error.failure.raised and not error.failure.in_env:
             summary = (

@@ -2,8 +2,8 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from harness.supervise import claims
 from harness.supervise.failure import Failure
 from harness.supervise.policy import Caps, EvalRetries
 from harness.supervise.runtimes.base import Runtime
+from harness.supervise.standby import Standby
 from harness.supervise.worker_group import WorkerGroup, Workload
 from harness.worker import messages
 
@@ -60,12 +61,24 @@ def scratch_folder(kind: str, given: inputs.Inputs) -> Iterator[RunFolder]:
 
 
 def run(runtime: Runtime, load: Workload, caps: Caps, wait: claims.Wait | None = None) -> Answer:
-    """Only a failure in an evaluation's episode is worth another try."""
-    retries, demand = EvalRetries(), claims.Demand(load.folder.name, caps.total_bytes, load.config.gpus)
-    with claims.hold(demand, runtime, wait) as claim, closing(Log(load.folder.log)) as log:
+    with series(runtime, load, caps, wait) as ask:
+        return ask(load)
+
+
+@contextmanager
+def series(
+    runtime: Runtime, like: Workload, caps: Caps, wait: claims.Wait | None = None
+) -> Iterator[Callable[[Workload], Answer]]:
+    """For one module and folder, asked more than once under one claim."""
+
+    def ask(load: Workload) -> Answer:
+        """Only a failure in an evaluation's episode is worth another try."""
+        retries = EvalRetries()
         while True:
             attempt = replace(load, task=replace(load.task, evaluated=retries.notes))
-            with WorkerGroup(runtime, attempt, caps, claim, lambda _, text: log.write(text)) as group:
+            with WorkerGroup(
+                runtime, attempt, caps, claim, lambda _, text: log.write(text), standby
+            ) as group:
                 sim_failure = _follow(group, retries, measured := list[Answer]())
             word, failure = group.trainer.last_word, sim_failure or group.trainer_failure()
             if isinstance(word, messages.Finished):
@@ -79,6 +92,14 @@ def run(runtime: Runtime, load: Workload, caps: Caps, wait: claims.Wait | None =
                 failed = OneOffFailed(failure, _keep_log(load.folder), None if sim_failure else error)
                 failed.measured = measured[0] if measured else None
                 raise failed
+
+    demand = claims.Demand(like.folder.name, caps.total_bytes, like.config.gpus)
+    with (
+        claims.hold(demand, runtime, wait) as claim,
+        closing(Log(like.folder.log)) as log,
+        Standby() if like.task.probe else nullcontext() as standby,
+    ):
+        yield ask
 
 
 def _follow(group: WorkerGroup, retries: EvalRetries, measured: list[Answer]) -> Failure | None:

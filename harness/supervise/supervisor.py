@@ -22,6 +22,7 @@ from harness.supervise.progress import Gauge, Progress, Watcher
 from harness.supervise.record_updater import RecordUpdater
 from harness.supervise.runtimes.base import Runtime
 from harness.supervise.signals import on_stop_signals
+from harness.supervise.standby import Standby
 from harness.supervise.work_folder import WorkFolder
 from harness.supervise.worker_group import WorkerGroup, Workload
 from harness.units import MIB, show_bytes
@@ -82,15 +83,16 @@ class Supervisor:
         self._record.state, self._record.message = "running", None
         with on_stop_signals(self._on_signal):
             try:
-                while not self._ending:
-                    self._attempt()
+                with Standby() as standby:
+                    while not self._ending:
+                        self._attempt(standby)
             except BaseException as error:
                 self._close(Ending("failed", f"The supervisor failed: {error}"))
                 raise
             self._close(self._ending)
         return self._ending
 
-    def _attempt(self) -> None:
+    def _attempt(self, standby: Standby) -> None:
         run, decision = self._run, self._decision
         task = Task(
             spec=run.spec,
@@ -102,9 +104,11 @@ class Supervisor:
             stop_at=run.stop_at,
             evaluated=self._eval_retries.notes,
         )
+        if decision.history.tries_without_progress >= max(1, run.config.train.retries - 1):
+            standby.end()  # The last try owes nothing to those before it.
         self._updater.trainer_started()
         load = Workload(run.config.agent.trainer_module, run.config, run.folder, task)
-        with WorkerGroup(run.runtime, load, decision.caps, run.claim, self._log) as group:
+        with WorkerGroup(run.runtime, load, decision.caps, run.claim, self._log, standby) as group:
             for event in group.events():
                 if isinstance(event, Failure):
                     self._sim_failed(group, event)

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
@@ -24,13 +24,22 @@ class Work:
     grace_s: float  # from a stop to a kill
     sample_s: float  # between two readings of its memory
     turn_grace_s: float = 0  # from a stop to a kill, while it gives signs of life
+    wants_spare: bool = False
 
 
 class Worker:
     def __init__(
-        self, runtime: Runtime, spec: WorkerSpec, work: Work, deliver: Callable[["Worker", Report], None]
+        self,
+        runtime: Runtime,
+        spec: WorkerSpec,
+        work: Work,
+        deliver: Callable[["Worker", Report], None],
+        after: "Worker | None" = None,
     ) -> None:
-        """`deliver` is called from another thread, last of all with `Gone`."""
+        """`deliver` is called from another thread, last of all with `Gone`.
+
+        `after` has ended and has a spare, which does this work under the same keeper.
+        """
         self.cap_bytes, self.started = spec.cap_bytes, time.time()
         self.vitals = messages.Vitals()
         self.exit: messages.Exited | None = None
@@ -39,11 +48,13 @@ class Worker:
         self.was_stopped = False
         self.process: Process | None = None
         self._deliver, self._gone, self._protocol = deliver, threading.Event(), 1
+        self._output: Iterator[bytes] = iter(())
         try:
-            self.process = runtime.start(spec)
+            self.process = after.process if after else runtime.start(spec)
         except HarnessError as error:
             self.last_word = messages.Crashed(message=str(error))
-        else:
+        if self.process:
+            self._output = after._output if after else self.process.read()
             launch = messages.Launch(
                 module=work.module,
                 job=asdict(work.task),
@@ -53,6 +64,7 @@ class Worker:
                 grace_s=work.grace_s,
                 sample_s=work.sample_s,
                 turn_grace_s=work.turn_grace_s,
+                wants_spare=work.wants_spare,
             )
             self.tell(launch)
         threading.Thread(target=self._listen, daemon=True).start()
@@ -80,6 +92,10 @@ class Worker:
         return self._gone.wait(wait_s) or bool(self.exit)
 
     @property
+    def has_spare(self) -> bool:
+        return bool(self.exit and self.exit.has_spare)
+
+    @property
     def crash(self) -> messages.Crashed | None:
         return self.last_word if isinstance(self.last_word, messages.Crashed) else None
 
@@ -95,10 +111,12 @@ class Worker:
     def _listen(self) -> None:
         unfinished = b""
         try:
-            for piece in self.process.read() if self.process else ():
+            for piece in self._output:
                 *lines, unfinished = (unfinished + piece).split(b"\n")
                 for line in lines:
                     self._receive(Report.decode(line, self._protocol))
+                if self.has_spare:  # What comes next is the next worker's.
+                    break
         finally:
             self._gone.set()
             self._deliver(self, messages.Gone())

@@ -15,6 +15,7 @@ from harness.supervise.claims import Claim
 from harness.supervise.failure import NAMES, Cause, Failure, Role, cause_of
 from harness.supervise.policy import Caps
 from harness.supervise.runtimes.base import Runtime, WorkerSpec
+from harness.supervise.standby import Standby
 from harness.supervise.worker import Work, Worker
 from harness.worker import messages
 from harness.worker.heartbeat import Phase
@@ -42,10 +43,19 @@ class Workload:
 
 class WorkerGroup:
     def __init__(
-        self, runtime: Runtime, load: Workload, caps: Caps, claim: Claim, log: Callable[[str, str], None]
+        self,
+        runtime: Runtime,
+        load: Workload,
+        caps: Caps,
+        claim: Claim,
+        log: Callable[[str, str], None],
+        standby: Standby | None = None,
     ) -> None:
-        """`log` is given each line of output with its worker's role, from another thread."""
-        self.caps, self._claim = caps, claim
+        """`log` is given each line of output with its worker's role, from another thread.
+
+        With a `standby`, the trainer is the spare of the one before, where there is one, and leaves its own.
+        """
+        self.caps, self._claim, self._standby = caps, claim, standby
         self.sims: dict[int, Worker] = {}
         self.server: Worker | None = None
         self._runtime, self._load, self._log = runtime, load, log
@@ -77,11 +87,14 @@ class WorkerGroup:
         task = replace(load.task, command=scripts.command(load.config))
         # A script's checkpoint can only come at the end of its turn.
         grace_s = TURN_GRACE_S if getattr(load.config.agent, "uses_job", False) else STOP_GRACE_S
-        self.trainer = self._start(self._spec, load.module, task, grace_s)
+        self.trainer = self._start(self._spec, load.module, task, grace_s, self._standby)
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        self.trainer.end()
+        if self._standby:
+            self._standby.keep(self.trainer)
+        else:
+            self.trainer.end()
         closes_itself = not error and isinstance(self.trainer.last_word, messages.Finished | messages.Halted)
         for sim in self.sims.values():
             sim.end(patience_s=SIM_EXIT_WAIT_S if closes_itself else 0)
@@ -181,7 +194,9 @@ class WorkerGroup:
         }
         return failure
 
-    def _start(self, spec: WorkerSpec, module: str, task: Task, grace_s: float) -> Worker:
+    def _start(
+        self, spec: WorkerSpec, module: str, task: Task, grace_s: float, standby: Standby | None = None
+    ) -> Worker:
         def deliver(worker: Worker, report: Report) -> None:
             if isinstance(report, messages.Output):
                 self._log(spec.role, report.text)
@@ -195,8 +210,9 @@ class WorkerGroup:
             grace_s,
             self._load.sample_s,
             TURN_GRACE_S * bool(has_turns),
+            wants_spare=bool(standby),
         )
-        return Worker(self._runtime, spec, work, deliver)
+        return Worker(self._runtime, spec, work, deliver, standby.take(spec.cap_bytes) if standby else None)
 
     def _timeout_s(self, phase: int) -> float:
         config = self._load.config

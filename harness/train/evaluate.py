@@ -9,6 +9,7 @@ from harness.errors import HarnessError
 from harness.job.collector import open_hosts
 from harness.runs.folder import RunFolder
 from harness.runs.policies import Policy
+from harness.train.ahead import import_agent
 from harness.worker import messages
 from harness.worker.link import Link, run_worker
 
@@ -32,4 +33,4 @@ def main(link: Link) -> None:
 
 
 if __name__ == "__main__":
-    run_worker(main)
+    run_worker(main, import_agent)

@@ -7,6 +7,7 @@ from harness.envs import code
 from harness.envs.spec import Interface, Spec
 from harness.runs.folder import RunFolder
 from harness.runs.policies import Policy
+from harness.train.ahead import import_agent
 from harness.worker import messages
 from harness.worker.link import Link, run_worker
 
@@ -29,4 +30,4 @@ def main(link: Link) -> None:
 
 
 if __name__ == "__main__":
-    run_worker(main)
+    run_worker(main, import_agent)

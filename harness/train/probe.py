@@ -15,6 +15,7 @@ from harness.envs import code
 from harness.errors import Refused
 from harness.job import Job
 from harness.job.probe import LEAST_STEPS, MOST_ROUNDS, ROUNDS_S
+from harness.train.ahead import import_agent
 from harness.worker.link import Link, run_worker
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ REHEARSED_TURNS, TURNS_PER_UPDATE, LATE_STEP = 64, 16, 10**9
 def main(link: Link) -> None:
     code.enter(link.task.code, link.scratch, link.task.config["env"])
     (run := Job(link)).collector()
-    from harness.rl import agent as agents  # Only now, so that a broken env is refused at once.
+    from harness.rl import agent as agents
     from harness.rl.loop import Loop
 
     probe = run.probe
@@ -132,4 +133,4 @@ def _check_policy(loop: "Loop") -> None:
 
 
 if __name__ == "__main__":
-    run_worker(main)
+    run_worker(main, import_agent)

@@ -6,6 +6,7 @@ from harness.envs import code
 from harness.job import Job
 from harness.runs import locks
 from harness.runs.folder import RunFolder
+from harness.train.ahead import import_agent
 from harness.worker import messages
 from harness.worker.link import Link, run_worker
 
@@ -14,7 +15,7 @@ def main(link: Link) -> None:
     code.enter(link.task.code, link.scratch, link.task.config["env"])
     with locks.write(RunFolder(Path(link.task.folder))):
         (run := Job(link)).collector()
-        from harness.rl.loop import Loop  # Takes seconds, in which a sidecar starts.
+        from harness.rl.loop import Loop  # With a GPU only now, while a sidecar starts.
 
         Loop(run).train()
     link.send(messages.Finished())
@@ -22,4 +23,4 @@ def main(link: Link) -> None:
 
 
 if __name__ == "__main__":
-    run_worker(main)
+    run_worker(main, import_agent)

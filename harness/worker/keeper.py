@@ -1,7 +1,7 @@
 """The first process of a container or local group. It outlives the work, to say how that ended.
 
 The first line of input is the launch, and orders follow. Out go the work's own reports, its output, regular
-vitals, and one report of its exit.
+vitals, and one report of its exit. If the work has left a spare, another launch may follow that.
 """
 
 import json
@@ -20,10 +20,11 @@ from typing import IO, Any
 
 import psutil
 
-from harness.worker import memory, messages, process_tree
+from harness.worker import memory, messages, process_tree, spare
 from harness.worker.heartbeat import Heartbeat, Phase
 from harness.worker.memory import Pressure
 from harness.worker.messages import Order, Report
+from harness.worker.spare import Spares, Woken
 
 HEARTBEAT_S = 0.2
 COUNT_S = 0.5  # between two searches for new processes, which read all of /proc
@@ -34,42 +35,72 @@ STACKS_S = 0.3
 
 class Keeper:
     def __init__(self, launch: messages.Launch) -> None:
-        self._launch = launch
         self._scratch = Path(launch.scratch)
+        in_memory = [self._scratch.parent, Path("/dev/shm")] if launch.enforced else []
+        self._spares = Spares(in_memory) if launch.wants_spare and sys.platform == "linux" else None
         self._scratch.mkdir(exist_ok=True)
-        self._heartbeat = Heartbeat(self._scratch, create=True)
-        self._pressure = Pressure(launch.cap_bytes, launch.enforced)
         self._cgroup = memory.Cgroup.at() if launch.enforced else None
         self._outbox: queue.Queue[bytes | None] = queue.Queue()
         self._orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
-        self._stop_since: float | None = None
-        self._beats, self._alive_at = 0, 0.0
         process_tree.adopt_orphans()
-        pipe = subprocess.PIPE
-        command = [sys.executable, "-P", "-m", launch.module, str(self._scratch)]
-        self._job = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=self._scratch)
-        with suppress(OSError):  # The kernel should pick the job, and leave the keeper to report it.
-            Path(f"/proc/{self._job.pid}/oom_score_adj").write_text("1000")
-        self._tell_job(json.dumps(launch.job).encode() + b"\n")
+        self._begin(launch, self._start)
 
     def run(self) -> None:
         for name in (signal.SIGTERM, signal.SIGINT):
             signal.signal(name, lambda *_: self._orders.put(messages.Stop()))
         _thread(self._read_orders)
         sender = _thread(self._send)
-        relays = [_thread(self._relay_messages, self._job.stdout), _thread(self._relay_log, self._job.stderr)]
         try:
-            out_of_memory = self._watch()
+            while self._follow() and self._spares and (launch := self._next_launch()):
+                self._begin(launch, self._spares.wake)
         finally:
-            process_tree.kill_all(keep_pid=self._job.pid)
+            process_tree.kill_all()
             shutil.rmtree(self._scratch, ignore_errors=True)
-        for relay in relays:
-            relay.join(2)
-        self._outbox.put(
-            messages.Exited(code=self._job.wait(), oom=out_of_memory, **self._vitals(0)).encode()
-        )
         self._outbox.put(None)
         sender.join(60)
+
+    def _begin(self, launch: messages.Launch, start: Callable[[], "subprocess.Popen[bytes] | Woken"]) -> None:
+        self._launch = launch
+        self._heartbeat = Heartbeat(self._scratch, create=True)
+        self._pressure = Pressure(launch.cap_bytes, launch.enforced)
+        self._stop_since: float | None = None
+        self._beats, self._alive_at = 0, 0.0
+        self._job = start()
+        with suppress(OSError):  # The kernel should pick the job, and leave the keeper to report it.
+            Path(f"/proc/{self._job.pid}/oom_score_adj").write_text("1000")
+        self._tell_job(json.dumps(launch.job).encode() + b"\n")
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        command = [sys.executable, "-P", "-m", self._launch.module, str(self._scratch)]
+        options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        if self._spares:
+            line = self._spares.far_end.fileno()
+            options |= {"pass_fds": [line], "env": os.environ | {spare.VARIABLE: str(line)}}
+        return subprocess.Popen(command, cwd=self._scratch, **options)
+
+    def _follow(self) -> bool:
+        """One job, to the report of its exit. Says whether a spare is ready to take its place."""
+        relays = [_thread(self._relay_messages, self._job.stdout), _thread(self._relay_log, self._job.stderr)]
+        out_of_memory = self._watch()
+        ended_by_itself = self._job.poll() is not None and not (out_of_memory or self._stop_since)
+        spares = self._spares if ended_by_itself else None
+        process_tree.kill_all(keep_pid=self._job.pid, spare_pid=spares.pid if spares else 0)
+        for relay in relays:
+            relay.join(2)
+        is_clean = _empty(self._scratch) and not any(relay.is_alive() for relay in relays)
+        has_spare = bool(spares and is_clean and spares.is_ready())
+        code, vitals = self._job.wait(), self._vitals(0)
+        self._outbox.put(
+            messages.Exited(code=code, oom=out_of_memory, has_spare=has_spare, **vitals).encode()
+        )
+        return has_spare
+
+    def _next_launch(self) -> messages.Launch | None:
+        """Passes over orders that were meant for the job that has ended."""
+        while not isinstance(order := self._orders.get(), messages.Launch):
+            if isinstance(order, messages.Stop | messages.Kill):
+                return None
+        return order
 
     def _watch(self) -> bool:
         """Returns when the job has ended or must end, and says whether memory was the cause."""
@@ -79,7 +110,9 @@ class Keeper:
             if now >= count_due:
                 processes = [psutil.Process(), *process_tree.living(keep_pid=self._job.pid)]
                 count_due = now + COUNT_S
-            reading = self._cgroup.read() if self._cgroup else memory.read_processes(processes)
+            reading = (
+                self._cgroup.read() if self._cgroup else memory.read_processes(processes, self._settled())
+            )
             verdict = self._pressure.judge(reading, now, spikes.since_last(processes[1:]))
             if ended or verdict == "oom" or self._stop_overdue(now):
                 return verdict == "oom"
@@ -94,9 +127,15 @@ class Keeper:
                 continue
             if isinstance(order, messages.Kill):
                 if order.show_stacks:
-                    _show_stacks(process_tree.living(keep_pid=self._job.pid))
+                    idle = self._spares.pid if self._spares else 0
+                    _show_stacks([each for each in process_tree.living(self._job.pid) if each.pid != idle])
                 return False
             self._obey(order)
+
+    def _settled(self) -> tuple[int, ...]:
+        """None in a probe, which is too short for a slow count."""
+        is_probe = self._launch.job.get("probe")
+        return (os.getpid(), self._job.pid, self._spares.pid) if self._spares and not is_probe else ()
 
     def _obey(self, order: Order) -> None:
         if isinstance(order, messages.SetCap):
@@ -159,6 +198,15 @@ class Keeper:
             while line := self._outbox.get():
                 sys.stdout.buffer.write(line)
                 sys.stdout.buffer.flush()
+
+
+def _empty(folder: Path) -> bool:
+    """The folder itself stays, since a spare works in it."""
+    with suppress(OSError):
+        for path in folder.iterdir():
+            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        return True
+    return False
 
 
 def _show_stacks(processes: list[psutil.Process]) -> None:

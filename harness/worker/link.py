@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, NoReturn
 
 from harness.errors import HarnessError
-from harness.worker import messages, process_tree
+from harness.worker import messages, process_tree, spare
 from harness.worker.heartbeat import Heartbeat
 from harness.worker.messages import Order, Report, Task
 
@@ -74,8 +74,10 @@ class Link:
 class StreamLink(Link):
     is_supervised = True
 
-    def __init__(self, scratch: Path, orders: IO[bytes], reports: IO[bytes]) -> None:
-        super().__init__(Task.of(json.loads(orders.readline())), scratch, self._write)
+    def __init__(
+        self, scratch: Path, orders: IO[bytes], reports: IO[bytes], task: Task | None = None
+    ) -> None:
+        super().__init__(task or _read_task(orders), scratch, self._write)
         self.on_order: Callable[[Order], None] = lambda _: None
         self._input, self._output = orders, reports
         self._sending, self._pid = threading.Lock(), os.getpid()
@@ -104,18 +106,27 @@ class StreamLink(Link):
         os._exit(1)
 
 
-def run_worker(main: Callable[[Link], None]) -> NoReturn:
-    """The body of each module that a keeper starts."""
-    # Private copies, so that nothing which an env prints or reads can touch the messages.
-    orders, reports = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    link = StreamLink(Path(sys.argv[1]), orders, reports)
-    link.send(messages.Hello(protocol=messages.PROTOCOL))
+def run_worker(main: Callable[[Link], None], prepare: Callable[[Task], bool] = lambda _: False) -> NoReturn:
+    """The body of each module that a keeper starts. `prepare` says whether a spare may be forked after it."""
+    orders, reports = _take_streams()
+    task, line, problem = _read_task(orders), spare.take_line(), None
     faulthandler.enable()
+    try:
+        may_fork = prepare(task)
+    except Exception as error:
+        may_fork, problem = False, error
+    if line:
+        with line:
+            while may_fork and spare.fork(line, (orders, reports)):
+                orders, reports = _take_streams()
+                task = _read_task(orders)
+    link = StreamLink(Path(sys.argv[1]), orders, reports, task)
+    link.send(messages.Hello(protocol=messages.PROTOCOL))
     os.environ[SCRIPT_VARIABLE] = TAKEN
     code = 0
     try:
+        if problem:
+            raise problem
         main(link)
     except Stopped:
         link.send(messages.Halted())
@@ -124,6 +135,19 @@ def run_worker(main: Callable[[Link], None]) -> NoReturn:
         link.report(error)
         code = 1
     leave(code)
+
+
+def _take_streams() -> tuple[IO[bytes], IO[bytes]]:
+    """Private copies, so that nothing which an env prints or reads can touch the messages."""
+    orders, reports = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    with Path(os.devnull).open("r+b") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
+    return orders, reports
+
+
+def _read_task(orders: IO[bytes]) -> Task:
+    return Task.of(json.loads(orders.readline()))
 
 
 def leave(code: int) -> NoReturn:

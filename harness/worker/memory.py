@@ -3,7 +3,7 @@
 import re
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +15,8 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 _SIZE_LINE = re.compile(rb"\n(Rss\w+|Pss_\w+|VmRSS|VmHWM):\s+(\d+)")
 FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/PID/stat
 COUNTING_SHARE = 0.1  # of the time, at most, goes to counting the same processes' pages again
+SPARE_COUNTING_SHARE = 0.005  # the same, for a trainer and its spare, whose common pages soon settle
+LITTLE_SHARED_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -85,15 +87,18 @@ class SharedPages:
     def __init__(self) -> None:
         self._sharers: set[int] = set()
         self._beyond_anon: dict[int, int] = {}  # each process's share at the last count, less its RssAnon
-        self._due_s = 0.0
+        self._counted_s = self._counting_s = 0.0  # when the last count was, and how long it took
 
-    def used_bytes(self, pids: list[int], now_s: float) -> int:
+    def used_bytes(self, pids: list[int], now_s: float, settled: Collection[int] = ()) -> int:
+        """`settled` are the keeper, its trainer and that one's spare."""
         sizes = _each(pids, "status")
         sharers = _sharers(sizes)
-        if sharers and (sharers - self._sharers or now_s >= self._due_s):
+        is_settled = all(pid in settled and sizes[pid][b"RssShmem"] < LITTLE_SHARED_BYTES for pid in sharers)
+        due_s = self._counted_s + self._counting_s / (SPARE_COUNTING_SHARE if is_settled else COUNTING_SHARE)
+        if sharers and (sharers - self._sharers or now_s >= due_s):
             started_s = time.thread_time()
             shares = _each(sharers, "smaps_rollup")
-            self._due_s = now_s + (time.thread_time() - started_s) / COUNTING_SHARE
+            self._counted_s, self._counting_s = now_s, time.thread_time() - started_s
             # Again, since a process that ended meanwhile has left its share to those counted after it.
             sizes = _each(pids, "status")
             self._beyond_anon = {
@@ -113,9 +118,9 @@ class SharedPages:
 _shared_pages = SharedPages()
 
 
-def read_processes(processes: Iterable[psutil.Process]) -> Reading:
+def read_processes(processes: Iterable[psutil.Process], settled: Collection[int] = ()) -> Reading:
     if sys.platform == "linux":  # psutil does not tell shared memory from mapped files.
-        return Reading(_shared_pages.used_bytes([each.pid for each in processes], time.monotonic()))
+        return Reading(_shared_pages.used_bytes([each.pid for each in processes], time.monotonic(), settled))
     used = 0
     for process in processes:
         with suppress(psutil.Error, OSError):

@@ -84,6 +84,7 @@ class Launch(Order):
     grace_s: float  # from a stop to a kill
     sample_s: float
     turn_grace_s: float = 0  # the same, for work that goes on giving signs of life
+    wants_spare: bool = False  # so that another launch may follow this one's exit
 
 
 class Stop(Order):
@@ -161,6 +162,7 @@ class Exited(Vitals):
     kind = "exit"
     code: int
     oom: bool
+    has_spare: bool = False  # The keeper stays, and waits for another launch.
 
 
 class Stopping(Report):

@@ -28,9 +28,9 @@ def living(keep_pid: int = 0) -> list[psutil.Process]:
     return found
 
 
-def kill_all(keep_pid: int = 0) -> None:
+def kill_all(keep_pid: int = 0, spare_pid: int = 0) -> None:
     for _ in range(100):  # Again and again, since one may fork while another is killed.
-        if not (processes := living(keep_pid)):
+        if not (processes := [each for each in living(keep_pid) if each.pid != spare_pid]):
             return
         for process in processes:
             with suppress(psutil.Error):

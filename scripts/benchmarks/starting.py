@@ -3,6 +3,9 @@
 import time
 from functools import partial
 
+import psutil
+
+import faults
 from benchmarks.bench import Bench, finish, python, ratio, row, spread
 from driver import Run
 
@@ -54,9 +57,14 @@ def starting(bench: Bench) -> None:
 def recovery(bench: Bench) -> None:
     with bench.run(*FILL) as run:
         run.until(lambda: run.events("checkpoint"), timeout_s=3600, every_s=0.5)
-        found = bench.interleave({"ours": partial(_recovery_s, run), "rllib": partial(_stock_start_s, run)})
-    figures = spread(found["ours"], 1), "RLlib, to its first step", spread(found["rllib"], 1)
-    row("from a kill to the next step", *figures, ratio(found["ours"], found["rllib"]))
+        kills = {
+            "the trainer": partial(_recovery_s, run),
+            "its whole worker": partial(_recovery_s, run, whole=True),
+        }
+        found = bench.interleave({**kills, "rllib": partial(_stock_start_s, run)})
+    for name in kills:
+        figures = spread(found[name], 2), "RLlib, to its first step", spread(found["rllib"], 1)
+        row(f"from a kill of {name} to the next env step", *figures, ratio(found[name], found["rllib"]))
 
 
 def _seconds(*arguments: object) -> float:
@@ -65,14 +73,24 @@ def _seconds(*arguments: object) -> float:
     return time.perf_counter() - start
 
 
-def _recovery_s(run: Run) -> float:
-    """The trainer reports `resume` when all is restored, just before it plays its episodes again."""
-    resumes, trainer = len(run.events("resume")), run.until(lambda: run.job("trainer"))
-    assert trainer
-    trainer.kill()
-    killed = time.time()
-    assert run.until(lambda: run.events("resume")[resumes:])
-    return run.events("resume")[-1]["time"] - killed
+def _recovery_s(run: Run, *, whole: bool = False) -> float:
+    """Until the step count moves on from the checkpoint, so with the episodes under way played again.
+
+    `whole` kills the keeper, which in Docker is the container, and so leaves no spare.
+    """
+    trainer = run.until(lambda: faults.is_training(run) and run.job("trainer"))
+    assert isinstance(trainer, psutil.Process)
+    resumes, victim = len(run.events("resume")), psutil.Process(trainer.ppid()) if whole else trainer
+    killed = time.perf_counter()
+    victim.kill()
+    resumed = run.until(lambda: run.events("resume")[resumes:], every_s=0.01)
+    successor = run.job("trainer")
+    assert resumed and successor
+    assert run.until(lambda: faults.step_of(successor) > resumed[0]["step"], every_s=0.002)
+    taken_s = time.perf_counter() - killed
+    # Further than its predecessor came, or the supervisor would give up for lack of progress.
+    run.until(lambda: faults.step_of(successor) > run.events("crash")[-1]["step"])
+    return taken_s
 
 
 def _stock_start_s(run: Run) -> float:
