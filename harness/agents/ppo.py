@@ -87,6 +87,9 @@ class Ppo(BuiltIn):
     def compile(self) -> CompiledPpo:
         return CompiledPpo(self)
 
+    def rollout_steps(self) -> int:
+        return self._steps
+
     def explore(self, observations: Observation, step: int) -> Any:
         if self._own_distribution:
             with self.acting():

@@ -10,6 +10,7 @@ from typing import NoReturn
 from harness.cli import grammar
 from harness.errors import HarnessError
 from harness.supervise.signals import on_stop_signals
+from harness.worker import portable
 
 INTERRUPTED = 130
 
@@ -19,6 +20,7 @@ def run() -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")
     if sys.argv[1:2] in (["plan"], ["status"]):  # A third of their time would go on looking for cycles.
         gc.disable()
+    portable.may_start_anew = True
     code = main(sys.argv[1:])
     if "torch" not in sys.modules:  # After --debug, its extensions would report what was not collected.
         gc.freeze()  # The same, at the exit.

@@ -41,21 +41,25 @@ class LongTurns:
     def __init__(self, start_step: int) -> None:
         self.has_seen_one = False
         self._last, self._next = start_step, 0  # the steps that the last one ended at, and the next may
-        self._every_steps = 0
+        self._every_steps = self._late_steps = 0
 
-    def expect(self, step: int, every_steps: int) -> None:
-        """For code that knows when it updates."""
-        self._every_steps, self._next = every_steps, step - step % every_steps + every_steps
+    def expect(self, step: int, every_steps: int, late_steps: int) -> None:
+        """For code that knows when it updates: `late_steps` after each multiple of `every_steps`."""
+        self._every_steps, self._late_steps = every_steps, late_steps
+        self._next = self._after(max(step, late_steps))
 
     def note(self, steps: range, taken_s: float) -> None:
         end, is_long = steps.stop - 1, taken_s >= LONG_TURN_S
         self.has_seen_one |= is_long
         if self._every_steps:
-            if due(steps, self._every_steps):
-                self._next = (end - end % self._every_steps + self._every_steps) * is_long
+            if steps.start > self._late_steps and self._after(steps.start - 1) <= end:
+                self._next = self._after(end) * is_long
         elif is_long and steps:
             self._last, self._next = end, 2 * end - self._last
 
     def is_next(self, step: int, turn_steps: int) -> bool:
         """A gap that was measured from the start may be one turn too long."""
         return step < self._next <= step + turn_steps * (1 if self._every_steps else 2)
+
+    def _after(self, step: int) -> int:
+        return step - (step - self._late_steps) % self._every_steps + self._every_steps

@@ -109,6 +109,10 @@ class Agent(Stateful, ABC):
         """For the plan."""
         return f"{type(self).__name__}'s own"
 
+    def rollout_steps(self) -> int:
+        """Between two long updates, for an agent with a `capacity`."""
+        return self.capacity or 0
+
     def wait(self) -> None:
         """Until no update is running behind, so that other code may touch the weights."""
 

@@ -15,6 +15,7 @@ from harness.envs import code
 from harness.errors import Refused
 from harness.job import Job
 from harness.job.probe import LEAST_STEPS, MOST_ROUNDS, ROUNDS_S
+from harness.train.ahead import import_agent
 from harness.worker.link import Link, run_worker
 
 if TYPE_CHECKING:
@@ -27,12 +28,13 @@ REHEARSED_TURNS, TURNS_PER_UPDATE, LATE_STEP = 64, 16, 10**9
 def main(link: Link) -> None:
     code.enter(link.task.code, link.scratch, link.task.config["env"])
     (run := Job(link)).collector()
-    from harness.rl import agent as agents  # Only now, so that a broken env is refused at once.
+    from harness.rl import agent as agents
     from harness.rl.loop import Loop
 
     probe = run.probe
     assert probe
     agent = (loop := Loop(run)).agent
+    probe.found["updates"] = loop.updates
     probe.found["heap_bytes_each"] += agent.heap_bytes_per_transition
     if isinstance(run.config.agent, CustomConfig):  # With our defaults for it, so that the config is whole.
         ours = set(agent.default_settings()) - {"max_capacity"}
@@ -75,7 +77,7 @@ def _measure(loop: "Loop") -> None:
     for _ in range(max(1, LEAST_STEPS // agent.envs - 1)):
         loop.collect(
             agent.explore
-            if isinstance(run.config.agent, CustomConfig)
+            if isinstance(run.config.agent, CustomConfig) or agent.columns
             else lambda *_: agent.actions.draw(agent.envs, rng)
         )
     collect_s = (time.perf_counter() - began) / run.step
@@ -132,4 +134,4 @@ def _check_policy(loop: "Loop") -> None:
 
 
 if __name__ == "__main__":
-    run_worker(main)
+    run_worker(main, import_agent)

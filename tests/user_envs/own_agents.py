@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from harness import rl
+from harness.agents import Dqn
 
 
 class Reinforce(rl.Agent):
@@ -108,3 +109,9 @@ class Counting(rl.Callback):
 
     def on_end(self):
         self.run.log({f"{name}s": count for name, count in self.calls.items()})
+
+
+class HookedDqn(Dqn):
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.module.af.register_forward_hook(lambda *seen: 2 * seen[-1])

@@ -141,7 +141,7 @@ class Graph(Program):
     def _back(
         self, slopes: dict[Node, np.ndarray], needs: Callable[[Node], object], until: Node | None = None
     ) -> Iterator[tuple[Node, np.ndarray]]:
-        """Adds to `slopes` the nodes that need one. Yields each layer with the slope before its activation."""
+        """Adds to `slopes` the nodes that need one. Yields each layer, and the slope of its product."""
         for node in (each for each in reversed(self._nodes.values()) if each in slopes and each is not until):
             slope, weight = slopes[node], self._matrix(node.layer)
             if node.activation:
