@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 from harness.config.schema import ServerConfig
 from harness.runs.folder import Folder, RunFolder
 from harness.units import MIB
+from harness.worker import portable
 
 KEEPER_ARGUMENTS = ["-P", "-m", "harness.worker.keeper"]
 
@@ -42,6 +43,11 @@ class WorkerSpec:
     server: ServerConfig | None = None  # a simulator's own image, in place of ours
     beside: Process | None = None  # whose loopback it shares
     gpus: tuple[str, ...] = ()  # by their UUIDs
+    is_portable: bool = False
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return worker_environment(self.threads) | portable.variables(self.is_portable)
 
 
 def worker_environment(threads: int) -> dict[str, str]:
