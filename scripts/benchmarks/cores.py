@@ -13,7 +13,9 @@ import psutil
 
 from benchmarks.bench import PATHS, Bench, finish
 from benchmarks.peers.turns import Turn
+from harness.config.compose import compose
 from harness.supervise.runtimes.base import worker_environment
+from harness.worker import portable
 
 LOOK_S, READ_S = 1.0, 0.02  # between two looks for new processes, and two readings of their CPU time
 
@@ -43,13 +45,15 @@ def time_run(bench: Bench, cores: int, *overrides: str) -> Turn:
 def peer(name: str, cores: int, *overrides: str) -> Iterator[Callable[[], Turn]]:
     """Gives a function that times one turn. Between turns the peer waits, so that it starts only once.
 
-    Our own loops get a trainer's allocator settings, and so does every peer, since they only help.
+    A peer gets the allocator settings that save a trainer time. Our own loop gets all a trainer's variables.
     """
     command = ["taskset", "--cpu-list", ",".join(map(str, _last(cores))), sys.executable]
     command += ["-m", "benchmarks.peers", name, *overrides]
     environment = os.environ | PATHS | worker_environment(cores)
-    if name != "unguarded":
-        del environment["GLIBC_TUNABLES"]  # That one saves memory, and costs time.
+    if name == "unguarded":
+        environment |= portable.variables(compose(list(overrides)).is_portable)
+    else:
+        del environment["GLIBC_TUNABLES"]  # It saves memory, and costs time.
     pipe = subprocess.PIPE
     with (
         tempfile.TemporaryFile("a+") as log,
