@@ -21,7 +21,8 @@ from harness.supervise.runtimes.base import KEEPER_ARGUMENTS
 
 HALF_STEPS, TIMEOUT_S = 192, 1800
 COMMON = ["runtime=local", "train.portable=true", "train.envs=2", "train.log_every_steps=96"]
-COMMON += ["eval.every_steps=0", f"train.timeout_s={TIMEOUT_S}", f"env.timeout_s={TIMEOUT_S}"]
+COMMON += ["budget.memory=1536MiB", "eval.every_steps=0"]
+COMMON += [f"train.timeout_s={TIMEOUT_S}", f"env.timeout_s={TIMEOUT_S}"]
 OFF_POLICY = ["agent.learning_starts=96", "agent.batch_size=32", "agent.update_every_steps=8"]
 OFF_POLICY += ["replay.capacity=1000"]
 DQN = ["agent=dqn", *OFF_POLICY, "agent.epsilon=0.3", "agent.target_every_steps=100"]
