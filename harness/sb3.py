@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
@@ -171,12 +172,11 @@ class _Envs(VecEnv):
 
     def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         observations, rewards, terminated, truncated, info = self._envs.step(self._actions)
-        infos: list[dict[str, Any]] = [
-            {"TimeLimit.truncated": cut} for cut in (truncated & ~terminated).tolist()
-        ]
-        for key in (key for key in info if f"_{key}" in info and not key.startswith("final_")):
-            for env in np.flatnonzero(info[f"_{key}"]):
-                infos[env][key] = info[key][env]
+        keys = [key for key in info if f"_{key}" in info and not key.startswith("final_")]
+        values = zip((truncated & ~terminated).tolist(), *(info[key] for key in keys), strict=True)
+        given = zip(repeat(True), *(info[f"_{key}"] for key in keys))
+        pairs = map(zip, repeat(["TimeLimit.truncated", *keys]), values)
+        infos: list[dict[str, Any]] = list(map(dict, map(compress, pairs, given)))
         for env in np.flatnonzero(terminated | truncated):
             episode = {name: info["final_info"]["episode"][name][env].item() for name in "rl"}
             infos[env] |= {"terminal_observation": info["final_obs"][env], "episode": episode}

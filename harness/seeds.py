@@ -1,8 +1,11 @@
 """Every random stream, derived from the run's one seed. Neighbouring seeds share no stream."""
 
 from enum import IntEnum
+from functools import lru_cache
 
 import numpy as np
+
+_WORD = 2**32 - 1
 
 
 class Stream(IntEnum):
@@ -24,4 +27,19 @@ def generator(seed: int, stream: Stream) -> np.random.Generator:
 
 def derive(seed: int, stream: Stream, index: int = 0) -> int:
     """A seed of 31 bits, which fits the C `int` that simulators take."""
-    return int(np.random.SeedSequence(seed, spawn_key=(stream, index)).generate_state(1)[0] >> 1)
+    if index > _WORD:
+        return int(np.random.SeedSequence(seed, spawn_key=(stream, index)).generate_state(1)[0] >> 1)
+    # The same, at a twentieth of the cost: only the last round of SeedSequence's mixing sees the index.
+    pooled, salt, factor = _before_index(seed, stream)
+    word = (index ^ salt) * factor & _WORD
+    word = (pooled - 0x4973F715 * (word ^ word >> 16)) & _WORD
+    word = (word ^ word >> 16 ^ 0x8B51F9DD) * (0x8B51F9DD * 0x58F38DED) & _WORD
+    return (word ^ word >> 16) >> 1
+
+
+@lru_cache(16)
+def _before_index(seed: int, stream: Stream) -> tuple[int, int, int]:
+    words = max(4, -(-seed.bit_length() // 32)) + 1
+    salt = 0x43B0D7E5 * 0x931E8875 ** (4 * words) & _WORD
+    pooled = int(np.random.SeedSequence(seed, spawn_key=(stream,)).pool[0])
+    return 0xCA01F9DD * pooled, salt, salt * 0x931E8875 & _WORD

@@ -8,7 +8,9 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from itertools import compress, repeat, starmap
+from operator import attrgetter, is_, itemgetter
+from typing import Any, TypeVar
 
 import numpy as np
 import wrapt
@@ -21,6 +23,9 @@ _NUMPY: Any = np.random
 # hundredth of the time of getstate and setstate, and sets take turns at every step of every env.
 _PYTHON_WORDS = memoryview((ctypes.c_char * 2500).from_address(id(_PYTHON) + object.__basicsize__)).cast("B")
 _torch_generator: Any = None
+_turns: list["Streams"] = []
+
+T = TypeVar("T")
 
 
 class Streams:
@@ -33,12 +38,10 @@ class Streams:
     def enter(self) -> None:
         """Makes these the global streams. NumPy drops the normal draw that it may hold in reserve."""
         global _current
-        if (old := _current) is not self:
-            _current = self
-            old._numpy, old._python = _NUMPY.get_bit_generator(), _PYTHON_WORDS.tobytes()
-            old._gauss, _PYTHON_WORDS[:], _PYTHON.gauss_next = _PYTHON.gauss_next, self._python, self._gauss
+        if _current is not self:
+            _current._keep()
+            _current, _PYTHON_WORDS[:], _PYTHON.gauss_next = self, self._python, self._gauss
             if _torch_generator is not None:
-                old._torch = _torch_generator.get_state()
                 self._enter_torch()
             _NUMPY.set_bit_generator(self._numpy)
         else:
@@ -53,6 +56,12 @@ class Streams:
         if _torch_generator:
             self._enter_torch()
 
+    def _keep(self) -> None:
+        self._numpy, self._python = _NUMPY.get_bit_generator(), _PYTHON_WORDS.tobytes()
+        self._gauss = _PYTHON.gauss_next
+        if _torch_generator is not None:
+            self._torch = _torch_generator.get_state()
+
     def _enter_torch(self) -> None:
         if self._torch is not None:
             _torch_generator.set_state(self._torch)
@@ -61,6 +70,39 @@ class Streams:
 
 
 OWN = _current = Streams()
+
+
+def in_turns(sets: list[Streams], work: Iterator[T]) -> Iterator[T]:
+    """Takes one item of `work` in each set, as `enter` would, with no Python code run between two.
+
+    It ends early if an item imports torch. Call it again for the rest.
+    """
+
+    def held(name: str) -> Iterator[Any]:
+        return map(attrgetter(name), sets)
+
+    def keep(name: str, getter: Any, *arguments: Any) -> Iterator[None]:
+        return map(setattr, sets, repeat(name), starmap(getter, repeat(arguments)))
+
+    entering = [
+        map(globals().__setitem__, repeat("_current"), _turns),
+        map(_PYTHON_WORDS.__setitem__, repeat(slice(None)), held("_python")),
+        map(setattr, repeat(_PYTHON), repeat("gauss_next"), held("_gauss")),
+        map(_NUMPY.set_bit_generator, held("_numpy")),
+    ]
+    leaving = [
+        keep("_python", _PYTHON_WORDS.tobytes),
+        keep("_gauss", getattr, _PYTHON, "gauss_next"),
+        keep("_numpy", _NUMPY.get_bit_generator),
+    ]
+    if _torch_generator is not None:
+        for each in compress(sets, map(is_, held("_torch"), repeat(None))):
+            each.enter()
+        entering.append(map(_torch_generator.set_state, held("_torch")))
+        leaving.append(keep("_torch", _torch_generator.get_state))
+    _current._keep()
+    _turns[:] = sets
+    return map(itemgetter(len(entering)), zip(*entering, work, *leaving, strict=False))
 
 
 def save() -> State:
@@ -103,3 +145,4 @@ def _adopt(torch: Any) -> None:
     global _torch_generator
     _torch_generator = torch.default_generator
     _current._enter_torch()
+    _turns.clear()

@@ -4,8 +4,10 @@ import sys
 
 import numpy as np
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from harness import streams
+from harness import seeds, streams
 
 
 def draws():
@@ -39,6 +41,37 @@ def test_the_job_imports_no_torch():
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
 
 
+LATE_TORCH = """
+from harness import streams
+streams.OWN.seed(7)
+sets, found = [streams.Streams() for _ in range(3)], []
+for seed, each in enumerate(sets):
+    each.seed(seed)
+while len(found) < 3:
+    found += streams.in_turns(sets[len(found) :], iter(lambda: __import__("torch").initial_seed(), None))
+streams.OWN.enter()
+print(*found, __import__("torch").initial_seed())
+"""
+
+
 def test_a_torch_that_is_imported_later_is_seeded_too():
-    program = "from harness import streams; streams.OWN.seed(7); import torch; print(torch.initial_seed())"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "7\n"
+    assert subprocess.check_output([sys.executable, "-c", LATE_TORCH], text=True) == "0 1 2 7\n"
+
+
+def test_turns_that_are_taken_in_c_draw_the_same():
+    found = []
+    for in_c in (False, True):
+        sets = [streams.Streams() for _ in range(3)]
+        for seed, each in enumerate(sets):
+            each.seed(seed)
+        for _ in range(3):
+            by_hand = ((each.enter(), draws())[1] for each in sets)
+            found.append(list(streams.in_turns(sets, iter(draws, None)) if in_c else by_hand))
+        streams.OWN.enter()
+    assert found[:3] == found[3:]
+
+
+@given(st.integers(0, 2**200) | st.integers(0, 9), st.sampled_from(seeds.Stream), st.integers(0, 2**33))
+def test_a_derived_seed_is_numpys(seed, stream, index):
+    expected = np.random.SeedSequence(seed, spawn_key=(stream, index)).generate_state(1)[0] >> 1
+    assert seeds.derive(seed, stream, index) == expected

@@ -39,6 +39,8 @@ def _wrapper(value: Any) -> Any:
 
 Targets = Several[Annotated[dict[str, JsonValue], BeforeValidator(_wrapper)]]
 NO_ENV = "none"
+MAX_ENVS = 4096
+MAX_TIMED_ENVS = 128  # or a hang among thousands would go unseen for days
 # The envs and wrappers of our presets, whose restarts our own tests cover.
 PRESET_ENVS = re.compile(r"harness\.envs\..*|CartPole-v1|Pendulum-v1|ale_py:ALE/.*")
 PRESET_WRAPPER = "gymnasium.wrappers.AtariPreprocessing"
@@ -88,6 +90,10 @@ class EnvConfig(Section):
             each["_target_"] == PRESET_WRAPPER for each in self.wrappers
         )
 
+    def batch_timeout_s(self, envs: int) -> float:
+        """For a step or a reset of so many."""
+        return self.timeout_s * min(envs, MAX_TIMED_ENVS)
+
     @property
     def opens_network(self) -> bool:
         return self.network or bool(self.server and self.server.address)
@@ -109,7 +115,7 @@ class RuntimeConfig(Section):
 
 class TrainConfig(Section):
     steps: Positive
-    envs: Annotated[Positive, Field(le=128)]
+    envs: Annotated[Positive, Field(le=MAX_ENVS)]
     runners: Annotated[Count, Field(le=64)]
     threads: Annotated[Positive, Field(le=1024)]
     init_from: Text | None
@@ -177,8 +183,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        if self.train.total_envs > 128:
-            raise ValueError("train.envs times train.runners may be at most 128")
+        if self.train.total_envs > MAX_ENVS:
+            raise ValueError(f"train.envs times train.runners may be at most {MAX_ENVS:,}")
         if isinstance(self.agent, StockConfig) and (self.train.init_from or self.env.own_server):
             raise ValueError("agent=rllib takes no train.init_from, and a server only by env.server.address")
         if isinstance(self.agent, StockConfig) and self.record.is_on:

@@ -24,14 +24,15 @@ class ActionWriter:
             self._middle, self._reach = low / 2 + high / 2, high / 2 - low / 2
 
     def write(self, action: np.ndarray) -> Any:
-        space = self._space
-        if self._first is not None:
-            return int(action) + self._first
-        if isinstance(space, spaces.Box):
-            scaled = self._middle + self._reach * action.reshape(space.shape)
-            scaled = np.rint(scaled) if np.dtype(space.dtype).kind != "f" else scaled
-            return np.asarray(np.clip(scaled, space.low, space.high), space.dtype)
-        return (action.reshape(space.shape or ()) + getattr(space, "start", 0)).astype(space.dtype)
+        return int(action) + self._first if self._first is not None else self._arrays(action, ())
+
+    def write_each(self, actions: np.ndarray) -> list[Any]:
+        """`write` of each row."""
+        batch = self.write_batch(actions)
+        return batch.tolist() if self._first is not None else list(map(np.array, batch))
+
+    def write_batch(self, actions: np.ndarray) -> np.ndarray:
+        return actions + self._first if self._first is not None else self._arrays(actions, actions.shape[:1])
 
     def interface(self) -> dict[str, Any]:
         space, size = self._space, math.prod(self.spec.shape)
@@ -48,6 +49,15 @@ class ActionWriter:
             for name, each in numbers.items()
         }
         return {"action_shape": space.shape, "action_dtype": np.dtype(space.dtype).name, **lists}
+
+    def _arrays(self, actions: np.ndarray, rows: tuple[int, ...]) -> np.ndarray:
+        space = self._space
+        actions = actions.reshape(rows + (space.shape or ()))
+        if isinstance(space, spaces.Box):
+            scaled = self._middle + self._reach * actions
+            scaled = np.rint(scaled) if np.dtype(space.dtype).kind != "f" else scaled
+            return np.asarray(np.clip(scaled, space.low, space.high), space.dtype)
+        return (actions + getattr(space, "start", 0)).astype(space.dtype)
 
 
 def _describe(space: spaces.Space[Any]) -> Actions:

@@ -31,8 +31,11 @@ class Carrier:
             if kind.__module__.startswith("gymnasium.")
             for path in KEPT.get(kind.__name__, ())
         }
+        self.has_state = bool(self._own or self._kept)
 
     def get(self) -> Any:
+        if not self.has_state:
+            return None
         try:
             own = trees.copy([layer.get_state() for layer in self._own])
         except TypeError as error:

@@ -1,6 +1,7 @@
 """One Gymnasium env, made from the config and held to its contract."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ from harness.config.schema import EnvConfig
 from harness.envs import spaces
 from harness.envs.actions import ActionWriter
 from harness.envs.carry import Carrier
-from harness.envs.episodes import Outcome
 from harness.envs.infos import InfoReader
 from harness.envs.making import make
 from harness.envs.observations import ObservationReader
+from harness.envs.outcomes import Outcome
 from harness.envs.spec import DEFAULT_FPS, Interface, Spec
 from harness.errors import EnvFault
 from harness.replay.observations import Observation
@@ -30,20 +31,22 @@ RESET_REMEDY = (
 
 class CheckedEnv:
     def __init__(self, config: EnvConfig, *, scale_actions: bool = True) -> None:
-        self._env = make(config)
-        if hasattr(self._env, "possible_agents"):
+        self.env = make(config)
+        if hasattr(self.env, "possible_agents"):
             raise EnvFault(f"{config.id} has several agents, which only agent=rllib can train.")
-        self._observations = ObservationReader(self._env.observation_space)
-        self._actions = ActionWriter(self._env.action_space, scale=scale_actions)
-        self.spec = Spec(observation=self._observations.parts, actions=self._actions.spec)
+        self.observations = ObservationReader(self.env.observation_space)
+        self.actions = ActionWriter(self.env.action_space, scale=scale_actions)
+        self.spec = Spec(observation=self.observations.parts, actions=self.actions.spec)
         self.infos = InfoReader(config.info_keys) if config.info_keys else None
-        self._carrier = Carrier(self._env) if config.carry_state else None
+        self._carrier = Carrier(self.env) if config.carry_state else None
+        self.has_carry = bool(self._carrier and self._carrier.has_state)
+        self._is_preset = config.is_preset
 
     def interface(self) -> Interface:
-        return Interface(**self._observations.interface(), **self._actions.interface())
+        return Interface(**self.observations.interface(), **self.actions.interface())
 
     def spaces(self) -> list[Any]:
-        return [spaces.describe(each) for each in (self._env.observation_space, self._env.action_space)]
+        return [spaces.describe(each) for each in (self.env.observation_space, self.env.action_space)]
 
     def carry(self) -> Any:
         """The state that outlives an episode, if the env offers it."""
@@ -52,10 +55,11 @@ class CheckedEnv:
     def reset(self, seed: int, carry: Any) -> Observation:
         if self._carrier and carry is not None:
             self._carrier.set(carry)
-        self._env.action_space.seed(seed)  # Envs draw on these for noise and sticky actions.
-        self._env.observation_space.seed(seed)
+        if not self._is_preset:  # Envs draw on these for noise and sticky actions.
+            self.env.action_space.seed(seed)
+            self.env.observation_space.seed(seed)
         try:
-            result: Any = self._env.reset(seed=seed)
+            result: Any = self.env.reset(seed=seed)
         except TypeError as error:
             if "reset() got an unexpected keyword argument" in str(error):
                 raise EnvFault(RESET_REMEDY) from error
@@ -66,38 +70,55 @@ class CheckedEnv:
 
     def step(self, action: np.ndarray) -> Outcome:
         try:
-            observation, reward, terminated, truncated, info = self._env.step(self._actions.write(action))
+            result = self.env.step(self.actions.write(action))
         except ValueError as error:
-            if "(expected 5, got 4)" in str(error):  # Raised here, or in whichever wrapper unpacks first.
-                raise EnvFault(STEP_REMEDY) from error
-            raise
+            raise explained(error)  # noqa: B904
+        return self.outcome(result)
+
+    def outcome(self, result: Any, parts: Sequence[Any] | None = None) -> Outcome:
+        """Of what `step` returned. `parts` are copies that were taken of its observation's."""
+        try:
+            observation, reward, terminated, truncated, info = result
+        except ValueError as error:
+            raise explained(error)  # noqa: B904
         terminated, truncated = bool(terminated), bool(truncated)
         carry = self.carry() if terminated or truncated else None
-        numbers = self.infos.read(info) if self.infos else {}
-        return Outcome(
-            self._read(observation, "step"), _reward(reward), terminated, truncated, carry, numbers
-        )
+        numbers = self.infos.read(info) if self.infos else None
+        seen = self._read(observation, "step", parts)
+        return Outcome(seen, _reward(reward), terminated, truncated, carry, numbers)
 
     def frames_per_s(self) -> int | None:
         """None for an env that draws no pictures."""
-        metadata = self._env.metadata
+        metadata = self.env.metadata
         draws = "rgb_array" in metadata.get("render_modes", ())
         return max(1, round(metadata.get("render_fps") or DEFAULT_FPS)) if draws else None
 
     def render(self) -> np.ndarray:
-        frame = np.asarray(self._env.render())
+        frame = np.asarray(self.env.render())
         if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:
             raise EnvFault(f"The env's render() must give (height, width, 3) bytes, and gave {frame!r:.80}.")
         return frame[:, :, :3]
 
     def close(self) -> None:
-        self._env.close()
+        self.env.close()
 
-    def _read(self, observation: Any, method: str) -> Observation:
+    def _read(self, observation: Any, method: str, parts: Sequence[Any] | None = None) -> Observation:
         try:
-            return self._observations.read(observation)
+            return self.observations.check(parts) if parts else self.observations.read(observation)
         except EnvFault as fault:
-            raise EnvFault(f"The env's {method}() returned a bad value: {fault}. Mend the env.") from fault
+            raise bad_value(method, fault) from fault
+
+
+def explained(error: Exception) -> Exception:
+    """Four values are unpacked by us, or by whichever wrapper comes first."""
+    if not (isinstance(error, ValueError) and "(expected 5, got 4)" in str(error)):
+        return error
+    (fault := EnvFault(STEP_REMEDY)).__cause__ = error
+    return fault
+
+
+def bad_value(method: str, problem: object) -> EnvFault:
+    return EnvFault(f"The env's {method}() returned a bad value: {problem}. Mend the env.")
 
 
 def _reward(reward: Any) -> float:
@@ -106,5 +127,5 @@ def _reward(reward: Any) -> float:
     except (TypeError, ValueError):
         value = math.nan
     if not abs(value) <= FLOAT32_MAX:
-        raise EnvFault(f"The env's step() returned a bad value: the reward is {reward!s:.80}. Mend the env.")
+        raise bad_value("step", f"the reward is {reward!s:.80}")
     return value

@@ -1,23 +1,24 @@
-"""A host of envs as the pool reaches it: in its own process, or in a sidecar.
+"""A host of envs as the pool reaches it: in its own process, in a runner's, or in a sidecar.
 
 A call is made in two halves, so that several hosts can work at once.
 """
 
-import secrets
-import socket
-from contextlib import suppress
 from typing import Any, Protocol
 
 from harness.config.schema import Config
-from harness.envs.wire import TOKEN_CHARACTERS, Channel
-from harness.errors import CannotMakeEnv, Corrupt, EnvFault
+from harness.envs.children import Child, ChildEnded, unwrap
+from harness.envs.meeting import TICK_S, Listener
+from harness.envs.wire import Channel
+from harness.errors import Corrupt
 from harness.worker.heartbeat import Phase
 from harness.worker.link import Link, Stopped
 from harness.worker.messages import SimGone, SimWanted
 
-# Waits are counted in these, not read off a clock, so that time spent asleep is no hang.
-TICK_S = 0.1
-TOKEN_WAIT_S = 2.0
+STARTS, RESETS = ("describe", "open_camera"), ("reset", "reset_many")
+
+
+class RunnerDied(BaseException):
+    """No handler of an env's own errors should catch this."""
 
 
 class Lost(Exception):
@@ -46,12 +47,6 @@ def call(client: HostClient, method: str, *arguments: Any) -> Any:
     return client.result()
 
 
-def unwrap(reply: dict[str, Any]) -> Any:
-    if "fault" in reply:
-        raise (CannotMakeEnv if reply["in_making"] else EnvFault)(reply["fault"])
-    return reply["result"]
-
-
 class Patience:
     """Making an env and its first reset get the time for a start. All else gets the time for a step."""
 
@@ -59,7 +54,7 @@ class Patience:
         self._starting = True
 
     def is_start(self, method: str) -> bool:
-        is_start = method in ("describe", "open_camera") or (self._starting and method == "reset")
+        is_start = method in STARTS or (self._starting and method in RESETS)
         self._starting = is_start
         return is_start
 
@@ -68,7 +63,7 @@ class LocalClient:
     """A failure here is the trainer's own, so the supervisor sees it."""
 
     def __init__(self, config: Config, link: Link) -> None:
-        from harness.envs.apart import make_host  # A trainer with a sidecar never needs the env's imports.
+        from harness.envs.serving import make_host  # A trainer with a sidecar never needs the env's imports.
 
         self._host, self._heartbeat, self._patience = make_host(config), link.heartbeat, Patience()
 
@@ -90,20 +85,48 @@ class LocalClient:
         self._host.close()
 
 
+class RunnerClient:
+    """A child of the trainer, which shares its cap and its fate: if it dies or hangs, both start again."""
+
+    def __init__(self, config: Config, link: Link) -> None:
+        self._child, self._heartbeat, self._patience = Child(config), link.heartbeat, Patience()
+
+    def request(self, method: str, *arguments: Any) -> None:
+        self._phase = Phase.ENV_START if self._patience.is_start(method) else Phase.ENV
+        self._heartbeat.beat(self._phase)
+        self._child.request(method, *arguments)
+        self._heartbeat.beat(Phase.WORKING)
+
+    def result(self) -> Any:
+        self._heartbeat.beat(self._phase)
+        try:
+            result = self._child.result()
+        except ChildEnded as error:
+            raise RunnerDied(f"a runner's process died ({error.how})") from None
+        self._heartbeat.beat(Phase.WORKING)
+        return result
+
+    def replace(self, loss: Lost) -> None:
+        raise loss
+
+    def close(self) -> None:
+        self._heartbeat.beat(Phase.ENV)
+        self._child.close(patience_s=None)
+
+
 class SidecarClient:
-    """Listens on loopback, and asks the supervisor for a sidecar that will call with a secret token."""
+    """Listens, and asks the supervisor for a sidecar that will call with a secret token."""
 
     def __init__(self, config: Config, link: Link, index: int) -> None:
         self._env, self._link, self._index = config.env, link, index
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self._listener.settimeout(TICK_S)
+        self._listener = Listener()
         self._channel: Channel | None = None
         self._ask_for_sidecar(None)
 
     def request(self, method: str, *arguments: Any) -> None:
         starting = self._patience.is_start(method)
-        envs = len(arguments[1]) if method == "step" else 1
-        self._limit_s = self._env.start_timeout_s if starting else self._env.timeout_s * envs
+        envs = len(arguments[0]) if method.endswith("_many") else 1
+        self._limit_s = self._env.start_timeout_s if starting else self._env.batch_timeout_s(envs)
         self._waited_s = 0.0
         self._loss: Lost | None = None
         try:
@@ -127,39 +150,28 @@ class SidecarClient:
         if self._link.stop_asked:  # No other would be started.
             raise Stopped
         if self._channel:
-            self._channel.connection.close()
+            self._channel.close()
         self._channel = None
         self._ask_for_sidecar(loss.hung_s)
 
     def close(self) -> None:
         if self._channel:
-            self._channel.connection.close()
+            self._channel.close()
         self._listener.close()
 
     def _ask_for_sidecar(self, hung_s: float | None) -> None:
-        self._token, self._patience = secrets.token_hex(TOKEN_CHARACTERS // 2), Patience()
-        port, where = self._listener.getsockname()[1], self._link.heartbeat.read()
-        self._link.send(SimWanted(index=self._index, port=port, token=self._token, hung_s=hung_s, **where))
+        token, port, self._patience = self._listener.new_token(), self._listener.port, Patience()
+        self._gone, where = SimGone(subject=token), self._link.heartbeat.read()
+        self._link.send(SimWanted(index=self._index, port=port, token=token, hung_s=hung_s, **where))
 
     def _accept(self) -> Channel:
-        while True:
-            try:
-                connection, _ = self._listener.accept()
-            except TimeoutError:
-                self._waiting()
-                continue
-            connection.settimeout(TOKEN_WAIT_S)
-            with suppress(OSError):
-                if secrets.compare_digest(connection.recv(TOKEN_CHARACTERS), self._token.encode()):
-                    connection.settimeout(TICK_S)
-                    return Channel(connection, self._waiting)
-            connection.close()
-            self._waiting()
+        (connection := self._listener.accept(self._waiting)).settimeout(TICK_S)
+        return Channel(connection, self._waiting)
 
     def _waiting(self) -> None:
         self._link.heartbeat.beat(Phase.WORKING)
         self._link.check_stop()
-        if self._link.take(SimGone(subject=self._token)):
+        if self._link.take(self._gone):
             raise Lost
         self._waited_s += TICK_S
         if self._waited_s >= self._limit_s:

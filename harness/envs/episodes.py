@@ -1,70 +1,98 @@
-"""A step's outcome, an episode as the seed and actions that rebuild it, and the frames that an agent sees."""
+"""The episodes under way, as the seeds and actions that rebuild them, and the frames that an agent sees."""
 
-import struct
+from collections import deque
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import compress, count, repeat
+from operator import add, lt
+from typing import Any
 
 import numpy as np
-import xxhash
 
+from harness.envs.outcomes import Outcomes, first_digests, rows_of
 from harness.envs.spec import Spec
 from harness.replay.observations import Observation
+from harness.trees import State
 
-_PACK = struct.Struct("<d??").pack
-
-
-class Outcome(NamedTuple):
-    observation: Observation
-    reward: float = 0.0
-    terminated: bool = False
-    truncated: bool = False
-    carry: Any = None  # at an episode's end, the env's state that outlives it
-    info: dict[str, float] | None = None  # the keys that the config asks for
-    failure: str | None = None  # what the env raised, under env.skip_failing_episodes
-
-    @property
-    def done(self) -> bool:
-        return self.terminated or self.truncated
-
-    def digest(self, before: int = 0) -> int:
-        """A running hash of an episode, which tells whether playing it again gave the same."""
-        digest = xxhash.xxh3_64_intdigest(_PACK(self.reward, self.terminated, self.truncated), before)
-        for part in self.observation.values():
-            digest = xxhash.xxh3_64_intdigest(part, digest)  # type: ignore[arg-type]
-        return digest
+DROP_EVERY_STEPS = 256
 
 
-@dataclass
-class Episode:
-    carry: Any = None  # the env's own lasting state, as it was before the reset
-    seed: int | None = None  # None until the reset has been done
-    actions: bytearray | None = None  # None once the episode is too long to rebuild
-    length: int = 0
-    total_reward: float = 0.0
-    digest: int = 0
-    number: int = 0  # in the order that episodes began, from 1
+@dataclass(frozen=True)
+class EndedEpisode:
+    env: int
+    total_reward: float
+    length: int
 
-    def begin(self, number: int, seed: int, observation: Observation) -> None:
-        self.number = number
-        self.seed, self.actions, self.digest = seed, bytearray(), Outcome(observation).digest()
 
-    def advance(self, action: bytes, outcome: Outcome, max_rebuild_steps: int) -> None:
-        self.length += 1
-        self.total_reward += outcome.reward
-        self.digest = outcome.digest(self.digest)
-        if self.actions is not None and self.length <= max_rebuild_steps:
-            self.actions += action
-        else:
-            self.actions = None
+class Episodes:
+    """Each list has an entry for each env."""
 
-    def save(self) -> dict[str, Any]:
-        return vars(self) | {"actions": None if self.actions is None else bytes(self.actions)}
+    def __init__(self, envs: int, max_rebuild_steps: int) -> None:
+        self.carries: list[Any] = [None] * envs  # the env's own lasting state, as it was before the reset
+        self.seeds: list[int | None] = [None] * envs  # None until the reset has been done
+        self.numbers = [0] * envs  # in the order that episodes began, from 1
+        self.digests, self._returns = [0] * envs, [0.0] * envs
+        self.waiting = set(range(envs))  # for a reset
+        self._steps, self._starts = 0, [0] * envs
+        self._actions = [bytearray() for _ in range(envs)]
+        self._limit, self._too_long = max_rebuild_steps, set[int]()
 
-    @staticmethod
-    def load(state: dict[str, Any]) -> "Episode":
-        episode = Episode(**state)
-        episode.actions = None if episode.actions is None else bytearray(episode.actions)
-        return episode
+    def length(self, env: int) -> int:
+        return self._steps - self._starts[env]
+
+    def actions(self, env: int) -> bytes | None:
+        """None once the episode is too long to rebuild."""
+        is_kept = env not in self._too_long and env not in self.waiting and self.length(env) <= self._limit
+        return bytes(self._actions[env]) if is_kept else None
+
+    def begin(self, envs: list[int], first_number: int, seeds: list[int], observations: Observation) -> None:
+        for env, number, seed, digest in zip(envs, count(first_number), seeds, first_digests(observations)):
+            self.numbers[env], self.seeds[env], self.digests[env] = number, seed, digest
+        self.waiting.difference_update(envs)
+
+    def advance(self, actions: np.ndarray, outcomes: Outcomes) -> None:
+        self._steps += 1
+        self._returns = list(map(add, self._returns, outcomes.rewards.tolist()))
+        self.digests = outcomes.digests(self.digests)
+        deque(map(bytearray.extend, self._actions, rows_of(actions)), 0)
+        if not self._steps % DROP_EVERY_STEPS:
+            self._too_long.update(compress(count(), map(lt, self._starts, repeat(self._steps - self._limit))))
+            deque(map(bytearray.clear, map(self._actions.__getitem__, self._too_long)), 0)
+
+    def end(self, env: int, carry: Any) -> EndedEpisode:
+        ended = EndedEpisode(env, self._returns[env], self._steps - self._starts[env])
+        self.carries[env], self.seeds[env], self.numbers[env], self.digests[env] = carry, None, 0, 0
+        self._returns[env], self._starts[env] = 0.0, self._steps
+        self._actions[env].clear()
+        self._too_long.discard(env)
+        self.waiting.add(env)
+        return ended
+
+    def digests_under_way(self) -> list[int]:
+        """An episode counts from its first step."""
+        return list(compress(self.digests, map(lt, self._starts, repeat(self._steps))))
+
+    def save(self) -> list[State]:
+        return [
+            {
+                "carry": self.carries[env],
+                "seed": seed,
+                "actions": self.actions(env),
+                "length": self.length(env),
+                "total_reward": self._returns[env],
+                "digest": self.digests[env],
+                "number": self.numbers[env],
+            }
+            for env, seed in enumerate(self.seeds)
+        ]
+
+    def load(self, states: list[State]) -> None:
+        for env, state in enumerate(states):
+            self.carries[env], self.seeds[env] = state["carry"], state["seed"]
+            self.numbers[env], self.digests[env] = state.get("number", 0), state["digest"]
+            self._returns[env], self._starts[env] = state["total_reward"], self._steps - state["length"]
+            self._actions[env] = bytearray(state["actions"] or b"")
+        self.waiting = {env for env, seed in enumerate(self.seeds) if seed is None}
+        self._too_long = {env for env, state in enumerate(states) if state["actions"] is None} - self.waiting
 
 
 class Stacks:
@@ -78,22 +106,22 @@ class Stacks:
         """Goes on in a copy, so that what was handed out stays as it is."""
         self.observations = {name: stacks.copy() for name, stacks in self.observations.items()}
 
-    def push_all(self, observations: list[Observation]) -> Observation:
-        """One for each env. Returns the stacks as they were."""
+    def push_all(self, observations: Observation) -> Observation:
+        """Takes a row for each env, and may keep it. Returns the stacks as they were."""
         before, self.observations = self.observations, {}
         for name, stacks in before.items():
-            newest = np.array([each[name] for each in observations])[:, None]
+            newest = observations[name][:, None]
             self.observations[name] = (
                 np.concatenate([stacks[:, 1:], newest], 1) if stacks.shape[1] > 1 else newest
             )
         return before
 
-    def begin(self, env: int, observation: Observation) -> None:
+    def begin(self, envs: np.ndarray, observations: Observation) -> None:
         for name, stacks in self.observations.items():
-            stacks[env] = observation[name]
+            stacks[envs] = observations[name][:, None]
 
-    def push(self, env: int, observation: Observation) -> None:
+    def push(self, envs: np.ndarray, observations: Observation) -> None:
         for name, stacks in self.observations.items():
             if stacks.shape[1] > 1:
-                stacks[env, :-1] = stacks[env, 1:]
-            stacks[env, -1] = observation[name]
+                stacks[envs, :-1] = stacks[envs, 1:]
+            stacks[envs, -1] = observations[name]

@@ -9,22 +9,30 @@ import numpy as np
 from harness import seeds
 from harness.config.schema import Config, EnvConfig
 from harness.envs.checked import CheckedEnv
-from harness.envs.episodes import Outcome
-from harness.errors import CannotMakeEnv, EnvFault
+from harness.envs.outcomes import Outcome, Outcomes, stacked
+from harness.envs.stepping import Stepping
+from harness.errors import EnvFault
 from harness.replay.observations import Observation
 from harness.streams import Streams
 from harness.trees import State
 
-CALLS = ("describe", "open_camera", "render", "reset", "step", "drop")
+# The observations of the resets that were done, and what the next one failed with, if one did.
+Resets = tuple[Observation, str | None]
 
 
 class EnvHost:
-    """Many envs draw on the global random streams. Each slot gets its own, seeded at every reset."""
+    """Many envs draw on the global random streams. Each slot gets its own, seeded at every reset.
+
+    Our presets draw on none, and are spared that.
+    """
+
+    CALLS = ("describe", "open_camera", "render", "reset", "step", "drop", "reset_many", "step_many")
 
     def __init__(self, config: Config) -> None:
         self._config = config
         self._envs: dict[int, CheckedEnv] = {}
         self._streams: dict[int, Streams] = {}
+        self._shared_streams = Streams() if config.env.is_preset else None
 
     def describe(self, slot: int) -> State:
         """Makes the slot's env, if need be."""
@@ -53,41 +61,50 @@ class EnvHost:
 
     def reset(self, slot: int, seed: int, carry: Any) -> Observation | str:
         """Text is a failure that may be skipped."""
-        self._streams[slot].seed(seed)
+        if not self._shared_streams:
+            self._streams[slot].seed(seed)
         try:
             return self._envs[slot].reset(seed, carry)
         except Exception as error:
             return self._skippable(slot, error)
 
-    def step(self, first_slot: int, actions: np.ndarray) -> list[Outcome]:
-        """Steps one env for each action, from `first_slot` up."""
-        outcomes = []
-        for slot, action in enumerate(actions.tolist() if actions.ndim == 1 else actions, first_slot):
+    def step(self, slot: int, action: np.ndarray) -> Outcome:
+        if not self._shared_streams:
             self._streams[slot].enter()
-            try:
-                outcomes.append(self._envs[slot].step(action))
-            except Exception as error:
-                outcomes.append(Outcome({}, truncated=True, failure=self._skippable(slot, error)))
-        return outcomes
+        try:
+            return self._envs[slot].step(action)
+        except Exception as error:
+            return self._failed(slot, error)
+
+    def reset_many(self, slots: np.ndarray, episode_seeds: np.ndarray, carries: list[Any]) -> Resets:
+        """It stops at a failure, since that moves the seeds of the rest."""
+        done, failure = [], None
+        for slot, seed, carry in zip(slots.tolist(), episode_seeds.tolist(), carries, strict=True):
+            if isinstance(observation := self.reset(slot, seed, carry), str):
+                failure = observation
+                break
+            done.append(observation)
+        return stacked(done) if done else {}, failure
+
+    def step_many(self, slots: np.ndarray, actions: np.ndarray) -> Outcomes:
+        if len(numbers := slots.tolist()) == 1:
+            return Outcomes.of_one(self.step(numbers[0], actions[0]))
+        envs = list(map(self._envs.__getitem__, numbers))
+        sets = None if self._shared_streams else list(map(self._streams.__getitem__, numbers))
+        return Stepping(envs, sets, lambda row, error: self._failed(numbers[row], error)).run(actions)
 
     def drop(self, slot: int) -> None:
         """Forgets an env that has failed, so that the next `describe` makes it anew."""
         with suppress(Exception):
             self._envs.pop(slot).close()
 
-    def answer(self, method: str, *arguments: Any) -> State:
-        """A call as it goes over a wire. Other exceptions are left to end the process."""
-        if method not in CALLS:
-            raise KeyError(method)
-        try:
-            return {"result": getattr(self, method)(*arguments)}
-        except EnvFault as fault:
-            traceback.print_exc()
-            return {"fault": str(fault), "in_making": isinstance(fault, CannotMakeEnv)}
-
     def close(self) -> None:
         for env in self._envs.values():
             env.close()
+
+    def _failed(self, slot: int, error: Exception) -> Outcome:
+        failure = self._skippable(slot, error)
+        return Outcome(self._envs[slot].observations.blank(), truncated=True, failure=failure)
 
     def _skippable(self, slot: int, error: Exception) -> str:
         """Replaces the env, which may be in any state. Evaluation has its own way with failures."""
@@ -100,6 +117,6 @@ class EnvHost:
         return f"{type(error).__name__}: {error!s:.300}"
 
     def _make(self, slot: int, config: EnvConfig) -> None:
-        self._streams[slot] = Streams()
+        self._streams[slot] = self._shared_streams or Streams()
         self._streams[slot].seed(seeds.derive(self._config.seed, seeds.Stream.CONSTRUCTION))
         self._envs[slot] = CheckedEnv(config, scale_actions=not self._config.agent.uses_env_spaces)

@@ -1,9 +1,17 @@
 """The numbers that `env.info_keys` picks from an env's `info`."""
 
 import difflib
+from collections.abc import Sequence
+from itertools import repeat
+from operator import is_not, methodcaller
 from typing import Any
 
+import numpy as np
+
+from harness.envs.outcomes import Numbers
+
 MAX_KEYS = 50
+PLAIN = {type(None), bool, int, float, *(np.dtype(code).type for code in "?bhilqBHILQefd")}
 
 
 class InfoReader:
@@ -12,25 +20,44 @@ class InfoReader:
         self._seen: set[str] = set()
 
     def read(self, info: dict[Any, Any]) -> dict[str, float]:
-        """A number may also be a flag, or an array, a tensor or a list with one entry."""
-        numbers = {}
-        if self._waiting and len(self._seen) < MAX_KEYS:
-            self._seen.update(map(str, info))
-        for key in self._keys:
-            if (value := info.get(key)) is None:
-                continue
-            try:
-                one = value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
-                numbers[key] = float(+(one.item() if hasattr(one, "item") else one))
-                self._waiting.pop(key, None)
-            except (RuntimeError, TypeError, ValueError):
-                if self._waiting.get(key) == "":
-                    self._waiting[key] = f"{value!r:.60}"
-        return numbers
+        self._look_at(info)
+        numbers = {key: self._number(key, info.get(key)) for key in self._keys}
+        return {key: number for key, number in numbers.items() if number is not None}
+
+    def read_each(self, infos: Sequence[dict[Any, Any]]) -> Numbers:
+        """Of several envs."""
+        self._look_at(infos[0])
+        return {key: self._column(key, list(map(methodcaller("get", key), infos))) for key in self._keys}
 
     def doubts(self) -> list[str]:
         """A sentence for each key that has given no number so far."""
         return [self._doubt(key, value) for key, value in self._waiting.items()]
+
+    def _column(self, key: str, values: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+        if not PLAIN.issuperset(map(type, values)):
+            values = list(map(self._number, repeat(key), values))
+        given = np.fromiter(map(is_not, values, repeat(None)), bool, len(values))
+        if key in self._waiting and given.any():
+            del self._waiting[key]
+        return np.where(given, np.array(values, float), 0.0), given
+
+    def _number(self, key: str, value: Any) -> float | None:
+        """A number may also be a flag, or an array, a tensor or a list with one entry."""
+        if value is None:
+            return None
+        try:
+            one = value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
+            number = float(+(one.item() if hasattr(one, "item") else one))
+        except (RuntimeError, TypeError, ValueError):
+            if self._waiting.get(key) == "":
+                self._waiting[key] = f"{value!r:.60}"
+            return None
+        self._waiting.pop(key, None)
+        return number
+
+    def _look_at(self, info: dict[Any, Any]) -> None:
+        if self._waiting and len(self._seen) < MAX_KEYS:
+            self._seen.update(map(str, info))
 
     def _doubt(self, key: str, value: str) -> str:
         if value:

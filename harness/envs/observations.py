@@ -1,7 +1,7 @@
 """From whatever an env returns to flat, checked arrays of its declared space."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,26 +24,35 @@ class _Leaf:
     dtype: np.dtype
     start: Any = 0
 
-    def read(self, observation: Any) -> np.ndarray:
+    def find(self, observation: Any) -> Any:
         try:
             for key in self.path:
                 observation = observation[key]
-            raw = np.asarray(observation)
-            if raw.dtype.kind not in "biuf":
-                raise TypeError(f"it is {observation!r:.80}")
         except (LookupError, TypeError, ValueError) as error:
             raise EnvFault(f"{self.name} is missing or is no array of numbers ({error})") from error
-        if raw.shape != self.part.shape:
-            if raw.squeeze().shape != tuple(side for side in self.part.shape if side != 1):
-                raise EnvFault(f"{self.name} has the shape {raw.shape}, and its space has {self.part.shape}")
-            raw = raw.reshape(self.part.shape)
-        array = raw.astype(self.dtype, order="C")  # Always a copy: envs reuse their buffers.
+        return observation
+
+    def check(self, value: Any, rows: tuple[int, ...] = ()) -> np.ndarray:
+        """`rows` has the number of envs, if the value is a batch."""
+        try:
+            raw = np.asarray(value)
+            if raw.dtype.kind not in "biuf":
+                raise TypeError(f"it is {value!r:.80}")
+        except (LookupError, TypeError, ValueError) as error:
+            raise EnvFault(f"{self.name} is missing or is no array of numbers ({error})") from error
+        if raw.shape != (shape := rows + self.part.shape):
+            is_batch = raw.shape[: len(rows)] == rows
+            if not is_batch or raw.squeeze().shape != tuple(side for side in shape if side != 1):
+                raise EnvFault(f"{self.name} has the shape {raw.shape}, and its space has {shape}")
+            raw = raw.reshape(shape)
+        # Always a copy: envs reuse their buffers. A sequence has just been copied.
+        array = raw.astype(self.dtype, order="C", copy=not isinstance(value, tuple | list))
         if self.dtype.kind == "f":
             self._require(np.isfinite(array), raw, "")
         elif raw.dtype != self.dtype:
             self._require(array == raw, raw, f", which its space's {self.dtype} cannot hold")
         if self.part.categories:
-            array -= self.start
+            array = np.asarray(array - self.start, self.dtype)
             counts = np.reshape(self.part.categories, self.part.shape)
             self._require((array >= 0) & (array < counts), raw, ", which is outside its space")
         return array
@@ -58,6 +67,7 @@ class ObservationReader:
     def __init__(self, space: spaces.Space[Any]) -> None:
         self._leaves = list(_leaves(space, ()))
         self.parts = {leaf.name: leaf.part for leaf in self._leaves}
+        self.paths = [leaf.path for leaf in self._leaves]
         if not self.parts:
             raise EnvFault("The env's observation space is empty.")
         is_small = isinstance(space, spaces.Box) and len(space.shape) == 1 and space.shape[0] <= FEW
@@ -70,7 +80,18 @@ class ObservationReader:
         )
         if is_usual and math.isfinite(sum(observation.tolist())):
             return {"observation": observation.copy()}
-        return {leaf.name: leaf.read(observation) for leaf in self._leaves}
+        return {leaf.name: leaf.check(leaf.find(observation)) for leaf in self._leaves}
+
+    def find(self, observation: Any) -> list[Any]:
+        """Each part, as the env gave it."""
+        return [leaf.find(observation) for leaf in self._leaves]
+
+    def check(self, parts: Sequence[Any], rows: tuple[int, ...] = ()) -> Observation:
+        """`rows` has the number of envs, if each part is a batch."""
+        return {leaf.name: leaf.check(part, rows) for leaf, part in zip(self._leaves, parts, strict=True)}
+
+    def blank(self) -> Observation:
+        return {name: np.zeros(part.shape, part.dtype) for name, part in self.parts.items()}
 
     def interface(self) -> dict[str, Any]:
         paths = {

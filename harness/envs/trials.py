@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from harness.envs.clients import Lost
-from harness.envs.episodes import Outcome
+from harness.envs.outcomes import Outcome
 from harness.envs.pool import EnvPool
 
 # One seed, another, and the first again. The one between moves any lasting state.
@@ -31,8 +31,8 @@ def is_disturbed(pool: EnvPool, alone: int) -> bool:
 
     def disturb() -> None:
         pool.call_spare("reset", REPEAT_SEEDS[1], pool.call_spare("describe")["carry"])
-        for action in pool.spec.actions.draw(DISTURBING_STEPS, np.random.default_rng(0))[:, None]:
-            if Outcome(*pool.call_spare("step", action)[0]).done:
+        for action in pool.spec.actions.draw(DISTURBING_STEPS, np.random.default_rng(0)):
+            if Outcome(*pool.call_spare("step", action)).done:
                 break
         has_played.append(True)
 
@@ -52,7 +52,7 @@ def _play(pool: EnvPool, seed: int, between: Callable[[], None] = lambda: None) 
     digest = Outcome(observation).digest()
     between()
     for _ in range(REPEAT_STEPS):
-        outcome = Outcome(*pool.call_first("step", pool.spec.actions.draw(1, rng))[0])
+        outcome = Outcome(*pool.call_first("step", pool.spec.actions.draw(1, rng)[0]))
         digest = outcome.digest(digest)
         if outcome.done:
             break

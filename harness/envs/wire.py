@@ -1,6 +1,7 @@
-"""Messages between trainer and sidecar: two lengths, a JSON header, then the arrays' bytes.
+"""Messages between a trainer and its hosts: two lengths, a JSON header, then the arrays' bytes.
 
-Sizes are checked before anything is allocated, and nothing that arrives is ever run.
+Sizes are checked before anything is allocated, and nothing that arrives is ever run. On Linux, a host puts
+large arrays in shared memory in place of sending them.
 """
 
 import io
@@ -14,33 +15,32 @@ from typing import Any
 import numpy as np
 
 from harness import trees
+from harness.envs.shared_memory import Inbox, Outbox
 from harness.errors import Corrupt, EnvFault
-from harness.units import MIB, round_up, show_bytes
+from harness.units import KIB, MIB, round_up, show_bytes
 
 MAX_HEADER_BYTES = 4 * MIB
 MAX_BODY_BYTES = 512 * MIB
-TOKEN_CHARACTERS = 32
+MIN_SHARED_BYTES = 4 * KIB
 _LENGTHS = struct.Struct("<II")
+_IS_SHARED = 1 << 31  # in the body's length
+
+Read = Callable[[int], np.ndarray]  # gives exactly as many bytes as it is asked for
 
 
 def encode(tree: Any) -> bytes:
-    skeleton, arrays = trees.split(tree)
-    header = json.dumps([skeleton, [(array.dtype.str, array.shape) for array in arrays]]).encode()
-    parts: list[Any] = []
-    for array in arrays:
-        parts += [array.data, bytes(-array.nbytes % 8)]
-    body_bytes = sum(round_up(array.nbytes, 8) for array in arrays)
-    if problem := _too_large(len(header), body_bytes):
-        raise EnvFault(f"The env gives {problem}. Shrink it, or set env.sidecar=false.")
-    return b"".join([_LENGTHS.pack(len(header), body_bytes), header, *parts])
+    header, body, body_bytes = _pieces(tree)
+    return b"".join([_LENGTHS.pack(len(header), body_bytes), header, *body])
 
 
-def decode(read: Callable[[int], np.ndarray]) -> Any:
-    """`read` gives exactly as many bytes as it is asked for."""
+def decode(read: Read, read_shared: Read | None = None) -> Any:
     header_bytes, body_bytes = _LENGTHS.unpack(read(_LENGTHS.size).data)
+    read_body = read
+    if read_shared and body_bytes & _IS_SHARED:
+        read_body, body_bytes = read_shared, body_bytes - _IS_SHARED
     if problem := _too_large(header_bytes, body_bytes):
         raise Corrupt(f"The sidecar's wire carried {problem}.")
-    header, body = read(header_bytes), read(body_bytes)
+    header, body = read(header_bytes), read_body(body_bytes)
     try:
         skeleton, descriptions = json.loads(header.tobytes())
         arrays, offset = [], 0
@@ -71,12 +71,23 @@ def decode_bytes(message: bytes) -> Any:
 class Channel:
     """`waiting` is called each time the socket's timeout passes, and may raise to give up."""
 
-    def __init__(self, connection: socket.socket, waiting: Callable[[], None] = lambda: None) -> None:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    def __init__(
+        self, connection: socket.socket, waiting: Callable[[], None] = lambda: None, *, is_host: bool = False
+    ) -> None:
+        if is_tcp := connection.family == socket.AF_INET:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.connection, self._waiting = connection, waiting
+        self._outbox = Outbox() if is_host and not is_tcp else None
+        self._inbox = Inbox() if not (is_host or is_tcp) else None
 
     def send(self, tree: Any) -> None:
-        rest = memoryview(encode(tree))
+        """A host answers each call once, so its last answer has been read by now."""
+        header, body, body_bytes = _pieces(tree)
+        is_shared = self._outbox and body_bytes >= MIN_SHARED_BYTES
+        lengths = _LENGTHS.pack(len(header), body_bytes | (_IS_SHARED if is_shared else 0))
+        rest = memoryview(b"".join([lengths, header, *(() if is_shared else body)]))
+        if self._outbox and is_shared and (file := self._outbox.put(body, body_bytes)) is not None:
+            rest = rest[socket.send_fds(self.connection, [rest], [file]) :]
         while rest:
             try:
                 rest = rest[self.connection.send(rest) :]
@@ -84,14 +95,19 @@ class Channel:
                 self._waiting()
 
     def receive(self) -> Any:
-        return decode(self.read)
+        return decode(self._read, self._inbox.take if self._inbox else None)
 
-    def read(self, count: int) -> np.ndarray:
+    def close(self) -> None:
+        self.connection.close()
+        if box := self._inbox or self._outbox:
+            box.close()
+
+    def _read(self, count: int) -> np.ndarray:
         content = np.empty(count, np.uint8)  # Pages are only taken as bytes arrive.
-        rest = content.data
+        rest, inbox = content.data, self._inbox
         while rest:
             try:
-                received = self.connection.recv_into(rest)
+                received = inbox.receive(self.connection, rest) if inbox else self.connection.recv_into(rest)
             except TimeoutError:
                 self._waiting()
                 continue
@@ -99,6 +115,22 @@ class Channel:
                 raise ConnectionResetError("the connection was closed")
             rest = rest[received:]
         return content
+
+
+def _pieces(tree: Any) -> tuple[bytes, list[Any], int]:
+    """The header, the body's pieces, and their size."""
+    skeleton, arrays = trees.split(tree)
+    header = json.dumps([skeleton, [(array.dtype.str, array.shape) for array in arrays]]).encode()
+    body: list[Any] = []
+    for array in arrays:
+        body += [array.data, bytes(-array.nbytes % 8)]
+    body_bytes = sum(round_up(array.nbytes, 8) for array in arrays)
+    if problem := _too_large(len(header), body_bytes):
+        raise EnvFault(
+            f"The env gives {problem}. Shrink it, spread the envs over more train.runners, or do without "
+            "runners and env.sidecar."
+        )
+    return header, body, body_bytes
 
 
 def _too_large(header_bytes: int, body_bytes: int) -> str | None:

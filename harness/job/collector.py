@@ -1,16 +1,17 @@
 """Takes each step of the envs to the store, the metrics and the recordings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from harness import closed_ray
 from harness.config.schema import NO_ENV, Config
-from harness.envs.clients import HostClient, LocalClient, SidecarClient
-from harness.envs.episodes import Episode, Outcome
+from harness.envs.clients import HostClient, LocalClient, RunnerClient, SidecarClient
+from harness.envs.episode_pool import EpisodePool
+from harness.envs.episodes import EndedEpisode
+from harness.envs.outcomes import Numbers, Outcomes
 from harness.envs.pool import NOT_THE_SAME, EnvPool
 from harness.errors import Refused
 from harness.job.recorder import Recorder
@@ -29,13 +30,6 @@ MADE_DIFFERENTLY = (
     "all chance from the seed of reset(), and give state that outlives an episode get_state() and "
     "set_state()."
 )
-
-
-@dataclass(frozen=True)
-class EndedEpisode:
-    env: int
-    total_reward: float
-    length: int
 
 
 @dataclass(slots=True)
@@ -57,14 +51,15 @@ class Collector:
     def __init__(self, run: "Job", pool: EnvPool, store: Store | None) -> None:
         self.pool, self._run, self._store = pool, run, store
         self.replay: Replay | None = None
-        self._first_observations: dict[int, Observation] = {}  # for a store that comes after the first reset
+        self.numbers: Numbers = {}  # the last step's `infos`, as arrays
         self._envs = run.config.train.total_envs
+        self._all, self._clips = np.arange(self._envs), run.config.env.clip_reward
         pool.listener = self
 
     def store_into(self, store: Store) -> None:
         self._store = store
-        for env, observation in self._first_observations.items():
-            store.begin(env, observation)
+        if self.pool.is_ready and not self._run.step:  # The store comes after the first reset.
+            store.begin_many(self._all, _newest(self.pool.observations))
 
     def checked(self, given: Any) -> np.ndarray:
         """Actions in the form that is stored."""
@@ -90,6 +85,10 @@ class Collector:
             raise Refused(f"The actions are {actions.tolist()!s:.200}, and the env takes {spec.space}.")
         return stored
 
+    def send(self, actions: np.ndarray) -> None:
+        """Lets the hosts begin on the actions that the next `step` is given. See `EnvPool.send`."""
+        self.pool.send(actions)
+
     def step(
         self,
         actions: np.ndarray,
@@ -99,44 +98,35 @@ class Collector:
         """Takes `checked` actions in a prepared pool. `learn_from` gives the rewards that are stored."""
         run, (before, after, outcomes, ended) = self._run, self.pool.step(actions)
         run.advance(self._envs)
-        _, rewards, terminated, truncated, _, infos, _ = zip(*outcomes, strict=True)
+        if recorder := None if run.metrics.is_muted else self._recorder:
+            recorder.add(self._all, actions, outcomes)
+        _, rewards, terminated, truncated, self.numbers, _, _ = outcomes
+        rewards = rewards.clip(-1.0, 1.0) if self._clips else rewards
         transition = Transition(
-            observations=before,
-            actions=actions,
-            rewards=np.clip(rewards, -1.0, 1.0) if run.config.env.clip_reward else np.array(rewards),
-            terminated=np.array(terminated),
-            truncated=np.array(truncated),
-            next_observations=after,
-            infos=list(infos),
-            ended=[EndedEpisode(env, each.total_reward, each.length) for env, each in ended],
-            columns=dict(columns),
+            before, actions, rewards, terminated, truncated, after, outcomes.infos(), ended, dict(columns)
         )
         if self._store:
             self._add(self._store, transition, learn_from(transition) if learn_from else None)
-        for info in filter(None, infos):
-            run.metrics.add({f"info/{key}": value for key, value in info.items()})
-        for _, episode in ended:
-            run.log_episode(episode.total_reward, episode.length)
-        if self._recorder and not run.metrics.is_muted:
-            for env, (action, outcome) in enumerate(zip(actions, outcomes, strict=True)):
-                self._recorder.add(env, action, outcome)
-            for env, episode in ended:
-                self._recorder.end(env, run.step, episode)
+        if self.numbers:
+            self._log_numbers()
+        for episode in ended:
+            run.metrics.add_episode(run.step, episode.total_reward, episode.length)
+            if recorder:
+                recorder.end(run.step, episode)
         return transition
 
-    def began(self, env: int, episode: Episode, observation: Observation, *, again: bool) -> None:
+    def began(self, envs: np.ndarray, numbers: Sequence[int], seen: Observation, *, again: bool) -> None:
         if self._recorder:
-            self._recorder.begin(env, episode, observation)
+            for row, (env, number) in enumerate(zip(envs.tolist(), numbers, strict=True)):
+                self._recorder.begin(env, number, {name: part[row] for name, part in seen.items()})
         if self._store and not again:
-            self._store.begin(env, observation)
-        elif not self._run.step:
-            self._first_observations[env] = observation
+            self._store.begin_many(envs, seen)
 
-    def played_again(self, env: int, action: np.ndarray, outcome: Outcome) -> None:
+    def played_again(self, envs: np.ndarray, actions: np.ndarray, outcomes: Outcomes) -> None:
         if self._recorder:
-            self._recorder.add(env, action, outcome)
+            self._recorder.add(envs, actions, outcomes)
 
-    def cut(self, env: int, episode: Episode, problem: str | None) -> None:
+    def cut(self, episode: EndedEpisode, problem: str | None) -> None:
         run = self._run
         if problem and run.probe and run.is_resumed:
             if problem == NOT_THE_SAME:
@@ -146,7 +136,7 @@ class Collector:
             run.inexact(f"At step {run.step:,} an episode could not be rebuilt and was cut short: {problem}.")
             run.save_soon("an episode was cut short")
         if self._recorder:
-            self._recorder.abandon(env)
+            self._recorder.abandon(episode.env)
         if episode.length:
             run.log_episode(episode.total_reward, episode.length)
 
@@ -163,6 +153,14 @@ class Collector:
         recorder.start(run.step)
         return recorder
 
+    def _log_numbers(self) -> None:
+        """A new name takes its column by the first env that gave it."""
+        keys = [key for key in dict.fromkeys(self._run.config.env.info_keys) if key in self.numbers]
+        for key in sorted(keys, key=lambda key: int(self.numbers[key][1].argmax())):
+            values, given = self.numbers[key]
+            if found := values[given].tolist():
+                self._run.metrics.add_each(f"info/{key}", found)
+
     def _add(self, store: Store, step: Transition, own_rewards: Any) -> None:
         rewards = (
             step.rewards if own_rewards is None else self._rows("The rewards to learn from", own_rewards, ())
@@ -176,10 +174,9 @@ class Collector:
         columns = [
             self._rows(f"The column {name}", step.columns[name], fields[name].shape) for name in fields
         ]
-        for env in range(self._envs) if store.wants_beginnings else ():
-            store.begin(env, {name: stacks[env, -1] for name, stacks in step.observations.items()})
-        newest = {name: stacks[:, -1] for name, stacks in step.next_observations.items()}
-        store.add(step.actions, rewards, step.terminated, newest, columns)
+        if store.wants_beginnings:
+            store.begin_many(self._all, _newest(step.observations))
+        store.add(step.actions, rewards, step.terminated, _newest(step.next_observations), columns)
 
     def _rows(self, what: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
         if (rows := as_array(given)).shape != (wanted := (self._envs, *shape)):
@@ -189,8 +186,16 @@ class Collector:
         return rows
 
 
+def _newest(stacks: Observation) -> Observation:
+    return {name: part[:, -1] for name, part in stacks.items()}
+
+
+def open_pool(config: Config, link: Link) -> EnvPool:
+    return EpisodePool(config, open_hosts(config, link), link)
+
+
 def open_hosts(config: Config, link: Link) -> list[HostClient]:
-    """With sidecars, each runner is one: an actor between it and the trainer would only pass messages on."""
+    """With sidecars, each runner is one: a process between it and the trainer would only pass messages on."""
     if config.env.id == NO_ENV:
         raise Refused(
             "The script calls run.envs(), and the config names no env. Add one, such as env=cartpole."
@@ -199,7 +204,4 @@ def open_hosts(config: Config, link: Link) -> list[HostClient]:
         return [LocalClient(config, link) for _ in range(config.train.hosts)]
     if config.env.sidecar:
         return [SidecarClient(config, link, index) for index in range(config.train.hosts)]
-    closed_ray.start(link.scratch, 1)
-    from harness.job.runners import RunnerClient
-
     return [RunnerClient(config, link) for _ in range(config.train.runners)]

@@ -17,7 +17,6 @@ import numpy as np
 from harness import seeds, streams, trees
 from harness.config import schema
 from harness.config.values import due
-from harness.envs.pool import EnvPool
 from harness.errors import Corrupt, Refused
 from harness.job import collector
 from harness.job.collector import Collector
@@ -211,7 +210,7 @@ class Job:
         """The envs as flat arrays, with a step and a reset as two calls."""
         if not self._collector:
             self._require_start("envs")
-            pool = EnvPool(self.config, collector.open_hosts(self.config, self.link), self.link)
+            pool = collector.open_pool(self.config, self.link)
             if self.probe:
                 self.probe.try_envs(pool)
             if "envs" in self._restored:

@@ -2,6 +2,8 @@
 
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
+from functools import reduce
+from operator import add
 from typing import Any
 
 from harness.errors import Refused
@@ -56,7 +58,9 @@ class Metrics:
             self._episodes.add((step, total_reward, length))
         self._recent.append(total_reward)
         self.episodes += 1
-        self.add({"return": total_reward})
+        total = self._sums.get("return") or self._sums.setdefault("return", [0.0, 0])
+        total[0] += total_reward
+        total[1] += 1
 
     def add(self, metrics: Mapping[str, Any]) -> None:
         for name, value in metrics.items():
@@ -64,6 +68,11 @@ class Metrics:
             total = self._sums.get(name) or self._sums.setdefault(self._checked(name), [0.0, 0])
             total[0] += number
             total[1] += 1
+
+    def add_each(self, name: str, numbers: list[float]) -> None:
+        """As `add` of one after the other."""
+        total = self._sums.get(name) or self._sums.setdefault(self._checked(name), [0.0, 0])
+        total[:] = reduce(add, numbers, total[0]), total[1] + len(numbers)
 
     def write_row(self, step: int) -> None:
         """Each metric's mean since the last row. A cell is empty where there was no value."""

@@ -13,7 +13,8 @@ import numpy as np
 
 from harness import durable
 from harness.config.schema import Config
-from harness.envs.episodes import Episode, Outcome
+from harness.envs.episodes import EndedEpisode
+from harness.envs.outcomes import Outcome, Outcomes
 from harness.envs.spec import Spec
 from harness.job import video
 from harness.replay.observations import Observation
@@ -36,7 +37,8 @@ class Recorder:
         self._row = np.zeros((), [*fields, ("terminated", "?"), ("truncated", "?")])
         self._reserved: dict[int, int] = {}  # for each episode that is being spooled
         self._kept: deque[tuple[Path, int]] = deque()
-        self._held_bytes = 0
+        self._nth: set[int] = set()  # the envs whose episode is kept whatever its return
+        self._held_bytes = self._reserved_bytes = 0
 
     def start(self, step: int) -> None:
         """Drops what a dead trainer recorded after this step."""
@@ -51,22 +53,29 @@ class Recorder:
             else:
                 self._keep(path)
 
-    def begin(self, env: int, episode: Episode, observation: Observation) -> None:
-        """Also when an episode is rebuilt."""
+    def begin(self, env: int, number: int, observation: Observation) -> None:
+        """Also when an episode is rebuilt. Episodes are numbered in the order that they began, from 1."""
         self.abandon(env)
-        if self._is_nth(episode) or self._settings.above_return is not None:
+        every = self._settings.every_episodes
+        if is_nth := bool(every and number) and number % every == 0:
+            self._nth.add(env)
+        if is_nth or self._settings.above_return is not None:
             self._reserved[env] = 0
-            self.add(env, np.zeros(()), Outcome(observation))
+            self._add(env, np.zeros(()), Outcome(observation))
 
-    def add(self, env: int, action: np.ndarray, outcome: Outcome) -> None:
-        if env not in self._reserved:
-            return
+    def add(self, envs: np.ndarray, actions: np.ndarray, outcomes: Outcomes) -> None:
+        """A step of these envs."""
+        for row in np.flatnonzero(np.isin(envs, list(self._reserved))).tolist() if self._reserved else ():
+            self._add(int(envs[row]), actions[row], outcomes.row(row))
+
+    def _add(self, env: int, action: np.ndarray, outcome: Outcome) -> None:
         more_bytes = COPIES * self._row.nbytes + (0 if self._reserved[env] else OVERHEAD_BYTES)
-        if sum(self._reserved.values()) + more_bytes > self._limit_bytes:
+        if self._reserved_bytes + more_bytes > self._limit_bytes:
             print("An episode is too long for record.disk, and is not recorded.")
             self.abandon(env)
             return
         self._reserved[env] += more_bytes
+        self._reserved_bytes += more_bytes
         self._held_bytes += more_bytes
         while self._held_bytes > self._limit_bytes and self._kept:
             oldest, size_bytes = self._kept.popleft()
@@ -75,10 +84,10 @@ class Recorder:
         self._row[()] = (*outcome.observation.values(), action, *outcome[1:4])
         durable.append(self._spool / str(env), self._row.tobytes())
 
-    def end(self, env: int, step: int, episode: Episode) -> None:
-        above = self._settings.above_return
+    def end(self, step: int, episode: EndedEpisode) -> None:
+        env, above = episode.env, self._settings.above_return
         if env in self._reserved and (
-            self._is_nth(episode) or (above is not None and episode.total_reward > above)
+            env in self._nth or (above is not None and episode.total_reward > above)
         ):
             self._write_archive(env, draft := self._spool / "draft")
             self._publish(draft, f"{step}-{env}.npz")
@@ -89,10 +98,6 @@ class Recorder:
                             film.add(video.picture({camera[0]: frame}, *camera))
                 self._publish(draft, f"{step}-{env}.mp4")
         self.abandon(env)
-
-    def _is_nth(self, episode: Episode) -> bool:
-        every = self._settings.every_episodes
-        return bool(every and episode.number) and episode.number % every == 0
 
     def _write_archive(self, env: int, path: Path) -> None:
         """The first row holds only the observation after the reset."""
@@ -128,5 +133,7 @@ class Recorder:
 
     def abandon(self, env: int) -> None:
         if env in self._reserved:
+            self._nth.discard(env)
+            self._reserved_bytes -= self._reserved[env]
             self._held_bytes -= self._reserved.pop(env)
             (self._spool / str(env)).unlink(missing_ok=True)

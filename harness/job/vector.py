@@ -1,6 +1,6 @@
 """The env pool as a Gymnasium VectorEnv, in the env's own spaces."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -72,7 +72,7 @@ class Envs(VectorEnv[Any, Any, np.ndarray]):
         if not self._pool.is_ready:
             self._pool.prepare()
         step = self._collector.step(actions, columns)
-        info = self._info(step) if step.ended or any(step.infos) else {}
+        info = self._info(step) if step.ended or self._collector.numbers else {}
         if not self._pool.is_ready:
             self._pool.prepare()
         return self._own(self._pool.observations), step.rewards, step.terminated, step.truncated, info
@@ -84,17 +84,19 @@ class Envs(VectorEnv[Any, Any, np.ndarray]):
         return replace(batch, observations=now, next_observations=later, actions=actions)
 
     def _info(self, step: Transition) -> dict[str, Any]:
-        info: dict[str, Any] = {}
-        for env, numbers in enumerate(step.infos):
-            if numbers:
-                self._add_info(info, numbers, env)
+        """In the form of Gymnasium's own vector envs: beside each key, `_key` says which envs have it."""
+        numbers = self._collector.numbers
+        if not step.ended:
+            return _masked(numbers)
+        ended, last = step.terminated | step.truncated, np.full(self.num_envs, None, object)
+        returns, lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
         for episode in step.ended:
-            last = self._own(
-                {name: part[episode.env, None] for name, part in step.next_observations.items()}, 0
-            )
-            final = {"episode": {"r": episode.total_reward, "l": episode.length}, **step.infos[episode.env]}
-            self._add_info(info, {"final_obs": last, "final_info": final}, episode.env)
-        return info
+            env = episode.env
+            last[env] = self._own({name: part[env, None] for name, part in step.next_observations.items()}, 0)
+            returns[env], lengths[env] = episode.total_reward, episode.length
+        final = {"episode": (_masked({"r": (returns, ended), "l": (lengths, ended)}), ended)}
+        own = {key: (np.where(ended, values, 0.0), given & ended) for key, (values, given) in numbers.items()}
+        return _masked({**numbers, "final_obs": (last, ended), "final_info": (_masked(final | own), ended)})
 
     def _own(self, stacks: Observation, rows: Any = slice(None)) -> Any:
         if type(self._frame_space) is spaces.Box and self._depth == 1:  # The usual case, at every step.
@@ -115,6 +117,14 @@ class _SpaceStreams:
 
     def load_state_dict(self, _: list[Any]) -> None:
         """They were restored in place."""
+
+
+def _masked(columns: Mapping[str, tuple[Any, np.ndarray]]) -> dict[str, Any]:
+    info = {}
+    for key, (values, given) in columns.items():
+        if given.any():
+            info[key], info[f"_{key}"] = values, given.copy()
+    return info
 
 
 def _nested(space: spaces.Space[Any], parts: Iterator[np.ndarray]) -> Any:

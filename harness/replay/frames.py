@@ -5,10 +5,13 @@ together. All envs' chunks fill at the same step, and each goes to the lane that
 """
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from heapq import heapreplace
+from itertools import compress, repeat
+from operator import add, getitem, mod, mul
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +25,13 @@ from harness.replay.mapping import Mapping
 from harness.replay.rows import Rows
 from harness.replay.segments import Segments
 from harness.trees import State
-from harness.units import KIB
+from harness.units import KIB, MIB
 
 # A small read costs no system call through a map. A large one waits for the disk only once through a file.
 MAX_MAPPED_READ_BYTES = 2 * KIB
 REMAP_GROWTH = 1.125
 CHECKED_CHUNKS = 64
+WRITTEN_BYTES = 4 * MIB  # of frames at a time
 
 
 class Frames:
@@ -38,7 +42,8 @@ class Frames:
         self._columns = [self._open[name] for name in layout.frame_dtype.names or ()]
         self._filled = 0
         self.files = Segments(folder, f"{prefix}frames", sizes.chunks)
-        self.index = Rows(folder, f"{prefix}chunks", CHUNK_INDEX, sizes.index_rows)
+        self._at_once = min(self._envs, max(1, WRITTEN_BYTES // self._open[0].nbytes))
+        self.index = Rows(folder, f"{prefix}chunks", CHUNK_INDEX, sizes.index_rows, self._at_once)
         self._maps: dict[tuple[int, int], Mapping] = {}
         self._file = lru_cache(sizes.open_files)(lambda *file: io.FileIO(self.files.path(*file)))
         self._compressor = zstandard.ZstdCompressor(level=3)  # It unpacks faster than level 1.
@@ -49,18 +54,18 @@ class Frames:
         """Of chunks."""
         return self.index.count
 
-    def append(self, count: int, columns: Iterable[Any]) -> None:
-        """Takes a frame for each env."""
-        for column, values in zip(self._columns, columns, strict=True):
-            column[:, self._filled] = values
-        self._filled = (self._filled + 1) % self._per_chunk
-        for frames in () if self._filled else self._open_bytes:
-            chunk = self._compressor.compress(frames.data)
-            segment = self.count // self.files.per_segment
-            sizes = self.files.sizes.get(segment, [0])
-            lane = sizes.index(offset := min(sizes))
-            self.files.append(segment, [(lane, np.frombuffer(chunk, np.uint8))])
-            self.index.append(1, (offset * LANES + lane, len(chunk), xxhash.xxh3_64_intdigest(chunk)))
+    def append(self, count: int, columns: Sequence[Any]) -> None:
+        """Takes a frame for each env, or several such rounds."""
+        for start in range(0, count, self._envs):
+            for column, values in zip(self._columns, columns, strict=True):
+                column[:, self._filled] = (
+                    values if count == self._envs else values[start : start + self._envs]
+                )
+            self._filled, env = (self._filled + 1) % self._per_chunk, 0
+            while not self._filled and env < self._envs:
+                room = self.files.per_segment - self.count % self.files.per_segment
+                self._write(full := self._open_bytes[env : env + min(room, self._at_once)])
+                env += len(full)
 
     def read(self, numbers: np.ndarray) -> np.ndarray:
         """The records with these numbers, in the same shape. Each chunk is unpacked once."""
@@ -128,6 +133,19 @@ class Frames:
     def close(self) -> None:
         self._maps.clear()
         self._file.cache_clear()
+
+    def _write(self, full: np.ndarray) -> None:
+        """Chunks that all belong in one segment."""
+        chunks, segment = list(map(self._compressor.compress, full)), self.count // self.files.per_segment
+        lengths, sizes = list(map(len, chunks)), self.files.sizes.get(segment, [0] * LANES)
+        # A heap of the lanes' ends, as places. Each chunk takes the least, and moves it on.
+        ends = sorted(size * LANES + lane for lane, size in enumerate(sizes))
+        moved = map(add, map(getitem, repeat(ends), repeat(0)), map(mul, lengths, repeat(LANES)))
+        places = list(map(heapreplace, repeat(ends), moved))
+        lanes = list(map(mod, places, repeat(LANES)))
+        pieces = ((lane, b"".join(compress(chunks, map(lane.__eq__, lanes)))) for lane in set(lanes))
+        self.files.append(segment, ((lane, np.frombuffer(piece, np.uint8)) for lane, piece in pieces))
+        self.index.append(len(chunks), (places, lengths, list(map(xxhash.xxh3_64_intdigest, chunks))))
 
     def _runs(self, numbers: np.ndarray) -> dict[int, list[list[int]]]:
         """Each chunk's runs of neighbouring frames, in bytes: the place in the output, start and stop."""

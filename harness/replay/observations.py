@@ -15,20 +15,22 @@ Observation = dict[str, np.ndarray]
 class ObservationLog:
     def __init__(self, folder: Path, prefix: str, layout: Layout, sizes: Sizes) -> None:
         self.logs: list[Rows | Frames] = []
-        self._envs, self._names, self._frames = sizes.envs, list(layout.observation), None
+        self._names, self._frames = list(layout.observation), None
         self._parts: list[tuple[Rows | Frames, tuple[str, ...]]] = []
         if names := layout.vector_dtype.names:
-            self.logs.append(Rows(folder, f"{prefix}vectors", layout.vector_dtype, sizes.vectors, sizes.envs))
+            self.logs.append(
+                Rows(folder, f"{prefix}vectors", layout.vector_dtype, sizes.vectors, layout.envs)
+            )
             self._parts.append((self.logs[0], names))
         if names := layout.frame_dtype.names:
             self._frames = Frames(folder, prefix, layout, sizes)
             self.logs += [self._frames.index, self._frames]
             self._parts.append((self._frames, names))
 
-    def append(self, observations: Observation) -> None:
-        """One for each env."""
+    def append(self, observations: Observation, count: int) -> None:
+        """Each part has `count` rows, and no more than there are envs."""
         for log, names in self._parts:
-            log.append(self._envs, [observations[name] for name in names])
+            log.append(count, [observations[name] for name in names])
 
     def read(self, numbers: np.ndarray) -> Observation:
         found: Observation = {}

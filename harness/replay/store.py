@@ -71,9 +71,13 @@ class Store:
 
     def begin(self, env: int, observation: Observation) -> None:
         """Starts an episode. One that was still going in that env counts as truncated."""
-        self._firsts.append(observation)
-        self._episodes[env], self._ages[env] = self._begun, 0
-        self._begun += 1
+        self.begin_many(np.array([env]), {name: np.asarray(part)[None] for name, part in observation.items()})
+
+    def begin_many(self, envs: np.ndarray, observations: Observation) -> None:
+        """As `begin`, with a row for each of these envs."""
+        self._firsts.append(observations, len(envs))
+        self._episodes[envs], self._ages[envs] = np.arange(self._begun, self._begun + len(envs)), 0
+        self._begun += len(envs)
 
     def add(
         self,
@@ -87,7 +91,7 @@ class Store:
         self._steps.append(
             len(self._ages), (self._episodes, rewards, self._ages, terminated, actions, *columns)
         )
-        self._seen.append(observations)
+        self._seen.append(observations, len(self._ages))
         self._ages += self._ages < 255
         self.wants_beginnings = False
 

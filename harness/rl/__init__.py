@@ -1,7 +1,8 @@
 """The agent interface in plain torch, callbacks, and the loop that runs them. See docs/own-agent.md."""
 
+from harness.envs.episodes import EndedEpisode
 from harness.job import Batch, Column, Replay
-from harness.job.collector import EndedEpisode, Transition
+from harness.job.collector import Transition
 from harness.replay.observations import Observation
 from harness.rl.agent import Agent, Metrics, Settings, Setup
 from harness.rl.callbacks import Callback, Evaluation, StopAtReturn, StopWithoutImprovement

@@ -10,9 +10,10 @@ from typing import Any, Literal
 from pydantic import PositiveInt, ValidationError, validate_call
 
 from harness.envs.code import find
+from harness.envs.episodes import EndedEpisode
 from harness.errors import Refused
 from harness.job import Job, Stateful
-from harness.job.collector import EndedEpisode, Transition
+from harness.job.collector import Transition
 from harness.rl.agent import Agent, Metrics
 
 

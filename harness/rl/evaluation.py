@@ -5,11 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from harness import seeds, streams
 from harness.config.schema import Config
 from harness.envs import carry
 from harness.envs.clients import Lost
-from harness.envs.episodes import Outcome, Stacks
+from harness.envs.episodes import Stacks
+from harness.envs.outcomes import Outcome, stacked
 from harness.envs.pool import EnvPool
 from harness.envs.spec import DEFAULT_FPS
 from harness.errors import HarnessError, Refused, WriteFailed
@@ -64,14 +67,15 @@ class Evaluator:
             observation = self._call(
                 "reset", seed, carry.with_statistics(self._first["carry"], self.statistics())
             )
-            self._stacks.begin(0, observation)
+            self._stacks.detach()
+            self._stacks.begin(np.arange(1), stacked([observation]))
             watch(observation)
             total_reward, length, actions = 0.0, 0, self._agent.actions
             while length < max_steps:
                 self._link.check_stop()
                 action = self._agent.exploit(self._stacks.observations).astype(actions.dtype)
-                outcome = Outcome(*self._call("step", action.reshape(1, *actions.shape))[0])
-                self._stacks.push(0, outcome.observation)
+                outcome = Outcome(*self._call("step", action.reshape(actions.shape)))
+                self._stacks.push_all(stacked([outcome.observation]))
                 watch(outcome.observation)
                 total_reward, length = total_reward + outcome.reward, length + 1
                 if outcome.done:

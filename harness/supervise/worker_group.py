@@ -204,7 +204,7 @@ class WorkerGroup:
             Phase.STARTING: max(IMPORT_TIMEOUT_S, config.train.timeout_s),
             Phase.WORKING: config.train.timeout_s,
             Phase.ENV_START: config.env.start_timeout_s,
-            Phase.ENV: config.env.timeout_s * config.train.envs,
+            Phase.ENV: config.env.batch_timeout_s(config.train.envs),
             Phase.SAVING: config.train.timeout_s * LONG_TIMEOUT_FACTOR,
             Phase.ITERATING: config.train.timeout_s * LONG_TIMEOUT_FACTOR,
             Phase.CLOSING: math.inf,

@@ -4,9 +4,8 @@ from pathlib import Path
 
 from harness.config import schema
 from harness.envs import code
-from harness.envs.pool import EnvPool
 from harness.errors import HarnessError
-from harness.job.collector import open_hosts
+from harness.job.collector import open_pool
 from harness.runs.folder import RunFolder
 from harness.runs.policies import Policy
 from harness.worker import messages
@@ -16,7 +15,7 @@ from harness.worker.link import Link, run_worker
 def main(link: Link) -> None:
     code.enter(link.task.code, link.scratch, link.task.config["env"])
     config, folder = schema.validate(link.task.config), RunFolder(Path(link.task.folder))
-    pool = EnvPool(config, open_hosts(config, link), link)
+    pool = open_pool(config, link)
     from harness.rl import agent as agents
     from harness.rl.evaluation import Evaluator, Filming
 

@@ -1,7 +1,9 @@
 import json
+import os
 import socket
 import struct
 import tracemalloc
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -11,11 +13,13 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from harness import trees
 from harness.config.compose import compose
-from harness.envs import wire
+from harness.envs import meeting, wire
 from harness.envs.clients import Lost, SidecarClient, call
+from harness.envs.shared_memory import Outbox
 from harness.errors import Corrupt
 from tests.inprocess import RecordingLink
 
+PICTURE = np.arange(84 * 84).astype(np.uint8).reshape(84, 84)
 ARRAYS = arrays(st.sampled_from(list(trees.DTYPES.values())), array_shapes(min_dims=0, min_side=0))
 LEAVES = st.none() | st.integers() | st.floats() | st.text() | st.binary() | ARRAYS
 TREES = st.recursive(
@@ -72,15 +76,50 @@ def test_a_hostile_message_is_refused_in_bounded_memory(content):
     tracemalloc.stop()
 
 
-def test_only_a_caller_with_the_token_is_heard_and_garbage_loses_it(tmp_path):
+@pytest.mark.parametrize("is_unix", {False, meeting.IS_UNIX})
+def test_only_a_caller_with_the_token_is_heard_and_garbage_loses_it(tmp_path, monkeypatch, is_unix):
+    monkeypatch.setattr(meeting, "IS_UNIX", is_unix)
     link = RecordingLink(tmp_path)
     client, wanted = SidecarClient(compose([]), link, 0), link.sent[0]
-    address = ("127.0.0.1", wanted["port"])
-    with socket.create_connection(address) as stranger, socket.create_connection(address) as sidecar:
-        stranger.sendall(b"0" * 32)
-        sidecar.sendall(wanted["token"].encode() + wire.encode({"result": "ours"}) + b"\xff" * 8)
-        assert call(client, "describe", 0) == "ours"
+    with (
+        meeting.connect(wanted["port"], "0" * 32) as stranger,
+        meeting.connect(wanted["port"], wanted["token"]) as sidecar,
+    ):
+        wire.Channel(sidecar, is_host=True).send({"result": PICTURE})
+        sidecar.sendall(b"\xff" * 8)
+        np.testing.assert_equal(call(client, "describe", 0), PICTURE)
         assert stranger.recv(1) == b""
         with pytest.raises(Lost):
             call(client, "describe", 0)
     client.close()
+
+
+@pytest.fixture
+def ends():
+    if not meeting.IS_UNIX:
+        pytest.skip("Only Linux shares memory.")
+    ours, theirs = socket.socketpair()
+    with closing(wire.Channel(ours)) as trainer, closing(wire.Channel(theirs, is_host=True)) as host:
+        yield trainer, host
+
+
+def test_pictures_cross_through_shared_memory_and_outlive_the_next_ones(ends):
+    (trainer, host), arrived = ends, []
+    sent = [
+        [np.full((envs, 84, 84), envs % 256, np.uint8), np.arange(3.0), b"odd"] for envs in (2, 1, 500, 3)
+    ]
+    for message in sent:
+        host.send(message)
+        assert len(trainer.connection.recv(2**16, socket.MSG_PEEK)) < 200
+        arrived.append(trainer.receive())
+    np.testing.assert_equal(arrived, sent)
+
+
+@pytest.mark.parametrize(("is_sealed", "problem"), [(False, "not sealed"), (True, "larger than")])
+def test_shared_memory_that_could_shrink_or_is_too_small_is_refused(ends, is_sealed, problem):
+    (trainer, host), outbox = ends, Outbox()
+    file = outbox.put([b"12345678"], 8) if is_sealed else os.memfd_create("open")
+    socket.send_fds(host.connection, [struct.pack("<II", 0, 2**31 + 4096)], [file])
+    os.close(file)
+    with pytest.raises(Corrupt, match=problem):
+        trainer.receive()

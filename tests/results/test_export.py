@@ -48,7 +48,7 @@ for path in sorted(pathlib.Path(sys.argv[1]).glob("*.npz")):
 def play(trainer):
     """One evaluation episode, as the env saw it."""
     trainer.parts.evaluator.make_env()
-    env, seen, taken = trainer.pool._clients[0]._host._envs[1]._env, [], []
+    env, seen, taken = trainer.pool._clients[0]._host._envs[1].env, [], []
     reset, step = env.reset, env.step
     env.reset = lambda **options: (result := reset(**options), seen.append(result[0]))[0]
     env.step = lambda action: (result := step(action), taken.append(action), seen.append(result[0]))[0]

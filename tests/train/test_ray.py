@@ -1,7 +1,6 @@
-"""The two ways in which Ray itself runs: runners, and stock algorithms."""
+"""The trainers that have other processes: runners, and Ray for stock algorithms."""
 
 import csv
-import ipaddress
 import zipfile
 
 import pytest
@@ -12,22 +11,16 @@ from tests.support import ENVS, QUICK, harness
 PPO = ["agent=ppo", "agent.rollout_steps=200", "agent.epochs=2", "env=cartpole", "train.steps=2400"]
 
 
-def addresses(processes):
-    found = [each for process in processes for each in process.net_connections("inet")]
-    ips = [ipaddress.ip_address(end.ip) for each in found for end in (each.laddr, each.raddr) if end]
-    return [getattr(ip, "ipv4_mapped", None) or ip for ip in ips]
-
-
-def test_two_runners_stay_on_loopback_and_resume_to_the_result_of_one_process(new_run, tmp_path):
+def test_two_runners_open_no_port_and_resume_to_the_result_of_one_process(new_run, tmp_path):
     run = new_run(
         *PPO, "runtime=local", "train.runners=2", "train.envs=2", "checkpoint.every_steps=300"
     ).start()
     assert run.until(lambda: run.events("checkpoint")), run.output
     workers = run.workers()
-    actors = [process for process in workers if "ray::Runner" in " ".join(process.cmdline())]
-    reached = addresses(workers)
-    actors[0].kill()
-    assert (len(actors), len(reached) > 0, [ip for ip in reached if not ip.is_loopback]) == (2, True, [])
+    runners = [process for process in workers if "harness.envs.serving" in process.cmdline()]
+    reached = [each for process in workers for each in process.net_connections("inet")]
+    runners[0].kill()
+    assert (len(runners), reached) == (2, [])
     assert run.wait() == 0, run.output
     assert (run.record["restarts"], run.record["exact"]) == (1, True)
     assert run.result == Trainer(tmp_path / "alone", *PPO, "train.envs=4").train().result

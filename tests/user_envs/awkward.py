@@ -1,7 +1,9 @@
 """Envs with state that a checkpoint could miss, or with a bug in a few episodes."""
 
 import os
+import random
 import time
+from types import MappingProxyType
 
 import gymnasium
 import numpy as np
@@ -110,3 +112,29 @@ class Reporting(CartPoleEnv):
             "pair": np.zeros(2),
             "won": True,
         }
+
+
+class Frugal(gymnasium.Env):
+    """All copies return the same arrays and the same info, and each draws on the global streams."""
+
+    observation_space = gymnasium.spaces.Dict(
+        place=gymnasium.spaces.Box(-np.inf, np.inf, (2,)),
+        picture=gymnasium.spaces.Box(0, 255, (64, 64), np.uint8),
+        side=gymnasium.spaces.Discrete(2, start=1),
+    )
+    action_space = gymnasium.spaces.Box(0, 4, (2,))
+    seen = MappingProxyType({"place": np.zeros(2), "picture": np.zeros((64, 64), np.uint8)})
+
+    def __init__(self, length=None):
+        self.length = length
+
+    def reset(self, *, seed=None, options=None):
+        self.left = self.length or 3 + seed % 9
+        return self.step(np.zeros(2))[0], {}
+
+    def step(self, action):
+        self.left -= 1
+        self.seen["place"][:] = action[1] + np.random.normal(), random.gauss()
+        self.seen["picture"][:] = random.randrange(256)
+        (info := WORLD.setdefault("info", {})).update(left=self.left, odd=self.left % 2 or None)
+        return {**self.seen, "side": 1 + self.left % 2}, action[0], self.left < 0, False, info

@@ -1,0 +1,158 @@
+"""What a step gives: of one env, and of many as arrays."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import compress, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from harness.replay.observations import Observation
+
+_PACK = struct.Struct("<d??").pack
+_NO_STEP = xxh3_64_intdigest(_PACK(0.0, False, False), 0)
+MAX_COPIED_ROW_BYTES = 1024
+
+Numbers = dict[str, tuple[np.ndarray, np.ndarray]]  # for each key of `info`: values, and which envs gave one
+
+
+class Outcome(NamedTuple):
+    observation: Observation
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    carry: Any = None  # at an episode's end, the env's state that outlives it
+    info: dict[str, float] | None = None  # the keys that the config asks for
+    failure: str | None = None  # what the env raised, under env.skip_failing_episodes
+
+    @property
+    def done(self) -> bool:
+        return self.terminated or self.truncated
+
+    def digest(self, before: int = 0) -> int:
+        """A running hash of an episode, which tells whether playing it again gave the same."""
+        digest = xxh3_64_intdigest(_PACK(self.reward, self.terminated, self.truncated), before)
+        for part in self.observation.values():
+            digest = xxh3_64_intdigest(part, digest)  # type: ignore[arg-type]
+        return digest
+
+
+class Outcomes(NamedTuple):
+    """Each array has a row for each env. The last two have only the rows that they concern."""
+
+    observations: Observation
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    numbers: Numbers
+    carries: dict[int, Any]
+    failures: dict[int, str]
+
+    @staticmethod
+    def of(outcomes: Sequence[Outcome]) -> "Outcomes":
+        observations, rewards, terminated, truncated, *_ = zip(*outcomes, strict=True)
+        arrays = np.array(rewards), np.array(terminated), np.array(truncated)
+        batch = Outcomes(stacked(observations), *arrays, {}, {}, {})
+        for row, outcome in enumerate(outcomes):
+            batch._note(row, outcome)
+        return batch
+
+    @staticmethod
+    def of_one(outcome: Outcome) -> "Outcomes":
+        """As `of`, in half the time."""
+        observation, reward, terminated, truncated, carry, info, failure = outcome
+        arrays = np.array([reward]), np.array([terminated]), np.array([truncated])
+        batch = Outcomes({name: part[None] for name, part in observation.items()}, *arrays, {}, {}, {})
+        if info or failure or carry is not None:
+            batch._note(0, outcome)
+        return batch
+
+    @staticmethod
+    def joined(batches: Sequence["Outcomes"]) -> "Outcomes":
+        """Of batches that have the same size."""
+        if len(batches) == 1:
+            return batches[0]
+        size, (observations, *arrays) = len(batches[0].rewards), list(zip(*batches, strict=True))[:4]
+        rewards, terminated, truncated = map(np.concatenate, arrays)
+        whole = Outcomes(concatenated(observations), rewards, terminated, truncated, {}, {}, {})
+        for place, batch in enumerate(batches):
+            for key, own in batch.numbers.items():
+                for column, part in zip(whole._columns(key), own, strict=True):
+                    column[place * size : (place + 1) * size] = part
+            whole.carries.update({place * size + row: each for row, each in batch.carries.items()})
+            whole.failures.update({place * size + row: each for row, each in batch.failures.items()})
+        return whole
+
+    def row(self, row: int) -> Outcome:
+        return Outcome(
+            {name: part[row, ...] for name, part in self.observations.items()},
+            float(self.rewards[row]),
+            bool(self.terminated[row]),
+            bool(self.truncated[row]),
+        )
+
+    def put(self, row: int, outcome: Outcome) -> None:
+        """In place of a failure."""
+        for name, part in self.observations.items():
+            part[row] = outcome.observation[name]
+        self.rewards[row], self.terminated[row], self.truncated[row] = outcome[1:4]
+        del self.failures[row]
+        self._note(row, outcome)
+
+    def infos(self) -> list[dict[str, float]]:
+        """A dict for each env."""
+        if not self.numbers:
+            return list(map(dict.copy, repeat({}, len(self.rewards))))
+        values, given = (np.array(each).T.tolist() for each in zip(*self.numbers.values(), strict=True))
+        return list(map(dict, map(compress, map(zip, repeat(self.numbers), values), given)))
+
+    def digests(self, before: Iterable[int]) -> list[int]:
+        """`Outcome.digest` of each row."""
+        heads = map(_PACK, self.rewards.tolist(), self.terminated.tolist(), self.truncated.tolist())
+        return _digests(self.observations, map(xxh3_64_intdigest, heads, before))
+
+    def _note(self, row: int, outcome: Outcome) -> None:
+        for key, number in (outcome.info or {}).items():
+            values, given = self._columns(key)
+            values[row], given[row] = number, True
+        if outcome.carry is not None:
+            self.carries[row] = outcome.carry
+        if outcome.failure:
+            self.failures[row] = outcome.failure
+
+    def _columns(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+        if key not in self.numbers:
+            self.numbers[key] = np.zeros(len(self.rewards)), np.zeros(len(self.rewards), bool)
+        return self.numbers[key]
+
+
+def stacked(observations: Sequence[Observation]) -> Observation:
+    return {name: np.array([each[name] for each in observations]) for name in observations[0]}
+
+
+def concatenated(batches: Sequence[Observation]) -> Observation:
+    return {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
+
+
+def first_digests(observations: Observation) -> list[int]:
+    """Of episodes that have just begun with these."""
+    return _digests(observations, repeat(_NO_STEP))
+
+
+def rows_of(array: np.ndarray) -> Iterable[Any]:
+    """The bytes of each row."""
+    size = array.nbytes // len(array)
+    return array if size > MAX_COPIED_ROW_BYTES else _splitter(size, len(array))(array.tobytes())
+
+
+def _digests(observations: Observation, digests: Iterable[int]) -> list[int]:
+    for part in observations.values():
+        digests = map(xxh3_64_intdigest, rows_of(part), digests)
+    return list(digests)
+
+
+@lru_cache(32)
+def _splitter(size: int, count: int) -> Any:
+    return struct.Struct(f"{size}s" * count).unpack

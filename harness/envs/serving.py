@@ -1,0 +1,58 @@
+"""Makes the host that a config asks for, and answers calls to it. As a program, it is a `Child`."""
+
+import json
+import sys
+import traceback
+from contextlib import suppress
+
+from harness.config import schema
+from harness.config.schema import Config
+from harness.envs import meeting
+from harness.envs.apart import ApartHost
+from harness.envs.host import EnvHost
+from harness.envs.wire import Channel
+from harness.errors import EnvFault, HarnessError
+from harness.worker.link import leave
+
+
+def make_host(config: Config) -> EnvHost:
+    return ApartHost(config) if config.env.isolate else EnvHost(config)
+
+
+def serve(config: Config, port: int, token: str, *, reports_errors: bool) -> None:
+    """Until the caller goes. Without `reports_errors`, all but an EnvFault are left to end the process."""
+    host, channel = make_host(config), Channel(meeting.connect(port, token), is_host=True)
+    reported = Exception if reports_errors else EnvFault
+    while True:
+        try:
+            method, *arguments = channel.receive()
+        except ConnectionError:
+            return host.close()
+        if method not in host.CALLS:
+            raise KeyError(method)
+        try:
+            reply = {"result": getattr(host, method)(*arguments)}
+        except reported as error:
+            reply = _describe(error)
+        with suppress(ConnectionError):  # A caller that stops may leave an answer unread.
+            try:
+                channel.send(reply)
+            except EnvFault as too_large:
+                channel.send(_describe(too_large))
+        del reply, arguments
+
+
+def _describe(error: Exception) -> dict[str, str]:
+    traceback.print_exception(error)
+    message = str(error) if isinstance(error, HarnessError) else f"{error!s:.600}"
+    return {
+        "error": "MemoryError" if isinstance(error, MemoryError) else type(error).__name__,
+        "message": message,
+    }
+
+
+if __name__ == "__main__":
+    start = json.load(sys.stdin)
+    sys.path[:] = start["path"]
+    serve(schema.validate(start["config"]), start["port"], start["token"], reports_errors=True)
+    leave(0)
