@@ -43,6 +43,7 @@ MAX_ENVS = 4096
 MAX_TIMED_ENVS = 128  # or a hang among thousands would go unseen for days
 # The envs and wrappers of our presets, whose restarts our own tests cover.
 PRESET_ENVS = re.compile(r"harness\.envs\..*|CartPole-v1|Pendulum-v1|ale_py:ALE/.*")
+ATARI = "ale_py:ALE/"
 PRESET_WRAPPER = "gymnasium.wrappers.AtariPreprocessing"
 
 
@@ -89,6 +90,11 @@ class EnvConfig(Section):
         return bool(PRESET_ENVS.fullmatch(self.id)) and all(
             each["_target_"] == PRESET_WRAPPER for each in self.wrappers
         )
+
+    @property
+    def seeds_each_episode(self) -> bool:
+        """Of vector envs, only ale-py's is known to begin one env's episode from that env's seed alone."""
+        return not self.vector or (self.is_preset and self.id.startswith(ATARI))
 
     def batch_timeout_s(self, envs: int) -> float:
         """For a step or a reset of so many."""
@@ -205,6 +211,13 @@ class Config(Section):
             )
         if self.budget.gpus and self.train.portable:
             raise ValueError("train.portable=true is for CPUs, so it needs budget.gpus=0")
+        if self.env.vector and isinstance(self.agent, StockConfig):
+            raise ValueError("agent=rllib makes its own vector of envs, so it takes no env.vector=true")
+        if self.env.vector and (self.env.isolate or self.env.skip_failing_episodes):
+            raise ValueError(
+                "the envs of env.vector=true share one process and fail together, so it takes neither "
+                "env.isolate=true nor env.skip_failing_episodes=true"
+            )
         if self.budget.gpus and self.runtime.cpu_torch:
             raise ValueError("budget.gpus=1 needs runtime.cpu_torch=false")
         if self.env.server and self.train.total_envs > 1:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from harness import trees
 from harness.errors import EnvFault
 from harness.trees import State
@@ -16,12 +18,18 @@ KEPT = {
     "NormalizeReward": ["discounted_reward", *(f"return_rms.{name}" for name in _MOMENTS)],
     "MaxAndSkipObservation": ["_obs_buffer"],
 }
+# For vector envs, all that changes.
+KEPT_OF_VECTORS = {
+    "NormalizeObservation": KEPT["NormalizeObservation"],
+    "NormalizeReward": ["accumulated_reward", *KEPT["NormalizeReward"][1:]],
+    "CartPoleVectorEnv": ["state", "steps", "prev_done"],
+}
 
 
 class Carrier:
     """The state of a single layer is kept as that layer gives it, as it was in format 1."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, kept: dict[str, list[str]] = KEPT) -> None:
         layers = list(_layers(env))
         self._own = [each for each in layers if hasattr(each, "get_state") and hasattr(each, "set_state")]
         self._kept = {
@@ -29,7 +37,7 @@ class Carrier:
             for depth, layer in enumerate(layers)
             for kind in type(layer).__mro__
             if kind.__module__.startswith("gymnasium.")
-            for path in KEPT.get(kind.__name__, ())
+            for path in kept.get(kind.__name__, ())
         }
         self.has_state = bool(self._own or self._kept)
 
@@ -47,6 +55,11 @@ class Carrier:
             return own[0] if own else None
         kept = {name: reduce(getattr, path, layer) for name, (layer, path) in self._kept.items()}
         return {LAYERS: own, STATISTICS: trees.copy(kept)}
+
+    def moments(self) -> State:
+        """Only what the normalizers have learned, which fits any number of envs."""
+        own = self._kept.items()
+        return {name: np.array(reduce(getattr, path, of)) for name, (of, path) in own if path[-1] in _MOMENTS}
 
     def set(self, carry: Any) -> None:
         carry = trees.copy(carry) if _is_layered(carry) else {LAYERS: [trees.copy(carry)], STATISTICS: {}}
@@ -74,7 +87,8 @@ def _is_layered(carry: Any) -> bool:
 
 def _layers(env: Any) -> Iterator[Any]:
     from gymnasium import Wrapper
+    from gymnasium.vector import VectorWrapper
 
     yield env
-    while isinstance(env, Wrapper):
+    while isinstance(env, Wrapper | VectorWrapper):
         yield (env := env.env)

@@ -9,7 +9,7 @@ import numpy as np
 from harness.config.schema import EnvConfig
 from harness.envs import spaces
 from harness.envs.actions import ActionWriter
-from harness.envs.carry import Carrier
+from harness.envs.carry import KEPT, Carrier
 from harness.envs.infos import InfoReader
 from harness.envs.making import make
 from harness.envs.observations import ObservationReader
@@ -30,15 +30,15 @@ RESET_REMEDY = (
 
 
 class CheckedEnv:
+    KEPT = KEPT
+
     def __init__(self, config: EnvConfig, *, scale_actions: bool = True) -> None:
-        self.env = make(config)
-        if hasattr(self.env, "possible_agents"):
-            raise EnvFault(f"{config.id} has several agents, which only agent=rllib can train.")
-        self.observations = ObservationReader(self.env.observation_space)
-        self.actions = ActionWriter(self.env.action_space, scale=scale_actions)
+        self.env, *self._spaces = self._make(config)
+        self.observations = ObservationReader(self._spaces[0])
+        self.actions = ActionWriter(self._spaces[1], scale=scale_actions)
         self.spec = Spec(observation=self.observations.parts, actions=self.actions.spec)
         self.infos = InfoReader(config.info_keys) if config.info_keys else None
-        self._carrier = Carrier(self.env) if config.carry_state else None
+        self._carrier = Carrier(self.env, self.KEPT) if config.carry_state else None
         self.has_carry = bool(self._carrier and self._carrier.has_state)
         self._is_preset = config.is_preset
 
@@ -46,7 +46,7 @@ class CheckedEnv:
         return Interface(**self.observations.interface(), **self.actions.interface())
 
     def spaces(self) -> list[Any]:
-        return [spaces.describe(each) for each in (self.env.observation_space, self.env.action_space)]
+        return list(map(spaces.describe, self._spaces))
 
     def carry(self) -> Any:
         """The state that outlives an episode, if the env offers it."""
@@ -58,15 +58,7 @@ class CheckedEnv:
         if not self._is_preset:  # Envs draw on these for noise and sticky actions.
             self.env.action_space.seed(seed)
             self.env.observation_space.seed(seed)
-        try:
-            result: Any = self.env.reset(seed=seed)
-        except TypeError as error:
-            if "reset() got an unexpected keyword argument" in str(error):
-                raise EnvFault(RESET_REMEDY) from error
-            raise
-        if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)):
-            raise EnvFault(RESET_REMEDY)
-        return self._read(result[0], "reset")
+        return self._read(self._reset(seed=seed), "reset")
 
     def step(self, action: np.ndarray) -> Outcome:
         try:
@@ -85,7 +77,7 @@ class CheckedEnv:
         carry = self.carry() if terminated or truncated else None
         numbers = self.infos.read(info) if self.infos else None
         seen = self._read(observation, "step", parts)
-        return Outcome(seen, _reward(reward), terminated, truncated, carry, numbers)
+        return Outcome(seen, checked_reward(reward), terminated, truncated, carry, numbers)
 
     def frames_per_s(self) -> int | None:
         """None for an env that draws no pictures."""
@@ -94,13 +86,33 @@ class CheckedEnv:
         return max(1, round(metadata.get("render_fps") or DEFAULT_FPS)) if draws else None
 
     def render(self) -> np.ndarray:
-        frame = np.asarray(self.env.render())
+        frame = np.asarray(self._draw())
         if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:
             raise EnvFault(f"The env's render() must give (height, width, 3) bytes, and gave {frame!r:.80}.")
         return frame[:, :, :3]
 
     def close(self) -> None:
         self.env.close()
+
+    def _make(self, config: EnvConfig) -> tuple[Any, Any, Any]:
+        """The env, and the spaces of its observations and actions."""
+        if hasattr(env := make(config), "possible_agents"):
+            raise EnvFault(f"{config.id} has several agents, which only agent=rllib can train.")
+        return env, env.observation_space, env.action_space
+
+    def _draw(self) -> Any:
+        return self.env.render()
+
+    def _reset(self, **arguments: Any) -> Any:
+        try:
+            result = self.env.reset(**arguments)
+        except TypeError as error:
+            if "reset() got an unexpected keyword argument" in str(error):
+                raise EnvFault(RESET_REMEDY) from error
+            raise
+        if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)):
+            raise EnvFault(RESET_REMEDY)
+        return result[0]
 
     def _read(self, observation: Any, method: str, parts: Sequence[Any] | None = None) -> Observation:
         try:
@@ -121,7 +133,7 @@ def bad_value(method: str, problem: object) -> EnvFault:
     return EnvFault(f"The env's {method}() returned a bad value: {problem}. Mend the env.")
 
 
-def _reward(reward: Any) -> float:
+def checked_reward(reward: Any) -> float:
     try:
         value = float(reward.item() if isinstance(reward, np.ndarray) else reward)
     except (TypeError, ValueError):

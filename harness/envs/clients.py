@@ -14,7 +14,7 @@ from harness.worker.heartbeat import Phase
 from harness.worker.link import Link, Stopped
 from harness.worker.messages import SimGone, SimWanted
 
-STARTS, RESETS = ("describe", "open_camera"), ("reset", "reset_many")
+STARTS, RESETS = ("describe", "open_camera"), ("reset", "reset_many", "reset_all", "restore")
 
 
 class RunnerDied(BaseException):
@@ -119,13 +119,14 @@ class SidecarClient:
 
     def __init__(self, config: Config, link: Link, index: int) -> None:
         self._env, self._link, self._index = config.env, link, index
+        self._envs = config.train.envs
         self._listener = Listener()
         self._channel: Channel | None = None
         self._ask_for_sidecar(None)
 
     def request(self, method: str, *arguments: Any) -> None:
         starting = self._patience.is_start(method)
-        envs = len(arguments[0]) if method.endswith("_many") else 1
+        envs = len(arguments[0]) if method.endswith("_many") else self._envs if self._env.vector else 1
         self._limit_s = self._env.start_timeout_s if starting else self._env.batch_timeout_s(envs)
         self._waited_s = 0.0
         self._loss: Lost | None = None

@@ -26,7 +26,16 @@ class EnvHost:
     Our presets draw on none, and are spared that.
     """
 
-    CALLS = ("describe", "open_camera", "render", "reset", "step", "drop", "reset_many", "step_many")
+    CALLS: tuple[str, ...] = (
+        "describe",
+        "open_camera",
+        "render",
+        "reset",
+        "step",
+        "drop",
+        "reset_many",
+        "step_many",
+    )
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -119,4 +128,7 @@ class EnvHost:
     def _make(self, slot: int, config: EnvConfig) -> None:
         self._streams[slot] = self._shared_streams or Streams()
         self._streams[slot].seed(seeds.derive(self._config.seed, seeds.Stream.CONSTRUCTION))
-        self._envs[slot] = CheckedEnv(config, scale_actions=not self._config.agent.uses_env_spaces)
+        self._envs[slot] = self._new_env(slot, config, scale_actions=not self._config.agent.uses_env_spaces)
+
+    def _new_env(self, slot: int, config: EnvConfig, *, scale_actions: bool) -> CheckedEnv:
+        return CheckedEnv(config, scale_actions=scale_actions)

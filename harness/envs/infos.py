@@ -29,6 +29,21 @@ class InfoReader:
         self._look_at(infos[0])
         return {key: self._column(key, list(map(methodcaller("get", key), infos))) for key in self._keys}
 
+    def read_batch(self, info: dict[Any, Any], count: int) -> Numbers:
+        """Of a vector env, whose `_key` says which envs have `key`."""
+        self._look_at(info)
+        numbers = {}
+        for key in filter(info.__contains__, self._keys):
+            column = info[key]
+            is_batch = getattr(column, "ndim", 0) > 0 or isinstance(column, list | tuple)
+            if not (is_batch and len(column) == count):
+                column = [column] * count
+            elif isinstance(column, np.ndarray) and column.size == count:
+                column = column.reshape(count).tolist()
+            values, given = self._column(key, list(column))
+            numbers[key] = values, given & np.asarray(info.get(f"_{key}", True), bool)
+        return numbers
+
     def doubts(self) -> list[str]:
         """A sentence for each key that has given no number so far."""
         return [self._doubt(key, value) for key, value in self._waiting.items()]

@@ -128,6 +128,32 @@ class Outcomes(NamedTuple):
         return self.numbers[key]
 
 
+class VectorStep(NamedTuple):
+    """Of envs that reset themselves."""
+
+    outcomes: Outcomes  # with an episode's last observation, where one has ended
+    idle: np.ndarray | None  # if envs spend a step on each reset: which of them did
+    firsts: Observation  # of new episodes, if any: for each idle env, or else for each whose episode ended
+    moments: dict[str, np.ndarray]  # what its normalizers have learned
+
+    @staticmethod
+    def of(found: Any) -> "VectorStep":
+        """Over a wire, it comes as plain tuples."""
+        return found if type(found) is VectorStep else VectorStep(Outcomes(*found[0]), *found[1:])
+
+    @staticmethod
+    def joined(steps: Sequence["VectorStep"]) -> "VectorStep":
+        if len(steps) == 1:
+            return steps[0]
+        outcomes, idle, firsts, moments = zip(*steps, strict=True)
+        return VectorStep(
+            Outcomes.joined(outcomes),
+            None if idle[0] is None else np.concatenate(idle),
+            concatenated(some) if (some := list(filter(None, firsts))) else {},
+            moments[0],
+        )
+
+
 def stacked(observations: Sequence[Observation]) -> Observation:
     return {name: np.array([each[name] for each in observations]) for name in observations[0]}
 

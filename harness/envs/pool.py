@@ -1,5 +1,5 @@
 """A batch of envs that step together as arrays, wherever they live. It brings them back after a restart or a
-lost simulator, in one of two ways: see `episode_pool` and `vector_pool`.
+lost simulator, in one of two ways: see `episode_pool.py` and `vector/pool.py`.
 
 Its state changes only once a whole step has arrived, so it can be saved after any exception.
 """
@@ -36,6 +36,8 @@ class Step(NamedTuple):
     next_observations: Observation  # before any reset
     outcomes: Outcomes
     ended: list[EndedEpisode]
+    idle: np.ndarray | None = None  # if envs spend a step on each reset: which of them did
+    begun: tuple[np.ndarray, Sequence[int], Observation] | None = None  # in the step: as `Listener.began`
 
 
 class Listener(Protocol):
@@ -48,6 +50,8 @@ class Listener(Protocol):
     def cut(self, episode: EndedEpisode, problem: str | None) -> None: ...
 
     def skipped(self, seed: int, failure: str) -> None: ...
+
+    def inexact(self, reason: str) -> None: ...
 
 
 class EnvPool(ABC):
@@ -102,7 +106,7 @@ class EnvPool(ABC):
         self._is_sent = True
 
     def step(self, actions: np.ndarray) -> Step:
-        """One step in every env. An episode that ends is followed by a new one at the next `prepare`."""
+        """One step in every env. After an episode ends, a new one begins here or in `prepare`."""
         if not self._is_sent:
             self.send(actions)
         self._is_sent, replies = False, list[Any]()

@@ -10,12 +10,15 @@ from harness.config.schema import Config
 from harness.envs import meeting
 from harness.envs.apart import ApartHost
 from harness.envs.host import EnvHost
+from harness.envs.vector.host import VectorHost
 from harness.envs.wire import Channel
 from harness.errors import EnvFault, HarnessError
 from harness.worker.link import leave
 
 
 def make_host(config: Config) -> EnvHost:
+    if config.env.vector:
+        return VectorHost(config)
     return ApartHost(config) if config.env.isolate else EnvHost(config)
 
 

@@ -13,6 +13,7 @@ from harness.envs.episode_pool import EpisodePool
 from harness.envs.episodes import EndedEpisode
 from harness.envs.outcomes import Numbers, Outcomes
 from harness.envs.pool import NOT_THE_SAME, EnvPool
+from harness.envs.vector.pool import VectorPool
 from harness.errors import Refused
 from harness.job.recorder import Recorder
 from harness.job.replay import Replay, as_array
@@ -45,6 +46,7 @@ class Transition:
     infos: list[dict[str, float]]  # the numbers that env.info_keys names
     ended: list[EndedEpisode]
     columns: dict[str, Any]  # what is stored with it
+    idle: np.ndarray | None = None  # with a vector env that spends a step on each reset: the rows to ignore
 
 
 class Collector:
@@ -96,14 +98,23 @@ class Collector:
         learn_from: Callable[[Transition], Any] | None = None,
     ) -> Transition:
         """Takes `checked` actions in a prepared pool. `learn_from` gives the rewards that are stored."""
-        run, (before, after, outcomes, ended) = self._run, self.pool.step(actions)
+        run, (before, after, outcomes, ended, idle, begun) = self._run, self.pool.step(actions)
         run.advance(self._envs)
         if recorder := None if run.metrics.is_muted else self._recorder:
             recorder.add(self._all, actions, outcomes)
         _, rewards, terminated, truncated, self.numbers, _, _ = outcomes
         rewards = rewards.clip(-1.0, 1.0) if self._clips else rewards
         transition = Transition(
-            before, actions, rewards, terminated, truncated, after, outcomes.infos(), ended, dict(columns)
+            before,
+            actions,
+            rewards,
+            terminated,
+            truncated,
+            after,
+            outcomes.infos(),
+            ended,
+            dict(columns),
+            idle,
         )
         if self._store:
             self._add(self._store, transition, learn_from(transition) if learn_from else None)
@@ -113,6 +124,8 @@ class Collector:
             run.metrics.add_episode(run.step, episode.total_reward, episode.length)
             if recorder:
                 recorder.end(run.step, episode)
+        if begun:
+            self.began(*begun, again=False)
         return transition
 
     def began(self, envs: np.ndarray, numbers: Sequence[int], seen: Observation, *, again: bool) -> None:
@@ -143,6 +156,10 @@ class Collector:
     def skipped(self, seed: int, failure: str) -> None:
         if not self._run.metrics.is_muted:
             self._run.link.send(messages.Skipped(step=self._run.step, seed=seed, reason=failure))
+
+    def inexact(self, reason: str) -> None:
+        if not self._run.probe:  # The plan has a note for it.
+            self._run.inexact(reason)
 
     @cached_property
     def _recorder(self) -> Recorder | None:
@@ -176,7 +193,12 @@ class Collector:
         ]
         if store.wants_beginnings:
             store.begin_many(self._all, _newest(step.observations))
-        store.add(step.actions, rewards, step.terminated, _newest(step.next_observations), columns)
+        if step.idle is not None and store.layout.capacity < 2 * self._envs:
+            raise Refused(
+                f"The env spends a step on each reset, so a replay or rollout must hold {2 * self._envs:,} "
+                f"steps, two for each env, and this one holds {store.layout.capacity:,}. Raise that."
+            )
+        store.add(step.actions, rewards, step.terminated, _newest(step.next_observations), columns, step.idle)
 
     def _rows(self, what: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
         if (rows := as_array(given)).shape != (wanted := (self._envs, *shape)):
@@ -191,7 +213,8 @@ def _newest(stacks: Observation) -> Observation:
 
 
 def open_pool(config: Config, link: Link) -> EnvPool:
-    return EpisodePool(config, open_hosts(config, link), link)
+    kind = EpisodePool if config.env.seeds_each_episode else VectorPool
+    return kind(config, open_hosts(config, link), link)
 
 
 def open_hosts(config: Config, link: Link) -> list[HostClient]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from harness.envs import trials
 from harness.envs.pool import EnvPool
+from harness.envs.vector.pool import MAX_TAPE_BYTES, NO_STATE
 from harness.errors import Refused
 from harness.job.rehearsal import Rehearsal
 from harness.worker import messages
@@ -27,6 +28,10 @@ OWN_ENVS = (
 SHARED_PROCESS = (
     "Two copies of the env in one process disturb each other, and env.isolate=false keeps them there. Leave "
     "that setting out."
+)
+ONE_VECTOR = (
+    "Two copies of the vector env in one process disturb each other, and evaluation needs a second. Set "
+    "eval.every_steps=0, and use `eval` afterwards."
 )
 DRIFTING = (
     "The script's variable {} starts again after a restart, which changed nothing in the probe. If training "
@@ -56,9 +61,15 @@ class Probe:
             return
         self.found |= {"spec": pool.spec.model_dump(), "interface": pool.description["interface"]}
         self.found["repeatable"] = (alone := trials.repeats_itself(pool)) is not None
-        has_company = config.train.envs > 1 or (config.eval_every_steps and not config.agent.own_loop)
+        if pool.description.get("has_state") is False:
+            self._note(NO_STATE)
+            self._run.will_grow(MAX_TAPE_BYTES)
+        is_evaluated = config.eval_every_steps and not config.agent.own_loop
+        has_company = is_evaluated or (config.train.envs > 1 and not config.env.vector)
         may_share = has_company and not (config.env.is_preset or config.env.isolate)
         if alone is not None and may_share and trials.is_disturbed(pool, alone):
+            if config.env.vector:
+                raise Refused(ONE_VECTOR)
             if config.env.isolate is None:
                 self._answer({"isolate": True})
             self._run.inexact(SHARED_PROCESS)

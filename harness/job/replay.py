@@ -69,7 +69,10 @@ class Replay:
         if not len(self):
             raise Refused("The replay is empty. Sample it once the envs have taken a step.")
         numbers, weights = self._sampler.draw(self.window, size)
-        return replace(self.read(numbers, n_step, gamma), weights=weights)
+        batch = self.read(numbers, n_step, gamma)
+        if self._store.has_idle and len(idle := numbers[batch.numbers != numbers]):
+            self._sampler.update(idle, np.zeros(len(idle)))  # No error of their own will ever come.
+        return replace(batch, weights=weights)
 
     def latest(self, count: int) -> Batch:
         """The newest transitions, oldest first."""

@@ -29,6 +29,11 @@ class Envs(VectorEnv[Any, Any, np.ndarray]):
     def __init__(self, run: "Job") -> None:
         self._run, self._collector = run, run.collector()
         self._pool, self._depth = self._collector.pool, run.config.env.frame_stack
+        if self._pool.description.get("idles"):
+            raise Refused(
+                f"run.envs() resets in the same step, and {run.config.env.id} spends a step on each reset. "
+                "Give it AutoresetMode.SAME_STEP or DISABLED, or set env.vector=false."
+            )
         self._frame_space, actions = map(described.build, self._pool.description["spaces"])
         self._first_choice = getattr(actions, "start", 0)
         self._is_offset = bool(np.any(self._first_choice))

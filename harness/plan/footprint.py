@@ -137,7 +137,8 @@ def _probe(
     config: Config, runtime: Runtime, folder: RunFolder, caps: Caps, turn: claims.Turn | None
 ) -> Footprint:
     # The user's own code may wait for its replay to reach some size before it learns.
-    capacity = config.replay.capacity or config.agent.max_capacity if _is_users(config) else CAPACITY
+    least = max(CAPACITY, 2 * config.train.total_envs)
+    capacity = config.replay.capacity or config.agent.max_capacity if _is_users(config) else least
     small = config.but(replay={"capacity": capacity}, budget={"cpus": None}).model_copy(update={"seed": 0})
     if config.record.is_on:  # Every episode, so that the probe meets the video's encoder.
         small = small.but(record={"every_episodes": 1, "disk": GIB})

@@ -17,10 +17,12 @@ from harness.replay.damage import Damage, Span, Spans, Unreadable
 from harness.replay.frames import Frames
 from harness.replay.layout import Layout, row_bytes
 from harness.replay.observations import Observation, ObservationLog
-from harness.replay.rows import Rows
+from harness.replay.rows import ROW_SALT, Rows
 from harness.trees import State
 
 SCANNED_STEPS = 2**16
+IDLE = -1  # in place of the episode, for a step that an env spent on its reset
+MOST_PICKS = 200
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Batch:
     begins_episode: np.ndarray
     episodes: np.ndarray  # a number that the steps of one episode share
     columns: dict[str, np.ndarray]
-    numbers: np.ndarray  # which transitions these are: others stand in for any that damage has taken
+    numbers: np.ndarray  # which transitions these are: others stand in for any that are lost or idle
     weights: np.ndarray | None = None  # of a sample: they undo the bias of its draw
 
 
@@ -53,7 +55,7 @@ class Store:
         self.on_mended: Callable[[Findings], None] = lambda _: None
         self.beat: Callable[[], None] = lambda: None
         # After a loss, what comes next must not lean on older observations.
-        self.wants_beginnings = False
+        self.wants_beginnings = self.has_idle = False
         per_segment = layout.per_segment(row_bytes(layout.step_dtype))
         self._steps = Rows(folder, "steps", layout.step_dtype, per_segment, layout.envs)
         self._seen = ObservationLog(folder, "", layout, layout.sizes)
@@ -86,11 +88,13 @@ class Store:
         terminated: Any,
         observations: Observation,
         columns: Sequence[Any] = (),
+        idle: np.ndarray | None = None,
     ) -> None:
-        """Adds one step of every env. Each array has a row for each env."""
-        self._steps.append(
-            len(self._ages), (self._episodes, rewards, self._ages, terminated, actions, *columns)
-        )
+        """Adds one step of every env. Each array has a row for each env. `idle` rows are never read."""
+        episodes = self._episodes
+        if idle is not None:
+            episodes, self.has_idle = np.where(idle, IDLE, episodes), True
+        self._steps.append(len(self._ages), (episodes, rewards, self._ages, terminated, actions, *columns))
         self._seen.append(observations, len(self._ages))
         self._ages += self._ages < 255
         self.wants_beginnings = False
@@ -100,8 +104,8 @@ class Store:
         met = None
         while True:
             try:
-                is_whole = not self.lost.spans
-                return self._read(numbers if is_whole else self._intact(numbers), n_step, gamma)
+                there = self._intact(numbers) if self.lost.spans else numbers
+                return self._read(self._active(there) if self.has_idle else there, n_step, gamma)
             except Unreadable as bad:
                 if met == (met := (bad.log, bad.record)):
                     raise
@@ -126,6 +130,7 @@ class Store:
             "origin": self._origin,
             "lost": self.lost.spans,
             "gone": {name: each.spans for name, each in self._gone.items()},
+            "has_idle": self.has_idle,
         }
 
     @staticmethod
@@ -136,6 +141,7 @@ class Store:
             log.load(state["logs"][name])
         store._begun, store._episodes[:], store._ages[:], store.wants_beginnings = state["episodes"]
         store.lost = Spans(state["lost"])
+        store.has_idle = state.get("has_idle", False)
         store._gone = {name: Spans(spans) for name, spans in state["gone"].items()}
         return store
 
@@ -233,6 +239,19 @@ class Store:
         if self.lost.count(self.window) == end - first:
             raise Unreadable("steps", first)
         return self.lost.avoid(numbers, self.window)
+
+    def _active(self, numbers: np.ndarray) -> np.ndarray:
+        """Replaces each idle step by one from the window, evenly, and always by the same until that moves."""
+        (first, end), numbers, places = self.window, numbers.copy(), np.arange(len(numbers))
+        picks = numbers.astype(np.uint64)
+        for _ in range(MOST_PICKS):
+            places = places[self._steps.read(numbers[places] - self._origin)["episode"] == IDLE]
+            if not len(places):
+                return numbers
+            picks[places] = (picks[places] + np.uint64(1)) * ROW_SALT
+            others = first + (picks[places] >> np.uint64(24)).astype(np.int64) % (end - first)
+            numbers[places] = self._intact(others) if self.lost.spans else others
+        raise Unreadable("steps", first)
 
     def _mend(self, segments: list[tuple[Rows | Frames, int]], near: int | None = None) -> None:
         if (found := self.check(segments, near, repair=True)).texts:

@@ -1,0 +1,1 @@
+"""Envs that step many at once themselves, under env.vector=true."""

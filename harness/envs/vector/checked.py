@@ -1,0 +1,179 @@
+"""One Gymnasium VectorEnv, held to its contract. Its three ways to reset come out as one form of step."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.vector import AutoresetMode
+
+from harness import streams
+from harness.config.schema import MAX_ENVS, EnvConfig
+from harness.envs.carry import KEPT_OF_VECTORS
+from harness.envs.checked import FLOAT32_MAX, CheckedEnv, bad_value, checked_reward, explained
+from harness.envs.outcomes import Numbers, Outcome, Outcomes, VectorStep
+from harness.envs.vector.making import autoreset_mode, make_vector
+from harness.errors import EnvFault
+from harness.replay.observations import Observation
+from harness.trees import State
+
+SPACES = ("single_action_space", "action_space", "single_observation_space", "observation_space")
+NO_FINAL = (
+    'With AutoresetMode.SAME_STEP, the env must give an episode\'s last observation in info["final_obs"].'
+)
+NO_MASK = (
+    'With AutoresetMode.DISABLED, the env\'s reset() must reset only the envs in options["reset_mask"], and '
+    "return the others' observations as they were."
+)
+
+
+class CheckedVector(CheckedEnv):
+    """`reset` and `step` show its first env, for evaluation and the probe's trials."""
+
+    KEPT = KEPT_OF_VECTORS
+
+    def __init__(self, config: EnvConfig, count: int, *, scale_actions: bool) -> None:
+        self._count, self._seeds_each = count, config.seeds_each_episode
+        super().__init__(config, scale_actions=scale_actions)
+        self._mode, self._idle = autoreset_mode(self.env), np.zeros(count, bool)
+        self._is_cartpole = type(self.env) is CartPoleVectorEnv
+        self.idles = self._mode is AutoresetMode.NEXT_STEP and not self._is_cartpole
+        base = self.env.unwrapped
+        has_methods = hasattr(base, "get_state") and hasattr(base, "set_state")
+        self.has_state = self.has_carry and (has_methods or type(base) is CartPoleVectorEnv)
+        if self._seeds_each:
+            self._reset()  # Only after this may single envs be reset.
+        elif self.has_carry:
+            self.reset_all(0, None)  # Before it, there may be no state to get.
+
+    def reset(self, seed: int, carry: Any) -> Observation:
+        first = np.zeros(1, int)
+        seen = self.reset_some(first, first + seed) if self._seeds_each else self.reset_all(seed, carry)
+        return {name: part[0, ...] for name, part in seen.items()}
+
+    def step(self, action: np.ndarray) -> Outcome:
+        return self.step_all(np.array([action] * self._count)).outcomes.row(0)
+
+    def reset_all(self, seed: int, carry: Any) -> Observation:
+        if self._carrier and carry is not None:
+            self._carrier.set(carry)
+        for space in () if self._is_preset else self._all_spaces():
+            space.seed(seed)
+        self._idle = np.zeros(self._count, bool)
+        return self._batch(self._reset(seed=seed % (2**31 - MAX_ENVS)), "reset")  # Env i may add i to it.
+
+    def reset_some(self, envs: np.ndarray, seeds: np.ndarray) -> Observation:
+        """Only where the config `seeds_each_episode`. The envs come in rising order."""
+        (mask := np.zeros(self._count, bool))[envs] = True
+        self._idle = self._idle & ~mask
+        return _rows(self._batch(self._reset(seed=seeds, options={"reset_mask": mask}), "reset"), envs)
+
+    def step_all(self, actions: np.ndarray) -> VectorStep:
+        try:
+            observation, rewards, terminated, truncated, info = self.env.step(
+                self.actions.write_batch(actions)
+            )
+        except ValueError as error:
+            raise explained(error)  # noqa: B904
+        if not isinstance(info, dict):
+            raise bad_value("step", f"its info is a {type(info).__name__}, and not a dict")
+        seen, rewards = self._batch(observation, "step"), self._column("rewards", rewards, float)
+        terminated, truncated = (self._column("flags", each, bool) for each in (terminated, truncated))
+        numbers = self.infos.read_batch(info, self._count) if self.infos else {}
+        idle, firsts = self._idle if self.idles else None, {}
+        if idle is not None:
+            for column in (rewards, terminated, truncated, *(given for _, given in numbers.values())):
+                column[idle] = 0
+            self._idle, firsts = terminated | truncated, _rows(seen, idle) if idle.any() else {}
+        elif len(ended := (terminated | truncated).nonzero()[0]):
+            firsts = self._restart(ended, seen, info, numbers)
+        if not np.abs(rewards).max() <= FLOAT32_MAX:
+            checked_reward(rewards[np.abs(rewards).argmax()])
+        moments = self._carrier.moments() if self._carrier else {}
+        return VectorStep(
+            Outcomes(seen, rewards, terminated, truncated, numbers, {}, {}), idle, firsts, moments
+        )
+
+    def save(self) -> State:
+        """All that its next steps depend on, if it `has_state`. Call it within the env's own streams."""
+        state = {"carry": self.carry(), "idle": self._idle}
+        state["generators"] = [each.bit_generator.state for each in self._generators()]
+        if not self._is_preset:
+            state["streams"] = {name: each for name, each in streams.save().items() if name != "cuda"}
+        return state
+
+    def load(self, state: State) -> None:
+        assert self._carrier
+        self._carrier.set(state["carry"])
+        self._idle = state["idle"]
+        for generator, saved in zip(self._generators(), state["generators"], strict=False):
+            generator.bit_generator.state = saved
+        if saved := state.get("streams"):
+            has_torch = "torch" in sys.modules
+            streams.load({name: each for name, each in saved.items() if name != "torch" or has_torch})
+
+    def _restart(self, ended: np.ndarray, seen: Observation, info: State, numbers: Numbers) -> Observation:
+        """The first observations of the next episodes. It leaves `seen` and `numbers` with the last ones."""
+        if self._is_cartpole:  # What its next step would do, so that no step is spent on it.
+            env = self.env
+            env.state[:, ended] = states = env.np_random.uniform(env.low, env.high, (4, len(ended)))
+            env.steps[ended], env.prev_done[ended] = 0, False
+            return {"observation": np.array(states.T, np.float32, order="C")}
+        (mask := np.zeros(self._count, bool))[ended] = True
+        if self._mode is AutoresetMode.DISABLED:
+            after = self._batch(self._reset(options={"reset_mask": mask.copy()}), "reset")
+            if not all(np.array_equal(after[name][~mask], part[~mask]) for name, part in seen.items()):
+                raise EnvFault(NO_MASK)
+            return _rows(after, ended)
+        firsts = _rows(seen, ended)
+        for name, part in self._final(info.get("final_obs"), ended).items():
+            seen[name][ended] = part
+        if self.infos and isinstance(final := info.get("final_info"), dict):
+            lasts, nothing = self.infos.read_batch(final, self._count), (0.0, False)
+            for key in [*numbers, *lasts.keys() - numbers.keys()]:
+                (values, given), (last, has_last) = numbers.get(key, nothing), lasts.get(key, nothing)
+                numbers[key] = np.where(mask, last, values), np.where(mask, has_last, given)
+        return firsts
+
+    def _final(self, final: Any, ended: np.ndarray) -> Observation:
+        """Some envs give an object for each env, and others one batch."""
+        if final is None:
+            raise EnvFault(NO_FINAL)
+        try:
+            if isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):
+                parts: Any = list(zip(*(self.observations.find(final[env]) for env in ended), strict=True))
+            else:
+                parts = [np.asarray(part)[ended] for part in self.observations.find(final)]
+            return self.observations.check(parts, (len(ended),))
+        except (EnvFault, IndexError) as fault:
+            raise bad_value("step", f'in info["final_obs"], {fault}') from fault
+
+    def _batch(self, observation: Any, method: str) -> Observation:
+        try:
+            return self.observations.check(self.observations.find(observation), (self._count,))
+        except EnvFault as fault:
+            raise bad_value(method, fault) from fault
+
+    def _column(self, what: str, given: Any, dtype: type) -> np.ndarray:
+        try:
+            return np.asarray(given).astype(dtype).reshape(self._count)
+        except (TypeError, ValueError) as error:
+            raise bad_value("step", f"its {what} are {given!s:.80}, and not one for each env") from error
+
+    def _all_spaces(self) -> list[Any]:
+        return [space for name in SPACES if (space := getattr(self.env.unwrapped, name, None)) is not None]
+
+    def _generators(self) -> list[np.random.Generator]:
+        owners = [self.env, *(() if self._is_preset else self._all_spaces())]
+        return [each.np_random for each in owners if isinstance(each.np_random, np.random.Generator)]
+
+    def _make(self, config: EnvConfig) -> tuple[Any, Any, Any]:
+        env = make_vector(config, self._count)
+        return env, env.single_observation_space, env.single_action_space
+
+    def _draw(self) -> Any:
+        return (frames := self.env.render()) is not None and frames[0]
+
+
+def _rows(observations: Observation, rows: np.ndarray) -> Observation:
+    return {name: part[rows] for name, part in observations.items()}

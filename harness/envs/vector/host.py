@@ -1,0 +1,60 @@
+"""A host whose training envs are one vector env, in slot 0. Any other slot has a vector of one."""
+
+from typing import Any
+
+import numpy as np
+
+from harness.config.schema import EnvConfig
+from harness.envs.host import EnvHost, Resets
+from harness.envs.outcomes import Outcomes, VectorStep
+from harness.envs.vector.checked import CheckedVector
+from harness.replay.observations import Observation
+from harness.trees import State
+
+
+class VectorHost(EnvHost):
+    CALLS = (*EnvHost.CALLS, "reset_all", "step_all", "restore")
+
+    def describe(self, slot: int) -> State:
+        description = super().describe(slot := slot if slot >= self._config.train.envs else 0)
+        if self._config.env.seeds_each_episode:
+            return description
+        env = self._enter(slot)
+        return description | {"idles": env.idles, "has_state": env.has_state}
+
+    def reset_all(self, seed: int, carry: Any) -> tuple[Observation, Any]:
+        """Also returns the state that the reset began from."""
+        carry = self._enter().carry() if carry is None else carry
+        self._streams[0].seed(seed)
+        return self._enter().reset_all(seed, carry), carry
+
+    def step_all(self, actions: np.ndarray, wants_state: bool) -> tuple[VectorStep, State | None]:
+        """The state is from before the step."""
+        env = self._enter()
+        state = env.save() if wants_state and env.has_state else None
+        return env.step_all(actions), state
+
+    def restore(self, state: State) -> None:
+        self._enter().load(state)
+
+    def reset_many(self, slots: np.ndarray, episode_seeds: np.ndarray, carries: list[Any]) -> Resets:
+        return self._enter().reset_some(slots, episode_seeds), None
+
+    def step_many(self, slots: np.ndarray, actions: np.ndarray) -> Outcomes:
+        """The envs that are left out take a step too. They are yet to be reset."""
+        every = np.zeros((self._config.train.envs, *actions.shape[1:]), actions.dtype)
+        every[slots] = actions
+        seen, rewards, terminated, truncated, numbers, _, _ = self._enter().step_all(every).outcomes
+        seen = {name: part[slots] for name, part in seen.items()}
+        numbers = {key: (values[slots], given[slots]) for key, (values, given) in numbers.items()}
+        return Outcomes(seen, rewards[slots], terminated[slots], truncated[slots], numbers, {}, {})
+
+    def _enter(self, slot: int = 0) -> CheckedVector:
+        if not self._shared_streams:
+            self._streams[slot].enter()
+        env = self._envs[slot]
+        assert isinstance(env, CheckedVector)
+        return env
+
+    def _new_env(self, slot: int, config: EnvConfig, *, scale_actions: bool) -> CheckedVector:
+        return CheckedVector(config, 1 if slot else self._config.train.envs, scale_actions=scale_actions)

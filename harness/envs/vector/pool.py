@@ -1,0 +1,192 @@
+"""The pool for vector envs whose episodes cannot be seeded one by one, so that a host comes back as a whole.
+
+It is played again from the newest state that it gave, or, if it gives none, from its seeded reset.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from harness import seeds
+from harness.config.schema import Config
+from harness.envs import carry
+from harness.envs.clients import HostClient
+from harness.envs.episodes import EndedEpisode
+from harness.envs.outcomes import VectorStep
+from harness.envs.pool import KEPT_DYING, NOT_THE_SAME, EnvPool, Step
+from harness.replay.observations import Observation
+from harness.trees import State
+from harness.units import MIB, show_bytes
+from harness.worker.link import Link
+
+STATE_EVERY_STEPS = 64
+MAX_TAPE_BYTES = 16 * MIB  # of all hosts together
+TOO_LONG = f"its actions pass env.max_rebuild_steps or {show_bytes(MAX_TAPE_BYTES)}"
+NO_STATE = (
+    "The vector env gives no state by get_state() and set_state(), so a restart plays it again from its "
+    f"first reset. Once {TOO_LONG}, a restart cuts its episodes short."
+)
+
+
+@dataclass
+class Tape:
+    """What brings one host back."""
+
+    seed: int | None = None  # of its reset, and None until that has been done
+    carry: Any = None  # the env's own state, as it was before that reset
+    state: State | None = None  # a later place to start from
+    actions: bytearray | None = field(default_factory=bytearray)  # since then, or None if they are too many
+    steps: int = 0
+    first_digest: int = 0
+    digest: int = 0  # of all that the host has given
+
+
+class VectorPool(EnvPool):
+    def __init__(self, config: Config, clients: Sequence[HostClient], link: Link) -> None:
+        super().__init__(config, clients, link)
+        self._tapes = [Tape() for _ in clients]
+        self._returns, self._lengths = (
+            np.zeros(config.train.total_envs),
+            np.zeros(config.train.total_envs, int),
+        )
+        self._begun, self._moments = 0, State()
+
+    def truncate(self) -> None:
+        for host, rows in enumerate(self._rows):
+            if self._lengths[rows].any():
+                self._cut(host, None)
+
+    def fingerprint(self) -> int:
+        return hash(tuple(tape.digest for tape in self._tapes))
+
+    def statistics(self) -> State:
+        return self._moments
+
+    def save(self) -> State:
+        tapes = [vars(tape) | {"actions": _as(bytes, tape.actions)} for tape in self._tapes]
+        arrays = {"returns": self._returns, "lengths": self._lengths, "stacks": self._stacks.observations}
+        return {"begun": self._begun, "tapes": tapes, "moments": self._moments, **arrays}
+
+    def load(self, state: State) -> None:
+        self._tapes = [Tape(**each | {"actions": _as(bytearray, each["actions"])}) for each in state["tapes"]]
+        self._begun, self._moments, self._stacks.observations = (
+            state["begun"],
+            state["moments"],
+            state["stacks"],
+        )
+        self._returns[:], self._lengths[:] = state["returns"], state["lengths"]
+
+    def _request_step(self, host: int, actions: np.ndarray) -> None:
+        tape = self._tapes[host]
+        is_due = tape.steps >= STATE_EVERY_STEPS or not self._has_room(tape, actions.size)
+        self._clients[host].request("step_all", actions, is_due or tape.state is None)
+
+    def _receive_step(self, host: int, all_actions: np.ndarray) -> tuple[VectorStep, State | None]:
+        step, state = self._clients[host].result()
+        return VectorStep.of(step), state
+
+    def _advance(self, actions: np.ndarray, replies: list[tuple[VectorStep, State | None]]) -> Step:
+        for tape, rows, (step, state) in zip(self._tapes, self._rows, replies, strict=True):
+            self._record(tape, actions[rows], step, state)
+        outcomes, idle, firsts, self._moments = VectorStep.joined([step for step, _ in replies])
+        before, after = self._stacks.push_all(outcomes.observations), self._stacks.observations
+        self._returns += outcomes.rewards
+        self._lengths += 1 if idle is None else ~idle
+        done = (outcomes.terminated | outcomes.truncated).nonzero()[0]
+        ended, begun = self._end(done) if len(done) else [], None
+        if firsts:
+            self._stacks.detach()
+            begun = self._begin(done if idle is None else idle.nonzero()[0], firsts)
+        return Step(before, after, outcomes, ended, idle, begun)
+
+    def _record(self, tape: Tape, actions: np.ndarray, step: VectorStep, state: State | None) -> None:
+        if state:
+            tape.state, tape.actions, tape.steps, tape.first_digest = state, bytearray(), 0, tape.digest
+        if tape.actions is not None and (state or self._has_room(tape, actions.size)):
+            tape.actions += actions.astype(self._tape_dtype).tobytes()
+        elif tape.actions is not None:
+            tape.actions = None
+            self.listener.inexact(NO_STATE)
+        tape.steps, tape.digest = tape.steps + 1, _step_digest(step, tape.digest)
+
+    def _has_room(self, tape: Tape, numbers: int) -> bool:
+        """For one more step, whose actions have so many numbers."""
+        size = (tape.steps + 1) * numbers * self._tape_dtype.itemsize * len(self._tapes)
+        return tape.steps < self._config.env.max_rebuild_steps and size <= MAX_TAPE_BYTES
+
+    @cached_property
+    def _tape_dtype(self) -> np.dtype:
+        spec = self.spec.actions
+        return np.min_scalar_type(max(spec.choices)) if spec.choices else np.dtype(spec.dtype)
+
+    def _bring_up(self, host: int) -> None:
+        self._make(host, 0)
+        is_told, tape = self._is_told_to_cut(), self._tapes[host]
+        if tape.seed is not None and (
+            problem := KEPT_DYING if is_told and tape.steps else self._rebuild(host)
+        ):
+            self._cut(host, problem)
+            known = tape.state["carry"] if tape.state else tape.carry
+            self._tapes[host].carry = carry.with_statistics(known, self._moments)
+
+    def _rebuild(self, host: int) -> str | None:
+        """Returns why the host did not come back, if it did not."""
+        tape, spec = self._tapes[host], self.spec.actions
+        if tape.actions is None or tape.steps > self._config.env.max_rebuild_steps:
+            return TOO_LONG
+        self._link.heartbeat.set_rebuilt(tape.steps * self._per_host, under_way=tape.steps > 0)
+        digest = tape.first_digest
+        if tape.state:
+            self._call(host, "restore", tape.state)
+        else:
+            digest = _digest(self._call(host, "reset_all", tape.seed, tape.carry)[0], digest)
+        log = np.frombuffer(bytes(tape.actions), self._tape_dtype).reshape(-1, self._per_host, *spec.shape)
+        for actions in log:
+            self._link.check_stop()
+            step, _ = self._call(host, "step_all", actions.astype(spec.dtype), False)
+            digest = _step_digest(VectorStep.of(step), digest)
+        self._link.heartbeat.set_rebuilt(0)
+        return None if digest == tape.digest else NOT_THE_SAME
+
+    def _begin_episodes(self, host: int) -> None:
+        if (old := self._tapes[host]).seed is None:
+            seed = seeds.derive(self._config.seed, seeds.Stream.EPISODES, self._begun)
+            seen, lasting = self._call(host, "reset_all", seed, old.carry)
+            self._tapes[host] = Tape(seed, lasting, first_digest=old.digest, digest=_digest(seen, old.digest))
+            self.listener.began(*self._begin(self._slots + host * self._per_host, seen), again=False)
+
+    def _begin(self, envs: np.ndarray, seen: Observation) -> tuple[np.ndarray, range, Observation]:
+        self._stacks.begin(envs, seen)
+        self._begun += len(envs)
+        return envs, range(self._begun - len(envs) + 1, self._begun + 1), seen
+
+    def _end(self, envs: np.ndarray) -> list[EndedEpisode]:
+        ended = list(
+            map(EndedEpisode, envs.tolist(), self._returns[envs].tolist(), self._lengths[envs].tolist())
+        )
+        self._returns[envs], self._lengths[envs] = 0.0, 0
+        return ended
+
+    def _cut(self, host: int, problem: str | None) -> None:
+        self._tapes[host], self.is_ready = Tape(digest=self._tapes[host].digest), False
+        for episode in self._end(self._slots + host * self._per_host):
+            self.listener.cut(episode, problem)
+
+
+def _step_digest(step: VectorStep, before: int) -> int:
+    seen, *columns = step.outcomes[:4]
+    return _digest(step.firsts, _digest(seen, _digest(dict(enumerate(columns)), before)))
+
+
+def _digest(arrays: dict[Any, Any], digest: int) -> int:
+    for array in arrays.values():
+        digest = xxh3_64_intdigest(array, digest)
+    return digest
+
+
+def _as(kind: type, actions: Any) -> Any:
+    return None if actions is None else kind(actions)
