@@ -34,7 +34,7 @@ from harness.supervise.record_updater import RecordUpdater
 from harness.supervise.runtimes.local import short_temp_folder
 from harness.supervise.supervisor import Ending
 from harness.train import script
-from harness.worker import messages
+from harness.worker import messages, portable
 from harness.worker.link import NOT_EXPECTED, SCRIPT_VARIABLE, TAKEN, Link, Stopped
 from harness.worker.process_tree import describe_exit
 
@@ -98,6 +98,7 @@ class Session:
 def debug_new(config: Config, command: Sequence[str], watcher: Watcher) -> tuple[Session, Ending]:
     """With the user's files where they are, so that an editor's breakpoints hold."""
     _refuse_server(config)
+    portable.take_effect(config.is_portable)
     lifecycle.lay_out(planned := planner.plan_unsupervised(config, snapshot=True), command)
     with locks.own(folder := planned.location.folder):
         own = planned.config.env.code
@@ -108,6 +109,7 @@ def debug_stored(folder: RunFolder, typed: Sequence[str], watcher: Watcher) -> t
     with locks.own(folder):
         config = mending.amend_but_code(folder, run := record.read(folder), typed)
         _refuse_server(config)
+        portable.take_effect(config.is_portable)
         given = inputs.read(folder, run.provenance.inputs_sha256)
         scripts.settle(config, given.get(folder.code.name))
         return _debug(folder, config, folder.code if config.env.code else None, watcher)

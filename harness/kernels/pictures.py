@@ -8,7 +8,7 @@ from harness.kernels import library
 
 
 def weave(planes: np.ndarray, scale: float, floats: np.ndarray) -> None:
-    """From (pictures, planes, pixels, channels) bytes to dense (pictures, pixels, planes, channels) floats."""
+    """From (pictures, planes, pixels, channels) bytes to (pictures, pixels, planes, channels) floats."""
     assert planes.dtype == np.uint8 and floats.dtype == np.float32
     assert floats.size == planes.size and floats.flags.c_contiguous
     if not planes[:1].flags.c_contiguous:

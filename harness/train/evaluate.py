@@ -8,6 +8,7 @@ from harness.errors import HarnessError
 from harness.job.collector import open_pool
 from harness.runs.folder import RunFolder
 from harness.runs.policies import Policy
+from harness.train.ahead import import_agent
 from harness.worker import messages
 from harness.worker.link import Link, run_worker
 
@@ -31,4 +32,4 @@ def main(link: Link) -> None:
 
 
 if __name__ == "__main__":
-    run_worker(main)
+    run_worker(main, import_agent)

@@ -7,35 +7,19 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.utils import update_target_network
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from harness.agents.ppo import discounted
+from harness.agents.rollouts import discounted
 from harness.errors import Diverged, Refused
 from harness.rl import agent as agents
 from harness.rl.features import Features, Moments
 from harness.runs import policies
+from tests.agents.batches import own, random_batch, spaced
 from tests.inprocess import Trainer
 
 LR, TAU = 0.01, 0.3
 
 
-def own(env_id):
-    return ["env=gym", f"env.id=shapes:{env_id}"]
-
-
-def random_batch(agent, size=16, seed=0):
-    rng = np.random.default_rng(seed)
-    columns = {name: rng.normal(size=(size, *agent.features.space.shape)) for name in ("obs", "new_obs")}
-    columns |= {name: rng.random(size) for name in ("rewards", "weights", "advantages", "value_targets")}
-    columns |= {"action_dist_inputs": rng.random((size, 2)), "action_logp": -rng.random(size)}
-    columns = {name: column.astype(np.float32) for name, column in columns.items()}
-    columns |= {"actions": agent.actions.draw(size, rng), "terminateds": rng.random(size) < 0.3}
-    return {
-        name: torch.tensor(column)
-        for name, column in (columns | {"n_step": rng.integers(1, 4, size)}).items()
-    }
-
-
 @pytest.mark.parametrize(
-    "activation", ["relu", "tanh", "elu"], ids=["direct", "direct tanh", "through RLlib"]
+    "activation", ["relu", "tanh", "elu"], ids=["compiled", "compiled tanh", "through RLlib"]
 )
 @pytest.mark.parametrize(
     ("agent_name", "env", "clip", "more"),
@@ -43,6 +27,8 @@ def random_batch(agent, size=16, seed=0):
         ("dqn", "cartpole", 0.05, []),
         ("dqn", "cartpole", 1e9, ["agent.double=false", "agent.dueling=false"]),
         ("ppo", "cartpole", 0.05, []),
+        ("dqn", "carla_stub", 0.05, ["env.kwargs.size=32", "agent.conv_hidden=16"]),
+        ("ppo", "pendulum", 0.05, []),
         ("sac", "pendulum", 1e9, []),
         ("sac", "pendulum", 0.05, []),
         ("td3", "pendulum", 0.05, []),
@@ -83,7 +69,7 @@ def test_updates_match_those_of_rllibs_own_learner(tmp_path, agent_name, env, cl
         assert alphas[0] == pytest.approx(alphas[1], abs=LR / 200)
 
 
-@pytest.mark.parametrize("activation", ["relu", "elu"], ids=["direct", "through RLlib"])
+@pytest.mark.parametrize("activation", ["relu", "elu"], ids=["compiled", "through RLlib"])
 def test_td3_clips_its_actor_apart_from_its_critics_and_moves_its_targets_by_tau(tmp_path, activation):
     settings = f"lr={LR} tau={TAU} grad_clip=0.01 policy_delay=1 hidden=[8,8] activation={activation}".split()
     overrides = ["agent=td3", "env=pendulum", *(f"agent.{each}" for each in settings)]
@@ -144,24 +130,6 @@ def test_each_agent_saves_for_a_later_reward_unless_its_discount_is_zero(tmp_pat
     assert trainer.parts.evaluator.play(0, 2)[0] == pytest.approx(3 if gamma else 1, abs=0.5)
 
 
-@pytest.mark.parametrize(
-    ("agent_name", "env"), [("dqn", "cartpole"), ("sac", "pendulum"), ("td3", "pendulum")]
-)
-def test_direct_updates_give_the_weights_metrics_and_errors_of_those_through_rllib(tmp_path, agent_name, env):
-    overrides = [f"agent={agent_name}", f"env={env}", "agent.hidden=[8,8]", "agent.prioritized=true"]
-    direct, general = (Trainer(tmp_path / name, *overrides).parts.agent for name in "ab")
-    assert direct._direct
-    general._direct = None
-    for seed in range(4):
-        reported = []
-        for agent in (direct, general):
-            torch.manual_seed(seed)
-            reported.append(agent.fit(random_batch(agent), 0))
-        assert reported[0][0] == pytest.approx(reported[1][0], rel=1e-3, abs=1e-5)
-        assert reported[0][1] == pytest.approx(reported[1][1], abs=1e-4)
-    torch.testing.assert_close(direct.module.state_dict(), general.module.state_dict(), atol=1e-5, rtol=0)
-
-
 def test_td3_moves_its_actor_and_targets_only_every_second_update(tmp_path):
     agent, moved = Trainer(tmp_path, "agent=td3", "env=pendulum", "agent.hidden=[8]").parts.agent, []
     for _ in range(2):
@@ -190,7 +158,7 @@ def test_td3_moves_its_actor_and_targets_only_every_second_update(tmp_path):
 )
 def test_any_space_trains(tmp_path, agent_name, sees, does):
     soon = "agent.rollout_steps=20" if agent_name == "ppo" else "agent.learning_starts=30"
-    overrides = [f"agent={agent_name}", *own("Spaced"), f"env.kwargs={{sees: {sees}, does: {does}}}", soon]
+    overrides = [f"agent={agent_name}", *spaced(sees, does), soon]
     trainer = Trainer(tmp_path, *overrides, "agent.batch_size=8", "env.frame_stack=2", "train.steps=40")
     before = {name: array.copy() for name, array in trainer.parts.agent.weights().items()}
     after = policies.latest(trainer.train().folder).weights
@@ -242,14 +210,19 @@ def test_advantages_stop_at_an_episodes_end():
     assert discounted(np.ones((3, 2)), begins, 0.5).tolist() == [[1.75, 1], [1.5, 1.5], [1, 1]]
 
 
+@pytest.mark.parametrize("compiled", ["true", "false"])
 @pytest.mark.parametrize("ending", ["truncated", "terminated"])
-def test_ppo_bootstraps_from_an_episodes_last_observation_only_if_it_was_truncated(tmp_path, ending):
+def test_ppo_bootstraps_from_an_episodes_last_observation_only_if_it_was_truncated(
+    tmp_path, ending, compiled
+):
     settings = ["rollout_steps=6", "batch_size=6", "epochs=1", "gamma=0.5", "gae_lambda=1"]
-    settings += ["normalize_rewards=false", "normalize_observations=false"]
+    settings += ["normalize_rewards=false", "normalize_observations=false", f"compiled={compiled}"]
+    settings += ["hidden=[1]", "activation=relu"]
     env = ["env=gym", "env.id=tasks:Clock", f"env.kwargs.ending={ending}", "train.steps=6"]
     trainer, batches = Trainer(tmp_path, "agent=ppo", *env, *(f"agent.{each}" for each in settings)), []
     agent = trainer.parts.agent
-    agent.module.compute_values = lambda batch: 8 * batch["obs"][:, 0]
+    for name, parameter in agent.module.named_parameters():  # An observation is worth eight times itself.
+        parameter.detach().fill_(0 if "bias" in name else 8 if name.startswith("vf") else 1)
     agent.fit = lambda batch, _: batches.append(batch) or {}
     trainer.train()
     # The last observation is 3, so it is worth 24. Each step pays 1.

@@ -38,7 +38,7 @@ class Compiled(ABC):
         self._running: Graph | None = None
         self._result = NOTHING
         played = [each for network in self.actor() for each in network.parameters()] if agent.lags else []
-        self._copies = {each: own_numbers(each).copy() for each in played}
+        self._copies: dict[torch.Tensor, np.ndarray] = {each: own_numbers(each).copy() for each in played}
         self._originals = list(map(own_numbers, played))
         self._learning_memory = Memory()
         self._acting = self._programs(self._build_acting, Memory(), own_numbers)

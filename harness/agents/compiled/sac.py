@@ -46,7 +46,7 @@ class CompiledSac(Compiled):
             draw[-1],
             next_draw[-1],
             own_numbers(self._log_alpha),
-            self._target_entropy,
+            float(self._target_entropy),
             descent.gradient(self._log_alpha),
             *graph.reported("critic_loss", "actor_loss", "q_mean", "td_error", "entropy", "alpha"),
         )

@@ -22,7 +22,7 @@ from harness.assets import DOCKER_DIR
 from harness.config.schema import ServerConfig
 from harness.errors import HarnessError, Refused
 from harness.runs.folder import RunFolder
-from harness.supervise.runtimes.base import KEEPER_ARGUMENTS, WorkerSpec, worker_environment
+from harness.supervise.runtimes.base import KEEPER_ARGUMENTS, WorkerSpec
 from harness.units import MIB
 
 INSIDE = RunFolder(Path("/mnt/run"))
@@ -97,8 +97,7 @@ class DockerRuntime:
         options = {
             "image": self.image_id,
             "entrypoint": ["/opt/venv/bin/python", *KEEPER_ARGUMENTS],
-            "environment": worker_environment(spec.threads)
-            | {"PYTHONPATH": "/opt/app", "HOME": "/tmp", "USER": "harness"},
+            "environment": spec.environment | {"PYTHONPATH": "/opt/app", "HOME": "/tmp", "USER": "harness"},
             "labels": {
                 "harness.run": spec.folder.name,
                 "harness.role": spec.role,
