@@ -75,7 +75,7 @@ class Collector:
             actions = actions.reshape(wanted)
         stored = actions.astype(spec.dtype)
         if spec.kind == "discrete":
-            chosen = stored.tolist()
+            chosen = set(stored.tolist())
             is_good = min(chosen) >= 0 and max(chosen) < spec.choices[0]
         else:
             is_good = bool(
@@ -120,9 +120,12 @@ class Collector:
             self._add(self._store, transition, learn_from(transition) if learn_from else None)
         if self.numbers:
             self._log_numbers()
-        for episode in ended:
-            run.metrics.add_episode(run.step, episode.total_reward, episode.length)
-            if recorder:
+        if ended:
+            run.metrics.add_episodes(
+                run.step, [each.total_reward for each in ended], [each.length for each in ended]
+            )
+        if recorder:
+            for episode in ended:
                 recorder.end(run.step, episode)
         if begun:
             self.began(*begun, again=False)

@@ -175,7 +175,7 @@ class Job:
 
     def log_episode(self, total_reward: float, length: int) -> None:
         """For an episode that was played outside `envs()`."""
-        self.metrics.add_episode(self.step, float(total_reward), int(length))
+        self.metrics.add_episodes(self.step, [float(total_reward)], [int(length)])
 
     def finish(self, reason: str = "Its own code ended it.") -> None:
         """Ends the run as done, after this turn."""

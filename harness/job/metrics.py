@@ -1,8 +1,9 @@
 """The rows that a run reports. They hold no clock time, so a resumed run writes the same ones."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import reduce
+from itertools import repeat
 from operator import add
 from typing import Any
 
@@ -53,14 +54,12 @@ class Metrics:
         ):
             self._metrics.widen(new)
 
-    def add_episode(self, step: int, total_reward: float, length: int) -> None:
+    def add_episodes(self, step: int, returns: Sequence[float], lengths: Iterable[int]) -> None:
         if not self.is_muted:
-            self._episodes.add((step, total_reward, length))
-        self._recent.append(total_reward)
-        self.episodes += 1
-        total = self._sums.get("return") or self._sums.setdefault("return", [0.0, 0])
-        total[0] += total_reward
-        total[1] += 1
+            self._episodes.add_rows(zip(repeat(step), returns, lengths))
+        self._recent.extend(returns)
+        self.episodes += len(returns)
+        self.add_each("return", returns)
 
     def add(self, metrics: Mapping[str, Any]) -> None:
         for name, value in metrics.items():
@@ -69,7 +68,7 @@ class Metrics:
             total[0] += number
             total[1] += 1
 
-    def add_each(self, name: str, numbers: list[float]) -> None:
+    def add_each(self, name: str, numbers: Sequence[float]) -> None:
         """As `add` of one after the other."""
         total = self._sums.get(name) or self._sums.setdefault(self._checked(name), [0.0, 0])
         total[:] = reduce(add, numbers, total[0]), total[1] + len(numbers)

@@ -141,8 +141,10 @@ class Probe:
         own_envs = is_script and not (self.found["spec"] or run.inexact_reasons)
         if own_envs and _has_untracked_env():
             run.inexact(OWN_ENVS)
+        # Many envs take many steps before any ends an episode.
+        longest = max(LEAST_STEPS, steps / run.config.train.total_envs)
         found = {
-            "episode_steps": steps / max(1, run.metrics.episodes),
+            "episode_steps": min(steps / max(1, run.metrics.episodes), longest),
             "checkpoint_bytes": 0,
             "stores_steps": "columns" in self.found,
             "stored_bytes_each": sum(path.stat().st_size for path in run.folder.replay.glob("*-[0-7].bin"))

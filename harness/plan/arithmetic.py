@@ -167,7 +167,7 @@ def _disk_bytes(config: Config, footprint: Footprint, capacity: int) -> int:
     steps, keep, every = config.train.steps, config.checkpoint.keep, config.checkpoint.every_steps
     replay, checkpoint = 0, _with_margin(footprint.checkpoint_bytes) + footprint.growth_bytes
     if layout := footprint.layout(config, capacity):
-        replay = layout.disk_bytes(steps, keep * every, footprint.episode_steps)
+        replay = layout.disk_bytes(steps, keep * max(every, layout.envs), footprint.episode_steps)
         checkpoint += min(capacity, steps) * footprint.heap_bytes_each
     checkpoints = (keep + 2) * checkpoint  # One more while it is written, and room for the best policy.
     rows = steps / footprint.episode_steps * EPISODE_ROW_BYTES

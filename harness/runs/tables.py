@@ -11,7 +11,7 @@ import csv
 import io
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
@@ -49,6 +49,9 @@ class Table:
 
     def add(self, row: Sequence[object]) -> None:
         self._writer.writerow(row)
+
+    def add_rows(self, rows: Iterable[Sequence[object]]) -> None:
+        self._writer.writerows(rows)
 
     def flush(self) -> None:
         if content := self._pending.getvalue().encode():

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from harness.rl.loop import Loop
 
 LEAST_ROUNDS, EVAL_STEPS, COMPARED_STEPS = 3, 4, 64
+STEPS_OF_EACH = 31  # where that is quick, so that many envs also show their episodes' ends
 REHEARSED_TURNS, TURNS_PER_UPDATE, LATE_STEP = 64, 16, 10**9
 
 
@@ -74,7 +75,9 @@ def _measure(loop: "Loop") -> None:
     run, agent, rng = loop.run, loop.agent, np.random.default_rng(0)
     assert run.probe
     began = time.perf_counter()
-    for _ in range(max(1, LEAST_STEPS // agent.envs - 1)):
+    for turn in range(max(least := max(1, LEAST_STEPS // agent.envs - 1), STEPS_OF_EACH)):
+        if turn >= least and time.perf_counter() - began > ROUNDS_S / 2:
+            break
         loop.collect(
             agent.explore
             if isinstance(run.config.agent, CustomConfig) or agent.columns
