@@ -94,7 +94,8 @@ class EnvConfig(Section):
     @property
     def seeds_each_episode(self) -> bool:
         """Of vector envs, only ale-py's is known to begin one env's episode from that env's seed alone."""
-        return not self.vector or (self.is_preset and self.id.startswith(ATARI))
+        is_atari = self.is_preset and self.id.startswith(ATARI)
+        return not self.vector or (is_atari and not self.kwargs.get("episodic_life"))
 
     def batch_timeout_s(self, envs: int) -> float:
         """For a step or a reset of so many."""

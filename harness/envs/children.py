@@ -13,7 +13,7 @@ from harness.envs.wire import Channel
 from harness.worker.process_tree import describe_exit
 
 CLOSE_S = 5.0
-# The errors that are told apart by their class. Any other keeps only its name.
+# The errors that are told apart by their class, a subclass after its base. Any other keeps only its name.
 KINDS: dict[str, type[Exception]] = {
     kind.__name__: kind
     for kind in (errors.EnvFault, errors.CannotMakeEnv, errors.Refused, errors.WriteFailed, MemoryError)

@@ -1,5 +1,6 @@
 """Makes the host that a config asks for, and answers calls to it. As a program, it is a `Child`."""
 
+import faulthandler
 import json
 import sys
 import traceback
@@ -9,6 +10,7 @@ from harness.config import schema
 from harness.config.schema import Config
 from harness.envs import meeting
 from harness.envs.apart import ApartHost
+from harness.envs.children import KINDS
 from harness.envs.host import EnvHost
 from harness.envs.vector.host import VectorHost
 from harness.envs.wire import Channel
@@ -48,13 +50,12 @@ def serve(config: Config, port: int, token: str, *, reports_errors: bool) -> Non
 def _describe(error: Exception) -> dict[str, str]:
     traceback.print_exception(error)
     message = str(error) if isinstance(error, HarnessError) else f"{error!s:.600}"
-    return {
-        "error": "MemoryError" if isinstance(error, MemoryError) else type(error).__name__,
-        "message": message,
-    }
+    known = (name for name, kind in reversed(KINDS.items()) if isinstance(error, kind))
+    return {"error": next(known, type(error).__name__), "message": message}
 
 
 if __name__ == "__main__":
+    faulthandler.enable()
     start = json.load(sys.stdin)
     sys.path[:] = start["path"]
     serve(schema.validate(start["config"]), start["port"], start["token"], reports_errors=True)

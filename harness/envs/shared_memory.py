@@ -18,6 +18,8 @@ from harness.errors import Corrupt
 if sys.platform == "linux":
     import fcntl
 
+# Some builds of Python lack these.
+IS_OFFERED = sys.platform == "linux" and hasattr(os, "memfd_create") and hasattr(fcntl, "F_ADD_SEALS")
 _DESCRIPTOR = struct.Struct("i")
 
 

@@ -4,6 +4,7 @@ The envs are called by a chain of iterators that are written in C, and the resul
 a batch that fails this is read env by env, to name the fault.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from itertools import tee
 from operator import attrgetter, call, itemgetter
@@ -32,8 +33,11 @@ class Stepping:
     def run(self, actions: np.ndarray) -> Outcomes:
         own = self._envs[0].actions.write_each(actions)
         while (row := len(self._taken)) < len(own):
+            had_torch = "torch" in sys.modules  # Its import ends the streams' turns early.
             try:
                 self._taken.extend(self._calls(row, own))
+                if len(self._taken) < len(own) and had_torch == ("torch" in sys.modules):
+                    raise RuntimeError("the env's step() raised StopIteration")
             except Exception as error:
                 self._note_failure(len(self._taken), error)
         if self._failed or not (outcomes := self._together()):

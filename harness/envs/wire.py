@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from harness import trees
-from harness.envs.shared_memory import Inbox, Outbox
+from harness.envs.shared_memory import IS_OFFERED, Inbox, Outbox
 from harness.errors import Corrupt, EnvFault
 from harness.units import KIB, MIB, round_up, show_bytes
 
@@ -77,8 +77,9 @@ class Channel:
         if is_tcp := connection.family == socket.AF_INET:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.connection, self._waiting = connection, waiting
-        self._outbox = Outbox() if is_host and not is_tcp else None
-        self._inbox = Inbox() if not (is_host or is_tcp) else None
+        shares = IS_OFFERED and not is_tcp
+        self._outbox = Outbox() if shares and is_host else None
+        self._inbox = Inbox() if shares and not is_host else None
 
     def send(self, tree: Any) -> None:
         """A host answers each call once, so its last answer has been read by now."""

@@ -103,6 +103,16 @@ def test_a_fault_in_a_batch_is_named_as_in_one_env(env, message):
         host.step_many(np.arange(2), np.zeros(2, int))
 
 
+def test_an_env_whose_data_runs_out_fails_and_is_not_stepped_again():
+    host, rest = EnvHost(compose(["env=cartpole", "train.envs=2"])), iter(())
+    for slot in range(2):
+        host.describe(slot)
+        host.reset(slot, slot, None)
+    host._envs[1].env.step = lambda _: next(rest)
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        host.step_many(np.arange(2), np.zeros(2, int))
+
+
 def test_runners_that_are_sent_their_actions_ahead_give_the_steps_of_one_process(tmp_path):
     overrides = ["agent=ppo", *FRUGAL]
     here, there = Start(tmp_path / "a", *overrides, "train.envs=4"), Start(tmp_path / "b", *overrides)

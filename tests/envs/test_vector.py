@@ -113,6 +113,13 @@ def test_a_script_gets_cartpoles_that_spend_no_step_on_a_reset(tmp_path):
     assert ends > 8
 
 
+def test_an_evaluation_can_film_the_envs_own_drawing():
+    host = VectorHost(compose(["env=cartpole", "env.vector=true", "train.envs=4"]))
+    assert host.open_camera(4) == 50
+    host.reset(4, 0, None)
+    assert host.render(4).shape == (400, 600, 3)
+
+
 def test_atari_has_the_spaces_of_its_preset_and_resumes_exactly(tmp_path):
     pytest.importorskip("ale_py")
     game = ["env=atari", "env.id=ale_py:ALE/Breakout-v5"]

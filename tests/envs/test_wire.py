@@ -15,7 +15,7 @@ from harness import trees
 from harness.config.compose import compose
 from harness.envs import meeting, wire
 from harness.envs.clients import Lost, SidecarClient, call
-from harness.envs.shared_memory import Outbox
+from harness.envs.shared_memory import IS_OFFERED, Outbox
 from harness.errors import Corrupt
 from tests.inprocess import RecordingLink
 
@@ -96,7 +96,7 @@ def test_only_a_caller_with_the_token_is_heard_and_garbage_loses_it(tmp_path, mo
 
 @pytest.fixture
 def ends():
-    if not meeting.IS_UNIX:
+    if not IS_OFFERED:
         pytest.skip("Only Linux shares memory.")
     ours, theirs = socket.socketpair()
     with closing(wire.Channel(ours)) as trainer, closing(wire.Channel(theirs, is_host=True)) as host:
