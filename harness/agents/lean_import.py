@@ -2,7 +2,7 @@
 
 All of RLlib and Tune is imported as usual. Where one of their modules asks for such a package, it gets a
 stand-in, which imports the real thing at its first use. Once anybody has imported the package, each stand-in
-for it is replaced. `sys.modules` never holds one, so no other code meets them.
+for it is replaced. `sys.modules` never holds one, and only Ray's own modules are given any.
 """
 
 import builtins
@@ -45,6 +45,9 @@ class StandIn:
 
     def __instancecheck__(self, value: object) -> bool:
         return self._package in sys.modules and isinstance(value, self._real())
+
+    def __subclasscheck__(self, kind: type) -> bool:
+        return self._package in sys.modules and issubclass(kind, self._real())
 
     def __mro_entries__(self, _: object) -> tuple[type]:
         return (self._real(),)

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import random
 
 from harness.config import schema
 from harness.config.agents import BuiltInConfig
@@ -23,3 +24,10 @@ def import_agent(task: Task) -> bool:
         gc.freeze()  # Later searches would write to every object, and so copy the pages of the spare.
         gc.enable()
     return True
+
+
+def draw_as_import_would(config: schema.Config) -> None:
+    """RLlib imports Rich, which takes one number from `random`. The weights of a user's module that draws
+    from there too must not depend on whether that import came before the stream was seeded, or after."""
+    if isinstance(config.agent, BuiltInConfig) and not config.budget.gpus:
+        random.getrandbits(24)

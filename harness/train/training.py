@@ -6,7 +6,7 @@ from harness.envs import code
 from harness.job import Job
 from harness.runs import locks
 from harness.runs.folder import RunFolder
-from harness.train.ahead import import_agent
+from harness.train import ahead
 from harness.worker import messages
 from harness.worker.link import Link, run_worker
 
@@ -17,10 +17,11 @@ def main(link: Link) -> None:
         (run := Job(link)).collector()
         from harness.rl.loop import Loop  # With a GPU only now, while a sidecar starts.
 
+        ahead.draw_as_import_would(run.config)
         Loop(run).train()
     link.send(messages.Finished())
     run.close_envs()
 
 
 if __name__ == "__main__":
-    run_worker(main, import_agent)
+    run_worker(main, ahead.import_agent)

@@ -1,5 +1,6 @@
 """Users' modules and learners that differ from the default ones in their names, distributions or state."""
 
+import random
 import threading
 
 import numpy as np
@@ -26,6 +27,14 @@ class Aiming(DefaultDQNTorchRLModule):
 
     def compute_q_values(self, batch):
         return super().compute_q_values({"obs": self.target_position(batch["obs"])})
+
+
+class Jittery(DefaultDQNTorchRLModule):
+    """It starts from weights that Python's global stream gives."""
+
+    def setup(self):
+        super().setup()
+        next(self.af.parameters()).detach().add_(random.random())
 
 
 class Offset:
