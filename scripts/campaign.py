@@ -158,6 +158,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--results", type=Path, help="a file that collects parts; what has passed is not run again"
     )
+    parser.add_argument("--steps", type=int, help="of each run, in place of its workload's")
     parser.add_argument("--jobs", type=int, default=2, help="runs at once")
     parser.add_argument("--root", type=Path, default=ROOT / "runs", help="a folder on a disk")
     parser.add_argument("--forget", action="store_true", help="leave state out of the checkpoints of dqn")
@@ -180,6 +181,7 @@ def main() -> int:
         if (name := f"{runtime} {workload}, seed {options.seed}") in tallies and not tallies[name].wrong:
             return
         overrides = [*WORKLOADS[workload], *COMMON, f"runtime={runtime}", f"seed={options.seed}"]
+        overrides += [f"train.steps={options.steps}"] if options.steps else []
         overrides += [f"env.code={folder / 'code'}"]
         overrides += ["env.id=forgetful:CartPole-v1"] if options.forget and workload == "dqn" else []
         kinds = [kind for kind in options.kinds if workload in WITH_SIDECAR or "sidecar" not in kind]

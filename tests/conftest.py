@@ -22,6 +22,11 @@ if Path("/var/tmp").is_dir():  # /tmp is often in memory, where no run may live.
     os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/var/tmp")
 
 
+def pytest_collection_modifyitems(items):
+    """Containers first: the other worker has tests to run while the image is built, and the last are short."""
+    items.sort(key=lambda item: not item.get_closest_marker("docker"))
+
+
 def unavailable(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 

@@ -10,8 +10,9 @@ from harness.runs.journal import LOG_BYTES, RESERVE_BYTES
 from harness.supervise.policy import Caps
 from harness.units import GIB, MIB, exact_bytes, round_up, show_bytes
 
-# The one margin on everything that the probe measured. Leaks are left out.
-MARGIN = 0.10
+# On the memory that the probe measured. Leaks are left out.
+MARGIN = 0.05
+LOOSE_MARGIN = 0.10  # on a checkpoint's size and on GPU memory, which no benchmark holds to the real ones
 # Page cache for the library code that a process runs. With less, it rereads that code from disk.
 TRAINER_LIBRARY_BYTES, SIM_LIBRARY_BYTES = 160 * MIB, 32 * MIB
 # A simulator's use moves with its episodes, and the probe sees few of them.
@@ -78,7 +79,10 @@ def compute(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
     held = min(capacity, config.train.steps)
     predicted_trainer = working + _heap_bytes(config, footprint, capacity)
     predicted_sims = sims * _with_margin(footprint.sim_bytes) + _with_margin(footprint.server_bytes)
-    disk_bytes, gpu_bytes = _disk_bytes(config, footprint, capacity), _with_margin(footprint.gpu_bytes)
+    disk_bytes, gpu_bytes = (
+        _disk_bytes(config, footprint, capacity),
+        _with_margin(footprint.gpu_bytes, LOOSE_MARGIN),
+    )
     if gpu_bytes > footprint.gpu_total_bytes:
         raise Refused(
             f"The run needs {show_bytes(gpu_bytes)} of GPU memory with its margin, and the GPU has "
@@ -165,7 +169,7 @@ def _sim_cap(config: Config, footprint: Footprint) -> int:
 
 def _disk_bytes(config: Config, footprint: Footprint, capacity: int) -> int:
     steps, keep, every = config.train.steps, config.checkpoint.keep, config.checkpoint.every_steps
-    replay, checkpoint = 0, _with_margin(footprint.checkpoint_bytes) + footprint.growth_bytes
+    replay, checkpoint = 0, _with_margin(footprint.checkpoint_bytes, LOOSE_MARGIN) + footprint.growth_bytes
     if layout := footprint.layout(config, capacity):
         replay = layout.disk_bytes(steps, keep * every, footprint.episode_steps)
         checkpoint += min(capacity, steps) * footprint.heap_bytes_each
@@ -199,8 +203,8 @@ def _too_small(memory_bytes: int, working: int, least_room: int, sim_bytes: int)
     )
 
 
-def _with_margin(measured_bytes: int) -> int:
-    return int(measured_bytes * (1 + MARGIN))
+def _with_margin(measured_bytes: int, margin: float = MARGIN) -> int:
+    return int(measured_bytes * (1 + margin))
 
 
 def _round_down(count: int) -> int:

@@ -245,6 +245,7 @@ def _key(config: Config, runtime: Runtime, inputs: Inputs) -> str:
         bool(config.eval_every_steps),
     ]
     sizes += [config.budget.gpus, config.record.is_on, config.callbacks]
+    sizes += [config.train.overlap, config.train.portable]
     sizes += [config.train.steps, config.replay.capacity] * _is_users(config)
     software = runtime.image_id or [sys.executable, assets.source_digest(), _packages_changed_at()]
     described = json.dumps([settings, sizes, software], sort_keys=True).encode()

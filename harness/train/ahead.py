@@ -3,10 +3,23 @@
 import gc
 import importlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from harness.config import schema
 from harness.config.agents import BuiltInConfig
 from harness.worker.messages import Task
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Imports make little garbage, and the search for it takes a quarter of their time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # Later searches would write to every object, and so copy the pages of a spare.
+        gc.enable()
 
 
 def import_agent(task: Task) -> bool:
@@ -14,15 +27,11 @@ def import_agent(task: Task) -> bool:
     config = schema.validate(task.config)
     if config.budget.gpus:  # An import may start the GPU's driver, which a fork does not survive.
         return False
-    gc.disable()  # Imports make little garbage, and the search for it takes a fifth of their time.
-    try:
+    with importing():
         for name in ("gymnasium", "harness.rl.loop"):
             importlib.import_module(name)
         if isinstance(config.agent, BuiltInConfig):
             getattr(importlib.import_module("harness.agents"), config.agent.name.capitalize())
-    finally:
-        gc.freeze()  # Later searches would write to every object, and so copy the pages of the spare.
-        gc.enable()
     return True
 
 

@@ -8,6 +8,7 @@ from harness.envs import code
 from harness.job import Job
 from harness.runs import locks
 from harness.runs.folder import RunFolder
+from harness.train.ahead import importing
 from harness.worker import messages
 from harness.worker.heartbeat import Phase
 from harness.worker.link import Link, run_worker
@@ -27,7 +28,8 @@ def main(link: Link) -> None:
 
 
 def _train(run: Job) -> None:
-    from harness.agents.stock import METRICS, Stock
+    with importing():
+        from harness.agents.stock import METRICS, Stock
 
     agent = Stock(run.config, run.link.scratch, run.step)
     run.track_archive(agent.save, agent.load)

@@ -25,10 +25,10 @@ def footprint(side=300, **sizes):
 def test_the_laptops_load_gets_the_capacity_that_stays_in_ram():
     plan = arithmetic.compute(CONFIG, footprint(), 3 * GIB)
     assert (plan.trainer_bytes, plan.sim_bytes) == (2816 * MIB, 256 * MIB)
-    assert plan.replay_room_bytes == (2816 - 770 - 160) * MIB
+    assert plan.replay_room_bytes == (2816 - 735 - 160) * MIB
     assert (plan.bytes_per_transition // 1000, plan.capacity_in_ram // 100, plan.replay_capacity) == (
         273,
-        72,
+        73,
         5000,
     )
 
@@ -47,7 +47,7 @@ def test_a_short_run_bounds_the_disk_and_not_the_capacity():
 def test_a_rollout_is_ppos_capacity_and_its_heap_is_counted():
     config = compose(["agent=ppo", "agent.rollout_steps=999999", "train.envs=4", "train.steps=1e7"])
     plan = arithmetic.compute(config, footprint(heap_bytes_each=300, fixed_capacity=10**6), 3 * GIB)
-    assert (plan.replay_capacity, plan.predicted_trainer_bytes) == (10**6, 770 * MIB + 300 * 10**6)
+    assert (plan.replay_capacity, plan.predicted_trainer_bytes) == (10**6, 735 * MIB + 300 * 10**6)
 
 
 @given(st.integers(64, 40_000), st.integers(16, 300), st.integers(1, 4000), st.integers(0, 3))
