@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 import time
 
 import psutil
@@ -39,7 +40,8 @@ def test_a_killed_supervisor_leaves_a_checkpoint_no_process_and_a_true_status(ne
     run.end()
     assert status(run)["state"] == "stopped"
     until(lambda: all(map(is_gone, workers)), 60)
-    assert (len(workers), status(run)["steps"] >= seen_step) == (4, True)
+    assert len(workers) == 4 + (sys.platform == "linux")  # which has a spare too
+    assert status(run)["steps"] >= seen_step
 
 
 def test_a_sleep_is_no_hang_but_a_frozen_trainer_is_and_sighup_stops(new_run, hangups_reach_children):
