@@ -39,6 +39,8 @@ def plan(planned: Planned) -> Group:
     row("  memory budget", plan.memory_bytes, f"{show_bytes(planned.free_memory_bytes)} is free")
     lines = [
         f"Run folder: {planned.location.folder.path}",
+        *[f"Updates: {measured.updates}."] * bool(measured.updates),
+        *["Portable: it gives the same weights on any x86-64 CPU with AVX2."] * planned.is_portable,
         *(f"Warning: {each}" for each in planned.warnings),
     ]
     if not measured.measured:

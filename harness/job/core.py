@@ -34,7 +34,7 @@ from harness.replay.store import Findings, Store
 from harness.runs.checkpoints import ARCHIVE, Checkpoints, summarize
 from harness.runs.folder import RunFolder
 from harness.trees import State
-from harness.worker import messages, provenance
+from harness.worker import messages, portable, provenance
 from harness.worker.heartbeat import Phase
 from harness.worker.link import Link
 
@@ -54,6 +54,8 @@ class Job:
 
     def __init__(self, link: Link) -> None:
         self.link, self.config = link, schema.validate(link.task.config)
+        if self.config.train.portable:
+            portable.require_in_effect()
         self.folder = RunFolder(Path(link.task.folder))
         self.seed, self.total_steps = self.config.seed, self.config.train.steps
         self.settings = Settings(getattr(self.config.agent, "settings", {}))
@@ -230,9 +232,9 @@ class Job:
         if self.is_resumed:
             load(self._restored["files"][ARCHIVE])
 
-    def expect_updates(self, every_steps: int) -> None:
+    def expect_updates(self, every_steps: int, late_steps: int = 0) -> None:
         """For updates that may be long. A stop in one then falls back on the state just before it."""
-        self._saver.long_turns.expect(self.step, every_steps)
+        self._saver.long_turns.expect(self.step, every_steps, late_steps)
 
     def begin(self) -> None:
         """Ends the setting up. `steps` calls it."""

@@ -85,6 +85,7 @@ class Footprint(BaseModel):
     isolate: bool = False  # two copies of the env in one process disturb each other
     inexact_reasons: list[str] = []
     notes: list[str] = []
+    updates: str | None = None  # how an agent in our loop learns, and why so
 
     def layout(self, config: Config, capacity: int) -> Layout | None:
         return self.spec.layout(config, capacity, self.columns) if self.spec and self.stores_steps else None

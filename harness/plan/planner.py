@@ -23,6 +23,7 @@ from harness.supervise.runtimes import choose
 from harness.supervise.runtimes.base import Runtime
 from harness.supervise.runtimes.local import LocalRuntime
 from harness.units import GIB, MIB, exact_bytes, show_bytes
+from harness.worker import portable
 
 AUTO_SHARE_OF_FREE, AUTO_UNIT_BYTES = 0.75, 256 * MIB
 SERVER_COMPANY_BYTES = GIB  # the least that a trainer and a sidecar could do with
@@ -59,6 +60,10 @@ class Planned:
         if known := agent.inexact_reason or (PLAIN_SCRIPT if self._is_plain_script else None):
             return [known]
         return found.inexact_reasons if found.repeatable else [UNREPEATABLE]
+
+    @property
+    def is_portable(self) -> bool:
+        return bool(portable.variables(self.config.is_portable)) and not self.inexact_reasons
 
     @property
     def _is_plain_script(self) -> bool:
@@ -105,6 +110,7 @@ class Planned:
             "run_folder": str(self.location.folder.path),
             "longest_path": self.location.longest_path,
             "path_limit": self.location.path_limit,
+            "portable": self.is_portable,
             "warnings": self.warnings,
         }
 

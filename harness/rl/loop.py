@@ -31,6 +31,7 @@ class Loop:
         self._callbacks = [callbacks.make(entry, run, agent) for entry in config.callbacks]
         # Drawn and not yet taken, so that a run can be saved while it waits for its envs.
         self._chosen: dict[str, Any] = {"actions": None, "columns": {}}
+        self._overlaps = config.train.overlap
         self.updates = agent.describe_updates()
         if config.train.init_from and not run.is_resumed:
             path = run.folder.start_weights
@@ -40,7 +41,7 @@ class Loop:
         run.define_weights(agent.weights)
         run.metrics.declare([*agent.METRICS, "eval_return", *(f"info/{key}" for key in config.env.info_keys)])
         if agent.capacity:
-            run.expect_updates(agent.capacity)
+            run.expect_updates(agent.rollout_steps(), agent.envs * self._overlaps)
         self._tell("on_start")
 
     def train(self) -> None:
@@ -49,8 +50,7 @@ class Loop:
         try:
             self._evaluate_if_due()  # A stop may have cut one short.
             for _ in run.steps():
-                steps = self.collect(self.agent.explore)
-                self.report(self.agent.learn(self.replay, steps))
+                self.take_turn()
                 self._evaluate_if_due()
         except (Stopped, EnvFault) as ending:
             run.save("stop" if isinstance(ending, Stopped) else "env fault")
@@ -58,23 +58,44 @@ class Loop:
         self._tell("on_end")
         run.close()
 
+    def take_turn(self) -> None:
+        """Under train.overlap, the agent learns from the step before while the envs take this one."""
+        agent, step = self.agent, self.run.step
+        if not self._overlaps:
+            self.report(agent.learn(self.replay, self.collect(agent.explore)))
+            return
+        self.collector.send(self._choose(agent.explore))
+        if step > self._chosen.get("learned_step", 0):
+            self.report(agent.learn(self.replay, range(step - agent.envs + 1, step + 1)))
+            self._chosen["learned_step"] = step
+        self._take()
+
     def collect(self, explore: Callable[[Observation, int], Any]) -> range:
         """Takes one step in every env, and returns those steps' numbers."""
-        pool, chosen, before = self.collector.pool, self._chosen, self.run.step
+        before = self.run.step
+        self._choose(explore)
+        self._take()
+        return range(before + 1, self.run.step + 1)
+
+    def _choose(self, explore: Callable[[Observation, int], Any]) -> Any:
+        pool, chosen = self.collector.pool, self._chosen
         pool.prepare()
         if chosen["actions"] is None:
             with torch.no_grad():
-                choice = explore(pool.observations, before)
+                choice = explore(pool.observations, self.run.step)
             actions, columns = choice if isinstance(choice, tuple) else (choice, {})
             chosen["actions"] = self.collector.checked(actions)
             chosen["columns"] = {name: as_array(column) for name, column in columns.items()}
+        return chosen["actions"]
+
+    def _take(self) -> None:
+        chosen = self._chosen
         transition = self.collector.step(chosen["actions"], chosen["columns"], self._own_rewards)
         chosen["actions"], chosen["columns"] = None, {}
         if self._callbacks:
             self._tell("on_step", transition)
             for episode in transition.ended:
                 self._tell("on_episode", episode)
-        return range(before + 1, self.run.step + 1)
 
     def report(self, updates: Iterable[Metrics] | None) -> None:
         """An empty dict is only a sign of life."""
@@ -103,4 +124,6 @@ class Loop:
 
     def _tell(self, hook: str, *arguments: Any) -> None:
         for callback in self._callbacks:
+            if getattr(type(callback), hook) is not getattr(callbacks.Callback, hook):
+                self.agent.wait()
             getattr(callback, hook)(*arguments)

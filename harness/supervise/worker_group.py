@@ -77,6 +77,7 @@ class WorkerGroup:
             cap_bytes=caps.trainer_bytes,
             cpus=config.budget.cpus,
             threads=config.train.threads,
+            is_portable=config.is_portable,
             network=config.env.opens_network,
             data=tuple(config.env.data),
             gpus=claim.gpus[: config.budget.gpus],

@@ -34,6 +34,7 @@ def main(link: Link) -> None:
     probe = run.probe
     assert probe
     agent = (loop := Loop(run)).agent
+    probe.found["updates"] = loop.updates
     probe.found["heap_bytes_each"] += agent.heap_bytes_per_transition
     if isinstance(run.config.agent, CustomConfig):  # With our defaults for it, so that the config is whole.
         ours = set(agent.default_settings()) - {"max_capacity"}
@@ -76,7 +77,7 @@ def _measure(loop: "Loop") -> None:
     for _ in range(max(1, LEAST_STEPS // agent.envs - 1)):
         loop.collect(
             agent.explore
-            if isinstance(run.config.agent, CustomConfig)
+            if isinstance(run.config.agent, CustomConfig) or agent.columns
             else lambda *_: agent.actions.draw(agent.envs, rng)
         )
     collect_s = (time.perf_counter() - began) / run.step

@@ -17,7 +17,7 @@ from harness import closed_ray
 from harness.assets import PACKAGE_DIR
 from harness.errors import HarnessError
 from harness.runs.folder import RunFolder
-from harness.supervise.runtimes.base import KEEPER_ARGUMENTS, WorkerSpec, worker_environment
+from harness.supervise.runtimes.base import KEEPER_ARGUMENTS, WorkerSpec
 from harness.worker.memory import CGROUP_ROOT, Cgroup
 
 # Ray makes sockets under the scratch folder, and a socket's path holds about a hundred bytes.
@@ -35,7 +35,7 @@ class LocalProcess:
         paths = [str(PACKAGE_DIR.parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         python_path = os.pathsep.join(str(Path(path).absolute()) for path in paths if path)
         gpus = {"CUDA_VISIBLE_DEVICES": ",".join(spec.gpus)} if spec.gpus else {}
-        environment = os.environ | closed_ray.users_home() | worker_environment(spec.threads) | gpus
+        environment = os.environ | closed_ray.users_home() | spec.environment | gpus
         self._keeper = subprocess.Popen(
             [sys.executable, *KEEPER_ARGUMENTS, spec.role, spec.folder.name],  # The last two are for `ps`.
             stdin=subprocess.PIPE,

@@ -1,0 +1,109 @@
+"""The compiled path, beside the one through RLlib, which test_agents.py holds to RLlib's own Learner."""
+
+import ctypes
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from harness.errors import Refused
+from harness.kernels import library
+from tests.agents.batches import random_batch, spaced
+from tests.inprocess import Trainer
+
+SMALL = ["agent.hidden=[24,7]", "agent.conv=[[5,5,2],[18,3,2],[4,2,3]]", "agent.conv_hidden=9"]
+CASES = [
+    ["agent=dqn", "env=cartpole"],
+    ["agent=dqn", *spaced("nested", "discrete"), "agent.double=false", "agent.dueling=false"],
+    ["agent=dqn", *spaced("grey", "discrete"), "env.frame_stack=4"],
+    ["agent=ppo", "env=cartpole", "agent.entropy_coeff=0.3"],
+    ["agent=ppo", *spaced("channels_first", "multi_discrete"), "agent.entropy_coeff=0.3"],
+    ["agent=ppo", *spaced("nested", "box"), "agent.entropy_coeff=0.3"],
+    ["agent=ppo", *spaced("matrix", "unbounded"), "agent.activation=relu"],
+    ["agent=sac", "env=pendulum", "agent.activation=tanh", "agent.target_entropy=0.5"],
+    ["agent=sac", *spaced("nested", "matrix"), "agent.grad_clip=0.05"],
+    ["agent=td3", "env=pendulum"],
+    ["agent=td3", *spaced("channels_first", "box"), "agent.activation=tanh", "agent.grad_clip=0.05"],
+]
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: " ".join(case[:4]))
+
+
+def soon(case):
+    is_ppo = case[0] == "agent=ppo"
+    first = ["agent.rollout_steps=24", "agent.epochs=2"] if is_ppo else ["agent.learning_starts=24"]
+    return [*case, *SMALL, *first, "agent.batch_size=13", "train.steps=60", "train.envs=2"]
+
+
+@each_case
+def test_updates_give_the_weights_metrics_and_errors_of_those_through_rllib(tmp_path, case):
+    more = [] if case[0] == "agent=ppo" else ["agent.prioritized=true"]
+    compiled, general = (
+        Trainer(tmp_path / each, *case, *SMALL, *more, f"agent.compiled={each}").parts.agent
+        for each in ("true", "false")
+    )
+    assert compiled.compiled and not general.compiled
+    for seed, size in enumerate([16, 16, 5, 33]):
+        reported = []
+        for agent in (compiled, general):
+            torch.manual_seed(seed)
+            found = agent.fit(random_batch(agent, size, seed), 0)
+            reported.append(found if more else (found, 0))
+        assert reported[0][0] == pytest.approx(reported[1][0], rel=1e-3, abs=1e-5)
+        assert reported[0][1] == pytest.approx(reported[1][1], abs=1e-4)
+    torch.testing.assert_close(compiled.module.state_dict(), general.module.state_dict(), atol=2e-5, rtol=0)
+    for (
+        name,
+        optimizer,
+    ) in compiled.optimizers.items():  # Adam's step hides a gradient's scale, and these show it.
+        torch.testing.assert_close(optimizer.means, general.optimizers[name].means, atol=1e-6, rtol=1e-3)
+
+
+@each_case
+def test_a_short_run_acts_and_ends_as_one_through_rllib(tmp_path, case):
+    runs = [Trainer(tmp_path / each, *soon(case), f"agent.compiled={each}") for each in ("true", "false")]
+    compiled, general = (run.train().parts.agent for run in runs)
+    torch.testing.assert_close(compiled.module.state_dict(), general.module.state_dict(), atol=1e-4, rtol=0)
+    seen = runs[0].parts.replay.latest(20).observations
+    np.testing.assert_allclose(compiled.exploit(seen), general.exploit(seen), atol=1e-4)
+
+
+def test_neither_the_vector_width_nor_the_threads_move_a_weight(tmp_path, monkeypatch):
+    """Vectors of sixteen are tried on any CPU, as pairs of its own. AVX-512 itself is tried where it is."""
+
+    def results(name, *more):
+        wide = ["agent.hidden=[200,72]", "agent.batch_size=100", "agent.conv_hidden=48"]
+        cases = enumerate(CASES[place] for place in (2, 5, 8, 9))
+        return [
+            Trainer(tmp_path / f"{name}{at}", *soon(case), *wide, *more).train().result for at, case in cases
+        ]
+
+    usual = results("usual")
+    assert results("threads", "train.threads=3") == usual
+    torch.set_num_threads(1)
+    level, *narrower = library.levels()
+    other = library.build(narrower[0]) if level == "x86_64_v4" else library.build(level, "-DLANES=16")
+    monkeypatch.setattr(library, "load", lambda: ctypes.CDLL(str(other)))
+    assert results("other") == usual
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ([], "compiled for"),
+        (["agent.activation=elu"], "RLlib.*since agent.activation is elu"),
+        (["agent.learner=own_classes:Indifferent"], "RLlib.*since agent.learner is your own"),
+        (
+            ["agent=custom", "agent.target=own_agents:HookedDqn"],
+            "RLlib.*since HookedDqn has changed its networks",
+        ),
+        (["agent=custom", "agent.target=harness.agents:Dqn"], "compiled for"),
+    ],
+)
+def test_a_run_says_which_path_it_takes_and_why(tmp_path, overrides, words):
+    assert re.match(words, Trainer(tmp_path, "env=cartpole", *overrides).parts.updates)
+
+
+def test_a_run_that_must_be_compiled_and_cannot_be_is_refused(tmp_path):
+    with pytest.raises(Refused, match=r"cannot be compiled, since agent\.activation is silu"):
+        Trainer(tmp_path, "env=cartpole", "agent.compiled=true", "agent.activation=silu")
