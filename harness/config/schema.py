@@ -39,8 +39,11 @@ def _wrapper(value: Any) -> Any:
 
 Targets = Several[Annotated[dict[str, JsonValue], BeforeValidator(_wrapper)]]
 NO_ENV = "none"
+MAX_ENVS = 4096
+MAX_TIMED_ENVS = 128  # or a hang among thousands would go unseen for days
 # The envs and wrappers of our presets, whose restarts our own tests cover.
 PRESET_ENVS = re.compile(r"harness\.envs\..*|CartPole-v1|Pendulum-v1|ale_py:ALE/.*")
+ATARI = "ale_py:ALE/"
 PRESET_WRAPPER = "gymnasium.wrappers.AtariPreprocessing"
 
 
@@ -89,6 +92,16 @@ class EnvConfig(Section):
         )
 
     @property
+    def seeds_each_episode(self) -> bool:
+        """Of vector envs, only ale-py's is known to begin one env's episode from that env's seed alone."""
+        is_atari = self.is_preset and self.id.startswith(ATARI)
+        return not self.vector or (is_atari and not self.kwargs.get("episodic_life"))
+
+    def batch_timeout_s(self, envs: int) -> float:
+        """For a step or a reset of so many."""
+        return self.timeout_s * min(envs, MAX_TIMED_ENVS)
+
+    @property
     def opens_network(self) -> bool:
         return self.network or bool(self.server and self.server.address)
 
@@ -109,7 +122,7 @@ class RuntimeConfig(Section):
 
 class TrainConfig(Section):
     steps: Positive
-    envs: Annotated[Positive, Field(le=128)]
+    envs: Annotated[Positive, Field(le=MAX_ENVS)]
     runners: Annotated[Count, Field(le=64)]
     threads: Annotated[Positive, Field(le=1024)]
     init_from: Text | None
@@ -177,8 +190,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        if self.train.total_envs > 128:
-            raise ValueError("train.envs times train.runners may be at most 128")
+        if self.train.total_envs > MAX_ENVS:
+            raise ValueError(f"train.envs times train.runners may be at most {MAX_ENVS:,}")
         if isinstance(self.agent, StockConfig) and (self.train.init_from or self.env.own_server):
             raise ValueError("agent=rllib takes no train.init_from, and a server only by env.server.address")
         if isinstance(self.agent, StockConfig) and self.record.is_on:
@@ -199,6 +212,13 @@ class Config(Section):
             )
         if self.budget.gpus and self.train.portable:
             raise ValueError("train.portable=true is for CPUs, so it needs budget.gpus=0")
+        if self.env.vector and isinstance(self.agent, StockConfig):
+            raise ValueError("agent=rllib makes its own vector of envs, so it takes no env.vector=true")
+        if self.env.vector and (self.env.isolate or self.env.skip_failing_episodes):
+            raise ValueError(
+                "the envs of env.vector=true share one process and fail together, so it takes neither "
+                "env.isolate=true nor env.skip_failing_episodes=true"
+            )
         if self.budget.gpus and self.runtime.cpu_torch:
             raise ValueError("budget.gpus=1 needs runtime.cpu_torch=false")
         if self.env.server and self.train.total_envs > 1:

@@ -1,6 +1,7 @@
 """One Gymnasium env, made from the config and held to its contract."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,11 @@ import numpy as np
 from harness.config.schema import EnvConfig
 from harness.envs import spaces
 from harness.envs.actions import ActionWriter
-from harness.envs.carry import Carrier
-from harness.envs.episodes import Outcome
+from harness.envs.carry import KEPT, Carrier
 from harness.envs.infos import InfoReader
 from harness.envs.making import make
 from harness.envs.observations import ObservationReader
+from harness.envs.outcomes import Outcome
 from harness.envs.spec import DEFAULT_FPS, Interface, Spec
 from harness.errors import EnvFault
 from harness.replay.observations import Observation
@@ -29,21 +30,23 @@ RESET_REMEDY = (
 
 
 class CheckedEnv:
+    KEPT = KEPT
+
     def __init__(self, config: EnvConfig, *, scale_actions: bool = True) -> None:
-        self._env = make(config)
-        if hasattr(self._env, "possible_agents"):
-            raise EnvFault(f"{config.id} has several agents, which only agent=rllib can train.")
-        self._observations = ObservationReader(self._env.observation_space)
-        self._actions = ActionWriter(self._env.action_space, scale=scale_actions)
-        self.spec = Spec(observation=self._observations.parts, actions=self._actions.spec)
+        self.env, *self._spaces = self._make(config)
+        self.observations = ObservationReader(self._spaces[0])
+        self.actions = ActionWriter(self._spaces[1], scale=scale_actions)
+        self.spec = Spec(observation=self.observations.parts, actions=self.actions.spec)
         self.infos = InfoReader(config.info_keys) if config.info_keys else None
-        self._carrier = Carrier(self._env) if config.carry_state else None
+        self._carrier = Carrier(self.env, self.KEPT) if config.carry_state else None
+        self.has_carry = bool(self._carrier and self._carrier.has_state)
+        self._is_preset = config.is_preset
 
     def interface(self) -> Interface:
-        return Interface(**self._observations.interface(), **self._actions.interface())
+        return Interface(**self.observations.interface(), **self.actions.interface())
 
     def spaces(self) -> list[Any]:
-        return [spaces.describe(each) for each in (self._env.observation_space, self._env.action_space)]
+        return list(map(spaces.describe, self._spaces))
 
     def carry(self) -> Any:
         """The state that outlives an episode, if the env offers it."""
@@ -52,59 +55,89 @@ class CheckedEnv:
     def reset(self, seed: int, carry: Any) -> Observation:
         if self._carrier and carry is not None:
             self._carrier.set(carry)
-        self._env.action_space.seed(seed)  # Envs draw on these for noise and sticky actions.
-        self._env.observation_space.seed(seed)
+        if not self._is_preset:  # Envs draw on these for noise and sticky actions.
+            self.env.action_space.seed(seed)
+            self.env.observation_space.seed(seed)
+        return self._read(self._reset(seed=seed), "reset")
+
+    def step(self, action: np.ndarray) -> Outcome:
         try:
-            result: Any = self._env.reset(seed=seed)
+            result = self.env.step(self.actions.write(action))
+        except ValueError as error:
+            raise explained(error)  # noqa: B904
+        return self.outcome(result)
+
+    def outcome(self, result: Any, parts: Sequence[Any] | None = None) -> Outcome:
+        """Of what `step` returned. `parts` are copies that were taken of its observation's."""
+        try:
+            observation, reward, terminated, truncated, info = result
+        except ValueError as error:
+            raise explained(error)  # noqa: B904
+        terminated, truncated = bool(terminated), bool(truncated)
+        carry = self.carry() if terminated or truncated else None
+        numbers = self.infos.read(info) if self.infos else None
+        seen = self._read(observation, "step", parts)
+        return Outcome(seen, checked_reward(reward), terminated, truncated, carry, numbers)
+
+    def frames_per_s(self) -> int | None:
+        """None for an env that draws no pictures."""
+        metadata = self.env.metadata
+        draws = "rgb_array" in metadata.get("render_modes", ())
+        return max(1, round(metadata.get("render_fps") or DEFAULT_FPS)) if draws else None
+
+    def render(self) -> np.ndarray:
+        frame = np.asarray(self._draw())
+        if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:
+            raise EnvFault(f"The env's render() must give (height, width, 3) bytes, and gave {frame!r:.80}.")
+        return frame[:, :, :3]
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _make(self, config: EnvConfig) -> tuple[Any, Any, Any]:
+        """The env, and the spaces of its observations and actions."""
+        if hasattr(env := make(config), "possible_agents"):
+            raise EnvFault(f"{config.id} has several agents, which only agent=rllib can train.")
+        return env, env.observation_space, env.action_space
+
+    def _draw(self) -> Any:
+        return self.env.render()
+
+    def _reset(self, **arguments: Any) -> Any:
+        try:
+            result = self.env.reset(**arguments)
         except TypeError as error:
             if "reset() got an unexpected keyword argument" in str(error):
                 raise EnvFault(RESET_REMEDY) from error
             raise
         if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)):
             raise EnvFault(RESET_REMEDY)
-        return self._read(result[0], "reset")
+        return result[0]
 
-    def step(self, action: np.ndarray) -> Outcome:
+    def _read(self, observation: Any, method: str, parts: Sequence[Any] | None = None) -> Observation:
         try:
-            observation, reward, terminated, truncated, info = self._env.step(self._actions.write(action))
-        except ValueError as error:
-            if "(expected 5, got 4)" in str(error):  # Raised here, or in whichever wrapper unpacks first.
-                raise EnvFault(STEP_REMEDY) from error
-            raise
-        terminated, truncated = bool(terminated), bool(truncated)
-        carry = self.carry() if terminated or truncated else None
-        numbers = self.infos.read(info) if self.infos else {}
-        return Outcome(
-            self._read(observation, "step"), _reward(reward), terminated, truncated, carry, numbers
-        )
-
-    def frames_per_s(self) -> int | None:
-        """None for an env that draws no pictures."""
-        metadata = self._env.metadata
-        draws = "rgb_array" in metadata.get("render_modes", ())
-        return max(1, round(metadata.get("render_fps") or DEFAULT_FPS)) if draws else None
-
-    def render(self) -> np.ndarray:
-        frame = np.asarray(self._env.render())
-        if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:
-            raise EnvFault(f"The env's render() must give (height, width, 3) bytes, and gave {frame!r:.80}.")
-        return frame[:, :, :3]
-
-    def close(self) -> None:
-        self._env.close()
-
-    def _read(self, observation: Any, method: str) -> Observation:
-        try:
-            return self._observations.read(observation)
+            return self.observations.check(parts) if parts else self.observations.read(observation)
         except EnvFault as fault:
-            raise EnvFault(f"The env's {method}() returned a bad value: {fault}. Mend the env.") from fault
+            raise bad_value(method, fault) from fault
 
 
-def _reward(reward: Any) -> float:
+def explained(error: Exception) -> Exception:
+    """Four values are unpacked by us, or by whichever wrapper comes first."""
+    if not (isinstance(error, ValueError) and "(expected 5, got 4)" in str(error)):
+        return error
+    (fault := EnvFault(STEP_REMEDY)).__cause__ = error
+    return fault
+
+
+def bad_value(method: str, problem: object) -> EnvFault:
+    return EnvFault(f"The env's {method}() returned a bad value: {problem}. Mend the env.")
+
+
+def checked_reward(reward: Any) -> float:
     try:
         value = float(reward.item() if isinstance(reward, np.ndarray) else reward)
     except (TypeError, ValueError):
         value = math.nan
     if not abs(value) <= FLOAT32_MAX:
-        raise EnvFault(f"The env's step() returned a bad value: the reward is {reward!s:.80}. Mend the env.")
+        raise bad_value("step", f"the reward is {reward!s:.80}")
     return value

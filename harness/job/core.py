@@ -17,7 +17,6 @@ import numpy as np
 from harness import seeds, streams, trees
 from harness.config import schema
 from harness.config.values import due
-from harness.envs.pool import EnvPool
 from harness.errors import Corrupt, Refused
 from harness.job import collector
 from harness.job.collector import Collector
@@ -176,7 +175,7 @@ class Job:
 
     def log_episode(self, total_reward: float, length: int) -> None:
         """For an episode that was played outside `envs()`."""
-        self.metrics.add_episode(self.step, float(total_reward), int(length))
+        self.metrics.add_episodes(self.step, [float(total_reward)], [int(length)])
 
     def finish(self, reason: str = "Its own code ended it.") -> None:
         """Ends the run as done, after this turn."""
@@ -213,7 +212,7 @@ class Job:
         """The envs as flat arrays, with a step and a reset as two calls."""
         if not self._collector:
             self._require_start("envs")
-            pool = EnvPool(self.config, collector.open_hosts(self.config, self.link), self.link)
+            pool = collector.open_pool(self.config, self.link)
             if self.probe:
                 self.probe.try_envs(pool)
             if "envs" in self._restored:
