@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFram
 from harness.config.schema import Config, EnvConfig
 from harness.envs.making import make
 
-ROUND_STEPS = 100
+ROUND_STEPS, IMAGE_ROUND_STEPS = 100, 16
 
 
 def make_envs(config: Config, *, apart: bool = False) -> Any:
@@ -56,8 +56,9 @@ def make_model(library: Any, config: Config, envs: Any, **policy: Any) -> Any:
 
 
 def learn(model: Any) -> Iterator[int]:
+    steps = IMAGE_ROUND_STEPS if has_images(model.env) else ROUND_STEPS
     while True:
-        yield model.learn(ROUND_STEPS, reset_num_timesteps=False, log_interval=None).num_timesteps
+        yield model.learn(steps, reset_num_timesteps=False, log_interval=None).num_timesteps
 
 
 def _make_env(config: EnvConfig) -> Any:

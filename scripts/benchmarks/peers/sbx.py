@@ -12,5 +12,5 @@ from harness.config.schema import Config
 def train(config: Config) -> Iterator[int]:
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # On one core, a second thread only costs.
     counts = baselines.learn(baselines.make_model(sbx, config, baselines.make_envs(config)))
-    next(counts)  # A second rollout may compile again, now that the optimizer has a state.
+    next(counts)  # PPO warms up for two rollouts, in case the second compiles again.
     yield from counts
