@@ -37,6 +37,22 @@ WORKLOADS = {
     "ppo": ["agent=ppo", *CARTPOLE, *PPO, "train.envs=4", "env.sidecar=true"],
     "sac": ["agent=sac", *PENDULUM, *OFF_POLICY, "train.envs=3", "train.steps=2400", "replay.capacity=1500"],
     "td3": ["agent=td3", *PENDULUM, *OFF_POLICY, "train.envs=2", "train.steps=3000", "env.sidecar=true"],
+    "dqn-overlap": [
+        *CARTPOLE,
+        *OFF_POLICY,
+        "train.envs=2",
+        "train.steps=14000",
+        "train.overlap=true",
+        "train.runners=1",
+    ],
+    "ppo-vector": [
+        "agent=ppo",
+        *PPO,
+        "env=cartpole",
+        "env.vector=true",
+        "train.envs=8",
+        "train.overlap=true",
+    ],
     "own-agent": [
         *("agent=custom", "agent.target=bonus:CuriousPpo", *CARTPOLE, *EVALUATED),
         *("agent.settings.rollout_steps=384", "train.envs=3", "train.steps=6000"),

@@ -12,12 +12,15 @@ from driver import Run, small_disk
 from harness.config.compose import compose
 from harness.errors import Refused
 from harness.supervise.runtimes import choose
+from harness.worker import portable
 from tests.users import Process
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# So that a run in a test's process, which pytest-xdist starts later, rounds as a supervised one.
+os.environ |= portable.variables(True)
 if Path("/var/tmp").is_dir():  # /tmp is often in memory, where no run may live.
     os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/var/tmp")
 

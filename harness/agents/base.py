@@ -179,6 +179,10 @@ class BuiltIn(Agent):
         }
 
     def load_state_dict(self, state: State) -> None:
+        if bool(state.get("behind")) != self.lags:
+            raise Refused(
+                "With train.overlap, a run cannot move between a CPU and a GPU. Put budget.gpus back."
+            )
         if self.lags:
             self.compiled.load(state["behind"])
         super().load_state_dict(state.get("attributes", {}))

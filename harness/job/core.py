@@ -13,6 +13,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import wrapt
 
 from harness import seeds, streams, trees
 from harness.config import schema
@@ -55,6 +56,10 @@ class Job:
         self.link, self.config = link, schema.validate(link.task.config)
         if self.config.train.portable:
             portable.require_in_effect()
+            if not self.config.is_compiled:
+                wrapt.register_post_import_hook(
+                    partial(_replace_products, self.config.train.threads), "torch"
+                )
         self.folder = RunFolder(Path(link.task.folder))
         self.seed, self.total_steps = self.config.seed, self.config.train.steps
         self.settings = Settings(getattr(self.config.agent, "settings", {}))
@@ -414,3 +419,9 @@ class Job:
     def _require_start(self, method: str) -> None:
         if self._has_begun:
             raise Refused(f"Call run.{method}() before run.steps(), so that a restart comes to it first.")
+
+
+def _replace_products(threads: int, _: object) -> None:
+    from harness.job import products
+
+    products.replace_torchs(threads - 1)

@@ -38,6 +38,7 @@ class Program:
         self._words: list[int] = []
         self._steps: list[tuple[int, int, int]] = []
         self._kept: dict[int, np.ndarray] = {}
+        self._bound: dict[int, np.ndarray] = {}
         self._tables: dict[object, np.ndarray] = {}
         self._places: dict[int, np.ndarray] = {}
 
@@ -56,8 +57,12 @@ class Program:
             raise ValueError(f"An input has the shape {array.shape}, and must have {placeholder.shape}.")
         if (key := id(placeholder)) not in self._places:
             self._places[key] = np.flatnonzero(self._arguments == placeholder.ctypes.data)
-        self._kept[-key] = array = np.ascontiguousarray(array, np.float32)
+        self._bound[key] = array = np.ascontiguousarray(array, np.float32)
         self._arguments[self._places[key]] = array.ctypes.data
+
+    def unbind(self) -> None:
+        """Lets go of what was bound. Bind all again before the next run."""
+        self._bound.clear()
 
     def add(self, kernel: str, *arguments: np.ndarray | float | None, tasks: int = 1) -> None:
         """The arguments are the fields of the kernel's struct. A float is a double there."""

@@ -20,10 +20,11 @@ SOON += ["checkpoint.every_steps=40"]
 LAMP = ["env=gym", "env.id=tasks:Lamp", "agent.conv=[[4,4,4]]", "agent.conv_hidden=8"]
 CASES = {
     "named": [*SOON, "env=cartpole", "agent.module=own_parts:Aiming"],
-    "sac": ["agent=sac", *SOON, "env=pendulum", "agent.grad_clip=1e9"],
+    "sac": ["agent=sac", *SOON, "env=pendulum", "agent.grad_clip=1e9", "agent.activation=elu"],
     "unbounded": [*SOON, *LAMP, "env.kwargs.brightest=255"],
     "bounded": [*SOON, *LAMP, "env.kwargs.high=1"],
 }
+AS_STORED = "agent.compiled=null"
 STORE = """
 import json, pathlib, sys
 from tests.inprocess import Trainer
@@ -44,14 +45,14 @@ def test_they_go_on_to_the_weights_that_the_release_reaches(release, tmp_path):
     agents, arithmetic = {}, {}
     for name, overrides in CASES.items():
         shutil.copytree(tmp_path / f"{name}-60", tmp_path / name, ignore=shutil.ignore_patterns("60"))
-        resumed = Trainer(tmp_path / name, *overrides).train()
+        resumed = Trainer(tmp_path / name, *overrides, AS_STORED).train()
         assert resumed.sent("restored")[0]["step"] == 40
         assert everything(resumed.folder.path) == everything(tmp_path / f"{name}-60"), name
         agents[name] = resumed.parts.agent
         arithmetic[name] = resumed.sent("setting")[0]["setting"]["harness_arithmetic"]
     # Only a run whose weights a change can move is told that it is no longer exact.
     assert [name for name in CASES if arithmetic[name] != provenance.ARITHMETIC] == ["sac"]
-    fresh = Trainer(tmp_path / "fresh", *CASES["bounded"]).train()
+    fresh = Trainer(tmp_path / "fresh", *CASES["bounded"], AS_STORED).train()
     assert everything(fresh.folder.path) == everything(tmp_path / "bounded-60")
 
     agents["unbounded"].start_from(policies.latest(RunFolder(tmp_path / "unbounded-60")).weights)

@@ -8,6 +8,8 @@ import pytest
 
 from driver import Run, Sweep
 from harness import api
+from harness.runs import policies
+from harness.runs.folder import RunFolder
 from tests.support import harness
 
 
@@ -27,6 +29,18 @@ def test_a_stored_run_goes_on_to_the_weights_that_the_release_reaches(release, n
     assert (today.result, api.verify(today.path).ok) == (then.result, True)
     sources = [run.record["provenance"]["changed"].get("harness_source") for run in (today, then)]
     assert sources[1] is None
+
+
+def test_a_stored_run_whose_updates_are_now_compiled_goes_on_closely_and_says_so(release):
+    today = Run(shutil.copytree(Sweep(release / "runs/sweep").job_run(0).path, release / "today"))
+    then = under_release(release, shutil.copytree(today.path, release / "then"))
+    for run in (today, then):
+        run.resume("train.steps=200")
+    assert (today.wait(), then.wait()) == (0, 0), today.output + then.output
+    ours, theirs = (policies.latest(RunFolder(run.path)).weights for run in (today, then))
+    for name in theirs:
+        np.testing.assert_allclose(ours[name], theirs[name], atol=1e-5)
+    assert "to 2 + compiled updates" in today.record["inexact_reasons"][-1]
 
 
 def test_a_stored_runs_policies_play_and_export(release):

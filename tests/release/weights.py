@@ -1,6 +1,10 @@
-"""Prints the weights that short runs end with, under whichever harness is first on the path."""
+"""Prints the weights that short runs end with, under whichever harness is first on the path.
+
+Its arguments are a JSON list of cases, and then overrides for them all.
+"""
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,6 +17,13 @@ CASES = {
     "dqn through rllib": [*SOON, "env=cartpole", "agent.activation=elu"],
     "dqn on pictures": [*SOON, "env=carla_stub", "env.kwargs.size=24", "env.clip_reward=true"],
     "global streams": [*SOON, "env=gym", "env.id=shapes:GlobalRandom", "train.envs=2"],
+    "global streams through rllib": [
+        *SOON,
+        "env=gym",
+        "env.id=shapes:GlobalRandom",
+        "train.envs=2",
+        "agent.activation=elu",
+    ],
     "ppo": [*PPO, "env=cartpole", "train.envs=3"],
     "ppo, continuous": [*PPO, "env=pendulum"],
     "sac": ["agent=sac", *SOON, "env=pendulum"],
@@ -21,7 +32,9 @@ CASES = {
 
 if __name__ == "__main__":
     found = {}
-    for name, overrides in CASES.items():
+    for name in json.loads(sys.argv[1]):
         with tempfile.TemporaryDirectory() as folder:
-            found[name] = Trainer(Path(folder), *overrides, "train.steps=300").train().result[0][:16]
+            found[name] = (
+                Trainer(Path(folder), *CASES[name], *sys.argv[2:], "train.steps=300").train().result[0][:16]
+            )
     print(json.dumps(found))

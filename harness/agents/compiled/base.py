@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 KEPT_PROGRAMS = 16
 
 Result = tuple[Metrics, np.ndarray]  # with each row's TD error, where there is one
-NOTHING: Result = {}, np.empty(0, np.float32)
 
 
 class Compiled(ABC):
@@ -36,7 +35,7 @@ class Compiled(ABC):
         self._shapes, self.lags = agent.features.shapes, agent.lags
         self._pool = threads.pool(agent.threads - 1 + agent.lags)
         self._running: Graph | None = None
-        self._result = NOTHING
+        self._result = _nothing()
         played = [each for network in self.actor() for each in network.parameters()] if agent.lags else []
         self._copies: dict[torch.Tensor, np.ndarray] = {each: own_numbers(each).copy() for each in played}
         self._originals = list(map(own_numbers, played))
@@ -63,6 +62,7 @@ class Compiled(ABC):
         graph = (self._playing if is_copy else self._acting)(_rows(inputs))
         graph.feed({"obs": inputs})
         self._pool.run(graph)
+        graph.unbind()
         return graph.outputs["outputs"]
 
     def publish(self) -> None:
@@ -97,6 +97,7 @@ class Compiled(ABC):
         self.wait()
         (graph := programs(_rows(batch["obs"]))).feed(batch)
         self._pool.run(graph)
+        graph.unbind()
         return {name: output.copy() for name, output in graph.outputs.items()}
 
     def update(self, batch: dict[str, Any], lr: float, stepping: Iterable[str], *variant: Any) -> Result:
@@ -111,7 +112,7 @@ class Compiled(ABC):
         else:
             self._pool.run(graph)
             self._collect(graph)
-        result, self._result = self._result, NOTHING
+        result, self._result = self._result, _nothing()
         return result
 
     def transitions(self, graph: Graph) -> tuple[Any, ...]:
@@ -127,10 +128,11 @@ class Compiled(ABC):
         )
 
     def _collect(self, graph: Graph) -> None:
+        graph.unbind()
         for descent in self.descents.values():
             require_finite(descent.norm.item())
         metrics = {name: output.item() for name, output in graph.outputs.items() if name != "errors"}
-        self._result = metrics, graph.outputs.get("errors", NOTHING[1]).copy()
+        self._result = metrics, np.array(graph.outputs.get("errors", ()), np.float32)
 
     def _build_acting(self, graph: Graph) -> None:
         graph.outputs["outputs"] = self.build_outputs(graph, self.seen(graph, "obs"))
@@ -143,6 +145,10 @@ class Compiled(ABC):
             return graph
 
         return program
+
+
+def _nothing() -> Result:
+    return {}, np.empty(0, np.float32)
 
 
 def _rows(inputs: Inputs) -> int:

@@ -1,0 +1,67 @@
+"""Gives torch our matrix product in a portable run, where its own library's is three times as slow."""
+
+import warnings
+from functools import cache, lru_cache, partial
+from threading import current_thread, get_ident, main_thread
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.kernels import threads
+from harness.kernels.program import Program
+
+LEAST_PRODUCTS = 2**19  # For fewer, torch's own is done before ours is set up.
+KEPT_PROGRAMS = 256
+
+
+@cache
+def replace_torchs(helpers: int) -> Any:
+    """For the rest of the process, since the cache keeps what this returns."""
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # of the very thing that is meant
+        library.impl("mm", partial(_mm, threads.pool(helpers)), "CPU")
+        library.impl("addmm", partial(_addmm, threads.pool(helpers)), "CPU")
+    return library
+
+
+def _mm(pool: threads.Pool, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return _product(pool, a, b) if _suits(a, b) else torch.mm(a, b, out=a.new_empty(0))
+
+
+def _addmm(
+    pool: threads.Pool, bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **factors: Any
+) -> torch.Tensor:
+    if _suits(a, b) and not factors and (bias.shape, bias.dtype) == (b.shape[1:], b.dtype):
+        return _product(pool, a, b, bias)
+    return torch.addmm(bias, a, b, **factors, out=a.new_empty(0))
+
+
+def _suits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    are_floats = a.dtype == b.dtype == torch.float32 and a.dim() == b.dim() == 2
+    return are_floats and a.shape[1] == b.shape[0] and a.numel() * b.shape[1] >= LEAST_PRODUCTS
+
+
+def _product(pool: threads.Pool, a: torch.Tensor, b: torch.Tensor, *bias: torch.Tensor) -> torch.Tensor:
+    c = a.new_empty(a.shape[0], b.shape[1])
+    arrays = [each.numpy(force=True) for each in (a, b, c, *bias)]
+    turned = tuple(not each.flags.c_contiguous and each.flags.f_contiguous for each in arrays)
+    dense = [each.T if is_turned else each for each, is_turned in zip(arrays, turned, strict=True)]
+    program, placeholders = _program(tuple(each.shape for each in dense), turned, get_ident())
+    for placeholder, array in zip(placeholders, dense, strict=True):
+        program.bind(placeholder, array)
+    pool.run(program) if current_thread() is main_thread() else program.run()
+    program.unbind()
+    return c
+
+
+@lru_cache(KEPT_PROGRAMS)
+def _program(
+    shapes: tuple[tuple[int, ...], ...], turned: tuple[bool, ...], _thread: int
+) -> tuple[Program, list[np.ndarray]]:
+    program = Program()
+    placeholders = [program.placeholder(*shape) for shape in shapes]
+    program.product(
+        *(each.T if is_turned else each for each, is_turned in zip(placeholders, turned, strict=True))
+    )
+    return program, placeholders
