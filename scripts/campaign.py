@@ -48,7 +48,7 @@ WORKLOADS = {
     "ppo-vector": [
         "agent=ppo",
         *PPO,
-        "env=cartpole",
+        *CARTPOLE,
         "env.vector=true",
         "train.envs=8",
         "train.overlap=true",

@@ -26,7 +26,7 @@ if Path("/var/tmp").is_dir():  # /tmp is often in memory, where no run may live.
 
 
 def pytest_collection_modifyitems(items):
-    """Containers first: the other worker has tests to run while the image is built, and the last are short."""
+    """Containers first: the other worker runs tests while the image is built, and the last are short."""
     items.sort(key=lambda item: not item.get_closest_marker("docker"))
 
 
