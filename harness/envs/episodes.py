@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.envs.outcomes import Outcomes, first_digests, rows_of
+from harness.envs.outcomes import Outcomes, digest, first_digests, rows_of
 from harness.envs.spec import Spec
 from harness.replay.observations import Observation
 from harness.trees import State
@@ -45,15 +45,21 @@ class Episodes:
         return bytes(self._actions[env]) if is_kept else None
 
     def begin(self, envs: list[int], first_number: int, seeds: list[int], observations: Observation) -> None:
-        for env, number, seed, digest in zip(envs, count(first_number), seeds, first_digests(observations)):
-            self.numbers[env], self.seeds[env], self.digests[env] = number, seed, digest
+        for env, number, seed, first in zip(envs, count(first_number), seeds, first_digests(observations)):
+            self.numbers[env], self.seeds[env], self.digests[env] = number, seed, first
         self.waiting.difference_update(envs)
 
     def advance(self, actions: np.ndarray, outcomes: Outcomes) -> None:
         self._steps += 1
-        self._returns = list(map(add, self._returns, outcomes.rewards.tolist()))
-        self.digests = outcomes.digests(self.digests)
-        deque(map(bytearray.extend, self._actions, rows_of(actions)), 0)
+        if len(actions) == 1:  # The same, in a third of the time.
+            self._returns[0] += (reward := outcomes.rewards.item())
+            flags = outcomes.terminated.item(), outcomes.truncated.item()
+            self.digests[0] = digest(outcomes.observations, reward, *flags, self.digests[0])
+            self._actions[0] += actions.tobytes()
+        else:
+            self._returns = list(map(add, self._returns, outcomes.rewards.tolist()))
+            self.digests = outcomes.digests(self.digests)
+            deque(map(bytearray.extend, self._actions, rows_of(actions)), 0)
         if not self._steps % DROP_EVERY_STEPS:
             self._too_long.update(compress(count(), map(lt, self._starts, repeat(self._steps - self._limit))))
             deque(map(bytearray.clear, map(self._actions.__getitem__, self._too_long)), 0)

@@ -32,11 +32,7 @@ class Outcome(NamedTuple):
         return self.terminated or self.truncated
 
     def digest(self, before: int = 0) -> int:
-        """A running hash of an episode, which tells whether playing it again gave the same."""
-        digest = xxh3_64_intdigest(_PACK(self.reward, self.terminated, self.truncated), before)
-        for part in self.observation.values():
-            digest = xxh3_64_intdigest(part, digest)  # type: ignore[arg-type]
-        return digest
+        return digest(self.observation, self.reward, self.terminated, self.truncated, before)
 
 
 class Outcomes(NamedTuple):
@@ -61,10 +57,12 @@ class Outcomes(NamedTuple):
 
     @staticmethod
     def of_one(outcome: Outcome) -> "Outcomes":
-        """As `of`, in half the time."""
+        """As `of`, in half the time. It takes over the observation."""
         observation, reward, terminated, truncated, carry, info, failure = outcome
-        arrays = np.array([reward]), np.array([terminated]), np.array([truncated])
-        batch = Outcomes({name: part[None] for name, part in observation.items()}, *arrays, {}, {}, {})
+        for name, part in observation.items():
+            observation[name] = part[None]
+        rewards, flags = np.array([reward]), np.array([terminated, truncated])
+        batch = Outcomes(observation, rewards, flags[:1], flags[1:], {}, {}, {})
         if info or failure or carry is not None:
             batch._note(0, outcome)
         return batch
@@ -104,12 +102,12 @@ class Outcomes(NamedTuple):
     def infos(self) -> list[dict[str, float]]:
         """A dict for each env."""
         if not self.numbers:
-            return list(map(dict.copy, repeat({}, len(self.rewards))))
+            return [{}] if (count := len(self.rewards)) == 1 else list(map(dict.copy, repeat({}, count)))
         values, given = (np.array(each).T.tolist() for each in zip(*self.numbers.values(), strict=True))
         return list(map(dict, map(compress, map(zip, repeat(self.numbers), values), given)))
 
     def digests(self, before: Iterable[int]) -> list[int]:
-        """`Outcome.digest` of each row."""
+        """`digest` of each row."""
         heads = map(_PACK, self.rewards.tolist(), self.terminated.tolist(), self.truncated.tolist())
         return _digests(self.observations, map(xxh3_64_intdigest, heads, before))
 
@@ -160,6 +158,14 @@ def stacked(observations: Sequence[Observation]) -> Observation:
 
 def concatenated(batches: Sequence[Observation]) -> Observation:
     return {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
+
+
+def digest(observation: Observation, reward: float, terminated: bool, truncated: bool, before: int) -> int:
+    """A running hash of an episode, which tells whether playing it again gave the same."""
+    running = xxh3_64_intdigest(_PACK(reward, terminated, truncated), before)
+    for part in observation.values():
+        running = xxh3_64_intdigest(part.tobytes(), running)
+    return running
 
 
 def first_digests(observations: Observation) -> list[int]:

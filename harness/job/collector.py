@@ -191,9 +191,9 @@ class Collector:
             raise Refused(
                 f"This step has the columns {sorted(step.columns)}, and {sorted(fields)} are declared."
             )
-        columns = [
-            self._rows(f"The column {name}", step.columns[name], fields[name].shape) for name in fields
-        ]
+        columns = []
+        for name, field in fields.items():
+            columns.append(self._rows(f"The column {name}", step.columns[name], field.shape))
         if store.wants_beginnings:
             store.begin_many(self._all, _newest(step.observations))
         if step.idle is not None and store.layout.capacity < 2 * self._envs:

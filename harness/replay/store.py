@@ -23,6 +23,7 @@ from harness.trees import State
 SCANNED_STEPS = 2**16
 IDLE = -1  # in place of the episode, for a step that an env spent on its reset
 MOST_PICKS = 200
+NEXT_AGE = bytes([*range(1, 256), 255])
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ class Store:
         self._logs = {log.files.log: log for log in (self._steps, *self._seen.logs, *self._firsts.logs)}
         self._gone = {name: Spans() for name in self._logs}  # the records behind `lost`
         self._begun, self._episodes = 0, np.zeros(layout.envs, np.int64)
-        self._ages = np.zeros(layout.envs, np.uint8)
+        self._age_bytes = bytearray(layout.envs)
+        self._ages = np.frombuffer(self._age_bytes, np.uint8)
 
     @property
     def window(self) -> Span:
@@ -96,7 +98,7 @@ class Store:
             episodes, self.has_idle = np.where(idle, IDLE, episodes), True
         self._steps.append(len(self._ages), (episodes, rewards, self._ages, terminated, actions, *columns))
         self._seen.append(observations, len(self._ages))
-        self._ages += self._ages < 255
+        self._age_bytes[:] = self._age_bytes.translate(NEXT_AGE)
         self.wants_beginnings = False
 
     def read(self, numbers: np.ndarray, n_step: int, gamma: float) -> Batch:
