@@ -15,6 +15,8 @@ from harness.envs import code
 from harness.errors import Refused
 from harness.job import Job
 from harness.job.probe import LEAST_STEPS, MOST_ROUNDS, ROUNDS_S
+from harness.job.trail import digest
+from harness.runs.policies import Policy
 from harness.train.ahead import import_agent
 from harness.worker.link import Link, run_worker
 
@@ -104,7 +106,16 @@ def _time_updates(loop: "Loop") -> tuple[float, float]:
         updating.append((updated := time.perf_counter()) - began)
         loop.agent.exploit(loop.collector.pool.observations)
         acting.append(time.perf_counter() - updated)
+        if len(updating) <= LEAST_ROUNDS:
+            _copy_weights(loop)
     return statistics.median(updating), statistics.median(acting)
+
+
+def _copy_weights(loop: "Loop") -> None:
+    """As a run does between updates, for its trail and its best policy. That leaves gaps in the heap."""
+    digest(loop.agent.weights())
+    if loop.run.config.eval_every_steps:
+        Policy(loop.agent.weights(), loop.run.step).pack()
 
 
 def _evaluate(loop: "Loop") -> None:
