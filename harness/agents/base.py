@@ -199,7 +199,7 @@ class BuiltIn(Agent):
         had_own_path = self.features.is_one_vector and isinstance(self.settings, OffPolicyConfig)
         reasons = {
             "the run is on a GPU": self.device.type != "cpu",
-            "the run began so": self.settings.compiled is None and not (had_own_path or self.lags),
+            "the run began so": self.settings.compiled is None and not had_own_path,
             f"{type(self).__name__} has changed its networks, loss or optimizers": self._parts()
             != self._as_made,
         }

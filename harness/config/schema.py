@@ -240,7 +240,9 @@ class Config(Section):
     @property
     def is_compiled(self) -> bool:
         """Whether one of our four agents, as it is, updates in our own kernels."""
-        return isinstance(self.agent, BuiltInConfig) and not (self.agent.why_not_compiled or self.budget.gpus)
+        agent = self.agent
+        is_asked = isinstance(agent, BuiltInConfig) and agent.compiled and not agent.why_not_compiled
+        return bool(is_asked) and not self.budget.gpus
 
     @property
     def is_portable(self) -> bool:

@@ -58,7 +58,7 @@ class Job:
             portable.require_in_effect()
             if not self.config.is_compiled:
                 wrapt.register_post_import_hook(
-                    partial(_replace_products, self.config.train.threads), "torch"
+                    partial(_make_torch_portable, self.config.train.threads), "torch"
                 )
         self.folder = RunFolder(Path(link.task.folder))
         self.seed, self.total_steps = self.config.seed, self.config.train.steps
@@ -253,7 +253,10 @@ class Job:
         self._callers = {name: frame for name, frame in self._callers.items() if self._is_bound(name)}
         self._unbounded = self._restored.get("unbounded", [*trees.non_finite(weights := self._capture()[1])])
         convolves = any(array.ndim > 2 for array in weights.values())
-        setting = provenance.setting(self.config.train.threads, self.config.budget.gpus, convolves=convolves)
+        config = self.config
+        setting = provenance.setting(
+            config.train.threads, config.budget.gpus, convolves=convolves, only_draws=config.is_compiled
+        )
         self.link.send(messages.Setting(setting=setting))
         self.link.send(messages.Restored(**summarize(self._restored), inexact_reasons=self.inexact_reasons))
         if gradients := self._restored.get("gradients"):
@@ -421,7 +424,7 @@ class Job:
             raise Refused(f"Call run.{method}() before run.steps(), so that a restart comes to it first.")
 
 
-def _replace_products(threads: int, _: object) -> None:
-    from harness.job import products
+def _make_torch_portable(threads: int, _: object) -> None:
+    from harness.job import portable_torch
 
-    products.replace_torchs(threads - 1)
+    portable_torch.install(threads - 1)

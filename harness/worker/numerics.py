@@ -10,8 +10,11 @@ import xxhash
 SIZES = ((1, 67, 256), (32, 256, 256), (256, 67, 3))  # of products: as in acting, a layer and a head
 
 
-def fingerprint(*, convolves: bool) -> str:
-    """Of what the C library, NumPy and torch make of fixed inputs. It draws on no random stream."""
+def fingerprint(*, convolves: bool, only_draws: bool = False) -> str:
+    """Of what the C library, NumPy and torch make of fixed inputs. It moves no random stream.
+
+    `only_draws` is for a run that has torch do nothing else.
+    """
     values = _values(4099)
     results = [np.array([[math.sin(each), math.exp(each), math.cos(each)] for each in values[:256].tolist()])]
     for array in (values, values.astype(np.float64)):
@@ -24,8 +27,18 @@ def fingerprint(*, convolves: bool) -> str:
         ]
         results.append(array[:4096].reshape(64, 64) @ array[:64])
     if torch := sys.modules.get("torch"):
-        results += [each.detach().numpy() for each in _of_torch(torch, convolves)]
+        results += [
+            each.detach().numpy() for each in (_draws(torch) if only_draws else _of_torch(torch, convolves))
+        ]
     return xxhash.xxh3_64_hexdigest(b"".join(each.tobytes() for each in results))
+
+
+def _draws(torch: Any) -> list[Any]:
+    own = torch.Generator().manual_seed(0)
+    return [
+        torch.empty(4099).uniform_(-0.3, 0.3, generator=own),
+        *(torch.randn(size, generator=own) for size in (7, 4099)),
+    ]
 
 
 def _of_torch(torch: Any, convolves: bool) -> list[Any]:

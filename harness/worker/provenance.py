@@ -16,7 +16,9 @@ ARITHMETIC = "2"
 ARITHMETIC_CHANGES: set[str] = set()
 
 
-def setting(threads: int, gpus: int = 0, *, convolves: bool = False) -> dict[str, str]:
+def setting(
+    threads: int, gpus: int = 0, *, convolves: bool = False, only_draws: bool = False
+) -> dict[str, str]:
     packages = dict(_packages())
     found = {
         "python": platform.python_version(),
@@ -30,7 +32,7 @@ def setting(threads: int, gpus: int = 0, *, convolves: bool = False) -> dict[str
     if "numpy" in sys.modules:
         from harness.worker import numerics
 
-        found["numerics"] = numerics.fingerprint(convolves=convolves)
+        found["numerics"] = numerics.fingerprint(convolves=convolves, only_draws=only_draws)
     found |= {
         "threads": str(threads),
         "harness_arithmetic": " + ".join([ARITHMETIC, *sorted(ARITHMETIC_CHANGES)]),

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(not portable.is_possible(), reason="It needs an 
 
 PRODUCTS = """
 import torch
-from harness.job import products
+from harness.job import portable_torch
 from harness.kernels.program import Program
 
 def results():
@@ -26,11 +26,12 @@ def results():
         layer = torch.nn.Linear(70, 90, dtype=dtype)
         x = torch.randn(rows, 140, dtype=dtype)[:, ::2].requires_grad_()
         y = layer(x) + torch.addmm(layer.bias, x, layer.weight.T, beta=2, alpha=0.5)
+        y = y + x[:, :1].abs().sqrt() + y.detach().abs().T.sqrt_().T + torch.arange(90).sqrt()
         found += [y, *torch.autograd.grad(y.square().mean(), [x, layer.weight, layer.bias])]
     return found
 
 usual, runs, run = results(), [], Program.run
-products.replace_torchs(0)
+portable_torch.install(0)
 Program.run = lambda program: runs.append(run(program))
 torch.testing.assert_close(results(), usual)
 print(len(runs))

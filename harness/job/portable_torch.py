@@ -1,4 +1,7 @@
-"""Gives torch our matrix product in a portable run, where its own library's is three times as slow."""
+"""Replaces two of torch's operations in a portable run.
+
+Its library's matrix product is then three times as slow, and its square root still depends on the CPU.
+"""
 
 import warnings
 from functools import cache, lru_cache, partial
@@ -16,13 +19,23 @@ KEPT_PROGRAMS = 256
 
 
 @cache
-def replace_torchs(helpers: int) -> Any:
+def install(helpers: int) -> Any:
     """For the rest of the process, since the cache keeps what this returns."""
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # of the very thing that is meant
         library.impl("mm", partial(_mm, threads.pool(helpers)), "CPU")
         library.impl("addmm", partial(_addmm, threads.pool(helpers)), "CPU")
+        library.impl("sqrt", _sqrt, "CPU")
+        library.impl("sqrt_", lambda values: values.copy_(_sqrt(values)), "CPU")
     return library
+
+
+def _sqrt(values: torch.Tensor) -> torch.Tensor:
+    if values.dtype not in (torch.float32, torch.float64):
+        return torch.sqrt(values, out=values.new_empty(0, dtype=torch.result_type(values, 1.0)))
+    with np.errstate(invalid="ignore"):
+        np.sqrt(values.numpy(force=True), out=(roots := torch.empty_like(values)).numpy())
+    return roots
 
 
 def _mm(pool: threads.Pool, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
