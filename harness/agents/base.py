@@ -27,7 +27,7 @@ from harness.job import devices
 from harness.kernels import library
 from harness.replay.observations import Observation
 from harness.rl.agent import Agent, Setup, Weights
-from harness.rl.features import Features
+from harness.rl.features import Features, Inputs
 from harness.trees import State
 from harness.worker import provenance
 
@@ -61,6 +61,7 @@ class BuiltIn(Agent):
         self.threads = config.train.threads
         # An update goes on while the envs step. A subclass's code could not be kept apart from it.
         self.lags = config.train.overlap and config.is_compiled
+        self._needs_no_tensors = config.is_compiled  # A subclass's `fit` is promised them.
         if not settings.module:
             for part in self.module.modules():
                 if isinstance(part, torch.nn.ReLU):
@@ -106,14 +107,14 @@ class BuiltIn(Agent):
 
     def exploit(self, observations: Observation) -> np.ndarray:
         if self.compiled and type(self).greedy.__module__.startswith("harness."):
-            return self.best_actions(self.compiled.outputs(self.features(observations), exploring=False))
+            return self.best_actions(self.compiled.outputs(self.inputs(observations), exploring=False))
         with self.acting():
             return self.greedy(self.features(observations)).numpy(force=True)
 
     def exploit_in_play(self, observations: Observation) -> np.ndarray:
         """Under train.overlap, with the weights from before the update that is running."""
         if self.lags:
-            return self.best_actions(self.compiled.outputs(self.features(observations), exploring=True))
+            return self.best_actions(self.compiled.outputs(self.inputs(observations), exploring=True))
         return self.exploit(observations)
 
     @contextmanager
@@ -129,7 +130,16 @@ class BuiltIn(Agent):
         """Before each update, so that torch's own stream holds no state for a checkpoint to miss."""
         devices.seed(self.device, int(self.sampling.integers(2**63)))
 
+    def inputs(self, observations: Observation) -> Inputs:
+        return (
+            self.features(observations, for_kernels=True)
+            if self._needs_no_tensors
+            else self.features(observations)
+        )
+
     def tensors(self, columns: dict[str, np.ndarray]) -> dict[str, Any]:
+        if self._needs_no_tensors:
+            return columns
         found = {name: torch.from_numpy(column) for name, column in columns.items()}
         return found if self.device.type == "cpu" else {name: t.to(self.device) for name, t in found.items()}
 

@@ -74,7 +74,7 @@ class OffPolicy(BuiltIn):
             "n_step": batch.n_steps,
             "weights": weights,
         }
-        inputs = {"obs": self.features(batch.observations), "new_obs": self.features(batch.next_observations)}
+        inputs = {"obs": self.inputs(batch.observations), "new_obs": self.inputs(batch.next_observations)}
         self.seed_torch()
         if self.lags:
             self.compiled.publish()

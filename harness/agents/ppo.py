@@ -180,7 +180,7 @@ class Ppo(BuiltIn):
             stored = replay.read(numbers)
             batch = self.tensors(columns | {"actions": stored.actions})
             self.seed_torch()
-            yield self.fit({**batch, "obs": self.features(stored.observations)}, step)
+            yield self.fit({**batch, "obs": self.inputs(stored.observations)}, step)
 
     def _old_columns(self, replay: Replay, numbers: np.ndarray) -> Columns:
         stored = replay.read(numbers)
@@ -192,7 +192,7 @@ class Ppo(BuiltIn):
         }
         if self.compiled:
             return columns | self.compiled.judge(
-                self.features(stored.observations), stored.actions, stored.columns
+                self.inputs(stored.observations), stored.actions, stored.columns
             )
         return columns | self._judge_through_rllib(stored)
 
@@ -217,7 +217,7 @@ class Ppo(BuiltIn):
         for places in (waiting[start : start + size] for start in range(0, len(waiting), size)):
             # Filled up to one of a few sizes, since each has a program of its own.
             filled = np.resize(numbers[places], min(size, 1 << (len(places) - 1).bit_length()))
-            values = self.compiled.values(self.features(replay.read(filled).next_observations))
+            values = self.compiled.values(self.inputs(replay.read(filled).next_observations))
             old["next_values"][places] = values[: len(places)]
             yield {}
 
@@ -241,7 +241,7 @@ class Ppo(BuiltIn):
 
     def _logits(self, observations: Observation) -> np.ndarray:
         if self.compiled:
-            return self.compiled.outputs(self.features(observations), exploring=True)
+            return self.compiled.outputs(self.inputs(observations), exploring=True)
         with self.acting():
             outputs = self.module._forward_inference({"obs": self.features(observations)})
         return outputs["action_dist_inputs"].numpy(force=True)

@@ -101,7 +101,7 @@ class Sac(OffPolicy):
 
     def _logits(self, observations: Observation) -> np.ndarray:
         if self.compiled:
-            return self.compiled.outputs(self.features(observations), exploring=True)
+            return self.compiled.outputs(self.inputs(observations), exploring=True)
         with self.acting():
             outputs = self.module._forward_inference({"obs": self.features(observations)})
         return outputs["action_dist_inputs"].numpy(force=True)

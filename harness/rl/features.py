@@ -85,7 +85,8 @@ class Features:
             raise Refused(f"This env gives several inputs, so use features.shapes: {self.shapes}.")
         return self.shapes[self._names[0]]
 
-    def __call__(self, observations: Observation) -> Inputs:
+    def __call__(self, observations: Observation, *, for_kernels: bool = False) -> Inputs:
+        """`for_kernels` leaves the vector an array."""
         inputs = []
         for name, shape in self._images.items():
             if self.is_measuring and observations[name].itemsize > 1:  # Bytes are never far off.
@@ -94,7 +95,7 @@ class Features:
         if self._vectors:
             vector = self.vector(observations)
             vector = self.moments.standardize(vector) if self.moments else vector
-            inputs.append(torch.from_numpy(vector).to(self._device, copy=True))
+            inputs.append(vector if for_kernels else torch.from_numpy(vector).to(self._device, copy=True))
         return inputs[0] if len(inputs) == 1 else dict(zip(self._names, inputs, strict=True))
 
     def vector(self, observations: Observation) -> np.ndarray:
