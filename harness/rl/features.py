@@ -87,7 +87,7 @@ class Features:
 
     def __call__(self, observations: Observation, *, for_kernels: bool = False) -> Inputs:
         """`for_kernels` leaves the vector an array."""
-        inputs = []
+        inputs: list[Any] = []
         for name, shape in self._images.items():
             if self.is_measuring and observations[name].itemsize > 1:  # Bytes are never far off.
                 self.scales[name].measure(observations[name])
