@@ -12,6 +12,7 @@ from harness.errors import Refused
 from harness.job.devices import CPU
 from harness.kernels import pictures
 from harness.replay.observations import Observation
+from harness.rl import batch_memory
 from harness.rl.scales import Scale
 
 CLIP = 10.0
@@ -57,7 +58,7 @@ Inputs = Any  # a tensor, or a dict of them
 class Features:
     """A single input is a bare tensor in a Box space. Several are a dict, in a Dict space.
 
-    Every input is in memory of torch's own, which is always aligned alike: sums can differ with alignment.
+    Every input is aligned as memory of torch's own is: sums can differ with alignment.
     """
 
     def __init__(self, spec: Spec, frame_stack: int, normalize: bool, device: torch.device = CPU) -> None:
@@ -109,7 +110,7 @@ def _image(
     _, height, width, channels = shape
     planes = stacks.reshape(len(stacks), -1, height * width, channels)
     if device == CPU and stacks.dtype == np.uint8:
-        images = torch.empty(len(stacks), height, width, planes.shape[1] * channels, dtype=torch.float32)
+        images = batch_memory.empty(len(stacks), height, width, planes.shape[1] * channels)
         pictures.weave(planes, scale, images.numpy())
         return images
     if planes.shape[1] > 1:

@@ -1,0 +1,36 @@
+"""Memory for batches of pictures, used again once nothing refers to it.
+
+Taken from the heap each time, such blocks leave gaps that the next does not fit, and the heap grows for
+dozens of updates: further than the probe sees.
+"""
+
+import math
+import weakref
+from collections import deque
+
+import numpy as np
+import torch
+
+ALIGNMENT = 64  # as torch's own
+LEAST_BYTES, MOST_IDLE = 2**20, 6
+
+_idle: deque[np.ndarray] = deque(maxlen=MOST_IDLE)
+
+
+def empty(*shape: int) -> torch.Tensor:
+    """Of float32."""
+    if (size := 4 * math.prod(shape)) < LEAST_BYTES:
+        return torch.empty(shape, dtype=torch.float32)
+    block = _take(size + ALIGNMENT)
+    numbers = block[-block.ctypes.data % ALIGNMENT :][:size].view(np.float32).reshape(shape)
+    weakref.finalize(numbers, _idle.append, block)
+    return torch.from_numpy(numbers)
+
+
+def _take(size: int) -> np.ndarray:
+    """A block that is a little larger will do, as for a rollout's last, short batch."""
+    for _ in range(len(_idle)):
+        if size <= len(block := _idle.popleft()) < 4 * size:
+            return block
+        _idle.append(block)
+    return np.empty(size, np.uint8)
