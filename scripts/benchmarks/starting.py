@@ -62,6 +62,8 @@ def recovery(bench: Bench) -> None:
             "its whole worker": partial(_recovery_s, run, whole=True),
         }
         found = bench.interleave({**kills, "rllib": partial(_stock_start_s, run)})
+        run.supervisor.terminate()  # Were it killed, its trainer would save as the folder is removed.
+        run.wait()
     for name in kills:
         figures = spread(found[name], 2), "RLlib, to its first step", spread(found["rllib"], 1)
         row(f"from a kill of {name} to the next env step", *figures, ratio(found[name], found["rllib"]))
