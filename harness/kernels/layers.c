@@ -7,14 +7,15 @@ struct activation {
     i64 count;
 };
 
+/* Adding zero keeps the compiler from a masked store, which takes AMD's CPUs five times as long. */
 EXPORTED void relu(const struct activation *p, i64 task) {
     float *x = p->values;
-    FOR_CHUNK(i, p->count) x[i] = x[i] < 0 ? 0 : x[i];
+    FOR_CHUNK(i, p->count) x[i] = (x[i] < 0 ? 0 : x[i]) + 0.0f;
 }
 
 EXPORTED void relu_back(const struct activation *p, i64 task) {
     float *restrict y = p->values, *restrict slopes = p->slopes;
-    FOR_CHUNK(i, p->count) slopes[i] = y[i] <= 0 ? 0 : slopes[i];
+    FOR_CHUNK(i, p->count) slopes[i] = (y[i] <= 0 ? 0 : slopes[i]) + 0.0f;
 }
 
 EXPORTED void squash(const struct activation *p, i64 task) {
