@@ -18,9 +18,7 @@ agent:
   epsilon: 0.05
   hidden: [256, 256]
 train:
-  steps: 48000
-checkpoint:
-  every_steps: 16000
+  steps: 25000
 replay:
   capacity: 50000
 eval:

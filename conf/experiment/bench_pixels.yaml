@@ -24,9 +24,9 @@ env:
   frame_stack: 1
   sidecar: false
 train:
-  steps: 1200
+  steps: 1800
 checkpoint:
-  every_steps: 600
+  every_steps: 900
 replay:
   capacity: 50000
 eval:

@@ -12,8 +12,8 @@ agent:
   normalize_observations: false
   normalize_rewards: false
 train:
-  steps: 61440
+  steps: 16384
 checkpoint:
-  every_steps: 20480
+  every_steps: 4096
 eval:
   every_steps: 0

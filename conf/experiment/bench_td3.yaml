@@ -11,9 +11,9 @@ agent:
   tau: 0.005
   hidden: [256, 256]
 train:
-  steps: 2000
+  steps: 1400
 checkpoint:
-  every_steps: 1000
+  every_steps: 700
 replay:
   capacity: 50000
 eval:

@@ -79,7 +79,8 @@ class Ppo(BuiltIn):
         self.optimizers = {"all": Adam(self.module.parameters(), settings.grad_clip)}
         logits = sum(spec.actions.choices) or 2 * spec.actions.shape[0]
         self.heap_bytes_per_transition = COLUMN_BYTES + 2 * 4 * logits
-        self.columns = {"logits": Column((logits,))} if self.lags else {}
+        if self.lags:
+            self.columns = {"logits": Column((logits,))}
         usual = getattr(self.module.catalog, "usual_distribution", TorchCategorical)
         self._own_distribution = OwnDistribution.of(self.module, (usual, TorchCategorical, TorchDiagGaussian))
         self.made()

@@ -225,7 +225,10 @@ def _settings(kind: type[Agent], config: CustomConfig) -> Section:
     if not (isinstance(kind.Settings, type) and issubclass(kind.Settings, Section)):
         raise Refused(f"{kind.__name__}.Settings must be a subclass of harness.rl.Settings.")
     fields = kind.Settings.model_fields
-    defaults = {name: value for name, value in kind.default_settings().items() if fields[name].is_required()}
+    lacking = {name for name, field in fields.items() if field.is_required()}
+    if "compiled" in fields and fields["compiled"].default is None:  # That default is for older runs only.
+        lacking.add("compiled")
+    defaults = {name: value for name, value in kind.default_settings().items() if name in lacking}
     if "max_capacity" in defaults and "max_capacity" in config.settings:
         raise Refused("The plan reads agent.max_capacity. Set that in place of agent.settings.max_capacity.")
     return validate_as(kind.Settings, defaults | config.settings, "agent.settings.")

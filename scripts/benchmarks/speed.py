@@ -26,6 +26,8 @@ PEERS = {
 }
 # Other ways of ours to do a workload, which take their turns in its rounds.
 VARIANTS: dict[str, tuple[str, ...]] = {"ppo_many": ("ppo_vector",)}
+# Steps, and steps between checkpoints, where a config's own would be timed too briefly or too long.
+LENGTHS = {"cartpole": (48000, 16000), "pixels": (1200, 600), "ppo": (61440, 20480), "td3": (2000, 1000)}
 RLLIB_WORKLOADS = ("cartpole", "ppo", "sac", "pixels")
 PORTABLE_WORKLOADS = ("cartpole", "ppo", "sac", "td3", "pixels")
 # Of the single-file PPO. The first checkpoint starts the clock, and they fall about as often as by default.
@@ -77,7 +79,7 @@ def safety(bench: Bench) -> None:
 def portable(bench: Bench, *workloads: str) -> None:
     row("workload", "steps a CPU second, portable", "not portable", "ratio")
     for workload in workloads or PORTABLE_WORKLOADS:
-        measure = partial(cores.time_run, bench, 1, _experiment(workload))
+        measure = partial(cores.time_run, bench, 1, *_experiment(workload))
         found = bench.interleave({on: partial(measure, f"train.portable={on}") for on in ("true", "false")})
         with_it, without = map(_by_cpu, found.values())
         row(f"bench_{workload}", spread(with_it), spread(without), ratio(with_it, without))
@@ -129,17 +131,18 @@ def _on_one_core(
 def _race(bench: Bench, count: int, ours: tuple[str, ...], peers: tuple[str, ...]) -> dict[str, list[Turn]]:
     """On `count` cores. The peers take their sizes from the first of our workloads."""
     contenders: dict[str, Callable[[], Turn]] = {
-        name: partial(cores.time_run, bench, count, _experiment(name)) for name in ours
+        name: partial(cores.time_run, bench, count, *_experiment(name)) for name in ours
     }
     with ExitStack() as started:
         for name in peers:
-            peer = cores.peer(name, count, _experiment(ours[0]), *bench.overrides)
+            peer = cores.peer(name, count, *_experiment(ours[0]), *bench.overrides)
             contenders[name] = started.enter_context(peer)
         return bench.interleave(contenders)
 
 
-def _experiment(workload: str) -> str:
-    return f"+experiment=bench_{workload}"
+def _experiment(workload: str) -> list[str]:
+    lengths = zip(("train.steps", "checkpoint.every_steps"), LENGTHS.get(workload, ()), strict=False)
+    return [f"+experiment=bench_{workload}", *(f"{key}={steps}" for key, steps in lengths)]
 
 
 def _by_clock(turns: list[Turn]) -> list[float]:

@@ -166,9 +166,8 @@ def test_machines_are_told_apart_by_their_numbers(tmp_path, before, after, is_ex
 def test_the_fingerprint_repeats_and_moves_with_the_instructions_that_a_cpu_offers():
     program = "import torch; from harness.worker import numerics; print(numerics.fingerprint(convolves=True))"
     plain = {"ATEN_CPU_CAPABILITY": "default", "MKL_ENABLE_INSTRUCTIONS": "SSE4_2"}
-    older = subprocess.run(
-        [sys.executable, "-c", program], env=os.environ | plain, capture_output=True, text=True
-    )
+    environment = {name: value for name, value in os.environ.items() if name != "MKL_CBWR"} | plain
+    older = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     ours = numerics.fingerprint(convolves=True)
     assert (len(older.stdout.strip()), ours) == (16, numerics.fingerprint(convolves=True))
     assert older.stdout.strip() != ours or platform.machine() != "x86_64"
