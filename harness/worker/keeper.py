@@ -64,7 +64,7 @@ class Keeper:
         self._heartbeat = Heartbeat(self._scratch, create=True)
         self._pressure = Pressure(launch.cap_bytes, launch.enforced)
         self._stop_since: float | None = None
-        self._beats, self._alive_at = 0, 0.0
+        self._beats, self._alive_at, self._was_killed = 0, 0.0, False
         self._job = start()
         with suppress(OSError):  # The kernel should pick the job, and leave the keeper to report it.
             Path(f"/proc/{self._job.pid}/oom_score_adj").write_text("1000")
@@ -82,7 +82,9 @@ class Keeper:
         """One job, to the report of its exit. Says whether a spare is ready to take its place."""
         relays = [_thread(self._relay_messages, self._job.stdout), _thread(self._relay_log, self._job.stderr)]
         out_of_memory = self._watch()
-        ended_by_itself = self._job.poll() is not None and not (out_of_memory or self._stop_since)
+        ended_by_itself = self._job.poll() is not None and not (
+            out_of_memory or self._stop_since or self._was_killed
+        )
         spares = self._spares if ended_by_itself else None
         process_tree.kill_all(keep_pid=self._job.pid, spare_pid=spares.pid if spares else 0)
         for relay in relays:
@@ -126,6 +128,7 @@ class Keeper:
             except queue.Empty:
                 continue
             if isinstance(order, messages.Kill):
+                self._was_killed = True  # The spare may be dying too, and still look ready.
                 if order.show_stacks:
                     idle = self._spares.pid if self._spares else 0
                     _show_stacks([each for each in process_tree.living(self._job.pid) if each.pid != idle])
