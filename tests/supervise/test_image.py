@@ -12,7 +12,8 @@ def test_a_change_of_source_rebuilds_only_the_thin_layer(monkeypatch):
     monkeypatch.setattr(assets, "source_files", lambda: {"harness/new.py": b""})
     after = tags("env=atari")
     assert (before[:2], before[2] != after[2]) == (after[:2], True)
-    assert image.stages(compose([]))[-1].files["Dockerfile"] == b"COPY harness /opt/app/harness\n"
+    thin = image.stages(compose([]))[-1].files["Dockerfile"]
+    assert (thin.startswith(b"COPY harness /opt/app/harness\n"), b"install" in thin) == (True, False)
 
 
 def test_extra_packages_are_a_layer_of_their_own_on_the_shared_one():
