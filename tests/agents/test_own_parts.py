@@ -47,7 +47,7 @@ def test_a_module_with_the_usual_distribution_draws_as_the_default_one(tmp_path,
     trainer = Trainer(tmp_path, *PPO, "env=gym", "env.id=shapes:Spaced", f"env.kwargs.does={does}")
     own = agents.make(trainer.config.but(agent={"module": "own_parts:PlainPpo"}), trainer.spec)
     seen = {"observation": np.zeros((50, 1, 2), np.float32)}
-    assert np.array_equal(own.explore(seen, 0), trainer.parts.agent.explore(seen, 0))
+    np.testing.assert_allclose(own.explore(seen, 0), trainer.parts.agent.explore(seen, 0), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,10 @@ def test_in_a_sweep_a_list_is_the_values_to_try_unless_the_setting_is_a_list():
     assert {(*job.agent.hidden, job.env.kwargs["word"]) for job in jobs} == {(8, 8, "a,${b}\\")}
 
 
-def test_classes_from_the_users_own_modules_bring_their_folder():
+def test_classes_from_the_users_own_modules_bring_their_folder(monkeypatch):
+    monkeypatch.syspath_prepend(ENVS)
+    for name in ("own_agents", "shapes"):  # A loaded policy may have left its run's copy.
+        monkeypatch.delitem(sys.modules, name, raising=False)
     import own_agents
     import shapes
 
