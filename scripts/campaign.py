@@ -41,9 +41,9 @@ WORKLOADS = {
         *CARTPOLE,
         *OFF_POLICY,
         "train.envs=2",
-        "train.steps=14000",
+        "train.steps=6000",
         "train.overlap=true",
-        "train.runners=1",
+        "env.sidecar=true",
     ],
     "ppo-vector": [
         "agent=ppo",
@@ -62,7 +62,7 @@ WORKLOADS = {
         *("train.envs=2", "train.steps=9000", "replay.capacity=1500"),
     ],
 }
-WITH_SIDECAR = ("dqn-pictures", "ppo", "td3")
+WITH_SIDECAR = ("dqn-pictures", "ppo", "td3", "dqn-overlap")
 MAX_DELAY_S = 0.8
 DISK_BYTES = 256 * 2**20
 ENDINGS = ("crash", "oom", "hang", "corrupt", "checkpoint", "stopped", "unsaved")
