@@ -34,8 +34,9 @@ class Adam:
         """`groups` names each parameter's group, if each group is to be clipped by its own norm."""
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         places: dict[str, list[int]] = {}
-        for place, parameter in enumerate(self.parameters) if groups else ():
-            places.setdefault((groups or {})[parameter], []).append(place)
+        if groups:
+            for place, parameter in enumerate(self.parameters):
+                places.setdefault(groups[parameter], []).append(place)
         self.groups = list(places.values())
         self._values = [parameter.detach() for parameter in self.parameters]
         self.clip, self.eps = clip, eps

@@ -205,6 +205,14 @@ class BuiltIn(Agent):
         self.exploration.bit_generator.state = state["exploration"]
         self.sampling.bit_generator.state = state["sampling"]
 
+    def _action_logits(self, observations: Observation) -> np.ndarray:
+        """For PPO and SAC, which draw their actions from a distribution."""
+        if self.compiled:
+            return self.compiled.outputs(self.inputs(observations), exploring=True)
+        with self.acting():
+            outputs = self.module._forward_inference({"obs": self.features(observations)})
+        return outputs["action_dist_inputs"].numpy(force=True)
+
     def _why_not_compiled(self) -> str | None:
         had_own_path = self.features.is_one_vector and isinstance(self.settings, OffPolicyConfig)
         reasons = {

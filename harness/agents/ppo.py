@@ -95,7 +95,7 @@ class Ppo(BuiltIn):
         if self._own_distribution:
             with self.acting():
                 return self._own_distribution.draw(self.features(observations)).numpy(force=True)
-        logits = self._logits(observations)
+        logits = self._action_logits(observations)
         if self.actions.choices:
             actions = self.best_actions(logits + self.exploration.gumbel(size=logits.shape))
         else:
@@ -239,10 +239,3 @@ class Ppo(BuiltIn):
             "value_targets": advantages + old["values"],
             "advantages": scaled,
         }
-
-    def _logits(self, observations: Observation) -> np.ndarray:
-        if self.compiled:
-            return self.compiled.outputs(self.inputs(observations), exploring=True)
-        with self.acting():
-            outputs = self.module._forward_inference({"obs": self.features(observations)})
-        return outputs["action_dist_inputs"].numpy(force=True)

@@ -66,7 +66,7 @@ class Sac(OffPolicy):
         if self._own_distribution:
             with self.acting():
                 return self._own_distribution.draw(self.features(observations)).numpy(force=True)
-        logits, (size,) = self._logits(observations), self.actions.shape
+        logits, (size,) = self._action_logits(observations), self.actions.shape
         mean, log_deviation = logits[:, :size], np.minimum(np.maximum(logits[:, size:], -5), 2)
         noise = self.exploration.standard_normal(mean.shape, np.float32)
         return np.tanh(mean + np.exp(log_deviation) * noise)
@@ -98,10 +98,3 @@ class Sac(OffPolicy):
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self._log_alpha.data.copy_(torch.tensor(state["log_alpha"]))
-
-    def _logits(self, observations: Observation) -> np.ndarray:
-        if self.compiled:
-            return self.compiled.outputs(self.inputs(observations), exploring=True)
-        with self.acting():
-            outputs = self.module._forward_inference({"obs": self.features(observations)})
-        return outputs["action_dist_inputs"].numpy(force=True)

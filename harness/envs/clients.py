@@ -58,6 +58,9 @@ class Patience:
         self._starting = is_start
         return is_start
 
+    def phase(self, method: str) -> Phase:
+        return Phase.ENV_START if self.is_start(method) else Phase.ENV
+
 
 class LocalClient:
     """A failure here is the trainer's own, so the supervisor sees it."""
@@ -72,7 +75,7 @@ class LocalClient:
 
     def result(self) -> Any:
         method, arguments = self._call
-        self._heartbeat.beat(Phase.ENV_START if self._patience.is_start(method) else Phase.ENV)
+        self._heartbeat.beat(self._patience.phase(method))
         result = getattr(self._host, method)(*arguments)
         self._heartbeat.beat(Phase.WORKING)
         return result
@@ -92,7 +95,7 @@ class RunnerClient:
         self._child, self._heartbeat, self._patience = Child(config), link.heartbeat, Patience()
 
     def request(self, method: str, *arguments: Any) -> None:
-        self._phase = Phase.ENV_START if self._patience.is_start(method) else Phase.ENV
+        self._phase = self._patience.phase(method)
         self._heartbeat.beat(self._phase)
         self._child.request(method, *arguments)
         self._heartbeat.beat(Phase.WORKING)

@@ -12,7 +12,7 @@ from harness.kernels import library
 from harness.kernels.library import CHUNK
 from harness.units import round_up
 
-ALIGNMENT = 64
+ALIGNMENT = 64  # as torch's own
 # A product's task, as whole tiles and panels. Smaller ones would copy panels more often, or waste claims.
 TASK_ROWS, LEAST_TASK_ROWS, PANEL_COLUMNS = 240, 48, 32
 LEAST_TASK_PRODUCTS, ENOUGH_TASKS = 2**18, 8
@@ -26,8 +26,7 @@ class Memory:
 
     def take(self, place: int, size: int) -> np.ndarray:
         if place not in self._buffers or len(self._buffers[place]) < size:
-            whole = np.zeros(size + ALIGNMENT, np.uint8)
-            self._buffers[place] = whole[-whole.ctypes.data % ALIGNMENT :]
+            self._buffers[place] = aligned(np.zeros(size + ALIGNMENT, np.uint8))
         return self._buffers[place][:size]
 
 
@@ -131,6 +130,11 @@ class Program:
                 offsets = (offsets[:, None] + np.arange(size) * step).ravel()
             self._tables[key] = offsets
         return self._tables[key]
+
+
+def aligned(block: np.ndarray) -> np.ndarray:
+    """These bytes, less up to ALIGNMENT at their start."""
+    return block[-block.ctypes.data % ALIGNMENT :]
 
 
 def steps(array: np.ndarray) -> tuple[int, ...]:

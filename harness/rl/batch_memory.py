@@ -11,7 +11,8 @@ from collections import deque
 import numpy as np
 import torch
 
-ALIGNMENT = 64  # as torch's own
+from harness.kernels.program import ALIGNMENT, aligned
+
 LEAST_BYTES, MOST_IDLE = 2**20, 6
 
 _idle: deque[np.ndarray] = deque(maxlen=MOST_IDLE)
@@ -22,7 +23,7 @@ def empty(*shape: int) -> torch.Tensor:
     if (size := 4 * math.prod(shape)) < LEAST_BYTES:
         return torch.empty(shape, dtype=torch.float32)
     block = _take(size + ALIGNMENT)
-    numbers = block[-block.ctypes.data % ALIGNMENT :][:size].view(np.float32).reshape(shape)
+    numbers = aligned(block)[:size].view(np.float32).reshape(shape)
     weakref.finalize(numbers, _idle.append, block)
     return torch.from_numpy(numbers)
 
