@@ -101,7 +101,7 @@ class BuiltIn(Agent):
             )
         return f"RLlib's module and loss in torch, since {self._why_not_compiled()}"
 
-    def wait(self) -> None:
+    def wait_for_update(self) -> None:
         if self.lags:
             self.compiled.wait()
 
@@ -145,7 +145,7 @@ class BuiltIn(Agent):
 
     def weights(self) -> Weights:
         """All that a policy needs, and the critics: no target, no optimizer."""
-        self.wait()
+        self.wait_for_update()
         moments = self.features.moments.save() if self.features.moments else {}
         own = self._tensors(targets=False) | {NORMALIZER + name: array for name, array in moments.items()}
         return super().weights() | own

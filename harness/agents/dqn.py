@@ -62,7 +62,7 @@ class Dqn(OffPolicy):
     def learn(self, replay: Replay, steps: range) -> Iterator[Metrics]:
         yield from super().learn(replay, steps)
         if due(steps, self.settings.target_every_steps):
-            self.wait()
+            self.wait_for_update()
             self.loss.move_targets()
 
     def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:

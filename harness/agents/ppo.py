@@ -88,7 +88,7 @@ class Ppo(BuiltIn):
     def compile(self) -> CompiledPpo:
         return CompiledPpo(self)
 
-    def rollout_steps(self) -> int:
+    def steps_between_long_updates(self) -> int:
         return self._steps
 
     def explore(self, observations: Observation, step: int) -> Any:

@@ -109,11 +109,11 @@ class Agent(Stateful, ABC):
         """For the plan."""
         return f"{type(self).__name__}'s own"
 
-    def rollout_steps(self) -> int:
+    def steps_between_long_updates(self) -> int:
         """Between two long updates, for an agent with a `capacity`."""
         return self.capacity or 0
 
-    def wait(self) -> None:
+    def wait_for_update(self) -> None:
         """Until no update is running behind, so that other code may touch the weights."""
 
     def exploit(self, observations: Observation) -> np.ndarray:

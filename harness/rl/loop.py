@@ -41,7 +41,7 @@ class Loop:
         run.define_weights(agent.weights)
         run.metrics.declare([*agent.METRICS, "eval_return", *(f"info/{key}" for key in config.env.info_keys)])
         if agent.capacity:
-            run.expect_updates(agent.rollout_steps(), agent.envs * self._overlaps)
+            run.expect_updates(agent.steps_between_long_updates(), agent.envs * self._overlaps)
         self._tell("on_start")
 
     def train(self) -> None:
@@ -125,5 +125,5 @@ class Loop:
     def _tell(self, hook: str, *arguments: Any) -> None:
         for callback in self._callbacks:
             if getattr(type(callback), hook) is not getattr(callbacks.Callback, hook):
-                self.agent.wait()
+                self.agent.wait_for_update()
             getattr(callback, hook)(*arguments)
