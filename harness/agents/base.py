@@ -113,8 +113,9 @@ class BuiltIn(Agent):
 
     def exploit_in_play(self, observations: Observation) -> np.ndarray:
         """Under train.overlap, with the weights from before the update that is running."""
-        if self.lags:
-            return self.best_actions(self.compiled.outputs(self.inputs(observations), exploring=True))
+        if self._needs_no_tensors:
+            inputs = self.features.for_kernels(observations)
+            return self.best_actions(self.compiled.outputs(inputs, exploring=True))
         return self.exploit(observations)
 
     @contextmanager
@@ -128,14 +129,10 @@ class BuiltIn(Agent):
 
     def seed_torch(self) -> None:
         """Before each update, so that torch's own stream holds no state for a checkpoint to miss."""
-        devices.seed(self.device, int(self.sampling.integers(2**63)))
+        devices.seed(self.device, self.sampling.bit_generator.random_raw() >> 1)
 
     def inputs(self, observations: Observation) -> Inputs:
-        return (
-            self.features(observations, for_kernels=True)
-            if self._needs_no_tensors
-            else self.features(observations)
-        )
+        return (self.features.for_kernels if self._needs_no_tensors else self.features)(observations)
 
     def tensors(self, columns: dict[str, np.ndarray]) -> dict[str, Any]:
         if self._needs_no_tensors:

@@ -45,16 +45,18 @@ class Dqn(OffPolicy):
         return CompiledDqn(self)
 
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
-        at_random = self.exploration.random(self.envs) < value_at(self.settings.epsilon, step)
-        if not (drawing := np.count_nonzero(at_random)):
+        epsilon, rng = value_at(self.settings.epsilon, step), self.exploration
+        if self.envs == 1:  # The same draws, with no arrays.
+            return self.actions.draw(1, rng) if rng.random() < epsilon else self.exploit_in_play(observations)
+        if not (drawing := np.count_nonzero(at_random := rng.random(self.envs) < epsilon)):
             return self.exploit_in_play(observations)
-        drawn = self.actions.draw(self.envs, self.exploration)
+        drawn = self.actions.draw(self.envs, rng)
         return (
             drawn if drawing == self.envs else np.where(at_random, drawn, self.exploit_in_play(observations))
         )
 
     def best_actions(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs.argmax(axis=1)
+        return outputs.argmax(1)
 
     def greedy(self, inputs: Inputs) -> torch.Tensor:
         return self._q_values(inputs).argmax(dim=1)

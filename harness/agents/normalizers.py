@@ -17,8 +17,10 @@ class Normalizers:
 
     def catch_up(self, replay: Replay, at_least: int = 1) -> None:
         """Takes in the transitions that it has not seen, once there are that many."""
+        if not (self._features.moments or self._settings.normalize_rewards):
+            return
         first, end = replay.window
-        if end - self._seen < at_least or not (self._features.moments or self._settings.normalize_rewards):
+        if end - self._seen < at_least:
             return
         for start in range(max(first, self._seen), end, self._settings.batch_size):
             numbers = np.arange(start, min(end, start + self._settings.batch_size))

@@ -17,6 +17,7 @@ from harness.envs.vector.pool import VectorPool
 from harness.errors import Refused
 from harness.job.recorder import Recorder
 from harness.job.replay import Replay, as_array
+from harness.replay.layout import Field
 from harness.replay.observations import Observation
 from harness.replay.store import Store
 from harness.worker import messages
@@ -31,6 +32,7 @@ MADE_DIFFERENTLY = (
     "all chance from the seed of reset(), and give state that outlives an episode get_state() and "
     "set_state()."
 )
+INT64 = np.dtype(np.int64)
 
 
 @dataclass(slots=True)
@@ -65,7 +67,12 @@ class Collector:
 
     def checked(self, given: Any) -> np.ndarray:
         """Actions in the form that is stored."""
-        spec, actions = self.pool.spec.actions, as_array(given)
+        spec = self.pool.spec.actions
+        if spec.kind == "discrete" and type(given) is np.ndarray and given.dtype is INT64:  # The usual case.
+            chosen = given.tolist() if given.shape == (self._envs,) else [-1]
+            if min(chosen) >= 0 and max(chosen) < spec.choices[0]:
+                return given.copy()
+        actions = as_array(given)
         if actions.shape != (wanted := (self._envs, *spec.shape)):
             if actions.shape[:1] != wanted[:1] or actions.size != np.prod(wanted):
                 raise Refused(
@@ -74,13 +81,7 @@ class Collector:
                 )
             actions = actions.reshape(wanted)
         stored = actions.astype(spec.dtype)
-        if spec.kind == "discrete":
-            chosen = set(stored.tolist())
-            is_good = min(chosen) >= 0 and max(chosen) < spec.choices[0]
-        else:
-            is_good = bool(
-                ((stored >= 0) & (stored < spec.choices) if spec.choices else np.isfinite(stored)).all()
-            )
+        is_good = ((stored >= 0) & (stored < spec.choices) if spec.choices else np.isfinite(stored)).all()
         if spec.choices and actions.dtype.kind == "f":
             is_good = is_good and np.array_equal(stored, actions)
         if not is_good:
@@ -187,13 +188,9 @@ class Collector:
         )
         if own_rewards is not None and not np.isfinite(rewards).all():
             raise Refused(f"The rewards to learn from are {rewards.tolist()!s:.200}, and must be finite.")
-        if step.columns.keys() != (fields := store.layout.columns).keys():
-            raise Refused(
-                f"This step has the columns {sorted(step.columns)}, and {sorted(fields)} are declared."
-            )
-        columns = []
-        for name, field in fields.items():
-            columns.append(self._rows(f"The column {name}", step.columns[name], field.shape))
+        columns = (
+            self._columns(step.columns, fields) if (fields := store.layout.columns) or step.columns else ()
+        )
         if store.wants_beginnings:
             store.begin_many(self._all, _newest(step.observations))
         if step.idle is not None and store.layout.capacity < 2 * self._envs:
@@ -202,6 +199,11 @@ class Collector:
                 f"steps, two for each env, and this one holds {store.layout.capacity:,}. Raise that."
             )
         store.add(step.actions, rewards, step.terminated, _newest(step.next_observations), columns, step.idle)
+
+    def _columns(self, given: dict[str, Any], fields: dict[str, Field]) -> list[np.ndarray]:
+        if given.keys() != fields.keys():
+            raise Refused(f"This step has the columns {sorted(given)}, and {sorted(fields)} are declared.")
+        return [self._rows(f"The column {name}", given[name], field.shape) for name, field in fields.items()]
 
     def _rows(self, what: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
         if (rows := as_array(given)).shape != (wanted := (self._envs, *shape)):

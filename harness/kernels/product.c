@@ -17,6 +17,7 @@
 enum { TILE_ROWS = 6, WIDTH = 2 * LANES, DEPTH = 256 };
 
 typedef float lanes __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef float four __attribute__((vector_size(16), aligned(4)));
 typedef float eight __attribute__((vector_size(32), aligned(4)));
 
 struct product {
@@ -30,22 +31,19 @@ struct product {
     i64 adds, rows, inner, columns, task_rows, task_columns;
 };
 
-INLINE void transpose_eight(const float *from, i64 step, float *to) {
-    eight rows[8], pairs[8], fours[8];
-    for (int i = 0; i < 8; i++) rows[i] = *(const eight *)(from + i * step);
-    for (int i = 0; i < 8; i += 2) {
+/* Four columns of eight rows, each column as one vector. Halves are joined as they are loaded, which is free. */
+INLINE void turn_four(const float *from, i64 step, eight *columns) {
+    eight rows[4], pairs[4];
+    for (int i = 0; i < 4; i++)
+        rows[i] = __builtin_shufflevector(
+            *(const four *)(from + i * step), *(const four *)(from + (i + 4) * step), 0, 1, 2, 3, 4, 5, 6, 7);
+    for (int i = 0; i < 4; i += 2) {
         pairs[i] = __builtin_shufflevector(rows[i], rows[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
         pairs[i + 1] = __builtin_shufflevector(rows[i], rows[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
     }
-    for (int i = 0; i < 4; i++) {
-        int first = i / 2 * 4 + i % 2;
-        fours[2 * i] = __builtin_shufflevector(pairs[first], pairs[first + 2], 0, 1, 8, 9, 4, 5, 12, 13);
-        fours[2 * i + 1] = __builtin_shufflevector(pairs[first], pairs[first + 2], 2, 3, 10, 11, 6, 7, 14, 15);
-    }
-    for (int i = 0; i < 4; i++) {
-        *(eight *)(to + i * WIDTH) = __builtin_shufflevector(fours[i], fours[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
-        *(eight *)(to + (i + 4) * WIDTH) =
-            __builtin_shufflevector(fours[i], fours[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
+    for (int i = 0; i < 2; i++) {
+        columns[2 * i] = __builtin_shufflevector(pairs[i], pairs[i + 2], 0, 1, 8, 9, 4, 5, 12, 13);
+        columns[2 * i + 1] = __builtin_shufflevector(pairs[i], pairs[i + 2], 2, 3, 10, 11, 6, 7, 14, 15);
     }
 }
 
@@ -59,10 +57,13 @@ static void pack(const float *b, i64 down, i64 across, i64 depth, i64 width, flo
             for (i64 j = 0; j < WIDTH; j += 8)
                 if (j < done_width) *(eight *)(panel + k * WIDTH + j) = *(const eight *)(b + k * down + j);
     } else if (down == 1) {
-        done_depth = depth / 8 * 8, done_width = width / 8 * 8;
+        done_depth = depth / 4 * 4, done_width = width / 8 * 8;
         for (i64 j = 0; j < done_width; j += 8)
-            for (i64 k = 0; k < done_depth; k += 8)
-                transpose_eight(b + j * across + k, across, panel + k * WIDTH + j);
+            for (i64 k = 0; k < done_depth; k += 4) {
+                eight turned[4];
+                turn_four(b + j * across + k, across, turned);
+                for (int i = 0; i < 4; i++) *(eight *)(panel + (k + i) * WIDTH + j) = turned[i];
+            }
     }
     for (i64 j = 0; j < width; j++)
         for (i64 k = j < done_width ? done_depth : 0; k < depth; k++)
@@ -110,11 +111,29 @@ static void ragged_tile(const struct pass *p, const i64 *a_rows, float *c, const
         for (i64 i = 0; i < rows; i++) c[c_rows[i] + j] = own[i * WIDTH + j];
 }
 
+/* For one row, as in acting for one env, where a copy of b would take longer than the product itself.
+   Each group of eight columns has a chain of its own, and a tile of b is turned in registers. */
+enum { GROUPS = 2 };
+
+static void one_row(const struct product *p, i64 column) {
+    const float *a = p->a + p->a_rows[0], *start = p->adds ? p->c + p->c_rows[0] : p->bias;
+    eight sums[GROUPS], turned[4];
+    for (int g = 0; g < GROUPS; g++) sums[g] = start ? ((const eight *)(start + column))[g] : (eight){0};
+    for (i64 k = 0; k < p->inner; k += 4)
+        for (int g = 0; g < GROUPS; g++) {
+            turn_four(p->b + (column + 8 * g) * p->b_column_step + k, p->b_column_step, turned);
+            for (int i = 0; i < 4; i++) sums[g] = multiply_add(a[p->a_inner[k + i]] - (eight){0}, turned[i], sums[g]);
+        }
+    for (int g = 0; g < GROUPS; g++) ((eight *)(p->c + p->c_rows[0] + column))[g] = sums[g];
+}
+
 EXPORTED void product(const struct product *p, i64 task) {
     _Alignas(64) float panel[DEPTH * WIDTH], start[WIDTH];
     i64 across = (p->columns + p->task_columns - 1) / p->task_columns;
     i64 top = task / across * p->task_rows, bottom = least(top + p->task_rows, p->rows);
     i64 left = task % across * p->task_columns, right = least(left + p->task_columns, p->columns);
+    if (p->rows == 1 && p->b_inner_step == 1 && p->inner % 4 == 0)
+        for (; left + 8 * GROUPS <= right; left += 8 * GROUPS) one_row(p, left);
     for (i64 k = 0; k < p->inner; k += DEPTH)
         for (i64 column = left; column < right; column += WIDTH) {
             i64 width = least(WIDTH, right - column), depth = least(DEPTH, p->inner - k);

@@ -33,6 +33,7 @@ class Memory:
 class Program:
     def __init__(self, memory: Memory | None = None) -> None:
         self.products = 0  # how many multiplications a run takes
+        self._run = library.load().run
         self._memory, self._taken = memory or Memory(), 0
         self._words: list[int] = []
         self._steps: list[tuple[int, int, int]] = []
@@ -109,7 +110,7 @@ class Program:
         self.add("column_sums", matrix, steps(matrix)[0], *matrix.shape, sums)
 
     def run(self) -> None:
-        library.load().run(self.address)
+        self._run(self.address)
 
     @cached_property
     def address(self) -> ctypes.c_void_p:

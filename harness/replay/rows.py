@@ -4,16 +4,19 @@ A row's words, each times its own odd number, add up to a multiple of the row's 
 within one word is caught for certain, as is a zeroed or misplaced row, in one product for a whole batch.
 """
 
+import ctypes
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from harness.kernels import library
 from harness.replay.damage import Damage, Unreadable
 from harness.replay.layout import LANES, block_rows, row_bytes
-from harness.replay.mapping import Mapping, gather, place_of
+from harness.replay.mapping import Mapping
 from harness.replay.segments import CHECKED_BYTES, Segments
 from harness.trees import State
 from harness.units import KIB
@@ -29,20 +32,32 @@ class RowFormat:
         self.bytes = row_bytes(dtype)
         self._dtype, self._strides = dtype, (self.bytes,)
         mixed = _salts(np.arange(self.bytes // 8))
-        self._factors = (mixed ^ (mixed >> np.uint64(31))) * ROW_SALT | np.uint64(1)
-        self._factors[-1] = 1
+        self.factors = (mixed ^ (mixed >> np.uint64(31))) * ROW_SALT | np.uint64(1)
+        self.factors[-1] = 1
 
     def words(self, content: np.ndarray) -> np.ndarray:
-        return content.view("<u8").reshape(-1, len(self._factors))
+        return content.view("<u8").reshape(-1, len(self.factors))
 
-    def records(self, words: np.ndarray) -> np.ndarray:
-        return np.ndarray(len(words), self._dtype, words, 0, self._strides)
+    def records(self, rows: np.ndarray, count: int | None = None) -> np.ndarray:
+        return np.ndarray(len(rows) if count is None else count, self._dtype, rows, 0, self._strides)
 
     def seal(self, words: np.ndarray, numbers: np.ndarray) -> None:
-        words[:, -1] = _salts(numbers) - words[:, :-1] @ self._factors[:-1]
+        words[:, -1] = _salts(numbers) - words[:, :-1] @ self.factors[:-1]
 
     def are_bad(self, words: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        return words @ self._factors != _salts(numbers)
+        return words @ self.factors != _salts(numbers)
+
+
+class _Log(ctypes.Structure):
+    """`struct log` of kernels/rows.c."""
+
+    _fields_ = [
+        (name, ctypes.c_uint64)
+        for name in (
+            *("files", "tail", "factors", "salt"),
+            *("words", "lanes", "block", "per_segment", "oldest", "written", "count"),
+        )
+    ]
 
 
 class Rows:
@@ -59,51 +74,31 @@ class Rows:
         self._tail = self._format.words(
             np.zeros((self._tail_rows + at_once - 1) * self._format.bytes, np.uint8)
         )
-        self._tail_place, self._words = place_of(self._tail.ctypes.data), self._tail.shape[1]
-        # As arrays, which NumPy takes sooner than ints. A stripe, one block in each lane, is a power of two.
-        stripe = LANES * self._block
-        self._per_segment, self._block_words = np.array(per_segment), np.array(self._block * self._words)
-        self._stripe_bits, self._stripe_mask = np.array(stripe.bit_length() - 1), np.array(stripe - 1)
         self._columns = [self._format.records(self._tail)[name] for name in dtype.names or ()]
+        addresses = 0, self._tail.ctypes.data, self._format.factors.ctypes.data
+        self._log = _Log(*addresses, int(ROW_SALT), self._tail.shape[1], LANES, self._block, per_segment)
         self.close()
 
     def append(self, count: int, columns: Iterable[Any]) -> None:
         """Takes `count` values for each field."""
-        at = self.count - self._written
+        places = slice(at := self.count - self._written, at + count)
         for column, values in zip(self._columns, columns, strict=True):
-            column[at : at + count] = values
+            column[places] = values
         self.count += count
         if at + count >= self._tail_rows:
             self.flush()
 
     def read(self, numbers: np.ndarray) -> np.ndarray:
         """The records with these numbers, in the same shape."""
-        flat = numbers.ravel()
-        records, bad = self.peek(flat)
-        if np.count_nonzero(bad):
-            raise Unreadable(self.files.log, int(flat[bad.argmax()]))
-        return records.reshape(numbers.shape)
+        records, bad = self._gather(numbers)
+        if bad:
+            raise Unreadable(self.files.log, numbers.item(bad.index(1)))
+        return records if numbers.ndim == 1 else records.reshape(numbers.shape)
 
     def peek(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The records as they are, and which of them are bad. Each call to NumPy counts here."""
-        lowest, highest = extremes(numbers) if len(numbers) else (self.count, -1)
-        if highest >= self.count or lowest < self.oldest:
-            raise IndexError(f"The replay's {self.files.log} does not have all these records.")
-        if lowest >= self._written:
-            words = self._tail.take(numbers - self._written, 0)
-            return self._format.records(words), np.zeros(len(numbers), bool)
-        if highest < self._written:
-            words = gather(self._locate(numbers), self._format.bytes)
-            return self._format.records(words), self._format.are_bad(words, numbers)
-        is_written = numbers < self._written
-        places = numbers * self._words + (self._tail_place - self._written * self._words)
-        np.putmask(places, is_written, self._locate(np.minimum(numbers, self._written - 1)))
-        words = gather(places, self._format.bytes)
-        return self._format.records(words), self._format.are_bad(words, numbers) & is_written
-
-    @property
-    def oldest(self) -> int:
-        return self._first_mapped * self.files.per_segment
+        """The records as they are, and which of them are bad."""
+        records, bad = self._gather(numbers)
+        return records, np.frombuffer(bad or bytes(len(numbers)), bool)
 
     def flush(self) -> None:
         per, tail = self.files.per_segment, self._tail
@@ -159,43 +154,50 @@ class Rows:
         """Gives up the maps, which the next read makes again."""
         self._maps: dict[int, Mapping] = {}
         self._first_mapped = min(self.files.sizes, default=0)
-        self._origins = np.zeros((0, LANES, self._block), np.int64)
-        self._blank = np.zeros(self._words, "<u8")
+        self._log.oldest = self._first_mapped * self.files.per_segment
+        self._addresses = np.zeros(0, np.uint64)
         self._unmap(max(self.files.sizes, default=0))
 
-    def _locate(self, numbers: np.ndarray) -> np.ndarray:
-        """Where written rows are in memory.
-
-        `_origins` has a number for each needed segment and each row of a stripe: where that row of the
-        log's very first stripe would be, if the segment's file began that early. It is 0 without a map.
-        """
-        segments = numbers // self._per_segment
-        if self._first_mapped:
-            segments -= self._first_mapped
-        entries = segments << self._stripe_bits | numbers & self._stripe_mask
-        offsets, origins = (numbers >> self._stripe_bits) * self._block_words, self._origins.take(entries)
-        if np.count_nonzero(origins) == len(origins):
-            return origins + offsets
-        self._map(np.unique(entries[origins == 0] // self._block))
-        origins = self._origins.take(entries)
-        return np.where(origins, origins + offsets, place_of(self._blank.ctypes.data))
+    def _gather(self, numbers: np.ndarray) -> tuple[np.ndarray, bytes | None]:
+        """With a flag for each if any is bad. Files are mapped when they are first needed."""
+        log, count, wanted = self._log, numbers.size, numbers.astype(np.int64, copy=False).tobytes()
+        log.written, log.count = self._written, self.count
+        rows = np.empty(count * self._format.bytes + count + 1, np.uint8)  # The flags come last.
+        arguments = log, wanted, count, ctypes.c_ubyte.from_buffer(rows.data)
+        if (bad := _kernel()(*arguments)) < 0:
+            raise IndexError(f"The replay's {self.files.log} does not have all these records.")
+        if bad:
+            flags = rows[-count - 1 : -1].view(bool)
+            missed = numbers.ravel()[flags]
+            segments = missed // self.files.per_segment - self._first_mapped
+            self._map(np.unique(segments * LANES + missed // self._block % LANES))
+            bad = _kernel()(*arguments)
+        return self._format.records(rows, count), flags.tobytes() if bad else None
 
     def _map(self, files: np.ndarray) -> None:
         """A file that is too short gets no map, so that its rows read as bad."""
-        for file in files.tolist():
+        for file in set(files.tolist()) - self._maps.keys():
             segment, lane = self._first_mapped + file // LANES, file % LANES
             if self.files.size_on_disk(segment, lane) >= (size := self.files.size(segment, lane)):
                 self._maps[file] = Mapping(self.files.path(segment, lane), size)
-                rows = np.arange(self._block) - segment * self.files.per_segment // LANES
-                self._origins[file // LANES, lane] = place_of(self._maps[file].address) + rows * self._words
+                self._addresses[file] = self._maps[file].address
 
     def _unmap(self, segment: int) -> None:
-        place = segment - self._first_mapped
-        if (more := place + 1 - len(self._origins)) > 0:
-            self._origins = np.pad(self._origins, ((0, more), (0, 0), (0, 0)))
-        self._origins[place] = 0
-        for file in range(place * LANES, (place + 1) * LANES):
+        first = (segment - self._first_mapped) * LANES
+        if (more := first + LANES - len(self._addresses)) > 0:
+            self._addresses = np.pad(self._addresses, (0, more))
+            self._log.files = self._addresses.ctypes.data
+        self._addresses[first : first + LANES] = 0
+        for file in range(first, first + LANES):
             self._maps.pop(file, None)
+
+
+@cache
+def _kernel() -> Any:
+    gather, number = library.load().gather, ctypes.c_int64
+    gather.argtypes = [ctypes.POINTER(_Log), ctypes.c_char_p, number, ctypes.POINTER(ctypes.c_ubyte)]
+    gather.restype = number
+    return gather
 
 
 def extremes(numbers: np.ndarray) -> tuple[int, int]:

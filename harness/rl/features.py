@@ -78,6 +78,12 @@ class Features:
         self.space: spaces.Space[Any] = spaces.Dict(boxes) if len(boxes) > 1 else boxes[self._names[0]]
         self.is_one_vector = not self._images
         self.moments = Moments(shapes[VECTOR]) if normalize and self._vectors else None
+        (name, part), *others = spec.observation.items()
+        is_plain = not (others or part.image or part.categories) and (part.dtype, part.scale) == (
+            "float32",
+            1,
+        )
+        self._plain_vector = name if is_plain else None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -86,8 +92,21 @@ class Features:
             raise Refused(f"This env gives several inputs, so use features.shapes: {self.shapes}.")
         return self.shapes[self._names[0]]
 
-    def __call__(self, observations: Observation, *, for_kernels: bool = False) -> Inputs:
-        """`for_kernels` leaves the vector an array."""
+    def __call__(self, observations: Observation) -> Inputs:
+        return self._inputs(observations, for_kernels=False)
+
+    def for_kernels(self, observations: Observation) -> Inputs:
+        """The vector stays an array."""
+        if self._plain_vector is None:
+            return self._inputs(observations, for_kernels=True)
+        vector = (stacks := observations[self._plain_vector]).reshape(len(stacks), -1)
+        return self.moments.standardize(vector) if self.moments else vector
+
+    def vector(self, observations: Observation) -> np.ndarray:
+        columns = [_columns(observations[name], part) for name, part in self._vectors.items()]
+        return columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)
+
+    def _inputs(self, observations: Observation, *, for_kernels: bool) -> Inputs:
         inputs: list[Any] = []
         for name, shape in self._images.items():
             if self.is_measuring and observations[name].itemsize > 1:  # Bytes are never far off.
@@ -98,10 +117,6 @@ class Features:
             vector = self.moments.standardize(vector) if self.moments else vector
             inputs.append(vector if for_kernels else torch.from_numpy(vector).to(self._device, copy=True))
         return inputs[0] if len(inputs) == 1 else dict(zip(self._names, inputs, strict=True))
-
-    def vector(self, observations: Observation) -> np.ndarray:
-        columns = [_columns(observations[name], part) for name, part in self._vectors.items()]
-        return columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)
 
 
 def _image(

@@ -32,6 +32,7 @@ class Loop:
         # Drawn and not yet taken, so that a run can be saved while it waits for its envs.
         self._chosen: dict[str, Any] = {"actions": None, "columns": {}}
         self._overlaps = config.train.overlap
+        self._acts_in_kernels = config.is_compiled
         self.updates = agent.describe_updates()
         if config.train.init_from and not run.is_resumed:
             path = run.folder.start_weights
@@ -62,35 +63,39 @@ class Loop:
         """Under train.overlap, the agent learns from the step before while the envs take this one."""
         agent, step = self.agent, self.run.step
         if not self._overlaps:
-            self.report(agent.learn(self.replay, self.collect(agent.explore)))
+            self._take(self._choose(agent.explore))
+            self.report(agent.learn(self.replay, range(step + 1, self.run.step + 1)))
             return
-        self.collector.send(self._choose(agent.explore))
+        self.collector.send(actions := self._choose(agent.explore))
         if step > self._chosen.get("learned_step", 0):
             self.report(agent.learn(self.replay, range(step - agent.envs + 1, step + 1)))
             self._chosen["learned_step"] = step
-        self._take()
+        self._take(actions)
 
     def collect(self, explore: Callable[[Observation, int], Any]) -> range:
         """Takes one step in every env, and returns those steps' numbers."""
         before = self.run.step
-        self._choose(explore)
-        self._take()
+        self._take(self._choose(explore))
         return range(before + 1, self.run.step + 1)
 
     def _choose(self, explore: Callable[[Observation, int], Any]) -> Any:
         pool, chosen = self.collector.pool, self._chosen
         pool.prepare()
         if chosen["actions"] is None:
-            with torch.no_grad():
-                choice = explore(pool.observations, self.run.step)
-            actions, columns = choice if isinstance(choice, tuple) else (choice, {})
+            if self._acts_in_kernels:  # Turning gradients off would take a twentieth of a cheap step.
+                actions = explore(pool.observations, self.run.step)
+            else:
+                with torch.no_grad():
+                    actions = explore(pool.observations, self.run.step)
+            if isinstance(actions, tuple):
+                actions, columns = actions
+                chosen["columns"] = {name: as_array(column) for name, column in columns.items()}
             chosen["actions"] = self.collector.checked(actions)
-            chosen["columns"] = {name: as_array(column) for name, column in columns.items()}
         return chosen["actions"]
 
-    def _take(self) -> None:
+    def _take(self, actions: Any) -> None:
         chosen = self._chosen
-        transition = self.collector.step(chosen["actions"], chosen["columns"], self._own_rewards)
+        transition = self.collector.step(actions, chosen["columns"], self._own_rewards)
         chosen["actions"], chosen["columns"] = None, {}
         if self._callbacks:
             self._tell("on_step", transition)
@@ -105,7 +110,8 @@ class Loop:
             self.run.log(metrics)
             if metrics:
                 self.run.updated()
-                self._tell("on_update", metrics)
+                if self._callbacks:
+                    self._tell("on_update", metrics)
 
     def _evaluate_if_due(self) -> None:
         run, every_steps = self.run, self.run.config.eval_every_steps

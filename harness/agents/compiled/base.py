@@ -57,12 +57,16 @@ class Compiled(ABC):
 
     def outputs(self, inputs: Inputs, *, exploring: bool) -> np.ndarray:
         """They hold until the next call."""
-        if not (is_copy := exploring and self.lags):
+        if not (is_copy := exploring and self.lags) and self._running:
             self.wait()
-        graph = (self._playing if is_copy else self._acting)(_rows(inputs))
-        graph.feed({"obs": inputs})
-        self._pool.run(graph)
-        graph.unbind()
+        programs = self._playing if is_copy else self._acting
+        if type(inputs) is np.ndarray:  # One vector, which is all that the program is fed.
+            (graph := programs(len(inputs))).inputs[0][2][...] = inputs
+            self._pool.run(graph)
+        else:
+            (graph := programs(_rows(inputs))).feed({"obs": inputs})
+            self._pool.run(graph)
+            graph.unbind()
         return graph.outputs["outputs"]
 
     def publish(self) -> None:

@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 from torch import nn
 
 from harness.agents.encoders import Joined, WithAction
+from harness.job.replay import as_array
 from harness.kernels.program import Memory, Program
 
 ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "squash"}
@@ -43,20 +44,20 @@ class Graph(Program):
         super().__init__(memory)
         self.rows, self.weights = rows, weights
         self.outputs: dict[str, np.ndarray] = {}
-        self._inputs: list[tuple[str, str, np.ndarray]] = []
+        self.inputs: list[tuple[str, str, np.ndarray]] = []
         self._nodes: dict[object, Node] = {}
 
     def given(self, name: str, *shape: int, dtype: Any = np.float32) -> np.ndarray:
         """An input with a row for each of the batch's."""
-        self._inputs.append((name, "", self.empty(self.rows, *shape, dtype=dtype)))
-        return self._inputs[-1][2]
+        self.inputs.append((name, "", self.empty(self.rows, *shape, dtype=dtype)))
+        return self.inputs[-1][2]
 
     def seen(self, name: str, shapes: Mapping[str, tuple[int, ...]]) -> Seen:
         """Pictures are read where they are, and all else is copied in."""
         found = {}
         for part, shape in shapes.items():
             found[part] = Node((self.placeholder if len(shape) == 3 else self.empty)(self.rows, *shape))
-            self._inputs.append((name, part, found[part].values))
+            self.inputs.append((name, part, found[part].values))
         return found
 
     def reported(self, *names: str) -> list[np.ndarray]:
@@ -65,9 +66,9 @@ class Graph(Program):
         return [self.outputs[name] for name in names]
 
     def feed(self, batch: Mapping[str, Any]) -> None:
-        for name, part, place in self._inputs:
-            given = batch[name][part] if isinstance(batch[name], dict) else batch[name]
-            given = given if isinstance(given, np.ndarray) else given.numpy(force=True)
+        for name, part, place in self.inputs:
+            if type(given := batch[name]) is not np.ndarray:
+                given = as_array(given[part] if isinstance(given, dict) else given)
             if place.ndim == 4:
                 self.bind(place, given)
             else:
