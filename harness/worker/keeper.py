@@ -30,7 +30,7 @@ HEARTBEAT_S = 0.2
 COUNT_S = 0.5  # between two searches for new processes, which read all of /proc
 MAX_SAVE_S = 600.0
 MAX_BACKLOG, MAX_WAIT_S = 2000, 1.0
-STACKS_S = 0.3
+STACKS_S, SETTLING_S = 0.3, 3.0
 
 
 class Keeper:
@@ -65,7 +65,7 @@ class Keeper:
         self._pressure = Pressure(launch.cap_bytes, launch.enforced)
         self._stop_since: float | None = None
         self._beats, self._alive_at, self._was_killed = 0, 0.0, False
-        self._job = start()
+        self._job, self._settles_at = start(), 0.0
         with suppress(OSError):  # The kernel should pick the job, and leave the keeper to report it.
             Path(f"/proc/{self._job.pid}/oom_score_adj").write_text("1000")
         self._tell_job(json.dumps(launch.job).encode() + b"\n")
@@ -113,7 +113,7 @@ class Keeper:
                 processes = [psutil.Process(), *process_tree.living(keep_pid=self._job.pid)]
                 count_due = now + COUNT_S
             reading = (
-                self._cgroup.read() if self._cgroup else memory.read_processes(processes, self._settled())
+                self._cgroup.read() if self._cgroup else memory.read_processes(processes, self._settled(now))
             )
             verdict = self._pressure.judge(reading, now, spikes.since_last(processes[1:]))
             if ended or verdict == "oom" or self._stop_overdue(now):
@@ -135,10 +135,12 @@ class Keeper:
                 return False
             self._obey(order)
 
-    def _settled(self) -> tuple[int, ...]:
-        """None in a probe, which is too short for a slow count."""
-        is_probe = self._launch.job.get("probe")
-        return (os.getpid(), self._job.pid, self._spares.pid) if self._spares and not is_probe else ()
+    def _settled(self, now: float) -> tuple[int, ...]:
+        """None in a probe, or in a trainer's first seconds of work, when it copies pages from its spare."""
+        if self._heartbeat.read()["phase"] in (Phase.STARTING, Phase.ENV_START):
+            self._settles_at = now + SETTLING_S
+        is_settled = now >= self._settles_at and not self._launch.job.get("probe")
+        return (os.getpid(), self._job.pid, self._spares.pid) if self._spares and is_settled else ()
 
     def _obey(self, order: Order) -> None:
         if isinstance(order, messages.SetCap):
