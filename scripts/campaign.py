@@ -63,7 +63,7 @@ WORKLOADS = {
     ],
 }
 WITH_SIDECAR = ("dqn-pictures", "ppo", "td3", "dqn-overlap")
-MAX_DELAY_S = 0.8
+MAX_DELAY_S, MOST_UNSTRUCK_RUNS = 0.8, 5
 DISK_BYTES = 256 * 2**20
 ENDINGS = ("crash", "oom", "hang", "corrupt", "checkpoint", "stopped", "unsaved")
 
@@ -84,9 +84,10 @@ def campaign(folder: Path, overrides: list[str], deck: list[str], rng: random.Ra
     if unbroken.wait() != 0:
         raise RuntimeError(f"The unbroken run failed:\n{unbroken.output}")
     disk = small_disk(folder / "disk", DISK_BYTES) if "full disk" in deck else nullcontext(folder)
+    unstruck = 0
     with disk as root:
         while deck and not tally.wrong:
-            tally.runs, interval = tally.runs + 1, rng.randint(150, 500)
+            tally.runs, interval, left = tally.runs + 1, rng.randint(150, 500), len(deck)
             run = Run(root / f"run{tally.runs}", *overrides, f"checkpoint.every_steps={interval}")
             run.output_file = folder / f"run{tally.runs}.out"
             try:
@@ -98,6 +99,8 @@ def campaign(folder: Path, overrides: list[str], deck: list[str], rng: random.Ra
             if problem := _problem(run, unbroken):
                 tally.wrong.append(f"{shutil.copytree(run.path, folder / 'wrong')} {problem}")
             shutil.rmtree(run.path)
+            if (unstruck := unstruck + 1 if len(deck) == left else 0) == MOST_UNSTRUCK_RUNS:
+                tally.wrong.append(f"{folder.name}: {deck[-1]} landed on none of {unstruck} runs in a row")
     return tally
 
 
