@@ -5,6 +5,7 @@ Making a `torch.optim.Adam` imports torch's compiler, which costs every start se
 
 import math
 from collections.abc import Iterable, Mapping
+from itertools import compress
 from typing import Any
 
 import torch
@@ -38,22 +39,26 @@ class Adam:
             for place, parameter in enumerate(self.parameters):
                 places.setdefault(groups[parameter], []).append(place)
         self.groups = list(places.values())
-        self._values = [parameter.detach() for parameter in self.parameters]
+        self.values = [parameter.detach() for parameter in self.parameters]
         self.clip, self.eps = clip, eps
-        self.means = [torch.zeros_like(value) for value in self._values]
-        self.squares = [torch.zeros_like(value) for value in self._values]
-        self._counts = [self._values[0].new_zeros(())] * len(self._values)
+        self.means = [torch.zeros_like(value) for value in self.values]
+        self.squares = [torch.zeros_like(value) for value in self.values]
+        self._counts = [self.values[0].new_zeros(())] * len(self.values)
         self.updates = 0
 
     def minimize(self, loss: torch.Tensor, lr: float) -> float:
-        """Takes one step down a loss, and returns the gradient's norm before clipping."""
-        gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        # The fused step walks memory in order, so a gradient must be laid out as its parameter is.
-        laid_out = [
-            gradient if gradient.stride() == like.stride() else torch.empty_like(like).copy_(gradient)
-            for gradient, like in zip(gradients, self._values, strict=True)
-        ]
-        return self._step(laid_out, [each.as_strided((each.numel(),), (1,)) for each in laid_out], lr)
+        """One step down a loss, for all that is not frozen. Returns the gradient's norm before clipping."""
+        gradients: list[torch.Tensor] = []
+        if trained := [each for each in self.parameters if each.requires_grad]:
+            found = dict(
+                zip(trained, torch.autograd.grad(loss, trained, materialize_grads=True), strict=True)
+            )
+        for parameter, like in zip(self.parameters, self.values, strict=True):
+            gradient = found[parameter] if parameter.requires_grad else torch.zeros_like(like)
+            # The fused step walks memory in order, so a gradient must be laid out as its parameter is.
+            is_alike = gradient.stride() == like.stride()
+            gradients.append(gradient if is_alike else torch.empty_like(like).copy_(gradient))
+        return self._step(gradients, [each.as_strided((each.numel(),), (1,)) for each in gradients], lr)
 
     def count_update(self, lr: float) -> tuple[float, float]:
         """For a caller that takes the step itself. Returns its size, and a factor for the squares' roots."""
@@ -83,8 +88,10 @@ class Adam:
                 self._shrink([gradients[at] for at in places], math.hypot(*(norms[at] for at in places)))
         self.updates += 1
         self._counts[0].fill_(self.updates)
-        state: Any = (self._values, gradients, self.means, self.squares, [], self._counts)
-        torch._fused_adam_(*state, lr=lr, eps=self.eps, **FIXED)
+        if any(is_trained := [each.requires_grad for each in self.parameters]):
+            lists: Any = self.values, gradients, self.means, self.squares, [], self._counts
+            state = (list(compress(each, is_trained)) for each in lists)
+            torch._fused_adam_(*state, lr=lr, eps=self.eps, **FIXED)
         if self.updates % FLUSH_EVERY == 0:
             for moment in self.means + self.squares:
                 torch.hardshrink(moment, TINY, out=moment)

@@ -16,6 +16,7 @@ from gymnasium import spaces
 from harness import assets, seeds
 from harness.agents.adam import Adam
 from harness.agents.attributes import OwnAttributes
+from harness.agents.changes import Changes
 from harness.agents.compiled.base import Compiled
 from harness.agents.learners import Loss
 from harness.agents.normalizers import Normalizers
@@ -62,6 +63,8 @@ class BuiltIn(Agent):
         # An update goes on while the envs step. A subclass's code could not be kept apart from it.
         self.lags = config.train.overlap and config.is_compiled
         self._needs_no_tensors = config.is_compiled  # A subclass's `fit` is promised them.
+        self._is_subclass = isinstance(config.agent, CustomConfig)
+        self._may_change = self._is_subclass or bool(config.callbacks)
         if not settings.module:
             for part in self.module.modules():
                 if isinstance(part, torch.nn.ReLU):
@@ -75,7 +78,7 @@ class BuiltIn(Agent):
         """Leaves out all that is made so far, which `state_dict` saves in its stored form. A user's subclass
         has its own attributes saved too."""
         self._as_made = self._parts()
-        self.leave_out(*vars(self), "compiled")
+        self.leave_out(*vars(self), "compiled", "_changes")
 
     @abstractmethod
     def compile(self) -> Compiled: ...
@@ -87,6 +90,8 @@ class BuiltIn(Agent):
     @cached_property
     def compiled(self) -> Any:
         """First asked for once a subclass has had its say."""
+        if self._may_change:
+            self._changes.move_back()
         if not (reason := self._why_not_compiled()):
             provenance.ARITHMETIC_CHANGES.add("compiled updates")
             return self.compile()
@@ -114,8 +119,7 @@ class BuiltIn(Agent):
     def exploit_in_play(self, observations: Observation) -> np.ndarray:
         """Under train.overlap, with the weights from before the update that is running."""
         if self._needs_no_tensors:
-            inputs = self.features.for_kernels(observations)
-            return self.best_actions(self.compiled.outputs(inputs, exploring=True))
+            return self.best_actions(self.compiled.outputs(self.inputs(observations), exploring=True))
         return self.exploit(observations)
 
     @contextmanager
@@ -132,6 +136,9 @@ class BuiltIn(Agent):
         devices.seed(self.device, self.sampling.bit_generator.random_raw() >> 1)
 
     def inputs(self, observations: Observation) -> Inputs:
+        """Each update and each compiled choice of actions begins with this."""
+        if self._may_change:
+            self._follow_changes()
         return (self.features.for_kernels if self._needs_no_tensors else self.features)(observations)
 
     def tensors(self, columns: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -180,6 +187,7 @@ class BuiltIn(Agent):
             "weights": self.weights(),
             "targets": self._tensors(targets=True),
             "optimizers": {name: optimizer.save() for name, optimizer in self.optimizers.items()},
+            "frozen": [not each.requires_grad for each in self._optimized()],
             "normalizers": self.normalizers.save(),
             "exploration": self.exploration.bit_generator.state,
             "sampling": self.sampling.bit_generator.state,
@@ -198,6 +206,8 @@ class BuiltIn(Agent):
         self._load_weights(state["weights"] | state["targets"])
         for name, optimizer in self.optimizers.items():
             optimizer.load(state["optimizers"][name])
+        for parameter, is_frozen in zip(self._optimized(), state.get("frozen", ()), strict=False):
+            parameter.requires_grad_(not is_frozen)
         self.normalizers.load(state["normalizers"])
         self.exploration.bit_generator.state = state["exploration"]
         self.sampling.bit_generator.state = state["sampling"]
@@ -209,6 +219,20 @@ class BuiltIn(Agent):
         with self.acting():
             outputs = self.module._forward_inference({"obs": self.features(observations)})
         return outputs["action_dist_inputs"].numpy(force=True)
+
+    @cached_property
+    def _changes(self) -> Changes:
+        return Changes(self.module, self.optimizers.values())
+
+    def _follow_changes(self) -> None:
+        self._changes.move_back()
+        if self.compiled:
+            self._changes.require_same_layers(f"agent.{'settings.' * self._is_subclass}compiled")
+            if self._changes.has_frozen_others():
+                self.compiled.forget_updates()
+
+    def _optimized(self) -> list[torch.Tensor]:
+        return [each for optimizer in self.optimizers.values() for each in optimizer.parameters]
 
     def _why_not_compiled(self) -> str | None:
         had_own_path = self.features.is_one_vector and isinstance(self.settings, OffPolicyConfig)
@@ -232,7 +256,7 @@ class BuiltIn(Agent):
             for name, part in vars(each).items()
             if isfunction(part) or ismethod(part)
         ]
-        trained = [(id(each), each.requires_grad) for each in self.module.parameters()]
+        trained = list(map(id, self.module.parameters()))
         return [self.loss, self.loss.learner, *self.optimizers.values(), networks, hooks, patched, trained]
 
     def _tensors(self, *, targets: bool) -> Weights:

@@ -83,7 +83,11 @@ class Sac(OffPolicy):
         lr = value_at(self.settings.lr, step)
         if self.compiled:
             return self.compiled.fit(batch, lr)
-        grad_norm = self.optimizers["all"].minimize(self.loss(batch, self.module._forward_train(batch)), lr)
+        frozen = [each for each in self.optimizers["all"].parameters if not each.requires_grad]
+        outputs = self.module._forward_train(batch)
+        for parameter in frozen:  # RLlib's pass ends by thawing the critics.
+            parameter.requires_grad_(False)
+        grad_norm = self.optimizers["all"].minimize(self.loss(batch, outputs), lr)
         self.loss.move_targets(self.settings.tau)
         metrics = self.loss.numbers(critic_loss="qf_loss", actor_loss="policy_loss", alpha="alpha_value")
         metrics |= self.loss.numbers(q_mean="qf_mean", td_error="td_error_mean", entropy="logps")

@@ -207,8 +207,8 @@ class Config(Section):
             raise ValueError(f"{self.agent.own_loop}, so it takes no train.overlap")
         if self.train.overlap and not (self.is_compiled or self.env.sidecar or self.train.runners):
             raise ValueError(
-                "train.overlap=true needs the envs in another process, unless the updates are compiled. "
-                "Set env.sidecar=true or train.runners=1"
+                "train.overlap=true needs the envs in another process, unless the agent is dqn, ppo, sac or "
+                "td3 itself, with compiled updates. Set env.sidecar=true or train.runners=1"
             )
         if self.budget.gpus and self.train.portable:
             raise ValueError("train.portable=true is for CPUs, so it needs budget.gpus=0")

@@ -10,6 +10,7 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainSerializer,
+    ValidationError,
     ValidatorFunctionWrapHandler,
     WrapSerializer,
     WrapValidator,
@@ -31,7 +32,14 @@ def _not_a_flag(value: Any) -> Any:
 
 
 def _read_auto(value: Any, read: ValidatorFunctionWrapHandler) -> Any:
-    return None if value is None or (isinstance(value, str) and value.lower() == "auto") else read(value)
+    if value is None or (isinstance(value, str) and value.lower() == "auto"):
+        return None
+    try:
+        return read(value)
+    except ValidationError as error:
+        if error.errors()[0]["type"] == "bool_parsing":
+            raise ValueError("must be true, false or auto") from error
+        raise
 
 
 def _rising(schedule: Any) -> Any:

@@ -196,7 +196,8 @@ class Collector:
         if step.idle is not None and store.layout.capacity < 2 * self._envs:
             raise Refused(
                 f"The env spends a step on each reset, so a replay or rollout must hold {2 * self._envs:,} "
-                f"steps, two for each env, and this one holds {store.layout.capacity:,}. Raise that."
+                f"steps, two for each env, and this one holds {store.layout.capacity:,}. Raise "
+                "replay.capacity, or PPO's rollout_steps."
             )
         store.add(step.actions, rewards, step.terminated, _newest(step.next_observations), columns, step.idle)
 

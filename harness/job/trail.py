@@ -32,8 +32,8 @@ REMEDIES = {
     "tracked": f"the tracked values differed. {OWN_STATE}",
     "envs": (
         "the envs gave other episodes. If the env or a wrapper has state that outlives an episode, give it "
-        "get_state() and set_state(). Otherwise the code that chooses actions has state that is "
-        "in no checkpoint."
+        "get_state() and set_state(), and let those cover all of it. Otherwise the code that chooses actions "
+        "has state that is in no checkpoint."
     ),
 }
 

@@ -21,6 +21,7 @@ def too_short(config: Mapping[str, Any], footprint: Mapping[str, Any], steps: in
         first = round_up(round_up(turn_start, settings["update_every_steps"]), envs)
     else:
         return None
+    first += envs * train.get("overlap", False)  # It learns from each step during the next.
     if round_up(steps, envs) >= first:
         return None
     return (

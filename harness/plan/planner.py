@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 
 from harness.config import schema, scripts
-from harness.config.agents import CustomConfig
+from harness.config.agents import CustomConfig, PpoConfig
 from harness.config.schema import NO_ENV, Config
 from harness.errors import Refused
 from harness.plan import arithmetic, first_update, footprint, gathering, location, slowdown
@@ -27,6 +27,7 @@ from harness.worker import portable
 
 AUTO_SHARE_OF_FREE, AUTO_UNIT_BYTES = 0.75, 256 * MIB
 SERVER_COMPANY_BYTES = GIB  # the least that a trainer and a sidecar could do with
+LEAST_STEPS_EACH, USUAL_STEPS_EACH = 4, 32  # of an env, in a rollout
 UNREPEATABLE = (
     "The env gave two different episodes for one seed and the same actions. It ignores its seed, or has "
     "state that outlives an episode and no get_state and set_state."
@@ -96,6 +97,12 @@ class Planned:
             self.config.plain(), vars(self.plan.footprint), self.config.train.steps
         ):
             notes[short] = True
+        if isinstance(agent := self.config.agent, PpoConfig):
+            each = -(-agent.rollout_steps // (envs := self.config.train.total_envs))
+            notes[
+                f"A rollout has only {each} of each env's steps, so PPO "
+                f"looks no further ahead than that. Try agent.rollout_steps={USUAL_STEPS_EACH * envs}."
+            ] = envs > 1 and each < LEAST_STEPS_EACH
         notes |= dict.fromkeys(self.plan.footprint.notes, True)
         inexact = [f"The run will not be exact. {reason}" for reason in self.inexact_reasons]
         return [*self.location.warnings, *inexact, *(note for note, holds in notes.items() if holds)]

@@ -155,6 +155,7 @@ def test_a_lost_sidecar_comes_back_from_its_state(new_run, tmp_path):
         ([*own("Counting"), "+env.kwargs.flaw=no_mode"], "must say how it resets"),
         ([*own("Counting", "SameStep"), "+env.kwargs.flaw=no_final"], 'in info["final_obs"]'),
         ([*own("Counting", "Disabled"), "+env.kwargs.flaw=no_mask"], "must reset only the envs in"),
+        ([*own("Counting", "SameStep"), "+env.kwargs.flaw=wrong_mode"], "names AutoresetMode.NEXT_STEP"),
         ([*own("Counting"), "+env.kwargs.flaw=no_number"], "the reward is nan"),
         ([*own("Counting"), "+env.kwargs.num_envs=2"], "from train.envs"),
         ([*own("Counting"), "env.wrappers=[gymnasium.wrappers.NormalizeReward]"], "are vector wrappers"),

@@ -115,3 +115,33 @@ class HookedDqn(Dqn):
     def __init__(self, setup):
         super().__init__(setup)
         self.module.af.register_forward_hook(lambda *seen: 2 * seen[-1])
+
+
+def first_layer(agent):
+    """Of a critic, for SAC, whose pass in RLlib thaws them."""
+    return next(each for name, each in agent.module.named_parameters() if not name.startswith("pi"))
+
+
+class Meddling(rl.Callback):
+    """It freezes a layer for steps 20 to 40, and halves all weights at step 30."""
+
+    def __init__(self, in_place):
+        self.in_place = in_place
+
+    def on_step(self, transition):
+        if self.run.step in (20, 40):
+            first_layer(self.agent).requires_grad_(self.run.step == 40)
+        for each in self.agent.module.parameters() if self.run.step == 30 else ():
+            each.data = each.data.mul_(0.5) if self.in_place else each.data * 0.5
+        self.run.log(layer=first_layer(self.agent).double().sum())
+
+
+class Hooking(rl.Callback):
+    def on_start(self):
+        self.agent.module.af.register_forward_hook(lambda *seen: 2 * seen[-1])
+
+
+class FrozenDqn(Dqn):
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.module.requires_grad_(False)

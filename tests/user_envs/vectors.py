@@ -12,6 +12,8 @@ class Counting(VectorEnv):
     def __init__(self, num_envs, mode="NextStep", flaw=None):
         self.num_envs, self.mode, self.flaw = num_envs, mode, flaw
         self.metadata = {} if flaw == "no_mode" else {"autoreset_mode": AutoresetMode(mode)}
+        if flaw == "wrong_mode":
+            self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self.single_observation_space, self.single_action_space = spaces.Box(0, 99, (2,)), spaces.Discrete(2)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)

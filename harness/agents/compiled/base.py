@@ -69,6 +69,11 @@ class Compiled(ABC):
             graph.unbind()
         return graph.outputs["outputs"]
 
+    def forget_updates(self) -> None:
+        """Once other parameters are frozen."""
+        self.wait()
+        self._updates = self.learning_programs(self.build_update)
+
     def publish(self) -> None:
         self.wait()
         for copy, original in zip(self._copies.values(), self._originals, strict=True):

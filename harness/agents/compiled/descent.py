@@ -23,7 +23,10 @@ class Descent:
 
     def step(self, graph: Graph) -> None:
         optimizer, gradients = self.optimizer, list(self._gradients.values())
-        groups = optimizer.groups or [list(range(len(gradients)))]
+        groups = [
+            [place for place in places if optimizer.parameters[place].requires_grad]
+            for places in optimizer.groups or [list(range(len(gradients)))]
+        ]
         sums, factors = graph.empty(sum(chunks(each.size) for each in gradients)), graph.empty(len(groups))
         ends = [0]
         for places in groups:

@@ -21,6 +21,10 @@ SPACES = ("single_action_space", "action_space", "single_observation_space", "ob
 NO_FINAL = (
     'With AutoresetMode.SAME_STEP, the env must give an episode\'s last observation in info["final_obs"].'
 )
+NOT_NEXT_STEP = (
+    'The env names AutoresetMode.NEXT_STEP, but gives info["final_obs"], or ends an episode in the step that '
+    'should reset it. Set metadata["autoreset_mode"] to SAME_STEP or DISABLED, whichever it does.'
+)
 NO_MASK = (
     'With AutoresetMode.DISABLED, the env\'s reset() must reset only the envs in options["reset_mask"], and '
     "return the others' observations as they were."
@@ -82,6 +86,8 @@ class CheckedVector(CheckedEnv):
         numbers = self.infos.read_batch(info, self._count) if self.infos else {}
         idle, firsts = self._idle if self.idles else None, {}
         if idle is not None:
+            if "final_obs" in info or (idle & (terminated | truncated)).any():
+                raise EnvFault(NOT_NEXT_STEP)
             for column in (rewards, terminated, truncated, *(given for _, given in numbers.values())):
                 column[idle] = 0
             self._idle, firsts = terminated | truncated, _rows(seen, idle) if idle.any() else {}
