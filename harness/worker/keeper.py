@@ -30,7 +30,7 @@ HEARTBEAT_S = 0.2
 COUNT_S = 0.5  # between two searches for new processes, which read all of /proc
 MAX_SAVE_S = 600.0
 MAX_BACKLOG, MAX_WAIT_S = 2000, 1.0
-STACKS_S, SETTLING_S = 0.3, 3.0
+STACKS_S, ALL_STACKS_S, SETTLING_S = 0.3, 1.5, 3.0
 
 
 class Keeper:
@@ -215,11 +215,24 @@ def _empty(folder: Path) -> bool:
 
 
 def _show_stacks(processes: list[psutil.Process]) -> None:
-    """Python's fault handler prints where each thread stands when its process is aborted."""
-    for process in processes if sys.platform == "linux" else ():
+    """Python's fault handler prints where each thread stands when its process is aborted.
+
+    They share one pipe, so they take turns. The others are held still, or they would react to the first end.
+    """
+    if sys.platform != "linux":
+        return
+    for process in processes:
+        with suppress(psutil.Error):
+            process.suspend()
+    last_moment = time.monotonic() + ALL_STACKS_S
+    for process in processes:
         with suppress(psutil.Error):
             process.rlimit(psutil.RLIMIT_CORE, (0, 0))
             process.send_signal(signal.SIGABRT)
+            process.resume()
+            turn_end = min(last_moment, time.monotonic() + STACKS_S)
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < turn_end:
+                time.sleep(0.002)
     time.sleep(STACKS_S)
 
 

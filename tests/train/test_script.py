@@ -127,6 +127,17 @@ def test_a_script_that_hangs_is_told_where(new_run, script):
     assert 'train.py", line 3 in wait' in run.record["message"]
 
 
+def test_the_stacks_of_several_hung_processes_do_not_run_into_each_other(new_run, script):
+    source = (
+        "import os, threading\ndef wait(depth):\n    wait(depth - 1) if depth else threading.Event().wait()"
+    )
+    run = new_run(
+        *script(f"{source}\nos.fork()\nos.fork()\nwait(60)"), "train.timeout_s=1", "train.retries=1"
+    )
+    assert run.start().wait() == 1
+    assert (run.path / "run.log").read_text().count('train.py", line 3 in wait\n') == 2 * 4 * 61
+
+
 def test_a_sweep_gives_each_script_its_settings(new_run, script):
     overrides = [
         *script("import sys\nprint(*sys.argv[1:])"),
