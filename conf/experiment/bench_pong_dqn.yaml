@@ -18,12 +18,14 @@ agent:
   epsilon: 0.05
   conv: [[32, 8, 4], [64, 4, 2], [64, 3, 1]]
   conv_hidden: 512
+env:
+  vector: true
 train:
   envs: 8
-  threads: 2
-  steps: 2240
+  overlap: true
+  steps: 4800
 checkpoint:
-  every_steps: 1120
+  every_steps: 2400
 replay:
   capacity: 50000
 eval:

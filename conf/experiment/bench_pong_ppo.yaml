@@ -15,11 +15,13 @@ agent:
   normalize_rewards: false
   conv: [[32, 8, 4], [64, 4, 2], [64, 3, 1]]
   conv_hidden: 512
+env:
+  vector: true
 train:
   envs: 8
-  threads: 2
-  steps: 3072
+  overlap: true
+  steps: 8192
 checkpoint:
-  every_steps: 1024
+  every_steps: 4096
 eval:
   every_steps: 0

@@ -50,11 +50,11 @@ class OffPolicy(BuiltIn):
     def learn(self, replay: Replay, steps: range) -> Iterator[Metrics]:
         self.normalizers.catch_up(replay, NORMALIZE_EVERY_STEPS)
         if steps[-1] >= self.settings.learning_starts:
-            for _ in range(due(steps, self.settings.update_every_steps)):
-                yield self._update(replay, steps[-1])
+            for left in range(due(steps, self.settings.update_every_steps), 0, -1):
+                yield self._update(replay, steps[-1], is_last=left == 1)
 
     def rehearse(self, replay: Replay) -> Iterator[Metrics]:
-        yield self._update(replay, 0)
+        yield self._update(replay, 0, is_last=True)
 
     def state_dict(self) -> State:
         return super().state_dict() | {"sampler": self._sampler.save(), "drawn": self._drawn}
@@ -64,7 +64,8 @@ class OffPolicy(BuiltIn):
         self._sampler.load(state["sampler"])
         self._drawn = state.get("drawn", self._drawn)
 
-    def _update(self, replay: Replay, step: int) -> Metrics:
+    def _update(self, replay: Replay, step: int, *, is_last: bool) -> Metrics:
+        """`is_last` says that the envs are played next."""
         numbers, weights = self._sampler.draw(replay.window, self.settings.batch_size)
         batch = replay.read(numbers, self.settings.n_step, self.settings.gamma)
         columns = {
@@ -77,7 +78,7 @@ class OffPolicy(BuiltIn):
         inputs = {"obs": self.inputs(batch.observations), "new_obs": self.inputs(batch.next_observations)}
         self.seed_torch()
         if self.lags:
-            self.compiled.publish()
+            (self.compiled.publish if is_last else self.compiled.wait)()
             numbers, self._drawn = self._drawn, numbers
         metrics, errors = self.fit(inputs | self.tensors(columns), step)
         if len(numbers):

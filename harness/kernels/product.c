@@ -151,3 +151,27 @@ EXPORTED void product(const struct product *p, i64 task) {
             }
         }
 }
+
+/* The inner axis is cut into parts, and each part's product goes to a matrix of its own, after the one before. */
+struct parted_product {
+    i64 part_inner, part_tasks;
+    struct product whole;
+};
+
+EXPORTED void parted_product(const struct parted_product *p, i64 task) {
+    struct product part = p->whole;
+    i64 place = task / p->part_tasks, k = place * p->part_inner;
+    part.a_inner += k, part.b += k * part.b_inner_step, part.c += place * part.rows * part.columns;
+    part.inner = least(p->part_inner, part.inner - k);
+    product(&part, task % p->part_tasks);
+}
+
+/* Several products with the same tasks. A task does its piece of each, while that is still in the cache. */
+struct products {
+    i64 count;
+    struct product each[];
+};
+
+EXPORTED void products(const struct products *p, i64 task) {
+    for (i64 i = 0; i < p->count; i++) product(&p->each[i], task);
+}

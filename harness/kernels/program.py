@@ -4,6 +4,7 @@ import ctypes
 import math
 import struct
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ from harness.units import round_up
 ALIGNMENT = 64  # as torch's own
 # A product's task, as whole tiles and panels. Smaller ones would copy panels more often, or waste claims.
 TASK_ROWS, LEAST_TASK_ROWS, PANEL_COLUMNS = 240, 48, 32
-LEAST_TASK_PRODUCTS, ENOUGH_TASKS = 2**18, 8
+LEAST_TASK_PRODUCTS, ENOUGH_TASKS, MOST_TASKS = 2**18, 8, 32
+# A long product's parts decide how it rounds, so they follow from its shape alone.
+MOST_PARTS, LEAST_PART_INNER, PANEL_DEPTH = 16, 512, 256
 
 
 class Memory:
@@ -91,16 +94,30 @@ class Program:
         adds: bool = False,
     ) -> None:
         """c = bias + a b, or c += a b. The last axis of `c` is dense, and its others are the first of `a`."""
-        axes, (inner, columns) = c.ndim - 1, b.shape
-        a_rows, a_inner = self._table(a, slice(axes)), self._table(a, slice(axes, None))
-        c_rows, rows = self._table(c, slice(axes)), len(a_rows)
-        assert (len(c_rows), len(a_inner), c.shape[-1]) == (rows, inner, columns)
-        assert c.strides[-1] == 4 or columns == 1
-        task_rows, task_columns = _task_shape(rows, inner, columns)
-        tasks = -(-rows // task_rows) * -(-columns // task_columns)
-        operands = a, a_rows, a_inner, b, *steps(b), c, c_rows, bias, adds
-        self.add("product", *operands, rows, inner, columns, task_rows, task_columns, tasks=tasks)
-        self.products += rows * inner * columns
+        operands = self._operands(a, b, c, bias, adds)
+        shape, tasks = _task_shape(*operands[-3:])
+        self.add("product", *operands, *shape, tasks=tasks)
+
+    def long_product(self, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
+        """c = a b, for a small, dense `c`. Each task takes a part of the inner axis."""
+        part_inner = round_up(max(-(-len(b) // MOST_PARTS), LEAST_PART_INNER), PANEL_DEPTH)
+        parts = self.empty(-(-len(b) // part_inner), *c.shape)
+        operands = self._operands(a, b, parts[0], None, False)
+        rows, columns = operands[-3], operands[-1]
+        blocks = -(-rows // (task_rows := round_up(-(-rows // max(1, round(rows / TASK_ROWS))), 6)))
+        self.add(
+            "parted_product", part_inner, blocks, *operands, task_rows, columns, tasks=len(parts) * blocks
+        )
+        self.column_sums(parts.reshape(len(parts), -1), c)
+
+    def add_products(self, a: np.ndarray, pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:
+        """c += a b for each (b, c) in turn. The c's may overlap, but not across their first axis."""
+        entry_rows = math.prod(a.shape[1:-1])
+        entries = max(1, min(round(TASK_ROWS / entry_rows), len(a) // ENOUGH_TASKS))
+        operands = [
+            (*self._operands(a, b, c, None, True), entries * entry_rows, b.shape[1]) for b, c in pairs
+        ]
+        self.add("products", len(pairs), *chain.from_iterable(operands), tasks=-(-len(a) // entries))
 
     def copy(self, source: np.ndarray, target: np.ndarray, limit: float = math.inf) -> None:
         """Of a matrix, into one with dense rows, and clamped to `limit` on either side."""
@@ -122,6 +139,18 @@ class Program:
     @cached_property
     def _arguments(self) -> np.ndarray:
         return np.array(self._words, np.int64)
+
+    def _operands(
+        self, a: np.ndarray, b: np.ndarray, c: np.ndarray, bias: np.ndarray | None, adds: bool
+    ) -> tuple[Any, ...]:
+        """A `struct product`, but for the shape of its tasks."""
+        axes, (inner, columns) = c.ndim - 1, b.shape
+        a_rows, a_inner = self._table(a, slice(axes)), self._table(a, slice(axes, None))
+        c_rows, rows = self._table(c, slice(axes)), len(a_rows)
+        assert (len(c_rows), len(a_inner), c.shape[-1]) == (rows, inner, columns)
+        assert c.strides[-1] == 4 or columns == 1
+        self.products += rows * inner * columns
+        return a, a_rows, a_inner, b, *steps(b), c, c_rows, bias, adds, rows, inner, columns
 
     def _table(self, array: np.ndarray, axes: slice) -> np.ndarray:
         """The offset of each entry along these axes."""
@@ -146,7 +175,8 @@ def chunks(count: int) -> int:
     return -(-count // CHUNK)
 
 
-def _task_shape(rows: int, inner: int, columns: int) -> tuple[int, int]:
+def _task_shape(rows: int, inner: int, columns: int) -> tuple[tuple[int, int], int]:
+    """A task's rows and columns, and the number of tasks."""
     blocks = max(
         round(rows / TASK_ROWS),
         min(rows // LEAST_TASK_ROWS, ENOUGH_TASKS * PANEL_COLUMNS // round_up(columns, PANEL_COLUMNS)),
@@ -154,4 +184,6 @@ def _task_shape(rows: int, inner: int, columns: int) -> tuple[int, int]:
     )
     blocks = max(1, min(blocks, rows * inner * columns // LEAST_TASK_PRODUCTS))
     task_rows = round_up(-(-rows // blocks), 6)
-    return task_rows, round_up(-(-LEAST_TASK_PRODUCTS // (task_rows * inner)), PANEL_COLUMNS)
+    least_columns = max(-(-LEAST_TASK_PRODUCTS // (task_rows * inner)), columns * blocks // MOST_TASKS)
+    task_columns = round_up(min(least_columns, columns), PANEL_COLUMNS)
+    return (task_rows, task_columns), -(-rows // task_rows) * -(-columns // task_columns)

@@ -49,6 +49,33 @@ def test_a_row_is_the_same_bits_in_any_batch_and_with_any_threads():
         assert np.array_equal(product(a, b, run=threads.pool(3).run), whole)
 
 
+@pytest.mark.parametrize("shape", [(5, 3, 2), (256, 513, 32), (577, 1300, 70), (48, 9000, 17)])
+def test_a_long_product_is_right_and_the_same_with_any_threads(shape):
+    (rows, inner, columns), program = shape, Program()
+    a, b, c = numbers(0, inner, rows).T, numbers(1, inner, columns), program.empty(rows, columns)
+    program.long_product(a, b, c)
+    program.run()
+    np.testing.assert_allclose(alone := c.copy(), a.astype(float) @ b, atol=1e-3)
+    c[...] = np.nan
+    threads.pool(3).run(program)
+    assert np.array_equal(c, alone)
+
+
+@pytest.mark.parametrize("entries", [1, 7, 67])
+def test_products_add_up_where_they_overlap_and_threads_change_no_bit(entries):
+    a, sums, program = numbers(0, entries, 81, 64), np.zeros((entries, 83, 40), np.float32), Program()
+    pairs, expected = [(numbers(at, 64, 40), sums[:, at : at + 81]) for at in range(3)], sums.astype(float)
+    for at, (b, _) in enumerate(pairs):
+        expected[:, at : at + 81] += a @ b
+    program.add_products(a, pairs)
+    program.run()
+    np.testing.assert_allclose(alone := sums.copy(), expected, atol=2e-4)
+    for _ in range(20):
+        sums[...] = 0
+        threads.pool(3).run(program)
+        assert np.array_equal(sums, alone)
+
+
 def test_a_program_that_has_begun_ends_without_its_caller():
     program, values, pause = Program(), np.zeros(100_000, np.float32), threading.Event()
     program.add_each("fill", values.size, values, values.size, 1.0)

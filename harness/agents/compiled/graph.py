@@ -112,7 +112,7 @@ class Graph(Program):
             if isinstance(node.layer, nn.Conv2d):
                 patches = _patches(node.inputs[0].values, node.layer).transpose(3, 4, 5, 0, 1, 2)
                 turned = self.empty(*patches.shape[:3], len(gradient))
-                self.product(patches, flat, turned)
+                self.long_product(patches, flat, turned)
                 self.copy(turned.reshape(gradient.shape[::-1]).T, gradient)
             else:
                 for each, columns in _joined(node.inputs):
@@ -162,10 +162,9 @@ class Graph(Program):
         patches, (height, width), stride = _patches(input_slope, layer), layer.kernel_size, layer.stride[1]
         weight, channels = self._matrix(layer).reshape(layer.out_channels, height, -1), layer.in_channels
         lines = patches.reshape(*patches.shape[:4], -1)
-        for row in range(height):
-            for first in range(0, width * channels, stride * channels):
-                piece = slice(first, first + stride * channels)
-                self.product(slope, weight[:, row, piece], lines[..., row, piece], adds=True)
+        pieces = [slice(at, at + stride * channels) for at in range(0, width * channels, stride * channels)]
+        pairs = [(weight[:, row, piece], lines[..., row, piece]) for row in range(height) for piece in pieces]
+        self.add_products(slope, pairs)
 
     def _matrix(self, layer: Any) -> np.ndarray:
         assert layer.weight.movedim(1, -1).is_contiguous()

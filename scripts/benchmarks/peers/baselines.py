@@ -63,6 +63,6 @@ def learn(model: Any) -> Iterator[int]:
 
 def _make_env(config: EnvConfig) -> Any:
     """A grey frame gets a channel, first, so that they need not transpose it."""
-    env = make(config)
+    env = make(config.model_copy(update={"vector": False}))  # They take no Gymnasium VectorEnv.
     shape = env.observation_space.shape or ()
     return gymnasium.wrappers.ReshapeObservation(env, (1, *shape)) if len(shape) == 2 else env
