@@ -10,6 +10,7 @@ import math
 import socket
 import struct
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from harness.units import KIB, MIB, round_up, show_bytes
 
 MAX_HEADER_BYTES = 4 * MIB
 MAX_BODY_BYTES = 512 * MIB
-MIN_SHARED_BYTES = 4 * KIB
+MIN_SHARED_BYTES = MAX_KEPT_HEADER_BYTES = 4 * KIB
 _LENGTHS = struct.Struct("<II")
 _IS_SHARED = 1 << 31  # in the body's length
 
@@ -42,17 +43,9 @@ def decode(read: Read, read_shared: Read | None = None) -> Any:
         raise Corrupt(f"The sidecar's wire carried {problem}.")
     header, body = read(header_bytes), read_body(body_bytes)
     try:
-        skeleton, descriptions = json.loads(header.tobytes())
-        arrays, offset = [], 0
-        for dtype, shape in descriptions:
-            if len(shape) > 32 or not all(type(side) is int and 0 <= side < 2**32 for side in shape):
-                raise ValueError("an impossible shape")
-            size = math.prod(shape) * trees.DTYPES[dtype].itemsize
-            arrays.append(body[offset : offset + size].view(trees.DTYPES[dtype]).reshape(shape))
-            offset += round_up(size, 8)
-        if offset != body_bytes:
-            raise ValueError("arrays that do not fill the body")
-        return trees.join(skeleton, arrays)
+        parse = _parse if header_bytes > MAX_KEPT_HEADER_BYTES else _parse_again
+        skeleton, places = parse(header.tobytes(), body_bytes)
+        return trees.join(skeleton, [np.ndarray(shape, dtype, body, at) for shape, dtype, at in places])
     except (Corrupt, KeyError, RecursionError, TypeError, ValueError) as error:
         raise Corrupt(f"The sidecar's wire carried a malformed message ({error!r:.200}).") from error
 
@@ -118,14 +111,32 @@ class Channel:
         return content
 
 
+def _parse(header: bytes, body_bytes: int) -> tuple[Any, list[tuple[list[int], np.dtype, int]]]:
+    """The skeleton, and each array's shape, dtype and offset."""
+    skeleton, descriptions = json.loads(header)
+    places, offset = [], 0
+    for dtype, shape in descriptions:
+        if len(shape) > 32 or not all(type(side) is int and 0 <= side < 2**32 for side in shape):
+            raise ValueError("an impossible shape")
+        places.append((shape, trees.DTYPES[dtype], offset))
+        offset += round_up(math.prod(shape) * trees.DTYPES[dtype].itemsize, 8)
+    if offset != body_bytes:
+        raise ValueError("arrays that do not fill the body")
+    return skeleton, places
+
+
+_parse_again = lru_cache(8)(_parse)  # Nearly every step has the header of the one before.
+
+
 def _pieces(tree: Any) -> tuple[bytes, list[Any], int]:
     """The header, the body's pieces, and their size."""
     skeleton, arrays = trees.split(tree)
     header = json.dumps([skeleton, [(array.dtype.str, array.shape) for array in arrays]]).encode()
     body: list[Any] = []
+    body_bytes = 0
     for array in arrays:
-        body += [array.data, bytes(-array.nbytes % 8)]
-    body_bytes = sum(round_up(array.nbytes, 8) for array in arrays)
+        body += [array.data, bytes(padding)] if (padding := -array.nbytes % 8) else [array.data]
+        body_bytes += array.nbytes + padding
     if problem := _too_large(len(header), body_bytes):
         raise EnvFault(
             f"The env gives {problem}. Shrink it, spread the envs over more train.runners, or do without "

@@ -41,7 +41,7 @@ class Keeper:
         self._scratch.mkdir(exist_ok=True)
         self._cgroup = memory.Cgroup.at() if launch.enforced else None
         self._outbox: queue.Queue[bytes | None] = queue.Queue()
-        self._orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()  # None only ends a wait.
         process_tree.adopt_orphans()
         self._begin(launch, self._start)
 
@@ -64,7 +64,7 @@ class Keeper:
         self._heartbeat = Heartbeat(self._scratch, create=True)
         self._pressure = Pressure(launch.cap_bytes, launch.enforced)
         self._stop_since: float | None = None
-        self._beats, self._alive_at, self._was_killed = 0, 0.0, False
+        self._beats, self._alive_at, self._was_killed, self._is_talking = 0, 0.0, False, True
         self._job, self._settles_at = start(), 0.0
         with suppress(OSError):  # The kernel should pick the job, and leave the keeper to report it.
             Path(f"/proc/{self._job.pid}/oom_score_adj").write_text("1000")
@@ -123,9 +123,12 @@ class Keeper:
             if now >= heartbeat_due:
                 self._offer(messages.Vitals(**self._vitals(reading.used_bytes)))
                 heartbeat_due = now + HEARTBEAT_S
+            may_rest = self._pressure.is_calm and self._is_talking and not self._launch.job.get("probe")
             try:
-                order = self._orders.get(timeout=self._launch.sample_s)
+                order = self._orders.get(timeout=HEARTBEAT_S if may_rest else self._launch.sample_s)
             except queue.Empty:
+                continue
+            if order is None:
                 continue
             if isinstance(order, messages.Kill):
                 self._was_killed = True  # The spare may be dying too, and still look ready.
@@ -188,6 +191,8 @@ class Keeper:
         for line in stream:
             if line.endswith(b"\n"):
                 self._outbox.put(line)
+        self._is_talking = False
+        self._orders.put(None)
 
     def _relay_log(self, stream: IO[bytes]) -> None:
         """A burst of output waits for a supervisor that reads. One that has stopped is not waited for."""

@@ -161,6 +161,8 @@ NEAR_CAP_SHARE = 0.9
 # Close to its cap, a job can evict and reread its own libraries for minutes before the kernel kills it.
 STALL_S = 5.0
 STALL_FAULTS_PER_S = 20
+# Under an enforced cap, a level that is this low and has moved so little for so long is read less often.
+CALM_SHARE, CALM_BYTES, CALM_S = 0.75, 8 * 2**20, 1.0
 
 
 @dataclass
@@ -168,6 +170,8 @@ class Pressure:
     cap_bytes: int
     enforced: bool
     peak_bytes: int = 0
+    is_calm: bool = False
+    _level: tuple[float, int] | None = None  # since when it has stood where
     _warnings: list[float] = field(default_factory=lambda: list(CHECKPOINT_SHARES))
     _near_since: tuple[float, int] | None = None
 
@@ -176,6 +180,9 @@ class Pressure:
     ) -> Literal["checkpoint", "oom"] | None:
         self.peak_bytes = max(self.peak_bytes, reading.used_bytes + spike_bytes)
         share = reading.used_bytes / self.cap_bytes
+        if not self._level or abs(reading.used_bytes - self._level[1]) > CALM_BYTES:
+            self._level = now_s, reading.used_bytes
+        self.is_calm = self.enforced and share < CALM_SHARE and now_s - self._level[0] >= CALM_S
         if reading.oom_kills or (share > 1 and not self.enforced):
             return "oom"
         if share < NEAR_CAP_SHARE or not self._near_since:
