@@ -30,7 +30,7 @@ import guest_checks
 import guest_machine
 from driver import until
 from guest_machine import UID, Guest, as_user
-from harness import api
+from harness import api, assets
 from harness.config.compose import compose
 from harness.supervise.runtimes import choose, image_file, stages
 
@@ -58,7 +58,8 @@ def main() -> int:
         if not (folder / guest_machine.BASE).exists():
             guest_machine.make(folder)
         guest_machine.copy_python(folder)
-    weights, passed = _unbroken_weights(folder), list[bool]()
+        weights = _unbroken_weights(folder)
+    passed = list[bool]()
     for runtime, names in groupby(chosen, lambda name: name.partition(":")[0]):
         if runtime == "power":
             passed.append(_passes("power:cuts", partial(_power_cuts, folder / runtime, weights)))
@@ -82,14 +83,14 @@ def _passes(name: str, check: Callable[[], str]) -> bool:
 
 
 def _unbroken_weights(folder: Path) -> str:
-    with tempfile.TemporaryDirectory(dir=folder) as root:
-        runs = {
-            name: api.train(
-                [*overrides, "runtime=local", "checkpoint.every_steps=100000", f"run.root={root}"]
-            )
-            for name, overrides in guest_checks.JOBS.items()
-        }
-    return json.dumps({name: run.record.weights_sha256 for name, run in runs.items()})
+    """Trained once for each state of the source."""
+    inputs = {"jobs": repr(guest_checks.JOBS).encode(), "source": assets.source_digest().encode()}
+    if not (kept := folder / f"weights-{assets.digest(inputs):.12}.json").exists():
+        with tempfile.TemporaryDirectory(dir=folder) as root:
+            quick = ["runtime=local", "checkpoint.every_steps=100000", f"run.root={root}"]
+            runs = {name: api.train([*overrides, *quick]) for name, overrides in guest_checks.JOBS.items()}
+        kept.write_text(json.dumps({name: run.record.weights_sha256 for name, run in runs.items()}))
+    return kept.read_text()
 
 
 def _check(guest: Guest, runtime: str, check: str) -> str:
