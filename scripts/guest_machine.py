@@ -23,6 +23,8 @@ USER, UID = "tester", 1000
 MEMORY, DISK, BOOT_S = "6G", "60G", 900
 BASE = "base.raw"
 ACCELERATOR = os.environ.get("GUEST_ACCELERATOR", "tcg")  # kvm is far quicker, where it works
+# An emulated clock counts instructions. By the real one, so slow a machine would do little else than poll.
+PACE = ["-smp", "1", "-icount", "shift=0"] if ACCELERATOR == "tcg" else ["-smp", "2"]
 CPU = "max,la57=off,erms=off,fsrm=off"  # These three are slow to emulate.
 KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 quiet mitigations=off norandmaps nokaslr init_on_alloc=0"
 PACKAGES = """
@@ -182,7 +184,7 @@ def booted(folder: Path, disks: Sequence[Path] = (), *, is_bare: bool = False) -
         _call("qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", folder.parent / BASE, own)
     (folder / "exchange").chmod(0o777)
     command = ["qemu-system-x86_64", "-accel", ACCELERATOR, "-cpu", CPU, "-m", MEMORY]
-    command += ["-smp", str(min(4, os.cpu_count() or 1)), "-nic", "none", "-display", "none", "-no-reboot"]
+    command += [*PACE, "-nic", "none", "-display", "none", "-no-reboot"]
     command += ["-serial", f"file:{folder}/console.log", "-serial", "stdio", "-monitor", "none"]
     command += ["-kernel", f"{folder.parent}/vmlinuz", "-initrd", f"{folder.parent}/initrd.img"]
     command += ["-append", KERNEL_OPTIONS + " init=/usr/local/bin/agent" * is_bare]
