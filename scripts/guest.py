@@ -118,7 +118,7 @@ def _bring_image(runtime: str, folder: Path) -> None:
             ["docker", "save", "--output", source := folder / "image.tar", packages, whole], check=True
         )
         load = "systemctl start docker; docker load" if runtime == "docker" else as_user("podman", "load")
-        script = f"{load} </dev/vdb"
+        script = f"{load} </dev/vdb; sync; fstrim /"
     with guest_machine.booted(folder, [source]) as guest:
         guest.run(script)
     (folder / "image.tar").unlink(missing_ok=True)

@@ -17,7 +17,7 @@ from guest_machine import UID, USER
 HOME, EXCHANGE = Path("/home", USER), Path("/exchange")
 IMAGE_FILE = HOME / "harness.sif"
 WAIT_S = 3600
-# An emulated CPU is some twenty times slower.
+# An emulated CPU is several times slower, even by its own clock.
 PATIENT = ["train.timeout_s=1200", "env.timeout_s=600", "env.start_timeout_s=1200", "eval.every_steps=0"]
 POLE = ["env=gym", f"env.code={ROOT}/tests/user_envs", "env.id=troubled:Troubled-v0", "agent.hidden=[16]"]
 POLE += ["agent.learning_starts=100", "replay.capacity=1000", *PATIENT]
@@ -207,5 +207,6 @@ def _had_ooms(run: Run, role: str) -> None:
 
 
 if __name__ == "__main__":
+    os.environ["PYTHONPATH"] = str(ROOT)  # The packages may be those of another checkout.
     check: Callable[..., None] = globals()[sys.argv[1]]
     check(*sys.argv[2:])
