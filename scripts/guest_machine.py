@@ -184,7 +184,8 @@ def booted(folder: Path, disks: Sequence[Path] = (), *, is_bare: bool = False) -
         _call("qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", folder.parent / BASE, own)
     (folder / "exchange").chmod(0o777)
     command = ["qemu-system-x86_64", "-accel", ACCELERATOR, "-cpu", CPU, "-m", MEMORY]
-    command += [*PACE, "-nic", "none", "-display", "none", "-no-reboot"]
+    command += [] if disks else PACE  # Counting makes a large copy several times slower.
+    command += ["-nic", "none", "-display", "none", "-no-reboot"]
     command += ["-serial", f"file:{folder}/console.log", "-serial", "stdio", "-monitor", "none"]
     command += ["-kernel", f"{folder.parent}/vmlinuz", "-initrd", f"{folder.parent}/initrd.img"]
     command += ["-append", KERNEL_OPTIONS + " init=/usr/local/bin/agent" * is_bare]
