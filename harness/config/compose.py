@@ -119,7 +119,8 @@ def amend_sweep(settings: SweepSettings, typed: Sequence[str]) -> SweepSettings:
 
 
 def _whole_config(path: Path) -> dict[str, Any]:
-    values = files.load(files.read_text(path).encode())
+    text, paths = files.read_text(path), [key.split(".") for key in overrides.PATH_KEYS]
+    values = files.with_numbers_as_typed(files.load(text.encode()), text, paths)
     needed = [name for name, section in Config.model_fields.items() if section.is_required()]
     if not isinstance(values, dict) or set(needed) - set(values):
         raise Refused(

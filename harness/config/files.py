@@ -1,6 +1,8 @@
 """YAML files that people have written or edited. A fault is named with its line."""
 
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +62,19 @@ def load(content: bytes) -> Any:
         raise Refused(f"At line {line} is a character that YAML cannot hold. Save it as UTF-8.") from error
     except ValueError as error:
         raise Refused(f"It has a value that cannot be read: {error}.") from error
+
+
+def with_numbers_as_typed(values: Any, text: str, paths: Iterable[list[str]]) -> Any:
+    """At those paths, that is. YAML makes 14,400 of `4:00:00`, and 83 of `0123`."""
+    all_typed = yaml.load(text, yaml.BaseLoader)
+    for *sections, key in paths:
+        read, typed = values, all_typed
+        with suppress(KeyError, TypeError):
+            for name in sections:
+                read, typed = read[name], typed[name]
+            if type(read[key]) in (int, float):
+                read[key] = typed[key]
+    return values
 
 
 class _Loader(yaml.SafeLoader):

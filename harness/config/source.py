@@ -8,7 +8,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
-from harness.config import files
+from harness.config import files, overrides
 from harness.errors import Refused
 
 
@@ -27,7 +27,10 @@ class UsersFolder(FileConfigSource):
         header = self._get_header_dict(text)
         if config_path.startswith("experiment/"):
             header["package"] = header["package"] or "_global_"
-        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(text), header)
+        group = f"{config_path.partition('/')[0]}."
+        paths = [key.removeprefix(group).split(".") for key in overrides.PATH_KEYS]
+        values = files.with_numbers_as_typed(OmegaConf.to_container(OmegaConf.create(text)), text, paths)
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(values), header)
 
 
 def search_path(folder: Path) -> str:
