@@ -32,7 +32,9 @@ def main(link: Link) -> None:
     if task.address:
         _join(task.address)
     else:
-        closed_ray.start(link.scratch, math.ceil(task.cpus), gpus=task.gpus, _memory=task.memory_bytes)
+        # Slurm and systemd signal every process. Ray would die of it, before its jobs had saved.
+        with process_tree.stop_signals_held():
+            closed_ray.start(link.scratch, math.ceil(task.cpus), gpus=task.gpus, _memory=task.memory_bytes)
     scheduler = importlib.import_module(SCHEDULERS[task.sweep_kind])
     link.send(messages.RayReady(**_measure(WORKERS[task.sweep_kind])))
     while not link.take(messages.Go()):

@@ -256,6 +256,7 @@ def _thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:
 
 
 if __name__ == "__main__":
+    process_tree.release_stop_signals()  # A sweep's Ray passes them on blocked.
     if first_line := sys.stdin.buffer.readline():
         Keeper(messages.Launch.of(json.loads(first_line))).run()
     os._exit(0)  # A thread is still reading the lifeline.

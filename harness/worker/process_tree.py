@@ -4,7 +4,8 @@ import ctypes
 import os
 import signal
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -18,6 +19,25 @@ STOP_SIGNALS = [
 def adopt_orphans() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+@contextmanager
+def stop_signals_held() -> Iterator[None]:
+    """The processes that are started in here never get them, and this one keeps its handlers."""
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        release_stop_signals()
+
+
+def release_stop_signals() -> None:
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def living(keep_pid: int = 0) -> list[psutil.Process]:
