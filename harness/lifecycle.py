@@ -25,6 +25,7 @@ from harness.runs.folder import Folder, RunFolder
 from harness.runs.journal import Journal
 from harness.runs.record import Provenance, Record
 from harness.runs.verify import verify
+from harness.slurm import commands
 from harness.supervise import claims
 from harness.supervise.deadline import Deadline
 from harness.supervise.progress import Watcher
@@ -176,6 +177,8 @@ def reopen(
         planned.runtime.remove_leftovers(folder)
         is_sent, summary = planned.config.launcher.is_slurm, planned.summary()
         planned = replace(planned, config=planned.config.model_copy(update={"launcher": config.launcher}))
+        if is_sent:
+            commands.check(planned.request())
         holding = claims.hold(_demand(planned), planned.runtime, turn.wait if turn else None)
         with nullcontext() if is_sent else holding as claim:
             with durable.writing(folder.path):
@@ -222,8 +225,8 @@ def in_background(folder: Folder, pid: int) -> str:
 
 
 def with_commands(words: str, folder: Folder) -> str:
-    commands = [f"  python -m harness {name} {shlex.quote(str(folder.path))}" for name in ("status", "stop")]
-    return "\n".join([words, *commands])
+    lines = [f"  python -m harness {name} {shlex.quote(str(folder.path))}" for name in ("status", "stop")]
+    return "\n".join([words, *lines])
 
 
 def stop(folder: Folder) -> bool:

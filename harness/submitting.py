@@ -6,17 +6,12 @@ import time
 from harness import durable, lifecycle
 from harness.errors import Refused
 from harness.plan import jobs
-from harness.plan.planner import Planned
 from harness.runs import submissions
 from harness.runs.folder import Folder, RunFolder
-from harness.slurm import commands
+from harness.slurm import allocation, commands
 
 JOB_MODULE = "harness.batch"
 POLL_S = 2.0
-
-
-def request_for(planned: Planned) -> commands.Request:
-    return jobs.request(planned.config, planned.plan.memory_bytes, planned.location.folder)
 
 
 def submit(folder: RunFolder, request: commands.Request) -> str:
@@ -26,7 +21,10 @@ def submit(folder: RunFolder, request: commands.Request) -> str:
             return words
         job = commands.submit(request, jobs.command(JOB_MODULE, folder.path))
         submissions.note(folder, job, request.name)
-    return lifecycle.with_commands(f"It is in Slurm's queue, as job {job}.", folder)
+    hint = " To train inside the job that sent it instead, stop it and add launcher=here." * bool(
+        allocation.current()
+    )
+    return lifecycle.with_commands(f"It is in Slurm's queue, as job {job}.{hint}", folder)
 
 
 def already_sent(folder: Folder, *, is_changed: bool = False, is_leaving: bool = False) -> str | None:

@@ -52,7 +52,7 @@ def parse_duration(duration: object) -> float:
     if _CLOCK.fullmatch(text):
         return parse_clock(text)
     if not text or _SPAN.sub("", text):
-        raise ValueError(f"{text!r:.40} needs its units, as in 45s, 90m, 11h or 2d12h")
+        raise ValueError(f"{text!r:.40} needs its units, as in 45s, 90m, 11h, 2d12h or 4:00:00")
     return sum(float(number) * _SECONDS[unit[0]] for number, unit in _SPAN.findall(text))
 
 

@@ -71,6 +71,12 @@ def doctor(
         checks = []
     else:
         runtime, checks = _engine(config)
+    is_local = kind == "local" or (kind == "auto" and config.launcher.is_slurm and not config.runtime.image)
+    if is_local and torch_choice.installed():
+        try:
+            torch_choice.require_here(config, lambda _: None)
+        except Refused as reason:
+            checks.append(Check("torch", "problem", "This Python has another build.", str(reason)))
     if config.launcher.is_slurm:  # This machine's memory and GPUs are not the job's.
         return [*checks, *_slurm(config), *_root(config)]
     return [

@@ -1,6 +1,5 @@
 """Planning alone."""
 
-from harness import submitting
 from harness.api import arguments
 from harness.api.arguments import PathLike
 from harness.config.compose import compose
@@ -21,5 +20,5 @@ def plan(
     config = compose(typed(overrides), arguments.sources(config_dir, config_file, watcher))
     planned = plan_new(config, watcher.say)
     if config.launcher.is_slurm:
-        commands.check(submitting.request_for(planned))
+        commands.check(planned.request())
     return planned

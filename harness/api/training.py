@@ -166,12 +166,12 @@ def _start(
     fill: lifecycle.Fill | None = None,
 ) -> Result:
     if planned.config.launcher.is_slurm:
-        commands.check(submitting.request_for(planned))
+        commands.check(planned.request())
         lifecycle.lay_out(planned, command, fill)
         return _submit(planned)
-    with lifecycle.create(planned, command, fill) as run:
-        ending = None if detach else run.train(watcher, deadline=deadline)
     is_repeatable = planned.config.run.if_exists == "resume"
+    with lifecycle.create(planned, command, fill) as run:
+        ending = None if detach else _train(run, watcher, deadline, is_repeatable=is_repeatable)
     return (
         _result(run, ending, deadline if is_repeatable else None, watcher) if ending else _detach(run.folder)
     )
@@ -206,23 +206,29 @@ def _resume(
             return Result(folder.path, "done", message, 0, done)
         for warning in run.planned.warnings:
             watcher.say(f"Warning: {warning}")
-        ending = run.train(watcher, deadline=deadline) if run.claim and not detach else None
+        ending = _train(run, watcher, deadline, is_repeatable=requeue) if run.claim and not detach else None
     if ending:
         return _result(run, ending, deadline if requeue else None, watcher)
     return _detach(folder) if run.claim else _submit(run.planned)
 
 
+def _train(run: lifecycle.Run, watcher: Watcher, deadline: Deadline, *, is_repeatable: bool) -> Ending:
+    if is_repeatable:
+        deadline.note_job(run.folder)
+    return run.train(watcher, deadline=deadline)
+
+
 def _result(run: lifecycle.Run, ending: Ending, deadline: Deadline | None, watcher: Watcher) -> Result:
     """`deadline` is None if the same command would not go on with this run."""
-    if ending.may_go_on and deadline:
-        deadline.go_on(run.folder, ending.has_progressed, watcher.say)
-    elif ending.may_go_on and allocation.current():
+    if deadline and not (ending.may_go_on and deadline.go_on(run.folder, ending.has_progressed, watcher.say)):
+        submissions.forget(run.folder)
+    elif not deadline and ending.may_go_on and allocation.current():
         watcher.say("The Slurm job is not requeued, since its command would start anew. See docs/slurm.md.")
     return Result(run.folder.path, ending.state, ending.message, ending.exit_code, run.record)
 
 
 def _submit(planned: Planned) -> Result:
-    words = submitting.submit(folder := planned.location.folder, submitting.request_for(planned))
+    words = submitting.submit(folder := planned.location.folder, planned.request())
     return Result(folder.path, "running", words, 0, record.read(folder))
 
 

@@ -34,7 +34,8 @@ def ending(result: Result) -> str:
     steps = f"{record.steps:,} steps{recent}, " * record.counts_steps
     peak = f"peak memory {show_bytes(record.peak_bytes)}, " * bool(record.peak_bytes)
     why = f"{record.end_reason}\n" if record.end_reason and record.counts_steps else ""
-    why += f"{short}\n" if (short := too_short(record.config, record.plan["footprint"], record.steps)) else ""
+    short = not record.end_reason and too_short(record.config, record.plan["footprint"], record.steps)
+    why += f"{short}\n" if short else ""
     return (
         f"{why}Done: {steps}{peak}"
         f"restarts {record.restarts}{of_simulator}, {'exact' if record.exact else 'not exact'}.\n"

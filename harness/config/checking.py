@@ -44,6 +44,8 @@ def validate_as(kind: type[S], values: Any, prefix: str = "") -> S:
         problem = "must hold keys of its own"
     if worst["type"] == "missing":
         raise Refused(f"{key} needs a value.")
+    if isinstance(worst["input"], dict) and worst["type"] == "value_error" and "." not in key and key:
+        raise Refused(f"In {key}, {problem}.")
     raise Refused(f"{key}={str(worst['input'])[:80]}: {problem}." if key else f"In this config, {problem}.")
 
 

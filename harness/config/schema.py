@@ -97,6 +97,7 @@ OWN_SBATCH_OPTIONS = {
     **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu"), "a job's memory comes from budget.memory"),
     **{name: f"set launcher.{name}" for name in ("partition", "account", "time")},
     "cpus-per-task": "set budget.cpus",
+    "error": "a job's errors go to slurm.log in its folder",
     **dict.fromkeys(
         ("array", "job-name", "output", "chdir", "nodes", "ntasks", "wrap", "wait", "test-only", "clusters"),
         "the harness could not follow a job with that option",
@@ -224,7 +225,10 @@ class LauncherConfig(Section):
     @model_validator(mode="after")
     def _is_obeyed(self) -> Self:
         if self.kind == "here" and any(value for name, value in self if name != "kind"):
-            raise ValueError("these settings are for Slurm. Add launcher=slurm")
+            raise ValueError(
+                "these settings are for Slurm. Add launcher=slurm, or in a launcher file of your own, "
+                "`defaults: [slurm, _self_]`"
+            )
         return self
 
     @property

@@ -14,7 +14,7 @@ from harness.config.agents import CustomConfig, PpoConfig
 from harness.config.frozen import flatten
 from harness.config.schema import NO_ENV, Config
 from harness.errors import Refused
-from harness.plan import arithmetic, first_update, footprint, gathering, location, probe_job, slowdown
+from harness.plan import arithmetic, first_update, footprint, gathering, jobs, location, probe_job, slowdown
 from harness.plan.arithmetic import Plan
 from harness.plan.footprint import Footprint
 from harness.plan.location import Location
@@ -61,6 +61,9 @@ class Planned:
     free_disk_bytes: int
     slowdown: float | None  # with a full buffer, from reading the disk
     asked: Config | None = None  # as it was before planning
+
+    def request(self) -> commands.Request:
+        return jobs.request(self.config, self.plan.memory_bytes, self.location.folder)
 
     @property
     def enforcer(self) -> str | None:

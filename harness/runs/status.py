@@ -30,7 +30,9 @@ def status(folder: RunFolder | SweepFolder, queue: submissions.Queue = commands.
         return _in_slurm(found, sent, is_owned=bool(owned))
     if silence and not owned and found["state"] in ("running", "stopped"):
         found |= {"state": "unknown", "message": f"It was sent to Slurm. {silence}"}
-    elif isinstance(folder, SweepFolder) and found["state"] == "running" and submissions.has_notes(folder):
+    elif (
+        found["kind"] != "run" and found["state"] == "running" and not owned and submissions.has_notes(folder)
+    ):
         found |= {"state": "stopped", "message": DROPPED}
     elif found["state"] == "running" and owned is None:
         found |= {"state": "unknown", "message": "Its lock cannot be tried from this account."}
@@ -87,8 +89,8 @@ def runs_of(targets: Iterable[RunFolder | SweepFolder]) -> dict[RunFolder, str]:
 
 def _in_slurm(found: dict[str, Any], sent: dict[str, Job], *, is_owned: bool) -> dict[str, Any]:
     """Whatever its files say, it goes on while Slurm has a job for it."""
-    if found["kind"] == "run":
-        (job,) = sent.values()
+    if found["kind"] == "run" or submissions.WHOLE in sent:
+        job = next(iter(sent.values()))
         is_over = found["state"] == "done" or (found["state"] == "failed" and job.state == "COMPLETING")
         state = "running" if is_owned or job.state == "RUNNING" else "queued"
         return (
@@ -108,7 +110,9 @@ def _in_slurm(found: dict[str, Any], sent: dict[str, Job], *, is_owned: bool) ->
     if all(each["state"] in ("done", "pruned", "failed") for each in jobs) and found["state"] != "running":
         return found
     is_queued = all(job.state != "RUNNING" for job in sent.values())
-    return found | {"state": "queued" if is_queued else "running", "message": None, "jobs": jobs}
+    first = min(sent.items(), key=lambda each: (each[1].state != "PENDING", int(each[0])))[1]
+    state = "queued" if is_queued else "running"
+    return found | {"state": state, "message": submissions.describe(first), "jobs": jobs}
 
 
 def _of_run(folder: RunFolder) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Which Slurm job a run was sent to. A note counts only while Slurm has a job of that id and name."""
+"""Which Slurm job a run is in. A note counts only while Slurm has a job of that id and name."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -8,9 +8,10 @@ from pathlib import Path
 from harness import durable
 from harness.runs import locks
 from harness.runs.folder import Folder, RunFolder, SweepFolder
-from harness.slurm import commands
+from harness.slurm import allocation, commands
 
 WAIT_S = 600.0
+WHOLE = "run"  # the note of a job that has a whole run or sweep
 
 Queue = Callable[[], dict[str, commands.Job]]
 
@@ -29,8 +30,8 @@ def held(folder: Folder) -> Iterator[None]:
         yield
 
 
-def note(run: RunFolder, job_id: str, job_name: str) -> None:
-    with durable.writing(path := _note_of(run)):
+def note(folder: Folder, job_id: str, job_name: str) -> None:
+    with durable.writing(path := _note_of(folder)):
         path.parent.mkdir(exist_ok=True)
         path.write_text(f"{job_id} {job_name}")
 
@@ -47,18 +48,17 @@ def has_notes(folder: Folder) -> bool:
 
 
 def live(folder: Folder, ask: Queue = commands.queue) -> dict[str, commands.Job]:
-    """By the name of each run's folder. Raises Refused if there are notes and Slurm does not answer."""
+    """By the names of their notes, and without the job that asks. Raises Refused if Slurm does not answer."""
     noted = {}
     for path in _notes(folder):
         with suppress(FileNotFoundError):
             noted[path.name] = path.read_text(errors="replace").partition(" ")
-    queue = ask() if noted else {}
-    found = {
+    queue, own = ask() if noted else {}, allocation.current()
+    return {
         run: queue[job_id]
         for run, (job_id, _, name) in noted.items()
-        if job_id in queue and queue[job_id].name == name
+        if job_id in queue and queue[job_id].name == name and not (own and own.id == job_id)
     }
-    return {folder.name: found["run"]} if "run" in found else found
 
 
 def describe(job: commands.Job) -> str:
@@ -74,6 +74,6 @@ def _notes(folder: Folder) -> Iterator[Path]:
         yield from folder.slurm_notes.glob("*")
 
 
-def _note_of(run: RunFolder) -> Path:
-    owner = owner_of(run)
-    return owner.slurm_notes / ("run" if owner is run else run.name)
+def _note_of(folder: Folder) -> Path:
+    owner = owner_of(folder)
+    return owner.slurm_notes / (WHOLE if owner is folder else folder.name)

@@ -32,6 +32,15 @@ class Allocation:
         end = _number("SLURM_JOB_END_TIME")  # From Slurm 23.02. It does not follow a change of the limit.
         return end - time.time() if end else None
 
+    def batch_name(self) -> str | None:
+        """None unless it is a batch job."""
+        shown = self._shown()
+        return shown.get("JobName") if shown.get("BatchFlag", "0") != "0" else None
+
+    def is_requeued(self) -> bool:
+        """By Slurm itself, as when it was preempted."""
+        return self._shown().get("Restarts", "0") == str(_number("SLURM_RESTART_COUNT") + 1)
+
     def may_be_requeued(self) -> bool:
         """A batch job may, unless a person has cancelled it."""
         shown = self._shown()
@@ -42,9 +51,9 @@ class Allocation:
         commands.call("scontrol", "requeue", self.id)
 
     def _shown(self) -> dict[str, str]:
-        text = commands.call("scontrol", "show", "job", self.id)
+        first, _, rest = commands.call("scontrol", "show", "job", self.id).partition("\n")
         # The first line has the job's name, which may hold anything. Paths and comments come last.
-        return dict(reversed(re.findall(r"(\w+)=(\S*)", text.partition("\n")[2])))
+        return dict(reversed(re.findall(r"(\w+)=(\S*)", rest))) | {"JobName": first.partition("JobName=")[2]}
 
 
 def current() -> Allocation | None:

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from harness.errors import Refused
-from harness.units import MIB
+from harness.units import MIB, parse_clock
 
 TIMEOUT_S = 120
 # Every job has this script. What differs is in its arguments, which no shell reads.
@@ -40,6 +40,10 @@ class Job:
 
 def call(*command: str, given: str | None = None) -> str:
     """Raises Refused, with Slurm's own words."""
+    return _run(command, given).stdout.strip()
+
+
+def _run(command: Sequence[str], given: str | None) -> "subprocess.CompletedProcess[str]":
     environment = {name: value for name, value in os.environ.items() if not _OF_A_JOB.fullmatch(name)}
     try:
         done = subprocess.run(
@@ -58,7 +62,7 @@ def call(*command: str, given: str | None = None) -> str:
         raise Refused(f"Slurm's {command[0]} gave no answer in {TIMEOUT_S} s.") from error
     if done.returncode:
         raise Refused(f"Slurm says: {' '.join(done.stderr.split()):.600}.")
-    return done.stdout.strip()
+    return done
 
 
 def submit(request: Request, command: Sequence[str], *more: str) -> str:
@@ -70,7 +74,9 @@ def submit(request: Request, command: Sequence[str], *more: str) -> str:
 def check(request: Request) -> None:
     """Raises Refused if Slurm would never run this."""
     try:
-        call("sbatch", "--test-only", *_arguments(request), "/dev/stdin", given=SCRIPT)
+        said = _run(["sbatch", "--test-only", *_arguments(request), "/dev/stdin"], SCRIPT).stderr
+        if partition := re.search(r" in partition (\S+)", said):
+            _check_time(request, partition[1])
     except Refused as refusal:
         asked = " ".join([*_resources(request), *request.options])
         raise Refused(f"{refusal} The job asks for: {asked}") from refusal
@@ -78,9 +84,9 @@ def check(request: Request) -> None:
 
 def queue() -> dict[str, Job]:
     """This user's jobs that have not ended, by their ids."""
-    lines = call("squeue", "--noheader", "--array", "--all", f"--user={os.getuid()}", "--format=%i|%T|%j|%r")
+    lines = call("squeue", "--noheader", "--array", "--all", f"--user={os.getuid()}", "--format=%i|%T|%r|%j")
     rows = (line.split("|", 3) for line in lines.splitlines() if line.count("|") >= 3)
-    return {job_id: Job(job_id, name, state, reason) for job_id, state, name, reason in rows}
+    return {job_id: Job(job_id, name, state, reason) for job_id, state, reason, name in rows}
 
 
 def cancel(job_ids: Sequence[str], *, only_pending: bool = False) -> None:
@@ -95,6 +101,20 @@ def settings() -> dict[str, str]:
 
 def enforces_memory() -> bool:
     return "cgroup" in settings().get("TaskPlugin", "") and settings().get("ConstrainRAMSpace") == "yes"
+
+
+def _check_time(request: Request, partition: str) -> None:
+    """By default Slurm takes a job that is too long for its partition, and never starts it."""
+    may_exceed = any(
+        re.match(r"--(qos|reservation|time-min)|--partition=.*,", each) for each in request.options
+    )
+    if request.time_s and not may_exceed:
+        limit = re.search(r"MaxTime=(\d\S*)", call("scontrol", "show", "partition", partition))
+        if limit and request.time_s > parse_clock(limit[1]):
+            raise Refused(
+                f"A job in partition {partition} may take {limit[1]} at most. Lower launcher.time, or name "
+                "a --qos in launcher.options that allows more."
+            )
 
 
 def _arguments(request: Request) -> list[str]:

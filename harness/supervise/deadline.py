@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from harness.errors import Refused
+from harness.errors import HarnessError, Refused
+from harness.runs import submissions
 from harness.runs.folder import Folder
 from harness.slurm import allocation
 from harness.supervise.signals import Interrupted, on_stop_signals
@@ -40,6 +41,12 @@ class Deadline:
                 self.reason = f"Slurm job {self._job.id} is near its time limit."
         return bool(self.reason)
 
+    def note_job(self, folder: Folder) -> None:
+        """For a user's own batch script, so that `status` and `stop` find its job while that is requeued."""
+        with suppress(HarnessError):
+            if self._job and (name := self._job.batch_name()):
+                submissions.note(folder, self._job.id, name)
+
     def go_on(self, folder: Folder, has_progressed: bool, say: Say) -> bool:
         """After a stop that no person asked for. Says whether the job was requeued."""
         if not self._job:
@@ -60,7 +67,10 @@ class Deadline:
 def requeue(say: Say) -> bool:
     """Slurm ends this process soon after, and runs the job's script again."""
     try:
-        if not ((job := allocation.current()) and job.may_be_requeued()):
+        if (job := allocation.current()) and job.is_requeued():
+            say(f"Slurm has requeued job {job.id}.")
+            return True
+        if not (job and job.may_be_requeued()):
             return False
         say(f"Requeueing Slurm job {job.id}.")
         with on_stop_signals(lambda _: None):  # Slurm's own may come before its answer.

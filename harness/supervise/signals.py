@@ -21,6 +21,10 @@ class Stops:
         return any(number not in (*WARNINGS, signal.SIGTERM) for number in self.numbers)
 
     @property
+    def hint(self) -> str:
+        return " A second Ctrl-C stops at once." * (signal.SIGINT in self.numbers)
+
+    @property
     def is_urgent(self) -> bool:
         """A person's second request means at once. A scheduler repeats itself, and leaves time to save."""
         patient = [*WARNINGS, *[signal.SIGTERM] * bool(self.numbers and allocation.current())]

@@ -246,7 +246,7 @@ class Supervisor:
             record.peaks[name] = max(peak, record.peaks.get(name, 0))
         if not self._ending and (self._stops.numbers or self._run.folder.stop_request.exists()):
             doing = "Stopping at a checkpoint" if record.counts_steps else "Asking the script to end"
-            self._watcher.say(f"{doing}. A second Ctrl-C stops at once.")
+            self._watcher.say(f"{doing}.{self._stops.hint}")
             self._ending = self._stopped()
         if not self._ending and (self._stop_if() or (self._deadline and self._deadline.has_passed())):
             self._ending = self._stopped()

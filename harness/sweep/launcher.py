@@ -127,7 +127,7 @@ class Launcher:
             while self._output:
                 log.write(self._output.popleft())
             if not told_to_stop and self._should_stop():
-                self._watcher.say("Stopping every job at a checkpoint. A second Ctrl-C stops at once.")
+                self._watcher.say(f"Stopping every job at a checkpoint.{self.stops.hint}")
                 self._dispatcher.tell(messages.Stop())
                 told_to_stop = True
             own_bytes = _own_bytes()
@@ -150,8 +150,9 @@ class Launcher:
         return isinstance(self._dispatcher.last_word, messages.Finished)
 
     def _should_stop(self) -> bool:
-        """Asked until it is true, after which the dispatcher itself leaves a stop request."""
-        self.was_asked_to_stop = self._folder.stop_request.exists() or self.stops.is_from_a_terminal
+        """Asked until it is true. The dispatcher itself leaves a stop request then, or at a signal."""
+        is_requested = self._folder.stop_request.exists() and not self.stops.numbers
+        self.was_asked_to_stop = is_requested or self.stops.is_from_a_terminal
         return self.was_asked_to_stop or bool(self.stops.numbers) or self.deadline.has_passed()
 
 

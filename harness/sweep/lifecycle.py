@@ -386,6 +386,8 @@ def _amend(folder: SweepFolder, sweep: SweepRecord, overrides: Sequence[str]) ->
             raise Refused(
                 f"train.steps={config.train.steps} is behind job {job.name}, at step {run.checkpoint_step:,}."
             )
+    if configs and configs[0].launcher.is_slurm:  # Slurm may refuse the change.
+        slurm_arrays.group(folder, dict(enumerate(configs)), is_search=False)
     for job, config in zip(jobs, configs, strict=True):
         _rewrite(job, config)
 
@@ -422,6 +424,8 @@ def _reopen_jobs(folder: SweepFolder, sweep: SweepRecord) -> dict[int, Config]:
 
 def _run(folder: SweepFolder, sweep: SweepRecord, launcher: Launcher, *, is_repeatable: bool) -> SweepResult:
     steps_before = sum(job.steps for job in job_status.of_sweep(folder))
+    if is_repeatable:
+        launcher.deadline.note_job(folder)
     with on_stop_signals(launcher.stops.numbers.append):
         interrupted, trouble = launcher.run(sweep)
         result = close(
@@ -432,7 +436,9 @@ def _run(folder: SweepFolder, sweep: SweepRecord, launcher: Launcher, *, is_repe
         has_progressed = sum(job.steps for job in result.jobs) > steps_before or any(
             job.state == "stopped" and not job.total_steps for job in result.jobs
         )
-        launcher.deadline.go_on(folder, has_progressed, launcher.say_once)
+        if launcher.deadline.go_on(folder, has_progressed, launcher.say_once):
+            return result
+    submissions.forget(folder)
     return result
 
 

@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from harness.config.compose import compose
+from harness.config.compose import Sources, compose
+from harness.config.folders import Folders
 from harness.errors import Refused
 from harness.runs.folder import RunFolder
 from harness.slurm import allocation
@@ -91,12 +92,28 @@ def test_a_time_is_read_as_people_and_slurm_write_it(typed, seconds):
         (["train.time_limit=30:00"], "needs its units"),
         (["launcher.partition=gpu"], "Add launcher=slurm"),
         (["launcher=slurm", "launcher.options=[--mem=4G]"], "budget.memory"),
+        (["launcher=slurm", "launcher.options=[--error=e.log]"], "slurm.log"),
+        (["runtime=local", "runtime.image=a.sif"], "^In runtime, runtime.image is"),
         (["launcher=slurm", "launcher.options=[-q long]"], "long option"),
     ],
 )
 def test_a_setting_that_is_unclear_or_would_be_ignored_is_refused(overrides, words):
     with pytest.raises(Refused, match=words):
         compose(overrides)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "override"),
+    [
+        ("launcher", "defaults: [slurm, _self_]\ntime: 4:00:00\naccount: 0123\n", "launcher=mine"),
+        ("experiment", "launcher:\n  kind: slurm\n  time: 4:00:00\n  account: 0123\n", "+experiment=mine"),
+    ],
+)
+def test_a_file_keeps_a_time_and_an_account_as_typed(tmp_path, name, text, override):
+    (tmp_path / name).mkdir()
+    (tmp_path / name / "mine.yaml").write_text(text)
+    launcher = compose([override], Sources(Folders.find(tmp_path))).launcher
+    assert (launcher.time, launcher.account) == (14400, "0123")
 
 
 def test_options_of_sbatch_need_no_quotes_and_no_worker_sees_them():

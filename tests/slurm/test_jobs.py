@@ -54,7 +54,9 @@ def test_a_sent_run_is_requeued_at_a_signal_stopped_and_sent_again_with_one_resu
     assert "is stopped at step" in login("stop", run.path)
     assert slurm.jobs() == {}
 
-    steps = run.record["steps"] + 200
+    steps, before = run.record["steps"] + 200, (run.path / "config.yaml").read_bytes()
+    assert "may take 1-00:00:00 at most" in login("resume", run.path, "launcher.time=3d", code=2)
+    assert (run.path / "config.yaml").read_bytes() == before
     login("resume", run.path, f"train.steps={steps}", "launcher.options=--hold")
     assert json.loads(login("status", run.path, "--json"))["state"] == "queued"
     login("stop", run.path)
@@ -79,6 +81,7 @@ def test_two_jobs_of_a_sweep_share_a_node_and_the_last_writes_the_table(slurm, l
     login("stop", sweep.path)
     assert ([row["state"] for row in sweep.table], slurm.jobs()) == (["stopped", "stopped", "waiting"], {})
 
+    login("resume", sweep.path, "launcher.partition=none", code=2)
     login("resume", sweep.path, f"train.steps={max(int(row['steps']) for row in sweep.table) + 100}")
     until(lambda: not slurm.jobs())
     assert (sweep.record["state"], [row["state"] for row in sweep.table]) == ("done", ["done"] * 3)
@@ -118,6 +121,29 @@ def test_a_users_own_script_stops_before_its_limit_goes_on_and_stays_cancelled(s
     until(lambda: not slurm.jobs())
     assert (run.record["state"], run.record["starts"], run.events("unsaved")) == ("stopped", 2, [])
     assert "DUE TO TIME LIMIT" not in (tmp_path / f"slurm-{job}.out").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["sent", "own script", "own script's sweep"])
+def test_a_preempted_job_saves_and_is_found_by_status_and_stop(slurm, login, tmp_path, how):
+    words, run = [*CARTPOLE, *ENDLESS, "run.name=it", "run.if_exists=resume"], Run(tmp_path / "runs/it")
+    if how == "sent":
+        login(*words, *SENT)
+    else:
+        words += ["runtime=local", "budget=small", *["-m"] * ("sweep" in how)]
+        script = f"--wrap=exec {shlex.join([sys.executable, '-m', 'harness', *words])}"
+        slurm.ask("sbatch", "--job-name=a|b c", "--mem=4G", f"--chdir={tmp_path}", script)
+    (job,) = slurm.jobs()
+    step = trains_past(trained := Sweep(run.path).job_run(0) if "sweep" in how else run, 100)
+    urgent = ["--partition=urgent", "--cpus-per-task=2", "--mem=100M", "--output=/dev/null"]
+    slurm.ask("sbatch", *urgent, "--wrap=sleep 600")
+    until(lambda: slurm.jobs()[job] == "PENDING")
+    found = json.loads(login("status", run.path, "--json"))
+    assert (found["state"], found["slurm_job"]) == ("queued", job)
+    assert trained.record["checkpoint_step"] >= step
+    assert "Nothing more was sent" in login("resume", run.path)
+    assert "it is stopped" in login("stop", run.path)
+    assert job not in slurm.jobs()
 
 
 @pytest.mark.slow

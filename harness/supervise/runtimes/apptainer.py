@@ -36,7 +36,10 @@ class ApptainerRuntime(LocalRuntime):
         self.path, self.image_id, self._program = path, image_id, image_file.program()
         self.closes_network = not self.attempt(NO_NETWORK, "true").returncode
         if not self.closes_network and (plain := self.attempt([], "true")).returncode:
-            raise Refused(f"Apptainer cannot run {path}: {plain.stderr.strip()[-400:]}")
+            raise Refused(
+                f"Apptainer cannot run {path}: {plain.stderr.strip()[-400:]}. Show that to whoever runs "
+                "this machine, or go on with runtime=local and no runtime.image."
+            )
         # Inside a job, a cgroup of Apptainer's would take the worker out of Slurm's.
         if Cgroup.at().is_v2 and not allocation.current():
             read = self.attempt(_cap(TRIAL_CAP_BYTES), "env", "PYTHONPATH=/opt/app", PYTHON, "-c", _READ_CAP)
@@ -75,7 +78,7 @@ class ApptainerRuntime(LocalRuntime):
         return LocalProcess(command, {}, temp, "/tmp/job", step)
 
     def _exec(self, options: list[str]) -> list[str]:
-        return [self._program, "--silent", "exec", *CLOSED, *options, str(self.path)]
+        return [self._program, "--silent", "--nocolor", "exec", *CLOSED, *options, str(self.path)]
 
 
 def _cap(cap_bytes: int) -> list[str]:

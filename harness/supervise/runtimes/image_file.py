@@ -60,7 +60,9 @@ def ensure(config: Config, say: Say) -> Path:
 
 
 def labels(path: Path) -> dict[str, str]:
-    done = subprocess.run([program(), "inspect", "--json", path], capture_output=True, text=True)
+    if not path.exists():
+        raise Refused(f"There is no image at {path}. If it has moved, give its place as runtime.image.")
+    done = subprocess.run([program(), "--nocolor", "inspect", "--json", path], capture_output=True, text=True)
     found = {} if done.returncode else json.loads(done.stdout)["data"]["attributes"].get("labels", {})
     if "harness.id" not in found:
         why = done.stderr.strip()[-300:] or "it lacks our labels"
