@@ -38,6 +38,7 @@ IN_CONTAINERS = ("doctor", "sidecar_oom", "trainer_oom", "child_oom", "killed_su
 CHECKS = [f"{runtime}:{check}" for runtime in ("docker", "podman", "apptainer") for check in IN_CONTAINERS]
 CHECKS += ["apptainer:slurm", "local:slurm", "local:nfs", "power:cuts"]
 CUTS = 20
+AWAIT_LOGIN = f"until [ -S /run/user/{UID}/bus ]; do sleep 1; done"
 NFS_SERVER = f"""
 mkdir -p /srv/runs /mnt/runs /run/spaces; rm -rf /srv/runs/*; chown {UID} /srv/runs
 mount --bind /run/spaces /run/spaces; mount --make-private /run/spaces
@@ -67,7 +68,7 @@ def main() -> int:
         _bring_image(runtime, folder / runtime)
         with guest_machine.booted(folder / runtime) as guest:
             (guest.folder / "exchange/weights.json").write_text(weights)
-            guest.run(f"until [ -S /run/user/{UID}/bus ]; do sleep 1; done")
+            guest.run(AWAIT_LOGIN)
             passed += [_passes(name, partial(_check, guest, *name.split(":"))) for name in names]
     return int(not all(passed))
 
@@ -120,7 +121,7 @@ def _bring_image(runtime: str, folder: Path) -> None:
         load = "systemctl start docker; docker load" if runtime == "docker" else as_user("podman", "load")
         script = f"{load} </dev/vdb; sync; fstrim /"
     with guest_machine.booted(folder, [source]) as guest:
-        guest.run(script)
+        guest.run(f"{AWAIT_LOGIN}\n{script}")
     (folder / "image.tar").unlink(missing_ok=True)
     note.write_text(whole)
 

@@ -27,6 +27,7 @@ ACCELERATOR = os.environ.get("GUEST_ACCELERATOR", "tcg")  # kvm is far quicker, 
 PACE = ["-smp", "1", "-icount", "shift=0"] if ACCELERATOR == "tcg" else ["-smp", "2"]
 CPU = "max,la57=off,erms=off,fsrm=off"  # These three are slow to emulate.
 KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 quiet mitigations=off norandmaps nokaslr init_on_alloc=0"
+KERNEL_OPTIONS += f" systemd.default_device_timeout_sec={BOOT_S} systemd.default_timeout_start_sec={BOOT_S}"
 PACKAGES = """
 linux-image-amd64 systemd-sysv udev dbus dbus-user-session libpam-systemd kmod procps iproute2 netbase
 docker.io docker-cli podman crun uidmap passt fuse3 nfs-kernel-server slurmctld slurmd slurm-client munge
