@@ -65,13 +65,13 @@ def doctor(
     config = compose(typed(overrides), arguments.sources(config_dir, config_file, watcher))
     config, kind = requirements.resolved(config, lambda _: None), config.runtime.kind
     runtime: DockerRuntime | ApptainerRuntime | None = None
+    is_local = kind == "local" or (kind == "auto" and config.launcher.is_slurm and not config.runtime.image)
     if kind == "apptainer" or config.runtime.image:
         runtime, checks = _apptainer(config)
-    elif config.launcher.is_slurm and kind in ("auto", "local"):
+    elif config.launcher.is_slurm and is_local:
         checks = []
     else:
         runtime, checks = _engine(config)
-    is_local = kind == "local" or (kind == "auto" and config.launcher.is_slurm and not config.runtime.image)
     if is_local and torch_choice.installed():
         try:
             torch_choice.require_here(config, lambda _: None)

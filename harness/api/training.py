@@ -220,9 +220,11 @@ def _train(run: lifecycle.Run, watcher: Watcher, deadline: Deadline, *, is_repea
 
 def _result(run: lifecycle.Run, ending: Ending, deadline: Deadline | None, watcher: Watcher) -> Result:
     """`deadline` is None if the same command would not go on with this run."""
-    if deadline and not (ending.may_go_on and deadline.go_on(run.folder, ending.has_progressed, watcher.say)):
-        submissions.forget(run.folder)
-    elif not deadline and ending.may_go_on and allocation.current():
+    if deadline:
+        is_requeued = ending.may_go_on and deadline.go_on(run.folder, ending.has_progressed, watcher.say)
+        if not is_requeued:
+            submissions.forget(run.folder)
+    elif ending.may_go_on and allocation.current():
         watcher.say("The Slurm job is not requeued, since its command would start anew. See docs/slurm.md.")
     return Result(run.folder.path, ending.state, ending.message, ending.exit_code, run.record)
 
