@@ -103,7 +103,7 @@ def evaluate(
             )
         except HarnessError as error:
             return Outcome(name, str(trained.folder.path), problem=str(error))
-        say(f"{name}: mean return {done.mean_return:,.1f}.")
+        say(f"{name}: mean return {done.mean_return:z,.6g}.")
         return Outcome(name, str(trained.folder.path), done)
 
     def begin(name: str, folder: RunFolder) -> Outcome | Future[Outcome]:

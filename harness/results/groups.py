@@ -24,7 +24,8 @@ Settings = dict[str, Any]
 class Group:
     runs: list[RunSummary]  # one for each seed
     settings: Settings
-    named: Settings  # those that set it apart
+    named: Settings  # those that set it apart in its env
+    of_its_method: Settings  # those that set such agents apart in any task
 
     @property
     def env(self) -> str:
@@ -33,8 +34,7 @@ class Group:
     @property
     def kind(self) -> str:
         """Of its agent. A user's own goes by its class."""
-        name: str = self.settings.get("agent.target") or self.settings["agent.name"]
-        return re.split(r"[:.]", name)[-1]
+        return _kind(self.settings)
 
     @property
     def label(self) -> str:
@@ -42,20 +42,17 @@ class Group:
 
     @property
     def method(self) -> str:
-        """The label without its task."""
-        return _listed(self.kind, self._named(of_the_task=False))
+        """The name that it has in every task."""
+        return _listed(self.kind, self.of_its_method)
 
     @property
     def task(self) -> str:
-        return _listed(self.env, self._named(of_the_task=True))
+        return _listed(self.env, _of_the_task(self.named))
 
     @property
     def agent(self) -> str:
         """The label without its env."""
         return _listed(self.kind, self.named)
-
-    def _named(self, *, of_the_task: bool) -> Settings:
-        return {key: value for key, value in self.named.items() if key.startswith(OF_THE_TASK) == of_the_task}
 
 
 def groups(runs: list[RunSummary], also_by: Collection[str] = ()) -> list[Group]:
@@ -66,9 +63,10 @@ def groups(runs: list[RunSummary], also_by: Collection[str] = ()) -> list[Group]
         found[json.dumps(_settings(run, counted), sort_keys=True)][run.record.config["seed"]] = run
     everyones = {key: json.loads(key) for key in found}
     keys = sorted(found, key=lambda key: _place(everyones[key]))
+    ordered = [everyones[key] for key in keys]
     return [
-        Group([run for _, run in sorted(found[key].items())], everyones[key], named)
-        for key, named in zip(keys, _named([everyones[key] for key in keys]), strict=True)
+        Group([run for _, run in sorted(found[key].items())], everyones[key], *names)
+        for key, *names in zip(keys, _named(ordered), _of_methods(ordered), strict=True)
     ]
 
 
@@ -122,6 +120,32 @@ def _named(everyones: list[Settings]) -> Iterator[Settings]:
             for key, value in own.items()
             if key != "agent.name" and having[peers(own, key), key, repr(value)] < sizes[peers(own, key)]
         }
+
+
+def _of_methods(everyones: list[Settings]) -> Iterator[Settings]:
+    """A key that tells two agents of a kind apart in one task names that kind in all. Forks are another kind.
+
+    Any other key may differ from task to task, as tuned settings do.
+    """
+
+    def family(own: Settings) -> tuple[str, bool]:
+        return _kind(own), "forked" in own
+
+    firsts: dict[object, Settings] = {}
+    telling: dict[object, set[str]] = defaultdict(lambda: {"forked"})
+    for own in everyones:
+        first = firsts.setdefault((family(own), own["env.id"], repr(_of_the_task(own))), own)
+        telling[family(own)] |= {key for key in own | first if own.get(key, ...) != first.get(key, ...)}
+    for own in everyones:
+        yield {key: value for key, value in own.items() if key in telling[family(own)]}
+
+
+def _kind(settings: Settings) -> str:
+    return re.split(r"[:.]", settings.get("agent.target") or settings["agent.name"])[-1]
+
+
+def _of_the_task(settings: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if key.startswith(OF_THE_TASK)}
 
 
 def _listed(first: str, settings: Settings) -> str:

@@ -30,7 +30,7 @@ Scale = dict[str, tuple[float, float]]  # by env, the returns that count as 0 an
 class Score:
     group: Group
     returns: dict[int, float]  # by seed
-    episodes: int | None  # the fewest that any seed played
+    episodes: int | None  # of each seed
     mean: Estimate
 
     @property
@@ -81,8 +81,9 @@ def measures(groups: list[Group], scale: Scale | None) -> list[Measure]:
             for name, each in _evaluations(run):
                 kept[name][run.record.config["seed"]] = each
         for name, by_seed in kept.items():
-            returns = {seed: statistics.fmean(each.returns) for seed, each in by_seed.items()}
-            found[name].append(_score(group, returns, min(len(each.returns) for each in by_seed.values())))
+            episodes = min(len(each.returns) for each in by_seed.values())
+            returns = {seed: statistics.fmean(each.returns[:episodes]) for seed, each in by_seed.items()}
+            found[name].append(_score(group, returns, episodes))
         lacks_evaluations |= len(kept[FINAL]) < sum(run.state == "done" for run in group.runs)
     for group in groups if lacks_evaluations else ():
         done = (run.record for run in group.runs if run.state == "done")
@@ -117,10 +118,15 @@ def read_scale(path: Path) -> Scale:
 
 def _evaluations(run: RunSummary) -> Iterator[tuple[str, Kept]]:
     """Those that still hold, each with its measure's name. Of two alike, the longer comes last."""
-    for kept in sorted(evaluations.read(run.folder), key=lambda each: each.episodes):
+    every = sorted(evaluations.read(run.folder), key=lambda each: each.episodes)
+    # A snapshot answers to the step at which it was due, and to that at which it was taken.
+    due = {
+        each.step: int(each.policy) for each in every if each.policy not in ("latest", "best", str(each.step))
+    }
+    for kept in every:
         changes = "".join(f", {key}={value}" for key, value in kept.changes.items())
         if kept.policy.isdecimal():
-            yield f"policy of step {int(kept.policy):,}{changes}", kept
+            yield f"policy of step {due.get(kept.step, kept.step):,}{changes}", kept
         elif run.state == "done" and kept.policy == "latest" and kept.step == run.record.checkpoint_step:
             yield f"{FINAL}{changes}", kept
         elif run.state == "done" and kept.policy == "best":

@@ -100,3 +100,36 @@ def test_a_bad_scale_is_refused_with_an_example(tmp_path, text):
     (path := tmp_path / "scale.yaml").write_text(text)
     with pytest.raises(Refused, match=r"scale\.yaml: .* as in `CartPole-v1"):
         scores.read_scale(path)
+
+
+def test_a_variant_in_one_env_leaves_the_others_compared(evaluated):
+    for agent, env, lr in [
+        ("dqn", "A", 1),
+        ("dqn", "B", 1),
+        ("ppo", "A", 3),
+        ("ppo", "B", 4),
+        ("dqn", "A", 2),
+    ]:
+        runs = evaluated([lr, 2 * lr], f"agent={agent}", f"env.id={env}", f"agent.lr=0.{lr}")
+    (measure,) = scores.measures(groups.groups(runs), None)
+    assert [(each.method, each.over) for each in measure.chances] == [("ppo", "dqn, agent.lr=0.1")]
+    assert measure.incomplete == ["dqn, agent.lr=0.2"]
+
+
+def test_a_second_look_at_one_seed_changes_no_table(evaluated):
+    def look(run, policy, step, returns):
+        known = {
+            "policy": policy,
+            "step": step,
+            "weights_sha256": "",
+            "episodes": len(returns),
+            "changes": {},
+        }
+        evaluations.keep(run.folder, evaluations.Kept(**known, returns=returns, lengths=[]))
+
+    for run in (runs := evaluated([10, 20], "env.id=A")):
+        look(run, "50", 52, [5])
+    before = tables(runs)
+    look(runs[0], "latest", 100, [9, 11, 500])
+    look(runs[0], "52", 52, [5])
+    assert tables(runs) == before
