@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Group
+from rich.console import Console, ConsoleOptions, Group, RenderResult
+from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
@@ -138,17 +139,28 @@ def job_rows(shown: list[JobStatus], shared: list[str], *, fold: bool) -> Table:
         column.no_wrap, column.justify = True, "right"
     table.columns[0].no_wrap, table.columns[1].overflow = True, "fold"
     for job in shown:
-        own = " ".join(each for each in job.overrides if each not in shared)
+        own = [each for each in job.overrides if each not in shared]
         steps = f"{job.steps:,}" + (f" of {job.total_steps:,}" if job.steps < job.total_steps else "")
         figures = [steps, _number(job.recent_return), *[_number(job.score)] * has_scores]
         figures += [show_bytes(job.peak_bytes) if job.peak_bytes else "-", str(job.restarts)]
-        table.add_row(
-            job.job,
-            Text(own, no_wrap=not fold, overflow=None if fold else "ellipsis"),
-            _coloured(job.state),
-            *figures,
-        )
+        table.add_row(job.job, Text(" ".join(own)) if fold else _OneLine(own), _coloured(job.state), *figures)
     return table
+
+
+class _OneLine:
+    """Overrides, as their values alone where the keys do not fit."""
+
+    def __init__(self, overrides: list[str]) -> None:
+        self._whole = Text(" ".join(overrides), no_wrap=True)
+        self._values = Text(
+            " ".join(each.split("=", 1)[-1] for each in overrides), no_wrap=True, overflow="ellipsis"
+        )
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement.get(console, options, self._whole)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield self._whole if self._whole.cell_len <= options.max_width else self._values
 
 
 def evaluations(found: Evaluations) -> Group:

@@ -1,7 +1,12 @@
 import io
 import os
 
+import pytest
+from rich.console import Console
+
+from harness.cli import tables
 from harness.cli.terminal import Terminal
+from harness.runs.job_status import JobStatus
 from harness.supervise.progress import Gauge, Progress
 
 PROGRESS = Progress(
@@ -33,3 +38,10 @@ def test_a_closed_pipe_does_not_end_the_run():
     with os.fdopen(writer, "w") as pipe:
         Terminal(pipe).say("nobody is listening")
         assert pipe.write("still open") == 10
+
+
+@pytest.mark.parametrize(("width", "shown"), [(80, "dqn Acrobot-v1 7"), (120, "env.id=Acrobot-v1 seed=7")])
+def test_a_narrow_live_view_still_tells_jobs_apart(width, shown):
+    job = JobStatus("000", ["agent=dqn", "env.id=Acrobot-v1", "seed=7"], "running", 1000, 30000, 5.0)
+    Console(file=(out := io.StringIO()), width=width).print(tables.job_rows([job], [], fold=False))
+    assert shown in out.getvalue().splitlines()[1]
