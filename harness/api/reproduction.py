@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness import assets, forking, lifecycle
 from harness.api.arguments import PathLike
-from harness.config import compose, schema
+from harness.config import compose, frozen, schema
 from harness.config.agents import CustomConfig, ScriptConfig
 from harness.config.mappings import Overrides, typed
 from harness.config.schema import Config
@@ -69,6 +69,8 @@ def reproduce(
     place, original = Path(path).expanduser().resolve(), None
     if place.is_file():
         recipe, lock = packs.read(place, Path(data or ".").expanduser().resolve())
+    elif not place.exists():
+        raise Refused(f"There is no pack or run at {place}.")
     elif data:
         raise Refused("--data is for a pack. A run's folder knows where its data is.")
     else:
@@ -107,9 +109,14 @@ def _config(stretch: Stretch, recipe: Recipe, original: RunFolder | None, overri
         run={"name": None, "root": original and str(original.root), "if_exists": "refuse"},
     )
     places = [each for each in overrides if each.startswith("run.")]
-    changed = compose.amend(config, [each for each in overrides if each not in places])
+    changed = compose.changed(config, [each for each in overrides if each not in places])
     if changed.train.steps != config.train.steps or changed.launcher.is_slurm:
         raise Refused("`reproduce` trains as far as the first run did, and on this machine.")
+    for key in frozen.differences(config, changed):
+        if not key.startswith(frozen.FREE_TO_CHANGE):
+            raise Refused(
+                f"{key} would make this another run. `reproduce` takes keys such as budget.* and runtime."
+            )
     changed = compose.changed(changed, places)
     return changed if is_last else changed.but(run={"name": None})
 

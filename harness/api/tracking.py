@@ -36,8 +36,12 @@ def track(paths: PathLike | Sequence[PathLike], overrides: Overrides = ()) -> li
     if not alike:
         raise Refused("Name a tracker, as in track.mlflow=http://127.0.0.1:5000 or track.wandb=online.")
     return [
-        Sent(runs[RunFolder(path)], following.NAMES[kind], problem)
+        Sent(runs[RunFolder(path)], _place(settings, kind), problem)
         for settings, folders in alike.items()
         for kind in settings.kinds
         for path, problem in following.send(folders, settings, kind).items()
     ]
+
+
+def _place(settings: TrackConfig, kind: str) -> str:
+    return following.NAMES[kind] + "'s offline folder" * (kind == "wandb" and settings.wandb == "offline")

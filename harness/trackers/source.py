@@ -48,7 +48,8 @@ class Source:
     @property
     def facts(self) -> dict[str, Any]:
         run = self.record
-        found = {name: getattr(run, name) for name in ("exact", "restarts", "peak_bytes", "weights_sha256")}
+        names = "steps", "exact", "restarts", "peak_bytes", "weights_sha256"
+        found = {name: getattr(run, name) for name in names}
         if parents := run.provenance.parents:
             found["forked_from"] = f"{Path(parents[-1].path).name}@{parents[-1].step}"
         return found

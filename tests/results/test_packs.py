@@ -88,6 +88,10 @@ def test_nothing_runs_before_the_warning_is_answered(made, tmp_path, monkeypatch
     assert (len(said), list(tmp_path.iterdir())) == (1, [])
     with pytest.raises(api.Refused, match="needs planet"):
         api.reproduce(made[0].path)
+    with pytest.raises(api.Refused, match="seed would make this another run"):
+        api.reproduce(made[0].path, ["seed=3"], data=made[0].path.parent)
+    with pytest.raises(api.Refused, match="no pack or run at"):
+        api.reproduce(tmp_path / "absent.zip")
 
 
 def test_a_pack_with_any_flipped_bit_or_cut_short_is_refused(made, tmp_path):
