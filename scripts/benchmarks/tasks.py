@@ -36,7 +36,8 @@ OTHERS_ENVS = {
 
 def main(bench: Bench) -> None:
     """The main command with its defaults, timed with its probe, beside the car with no learning."""
-    _drive(bench, "agent=dqn", "env=carla_stub")
+    for seed in range(bench.repeats):
+        _drive(bench, "agent=dqn", "env=carla_stub", f"seed={seed}")
     _print_baselines(continuous=False)
 
 
