@@ -19,7 +19,7 @@ BENCHMARKS = {
     **{agent: ["tasks", "learning", agent] for agent in AGENTS},
     "overlap": ["tasks", "overlap"],
     **{f"overlap-{agent}": ["tasks", "overlap", agent] for agent in AGENTS},
-    **{name: ["speed", name] for name in ("speed", "rllib", "pong", "safety", "portable", "script")},
+    **{name: ["speed", name] for name in ("speed", "rllib", "pong", "safety", "portable", "script", "gpu")},
     **{f"{kind}-{name}": ["speed", kind, name] for kind in ("speed", "portable") for name in WORKLOADS},
     **{f"pong-{agent}": ["speed", "pong", agent] for agent in ("dqn", "ppo")},
     **{name: ["presets", name] for name in ("scores", "race", "puzzles")},
@@ -30,6 +30,7 @@ BENCHMARKS = {
     **{name: ["checking", name] for name in ("start", "trail")},
     **{name: ["scale", name] for name in ("scale", "heap", "cold")},
     "accuracy": ["accuracy", "accuracy"],
+    "accuracy-gpu": ["accuracy", "on_gpu"],
     **{name: ["sweeps", name] for name in ("launcher", "twelve")},
 }
 

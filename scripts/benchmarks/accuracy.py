@@ -1,6 +1,9 @@
-"""The plan's predicted peak against the real one, in Docker."""
+"""The plan's predicted peak against the real one."""
 
-from benchmarks.bench import LOADS, Bench, finish, row
+import subprocess
+import time
+
+from benchmarks.bench import LOADS, ON_GPU, Bench, finish, row
 from harness.units import MIB
 
 # Each case's steps and overrides.
@@ -28,22 +31,49 @@ CASES = [
     (4000, "agent=rllib agent.algorithm=PPO env=cartpole agent.config.train_batch_size_per_learner=500"),
     (1600, "agent=rllib agent.algorithm=DQN env=cartpole agent.config.evaluation_interval=3"),
 ]
+GPU_CASES = [
+    (1200, "agent=dqn env=carla_stub"),
+    (2048, "agent=ppo env=carla_stub agent.epochs=2 agent.batch_size=512"),
+    (450, "agent=sac env=pendulum agent.batch_size=1024"),
+]
+READ_GPU_S = 0.2
 
 
 def accuracy(bench: Bench) -> None:
-    """Every run learns, checkpoints three times, and evaluates twice."""
     row("case", "steps", "predicted, MiB", "real, MiB", "over")
     for steps, case in CASES:
-        usual = ["runtime=docker", f"train.steps={steps}", f"checkpoint.every_steps={steps // 3}"]
-        usual += [f"eval.every_steps={steps // 2}", "eval.episodes=2", "eval.max_steps=200"]
-        usual += ["agent.learning_starts=200"] * ("ppo" not in case and "rllib" not in case)
-        with bench.run(*LOADS * ("loads:" in case), *case.split(), *usual) as run:
+        with bench.run("runtime=docker", *_overrides(steps, case)) as run:
             record = finish(run).record
-        predicted, real = record["plan"]["predicted_peak_bytes"], record["peak_bytes"]
-        row(
-            f"`{case}`",
-            f"{steps:,}",
-            f"{predicted / MIB:,.0f}",
-            f"{real / MIB:,.0f}",
-            f"{predicted / real - 1:+.1%}",
-        )
+        row(f"`{case}`", f"{steps:,}", *_beside(record["plan"]["predicted_peak_bytes"], record["peak_bytes"]))
+
+
+def on_gpu(bench: Bench) -> None:
+    """For a machine with one GPU, which nothing else uses."""
+    row("case", "predicted, MiB", "real, MiB", "over", "predicted on the GPU", "real", "over")
+    for steps, case in GPU_CASES:
+        with bench.run(*_overrides(steps, case), *ON_GPU) as run:
+            used_bytes = 0
+            while run.alive:
+                used_bytes = max(used_bytes, _gpu_used_bytes() if run.events("start") else 0)
+                time.sleep(READ_GPU_S)
+            plan = finish(run).record["plan"]
+            in_ram = _beside(plan["predicted_peak_bytes"], run.record["peak_bytes"])
+        row(f"`{case}`", *in_ram, *_beside(plan["predicted_gpu_bytes"], used_bytes))
+
+
+def _overrides(steps: int, case: str) -> list[str]:
+    """Every run learns, checkpoints three times, and evaluates twice."""
+    usual = [f"train.steps={steps}", f"checkpoint.every_steps={steps // 3}"]
+    usual += [f"eval.every_steps={steps // 2}", "eval.episodes=2", "eval.max_steps=200"]
+    usual += ["agent.learning_starts=200"] * ("ppo" not in case and "rllib" not in case)
+    return [*LOADS * ("loads:" in case), *case.split(), *usual]
+
+
+def _beside(predicted_bytes: int, real_bytes: int) -> list[str]:
+    over = predicted_bytes / real_bytes - 1
+    return [f"{predicted_bytes / MIB:,.0f}", f"{real_bytes / MIB:,.0f}", f"{over:+.1%}"]
+
+
+def _gpu_used_bytes() -> int:
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return int(subprocess.run(query, capture_output=True, check=True).stdout) * MIB

@@ -18,6 +18,7 @@ from driver import Run
 
 T = TypeVar("T")
 LOADS = ["env=gym", f"env.code={ROOT / 'scripts' / 'benchmark_envs'}"]
+ON_GPU = ["budget.gpus=1", "budget.memory=8GiB"]
 PATHS = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "scripts")])}
 
 

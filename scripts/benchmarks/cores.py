@@ -54,6 +54,7 @@ def peer(name: str, cores: int, *overrides: str) -> Iterator[Callable[[], Turn]]
         environment |= portable.variables(compose(list(overrides)).is_portable)
     else:
         del environment["GLIBC_TUNABLES"]  # It saves memory, and costs time.
+    environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX would take most of a GPU's memory.
     pipe = subprocess.PIPE
     with (
         tempfile.TemporaryFile("a+") as log,

@@ -6,11 +6,12 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
 from benchmarks import cores
-from benchmarks.bench import Bench, ratio, row, spread
+from benchmarks.bench import ON_GPU, Bench, ratio, row, spread
 from benchmarks.peers.turns import Turn
 from bootstrap import ROOT
 from harness.supervise.runtimes.base import worker_environment
@@ -35,6 +36,9 @@ TURN_STEPS, WARM_TURNS, TURNS = 512, 10, 100
 # Short of the first evaluation, and with five times the usual checkpoints.
 MAIN_JOB = ["agent=dqn", "env=carla_stub", "train.steps=2200", "checkpoint.every_steps=1100"]
 TWO_CORES = ["train.overlap=true"]
+GPU_CORES = 4
+# Steps between checkpoints. Two such stretches are run, and the second is timed.
+GPU_STRETCHES = {"cartpole": 3000, "sac": 400, "pixels": 2000, "pong_ppo": 3072}
 
 
 def speed(bench: Bench, *workloads: str) -> None:
@@ -52,6 +56,22 @@ def pong(bench: Bench, *agents: str) -> None:
         found = _race(bench, 2, (workload,), ("sb3_tuned",))
         ours, theirs = _by_clock(found[workload]), _by_clock(found["sb3_tuned"])
         row(f"bench_{workload}", spread(ours), spread(theirs), ratio(ours, theirs))
+
+
+def gpu(bench: Bench, *workloads: str) -> None:
+    """All contenders learn on the GPU. They are timed by the clock, since waiting for it takes CPU time."""
+    row("workload", "steps/s", "SB3's", "ratio", "SBX's", "ratio")
+    for workload in workloads or GPU_STRETCHES:
+        stretch = GPU_STRETCHES[workload]
+        own = [
+            *ON_GPU,
+            "train.overlap=false",
+            f"train.steps={2 * stretch}",
+            f"checkpoint.every_steps={stretch}",
+        ]
+        found = _race(replace(bench, overrides=own + bench.overrides), GPU_CORES, (workload,), ("sb3", "sbx"))
+        ours, *peers = map(_by_clock, found.values())
+        row(f"bench_{workload}", spread(ours), *(f"{spread(its)} | {ratio(ours, its)}" for its in peers))
 
 
 def safety(bench: Bench) -> None:
