@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from bootstrap import ROOT
+from driver import Run
 from harness import api
 from harness.supervise import gpus
 from harness.testing import assert_resumes_exactly
@@ -119,11 +120,7 @@ def test_the_jobs_of_a_sweep_take_turns_on_it(tmp_path):
     )
     assert swept.returncode == 0, swept.stderr
     first, second = sorted(
-        [
-            json.loads(line)["time"]
-            for line in path.read_text().splitlines()
-            if '"checkpoint"' in line or '"start"' in line
-        ]
+        [event["time"] for event in Run(path.parent).events("start", "checkpoint")]
         for path in tmp_path.glob("*/*/events.jsonl")
     )
     assert first[-1] < second[0]

@@ -112,11 +112,10 @@ def _config(stretch: Stretch, recipe: Recipe, original: RunFolder | None, overri
     changed = compose.changed(config, [each for each in overrides if each not in places])
     if changed.train.steps != config.train.steps or changed.launcher.is_slurm:
         raise Refused("`reproduce` trains as far as the first run did, and on this machine.")
-    for key in frozen.differences(config, changed):
-        if not key.startswith(frozen.FREE_TO_CHANGE):
-            raise Refused(
-                f"{key} would make this another run. `reproduce` takes keys such as budget.* and runtime."
-            )
+    if keys := list(frozen.differences_in_result(config, changed)):
+        raise Refused(
+            f"{keys[0]} would make this another run. `reproduce` takes keys such as budget.* and runtime."
+        )
     changed = compose.changed(changed, places)
     return changed if is_last else changed.but(run={"name": None})
 

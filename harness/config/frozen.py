@@ -52,12 +52,15 @@ def differences(first: Config, second: Config) -> dict[str, tuple[Any, Any]]:
     }
 
 
+def differences_in_result(first: Config, second: Config) -> dict[str, tuple[Any, Any]]:
+    """Those differences that make the second another run."""
+    found = differences(first, second)
+    return {key: values for key, values in found.items() if not key.startswith(FREE_TO_CHANGE)}
+
+
 def require_same_result(frozen: Config, wanted: Config, source: str) -> None:
-    changes = [
-        f"{key} from {before} to {after}"
-        for key, (before, after) in differences(frozen, wanted).items()
-        if not key.startswith(FREE_TO_CHANGE)
-    ]
+    found = differences_in_result(frozen, wanted)
+    changes = [f"{key} from {before} to {after}" for key, (before, after) in found.items()]
     if changes:
         free = ", ".join(f"{key}*" if key.endswith(".") else key for key in FREE_TO_CHANGE)
         raise Refused(
