@@ -16,6 +16,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -118,10 +119,8 @@ class Keeper:
                 processes = [psutil.Process(), *process_tree.living(keep_pid=self._job.pid)]
                 count_due = now + max(COUNT_S, REST_AFTER_COUNT * (time.thread_time() - began_s))
             began_s = time.thread_time()
-            reading = (
-                self._cgroup.read() if self._cgroup else memory.read_processes(processes, self._settled(now))
-            )
-            verdict = self._pressure.judge(reading, now, spikes.since_last(processes[1:]))
+            reading, spike_bytes = spikes.around(partial(self._read, processes, now), processes[1:])
+            verdict = self._pressure.judge(reading, now, spike_bytes)
             if ended or verdict == "oom" or self._stop_overdue(now):
                 return verdict == "oom"
             if verdict == "checkpoint":
@@ -145,6 +144,9 @@ class Keeper:
                     _show_stacks([each for each in process_tree.living(self._job.pid) if each.pid != idle])
                 return False
             self._obey(order)
+
+    def _read(self, processes: list[psutil.Process], now: float) -> memory.Reading:
+        return self._cgroup.read() if self._cgroup else memory.read_processes(processes, self._settled(now))
 
     def _settled(self, now: float) -> tuple[int, ...]:
         """None in a probe, or in a trainer's first seconds of work, when it copies pages from its spare."""

@@ -3,7 +3,7 @@
 import re
 import sys
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -85,17 +85,23 @@ class Spikes:
     def __init__(self) -> None:
         self._file_bytes: dict[int, int] = {}
 
-    def since_last(self, processes: Iterable[psutil.Process]) -> int:
-        """By how much the largest was above what its process holds now."""
+    def around(self, read: Callable[[], Reading], processes: Iterable[psutil.Process]) -> tuple[Reading, int]:
+        """A reading, and by how much the largest spike since the last one was above it.
+
+        A process may free memory just after it was read. Its size is taken before too, so that counts once.
+        """
+        pids = [process.pid for process in processes] if sys.platform == "linux" else []
+        earlier, reading = _each(pids, "status"), read()
         before, self._file_bytes, largest = self._file_bytes, {}, 0
-        for process in processes if sys.platform == "linux" else ():
+        for pid in pids:
             with suppress(OSError, KeyError):
-                sizes = _sizes(process.pid)
-                Path(f"/proc/{process.pid}/clear_refs").write_bytes(b"5")
-                self._file_bytes[process.pid] = sizes[b"RssFile"]
-                unmapped = max(0, before[process.pid] - sizes[b"RssFile"])
-                largest = max(largest, sizes[b"VmHWM"] - sizes[b"VmRSS"] - unmapped)
-        return largest
+                sizes = _sizes(pid)
+                Path(f"/proc/{pid}/clear_refs").write_bytes(b"5")
+                self._file_bytes[pid] = sizes[b"RssFile"]
+                unmapped = max(0, before[pid] - sizes[b"RssFile"])
+                held = max(sizes[b"VmRSS"], earlier[pid][b"VmRSS"])
+                largest = max(largest, sizes[b"VmHWM"] - held - unmapped)
+        return reading, largest
 
 
 class SharedPages:

@@ -112,8 +112,10 @@ def _heap_bytes() -> int:
 
 def _extra_bytes(action: Callable[[], Any]) -> int:
     """The peak above what is held afterwards, by the kernel's own mark. That counts mapped files too."""
+    us = [psutil.Process()]
+    look = partial(Spikes().around, partial(read_processes, us), us)
     _heap_bytes()
-    (spikes := Spikes()).since_last([psutil.Process()])
+    look()
     action()
     _heap_bytes()
-    return spikes.since_last([psutil.Process()])
+    return look()[1]

@@ -118,10 +118,32 @@ def test_processes_that_share_nothing_are_never_walked(forks, counts):
     )
 
 
+def filled(size_bytes):
+    pages = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+    pages[:: mmap.PAGESIZE] = bytes(size_bytes // mmap.PAGESIZE)
+    return pages
+
+
+def read_ours():
+    return memory.read_processes([psutil.Process()])
+
+
 def test_a_spike_that_is_over_before_the_next_reading_is_still_seen():
     spikes, us = Spikes(), [psutil.Process()]
-    spikes.since_last(us)
-    with mmap.mmap(-1, 200 * MIB, mmap.MAP_PRIVATE) as pages:
-        pages[:: mmap.PAGESIZE] = bytes(200 * MIB // mmap.PAGESIZE)
-    assert 190 * MIB < spikes.since_last(us) < 210 * MIB
-    assert spikes.since_last(us) < 10 * MIB
+    spikes.around(read_ours, us)
+    filled(200 * MIB).close()
+    assert 190 * MIB < spikes.around(read_ours, us)[1] < 210 * MIB
+    assert spikes.around(read_ours, us)[1] < 10 * MIB
+
+
+def test_memory_that_is_freed_just_after_a_reading_counts_once():
+    spikes, us = Spikes(), [psutil.Process()]
+    before, _ = spikes.around(read_ours, us)
+    pages = filled(200 * MIB)
+
+    def read_and_free():
+        with pages:
+            return read_ours()
+
+    reading, spike_bytes = spikes.around(read_and_free, us)
+    assert 190 * MIB < reading.used_bytes + spike_bytes - before.used_bytes < 210 * MIB
