@@ -59,10 +59,11 @@ def hang_sidecar(run: Run, rng: random.Random) -> bool:
 
 
 def out_of_memory(run: Run, rng: random.Random) -> bool:
+    """Only hog.py catches this signal, so a worker that catches it has made its env."""
     job = _at_work(run.job("sim" if run.record["config"]["env"]["sidecar"] else "trainer"))
-    if job is None or not run.until(lambda: _catches(job, signal.SIGUSR1)):
+    if job is None or not run.until(lambda: _catches(job, signal.SIGRTMIN)):
         return False
-    return _seen(run, "oom", lambda: job.send_signal(signal.SIGUSR1))
+    return _seen(run, "oom", lambda: job.send_signal(signal.SIGRTMIN))
 
 
 def kill_in_save(run: Run, rng: random.Random) -> bool:

@@ -1,11 +1,14 @@
 """A short fault campaign. docs/benchmarks.md has the full one."""
 
+import random
 import subprocess
 import sys
 
 import pytest
 
 from bootstrap import ROOT
+from campaign import CARTPOLE, COMMON
+from driver import Run
 from faults import FAULTS
 
 STORAGE = [
@@ -49,3 +52,14 @@ def test_storage_faults_leave_one_result(tmp_path, mount_disk):
 def test_the_campaign_fails_when_a_piece_of_state_is_left_out(tmp_path):
     done = campaign(tmp_path, "local", "dqn", ["kill in save"], "--forget")
     assert (done.returncode, "does not match" in done.stdout) == (1, True), done.stdout + done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the campaign reads /proc")
+def test_an_oom_that_is_aimed_at_a_starting_trainer_waits_for_its_env(tmp_path):
+    own = f"env.code={ROOT / 'scripts/campaign_envs'}", "runtime=local", "train.steps=1000000"
+    run = Run(tmp_path / "run", *CARTPOLE, *COMMON, *own).start()
+    try:
+        assert run.until(lambda: run.record.get("state") == "running" and run.job("trainer")), run.output
+        assert FAULTS["out of memory"](run, random.Random(0)), run.output
+    finally:
+        run.end()

@@ -1,4 +1,4 @@
-"""Importing this makes the env's process take all the memory that it can get when it is sent SIGUSR1."""
+"""Importing this makes the env's process take all the memory that it can get when it is sent SIGRTMIN."""
 
 import signal
 
@@ -11,4 +11,4 @@ def _hog(*_: object) -> None:
         taken.append(b"x" * 2**24)
 
 
-signal.signal(signal.SIGUSR1, _hog)
+signal.signal(signal.SIGRTMIN, _hog)
