@@ -59,11 +59,14 @@ def hang_sidecar(run: Run, rng: random.Random) -> bool:
 
 
 def out_of_memory(run: Run, rng: random.Random) -> bool:
-    """Only hog.py catches this signal, so a worker that catches it has made its env."""
+    """Only hog.py catches this signal, so a worker that catches it has made its env.
+
+    A virtual machine can take seconds to hand out a GiB. The hog is then ended as hung, and has not landed.
+    """
     job = _at_work(run.job("sim" if run.record["config"]["env"]["sidecar"] else "trainer"))
     if job is None or not run.until(lambda: _catches(job, signal.SIGRTMIN)):
         return False
-    return _seen(run, "oom", lambda: job.send_signal(signal.SIGRTMIN))
+    return _seen(run, "oom", lambda: job.send_signal(signal.SIGRTMIN), unless="hang")
 
 
 def kill_in_save(run: Run, rng: random.Random) -> bool:
@@ -137,14 +140,15 @@ def full_disk(run: Run, rng: random.Random) -> bool:
     return True
 
 
-def _seen(run: Run, kind: str, strike: Callable[[], None]) -> bool:
-    """A fault has landed once the supervisor has written it down as what it was."""
-    before = len(run.events(kind))
+def _seen(run: Run, kind: str, strike: Callable[[], None], unless: str = "") -> bool:
+    """A fault has landed once the supervisor has written it down as what it was, and not as `unless`."""
+    before = len(run.events(kind, unless))
     try:
         strike()
     except psutil.NoSuchProcess:
         return False
-    return bool(run.until(lambda: len(run.events(kind)) > before, 120))
+    written = run.until(lambda: run.events(kind, unless)[before:], 120)
+    return bool(written and written[0]["kind"] == kind)
 
 
 def _kill_with_children(job: psutil.Process) -> None:

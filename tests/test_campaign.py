@@ -8,7 +8,6 @@ import pytest
 
 from bootstrap import ROOT
 from campaign import CARTPOLE, COMMON
-from driver import Run
 from faults import FAULTS
 
 STORAGE = [
@@ -20,6 +19,8 @@ STORAGE = [
     "delete a file",
     "full disk",
 ]
+ENDLESS = [*CARTPOLE, *COMMON, f"env.code={ROOT / 'scripts/campaign_envs'}", "runtime=local"]
+ENDLESS += ["train.steps=1000000"]
 
 
 def campaign(root, runtime, workload, kinds, *flags):
@@ -55,11 +56,16 @@ def test_the_campaign_fails_when_a_piece_of_state_is_left_out(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the campaign reads /proc")
-def test_an_oom_that_is_aimed_at_a_starting_trainer_waits_for_its_env(tmp_path):
-    own = f"env.code={ROOT / 'scripts/campaign_envs'}", "runtime=local", "train.steps=1000000"
-    run = Run(tmp_path / "run", *CARTPOLE, *COMMON, *own).start()
-    try:
-        assert run.until(lambda: run.record.get("state") == "running" and run.job("trainer")), run.output
-        assert FAULTS["out of memory"](run, random.Random(0)), run.output
-    finally:
-        run.end()
+def test_an_oom_that_is_aimed_at_a_starting_trainer_waits_for_its_env(new_run):
+    run = new_run(*ENDLESS, "env.timeout_s=100").start()
+    assert run.until(lambda: run.record.get("state") == "running" and run.job("trainer")), run.output
+    assert FAULTS["out of memory"](run, random.Random(0)), run.output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the campaign reads /proc")
+def test_an_oom_that_is_ended_as_a_hang_has_not_landed(new_run):
+    run = new_run(*ENDLESS, "train.timeout_s=3", "checkpoint.every_steps=100").start()
+    assert run.until(lambda: run.record.get("checkpoint_step")), run.output
+    run.job("trainer").suspend()
+    assert not FAULTS["out of memory"](run, random.Random(0))
+    assert [event["kind"] for event in run.events("oom", "hang")] == ["hang"]
