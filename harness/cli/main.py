@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from harness.cli import grammar
-from harness.errors import HarnessError
+from harness.errors import HarnessError, Refused
 from harness.supervise.signals import interrupt, on_stop_signals
 from harness.worker import portable
 
@@ -43,6 +43,12 @@ def main(arguments: Sequence[str]) -> int:
     except OSError as error:
         print(error, file=sys.stderr)
         return 1
+    except UnicodeEncodeError as error:
+        if (encoding := sys.getfilesystemencoding()) == "utf-8":
+            raise
+        problem = f"{error.object!r:.200} cannot be written in this locale's encoding, {encoding}."
+        print(f"{problem} Set PYTHONUTF8=1, or use a UTF-8 locale.", file=sys.stderr)
+        return Refused.exit_code
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return INTERRUPTED

@@ -6,6 +6,7 @@ from harness.config.compose import compose
 from harness.errors import Refused
 from harness.plan import location
 from harness.supervise.runtimes.machine import cgroup_headrooms
+from tests.support import harness
 
 
 def choose(*overrides):
@@ -55,3 +56,16 @@ def test_free_memory_heeds_every_cgroup_above_the_process(tmp_path):
         (tmp_path / name / "memory.stat").write_text("anon 300\nfile 600\nshmem 50\npgmajfault 0\n")
         (tmp_path / name / "memory.events").write_text("oom_kill 0\n")
     assert list(cgroup_headrooms(tmp_path / "self", tmp_path)) == [650]
+
+
+@pytest.mark.parametrize("setting", ["run: {name: Zoë}", "run: {root: Zoë}", "env: {code: Zoë}"])
+def test_a_path_that_the_locale_cannot_write_is_refused_with_a_remedy_that_works(tmp_path, setting):
+    (tmp_path / "Zoë").mkdir()
+    (tmp_path / "conf/experiment").mkdir(parents=True)
+    (tmp_path / "conf/experiment/mine.yaml").write_text(setting, encoding="utf-8")
+    command = ["plan", "+experiment=mine", "env=cartpole", "runtime=local", "budget=small"]
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0"}
+    refused = harness(*command, cwd=tmp_path, environment=locale)
+    assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
+    assert "encoding, ascii. Set PYTHONUTF8=1" in refused.stderr
+    assert harness(*command, cwd=tmp_path, environment=locale | {"PYTHONUTF8": "1"}).returncode == 0
