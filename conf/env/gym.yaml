@@ -10,6 +10,7 @@ clip_observations: null # a largest size or [low, high], for all floats or as {p
 one_hot: auto # false gives Discrete and MultiDiscrete observations as plain numbers
 frame_stack: 1 # how many of the latest observations the agent sees
 clip_reward: false # learn from rewards clipped to -1..1; returns are reported unclipped
+score: own # returns are the env's own, from under every wrapper; wrapped reports what the wrappers give
 info_keys: [] # numbers in `info` to average into metrics.csv
 
 code: null # a folder with your own modules

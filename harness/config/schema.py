@@ -150,6 +150,7 @@ class EnvConfig(Section):
     isolate: Auto[bool] = None
     skip_failing_episodes: bool = False
     vector: bool = False
+    score: Literal["own", "wrapped"] | None = None  # A run from before this key has None.
     action_mask: bool = False
     reset_options: Arguments = Field(default_factory=dict)
     leave_out: Annotated[list[Text], BeforeValidator(_as_texts)] = Field(default_factory=list)
@@ -179,6 +180,10 @@ class EnvConfig(Section):
         """Of vector envs, only ale-py's is known to begin one env's episode from that env's seed alone."""
         is_atari = self.is_preset and self.id.startswith(ATARI)
         return not self.vector or (is_atari and not self.kwargs.get("episodic_life"))
+
+    def has_own_score(self, *, in_evaluation: bool) -> bool:
+        """Says whether returns come from under the wrappers. A stored table goes on as it was begun."""
+        return self.score == "own" or (self.score is None and in_evaluation)
 
     def batch_timeout_s(self, envs: int) -> float:
         """For a step or a reset of so many."""

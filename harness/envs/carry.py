@@ -1,12 +1,12 @@
 """The state that outlives an episode, in an env and in each of its wrappers."""
 
-from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from harness import trees
+from harness.envs.layers import layers_of, method_of  # noqa: F401
 from harness.errors import EnvFault
 from harness.trees import State
 
@@ -30,7 +30,7 @@ class Carrier:
     """The state of a single layer is kept as that layer gives it, as it was in format 1."""
 
     def __init__(self, env: Any, kept: dict[str, list[str]] = KEPT) -> None:
-        layers = list(_layers(env))
+        layers = layers_of(env)
         self._own = [each for each in layers if hasattr(each, "get_state") and hasattr(each, "set_state")]
         self._kept = {
             f"{depth}.{path}": (layer, path.split("."))
@@ -81,19 +81,12 @@ def with_statistics(carry: Any, learned: State) -> Any:
     return carry | {STATISTICS: carry[STATISTICS] | learned} if _is_layered(carry) else carry
 
 
+def of_saved_pool(saved: State) -> Any:
+    """Returns what `EnvPool.lasting_state` gave when the pool was saved."""
+    if "episodes" in saved:
+        return saved["episodes"][0]["carry"]
+    return {LAYERS: [], STATISTICS: saved["moments"]}
+
+
 def _is_layered(carry: Any) -> bool:
     return isinstance(carry, dict) and LAYERS in carry
-
-
-def _layers(env: Any) -> Iterator[Any]:
-    from gymnasium import Wrapper
-    from gymnasium.vector import VectorWrapper
-
-    yield env
-    while isinstance(env, Wrapper | VectorWrapper):
-        yield (env := env.env)
-
-
-def method_of(env: Any, name: str) -> Any:
-    """The outermost layer's, or None."""
-    return next(filter(callable, (getattr(layer, name, None) for layer in _layers(env))), None)

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from harness.config.schema import EnvConfig
-from harness.envs import goals, masks, spaces
+from harness.envs import goals, masks, scoring, spaces
 from harness.envs.actions import writer_for
 from harness.envs.carry import KEPT, Carrier
 from harness.envs.infos import InfoReader
+from harness.envs.layers import time_limit_of
 from harness.envs.making import FIRST, Place, decoded, make
 from harness.envs.observations import ObservationReader
 from harness.envs.outcomes import Outcome
@@ -34,8 +35,14 @@ class CheckedEnv:
     KEPT = KEPT
     _count: int | None = None  # of a vector env's envs
 
-    def __init__(self, config: EnvConfig, place: Place = FIRST, *, scale_actions: bool = True) -> None:
+    def __init__(
+        self, config: EnvConfig, place: Place = FIRST, *, scale_actions: bool = True, evaluates: bool = False
+    ) -> None:
         self.env, *self._spaces = self._make(config, place)
+        self.time_limit = time_limit_of(self.env)
+        has_own_score = config.has_own_score(in_evaluation=evaluates)
+        self.meter = scoring.meter_for(self.env) if has_own_score else None
+        self._whole_games = scoring.WholeGames(self.env) if has_own_score and evaluates else None
         self.observations = ObservationReader(self._spaces[0], config, hides_mask=scale_actions)
         self.actions = writer_for(self._spaces[1], scale=scale_actions)
         self.masks = (
@@ -92,6 +99,8 @@ class CheckedEnv:
         if not self._is_preset:  # Envs draw on these for noise and sticky actions.
             self.env.action_space.seed(seed)
             self.env.observation_space.seed(seed)
+        if self._whole_games:
+            self._whole_games.before_reset()
         observation, info = self._reset(seed=seed)
         seen = self._read(observation, "reset")
         return seen | {MASK: self.masks.read(observation, info)[0]} if self.masks else seen
@@ -112,12 +121,16 @@ class CheckedEnv:
         except ValueError as error:
             raise explained(error)  # noqa: B904
         terminated, truncated = bool(terminated), bool(truncated)
+        if terminated and self._whole_games:
+            terminated = self._whole_games.is_over()
         carry = self.carry() if terminated or truncated else None
         numbers = self.infos.read(info) if self.infos else None
         seen = self._read(observation, "step", parts)
         if self.masks:
             seen[MASK] = self.masks.read(observation, info, terminated or truncated)[0]
-        return Outcome(seen, checked_reward(reward), terminated, truncated, carry, numbers)
+        reward = checked_reward(reward)
+        own_reward = checked_reward(self.meter.take()) if self.meter else None
+        return Outcome(seen, reward, terminated, truncated, carry, numbers, None, own_reward)
 
     def frames_per_s(self) -> int | None:
         """None for an env that draws no pictures."""
@@ -148,6 +161,8 @@ class CheckedEnv:
 
     def _reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
         observation, info = checked_reset(self.env.reset, self._options, arguments)
+        if self.meter:  # No policy chose the steps that a wrapper takes in its reset.
+            self.meter.take()
         if MASK in info:
             self._mask_source = self._mask_source or masks.IN_INFO
         return observation, info

@@ -39,6 +39,9 @@ class EpisodePool(EnvPool):
     def statistics(self) -> State:
         return carry.statistics(self._episodes.carries[0])
 
+    def lasting_state(self) -> Any:
+        return self._episodes.carries[0]
+
     def save(self) -> State:
         return {"begun": self._begun, "past": self._past, "episodes": self._episodes.save()}
 

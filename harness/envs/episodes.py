@@ -52,12 +52,13 @@ class Episodes:
     def advance(self, actions: np.ndarray, outcomes: Outcomes) -> None:
         self._steps += 1
         if len(actions) == 1:  # The same, in a third of the time.
-            self._returns[0] += (reward := outcomes.rewards.item())
+            reward = outcomes.rewards.item()
+            self._returns[0] += reward if outcomes.own_rewards is None else outcomes.own_rewards.item()
             flags = outcomes.terminated.item(), outcomes.truncated.item()
             self.digests[0] = digest(outcomes.observations, reward, *flags, self.digests[0])
             self._actions[0] += actions.tobytes()
         else:
-            self._returns = list(map(add, self._returns, outcomes.rewards.tolist()))
+            self._returns = list(map(add, self._returns, outcomes.scores.tolist()))
             self.digests = outcomes.digests(self.digests)
             deque(map(bytearray.extend, self._actions, rows_of(actions)), 0)
         if not self._steps % DROP_EVERY_STEPS:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.envs.carry import method_of
+from harness.envs.layers import method_of
 from harness.envs.spec import Spec
 from harness.errors import CannotMakeEnv, EnvFault, Refused
 

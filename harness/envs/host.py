@@ -61,6 +61,7 @@ class EnvHost:
             "spec": env.spec.model_dump(),
             "interface": env.interface().model_dump(),
             "carry": env.carry(),
+            "time_limit": env.time_limit,
             "doubts": env.doubts(),
             "spaces": env.spaces() if self._config.agent.uses_env_spaces else None,
         }
@@ -155,7 +156,8 @@ class EnvHost:
             raise
 
     def _new_env(self, slot: int, config: EnvConfig, *, scale_actions: bool) -> CheckedEnv:
-        return CheckedEnv(config, self._place(slot), scale_actions=scale_actions)
+        evaluates = slot >= self._config.train.envs
+        return CheckedEnv(config, self._place(slot), scale_actions=scale_actions, evaluates=evaluates)
 
     def _place(self, slot: int) -> Place:
         runners = self._config.train.runners

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from harness.envs.carry import method_of
+from harness.envs.layers import method_of
 from harness.envs.spec import MASK, Actions
 from harness.errors import CannotMakeEnv, EnvFault
 

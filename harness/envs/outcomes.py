@@ -26,6 +26,13 @@ class Outcome(NamedTuple):
     carry: Any = None  # at an episode's end, the env's state that outlives it
     info: dict[str, float] | None = None  # the keys that the config asks for
     failure: str | None = None  # what the env raised, under env.skip_failing_episodes
+    own_reward: float | None = None  # from under the wrappers, if they may have changed it
+    whole_info: dict[str, Any] | None = None  # if the pool has asked for it
+
+    @property
+    def score(self) -> float:
+        """What this step adds to the episode's reported return."""
+        return self.reward if self.own_reward is None else self.own_reward
 
     @property
     def done(self) -> bool:
@@ -36,7 +43,7 @@ class Outcome(NamedTuple):
 
 
 class Outcomes(NamedTuple):
-    """Each array has a row for each env. The last two have only the rows that they concern."""
+    """Each array has a row for each env. `carries` and `failures` have only the rows they concern."""
 
     observations: Observation
     rewards: np.ndarray
@@ -45,12 +52,22 @@ class Outcomes(NamedTuple):
     numbers: Numbers
     carries: dict[int, Any]
     failures: dict[int, str]
+    own_rewards: np.ndarray | None = None
+    whole_infos: list[dict[str, Any]] | None = None
+
+    @property
+    def scores(self) -> np.ndarray:
+        return self.rewards if self.own_rewards is None else self.own_rewards
 
     @staticmethod
     def of(outcomes: Sequence[Outcome]) -> "Outcomes":
         observations, rewards, terminated, truncated, *_ = zip(*outcomes, strict=True)
         arrays = np.array(rewards), np.array(terminated), np.array(truncated)
         batch = Outcomes(stacked(observations), *arrays, {}, {}, {})
+        if any(each.own_reward is not None for each in outcomes):
+            batch = batch._replace(own_rewards=np.array([each.score for each in outcomes]))
+        if any(each.whole_info is not None for each in outcomes):
+            batch = batch._replace(whole_infos=[each.whole_info or {} for each in outcomes])
         for row, outcome in enumerate(outcomes):
             batch._note(row, outcome)
         return batch
@@ -58,11 +75,13 @@ class Outcomes(NamedTuple):
     @staticmethod
     def of_one(outcome: Outcome) -> "Outcomes":
         """As `of`, in half the time. It takes over the observation."""
-        observation, reward, terminated, truncated, carry, info, failure = outcome
+        observation, reward, terminated, truncated, carry, info, failure, own_reward, whole_info = outcome
         for name, part in observation.items():
             observation[name] = part[None]
         rewards, flags = np.array([reward]), np.array([terminated, truncated])
-        batch = Outcomes(observation, rewards, flags[:1], flags[1:], {}, {}, {})
+        own_rewards = None if own_reward is None else np.array([own_reward])
+        whole_infos = None if whole_info is None else [whole_info]
+        batch = Outcomes(observation, rewards, flags[:1], flags[1:], {}, {}, {}, own_rewards, whole_infos)
         if info or failure or carry is not None:
             batch._note(0, outcome)
         return batch
@@ -75,6 +94,11 @@ class Outcomes(NamedTuple):
         size, (observations, *arrays) = len(batches[0].rewards), list(zip(*batches, strict=True))[:4]
         rewards, terminated, truncated = map(np.concatenate, arrays)
         whole = Outcomes(concatenated(observations), rewards, terminated, truncated, {}, {}, {})
+        if any(batch.own_rewards is not None for batch in batches):
+            whole = whole._replace(own_rewards=np.concatenate([batch.scores for batch in batches]))
+        if any(batch.whole_infos for batch in batches):
+            infos = [info for batch in batches for info in batch.infos()]
+            whole = whole._replace(whole_infos=infos)
         for place, batch in enumerate(batches):
             for key, own in batch.numbers.items():
                 for column, part in zip(whole._columns(key), own, strict=True):
@@ -89,6 +113,7 @@ class Outcomes(NamedTuple):
             float(self.rewards[row]),
             bool(self.terminated[row]),
             bool(self.truncated[row]),
+            own_reward=float(self.scores[row]),
         )
 
     def put(self, row: int, outcome: Outcome) -> None:
@@ -96,11 +121,16 @@ class Outcomes(NamedTuple):
         for name, part in self.observations.items():
             part[row] = outcome.observation[name]
         self.rewards[row], self.terminated[row], self.truncated[row] = outcome[1:4]
+        self.scores[row] = outcome.reward if self.own_rewards is None else outcome.score
+        if self.whole_infos:
+            self.whole_infos[row] = outcome.whole_info or {}
         del self.failures[row]
         self._note(row, outcome)
 
-    def infos(self) -> list[dict[str, float]]:
+    def infos(self) -> list[dict[str, Any]]:
         """A dict for each env."""
+        if self.whole_infos:
+            return self.whole_infos
         if not self.numbers:
             return [{}] if (count := len(self.rewards)) == 1 else list(map(dict.copy, repeat({}, count)))
         values, given = (np.array(each).T.tolist() for each in zip(*self.numbers.values(), strict=True))

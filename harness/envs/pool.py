@@ -170,6 +170,10 @@ class EnvPool(ABC):
         """What the first env's normalizers have learned."""
 
     @abstractmethod
+    def lasting_state(self) -> Any:
+        """The state that outlives an episode, as the first env had it before its latest reset."""
+
+    @abstractmethod
     def save(self) -> State: ...
 
     @abstractmethod

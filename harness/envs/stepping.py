@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from harness import streams
-from harness.envs.checked import FLOAT32_MAX, CheckedEnv, explained
+from harness.envs.checked import FLOAT32_MAX, CheckedEnv, checked_reward, explained
 from harness.envs.outcomes import Outcome, Outcomes
 from harness.streams import Streams
 
 _STEP = attrgetter("env.step")
+_TAKE = attrgetter("meter.take")
 
 
 class Stepping:
@@ -42,6 +43,8 @@ class Stepping:
                 self._note_failure(len(self._taken), error)
         if self._failed or not (outcomes := self._together()):
             return Outcomes.of([self._alone(row) for row in range(len(own))])
+        if self._envs[0].meter:
+            outcomes = outcomes._replace(own_rewards=self._own_rewards())
         if self._envs[0].has_carry:
             self._add_carries(outcomes)
         return outcomes
@@ -92,6 +95,10 @@ class Stepping:
         except Exception:
             return None
         return outcomes if np.abs(outcomes.rewards).max() <= FLOAT32_MAX else None
+
+    def _own_rewards(self) -> np.ndarray:
+        totals = map(call, map(_TAKE, self._envs))
+        return np.array(list(map(checked_reward, totals)))
 
     def _add_carries(self, outcomes: Outcomes) -> None:
         for row in np.flatnonzero(outcomes.terminated | outcomes.truncated).tolist():

@@ -45,7 +45,7 @@ class Transition:
     terminated: np.ndarray
     truncated: np.ndarray
     next_observations: Observation  # an episode's last, where one has ended
-    infos: list[dict[str, float]]  # the numbers that env.info_keys names
+    infos: list[dict[str, Any]]  # the numbers that env.info_keys names
     ended: list[EndedEpisode]
     columns: dict[str, Any]  # what is stored with it
     idle: np.ndarray | None = None  # with a vector env that spends a step on each reset: the rows to ignore
@@ -112,7 +112,7 @@ class Collector:
         run.advance(self._envs)
         if recorder := None if run.metrics.is_muted else self._recorder:
             recorder.add(self._all, actions, outcomes)
-        _, rewards, terminated, truncated, self.numbers, _, _ = outcomes
+        _, rewards, terminated, truncated, self.numbers, _, _, _, _ = outcomes
         rewards = rewards.clip(-1.0, 1.0) if self._clips else rewards
         transition = Transition(
             before,

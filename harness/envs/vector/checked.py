@@ -39,9 +39,11 @@ class CheckedVector(CheckedEnv):
     KEPT = KEPT_OF_VECTORS
     _count: int
 
-    def __init__(self, config: EnvConfig, count: int, place: Place, *, scale_actions: bool) -> None:
+    def __init__(
+        self, config: EnvConfig, count: int, place: Place, *, scale_actions: bool, evaluates: bool = False
+    ) -> None:
         self._count, self._seeds_each = count, config.seeds_each_episode
-        super().__init__(config, place, scale_actions=scale_actions)
+        super().__init__(config, place, scale_actions=scale_actions, evaluates=evaluates)
         self._mode, self._idle = autoreset_mode(self.env), np.zeros(count, bool)
         self._is_cartpole = type(self.env) is CartPoleVectorEnv
         self.idles = self._mode is AutoresetMode.NEXT_STEP and not self._is_cartpole
@@ -92,6 +94,7 @@ class CheckedVector(CheckedEnv):
             self._batch(observation, info, "step", is_over),
             self._column("rewards", rewards, float),
         )
+        own_rewards = self._column("rewards", self.meter.take(), float) if self.meter else None
         numbers = self.infos.read_batch(info, self._count) if self.infos else {}
         idle, firsts = self._idle if self.idles else None, {}
         if idle is not None:
@@ -99,15 +102,16 @@ class CheckedVector(CheckedEnv):
                 raise EnvFault(NOT_NEXT_STEP)
             for column in (rewards, terminated, truncated, *(given for _, given in numbers.values())):
                 column[idle] = 0
+            if own_rewards is not None:
+                own_rewards[idle] = 0
             self._idle, firsts = terminated | truncated, _rows(seen, idle) if idle.any() else {}
         elif len(ended := (terminated | truncated).nonzero()[0]):
             firsts = self._restart(ended, seen, info, numbers)
         if not np.abs(rewards).max() <= FLOAT32_MAX:
             checked_reward(rewards[np.abs(rewards).argmax()])
         moments = self._carrier.moments() if self._carrier else {}
-        return VectorStep(
-            Outcomes(seen, rewards, terminated, truncated, numbers, {}, {}), idle, firsts, moments
-        )
+        outcomes = Outcomes(seen, rewards, terminated, truncated, numbers, {}, {}, own_rewards)
+        return VectorStep(outcomes, idle, firsts, moments)
 
     def save(self) -> State:
         """All that its next steps depend on, if it `has_state`. Call it within the env's own streams."""

@@ -44,10 +44,14 @@ class VectorHost(EnvHost):
         """The envs that are left out take a step too. They are yet to be reset."""
         every = np.zeros((self._config.train.envs, *actions.shape[1:]), actions.dtype)
         every[slots] = actions
-        seen, rewards, terminated, truncated, numbers, _, _ = self._enter().step_all(every).outcomes
+        outcomes = self._enter().step_all(every).outcomes
+        seen, rewards, terminated, truncated, numbers, *_ = outcomes
+        own_rewards = None if outcomes.own_rewards is None else outcomes.own_rewards[slots]
         seen = {name: part[slots] for name, part in seen.items()}
         numbers = {key: (values[slots], given[slots]) for key, (values, given) in numbers.items()}
-        return Outcomes(seen, rewards[slots], terminated[slots], truncated[slots], numbers, {}, {})
+        return Outcomes(
+            seen, rewards[slots], terminated[slots], truncated[slots], numbers, {}, {}, own_rewards
+        )
 
     def _enter(self, slot: int = 0) -> CheckedVector:
         if not self._shared_streams:
@@ -57,6 +61,9 @@ class VectorHost(EnvHost):
         return env
 
     def _new_env(self, slot: int, config: EnvConfig, *, scale_actions: bool) -> CheckedVector:
+        count = 1 if slot else self._config.train.envs
+        if slot and config.kwargs.get("episodic_life") and config.has_own_score(in_evaluation=True):
+            config = config.model_copy(update={"kwargs": config.kwargs | {"episodic_life": False}})
         return CheckedVector(
-            config, 1 if slot else self._config.train.envs, self._place(slot), scale_actions=scale_actions
+            config, count, self._place(slot), scale_actions=scale_actions, evaluates=bool(slot)
         )

@@ -21,6 +21,8 @@ def make_vector(config: EnvConfig, count: int) -> VectorEnv[Any, Any, Any]:
     first = wrappers[0]["_target_"] if wrappers else None
     if is_preprocessed := config.id.startswith(ATARI) and first == PRESET_WRAPPER:
         arguments = _atari_arguments(arguments, wrappers.pop(0))
+    if config.id.startswith(ATARI) and config.score == "own":  # ale-py would clip them by default.
+        arguments = {"reward_clipping": False} | arguments
     env = construct(config, lambda: _construct(config.id, count, arguments))
     _require_vector(env, config.id, count)
     if is_preprocessed and not wrappers:  # One frame, and not a stack of one.

@@ -66,6 +66,9 @@ class VectorPool(EnvPool):
     def statistics(self) -> State:
         return self._moments
 
+    def lasting_state(self) -> Any:
+        return {carry.LAYERS: [], carry.STATISTICS: self._moments}
+
     def save(self) -> State:
         tapes = [vars(tape) | {"actions": _as(bytes, tape.actions)} for tape in self._tapes]
         arrays = {"returns": self._returns, "lengths": self._lengths, "stacks": self._stacks.observations}
@@ -94,7 +97,7 @@ class VectorPool(EnvPool):
             self._record(tape, actions[rows], step, state)
         outcomes, idle, firsts, self._moments = VectorStep.joined([step for step, _ in replies])
         before, after = self._stacks.push_all(outcomes.observations), self._stacks.observations
-        self._returns += outcomes.rewards
+        self._returns += outcomes.scores
         self._lengths += 1 if idle is None else ~idle
         done = (outcomes.terminated | outcomes.truncated).nonzero()[0]
         ended, begun = self._end(done) if len(done) else [], None
