@@ -8,6 +8,8 @@ action_mask: false # play only what action_masks() allows, or `action_mask` in t
 leave_out: [] # parts of the observation that the agent does not see
 clip_observations: null # a largest size or [low, high], for all floats or as {part: ...}
 one_hot: auto # false gives Discrete and MultiDiscrete observations as plain numbers
+channels: auto # first or last, for a picture whose shape does not say where its channels are
+picture_scale: auto # stretch pictures that fill little of their space's range; bounds never does
 frame_stack: 1 # how many of the latest observations the agent sees
 clip_reward: false # learn from rewards clipped to -1..1; returns are reported unclipped
 score: own # returns are the env's own, from under every wrapper; wrapped reports what the wrappers give

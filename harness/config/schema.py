@@ -158,6 +158,9 @@ class EnvConfig(Section):
         Limits | dict[str, Limits] | None, BeforeValidator(_dotted), AfterValidator(_ordered)
     ] = None
     one_hot: Auto[bool] = None
+    # A run from before these two keys has None, and reads and scales its pictures as it began to.
+    channels: Literal["auto", "first", "last"] | None = None
+    picture_scale: Literal["auto", "bounds"] | None = None
     # Those of the project in `code`, which the plan fills in. A run from before this key has none.
     requirements: Annotated[
         Auto[list[Annotated[str, _like(REQUIREMENT, "a requirement")]]], BeforeValidator(_from_flag)
@@ -267,7 +270,16 @@ class TrainConfig(Section):
 class EvalConfig(Section):
     every_steps: Count
     episodes: Annotated[Positive, Field(le=100_000)]
-    max_steps: Positive
+    max_steps: Auto[Positive]
+    seed: Annotated[Count, Field(lt=2**32)] = 0
+    env_state: Literal["trained", "latest", "initial"] = "trained"
+    best_episodes: Auto[Annotated[Positive, Field(le=100_000)]] = None
+
+    @model_validator(mode="after")
+    def _is_obeyed(self) -> Self:
+        if self.best_episodes and self.best_episodes < self.episodes:
+            raise ValueError(f"eval.best_episodes must be at least eval.episodes, which is {self.episodes}")
+        return self
 
 
 class ReplayConfig(Section):

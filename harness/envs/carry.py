@@ -81,6 +81,14 @@ def with_statistics(carry: Any, learned: State) -> Any:
     return carry | {STATISTICS: carry[STATISTICS] | learned} if _is_layered(carry) else carry
 
 
+def without_statistics(carry: Any) -> Any:
+    """Returns the env's own lasting state, or None if it has none."""
+    if not _is_layered(carry):
+        return carry
+    own = {name: part for name, part in carry.items() if name != STATISTICS}
+    return own if any(own.values()) else None
+
+
 def of_saved_pool(saved: State) -> Any:
     """Returns what `EnvPool.lasting_state` gave when the pool was saved."""
     if "episodes" in saved:

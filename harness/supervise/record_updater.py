@@ -55,7 +55,9 @@ class RecordUpdater:
                 event(report.kind, **vars(report))
             case messages.EpisodeLeftOut():
                 event(report.kind, **vars(report))
-                say(f"An evaluation episode at step {report.step:,} is left out: {report.reason}")
+                say(
+                    f"A policy has no score at step {report.step:,}, since an episode failed: {report.reason}"
+                )
                 say(f"The whole log is {self._journal.log_path}")
             case messages.Repaired():
                 event(report.kind, **vars(report))

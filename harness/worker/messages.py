@@ -49,6 +49,7 @@ class Task(_Frozen):
     token: str = ""
     # For `eval` and `export`.
     video: bool = False
+    longest_episode: int = 0  # that training has played to its end
     format: str = ""
     interface: dict[str, Any] | None = None
     # For a sweep's dispatcher.
@@ -246,7 +247,7 @@ class EpisodeEvaluated(Report):
     kind = "evaluated"
     step: int
     episode: int
-    played: tuple[float, int] | None
+    played: tuple[Any, ...] | None  # an `Episode` of harness.runs.scoring, or None if the env failed
 
 
 class EpisodeLeftOut(Report):
@@ -259,9 +260,11 @@ class EpisodeLeftOut(Report):
 class Evaluated(Report):
     kind = "evaluation"
     step: int
-    mean_return: float
-    episodes: int
+    mean_return: float | None  # None if any episode failed
+    episodes: int  # that were played through
     best: bool
+    failed_episodes: int = 0
+    cut_at: int | None = None  # the step at which the episodes were cut, if any was
 
 
 class Measured(Report):

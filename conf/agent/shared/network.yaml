@@ -9,7 +9,7 @@ normalize_rewards: false # scale rewards by the running deviation of the discoun
 
 hidden: [256, 256] # the sizes of the layers for vectors
 activation: relu # what follows each layer
-conv: [[16, 8, 4], [32, 4, 2], [32, 3, 1]] # layers for images: channels, kernel, stride
+conv: [[16, 8, 4], [32, 4, 2], [32, 3, 1]] # layers for images: channels, kernel, stride; the last two may be [height, width]
 conv_hidden: 256 # the size of the layer after those
 layer_norm: false # in each layer of `hidden`, and in `conv_hidden`
 orthogonal_init: false # begin with orthogonal weights
