@@ -58,8 +58,8 @@ def read_secrets(names: list[str]) -> dict[str, str]:
     missing = [name for name in names if not os.environ.get(name)]
     if missing:
         raise Refused(
-            f"env.secrets names {', '.join(missing)}, which this environment does not have. A secret is never "
-            f"stored, so set it before each command, as in: export {missing[0]}=..."
+            f"env.secrets names {', '.join(missing)}, which this environment does not have. A secret is "
+            f"never stored, so set it before each command, as in: export {missing[0]}=..."
         )
     return {name: os.environ[name] for name in names}
 
