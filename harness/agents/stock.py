@@ -2,7 +2,6 @@
 
 import io
 import shutil
-import tracemalloc
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -12,19 +11,20 @@ from typing import Any
 import numpy as np
 import tree
 from ray.rllib.algorithms.algorithm import Algorithm
-from ray.rllib.utils.from_config import from_config
-from ray.rllib.utils.replay_buffers import ReplayBuffer
 from ray.tune.registry import register_env
 
 from harness import seeds
 from harness.agents.encoders import fitted_layers
+from harness.agents.stock_buffer import SavedBuffer
 from harness.agents.stock_envs import SIDES_OF_RLLIB, Maker
+from harness.agents.stock_learners import SavedLearners
 from harness.agents.stock_settings import apply_settings, is_rllibs
 from harness.config import defaults
 from harness.config.agents import StockConfig
 from harness.config.schema import Config
 from harness.envs.code import find
 from harness.errors import Refused
+from harness.job import Job
 from harness.trees import State
 
 ALGORITHMS = ("APPO", "DQN", "IMPALA", "PPO", "SAC")
@@ -32,7 +32,6 @@ METRICS = ("total_loss", "policy_loss", "vf_loss", "qf_loss", "qf_mean", "entrop
 EPISODES = "harness_episodes"
 # RLlib's buffers are Python objects on the heap: what a transition costs, over its observation's bytes.
 BUFFER_FACTOR, BUFFER_OVERHEAD_BYTES = 1.25, 700
-TRIAL_SLOTS = 2**14
 
 
 class Stock:
@@ -68,24 +67,27 @@ class Stock:
         except (AssertionError, TypeError, ValueError) as error:
             raise Refused(f"RLlib refuses this {config.agent.algorithm}: {error!s:.800}") from error
 
-    def heap_bytes_per_transition(self) -> int:
-        if not self.has_buffer:
-            return 0
-        space = self._algorithm.env_runner_group.get_spaces()["__env_single__"][0]
-        return (
-            int(BUFFER_FACTOR * sum(np.asarray(leaf).nbytes for leaf in tree.flatten(space.sample())))
-            + BUFFER_OVERHEAD_BYTES
-        )
+    def track(self, run: Job) -> None:
+        """Keeps all of the algorithm in the run's checkpoints, and restores it after a restart."""
+        learners = SavedLearners(self._algorithm.learner_group, run.inexact)
+        run.track_archive(self.save, self.load)
+        run.track(learner=learners)
+        if self.has_buffer:
+            buffer = self._algorithm.local_replay_buffer
+            self._saved_buffer = SavedBuffer(buffer, self._algorithm.config, run.inexact)
+            run.track(buffer=self._saved_buffer)
+        run.define_weights(self.weights)
 
-    def heap_bytes_per_slot(self) -> int:
-        """What a buffer takes while it is still empty. A prioritized one has its trees from the start."""
+    def buffer_footprint(self) -> dict[str, int]:
+        """Returns what the plan must know of the replay buffer. Call it when that has some episodes."""
         if not self.has_buffer:
-            return 0
-        tracemalloc.start()
-        from_config(ReplayBuffer, self._algorithm.config.replay_buffer_config | {"capacity": TRIAL_SLOTS})
-        _, peak_bytes = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        return peak_bytes // TRIAL_SLOTS
+            return {}
+        space = self._algorithm.env_runner_group.get_spaces()["__env_single__"][0]
+        observation_bytes = sum(np.asarray(leaf).nbytes for leaf in tree.flatten(space.sample()))
+        found = self._saved_buffer.measure()
+        heap_bytes = int(BUFFER_FACTOR * observation_bytes) + BUFFER_OVERHEAD_BYTES
+        found["heap_bytes_each"] = heap_bytes + found.pop("saving_bytes_each")
+        return found
 
     def learn_at_once(self) -> None:
         """For the probe, which must see an update, and an evaluation if there are any."""

@@ -35,8 +35,7 @@ def _train(run: Job) -> None:
     agent = Stock(run.config, run.link.scratch, run.step)
     if run.config.train.init_from and not run.is_resumed:
         agent.start_from(policies.read(run.folder.start_weights).weights)
-    run.track_archive(agent.save, agent.load)
-    run.define_weights(agent.weights)
+    agent.track(run)
     run.metrics.declare(METRICS)
     if probe := run.probe:
         if agent.ignores_mask:
@@ -45,8 +44,7 @@ def _train(run: Job) -> None:
             )
         agent.learn_at_once()
         probe.limit_s, run.total_steps = PROBE_LIMIT_S, sys.maxsize
-        probe.found["heap_bytes_each"] = agent.heap_bytes_per_transition()
-        probe.last_check = lambda: probe.found.update(heap_bytes_each_slot=agent.heap_bytes_per_slot())
+        probe.last_check = lambda: probe.found.update(agent.buffer_footprint())
     for step in run.steps():
         run.link.heartbeat.beat(Phase.ITERATING)
         reached, episodes, metrics = agent.iterate()

@@ -60,7 +60,7 @@ def test_a_stock_multi_agent_algorithm_is_capped_restarted_and_says_what_that_lo
     assert harness("stop", run.path).returncode == 0
     assert (run.wait(), run.record["exact"], run.record["steps"] > resumed_at > 0) == (130, False, True)
     assert run.record["restarts"] == 1
-    assert "loses the replay buffer" in run.output
+    assert "begins new episodes" in run.output
     assert "pickles" in run.record["inexact_reasons"][0]
     with zipfile.ZipFile(run.path / "ckpt" / str(run.record["steps"]) / "rllib.zip") as archive:
         assert "learner_group/learner/rl_module/right/module_state.pkl" in archive.namelist()
