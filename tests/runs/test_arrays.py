@@ -26,3 +26,20 @@ def test_a_large_array_after_an_odd_one_is_mapped_and_aligned(tmp_path):
     arrays.write(path := tmp_path / "state.safetensors", [np.ones(3, np.uint8), large])
     back = arrays.read(path)[1]
     assert np.array_equal(back, large) and back.flags.aligned and not back.flags.owndata
+
+
+def test_arrays_that_were_read_keep_their_values_when_the_file_is_replaced(tmp_path):
+    first = {"large": np.ones(2**21, np.float32), "$step": np.array(3)}
+    arrays.replace_named(tmp_path / "policy", first)
+    read = arrays.read_named(tmp_path / "policy")
+    arrays.replace_named(tmp_path / "policy", {"large": np.zeros(2**21, np.float32)})
+    np.testing.assert_equal(read, first)
+
+
+def test_a_copy_on_disk_outlasts_a_change_to_the_original_and_leaves_no_file(tmp_path):
+    tree = {"large": np.ones(2**21, np.float32), "small": (1, np.arange(3))}
+    copied = arrays.copy_on_disk(tree, tmp_path / "copy")
+    tree["large"][:] = 0
+    assert copied["large"].min() == 1
+    np.testing.assert_equal(copied["small"], tree["small"])
+    assert not list(tmp_path.iterdir())
