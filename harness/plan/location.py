@@ -77,12 +77,13 @@ def check(folder: RunFolder, config: Config) -> Location:
             raise Refused(
                 f"{problem} A run there could get two writers. Set run.root to other shared storage."
             )
-        warnings.append(f"{problem} Never open a run there from two machines.")
+        warnings.append(f"{problem} While a run trains, only this machine can stop or resume it.")
     elif filesystems.is_network(folder.path):
-        kind, is_shared = filesystems.kind(folder.path), config.launcher.is_slurm or allocation.current()
-        warnings += [
-            f"{folder.path.parent} is a network folder ({kind}). Replay is read at every update."
-        ] * (not is_shared)
+        if not (config.launcher.is_slurm or allocation.current()):
+            kind = filesystems.kind(folder.path)
+            warnings.append(
+                f"{folder.path.parent} is a network folder ({kind}). Replay is read at every update."
+            )
     elif service := SYNCED.search(str(folder.path.parent)):
         warnings.append(
             f"{folder.path.parent} looks like a synced folder ({service[0]}), which can lock files."

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from harness import durable
 from harness.errors import Refused, WriteFailed
+from harness.runs import host_marks
 from harness.runs.folder import Folder
 
 # Long enough to outlast a `status` that is trying the lock.
@@ -24,7 +25,7 @@ LAST_CHECKPOINT_WAIT_S = 45.0
 @contextmanager
 def own(folder: Folder) -> Iterator[None]:
     busy = f"{folder.path} is in use by another process. `python -m harness stop {folder.path}` ends a run."
-    with hold(folder.owner_lock, OWNER_WAIT_S, busy):
+    with hold(folder.owner_lock, OWNER_WAIT_S, busy), host_marks.held(folder):
         yield
 
 
