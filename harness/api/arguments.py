@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from harness import paths
 from harness.config.compose import Sources
 from harness.config.folders import Folders
 from harness.supervise.progress import Watcher
@@ -14,7 +15,7 @@ def sources(config_dir: PathLike | None, config_file: PathLike | None, watcher: 
     folders = Folders.find(config_dir)
     for warning in folders.shadow_warnings():
         watcher.say(warning)
-    return Sources(folders, Path(config_file).expanduser().resolve() if config_file else None)
+    return Sources(folders, paths.absolute(config_file) if config_file else None)
 
 
 def command(words: Sequence[str], given: Sources) -> list[str]:

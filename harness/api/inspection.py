@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from harness import paths
 from harness.errors import Refused
 from harness.runs import folder as folders
 from harness.runs import locks
@@ -17,6 +18,7 @@ DEFAULT_ROOT = "runs"
 
 def status(path: str | Path = DEFAULT_ROOT) -> dict[str, Any] | list[dict[str, Any]]:
     """The state of a run or a sweep, or a list with that of each one in a root."""
+    paths.refuse_url(path)
     place = Path(path).expanduser()
     if RunFolder(place).exists() or SweepFolder(place).exists():
         return states.status(folders.find(place))

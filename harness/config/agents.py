@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue
 
+from harness.config import literals
 from harness.config.values import (
     Amount,
     Auto,
@@ -22,6 +23,7 @@ from harness.config.values import (
 )
 
 BatchSize = Annotated[Positive, Field(le=2**20)]
+Sides = Positive | tuple[Positive, Positive]  # of a kernel or a stride: both alike, or a height and a width
 
 
 class Trainee(Section):
@@ -34,6 +36,8 @@ class Trainee(Section):
     no_policy: ClassVar[str | None] = None
     inexact_reason: ClassVar[str | None] = None
     uses_env_spaces: ClassVar[bool] = False  # in place of the flat, scaled form that agents see
+
+    label: Text | None = None  # its name in tables and figures
 
 
 class BuiltInConfig(Trainee):
@@ -48,7 +52,7 @@ class BuiltInConfig(Trainee):
     normalize_rewards: bool
     hidden: Annotated[list[Positive], Field(min_length=1)]
     activation: Literal["relu", "tanh", "elu", "silu"]
-    conv: Annotated[list[tuple[Positive, Positive, Positive]], Field(min_length=1)]
+    conv: Annotated[list[tuple[Positive, Sides, Sides]], Field(min_length=1)]
     conv_hidden: Positive
     module: Text | None
     learner: Text | None
@@ -181,9 +185,9 @@ class StockConfig(Trainee):
         "with no video, and `export RUN --format rlmodule` gives one."
     )
     inexact_reason = (
-        "agent=rllib runs RLlib's own loop. A restart keeps the weights and optimizers, and loses the replay "
-        "buffer, unfinished episodes, random streams and some schedules. Its checkpoints are RLlib's "
-        "pickles, so resume only a run that you trust."
+        "agent=rllib runs RLlib's own loop. A restart keeps what it has learned and stored, and begins new "
+        "episodes with new random streams. Its checkpoints hold RLlib's pickles, so resume only a run that "
+        "you trust."
     )
     no_masks: ClassVar[str] = (
         "RLlib's default networks obey no mask. For one agent, use agent=ppo or agent=dqn with "
@@ -194,7 +198,7 @@ class StockConfig(Trainee):
     name: Literal["rllib"]
     algorithm: Text
     lr: Amount | None
-    config: dict[str, JsonValue]
+    config: Annotated[dict[str, JsonValue], BeforeValidator(literals.encoded)]
     max_capacity: Capacity
 
 

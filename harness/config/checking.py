@@ -7,11 +7,19 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
-from harness.config import peer_names
+from harness.config import hydra_keys, peer_names
 from harness.config.values import Section
 from harness.errors import Refused
 
 S = TypeVar("S", bound=Section)
+
+
+class NotThisAgents(Refused):
+    """The chosen agent has no such setting. Another agent may have it."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
 
 
 def validate_as(kind: type[S], values: Any, prefix: str = "") -> S:
@@ -32,12 +40,10 @@ def validate_as(kind: type[S], values: Any, prefix: str = "") -> S:
     problem = worst["msg"].removeprefix("Value error, ").replace("Input should", "must")
     if worst["type"] == "extra_forbidden":
         if agent in ("custom", "script"):
-            raise Refused(f"agent={agent} has no setting {key}. Its own go under agent.settings.")
-        raise Refused(
-            _unknown_to(agent, key, kind)
-            if agent
-            else unknown_key(key, [prefix + each for each in known_keys(kind)], prefix)
-        )
+            raise NotThisAgents(f"agent={agent} has no setting {key}. Its own go under agent.settings.", key)
+        if agent:
+            raise NotThisAgents(_unknown_to(agent, key, kind), key)
+        raise Refused(unknown_key(key, [prefix + each for each in known_keys(kind)], prefix))
     if worst["type"].startswith("union_tag"):
         raise Refused("agent.name must be that of an agent in conf/agent/.")
     if worst["type"] in ("model_type", "model_attributes_type"):
@@ -62,6 +68,8 @@ def _keys(kind: Any, prefix: str) -> Iterator[str]:
 
 
 def unknown_key(key: str, known: list[str], agent_prefix: str = "") -> str:
+    if hydra_keys.is_hydras(key):
+        return hydra_keys.problem(key)
     return f"There is no setting {key}.{_advice(key, known, agent_prefix or 'agent.')}"
 
 
@@ -93,6 +101,8 @@ def _advice(key: str, known: list[str], agent_prefix: str) -> str:
     leaf = key.rpartition(".")[2]
     if ours := peer_names.answer(leaf, known, agent_prefix):
         return f" Use {ours}."
+    if leaf in peer_names.NOT_NEEDED:
+        return f" Leave it out: {peer_names.NOT_NEEDED[leaf]}."
     same_leaf = [each for each in known if each.endswith(f".{leaf}")]
     section = key.removesuffix(leaf)
     near = difflib.get_close_matches(

@@ -3,27 +3,33 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
 from hydra.core.override_parser.types import Override
+from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from harness import assets
+from harness import assets, paths
 from harness.config import (
     checking,
     definitions,
     effects,
     files,
     frozen,
+    literals,
     model_keys,
     overrides,
+    path_keys,
     schema,
     scripts,
+    secret_settings,
+    shadows,
     source,
 )
 from harness.config.folders import GROUPS, Folders
@@ -38,6 +44,7 @@ SWEEP_SECTIONS = ("sweep", "search")
 class Sources:
     folders: Folders = field(default_factory=Folders)
     file: Path | None = None  # a whole config, in place of the defaults
+    now: datetime | None = None  # for `${now:...}`, where several configs must agree on it
 
     @property
     def hydra_overrides(self) -> list[str]:
@@ -58,7 +65,7 @@ def compose_for_sweep(typed: Sequence[str], sources: Sources = OURS_ALONE) -> tu
     with plain_errors():
         parsed = [overrides.parse(line, sources.folders) for line in typed]
         if sources.file:
-            defaults = _compose([], sources)
+            defaults = _compose([], sources, groups=())
             base = {section: defaults[section] for section in SWEEP_SECTIONS} | _whole_config(sources.file)
             values = _apply(base, parsed, sources)
         else:
@@ -71,7 +78,9 @@ def compose_for_sweep(typed: Sequence[str], sources: Sources = OURS_ALONE) -> tu
 
 def checked(config: Config) -> Config:
     """For a new run. These checks are not in the schema, which stored runs must pass too."""
+    path_keys.refuse_urls(config)
     config = definitions.embed(config)
+    secret_settings.refuse(config.plain())
     model_keys.check(config.agent)
     effects.check(config.agent, config)
     if not config.track.kinds and config.track != schema.TrackConfig():
@@ -90,6 +99,8 @@ def changed(config: Config, typed: Sequence[str]) -> Config:
         sources = Sources(Folders.find())
         parsed = [overrides.parse(line, sources.folders) for line in typed]
         amended = schema.validate(_apply(config.plain(), parsed, sources))
+    path_keys.refuse_urls(amended)
+    secret_settings.refuse(amended.plain(), stored=config.plain())
     if amended.env.requirements is None:  # `auto` stands for what the plan found then.
         amended = amended.but(env={"requirements": config.env.requirements})
     return amended
@@ -99,11 +110,14 @@ def without_code(typed: Sequence[str]) -> tuple[list[str], str | None]:
     """The other overrides, and the folder that `env.code` is set to."""
     with plain_errors():
         parsed = [overrides.parse(line, Folders.find()) for line in typed]
-    is_code = [each.key_or_group == "env.code" and not each.is_delete() for each in parsed]
-    folders = [str(each.value() or "") for each, is_it in zip(parsed, is_code, strict=True) if is_it]
-    return [line for line, is_it in zip(typed, is_code, strict=True) if not is_it], folders[
-        -1
-    ] if folders else None
+    others, folder = [], None
+    for line, override in zip(typed, parsed, strict=True):
+        if override.key_or_group == "env.code" and not override.is_delete():
+            folder = str(override.value() or "")
+            paths.refuse_url(folder, "env.code")
+        else:
+            others.append(line)
+    return others, folder
 
 
 def amend_sweep(settings: SweepSettings, typed: Sequence[str]) -> SweepSettings:
@@ -119,8 +133,9 @@ def amend_sweep(settings: SweepSettings, typed: Sequence[str]) -> SweepSettings:
 
 
 def _whole_config(path: Path) -> dict[str, Any]:
-    text, paths = files.read_text(path), [key.split(".") for key in overrides.PATH_KEYS]
-    values = files.with_numbers_as_typed(files.load(text.encode()), text, paths)
+    text = files.read_text(path)
+    keys = [key.split(".") for key in overrides.PATH_KEYS]
+    values = files.with_numbers_as_typed(files.load(text.encode()), text, keys)
     needed = [name for name, section in Config.model_fields.items() if section.is_required()]
     if not isinstance(values, dict) or set(needed) - set(values):
         raise Refused(
@@ -139,22 +154,37 @@ def _apply(values: dict[str, Any], parsed: list[Override], sources: Sources) -> 
         if override.key_or_group not in GROUPS:
             OmegaConf.update(changes, override.key_or_group, override.value())
     if choices := [override for override in parsed if override.key_or_group in GROUPS]:
-        chosen = _compose(choices, sources, complete=False)
-        values = values | {override.key_or_group: chosen[override.key_or_group] for override in choices}
-    return _merge(values, OmegaConf.to_container(changes, resolve=True))
+        groups = [override.key_or_group for override in choices]
+        chosen = _compose(choices, sources, groups=groups)
+        values = values | {group: chosen[group] for group in groups}
+    return _merge(values, _resolved(changes, sources, complete=False))
 
 
 def _merge(base: Any, changes: Any) -> Any:
     if not (isinstance(base, dict) and isinstance(changes, dict)):
         return changes
+    if literals.is_one_value(changes):
+        return changes
     return base | {key: _merge(base.get(key), value) for key, value in changes.items()}
 
 
-def _compose(parsed: list[Override], sources: Sources, *, complete: bool = True) -> Any:
+def _compose(parsed: list[Override], sources: Sources, *, groups: Sequence[str] | None = None) -> Any:
+    """Returns the plain values. A caller that takes only some `groups` may leave keys without a value."""
     lines = [*sources.hydra_overrides, *(str(override.input_line) for override in parsed)]
     with hydra.initialize_config_dir(str(assets.CONF_DIR), version_base="1.3"):
+        shadows.refuse(sources.folders, lines, groups)
         composed = hydra.compose("config", lines)
-    return OmegaConf.to_container(composed, resolve=True, throw_on_missing=complete)
+    return _resolved(composed, sources, complete=groups is None)
+
+
+def _resolved(config: Any, sources: Sources, *, complete: bool) -> Any:
+    """Returns a config's plain values, with one time for every `${now:...}` in it."""
+    now = sources.now or datetime.now()
+    OmegaConf.register_new_resolver("now", lambda pattern: now.strftime(pattern), replace=True)
+    try:
+        return OmegaConf.to_container(config, resolve=True, throw_on_missing=complete)
+    finally:
+        setup_globals()  # The caller's own configs get Hydra's clock back.
 
 
 @contextmanager

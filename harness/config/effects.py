@@ -22,18 +22,25 @@ def check(settings: Trainee, config: Config, prefix: str = "agent.") -> None:
 
 
 def warnings(settings: Trainee, *, has_images: bool, has_vectors: bool) -> Iterator[str]:
-    """For keys that were always accepted, which a user's configs may go on setting."""
+    """Names each idle key that is set. One experiment may set them for several envs, so they are allowed."""
+    given = settings.model_dump(mode="json")
+    for key, reason in idle_keys(settings, has_images=has_images, has_vectors=has_vectors).items():
+        if given[key] != defaults.of_agent(given["name"])[key]:
+            yield f"agent.{key} does nothing, since {reason}."
+
+
+def idle_keys(settings: Trainee, *, has_images: bool, has_vectors: bool) -> dict[str, str]:
+    """Returns each key that is for a part which this agent lacks on this env, with the reason."""
+    idle: dict[str, str] = {}
     if not isinstance(settings, BuiltInConfig) or settings.module:
-        return
-    idle = {
-        "the env has no pictures": ["conv", "conv_hidden"] * (not has_images),
-        "the env has only pictures": ["hidden", "activation"] * (not has_vectors),
-        "agent.prioritized is false": ["priority_alpha", "priority_beta"]
-        * (not getattr(settings, "prioritized", True)),
-    }
-    given, usual = settings.model_dump(mode="json"), defaults.of_agent(settings.name)
-    for reason, keys in idle.items():
-        yield from (f"agent.{key} does nothing, since {reason}." for key in keys if given[key] != usual[key])
+        return idle
+    if not has_images:
+        idle |= dict.fromkeys(("conv", "conv_hidden"), "the env has no pictures")
+    if not has_vectors:
+        idle |= dict.fromkeys(("hidden", "activation"), "the env has only pictures")
+    if isinstance(settings, OffPolicyConfig) and not settings.prioritized:
+        idle |= dict.fromkeys(("priority_alpha", "priority_beta"), "agent.prioritized is false")
+    return idle
 
 
 def _idle(settings: BuiltInConfig, config: Config, prefix: str) -> Iterator[tuple[str, str]]:

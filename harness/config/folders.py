@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import assets
+from harness import assets, paths
 from harness.errors import Refused
 
 GROUPS = ("agent", "env", "budget", "runtime", "launcher", "experiment")
@@ -20,7 +20,7 @@ class Folders:
     def find(given: str | Path | None = None) -> "Folders":
         """The folder that is given, or else HARNESS_CONFIG_DIR, or else ./conf if there is one."""
         named = given or os.environ.get("HARNESS_CONFIG_DIR")
-        path = Path(named or "conf").expanduser().resolve()
+        path = paths.absolute(named or "conf")
         if named and not path.is_dir():
             raise Refused(f"The config folder {path} does not exist.")
         return Folders(path if path.is_dir() and path != assets.CONF_DIR else None)
@@ -30,16 +30,20 @@ class Folders:
         return sorted(ours.union(name.removesuffix(".yaml") for name in self._users_files(group)))
 
     def shadow_warnings(self) -> Iterator[str]:
-        """Hydra takes the first file of a name, and says nothing of the second."""
-        names = ["config.yaml", *(f"{group}/{name}" for group in GROUPS for name in self._users_files(group))]
-        for name in names if self.users else ():
-            users, ours = Path(str(self.users), name), assets.CONF_DIR / name
-            if users.is_file() and ours.is_file() and not filecmp.cmp(users, ours, shallow=False):
-                remedy = "Move it into experiment/" if name == "config.yaml" else "Rename it"
-                yield (
-                    f"Warning: {users} is not used: the harness's own {name} shadows it. "
-                    f"{remedy}, and choose it by its new name."
-                )
+        """Names each file that has the name of one of ours. A config that would use it is refused."""
+        for name in self.shadowed():
+            yield f"Warning: {self.users}{os.sep}{name} is not used: the harness's own {name} shadows it."
+
+    def shadowed(self) -> list[str]:
+        """Returns the names of the user's files that differ from one of ours of the same name."""
+        if not self.users:
+            return []
+        found = []
+        for ours in sorted(assets.CONF_DIR.rglob("*.yaml")):
+            name = ours.relative_to(assets.CONF_DIR).as_posix()
+            if (self.users / name).is_file() and not filecmp.cmp(self.users / name, ours, shallow=False):
+                found.append(name)
+        return found
 
     def _users_files(self, group: str) -> list[str]:
         if not self.users:

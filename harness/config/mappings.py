@@ -61,7 +61,7 @@ class _Writer:
         self.homes: set[Path] = set()
 
     def line(self, key: str, value: Any, sweep: bool) -> str:
-        is_several = isinstance(value, list | tuple | range) and _depth(value) > LIST_KEYS.get(key, 0)
+        is_several = isinstance(value, list | tuple | range) and _is_nested_further(key, value)
         values = value if sweep and is_several else [value]
         is_group = key.lstrip("+") in GROUPS
         return f"{key}={','.join(str(each) if is_group else self.value(each, key) for each in values)}"
@@ -69,6 +69,9 @@ class _Writer:
     def value(self, value: Any, key: str, depth: int = 0) -> str:
         if depth > MAX_BRACKETS:
             raise Refused(f"{key} may have {MAX_BRACKETS} levels of lists and dicts.")
+        is_argument = key.lstrip("+").startswith(ARGUMENT_KEYS) and (depth or key not in LIST_KEYS)
+        if _is_array(value) and is_argument:
+            return self.value({literals.ARRAY: value.tolist(), literals.DTYPE: str(value.dtype)}, key, depth)
         value = value.tolist() if hasattr(value, "tolist") and not callable(value) else value
         if value is None or isinstance(value, bool):
             return {None: "null", True: "true", False: "false"}[value]
@@ -78,7 +81,6 @@ class _Writer:
             # OmegaConf would read ${...} as a reference, and the backslashes before one as escapes.
             text = re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value))
             return QuotedString(text, Quote.single).with_quotes()
-        is_argument = key.lstrip("+").startswith(ARGUMENT_KEYS) and (depth or key not in LIST_KEYS)
         if isinstance(value, tuple) and is_argument:
             return self.value({literals.TUPLE: list(value)}, key, depth)
         if hasattr(value, "itemsize") and is_argument and not callable(value):  # a NumPy dtype
@@ -98,6 +100,18 @@ class _Writer:
         return self.value(
             {literals.OBJECT: name} if is_argument and not key.endswith("wrappers") else name, key
         )
+
+
+def _is_array(value: Any) -> bool:
+    """Says whether it is a NumPy array, without the time that importing NumPy takes."""
+    return any(kind.__name__ == "ndarray" for kind in type(value).__mro__)
+
+
+def _is_nested_further(key: str, value: Sequence[Any]) -> bool:
+    """Says whether a list has more levels than one value of this key has."""
+    if key == "agent.conv":  # A layer may hold pairs, and always begins with a number.
+        return any(_depth(each[:1]) > 1 for each in value if _depth(each))
+    return _depth(value) > LIST_KEYS.get(key, 0)
 
 
 def _depth(value: Any) -> int:

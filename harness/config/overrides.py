@@ -8,7 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from harness.config import checking, literals, schema, sweeps
+from harness.config import checking, literals, schema, spelling, sweeps
 from harness.config.folders import GROUPS, Folders
 from harness.errors import Refused
 
@@ -21,13 +21,13 @@ PATH_KEYS += ["track.mlflow", "track.project"]
 # The same, but that in a multirun a comma separates their values.
 TEXT_KEYS = ["env.id", "env.code", "env.server.address", "env.server.image", "train.init_from"]
 TEXT_KEYS += ["runtime.base_image", "agent.module", "agent.learner", "agent.algorithm", "search.metric"]
-TEXT_KEYS += ["agent.path", "agent.target"]
+TEXT_KEYS += ["agent.path", "agent.target", "agent.label"]
 TEXT_KEYS += ["budget.memory", "budget.sim_memory", "budget.disk", "env.server.memory", "sweep.memory"]
 # These take any key below them, with no `+`.
 OPEN_KEYS: tuple[str, ...] = ("env.kwargs", "agent.settings", "agent.model", "agent.config", "search.space")
-OPEN_KEYS += ("env.reset_options", "env.clip_observations")
-# These are given to the user's env, which may need a tuple.
-ARGUMENT_KEYS = ("env.kwargs", "env.reset_options", "env.wrappers")
+OPEN_KEYS += ("env.reset_options", "env.clip_observations", "env.variables")
+# These are given to the user's env or to RLlib, which may need a tuple or an array.
+ARGUMENT_KEYS = ("env.kwargs", "env.reset_options", "env.wrappers", "agent.config")
 
 # These only work with further settings, so a glob passes over them.
 NOT_GLOBBED = {"agent": ["custom", "script"], "env": ["none"]}
@@ -47,6 +47,8 @@ def parse(typed: str, folders: Folders, *, multirun: bool = False) -> Override:
         check_key(key)
     if not deletes:  # The schema, not Hydra, says whether this agent has that setting.
         prefixed = f"+{key}" if key == "experiment" else key if key in GROUPS else f"++{key}"
+    if key in GROUPS:
+        value = _respelled(value, folders.choices(key))
     try:
         line = f"{prefixed}{equals}{_quoted(key, value, multirun)}"
         (override,) = OverridesParser.create().parse_overrides([line])
@@ -116,6 +118,11 @@ def _known_keys() -> list[str]:
     return [*checking.known_keys(schema.Config), *checking.known_keys(sweeps.SweepSettings), "experiment"]
 
 
+def _respelled(value: str, choices: list[str]) -> str:
+    """Spells each name in a group's value as its file is named. A name before a bracket is Hydra's own."""
+    return re.sub(r"[\w./-]++(?!\()", lambda name: spelling.as_listed(name[0], choices), value)
+
+
 def _quoted(key: str, value: str, multirun: bool) -> str:
     if key.startswith(ARGUMENT_KEYS):
         return literals.in_hydras_grammar(value)
@@ -131,9 +138,12 @@ def _quoted(key: str, value: str, multirun: bool) -> str:
     is_grammar = value.startswith(("'", '"')) or (key == "search.space" and value.startswith("{"))
     if key == "agent.args" and not value.startswith(("[", "choice(")) and not is_grammar:
         return QuotedString(value, Quote.single).with_quotes()
-    if key not in PATH_KEYS + TEXT_KEYS or is_grammar or (multirun and value.startswith("choice(")):
+    is_text = key in TEXT_KEYS or key.startswith("env.variables.")
+    if not (is_text or key in PATH_KEYS):
+        return literals.with_lists_for_tuples(value)
+    if is_grammar or (multirun and value.startswith("choice(")):
         return value
-    pieces = [piece.strip() for piece in value.split(",")] if multirun and key in TEXT_KEYS else [value]
+    pieces = [piece.strip() for piece in value.split(",")] if multirun and is_text else [value]
     return ",".join(
         piece if piece in ("", "null") else QuotedString(piece, Quote.single).with_quotes()
         for piece in pieces
@@ -156,6 +166,8 @@ def _package_lists(value: str) -> str:
 def _check_choice(group: str, name: str, folders: Folders) -> None:
     if name not in (choices := folders.choices(group)):
         own = f" Your own go in {folders.users or './conf'}/{group}/, as NAME.yaml."
+        if group == "env" and re.search(r"[-_]v\d+$|:", name):
+            own = f" For an env's id, write env=gym env.id={name}."
         raise Refused(f"There is no {group}={name}. Choose from: {', '.join(choices)}.{own}")
 
 

@@ -56,7 +56,7 @@ ANSWERS = {
     "agent.target_kl": "kl_target",
     "agent.normalize_advantages": "normalize_advantage norm_adv",
     "agent.initial_log_std": "log_std_init",
-    "agent.recurrent": "use_lstm lstm policy",
+    "agent.recurrent": "use_lstm lstm",
     "agent.recurrent_size": "lstm_hidden_size lstm_cell_size",
     "agent.sequence_steps": "max_seq_len",
     "agent.policy_delay": "policy_frequency",
@@ -76,6 +76,13 @@ ANSWERS = {
     "eval.every_steps": "eval_freq evaluation_interval",
     "eval.episodes": "n_eval_episodes",
     "budget.gpus": "device cuda num_gpus",
+}
+# Names that have no setting of ours, and why none is needed.
+NOT_NEEDED = {
+    "policy": (
+        "the networks follow from the observation space, as MlpPolicy, CnnPolicy or MultiInputPolicy would "
+        "have them. Only an LSTM policy needs a setting, which is agent.recurrent=lstm for agent=ppo"
+    ),
 }
 
 

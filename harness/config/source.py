@@ -1,6 +1,7 @@
 """How Hydra reads the user's config folder."""
 
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.sources_registry import SourcesRegistry
@@ -8,7 +9,8 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
-from harness.config import files, overrides
+from harness.config import files, hydra_keys, overrides, spelling
+from harness.config.folders import GROUPS, Folders
 from harness.errors import Refused
 
 
@@ -30,7 +32,18 @@ class UsersFolder(FileConfigSource):
         group = f"{config_path.partition('/')[0]}."
         paths = [key.removeprefix(group).split(".") for key in overrides.PATH_KEYS]
         values = files.with_numbers_as_typed(OmegaConf.to_container(OmegaConf.create(text)), text, paths)
+        hydra_keys.check_file(path, values, header["package"])
+        _respell_choices(values.get("defaults"), Folders(Path(self.path)))
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(values), header)
+
+
+def _respell_choices(defaults: Any, folders: Folders) -> None:
+    """Spells each choice in a defaults list, such as `override /agent: PPO`, as its file is named."""
+    for entry in defaults if isinstance(defaults, list) else ():
+        for key, choice in entry.items() if isinstance(entry, dict) else ():
+            group = str(key).rpartition("/")[2]
+            if group in GROUPS and isinstance(choice, str):
+                entry[key] = spelling.as_listed(choice, folders.choices(group))
 
 
 def search_path(folder: Path) -> str:

@@ -14,8 +14,10 @@ from pydantic import (
     ValidatorFunctionWrapHandler,
     WrapSerializer,
     WrapValidator,
+    model_validator,
 )
 
+from harness.config import spelling
 from harness.units import exact_bytes, parse_bytes, parse_duration, show_duration
 
 T = TypeVar("T")
@@ -23,6 +25,11 @@ T = TypeVar("T")
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ignore_letter_case(cls, values: Any) -> Any:
+        return spelling.with_listed_choices(cls, values)
 
 
 def _not_a_flag(value: Any) -> Any:

@@ -133,8 +133,19 @@ def for_a_job(config: Config, footprint: Footprint) -> Plan:
 
 
 def _heap_bytes(config: Config, footprint: Footprint, capacity: int) -> int:
-    slots, held = 2 ** (capacity - 1).bit_length(), min(capacity, config.train.steps)
-    return slots * footprint.heap_bytes_each_slot + held * footprint.heap_bytes_each
+    held = min(capacity, config.train.steps)
+    return _slots(capacity) * footprint.heap_bytes_each_slot + held * footprint.heap_bytes_each
+
+
+def _saved_buffer_bytes(config: Config, footprint: Footprint, capacity: int) -> int:
+    """Returns the part of a checkpoint that is RLlib's replay buffer."""
+    held = min(capacity, config.train.steps)
+    return _slots(capacity) * footprint.saved_bytes_each_slot + held * footprint.saved_bytes_each
+
+
+def _slots(capacity: int) -> int:
+    """Returns the capacity rounded up to a power of two."""
+    return 2 ** (capacity - 1).bit_length()
 
 
 def _unmeasured(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
@@ -206,6 +217,7 @@ def _disk_bytes(config: Config, footprint: Footprint, capacity: int) -> int:
     if layout := footprint.layout(config, capacity):
         replay = layout.disk_bytes(steps, keep * max(every, layout.envs), footprint.episode_steps)
         checkpoint += min(capacity, steps) * footprint.heap_bytes_each
+    checkpoint += _saved_buffer_bytes(config, footprint, capacity)
     checkpoints = (keep + 2) * checkpoint  # One more while it is written, and room for the best policy.
     if snapshot_every := config.checkpoint.snapshot_every_steps:
         checkpoints += _snapshots(config, snapshot_every) * round_up(

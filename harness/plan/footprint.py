@@ -50,7 +50,7 @@ IRRELEVANT |= {
     "target_noise_clip",
 }
 IRRELEVANT |= {"epochs", "gae_lambda", "clip", "value_coeff", "entropy_coeff", "max_rebuild_steps"}
-IRRELEVANT |= {"adam_eps", "updates_at_once", "target_kl", "hindsight_share"}
+IRRELEVANT |= {"adam_eps", "updates_at_once", "target_kl", "hindsight_share", "label"}
 NOT_REHEARSED = "The probe could not rehearse a restart ({}). Its log is {}"
 
 Ask = Callable[[Workload], one_off.Answer]
@@ -72,6 +72,9 @@ class Footprint(BaseModel):
     repeatable: bool
     interface: Interface | None = None
     heap_bytes_each_slot: int = 0  # of a stock buffer's capacity, rounded up to a power of two, full or not
+    # What each transition and each slot of a stock buffer adds to a checkpoint.
+    saved_bytes_each: int = 0
+    saved_bytes_each_slot: int = 0
     policy_bytes: int = 0
     gpu_bytes: int = 0
     gpu_total_bytes: int = 0

@@ -2,7 +2,6 @@
 
 import shlex
 import shutil
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from harness import durable, lifecycle, rerunning, submitting
-from harness.config import compose, model_keys, schema
+from harness.config import compose, effects, model_keys, schema, secret_settings
 from harness.config.compose import Sources
 from harness.config.schema import Config
 from harness.config.sweeps import MAX_JOBS, Dimension, SearchConfig, SweepSettings
@@ -27,12 +26,10 @@ from harness.supervise.deadline import Deadline, requeued_if_interrupted
 from harness.supervise.progress import SweepWatcher
 from harness.supervise.runtimes.local import LocalRuntime
 from harness.supervise.signals import on_stop_signals
-from harness.sweep import resources, search_space, slurm_arrays
+from harness.sweep import composing, resources, search_space, slurm_arrays
 from harness.sweep.launcher import Launcher, end_leftovers
-from harness.sweep.planning import Job, Planner, refusal_of
+from harness.sweep.planning import Job, Planner
 from harness.sweep.resources import Need
-
-WHOLE_SWEEPS = ("run.", "sweep.", "search.", "launcher")
 
 
 @dataclass(frozen=True)
@@ -70,7 +67,7 @@ class Site:
 
 
 def multirun(each_jobs_overrides: Sequence[list[str]], request: Request) -> SweepResult:
-    jobs, settings = _compose_all(each_jobs_overrides, request.sources)
+    jobs, settings = composing.compose_all(each_jobs_overrides, request.sources, request.watcher.say)
     configs = [job.config for job in jobs]
     return _new_or_again("multirun", settings, configs, request, partial(_start_multirun, jobs))
 
@@ -79,6 +76,7 @@ def _start_multirun(jobs: list[Job], site: Site, request: Request) -> SweepResul
     plans = site.planner.plan_all([Job(job.overrides, site.with_memory(job.config)) for job in jobs])
     good = {number: plan for number, plan in enumerate(plans) if isinstance(plan, Planned)}
     site.planner.check_disk(sum(plan.plan.disk_bytes for plan in good.values()), len(good))
+    _require_effect(list(good.values()))
     _warn(site, list(good.values()))
     arrays = _for_slurm(site.folder, site.record, {number: plan.config for number, plan in good.items()})
     entries = [Entry(number=number, overrides=job.overrides) for number, job in enumerate(jobs)]
@@ -112,6 +110,7 @@ def _start_search(
     plans = site.planner.plan_all([Job(job.overrides, site.with_memory(job.config)) for job in corners])
     good = [plan for plan in plans if isinstance(plan, Planned)]
     _check_metric(search, good[0], site.launcher.say_once)
+    _require_effect(good)
     _warn(site, good)
     site.planner.check_disk(max(plan.plan.disk_bytes for plan in good) * search.trials, search.trials)
     shared = _shared(_with_memory(max(plan.plan.memory_bytes for plan in good), base), good, space)
@@ -187,30 +186,6 @@ def detached(folder: SweepFolder) -> SweepResult:
     )
 
 
-def _compose_all(
-    each_jobs_overrides: Sequence[list[str]], sources: Sources
-) -> tuple[list[Job], SweepSettings]:
-    jobs, problems, shared = [], defaultdict(list), set()
-    for number, typed in enumerate(each_jobs_overrides):
-        try:
-            config, settings = compose.compose_for_sweep(typed, sources)
-        except Refused as refusal:
-            problems[str(refusal)].append(number)
-        else:
-            jobs.append(Job([each for each in typed if not each.startswith(WHOLE_SWEEPS)], config))
-            shared.add(
-                (settings.sweep, config.run, config.launcher.model_dump_json(), config.train.time_limit)
-            )
-    if problems:
-        raise refusal_of(problems, each_jobs_overrides)
-    if len(shared) > 1:
-        raise Refused(
-            "The jobs' configs differ in sweep.*, run.*, launcher or train.time_limit, which belong to the "
-            "whole sweep."
-        )
-    return jobs, settings
-
-
 @contextmanager
 def _site(
     kind: str, settings: SweepSettings, first: Config, configs: list[Config], request: Request
@@ -261,6 +236,24 @@ def _new_folder(site: Site) -> Iterator[None]:
         yield
 
 
+def _require_effect(plans: list[Planned]) -> None:
+    """Refuses to vary a setting that changes none of the jobs, which would all train the same weights."""
+    agents, idle = [], []
+    for planned in plans:
+        spec = planned.plan.footprint.spec
+        are_images = [bool(part.image) for part in spec.inputs.values()] if spec else [True, False]
+        agents.append(planned.config.agent)
+        idle.append(
+            effects.idle_keys(agents[-1], has_images=any(are_images), has_vectors=not all(are_images))
+        )
+    for key, reason in idle[0].items():
+        if not all(key in each for each in idle):
+            continue
+        values = {(agent.name, repr(getattr(agent, key))) for agent in agents}
+        if len(values) > len({agent.name for agent in agents}):
+            raise Refused(f"agent.{key} does nothing, since {reason}, so its values cannot be compared.")
+
+
 def _warn(site: Site, plans: list[Planned]) -> None:
     for warning in (warning for plan in plans for warning in plan.warnings):
         site.launcher.say_once(f"Warning: {warning}")
@@ -283,6 +276,7 @@ def _corners(base: Config, space: dict[str, Dimension]) -> list[Job]:
     """Checks every extreme of the space. Returns the trials with all of the first and all of the last."""
     for key, dimension in space.items():
         for value in dimension.extremes:
+            secret_settings.refuse(search_space.plain_with(base, {key: value}))
             try:
                 model_keys.check(search_space.config_with(base, {key: value}).agent)
             except Refused as refusal:

@@ -103,6 +103,7 @@ class Planner:
             (
                 config.env.code,
                 config.env.data,
+                config.env.include,
                 config.env.pip,
                 config.env.requirements,
                 config.train.init_from,

@@ -9,7 +9,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from harness import durable
+from harness import durable, paths
 from harness.config import checking, files, frozen, overrides, schema
 from harness.config.schema import Config
 from harness.config.sweeps import Dimension, SearchConfig, Space
@@ -31,6 +31,7 @@ def read_space(given: Any) -> dict[str, Dimension]:
     """From a YAML file's path, or from what such a file holds."""
     source = "search.space"
     if isinstance(given, str):
+        paths.refuse_url(given, "search.space")
         source, text = given, files.read_text(Path(given).expanduser())
         is_mapping = isinstance(files.load(text.encode()), dict)
         # Unlike plain YAML, OmegaConf reads 1e-5 as a number.
@@ -73,6 +74,11 @@ def as_overrides(values: Values) -> list[str]:
 
 
 def config_with(base: Config, values: Values) -> Config:
+    return schema.validate(plain_with(base, values))
+
+
+def plain_with(base: Config, values: Values) -> Values:
+    """Returns the base's settings with these values in their places, unchecked."""
     plain = base.plain()
     for key, value in values.items():
         *sections, leaf = key.split(".")
@@ -80,7 +86,7 @@ def config_with(base: Config, values: Values) -> Config:
         for section in sections:
             place = place.setdefault(section, {})
         place[leaf] = value
-    return schema.validate(plain)
+    return plain
 
 
 def rungs(search: SearchConfig, total_steps: int) -> list[float]:

@@ -58,10 +58,9 @@ def test_a_file_that_cannot_be_read_is_named_with_its_line(save, content, messag
 def test_an_own_env_builds_on_ours_and_a_shadowed_one_is_named(save):
     save("env/cartpole.yaml", b"id: Mine-v0")
     sources = save("env/hill.yaml", b"defaults: [gym, _self_]\nid: MountainCar-v0")
-    assert [compose([f"env={name}"], sources).env.id for name in ("hill", "cartpole")] == [
-        "MountainCar-v0",
-        "CartPole-v1",
-    ]
+    assert compose(["env=hill"], sources).env.id == "MountainCar-v0"
+    with pytest.raises(Refused, match=r"cartpole\.yaml would not be used.*Rename it"):
+        compose(["env=cartpole"], sources)
     (warning,) = sources.folders.shadow_warnings()
     assert "cartpole.yaml is not used" in warning
 
