@@ -52,7 +52,7 @@ def read(path: Path) -> list[np.ndarray]:
 
 
 def read_named(path: Path) -> dict[str, np.ndarray]:
-    """Returns each array by its name. A large one is a view of the file, whose pages the kernel can reclaim."""
+    """Returns the arrays by name. A large one is a view of the file, whose pages the kernel can reclaim."""
     with safetensors.safe_open(path, "np") as checked, path.open("rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         body = 8 + int.from_bytes(mapped[:8], "little")

@@ -99,15 +99,8 @@ class Planner:
         return plans
 
     def _gather(self, config: Config) -> tuple[Config, Inputs]:
-        key = repr(
-            (
-                config.env.code,
-                config.env.data,
-                config.env.include,
-                config.env.pip,
-                config.env.requirements,
-                config.train.init_from,
-            )
+        key = config.model_dump_json(
+            include={"env": {"code", "data", "include", "pip", "requirements"}, "train": {"init_from"}}
         )
         if key not in self._gathered:
             self._gathered[key] = gathering.gather(requirements.resolved(config, self._say), self._folder)
