@@ -10,6 +10,7 @@ from docker.errors import APIError
 from harness import torch_builds
 from harness.config import compose
 from harness.errors import Refused
+from harness.paths import absolute
 from harness.runs import locks, registry
 from harness.runs.folder import RunFolder
 from harness.supervise.one_off import scratch_root
@@ -20,7 +21,7 @@ BUILDS = [torch_builds.CPU, *torch_builds.CUDA]
 
 def clean(roots: Iterable[str | Path] = ("runs",), *, dry_run: bool = False) -> list[str]:
     """Returns a line for each thing. Runs under `roots` count beside those that any user has started."""
-    return list(_clean(list(map(Path, roots)), dry_run))
+    return list(_clean(list(map(absolute, roots)), dry_run))
 
 
 def _clean(roots: list[Path], dry_run: bool) -> Iterator[str]:

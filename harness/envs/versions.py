@@ -55,8 +55,9 @@ def require_current(name: str, error: Exception) -> None:
     """Raises CannotMakeEnv if `error` comes from a version that Gymnasium has dropped, or never had."""
     module, colon, bare = name.rpartition(":")
     instead = newest(bare, gymnasium.registry)
-    # Gymnasium keeps the ids of its old MuJoCo envs, with an entry point that raises a bare ImportError.
-    is_dropped = type(error) is ImportError and error.name is None
+    # Gymnasium keeps the ids of its old MuJoCo envs, with a function that only raises as their entry point.
+    entry_point = getattr(gymnasium.registry.get(bare), "entry_point", None)
+    is_dropped = getattr(entry_point, "__module__", None) == "gymnasium.envs"
     is_missing = isinstance(error, gymnasium.error.DeprecatedEnv | gymnasium.error.VersionNotFound)
     if instead and instead != bare and (is_dropped or is_missing):
         raise refusal(name, module + colon + instead) from error
