@@ -1,6 +1,7 @@
 """Any stock RLlib algorithm, run by RLlib's own `train()`, with the user's settings passed through."""
 
 import io
+import json
 import shutil
 import zipfile
 from collections.abc import Iterator
@@ -11,9 +12,11 @@ from typing import Any
 import numpy as np
 import tree
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.utils import force_list
 from ray.tune.registry import register_env
 
-from harness import seeds
+from harness import seeds, trees
+from harness.agents import stock_monitors
 from harness.agents.encoders import fitted_layers
 from harness.agents.stock_buffer import SavedBuffer
 from harness.agents.stock_envs import SIDES_OF_RLLIB, Maker
@@ -25,11 +28,14 @@ from harness.config.schema import Config
 from harness.envs.code import find
 from harness.errors import Refused
 from harness.job import Job
+from harness.runs import arrays
 from harness.trees import State
 
 ALGORITHMS = ("APPO", "DQN", "IMPALA", "PPO", "SAC")
 METRICS = ("total_loss", "policy_loss", "vf_loss", "qf_loss", "qf_mean", "entropy", "eval_return")
 EPISODES = "harness_episodes"
+# Beside RLlib's files in its archive: the lasting state of each env.
+ENV_STATES, ENV_ARRAYS = "envs.json", "envs.safetensors"
 # RLlib's buffers are Python objects on the heap: what a transition costs, over its observation's bytes.
 BUFFER_FACTOR, BUFFER_OVERHEAD_BYTES = 1.25, 700
 
@@ -37,9 +43,11 @@ BUFFER_FACTOR, BUFFER_OVERHEAD_BYTES = 1.25, 700
 class Stock:
     """Needs a running Ray."""
 
-    def __init__(self, config: Config, scratch: Path, step: int = 0, *, max_steps: int = 0) -> None:
+    def __init__(self, config: Config, scratch: Path, step: int = 0) -> None:
         assert isinstance(config.agent, StockConfig)
         self._folder = scratch / "c"
+        self._trained_state: Any = None  # of the first env, in the checkpoint that was loaded
+        self._needs_new_env = False
         rllib = _algorithm(config.agent.algorithm).get_default_config().environment("harness")
         rllib.env_runners(num_env_runners=config.train.runners, num_envs_per_env_runner=config.train.envs)
         # In this process: a remote learner is a second copy of torch.
@@ -47,7 +55,6 @@ class Stock:
         rllib.reporting(min_time_s_per_iteration=1, min_sample_timesteps_per_iteration=0)
         # A restart must not play the first episodes again.
         rllib.debugging(seed=seeds.derive(config.seed, seeds.Stream.EPISODES, step) // 2, log_sys_usage=False)
-        rllib.callbacks(on_episode_end=_log_episode)
         self.has_buffer = "capacity" in (getattr(rllib, "replay_buffer_config", None) or {})
         if self.has_buffer:
             rllib.replay_buffer_config = rllib.replay_buffer_config | {"capacity": config.capacity}
@@ -55,14 +62,20 @@ class Stock:
             _has_own_networks(rllib, config.agent.config),
             "conv_filters" in str(config.agent.config.get("model_config")),
         )
-        self._maker = maker = Maker(config.env, scratch / "env-fault", own, has_filters, max_steps)
+        self._maker = maker = Maker(config.env, scratch / "env-fault", own, has_filters)
         register_env("harness", maker)
         try:
             apply_settings(rllib, config.agent, is_resumed=step > 0)
+            rllib.callbacks(
+                on_episode_end=[_log_episode, *force_list(rllib.callbacks_on_episode_end)],
+                on_evaluate_start=[_begin_evaluation, *force_list(rllib.callbacks_on_evaluate_start)],
+            )
             with self._naming_faults():
                 with closing(maker(None)) as env:
                     _suit(rllib, env, config.agent.config)
-                    self.ignores_mask = getattr(env, "ignores_mask", False)
+                    self.time_limit: int | None = env.time_limit
+                    if config.env.action_mask is None:
+                        _require_no_ignored_mask(env)
                 self._algorithm = rllib.build_algo()
         except (AssertionError, TypeError, ValueError) as error:
             raise Refused(f"RLlib refuses this {config.agent.algorithm}: {error!s:.800}") from error
@@ -101,16 +114,14 @@ class Stock:
             result = self._algorithm.train()
         runners, modules = result.get("env_runners", {}), list(result.get("learners", {}).values())
         found = {name: [float(module[name]) for module in modules if name in module] for name in METRICS}
-        if "episode_return_mean" in (evaluation := result.get("evaluation", {}).get("env_runners", {})):
-            found["eval_return"] = [float(evaluation["episode_return_mean"])]
+        evaluated = _episodes(result.get("evaluation", {}).get("env_runners", {}))
+        found["eval_return"] = [score for score, _ in evaluated]
         metrics = {
             name: float(np.mean(values))
             for name, values in found.items()
             if values and np.isfinite(values).all()
         }
-        ended = (text.split() for text in np.ravel(runners.get(EPISODES, ())))
-        episodes = [(float(total), int(length)) for total, length in ended]
-        return int(runners.get("num_env_steps_sampled_lifetime", 0)), episodes, metrics
+        return int(runners.get("num_env_steps_sampled_lifetime", 0)), _episodes(runners), metrics
 
     def weights(self) -> State:
         modules = self._algorithm.learner_group.get_weights()
@@ -136,17 +147,29 @@ class Stock:
             from_worker_or_learner_group=learners, inference_only=True
         )
 
-    def play(self, seed: int) -> tuple[float, int]:
-        """One greedy episode, through RLlib's own connectors. Several agents' returns are added up."""
+    def play(self, seed: int, max_steps: int | None, *, carry: bool = True) -> tuple[list[float], bool]:
+        """Plays one greedy episode, through RLlib's own connectors, for at most `max_steps`.
+
+        Returns the env's own reward at each step, added up over its agents, and whether the env itself ended
+        the episode. With `carry` the env has the lasting state that training reached, and else a new env's.
+        """
         runner = self._algorithm.env_runner
-        runner._seed, runner._needs_initial_reset = seed, True
         with self._naming_faults():
-            (episode,) = runner.sample(num_episodes=1, explore=False)
-        return float(episode.get_return()), len(episode)
+            if self._needs_new_env or not carry:
+                runner.make_env()
+            self._needs_new_env = True  # if this episode fails
+            stock_monitors.ask(runner.env, "evaluate", self._trained_state if carry else None, max_steps)
+            runner._seed, runner._needs_initial_reset = seed, True
+            runner.sample(num_episodes=1, explore=False)
+        self._needs_new_env = False
+        return stock_monitors.ask(runner.env, "played")[0]
 
     def save(self) -> bytes:
         """RLlib's checkpoint as one archive. Its paths are too long for a run folder."""
         self._algorithm.save_to_path(self._folder)
+        skeleton, parts = trees.split(stock_monitors.lasting_states(self._algorithm.env_runner_group))
+        (self._folder / ENV_STATES).write_text(json.dumps(skeleton), "utf-8")
+        arrays.write(self._folder / ENV_ARRAYS, parts)
         content = io.BytesIO()
         with zipfile.ZipFile(content, "w") as archive:
             for path in sorted(self._folder.rglob("*")):
@@ -158,6 +181,11 @@ class Stock:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             archive.extractall(self._folder)
         self._algorithm.restore_from_path(self._folder)
+        if (self._folder / ENV_STATES).exists():  # An older checkpoint has only RLlib's files.
+            skeleton = json.loads((self._folder / ENV_STATES).read_text("utf-8"))
+            states = trees.join(skeleton, arrays.read(self._folder / ENV_ARRAYS))
+            stock_monitors.set_lasting_states(self._algorithm.env_runner_group, states)
+            self._trained_state = states[0] if states else None
         shutil.rmtree(self._folder)
 
     @contextmanager
@@ -179,13 +207,41 @@ def _algorithm(name: str) -> Any:
     return found
 
 
-def _log_episode(*, episode: Any, metrics_logger: Any, env_runner: Any, **_: Any) -> None:
-    """RLlib hands over only an episode's last piece."""
-    earlier = getattr(env_runner, "_ongoing_episodes_for_metrics", {}).get(episode.id_, ())
-    pieces = [*earlier, episode]
+def _log_episode(
+    *, episode: Any, prev_episode_chunks: Any, env: Any, env_index: int, metrics_logger: Any, **_: Any
+) -> None:
+    score = stock_monitors.ask(env, "score")[env_index]
+    length = sum(map(len, [*prev_episode_chunks, episode]))
     # As text, since RLlib takes a pair apart when it merges its runners' series.
-    ended = f"{float(sum(piece.get_return() for piece in pieces))} {sum(map(len, pieces))}"
-    metrics_logger.log_value(EPISODES, ended, reduce="item_series")
+    metrics_logger.log_value(EPISODES, f"{score} {length}", reduce="item_series")
+
+
+def _episodes(results: dict[str, Any]) -> list[tuple[float, int]]:
+    """Returns the score and the length of each episode that `_log_episode` has put in these results."""
+    ended = (text.split() for text in np.ravel(results.get(EPISODES, ())))
+    return [(float(score), int(length)) for score, length in ended]
+
+
+def _begin_evaluation(*, algorithm: Any, **_: Any) -> None:
+    """Gives the envs of RLlib's own evaluation the lasting state that training has reached."""
+    states = stock_monitors.lasting_states(algorithm.env_runner_group)
+
+    def in_runner(runner: Any) -> None:
+        if runner.env:
+            stock_monitors.ask(runner.env, "evaluate", states[0] if states else None)
+
+    if algorithm.eval_env_runner_group:
+        algorithm.eval_env_runner_group.foreach_env_runner(in_runner)
+
+
+def _require_no_ignored_mask(env: Any) -> None:
+    env.reset()  # A mask may come in the info.
+    if env.ignores_mask:
+        raise Refused(
+            "The env gives an action mask, and agent=rllib would play forbidden actions. For one agent, use "
+            "agent=ppo or agent=dqn. For several, read the mask from the observation in a module of your "
+            "own, in agent.config.rl_module_spec. To play without it, set env.action_mask=false."
+        )
 
 
 def _suit(rllib: Any, env: Any, settings: dict[str, Any]) -> None:

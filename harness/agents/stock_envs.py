@@ -15,12 +15,14 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv, PettingZooEnv
 
+from harness.agents.stock_monitors import MeterOfAgents, Monitor
 from harness.config.schema import EnvConfig
 from harness.envs.actions import ActionWriter
-from harness.envs.carry import method_of
 from harness.envs.checked import bad_value, checked_reset, checked_reward, explained
-from harness.envs.making import Place, decoded, make
+from harness.envs.layers import method_of, time_limit_of
+from harness.envs.making import Place, decoded, make, wrapped
 from harness.envs.observations import ObservationReader
+from harness.envs.scoring import meter_for
 from harness.envs.spaces import nested
 from harness.envs.spec import MASK, Spec
 from harness.envs.vector.making import make_vector
@@ -38,16 +40,19 @@ class Maker:
     fault_path: Path  # for a fault's message, since RLlib would restart a runner for ever
     has_own_networks: bool
     has_own_filters: bool
-    max_steps: int = 0
 
     def __call__(self, context: Any) -> Any:
         with self.reporting():
             place = Place(*(getattr(context, name, 0) or 0 for name in Place._fields))
-            env = OneOfVector(make_vector(self.config, 1)) if self.config.vector else make(self.config, place)
-            if hasattr(env, "possible_agents") or isinstance(env, MultiAgentEnv):
-                return Several(env, self).env
-            env = One(env, self)
-            return gymnasium.wrappers.TimeLimit(env, self.max_steps) if self.max_steps else env
+            if self.config.vector:
+                vector = make_vector(self.config, 1)
+                return One(OneOfVector(vector), vector, self)
+            bare = make(self.config.model_copy(update={"wrappers": []}), place)
+            if hasattr(bare, "possible_agents") or isinstance(bare, MultiAgentEnv):
+                meter = MeterOfAgents(bare) if self.config.wrappers else None
+                return Several(wrapped(bare, self.config.wrappers), meter, self).env
+            env = wrapped(bare, self.config.wrappers)
+            return One(env, env, self)
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -61,6 +66,7 @@ class Maker:
     def raise_any_fault(self) -> None:
         if self.fault_path.exists():
             kind, _, message = self.fault_path.read_text("utf-8").partition("\n")
+            self.fault_path.unlink()  # An evaluation may go on with a new env.
             raise (EnvFault if kind == "EnvFault" else CannotMakeEnv)(message)
 
 
@@ -165,40 +171,54 @@ class View:
 
 
 class One(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: Any, maker: Maker) -> None:
+    """An env with one agent. `made` is that env, or the vector env that it stands for."""
+
+    def __init__(self, env: Any, made: Any, maker: Maker) -> None:
         super().__init__(env)
         self._maker, self._view = maker, View(env.observation_space, env.action_space, maker)
         self.observation_space, self.action_space = self._view.observation_space, self._view.action_space
         self._options = decoded("env.reset_options", maker.config.reset_options)
-        self.ignores_mask = self._view.ignores_mask or bool(
-            method_of(env, "action_masks") and not maker.has_own_networks
-        )
+        meter = meter_for(made) if maker.config.score != "wrapped" else None
+        self._monitor = Monitor(made, maker.config, meter)
+        self.time_limit = time_limit_of(made)
+        # No module can call the env's method, so one of the user's own needs the mask in the observation.
+        is_observed = isinstance(env.observation_space, spaces.Dict) and MASK in env.observation_space.spaces
+        has_method = method_of(made, "action_masks") is not None
+        self.ignores_mask = self._view.ignores_mask or (has_method and not is_observed)
+
+    def ask_monitor(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._monitor, method)(*arguments)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         with self._maker.reporting():
+            self._monitor.before_reset()
             observation, info = checked_reset(
                 self.env.reset, self._options, {"seed": seed, "options": options}
             )
+            self._monitor.after_reset()
             self._view.forget()
+            if MASK in info and not self._maker.has_own_networks:
+                self.ignores_mask = True
             return self._view.observation(observation, "reset"), info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         with self._maker.reporting():
             observation, reward, terminated, truncated, info = self.env.step(self._view.action(action))
-            return (
-                self._view.observation(observation, "step"),
-                self._view.reward(reward),
-                terminated,
-                truncated,
-                info,
-            )
+            seen = self._view.observation(observation, "step")
+            clipped = self._view.reward(reward)
+            terminated = self._monitor.is_terminated(terminated)
+            is_cut = self._monitor.after_step(checked_reward(reward), clipped, bool(terminated or truncated))
+            return seen, clipped, terminated, truncated or is_cut, info
 
 
 class Several:
     """Changes a multi-agent env in place, since RLlib has no wrapper for one."""
 
-    def __init__(self, made: Any, maker: Maker) -> None:
-        self._maker, self._zoo, self._steps = maker, None if isinstance(made, MultiAgentEnv) else made, 0
+    def __init__(self, made: Any, meter: MeterOfAgents | None, maker: Maker) -> None:
+        self._maker = maker
+        self._zoo = None if isinstance(made, MultiAgentEnv) else made
+        self._meter = meter if maker.config.score != "wrapped" else None
+        self._monitor = Monitor(made, maker.config, self._meter)
         self._options = decoded("env.reset_options", maker.config.reset_options)
         self.env = env = _of_pettingzoo(made) if self._zoo else made
         self._reset, self._step = env.reset, env.step
@@ -219,31 +239,45 @@ class Several:
             env.observation_space, env.action_space = spaces.Dict(seen), spaces.Dict(done)
             env.get_observation_space, env.get_action_space = seen.get, done.get
         env.ignores_mask = any(view.ignores_mask for view in self._views.values())
-        if self._views:  # An env that names no agents beforehand is left as it is.
-            env.reset, env.step = self.reset, self.step
+        env.time_limit = None
+        env.ask_monitor = self.ask_monitor
+        env.reset, env.step = self.reset, self.step
+
+    def ask_monitor(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._monitor, method)(*arguments)
 
     def reset(self, **arguments: Any) -> tuple[Any, Any]:
         with self._maker.reporting():
+            self._monitor.before_reset()
             seen, infos = checked_reset(self._reset, self._options, arguments)
-            self._steps = 0
+            self._monitor.after_reset()
             for view in self._views.values():
                 view.forget()
+            has_mask = any(isinstance(info, dict) and MASK in info for info in infos.values())
+            if has_mask and not self._maker.has_own_networks:
+                self.env.ignores_mask = True
             return self._seen(seen, "reset"), infos
 
     def step(self, actions: dict[Any, Any]) -> tuple[Any, ...]:
         with self._maker.reporting():
-            seen, rewards, terminated, truncated, infos = self._step(
-                {agent: self._views[agent].action(each) for agent, each in actions.items()}
-            )
-            self._steps += 1
+            if self._views:
+                actions = {agent: self._views[agent].action(each) for agent, each in actions.items()}
+            seen, rewards, terminated, truncated, infos = self._step(actions)
             if self._zoo and not self._zoo.agents:  # RLlib misses an end that is of both kinds.
                 terminated["__all__"] = not truncated["__all__"]
-            if self._steps == self._maker.max_steps:
+            total = sum(map(checked_reward, rewards.values()))
+            if self._views:
+                rewards = {agent: self._views[agent].reward(each) for agent, each in rewards.items()}
+            has_ended = bool(terminated.get("__all__") or truncated.get("__all__"))
+            if self._meter and has_ended:
+                self._meter.require_called()
+            if self._monitor.after_step(total, sum(rewards.values()), has_ended):
                 truncated["__all__"] = True
-            rewards = {agent: self._views[agent].reward(each) for agent, each in rewards.items()}
             return self._seen(seen, "step"), rewards, terminated, truncated, infos
 
     def _seen(self, seen: dict[Any, Any], method: str) -> dict[Any, Any]:
+        if not self._views:  # An env that names no agents beforehand keeps its spaces.
+            return seen
         return {agent: self._views[agent].observation(each, method) for agent, each in seen.items()}
 
 

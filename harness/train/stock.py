@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 from harness import closed_ray
-from harness.config.agents import StockConfig
 from harness.envs import code
 from harness.job import Job
 from harness.runs import locks, policies
@@ -38,10 +37,6 @@ def _train(run: Job) -> None:
     agent.track(run)
     run.metrics.declare(METRICS)
     if probe := run.probe:
-        if agent.ignores_mask:
-            probe.note(
-                f"The env gives an action mask, so forbidden actions will be played. {StockConfig.no_masks}."
-            )
         agent.learn_at_once()
         probe.limit_s, run.total_steps = PROBE_LIMIT_S, sys.maxsize
         probe.last_check = lambda: probe.found.update(agent.buffer_footprint())

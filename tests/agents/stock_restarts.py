@@ -40,12 +40,15 @@ CASES = {
     "ppo": ("PPO", ["env=cartpole"], ON_POLICY | {"entropy_coeff": FALLING, "lr": FALLING}),
     "own": ("PPO", ["env=cartpole"], ON_POLICY | OWN_LEARNER),
 }
+NORMALIZED = "env.wrappers=[gymnasium.wrappers.NormalizeReward]"
+EVALUATED = {"train_batch_size_per_learner": 80, "evaluation_interval": 1, "evaluation_duration": 2}
+LEVELS = ("PPO", ["env=gym", "env.id=score_envs:Levels", NORMALIZED], ON_POLICY | EVALUATED)
 
 
 def start(folder, case):
     from harness.agents.stock import Stock
 
-    algorithm, env, settings = CASES[case]
+    algorithm, env, settings = LEVELS if case == "levels" else CASES[case]
     config = re.sub(r'"(\w+)":', r"\1:", json.dumps(QUICK | settings))  # Hydra takes no quoted keys.
     overrides = ["agent=rllib", f"agent.algorithm={algorithm}", f"agent.config={config}", *env]
     run = Start(folder, *overrides, "train.steps=100000").run
@@ -115,6 +118,24 @@ def restart(folder, case):
     return found
 
 
+def scores(folder):
+    """Trains a curriculum under a reward wrapper, and plays it after a restart."""
+    run, agent = start(folder, "levels")
+    step = next(run.steps())
+    reached, episodes, metrics = agent.iterate()
+    run.advance(reached - step)
+    run.save("test")
+    run, agent = start(folder, "levels")
+    return {
+        "episodes": episodes,
+        "eval_return": metrics["eval_return"],
+        "episodes after a restart": agent.iterate()[1],
+        "played": agent.play(0, 100),
+        "cut": agent.play(0, 3),
+        "played by a new env": agent.play(0, 100, carry=False),
+    }
+
+
 def resume_a_checkpoint_with_only_rllibs_archive(folder):
     checkpoints = Checkpoints(Start(folder, "agent=rllib").folder)
     step = checkpoints.steps()[-1]
@@ -134,6 +155,7 @@ if __name__ == "__main__":
         seen = {case: restart(root / case, case) for case in sys.argv[2:] or CASES}
         if "sac" in seen:
             seen["older"] = resume_a_checkpoint_with_only_rllibs_archive(root / "sac")
+        seen["scores"] = scores(root / "scores")
     finally:
         closed_ray.stop(root)
     (root / "seen.json").write_text(json.dumps(seen))

@@ -61,3 +61,21 @@ def test_an_attribute_that_cannot_be_saved_is_named(seen):
 def test_a_checkpoint_with_only_rllibs_archive_goes_on(seen):
     saved_step, reached_step = seen["older"]
     assert reached_step > saved_step > 0
+
+
+def test_episodes_have_the_envs_own_return(seen):
+    assert seen["scores"]["episodes"] == [[10, 10]] * 5 + [[-10, 10]] * 3
+
+
+def test_rllibs_own_evaluation_has_the_own_score_of_the_level_reached(seen):
+    assert seen["scores"]["eval_return"] == -10
+
+
+def test_a_restart_keeps_the_envs_lasting_state(seen):
+    assert seen["scores"]["episodes after a restart"] == [[-10, 10]] * 8
+
+
+def test_a_checkpoint_plays_the_level_reached_for_its_own_rewards(seen):
+    assert seen["scores"]["played"] == [[-1] * 10, True]
+    assert seen["scores"]["cut"] == [[-1] * 3, False]
+    assert seen["scores"]["played by a new env"] == [[1] * 10, True]

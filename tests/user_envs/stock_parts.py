@@ -19,3 +19,15 @@ class Counting(PPOTorchLearner):
 
 def halving(optimizer):
     return StepLR(optimizer, step_size=3, gamma=0.5)
+
+
+def doubled(env):
+    """A wrapper for a multi-agent env, which doubles each reward."""
+    step = env.step
+
+    def doubling_step(actions):
+        seen, rewards, *rest = step(actions)
+        return seen, {agent: 2 * reward for agent, reward in rewards.items()}, *rest
+
+    env.step = doubling_step
+    return env
