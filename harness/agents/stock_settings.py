@@ -3,10 +3,12 @@
 import dataclasses
 import difflib
 import inspect
+from functools import partial
 from typing import Any
 
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
+from harness.config import literals
 from harness.config.agents import StockConfig
 from harness.envs.code import find
 from harness.errors import Refused
@@ -69,7 +71,7 @@ OLD_STACK = {key: new for new, keys in REPLACED.items() for key in keys.split()}
 
 def apply_settings(rllib: Any, settings: StockConfig, *, is_resumed: bool = False) -> None:
     """A resumed run cannot change its settings, so it is not refused for one that has no effect."""
-    values: dict[str, Any] = _resolve(settings.config) | ({"lr": settings.lr} if settings.lr else {})
+    values: dict[str, Any] = _decoded(settings) | ({"lr": settings.lr} if settings.lr else {})
     setters = {key: name for name in SETTERS for key in inspect.signature(getattr(rllib, name)).parameters}
     if "capacity" in values.get("replay_buffer_config", {}):
         raise Refused("The planner sets RLlib's buffer size. Use replay.capacity for it.")
@@ -82,7 +84,7 @@ def apply_settings(rllib: Any, settings: StockConfig, *, is_resumed: bool = Fals
             _refuse_ignored(rllib, key, value)
         if key in setters:
             getattr(rllib, setters[key])(
-                **{key: set(value) if key == "policies" and isinstance(value, list) else value}
+                **{key: set(value) if key == "policies" and isinstance(value, list | tuple) else value}
             )
         elif hasattr(rllib, key):
             rllib.update_from_dict({key: value})
@@ -134,12 +136,7 @@ def _hint(key: str, known: list[str]) -> str:
     return "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(key, known, n=1))
 
 
-def _resolve(value: Any) -> Any:
-    """`{_object_: module:name}` stands for that function, class or object."""
-    if isinstance(value, list):
-        return [_resolve(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if set(value) == {"_object_"}:
-        return find("agent.config", value["_object_"])
-    return {key: _resolve(item) for key, item in value.items()}
+def _decoded(settings: StockConfig) -> dict[str, Any]:
+    """Returns agent.config with the tuples, arrays and named objects that it stands for."""
+    finder = partial(find, "agent.config")
+    return {key: literals.decoded(value, finder) for key, value in settings.config.items()}

@@ -58,3 +58,7 @@ def test_a_setting_that_rllib_would_ignore_is_refused_with_the_one_that_works(ki
 def test_an_outdated_setting_passes_if_it_changes_nothing_or_the_run_has_begun():
     assert applied("agent.config={observation_filter: NoFilter, num_gpus: 0}").num_gpus == 0
     assert applied("agent.config.sgd_minibatch_size=8", is_resumed=True).minibatch_size == 128
+
+
+def test_a_tuple_reaches_rllib_as_one():
+    assert applied("agent.config.n_step=(2,5)", kind=SACConfig).n_step == (2, 5)
