@@ -16,10 +16,14 @@ score: own # returns are the env's own, from under every wrapper; wrapped report
 info_keys: [] # numbers in `info` to average into metrics.csv
 
 code: null # a folder with your own modules
+include: [] # files in `code` to archive although they are ignored, linked or look like secrets
 data: [] # folders to mount read-only, at the same path
 pip: [] # packages, requirements files, project folders and wheels to add to the image
 requirements: auto # also add what the pyproject.toml or requirements.txt in `code` asks for; or false
 apt: [] # Debian packages to add to the image
+variables: {} # environment variables for the env and your code; they are stored
+secrets: [] # names of variables that are read from your environment at each start, and never stored
+not_secret: [] # keys whose values only look like secrets
 
 sidecar: false # run the env in a container of its own, with its own memory cap
 server: null # a simulator that is a program of its own, as in env=carla

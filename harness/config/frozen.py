@@ -28,6 +28,8 @@ FREE_TO_CHANGE = (
     "env.start_timeout_s",
     "env.max_rebuild_steps",
     "env.isolate",
+    "env.include",
+    "env.not_secret",
     "env.skip_failing_episodes",
     "run.path_limit",
     "run.if_exists",
@@ -55,6 +57,8 @@ def differences(first: Config, second: Config) -> dict[str, tuple[Any, Any]]:
 def differences_in_result(first: Config, second: Config) -> dict[str, tuple[Any, Any]]:
     """Those differences that make the second another run."""
     found = differences(first, second)
+    if not second.env.requirements:  # A run may go on without requirements that cannot be installed.
+        found.pop("env.requirements", None)
     return {key: values for key, values in found.items() if not key.startswith(FREE_TO_CHANGE)}
 
 

@@ -23,6 +23,7 @@ from harness.config.values import (
     Text,
     Weight,
 )
+from harness.config.variables import Name, Variables
 
 
 def _like(pattern: str, what: str) -> AfterValidator:
@@ -92,7 +93,8 @@ Arguments = Annotated[dict[str, JsonValue], BeforeValidator(literals.encoded)]
 Targets = Several[Annotated[dict[str, JsonValue], BeforeValidator(_wrapper)]]
 Limits = Amount | tuple[Number, Number]
 NO_ENV = "none"
-REQUIREMENT = r"(-[re] +)?[\w./~][^\r\n]*(?<!\\)"
+PIP_OPTIONS = ("--index-url", "--extra-index-url", "--find-links", "--no-binary", "--only-binary")
+REQUIREMENT = rf"(-[re] +|({'|'.join(PIP_OPTIONS)})[ =]+[$:]?\{{?)?[\w./~][^\r\n]*(?<!\\)"
 OWN_SBATCH_OPTIONS = {
     **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu"), "a job's memory comes from budget.memory"),
     **{name: f"set launcher.{name}" for name in ("partition", "account", "time")},
@@ -107,6 +109,7 @@ OWN_SBATCH_OPTIONS = {
 HOST_KEYS: dict[str, Any] = {
     "launcher": True,
     "track": True,
+    "env": {"include", "not_secret"},
     "train": {"time_limit"},
     "run": {"if_exists"},
     "runtime": {"torch", "image"},
@@ -166,6 +169,17 @@ class EnvConfig(Section):
         Auto[list[Annotated[str, _like(REQUIREMENT, "a requirement")]]], BeforeValidator(_from_flag)
     ] = Field(default_factory=list)
     definitions: str | None = None  # the source of classes that were given from Python
+    include: Several[Text] = Field(default_factory=list)
+    variables: Variables = Field(default_factory=dict)
+    secrets: Several[Name] = Field(default_factory=list)
+    not_secret: Several[Text] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _has_each_variable_once(self) -> Self:
+        for name in self.secrets:
+            if name in self.variables:
+                raise ValueError(f"{name} is in both env.variables and env.secrets. Keep one of them")
+        return self
 
     @property
     def own_server(self) -> ServerConfig | None:

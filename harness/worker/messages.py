@@ -88,6 +88,7 @@ class Launch(Order):
     sample_s: float
     turn_grace_s: float = 0  # the same, for work that goes on giving signs of life
     wants_spare: bool = False  # so that another launch may follow this one's exit
+    variables: dict[str, str] = field(default_factory=dict)  # for the work's environment, secrets included
 
 
 class Stop(Order):
