@@ -15,10 +15,11 @@ class Stream(IntEnum):
     EXPLORATION = 2
     SAMPLING = 3
     EPISODES = 4
-    EVALUATION = 5
+    EVALUATION = 5  # the episodes that choose a policy during training
     CONSTRUCTION = 6
     GLOBAL = 7
     REPLAY = 8
+    TEST = 9  # the episodes of `eval`, which have chosen nothing
 
 
 def generator(seed: int, stream: Stream) -> np.random.Generator:
@@ -35,6 +36,15 @@ def derive(seed: int, stream: Stream, index: int = 0) -> int:
     word = (pooled - 0x4973F715 * (word ^ word >> 16)) & _WORD
     word = (word ^ word >> 16 ^ 0x8B51F9DD) * (0x8B51F9DD * 0x58F38DED) & _WORD
     return (word ^ word >> 16) >> 1
+
+
+def of_episode(seed: int, stream: Stream, eval_seed: int, episode: int) -> int:
+    """Returns the seed of an evaluation's episode.
+
+    It depends on the run's seed too. Were the seeds of a group to share their episodes, the luck of those
+    would be in every score alike, and no interval over seeds would show it.
+    """
+    return derive(seed, stream, eval_seed * (_WORD + 1) + episode)
 
 
 @lru_cache(16)

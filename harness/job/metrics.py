@@ -21,6 +21,7 @@ MAX_COLUMNS, MAX_NAME_CHARACTERS = 1000, 200
 class Metrics:
     def __init__(self, folder: RunFolder) -> None:
         self.reported_step = self.episodes = 0  # The second counts this start's only.
+        self.longest_episode = 0
         self.is_muted = False  # for steps that no checkpoint will have
         self._folder = folder
         self._episodes, self._metrics = Table(folder, folder.episodes), Table(folder, folder.metrics)
@@ -54,11 +55,12 @@ class Metrics:
         ):
             self._metrics.widen(new)
 
-    def add_episodes(self, step: int, returns: Sequence[float], lengths: Iterable[int]) -> None:
+    def add_episodes(self, step: int, returns: Sequence[float], lengths: Sequence[int]) -> None:
         if not self.is_muted:
             self._episodes.add_rows(zip(repeat(step), returns, lengths))
         self._recent.extend(returns)
         self.episodes += len(returns)
+        self.longest_episode = max(self.longest_episode, max(lengths, default=0))
         self.add_each("return", returns)
 
     def add(self, metrics: Mapping[str, Any]) -> None:
@@ -98,6 +100,7 @@ class Metrics:
         self._board.flush()
         tables = {name: table.save() for name, table in self._tables.items()}
         own = {"sums": self._sums, "recent": list(self._recent), "reported_step": self.reported_step}
+        own["longest_episode"] = self.longest_episode
         return {"tables": tables, "results": own, "recent_return": self.recent_return}
 
     def load(self, state: State, lost: Collection[str] = ()) -> None:
@@ -108,6 +111,7 @@ class Metrics:
             else:
                 table.load(state["tables"][name])
         self._sums, self.reported_step = state["results"]["sums"], state["results"]["reported_step"]
+        self.longest_episode = state["results"].get("longest_episode", 0)
         self._recent = deque(state["results"]["recent"], maxlen=RECENT_EPISODES)
         self._board = Board(self._folder)
 

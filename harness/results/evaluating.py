@@ -7,12 +7,13 @@ from pathlib import Path
 
 from harness import durable
 from harness.config.agents import StockConfig
-from harness.errors import HarnessError, Refused, WriteFailed
+from harness.errors import Refused, WriteFailed
 from harness.results.trained import Trained
-from harness.runs import evaluations
+from harness.runs import evaluations, scoring, tables
 from harness.runs.checkpoints import ARCHIVE, weights_sha256
 from harness.runs.evaluations import Conditions, Kept
 from harness.runs.folder import RunFolder
+from harness.runs.scoring import Score
 from harness.supervise import claims, one_off
 from harness.supervise.policy import Caps
 from harness.supervise.worker_group import Workload
@@ -22,24 +23,53 @@ from harness.worker.messages import Task
 
 @dataclass(frozen=True)
 class Evaluation:
-    mean_return: float
-    std_return: float
-    episodes: int
+    mean_return: float | None  # None if any episode failed
+    std_return: float | None
+    episodes: int  # that did not fail
     failed_episodes: int
     step: int  # of the policy
     returns: list[float]
     lengths: list[int]
     videos: list[str]
+    cut_at: int | None = None  # the step at which the episodes were cut, if any was
+    failure: str | None = None  # what went wrong in the last episode that failed
 
     @staticmethod
     def of(kept: Kept, videos: list[str]) -> "Evaluation":
-        mean, deviation, played = (
-            statistics.fmean(kept.returns),
-            statistics.pstdev(kept.returns),
-            len(kept.returns),
-        )
+        has_score = not kept.failed_episodes
         return Evaluation(
-            mean, deviation, played, kept.episodes - played, kept.step, kept.returns, kept.lengths, videos
+            mean_return=statistics.fmean(kept.returns) if has_score else None,
+            std_return=statistics.pstdev(kept.returns) if has_score else None,
+            episodes=len(kept.returns),
+            failed_episodes=kept.failed_episodes,
+            step=kept.step,
+            returns=kept.returns,
+            lengths=kept.lengths,
+            videos=videos,
+            cut_at=kept.cut_at,
+            failure=kept.failure,
+        )
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.failed_episodes else 0
+
+    def describe(self) -> str:
+        """Gives the score in a sentence, or says why there is none."""
+        policy = f"the policy of step {self.step:,}"
+        if self.mean_return is None:
+            tried = self.episodes + self.failed_episodes
+            cause = self.failure or "its process died"
+            return (
+                f"No score for {policy}: the env failed in {self.failed_episodes} of {tried} episodes, and "
+                f"the others need not be typical. The last failure: {cause}"
+            )
+        figures = f"{self.mean_return:z,.1f}, deviation {self.std_return:,.1f}, over {self.episodes} episodes"
+        if not self.cut_at:
+            return f"Mean return {figures}, with {policy}."
+        return (
+            f"Mean cut return {figures}, with {policy}. The score is {scoring.cut_words(self.cut_at)}, since "
+            "the env did not end every episode. Set eval.max_steps for another limit."
         )
 
 
@@ -47,11 +77,12 @@ def conditions(trained: Trained) -> Conditions:
     known = {
         "policy": str(trained.choice),
         "step": trained.policy.step,
+        "weights_sha256": weights_sha256(trained.policy.weights),
         "episodes": trained.config.eval.episodes,
+        "changes": trained.changes,
+        "max_steps": trained.config.eval.max_steps,
     }
-    return Conditions.model_validate(
-        known | {"weights_sha256": weights_sha256(trained.policy.weights), "changes": trained.changes}
-    )
+    return Conditions.model_validate(known)
 
 
 def caps(trained: Trained) -> Caps:
@@ -79,21 +110,22 @@ def evaluate(
     trained: Trained, videos: Path | None, wait: claims.Wait | None = None, tick: one_off.Tick = lambda: None
 ) -> Evaluation:
     config, given = trained.config, trained.job_inputs()
-    if is_stock := isinstance(config.agent, StockConfig):
-        module, task, given = (
-            "harness.train.stock_evaluate",
-            Task(),
-            given | {ARCHIVE: trained.stock_archive()},
-        )
+    is_stock = isinstance(config.agent, StockConfig)
+    if is_stock:
+        module = "harness.train.stock_evaluate"
+        task = Task()
+        given = given | {ARCHIVE: trained.stock_archive()}
     else:
-        module, task = "harness.train.evaluate", replace(trained.task, video=bool(videos))
+        module = "harness.train.evaluate"
+        task = replace(trained.task, video=bool(videos))
         config = config.but(train={"envs": config.train.total_envs, "runners": 0})
+    task = replace(task, longest_episode=_longest_episode(trained.folder))
     limits = caps(trained)
     if videos:
         with durable.writing(videos):
             videos.mkdir(parents=True, exist_ok=True)
     is_varied = any(key.startswith("env.") for key in trained.changes)
-    runtime = trained.todays_runtime() if videos or is_stock or is_varied else trained.own_runtime()
+    runtime = trained.todays_runtime() if videos or is_stock or is_varied else trained.runtime()
     with one_off.scratch_folder("eval", given) as scratch:
         scratch.videos.mkdir()
         try:
@@ -105,15 +137,25 @@ def evaluate(
                 raise Refused(str(failed)) from failed
             raise
         filmed = _collect(scratch, videos, trained.policy.step) if videos else []
-    if not (played := answer.fields["played"]):  # A worker of protocol 1 leaves this to us.
-        raise HarnessError("The env failed in every episode of the evaluation that was tried.")
-    returns, lengths = map(list, zip(*played, strict=True))
-    kept = Kept(**conditions(trained).model_dump(), returns=returns, lengths=lengths)
+    score = Score.of(config.eval.max_steps, answer.fields["played"])
+    kept = Kept(
+        **conditions(trained).model_dump(),
+        returns=score.returns,
+        lengths=score.lengths,
+        failed_episodes=score.failed_episodes,
+        failure=answer.fields["failure"],
+        cut_at=score.cut_at,
+        returns_if_cut=score.as_cut().returns,
+    )
     try:
         evaluations.keep(trained.folder, kept)
     except WriteFailed as failure:
         trained.say(f"Warning: the result is not kept, so `report` will not have it. {failure}")
     return Evaluation.of(kept, filmed)
+
+
+def _longest_episode(folder: RunFolder) -> int:
+    return int(max((row.get("length", 0) for row in tables.numbers(folder, folder.episodes)), default=0))
 
 
 def _collect(scratch: RunFolder, videos: Path, step: int) -> list[str]:

@@ -13,7 +13,7 @@ from harness.plan.planner import auto_bytes
 from harness.results import evaluating
 from harness.results.evaluating import Evaluation
 from harness.results.trained import Choice, Trained
-from harness.runs import evaluations, record, status, sweeps
+from harness.runs import evaluations, record, scoring, status, sweeps
 from harness.runs.folder import RunFolder, SweepFolder
 from harness.supervise import claims
 from harness.supervise.runtimes.local import LocalRuntime
@@ -25,7 +25,7 @@ class Outcome:
     name: str
     path: str
     evaluation: Evaluation | None = None
-    problem: str | None = None  # why there is none
+    problem: str | None = None  # why there is no score
     is_unfinished: bool = False  # and so was left out, which is no failure
 
 
@@ -86,7 +86,7 @@ def evaluate(
     *,
     video: bool,
 ) -> Evaluations:
-    """A result that a run has kept for the same policy and conditions is not played again."""
+    """A score that a run has kept for the same policy and conditions is not played again."""
     own = [each for each in overrides if each.lstrip("+").startswith("sweep.")]
     for_runs, say = [each for each in overrides if each not in own], cache(say)
     memory_bytes, cpus = _limits(targets, own)
@@ -103,7 +103,10 @@ def evaluate(
             )
         except HarnessError as error:
             return Outcome(name, str(trained.folder.path), problem=str(error))
-        say(f"{name}: mean return {done.mean_return:z,.6g}.")
+        if done.mean_return is None:
+            return Outcome(name, str(trained.folder.path), done, problem=done.describe())
+        cut = f", {scoring.cut_words(done.cut_at)}" if done.cut_at else ""
+        say(f"{name}: mean return {done.mean_return:z,.6g}{cut}.")
         return Outcome(name, str(trained.folder.path), done)
 
     def begin(name: str, folder: RunFolder) -> Outcome | Future[Outcome]:
@@ -111,9 +114,8 @@ def evaluate(
             words = f"It is {state}, so it has no final policy. `eval` of its own folder plays its latest."
             return Outcome(name, str(folder.path), problem=words, is_unfinished=True)
         trained = Trained.open(folder, for_runs, say, choice, takes_stock=not video, may_vary=True)
-        if not video and (
-            kept := next(evaluations.read(folder, evaluating.conditions(trained).file_name), None)
-        ):
+        kept = next(evaluations.read(folder, evaluating.conditions(trained).file_name), None)
+        if kept and not (video or kept.failed_episodes):
             return Outcome(name, str(folder.path), Evaluation.of(kept, []))
         return budget.start(trained, lambda: play(name, trained))
 
@@ -128,11 +130,8 @@ def evaluate(
             outcomes = [each.result() if isinstance(each, Future) else each for each in found]
         finally:
             budget.halt.set()
-    if (
-        len(outcomes) > 1
-        and len(problems := {each.problem for each in outcomes}) == 1
-        and None not in problems
-    ):
+    problems = {each.problem for each in outcomes}
+    if len(outcomes) > 1 and len(problems) == 1 and not any(each.evaluation for each in outcomes):
         raise Refused(f"None of the {len(outcomes):,} runs was evaluated. {outcomes[0].problem}")
     return Evaluations(outcomes)
 

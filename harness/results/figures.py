@@ -89,6 +89,7 @@ def scores(shown: list[Score], title: str, colours: Colours) -> Figure:
             colours.get(score.group.agent, "tab:gray"),
         )
         for score in shown
+        if score.mean
     ]
     return _intervals(rows, title, "return: the mean, and a dot for each seed")
 
@@ -126,7 +127,7 @@ def _draw(axes: Any, chart: Chart, colours: Colours) -> list[Any]:
     for group, curve in chart:
         style = {"color": colours[group.agent], "marker": "o" if len(curve.steps) < 15 else None}
         lines += axes.plot(curve.steps, curve.mean, markersize=4, zorder=3, **style)
-        low, high = curve.mean - curve.margin, curve.mean + curve.margin
+        low, high = curve.low, curve.high
         if curve.has_band and len(curve.steps) == 1:
             axes.vlines(curve.steps, low, high, color=style["color"])
         elif curve.has_band:

@@ -28,6 +28,12 @@ class Group:
     of_its_method: Settings  # those that set such agents apart in any task
 
     @property
+    def size(self) -> int:
+        """How many seeds were asked for, with those whose jobs never became a run."""
+        present = {str(run.record.config["seed"]) for run in self.runs}
+        return len(present.union(*(run.absent_seeds for run in self.runs)))
+
+    @property
     def env(self) -> str:
         return self.settings["env.id"].removeprefix("harness.envs.driving:")
 

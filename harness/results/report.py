@@ -7,7 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import resources
 from itertools import chain, islice
 from pathlib import Path
@@ -18,20 +18,16 @@ from matplotlib.figure import Figure
 
 from harness import __version__, durable, lifecycle
 from harness.errors import HarnessError, Refused
-from harness.results import curves, estimates, figures, groups, score_tables, scores
+from harness.results import curves, estimates, figures, groups, score_tables, scores, seed_scores
 from harness.results.groups import Group
 from harness.results.run_summary import RunSummary
-from harness.runs import job_status, sweeps
+from harness.runs import job_status, score_columns, scoring, sweeps
 from harness.runs.folder import RunFolder, SweepFolder
 from harness.runs.status import runs_of, status
 from harness.units import MIB, show_bytes
 
 MAX_CURVES, MAX_METRICS, MAX_MEMORY_FIGURES, MAX_RESTARTS_LISTED = 10, 24, 24, 50
 MAX_SCORES, MAX_MEASURES_DRAWN, MAX_VIDEOS, MAX_VIDEO_BYTES = 20, 3, 4, 8 * MIB
-RETURNS = {
-    "learning": (curves.EPISODES, "Training episodes"),
-    "evaluation": ("eval_return", "Greedy evaluation"),
-}
 PAGE = "index.html"
 FIGURE_NAMES = ("learning", "evaluation", "metrics", "scores", "overall", "memory", "planned")
 MARK = b'<meta name="generator" content="harness'
@@ -74,13 +70,15 @@ def write(targets: Sequence[RunFolder | SweepFolder], folder: Path, scale: score
     if folder.is_dir() and any(folder.iterdir()) and not (page.is_file() and MARK in page.read_bytes()[:500]):
         raise Refused(f"{folder} holds other files than a report. Name a new or empty folder with --output.")
     runs, unreadable = _read(targets)
-    measures = scores.measures(groups.groups(runs, ["train.steps"]), scale)
+    runs, unborn = _with_absent_jobs(targets, runs)
+    of_equal_length = groups.groups(runs, ["train.steps"])
+    measures = scores.measures(of_equal_length, scale)
     with durable.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     if not page.exists():  # So that a report which is cut short can be made again.
         durable.write(page, MARK)
     gallery, grouped = Gallery(folder), groups.groups(runs)
-    for name, content in score_tables.files(measures).items():
+    for name, content in score_tables.files(measures, of_equal_length, unborn).items():
         gallery.save(name, content)
     # Runs that had trouble come first.
     pictured = sorted(
@@ -132,16 +130,42 @@ def _read(targets: Sequence[RunFolder | SweepFolder]) -> tuple[list[RunSummary],
     return runs, unreadable
 
 
+def _with_absent_jobs(
+    targets: Sequence[RunFolder | SweepFolder], runs: list[RunSummary]
+) -> tuple[list[RunSummary], list[score_tables.Unborn]]:
+    """Tells each run of the seeds beside it that have no run. Also returns the groups with none."""
+    by_folder = {run.folder: run for run in runs}
+    unborn = []
+    for sweep in (each for each in targets if isinstance(each, SweepFolder)):
+        entries = list(sweeps.entries(sweep))
+        alike: dict[tuple[tuple[str, str], ...], dict[RunFolder, str]] = defaultdict(dict)
+        for entry, swept in zip(entries, job_status.swept([each.overrides for each in entries]), strict=True):
+            others = tuple(
+                pair for pair in swept.items() if not pair[0].startswith(groups.NEVER_A_DIFFERENCE)
+            )
+            alike[others][sweep.job(entry.number)] = swept.get("seed", "")
+        for others, seeds in alike.items():
+            absent = frozenset(seed for folder, seed in seeds.items() if folder not in by_folder)
+            present = [folder for folder in seeds if folder in by_folder]
+            for folder in present:
+                by_folder[folder] = replace(by_folder[folder], absent_seeds=absent)
+            if not present:
+                unborn.append(score_tables.Unborn(dict(others), len(absent)))
+    return list(by_folder.values()), unborn
+
+
 def _results(gallery: Gallery, grouped: list[Group], measures: list[scores.Measure]) -> dict[str, object]:
     """Each env has its own figures, since returns of different envs share no scale."""
     by_env: dict[str, dict[str, figures.Chart]] = defaultdict(lambda: defaultdict(list))
     for group in grouped:
         for metric, curve in curves.of_group(group).items():
             by_env[group.env][metric].append((group, curve))
-    returns = {
-        name: [_best(each.pop(metric), what) for each in by_env.values() if metric in each]
-        for name, (metric, what) in RETURNS.items()
-    }
+    returns: dict[str, list[tuple[figures.Chart, str]]] = {"learning": [], "evaluation": []}
+    for charts in by_env.values():
+        if curves.EPISODES in charts:
+            returns["learning"].append(_best(charts.pop(curves.EPISODES), "Training episodes"))
+        for metric in sorted(filter(curves.is_evaluation, charts)):
+            returns["evaluation"].append(_best(charts.pop(metric), _evaluation_title(metric)))
     drawn = {group.label for chart, _ in returns["learning"] for group, _ in chart}
     panels = [_panels(env, charts, drawn) for env, charts in by_env.items() if charts]
     together = [chart for charts in returns.values() for chart, _ in charts]
@@ -164,8 +188,15 @@ def _results(gallery: Gallery, grouped: list[Group], measures: list[scores.Measu
     }
 
 
+def _evaluation_title(metric: str) -> str:
+    cut_at = score_columns.cut_at(metric)
+    if cut_at:
+        return f"Evaluation, {scoring.cut_words(cut_at)}"
+    return f"Evaluation, {seed_scores.OLD_WAY}" if metric == curves.OLD_EVALUATIONS else "Greedy evaluation"
+
+
 def _best(chart: figures.Chart, what: str) -> tuple[figures.Chart, str]:
-    best = sorted(chart, key=lambda each: -each[1].mean[-1])[:MAX_CURVES]
+    best = sorted(chart, key=lambda each: -each[1].last_mean)[:MAX_CURVES]
     return best, what + _of(len(best), len(chart), "best")
 
 
@@ -181,11 +212,13 @@ def _panels(
 
 
 def _scores(measure: scores.Measure) -> Iterator[tuple[list[scores.Score], str]]:
-    for env in dict.fromkeys(score.group.env for score in measure.scores):
-        every = sorted(
-            (each for each in measure.scores if each.group.env == env), key=lambda each: -each.mean.value
-        )
-        yield (best := every[:MAX_SCORES]), f"{env}, {measure.name}{_of(len(best), len(every), 'best')}"
+    by_env: dict[str, list[tuple[float, scores.Score]]] = defaultdict(list)
+    for score in measure.scores:
+        if score.mean:
+            by_env[score.group.env].append((score.mean.value, score))
+    for env, every in by_env.items():
+        best = [score for _, score in sorted(every, key=lambda each: -each[0])[:MAX_SCORES]]
+        yield best, f"{env}, {measure.name}{_of(len(best), len(every), 'best')}"
 
 
 def _of(shown: int, count: int, which: str) -> str:

@@ -1,10 +1,12 @@
 """One run as a report sees it. It takes no lock and writes nothing, so the run may be live."""
 
+import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from harness.results import leaks
-from harness.runs import memory_log, record
+from harness.runs import memory_log, record, tables
 from harness.runs.folder import RunFolder
 from harness.runs.journal import read_events
 from harness.runs.record import Record
@@ -31,6 +33,18 @@ class RunSummary:
     restarts: list[Restart]
     leaks: list[leaks.Leak]
     swept: dict[str, str] = field(default_factory=dict)  # its values of the keys that its sweep varies
+    # The seeds of jobs that are like this one but for their seed, and have no run, as when the probe failed.
+    absent_seeds: frozenset[str] = frozenset()
+
+    @cached_property
+    def extreme_returns(self) -> list[float]:
+        """The lowest and the highest return of its training episodes, or nothing if it has none."""
+        extremes: list[float] = []
+        for row in tables.numbers(self.folder, self.folder.episodes):
+            if math.isfinite(row.get("return", math.nan)):
+                known = [*extremes, row["return"]]
+                extremes = [min(known), max(known)]
+        return extremes
 
     @staticmethod
     def read(name: str, folder: RunFolder, swept: dict[str, str]) -> "RunSummary":

@@ -2,8 +2,6 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
@@ -12,15 +10,13 @@ from typing import Annotated
 from pydantic import AfterValidator, FiniteFloat, TypeAdapter, ValidationError
 
 from harness.config import files
-from harness.errors import Corrupt, Refused
-from harness.results import estimates
-from harness.results.estimates import Estimate
+from harness.errors import Refused
+from harness.results import estimates, seed_scores
+from harness.results.estimates import Estimate, Span
 from harness.results.groups import Group
-from harness.results.run_summary import RunSummary
-from harness.runs import evaluations, policies
-from harness.runs.evaluations import Kept
+from harness.results.seed_scores import FINAL, TRAINING, Row
+from harness.runs.scoring import cut_words
 
-FINAL, TRAINING = "final policy", "end of training"
 MOST_COMPARED = 10  # agents whose chances against each other are given
 
 Scale = dict[str, tuple[float, float]]  # by env, the returns that count as 0 and as 1
@@ -29,17 +25,20 @@ Scale = dict[str, tuple[float, float]]  # by env, the returns that count as 0 an
 @dataclass(frozen=True)
 class Score:
     group: Group
-    returns: dict[int, float]  # by seed
+    returns: dict[int, float]  # by seed, of those that have a score
     episodes: int | None  # of each seed
-    mean: Estimate
+    mean: Estimate | None  # None if the env failed for any seed, since the others need not be typical
+    failed: int  # seeds in whose evaluation the env failed
+    cut_at: int | None
+    span: Span | None  # of all returns that were seen in its task
 
     @property
     def left_out(self) -> int:
-        return len(self.group.runs) - len(self.returns)
+        return self.group.size - len(self.returns)
 
     @property
     def deviation(self) -> float | None:
-        return statistics.stdev(self.returns.values()) if len(self.returns) > 1 else None
+        return statistics.stdev(self.returns.values()) if self.mean and len(self.returns) > 1 else None
 
 
 @dataclass(frozen=True)
@@ -64,35 +63,33 @@ class Chance:
 class Measure:
     """One way to score runs, such as their final policies' returns, with all that it shows."""
 
-    name: str
+    kind: str  # such as FINAL
     scores: list[Score]
     tasks: list[str]
     overall: list[Overall]  # the best first. Empty with one task.
     chances: list[Chance]
     incomplete: list[str]  # agents that lack a task, and so are in neither
 
+    @property
+    def cut_at(self) -> int | None:
+        return max((score.cut_at for score in self.scores if score.cut_at), default=None)
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}, {cut_words(self.cut_at)}" if self.cut_at else self.kind
+
+    @property
+    def heading(self) -> str:
+        """What its means are of."""
+        if self.kind == TRAINING:
+            return "mean training return"
+        return "mean cut return" if self.cut_at else "mean return"
+
 
 def measures(groups: list[Group], scale: Scale | None) -> list[Measure]:
-    found: dict[str, list[Score]] = defaultdict(list)
-    lacks_evaluations = False
-    for group in groups:
-        kept: dict[str, dict[int, Kept]] = defaultdict(dict)
-        for run in group.runs:
-            for name, each in _evaluations(run):
-                kept[name][run.record.config["seed"]] = each
-        for name, by_seed in kept.items():
-            episodes = min(len(each.returns) for each in by_seed.values())
-            returns = {seed: statistics.fmean(each.returns[:episodes]) for seed, each in by_seed.items()}
-            found[name].append(_score(group, returns, episodes))
-        lacks_evaluations |= len(kept[FINAL]) < sum(run.state == "done" for run in group.runs)
-    for group in groups if lacks_evaluations else ():
-        done = (run.record for run in group.runs if run.state == "done")
-        if returns := {
-            run.config["seed"]: run.recent_return for run in done if run.recent_return is not None
-        }:
-            found[TRAINING].append(_score(group, returns, None))
-    names = sorted(found, key=lambda name: (name != FINAL, name == TRAINING, len(name), name))
-    every = [_measure(name, found[name], scale) for name in names]
+    found = seed_scores.by_measure(groups)
+    kinds = sorted(found, key=lambda kind: (kind != FINAL, kind == TRAINING, len(kind), kind))
+    every = [_measure(kind, _scores(found[kind]), scale) for kind in kinds]
     if scale is not None and not any(each.overall for each in every):
         raise Refused("--scale would do nothing: it is for agents that have scores in each of several envs.")
     return every
@@ -116,63 +113,61 @@ def read_scale(path: Path) -> Scale:
         ) from error
 
 
-def _evaluations(run: RunSummary) -> Iterator[tuple[str, Kept]]:
-    """Those that still hold, each with its measure's name. Of two alike, the longer comes last."""
-    every = sorted(evaluations.read(run.folder), key=lambda each: each.episodes)
-    # A snapshot answers to the step at which it was due, and to that at which it was taken.
-    due = {
-        each.step: int(each.policy) for each in every if each.policy not in ("latest", "best", str(each.step))
-    }
-    for kept in every:
-        changes = "".join(f", {key}={value}" for key, value in kept.changes.items())
-        if kept.policy.isdecimal():
-            yield f"policy of step {due.get(kept.step, kept.step):,}{changes}", kept
-        elif run.state == "done" and kept.policy == "latest" and kept.step == run.record.checkpoint_step:
-            yield f"{FINAL}{changes}", kept
-        elif run.state == "done" and kept.policy == "best":
-            with suppress(Corrupt):
-                if (best := policies.best(run.folder)) and best.step == kept.step:
-                    yield f"best policy{changes}", kept
+def _scores(rows: list[Row]) -> list[Score]:
+    seen: dict[str, list[float]] = defaultdict(list)
+    for row in rows:
+        seen[row.group.task] += row.episode_returns
+        seen[row.group.task] += [each for run in row.group.runs for each in run.extreme_returns]
+    scores = []
+    for row in rows:
+        returns = seen[row.group.task]
+        span = (min(returns), max(returns)) if returns else None
+        mean = None if row.failed else estimates.mean(list(row.returns.values()), span)
+        scores.append(Score(row.group, row.returns, row.episodes, mean, row.failed, row.cut_at, span))
+    return scores
 
 
-def _score(group: Group, returns: dict[int, float], episodes: int | None) -> Score:
-    return Score(group, returns, episodes, estimates.mean(list(returns.values())))
-
-
-def _measure(name: str, scores: list[Score], scale: Scale | None) -> Measure:
-    by_task: dict[str, dict[str, Score]] = defaultdict(dict)
+def _measure(kind: str, scores: list[Score], scale: Scale | None) -> Measure:
+    by_task: dict[str, dict[str, Score]] = {score.group.task: {} for score in scores}
     for score in scores:
-        by_task[score.group.task][score.group.method] = score
+        if score.mean:
+            by_task[score.group.task][score.group.method] = score
     methods = list(dict.fromkeys(score.group.method for score in scores))
     complete = [method for method in methods if all(method in each for each in by_task.values())]
-    scaled = [_scaled(each, scale) for each in by_task.values()] if complete else []
-    ranked = sorted(
-        (_overall(method, [task[method] for task in scaled]) for method in complete),
-        key=lambda each: -each.interquartile_mean.value,
-    )
+    overall = [_overall(method, list(by_task.values()), scale) for method in complete]
+    ranked = sorted(overall, key=lambda each: -each.interquartile_mean.value)
     chances = [
         Chance(first.method, second.method, estimates.chance(first.scaled, second.scaled))
         for first, second in combinations(ranked[:MOST_COMPARED], 2)
     ]
     incomplete = [method for method in methods if method not in complete]
-    return Measure(name, scores, list(by_task), ranked if len(by_task) > 1 else [], chances, incomplete)
+    return Measure(kind, scores, list(by_task), ranked if len(by_task) > 1 else [], chances, incomplete)
 
 
-def _overall(method: str, scaled: list[list[float]]) -> Overall:
-    return Overall(method, scaled, estimates.interquartile_mean(scaled))
+def _overall(method: str, tasks: list[dict[str, Score]], scale: Scale | None) -> Overall:
+    """Each task has its scores by method."""
+    scaled: list[list[float]] = []
+    spans: list[Span | None] = []
+    for scores in tasks:
+        ends = _ends_of_scale(scores, scale)
+        own = scores[method]
+        scaled.append([_scaled(each, ends) for each in own.returns.values()])
+        spans.append((_scaled(own.span[0], ends), _scaled(own.span[1], ends)) if own.span else None)
+    return Overall(method, scaled, estimates.interquartile_mean(scaled, spans))
 
 
-def _scaled(scores: dict[str, Score], scale: Scale | None) -> dict[str, list[float]]:
-    """One task's returns, by method. With no scale, its worst run is 0 and its best is 1."""
-    group = next(iter(scores.values())).group
+def _ends_of_scale(scores: dict[str, Score], scale: Scale | None) -> tuple[float, float]:
+    """Returns what counts as 0 and as 1 in one task. With no scale, those are its worst run and its best."""
     if scale is None:
         every = [each for score in scores.values() for each in score.returns.values()]
-        low, high = min(every), max(every)
-    elif known := scale.get(group.task) or scale.get(group.env):
-        low, high = known
-    else:
+        return min(every), max(every)
+    group = next(iter(scores.values())).group
+    known = scale.get(group.task) or scale.get(group.env)
+    if not known:
         raise Refused(f"The file of --scale has no line for {group.env}.")
-    return {
-        method: [(each - low) / (high - low) if high > low else 0.5 for each in score.returns.values()]
-        for method, score in scores.items()
-    }
+    return known
+
+
+def _scaled(value: float, ends: tuple[float, float]) -> float:
+    low, high = ends
+    return (value - low) / (high - low) if high > low else 0.5

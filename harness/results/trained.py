@@ -10,6 +10,7 @@ from harness.config.schema import Config
 from harness.errors import Refused
 from harness.plan import arithmetic, footprint, planner
 from harness.plan.arithmetic import Plan
+from harness.results import env_states
 from harness.runs import inputs, mending, policies, record
 from harness.runs.checkpoints import ARCHIVE
 from harness.runs.folder import RunFolder
@@ -21,6 +22,8 @@ from harness.worker.messages import Task
 
 # What `eval` may change of the env.
 VARIED = ("env.kwargs", "env.reset_options")
+# What eval.max_steps was by default, in a run from before env.score.
+OLD_MAX_STEPS = 2000
 
 Say = Callable[[str], None]
 
@@ -69,7 +72,11 @@ class Trained:
         """`takes_stock` is for a use that RLlib's own checkpoint can serve."""
         run = record.read(folder)
         varied = [each for each in overrides if may_vary and each.lstrip("+ ").startswith(VARIED)]
-        config = mending.amend_but_code(folder, run, [each for each in overrides if each not in varied])
+        others = [each for each in overrides if each not in varied]
+        stored = schema.validate(run.config)
+        if not stored.env.score and stored.eval.max_steps == OLD_MAX_STEPS:
+            others = ["eval.max_steps=auto", *others]
+        config = mending.amend_but_code(folder, run, others)
         config = (compose.changed(config, varied) if varied else config).here()
         if config.agent.no_policy and not (
             takes_stock and isinstance(config.agent, StockConfig) and not choice.best
@@ -78,13 +85,23 @@ class Trained:
         policy = choice.policy(folder, run)
         if choice == Choice() and policy.step < run.checkpoint_step:
             say(f"The checkpoint at step {run.checkpoint_step:,} cannot be read. Taking an earlier one.")
-        return Trained(folder, run, config, choice, policy, say)
+        if not config.agent.no_policy:
+            config, policy = _with_env_state(folder, config, policy, say)
+        elif config.eval.env_state == "latest" and choice.step is not None:
+            raise Refused("agent=rllib plays a checkpoint in its own state. Leave out eval.env_state=latest.")
+        trained = Trained(folder, run, config, choice, policy, say)
+        if not any(each.lstrip("+ ").startswith("eval.env_state=") for each in overrides):
+            trained._require_changes_obeyed()
+        return trained
 
     @cached_property
     def changes(self) -> dict[str, object]:
-        """The settings that make an evaluation's episodes other than those during training."""
+        """The settings that make an evaluation's episodes other than the run's usual ones."""
         found = frozen.differences(schema.validate(self.record.config), self.config).items()
-        return {key: now for key, (_, now) in sorted(found) if key.startswith((*VARIED, "eval.max_steps"))}
+        changes = {key: now for key, (_, now) in sorted(found) if key.startswith((*VARIED, "eval.seed"))}
+        if self.config.eval.env_state != "trained":
+            changes["eval.env_state"] = self.config.eval.env_state
+        return changes
 
     @cached_property
     def plan(self) -> Plan:
@@ -103,6 +120,10 @@ class Trained:
     def own_runtime(self) -> Runtime:
         return planner.runtime_of(self.config, self.record, self.record.provenance.latest, self.say)
 
+    def runtime(self) -> Runtime:
+        """The run's own, unless its image is too old for today's scores and policy files."""
+        return self.own_runtime() if self.config.env.score else self.todays_runtime()
+
     def todays_runtime(self) -> Runtime:
         """For what the run's own image may be too old to know."""
         return choose.choose(self.config, self.say)
@@ -116,3 +137,27 @@ class Trained:
 
     def _own_inputs(self) -> inputs.Inputs:
         return inputs.read(self.folder, self.record.provenance.inputs_sha256)
+
+    def _require_changes_obeyed(self) -> None:
+        """The state from training is put into the env after it is made, and could undo an argument."""
+        if self.config.eval.env_state == "initial":
+            return
+        remembered = env_states.names_in(self.policy.env_state)
+        for key in self.changes:
+            name = key.rpartition(".")[2]
+            if key.startswith("env.kwargs") and name in remembered:
+                raise Refused(
+                    f"{key} would be undone: the env's state from training has a {name} too. To play from "
+                    "the state that the env is made with, add eval.env_state=initial."
+                )
+
+
+def _with_env_state(folder: RunFolder, config: Config, policy: Policy, say: Say) -> tuple[Config, Policy]:
+    """Gives the policy the env's state that the config asks for. The config then names which it got."""
+    if config.eval.env_state != "latest" and env_states.is_known(folder, policy):
+        return config, env_states.with_own_state(folder, policy)
+    policy = env_states.with_latest_state(folder, policy)
+    if config.eval.env_state == "trained" and env_states.has_state(policy):
+        say(f"The env's state at step {policy.step:,} was not stored, so this plays in the run's latest.")
+        config = config.but(eval={"env_state": "latest"})
+    return config, policy

@@ -15,13 +15,18 @@ from harness.errors import Refused
 from harness.job import Job, Stateful
 from harness.job.collector import Transition
 from harness.rl.agent import Agent, Metrics
+from harness.runs.scoring import cut_words
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """An evaluation in which no episode failed. One with a failure has no score, and reaches no callback."""
+
     mean_return: float
     returns: list[float]
     lengths: list[int]
+    cut_at: int | None = None  # the step at which its episodes were cut, if any was
+    conditions: str = ""  # It changes when a resume changes the episodes, so that scores cannot be compared.
 
 
 class Callback(Stateful):
@@ -76,13 +81,12 @@ class StopAtReturn(Callback):
 
     def on_evaluation(self, evaluation: Evaluation) -> None:
         if self.on == "evaluation":
-            self._judge(evaluation.mean_return)
+            self._judge(evaluation.mean_return, evaluation.cut_at)
 
-    def _judge(self, mean_return: float) -> None:
+    def _judge(self, mean_return: float, cut_at: int | None = None) -> None:
         if mean_return >= self.target:
-            self.run.finish(
-                f"The {self.on} return, {mean_return:g}, has reached the target of {self.target:g}."
-            )
+            shown = _shown(mean_return, cut_at)
+            self.run.finish(f"The {self.on} return, {shown}, has reached the target of {self.target:g}.")
 
 
 class StopWithoutImprovement(Callback):
@@ -92,17 +96,25 @@ class StopWithoutImprovement(Callback):
     def __init__(self, patience: PositiveInt = 5, min_gain: float = 0.0, after_steps: int = 0) -> None:
         self.patience, self.min_gain, self.after_steps = patience, min_gain, after_steps
         self.best, self.misses = -math.inf, 0
+        self.conditions = ""  # under which `best` was scored
 
     def on_start(self) -> None:
         _require_evaluation(self)
 
     def on_evaluation(self, evaluation: Evaluation) -> None:
+        conditions = evaluation.conditions
+        if evaluation.cut_at and not self.run.config.eval.max_steps:
+            conditions += " endless"  # Whole episodes may be longer than these, and so no match for them.
+        if conditions != self.conditions:
+            self.conditions = conditions
+            self.best = -math.inf
         if evaluation.mean_return > self.best + self.min_gain:
             self.best, self.misses = evaluation.mean_return, 0
         elif self.run.step > self.after_steps:
             self.misses += 1
         if self.misses >= self.patience:
-            self.run.finish(f"{self.misses} evaluations in a row did not improve on {self.best:g}.")
+            shown = _shown(self.best, evaluation.cut_at)
+            self.run.finish(f"{self.misses} evaluations in a row did not improve on {shown}.")
 
 
 def make(entry: dict[str, Any], run: Job, agent: Agent) -> Callback:
@@ -131,6 +143,10 @@ def make(entry: dict[str, Any], run: Job, agent: Agent) -> Callback:
     callback.run, callback.agent = run, agent
     callback.leave_out("run", "agent")
     return callback
+
+
+def _shown(mean_return: float, cut_at: int | None) -> str:
+    return f"{mean_return:g} ({cut_words(cut_at)})" if cut_at else f"{mean_return:g}"
 
 
 def _require_evaluation(callback: Callback) -> None:

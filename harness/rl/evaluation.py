@@ -1,6 +1,7 @@
-"""Plays and films the greedy policy, on its own seeds and env. An episode that fails is left out."""
+"""Plays and films the greedy policy, on its own seeds and env. `harness.runs.scoring` says what counts."""
 
 import traceback
+from array import array
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,80 +20,123 @@ from harness.errors import HarnessError, Refused, WriteFailed
 from harness.job import video
 from harness.replay.observations import Observation
 from harness.rl.agent import Agent
+from harness.runs import scoring
+from harness.runs.policies import Policy
+from harness.runs.scoring import Episode, Score
 from harness.trees import State
 from harness.worker import messages
 from harness.worker.heartbeat import Phase
 from harness.worker.link import Link
 
-MAX_FAILURES_IN_A_ROW = 3
-
-Played = tuple[float, int]  # return and length
+Watch = Callable[[Observation], None]
 
 
 class EnvFailed(Exception):
-    """The env raised. An error of the agent's own is no reason to leave an episode out."""
+    """The env raised. An error of the agent's own is a crash, and no failed episode."""
 
 
 class Evaluator:
+    """By default it plays as during training: on the seeds that choose, and in the pool's present state."""
+
     def __init__(self, config: Config, agent: Agent, pool: EnvPool, link: Link) -> None:
-        self._config, self._agent, self._pool, self._link = config, agent, pool, link
+        self._config = config
+        self._agent = agent
+        self._pool = pool
+        self._link = link
         self._stacks = Stacks(pool.spec, 1, config.env.frame_stack)
-        self._first: dict[str, Any] | None = None  # the env as it was made, which every episode starts from
+        self._first: dict[str, Any] = {}  # the description of the env as it was made
         self._is_made = False
         self.last_error: BaseException | None = None
+        self.last_failure: str | None = None  # of an episode that was given up
         self.statistics: Callable[[], State] = pool.statistics
+        self.trained_state: Callable[[], Any] = pool.lasting_state
+        self.stream = seeds.Stream.EVALUATION
+        self.horizon_steps = scoring.TRAINING_HORIZON_STEPS  # unless the env declares a longer time limit
 
-    def run(self, step: int) -> list[Played]:
-        """Episodes that an earlier process played, or died in twice, are not played again."""
-        notes, results = self._link.task.evaluated, list[Played | None]()
+    def use_env_of(self, policy: Policy) -> None:
+        """Plays in the env as a stored policy left it, with its normalizers and its curriculum."""
+        self.statistics = lambda: policy.statistics
+        self.trained_state = lambda: policy.env_state
+
+    def judged_state(self) -> Any:
+        """Returns the state that each episode begins in, or None for that of a new env."""
+        return None if self._config.eval.env_state == "initial" else self.trained_state()
+
+    def run(self, step: int, episodes: int | None = None) -> Score:
+        """Plays so many episodes, by default eval.episodes."""
+        return self.extend(Score(self._config.eval.max_steps), step, episodes or self._config.eval.episodes)
+
+    def extend(self, score: Score, step: int, episodes: int, *, first_note: int = 0) -> Score:
+        """Plays on from the episodes of `score`, until there are so many in all.
+
+        The supervisor notes each episode, so that those which an earlier process played, or died in twice,
+        are not played again. A second policy at the same step needs numbers of its own, from `first_note` on.
+        """
+
+        def play_once(episode: int, max_steps: int | None) -> Episode | None:
+            note = first_note + episode
+            self._link.heartbeat.set_evaluating(note + 1)
+            notes = self._link.task.evaluated
+            if f"{step}:{note}" in notes:
+                (played,) = Score.of(None, [notes[f"{step}:{note}"]]).played
+            else:
+                played = self._attempt(step, episode, max_steps)
+            self._link.send(messages.EpisodeEvaluated(step=step, episode=note, played=played))
+            return played
+
         self._is_made = False  # Its process may have been replaced since the last time.
-        for episode in range(self._config.eval.episodes):
-            self._link.heartbeat.set_evaluating(episode + 1)
-            key = f"{step}:{episode}"
-            results.append(notes[key] if key in notes else self._attempt(step, episode))
-            self._link.send(messages.EpisodeEvaluated(step=step, episode=episode, played=results[-1]))
-            if results[-MAX_FAILURES_IN_A_ROW:] == [None] * MAX_FAILURES_IN_A_ROW:
-                break
+        score = score.extended(play_once, episodes)
         self._link.heartbeat.set_evaluating(0)
         self._link.heartbeat.beat(Phase.WORKING)
-        return [played for played in results if played]
+        return score
 
-    def play(
-        self, seed: int, max_steps: int, watch: Callable[[Observation], None] = lambda _: None
-    ) -> Played:
+    def play(self, seed: int, max_steps: int, watch: Watch | None = None) -> tuple[float, int]:
+        """Returns one episode's own return and its length. `watch` is shown each observation."""
+        episode = self._play(seed, max_steps, watch)
+        return episode.total_reward, episode.length
+
+    def _play(self, seed: int, max_steps: int | None, watch: Watch | None = None) -> Episode:
+        """With no `max_steps`, it plays up to the horizon."""
         with streams.borrowed(), self._agent.evaluating():
             streams.OWN.seed(seed)
             self.make_env()
-            assert self._first
-            observation = self._call(
-                "reset", seed, carry.with_statistics(self._first["carry"], self.statistics())
-            )
+            max_steps = max_steps or max(self.horizon_steps, self._first["time_limit"] or 0)
+            observation = self._call("reset", seed, self._first_carry())
             self._stacks.detach()
             self._stacks.begin(np.arange(1), stacked([observation]))
-            watch(observation)
-            total_reward, length, actions, state = 0.0, 0, self._agent.actions, None
-            while length < max_steps:
+            if watch:
+                watch(observation)
+            rewards = array("d")
+            actions = self._agent.actions
+            state = None
+            has_ended = False
+            while len(rewards) < max_steps and not has_ended:
                 self._link.check_stop()
                 action, state = self._agent.play(self._stacks.observations, state)
                 action = action.astype(actions.dtype).reshape(1, *actions.shape)
                 actions.require_allowed(action, self._stacks.observations)
                 outcome = Outcome(*self._call("step", action[0, ...]))
                 self._stacks.push_all(stacked([outcome.observation]))
-                watch(outcome.observation)
-                total_reward, length = total_reward + outcome.reward, length + 1
-                if outcome.done:
-                    break
-        return total_reward, length
+                if watch:
+                    watch(outcome.observation)
+                rewards.append(outcome.score)
+                has_ended = outcome.done
+        return Episode.of(rewards, has_ended=has_ended)
+
+    def _first_carry(self) -> Any:
+        state = self.judged_state()
+        return carry.with_statistics(self._first["carry"] if state is None else state, self.statistics())
 
     def make_env(self) -> None:
         if not self._is_made:
             description = self._call("describe")
             if misfit := self._pool.spec.misfit(Spec.model_validate(description["spec"])):
                 raise Refused(f"The policy does not fit this env: {misfit}.")
-            self._first, self._is_made = self._first or description, True
+            self._first = self._first or description
+            self._is_made = True
 
-    def play_episode(self, episode: int, seed: int) -> Played:
-        return self.play(seed, self._config.eval.max_steps)
+    def play_episode(self, episode: int, seed: int, max_steps: int | None) -> Episode:
+        return self._play(seed, max_steps)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         try:
@@ -102,13 +146,14 @@ class Evaluator:
         except Exception as error:
             raise EnvFailed(f"{error!s:.300}") from error
 
-    def _attempt(self, step: int, episode: int) -> Played | None:
-        seed = seeds.derive(self._config.seed, seeds.Stream.EVALUATION, episode)
+    def _attempt(self, step: int, episode: int, max_steps: int | None) -> Episode | None:
+        """Returns None if the episode fails twice, the second time in a new env."""
+        seed = seeds.of_episode(self._config.seed, self.stream, self._config.eval.seed, episode)
         problem = ""
         for _ in range(2):
             try:
                 try:
-                    return self.play_episode(episode, seed)
+                    return self.play_episode(episode, seed, max_steps)
                 except EnvFailed as error:
                     self.last_error = error.__cause__
                     traceback.print_exception(self.last_error)
@@ -118,6 +163,7 @@ class Evaluator:
             except Lost as loss:
                 problem, self._is_made = str(loss), False
                 self._pool.recover(0, loss)
+        self.last_failure = problem
         self._link.send(messages.EpisodeLeftOut(step=step, episode=episode, reason=problem))
         return None
 
@@ -140,11 +186,11 @@ class Filming(Evaluator):
             )
         super().make_env()
 
-    def play_episode(self, episode: int, seed: int) -> Played:
+    def play_episode(self, episode: int, seed: int, max_steps: int | None) -> Episode:
         self.make_env()
         draft = self._folder / "draft"
         with video.writing(draft, self._fps or DEFAULT_FPS) as film:
-            played = self.play(seed, self._config.eval.max_steps, lambda seen: film.add(self._frame(seen)))
+            played = self._play(seed, max_steps, lambda seen: film.add(self._frame(seen)))
         draft.replace(self._folder / f"{episode}.mp4")
         return played
 

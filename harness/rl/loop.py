@@ -1,6 +1,5 @@
 """The training loop, as a client of the job core. Nothing in it reads a clock or depends on a checkpoint."""
 
-import statistics
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,9 +13,9 @@ from harness.replay.observations import Observation
 from harness.rl import agent as agents
 from harness.rl import callbacks
 from harness.rl.agent import Metrics
+from harness.rl.best import Contest
 from harness.rl.evaluation import Evaluator
-from harness.runs import policies
-from harness.runs.policies import Policy
+from harness.runs import policies, score_columns, scoring
 from harness.worker import messages
 from harness.worker.link import Stopped
 
@@ -27,6 +26,7 @@ class Loop:
         self.agent = agent = agents.make(config, self.collector.pool.spec)
         self.replay = run.replay(agent.columns, capacity=agent.capacity, priorities=agent.priorities)
         self.evaluator = Evaluator(config, agent, self.collector.pool, run.link)
+        self._contest = Contest(run, agent, self.evaluator)
         self._own_rewards = agent.rewards if agents.overrides(agent, "rewards") else None
         self._callbacks = [callbacks.make(entry, run, agent) for entry in config.callbacks]
         # Drawn and not yet taken, so that a run can be saved while it waits for its envs.
@@ -39,7 +39,8 @@ class Loop:
         run.track(agent=agent, chosen=self._chosen)
         run.track(**{f"callbacks.{place}": each for place, each in enumerate(self._callbacks)})
         run.define_weights(agent.weights)
-        run.metrics.declare([*agent.METRICS, "eval_return", *(f"info/{key}" for key in config.env.info_keys)])
+        info_columns = [f"info/{key}" for key in config.env.info_keys]
+        run.metrics.declare([*agent.METRICS, score_columns.whole(config), *info_columns])
         if agent.capacity:
             run.expect_updates(agent.steps_between_long_updates(), agent.envs * self._overlaps)
         self._tell("on_start")
@@ -52,6 +53,7 @@ class Loop:
             for _ in run.steps():
                 self.take_turn()
                 self._evaluate_if_due()
+            self._offer_final_policy()
         except (Stopped, EnvFault) as ending:
             if not self._is_learning:  # Hindsight calls the env between two updates.
                 run.save("stop" if isinstance(ending, Stopped) else "env fault")
@@ -121,16 +123,41 @@ class Loop:
         run, every_steps = self.run, self.run.config.eval_every_steps
         if run.probe or not (every_steps and due(run.metrics.unreported(run.step), every_steps)):
             return
-        if played := self.evaluator.run(run.step):
-            returns, lengths = map(list, zip(*played, strict=True))
-            run.log(eval_return=(mean := statistics.fmean(returns)))
-            policy = Policy(self.agent.weights(), run.step, mean, self.evaluator.statistics())
-            is_best = policies.offer_as_best(run.folder, policy)
-            run.link.send(
-                messages.Evaluated(step=run.step, mean_return=mean, episodes=len(played), best=is_best)
+        self._set_horizon()
+        score = self.evaluator.run(run.step)
+        is_best = self._contest.offer(score)
+        run.log(score_columns.cells(run.config, score))
+        run.link.send(
+            messages.Evaluated(
+                step=run.step,
+                mean_return=score.mean_return,
+                episodes=len(score.returns),
+                best=is_best,
+                failed_episodes=score.failed_episodes,
+                cut_at=score.cut_at,
             )
-            self._tell("on_evaluation", callbacks.Evaluation(mean, returns, lengths))
+        )
+        if score.mean_return is not None:
+            evaluation = callbacks.Evaluation(
+                score.mean_return, score.returns, score.lengths, score.cut_at, self._contest.settings_sha256
+            )
+            self._tell("on_evaluation", evaluation)
         run.metrics.write_row(run.step)
+
+    def _offer_final_policy(self) -> None:
+        """It writes no row and tells no callback, since a longer run would not."""
+        run = self.run
+        every_steps = run.config.eval_every_steps
+        if run.probe or not every_steps or run.step < every_steps:
+            return
+        if not due(range(run.step - self.agent.envs + 1, run.step + 1), every_steps):
+            self._set_horizon()
+            self._contest.offer_final()
+            run.beat()
+
+    def _set_horizon(self) -> None:
+        longest = self.run.metrics.longest_episode
+        self.evaluator.horizon_steps = scoring.horizon(scoring.TRAINING_HORIZON_STEPS, longest)
 
     def _tell(self, hook: str, *arguments: Any) -> None:
         for callback in self._callbacks:

@@ -8,7 +8,10 @@ from contextlib import suppress
 from pydantic import BaseModel, JsonValue
 
 from harness import durable
+from harness.runs import scoring
 from harness.runs.folder import RunFolder
+
+FIRST_RULES = 1  # of a file that names none
 
 
 class Conditions(BaseModel):
@@ -17,6 +20,8 @@ class Conditions(BaseModel):
     weights_sha256: str
     episodes: int  # that were asked for
     changes: dict[str, JsonValue]  # to the settings that the run was trained with
+    max_steps: int | None = None  # None for eval.max_steps=auto
+    rules: int = scoring.RULES
 
     @property
     def file_name(self) -> str:
@@ -25,8 +30,13 @@ class Conditions(BaseModel):
 
 
 class Kept(Conditions):
-    returns: list[float]
+    returns: list[float]  # of the episodes that did not fail
     lengths: list[int]
+    failed_episodes: int = 0
+    failure: str | None = None  # what went wrong in the last of those
+    cut_at: int | None = None  # the step at which the episodes were cut, if any was
+    # What `returns` would be if they had been cut, to compare them with those of a run that was.
+    returns_if_cut: list[float] | None = None
 
 
 def keep(folder: RunFolder, found: Kept) -> None:
@@ -39,5 +49,9 @@ def read(folder: RunFolder, pattern: str = "*.json") -> Iterator[Kept]:
     """One that is damaged is passed over, so `eval` plays it again."""
     for path in sorted(folder.evaluations.glob(pattern)):
         with suppress(OSError, ValueError):
-            if (found := Kept.model_validate_json(path.read_bytes())).returns:
+            found = Kept.model_validate_json(path.read_bytes())
+            if "rules" not in found.model_fields_set:
+                found.rules = FIRST_RULES
+                found.failed_episodes = found.episodes - len(found.returns)
+            if found.returns:
                 yield found

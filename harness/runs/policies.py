@@ -1,23 +1,46 @@
 """A policy as one checksummed safetensors file: a snapshot, the best so far, or a run's first weights."""
 
+import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from harness import durable
+from harness import durable, trees
 from harness.errors import Corrupt, HarnessError, Refused
 from harness.runs.checkpoints import Checkpoints, weights_sha256
 from harness.runs.folder import RunFolder
+from harness.runs.scoring import Score
 from harness.trees import State
 
 WRAPPERS = "$wrappers."
+EXTRAS = "$extras"  # a tree as JSON, whose arrays follow as $extras.0, $extras.1 and so on
 SUFFIX = ".safetensors"
 MOST_STEPS_NAMED = 12
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """How the best policy last held its place."""
+
+    score: Score
+    step: int  # that training had reached then
+    settings_sha256: str
+    env_state_sha256: str
+    has_displaced: bool  # the file at `displaced_path`, at the end of the run
+
+    def as_tree(self) -> State:
+        played = [list(episode) if episode else None for episode in self.score.played]
+        return vars(self) | {"score": {"max_steps": self.score.max_steps, "played": played}}
+
+    @staticmethod
+    def of_tree(tree: State) -> "Judgement":
+        return Judgement(**(tree | {"score": Score.of(**tree["score"])}))
 
 
 @dataclass(frozen=True)
@@ -26,11 +49,21 @@ class Policy:
     step: int
     mean_return: float = np.nan
     statistics: State = field(default_factory=dict)  # of the env's normalizing wrappers
+    env_state: Any = None  # what outlives an episode, such as a curriculum's level
+    holds_env_state: bool = False  # An older file does not, so its None says nothing.
+    judgement: Judgement | None = None
 
     def pack(self) -> bytes:
         arrays = {name: np.asarray(array, order="C") for name, array in self.weights.items()}
         arrays |= {"$step": np.array(self.step), "$mean_return": np.array(self.mean_return)}
         arrays |= {WRAPPERS + name: np.asarray(value, order="C") for name, value in self.statistics.items()}
+        extras: State = {}
+        if self.holds_env_state:
+            extras["env_state"] = self.env_state
+        if self.judgement:
+            extras["judgement"] = self.judgement.as_tree()
+        if extras:
+            arrays |= _extras_as_arrays(extras)
         return safetensors.numpy.save(arrays | {"$sha256": _checksum(arrays)})
 
     @staticmethod
@@ -38,10 +71,7 @@ class Policy:
         with suppress(KeyError, TypeError, ValueError, safetensors.SafetensorError):
             arrays = safetensors.numpy.load(content)
             if np.array_equal(arrays.pop("$sha256"), _checksum(arrays)):
-                step, mean_return = int(arrays.pop("$step")), float(arrays.pop("$mean_return"))
-                names = [name for name in arrays if name.startswith(WRAPPERS)]
-                statistics = {name.removeprefix(WRAPPERS): arrays.pop(name) for name in names}
-                return Policy(arrays, step, mean_return, statistics)
+                return _of_arrays(arrays)
         raise Corrupt(f"{source} fails its checksum.")
 
 
@@ -100,13 +130,36 @@ def best(folder: RunFolder) -> Policy | None:
     return read(folder.best) if folder.best.exists() else None
 
 
-def offer_as_best(folder: RunFolder, policy: Policy) -> bool:
-    """The file is the only record of the best, so running a stretch again changes nothing."""
-    with suppress(Corrupt):
-        if (held := best(folder)) and held.mean_return >= policy.mean_return:
-            return False
-    durable.replace(folder.best, policy.pack())
-    return True
+def displaced_path(folder: RunFolder) -> Path:
+    """Names where the evaluations' best policy waits, once the run's end has changed the choice."""
+    return folder.spare / f"best-before-end{SUFFIX}"
+
+
+def _extras_as_arrays(extras: State) -> dict[str, np.ndarray]:
+    skeleton, arrays = trees.split(extras)
+    named = {f"{EXTRAS}.{place}": array for place, array in enumerate(arrays)}
+    return named | {EXTRAS: np.frombuffer(json.dumps(skeleton).encode(), np.uint8)}
+
+
+def _pop_extras(arrays: dict[str, np.ndarray]) -> State:
+    if EXTRAS not in arrays:
+        return {}
+    skeleton = json.loads(arrays.pop(EXTRAS).tobytes())
+    count = sum(name.startswith(f"{EXTRAS}.") for name in arrays)
+    return trees.join(skeleton, [arrays.pop(f"{EXTRAS}.{place}") for place in range(count)])
+
+
+def _of_arrays(arrays: dict[str, np.ndarray]) -> Policy:
+    """Takes out all else that a file holds, which leaves the weights."""
+    step = int(arrays.pop("$step"))
+    mean_return = float(arrays.pop("$mean_return"))
+    names = [name for name in arrays if name.startswith(WRAPPERS)]
+    statistics = {name.removeprefix(WRAPPERS): arrays.pop(name) for name in names}
+    extras = _pop_extras(arrays)
+    judgement = Judgement.of_tree(extras["judgement"]) if "judgement" in extras else None
+    return Policy(
+        arrays, step, mean_return, statistics, extras.get("env_state"), "env_state" in extras, judgement
+    )
 
 
 def _of_state(state: State) -> Policy:

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+from harness import seeds
 from harness.config import schema
 from harness.envs import code
 from harness.errors import CannotMakeEnv, HarnessError
 from harness.job.collector import open_pool
+from harness.runs import scoring
 from harness.runs.folder import RunFolder
 from harness.runs.policies import Policy
 from harness.train.ahead import import_agent
@@ -21,15 +23,19 @@ def main(link: Link) -> None:
     from harness.rl.evaluation import Evaluator, Filming
 
     agent = agents.make(config, pool.spec)
-    agent.start_from((policy := Policy.unpack(folder.start_weights.read_bytes(), "The policy")).weights)
+    policy = Policy.unpack(folder.start_weights.read_bytes(), "The policy")
+    agent.start_from(policy.weights)
     parts = config, agent, pool, link
     evaluator = Filming(folder.videos, *parts) if link.task.video else Evaluator(*parts)
-    evaluator.statistics = lambda: policy.statistics
-    if not (played := evaluator.run(0)):
+    evaluator.use_env_of(policy)
+    evaluator.stream = seeds.Stream.TEST
+    evaluator.horizon_steps = scoring.horizon(scoring.EVAL_HORIZON_STEPS, link.task.longest_episode)
+    score = evaluator.run(0)
+    if not score.returns:
         if isinstance(evaluator.last_error, CannotMakeEnv):
             raise evaluator.last_error
         raise HarnessError("The env failed in every episode that was tried.") from evaluator.last_error
-    link.send(messages.Finished(answer={"played": played}))
+    link.send(messages.Finished(answer={"played": score.played, "failure": evaluator.last_failure}))
     pool.close()
 
 

@@ -1,11 +1,15 @@
 """The worker behind `eval RUN` for `agent=rllib`."""
 
+import traceback
 from pathlib import Path
 
 from harness import closed_ray, seeds
 from harness.config import schema
 from harness.envs import code
+from harness.errors import CannotMakeEnv, HarnessError, Refused
+from harness.runs import scoring
 from harness.runs.checkpoints import ARCHIVE
+from harness.runs.scoring import Episode, Score
 from harness.train.stock import LOGICAL_CPUS
 from harness.worker import messages
 from harness.worker.heartbeat import Phase
@@ -20,12 +24,35 @@ def main(link: Link) -> None:
     closed_ray.start(link.scratch, LOGICAL_CPUS, gpus=config.budget.gpus)
     from harness.agents.stock import Stock
 
-    agent, played = Stock(config, link.scratch, step=1, max_steps=config.eval.max_steps), []
+    agent = Stock(config, link.scratch, step=1)
     agent.load(Path(link.task.folder, ARCHIVE).read_bytes())
-    for episode in range(config.eval.episodes):
-        link.heartbeat.beat(Phase.ITERATING)
-        played.append(agent.play(seeds.derive(config.seed, seeds.Stream.EVALUATION, episode)))
-    link.send(messages.Finished(answer={"played": played}))
+    horizon_steps = scoring.horizon(scoring.EVAL_HORIZON_STEPS, link.task.longest_episode)
+    horizon_steps = max(horizon_steps, agent.time_limit or 0)
+    errors: list[Exception] = []
+
+    def play(episode: int, max_steps: int | None) -> Episode | None:
+        """Returns None if the episode fails twice."""
+        seed = seeds.of_episode(config.seed, seeds.Stream.TEST, config.eval.seed, episode)
+        for _ in range(2):
+            link.heartbeat.beat(Phase.ITERATING)
+            try:
+                rewards, has_ended = agent.play(
+                    seed, max_steps or horizon_steps, carry=config.eval.env_state != "initial"
+                )
+            except (CannotMakeEnv, MemoryError, Refused):
+                raise
+            except Exception as error:
+                traceback.print_exception(error)
+                errors.append(error)
+            else:
+                return Episode.of(rewards, has_ended=has_ended)
+        return None
+
+    score = Score(config.eval.max_steps).extended(play, config.eval.episodes)
+    if not score.returns:
+        raise HarnessError("The env failed in every episode that was tried.") from errors[-1]
+    failure = f"{errors[-1]!s:.300}" if score.failed_episodes else None
+    link.send(messages.Finished(answer={"played": score.played, "failure": failure}))
 
 
 if __name__ == "__main__":

@@ -111,7 +111,7 @@ def test_td3_clips_its_actor_apart_from_its_critics_and_moves_its_targets_by_tau
 )
 def test_each_agent_learns_a_trivial_task(tmp_path, overrides):
     trainer = Trainer(tmp_path, *overrides).train()
-    assert np.mean([total for total, _ in trainer.parts.evaluator.run(0)]) > 16
+    assert trainer.parts.evaluator.run(0).mean_return > 16
 
 
 PATIENT = {

@@ -53,8 +53,9 @@ def test_a_band_is_students_interval_where_five_seeds_came_that_far():
     rows = [[{"step": step, "x": value} for step, value in run] for run in runs]
     found = curves.curve([curves.binned(each, 1)["x"] for each in rows])
     assert (found.steps.tolist(), found.mean.tolist()) == ([10, 30, 60], [3, 5, 1])
-    assert found.margin[0] == pytest.approx(2.7764 * (2.5 / 5) ** 0.5, rel=1e-4)
-    assert np.isnan(found.margin[1:]).all()
+    margin = 2.7764 * (2.5 / 5) ** 0.5
+    assert (3 - found.low[0], found.high[0] - 3) == pytest.approx((margin, margin), rel=1e-4)
+    assert np.isnan([found.low[1:], found.high[1:]]).all()
 
 
 def test_runs_are_grouped_over_seeds_and_named_by_what_sets_them_apart():

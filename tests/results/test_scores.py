@@ -54,7 +54,7 @@ def test_a_chance_is_mann_and_whitneys_and_each_task_counts_alike():
     ours, theirs = [[1, 2, 3, 4, 4], [9] * 7], [[2, 4, 0, 8, 1, 1], [0] * 5]
     found = estimates.chance(ours, theirs)
     assert found.value == pytest.approx((stats.mannwhitneyu(ours[0], theirs[0]).statistic / 30 + 1) / 2)
-    assert 0.5 <= found.low < found.value < found.high <= 1
+    assert (found.low, found.high) == pytest.approx((0.49, 0.95), abs=0.005)
 
 
 def test_agents_are_compared_over_envs_on_their_own_scale_or_the_users(evaluated):
@@ -82,7 +82,7 @@ def test_agents_are_compared_over_envs_on_their_own_scale_or_the_users(evaluated
 
 def test_an_evaluation_of_an_earlier_step_is_not_the_final_score(evaluated):
     (row,) = tables(evaluated([500], "env.id=A", step=50))["summary.csv"]
-    assert (row["measure"], row["mean"], row["low"]) == ("end of training", "7.0", "")
+    assert (row["measure"], row["mean"], row["low"]) == ("end of training, not a score", "7.0", "")
 
 
 def test_a_swept_value_stays_text_in_a_spreadsheet_and_in_latex(evaluated):

@@ -45,7 +45,7 @@ def test_an_own_agent_learns(tmp_path):
     trainer = Trainer(
         tmp_path, *custom("own_agents:Reinforce"), *SIGN, "train.steps=3000", "train.envs=4"
     ).train()
-    assert np.mean([total for total, _ in trainer.parts.evaluator.run(0)]) > 16
+    assert trainer.parts.evaluator.run(0).mean_return > 16
 
 
 def test_a_tensor_that_greedy_reads_is_part_of_the_policy(tmp_path):
@@ -84,7 +84,8 @@ def test_a_bonus_is_learned_from_and_never_reported(tmp_path, monkeypatch):
     assert [float(row["return"]) for row in episodes] == [int(row["length"]) for row in episodes]
     (row,) = csv.DictReader(trainer.folder.metrics.open())
     assert float(row["return"]) == pytest.approx(np.mean([int(row["length"]) for row in episodes]), rel=1e-5)
-    assert all(total == length for total, length in trainer.parts.evaluator.run(0))
+    score = trainer.parts.evaluator.run(0)
+    assert score.returns == score.lengths
 
 
 def test_what_a_users_learner_logs_is_kept(tmp_path):

@@ -104,7 +104,7 @@ def test_ppo_plays_each_rollout_with_the_weights_from_before_the_last_ones_updat
 )
 def test_it_learns_a_trivial_task(tmp_path, overrides):
     trainer = Trainer(tmp_path, *overrides, "train.overlap=true").train()
-    assert np.mean([total for total, _ in trainer.parts.evaluator.run(0)]) > 16
+    assert trainer.parts.evaluator.run(0).mean_return > 16
 
 
 @pytest.mark.parametrize(
