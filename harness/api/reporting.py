@@ -5,6 +5,7 @@ from pathlib import Path
 
 from harness.api.arguments import PathLike
 from harness.errors import Refused
+from harness.paths import absolute
 from harness.runs import status
 
 
@@ -20,5 +21,5 @@ def report(
     from harness.results import report, scores  # Only now, since matplotlib takes a second.
 
     default = (Path.cwd() if targets[1:] else targets[0].path) / "report"
-    folder = Path(output).expanduser().resolve() if output else default
-    return report.write(targets, folder, scores.read_scale(Path(scale).expanduser()) if scale else None)
+    folder = absolute(output) if output else default
+    return report.write(targets, folder, scores.read_scale(absolute(scale)) if scale else None)

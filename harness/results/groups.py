@@ -39,7 +39,7 @@ class Group:
 
     @property
     def kind(self) -> str:
-        """Of its agent. A user's own goes by its class."""
+        """Names its agent: by agent.label, or else by its kind, which for a user's own is its class."""
         return _kind(self.settings)
 
     @property
@@ -81,6 +81,7 @@ def _settings(run: RunSummary, counted: Collection[str]) -> Settings:
     forks = []
     for parent in reversed(run.record.provenance.parents):
         before = _learned_under(parent.config, parent.inputs_sha256, ())
+        before["agent.label"] = after["agent.label"]
         changed = [f"{key}={value}" for key, value in before.items() if after.get(key) != value]
         forks.append(" ".join([f"at {parent.step}", *["from"] * bool(changed), *changed]))
         after = before
@@ -95,6 +96,7 @@ def _learned_under(values: Settings, inputs_sha256: dict[str, str], counted: Col
         if not key.startswith(NEVER_A_DIFFERENCE) and (key in counted or not key.startswith(NO_DIFFERENCE))
     }
     return settings | {
+        "agent.label": config.agent.label,
         "env.code": inputs_sha256.get(CODE, "none")[:8],
         "env.id": config.subject,
         "env.definitions": hashlib.sha256(str(config.env.definitions).encode()).hexdigest()[:8],
@@ -116,7 +118,7 @@ def _named(everyones: list[Settings]) -> Iterator[Settings]:
     """
 
     def peers(own: Settings, key: str) -> tuple[str, str]:
-        return own["env.id"], own["agent.name"] * key.startswith(("agent.", "replay."))
+        return own["env.id"], _kind(own) if key.startswith(("agent.", "replay.")) else ""
 
     sizes = Counter(peers(own, key) for own in everyones for key in ("", "agent."))
     having = Counter((peers(own, key), key, repr(value)) for own in everyones for key, value in own.items())
@@ -124,7 +126,7 @@ def _named(everyones: list[Settings]) -> Iterator[Settings]:
         yield {
             key: value
             for key, value in own.items()
-            if key != "agent.name" and having[peers(own, key), key, repr(value)] < sizes[peers(own, key)]
+            if having[peers(own, key), key, repr(value)] < sizes[peers(own, key)]
         }
 
 
@@ -147,6 +149,8 @@ def _of_methods(everyones: list[Settings]) -> Iterator[Settings]:
 
 
 def _kind(settings: Settings) -> str:
+    if settings["agent.label"]:
+        return settings["agent.label"]
     return re.split(r"[:.]", settings.get("agent.target") or settings["agent.name"])[-1]
 
 

@@ -87,7 +87,7 @@ def key_columns(groups: Iterable[Group]) -> list[str]:
 
 def key_cells(group: Group, keys: Sequence[str]) -> dict[str, str]:
     typed = {key: value for run in group.runs for key, value in run.swept.items() if value}
-    known = {"agent": group.kind, "env": group.env} | typed | group.settings
+    known = {"env": group.env} | typed | group.settings | {"agent": group.kind}
     return {key: "null" if (value := known.get(key, "")) is None else str(value) for key in keys}
 
 
