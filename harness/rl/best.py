@@ -21,7 +21,7 @@ from harness.job import Job
 from harness.job.state import Tracked
 from harness.rl.agent import Agent
 from harness.rl.evaluation import Evaluator
-from harness.runs import policies, scoring
+from harness.runs import arrays, policies, scoring
 from harness.runs.policies import Judgement, Policy
 from harness.runs.scoring import Score
 
@@ -81,9 +81,15 @@ class Contest:
         elif held and best_score and best_score != self._stored_score(held):
             self._displace(held, held, best_score)
 
+    def rehearse(self) -> None:
+        """For the probe: takes the memory that a contest does, and plays no episode."""
+        policies.write(self._run.folder.best, self._own_policy())
+        with self._playing_as(policies.read(self._run.folder.best)):
+            self._run.beat()
+
     def _displace(self, held: Policy | None, winner: Policy, score: Score) -> None:
         if held:
-            durable.replace(policies.displaced_path(self._run.folder), held.pack())
+            policies.write(policies.displaced_path(self._run.folder), held)
         self._keep(winner, score, has_displaced=bool(held))
 
     def _holder(self) -> Policy | None:
@@ -94,8 +100,7 @@ class Contest:
             displaced = policies.displaced_path(folder)
             if held and held.judgement and held.judgement.has_displaced and displaced.exists():
                 held = policies.read(displaced)
-                durable.replace(folder.best, held.pack())
-                displaced.unlink()
+                durable.rename(displaced, folder.best)
             return held
         return None
 
@@ -157,7 +162,7 @@ class Contest:
         self._agent.wait_for_update()
         tracked = Tracked()
         tracked.add({"agent": self._agent}, {})
-        own_state = trees.copy(tracked.capture().tree)
+        own_state = arrays.copy_on_disk(tracked.capture().tree, self._run.folder.spare / "own-state")
         own_statistics = self._evaluator.statistics
         try:
             with streams.borrowed():
@@ -184,7 +189,7 @@ class Contest:
             holds_env_state=True,
             judgement=judgement,
         )
-        durable.replace(self._run.folder.best, judged.pack())
+        policies.write(self._run.folder.best, judged)
 
     def _env_state_sha256(self) -> str:
         """The normalizers' statistics are no part of this, since each policy plays with its own."""

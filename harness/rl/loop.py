@@ -26,7 +26,7 @@ class Loop:
         self.agent = agent = agents.make(config, self.collector.pool.spec)
         self.replay = run.replay(agent.columns, capacity=agent.capacity, priorities=agent.priorities)
         self.evaluator = Evaluator(config, agent, self.collector.pool, run.link)
-        self._contest = Contest(run, agent, self.evaluator)
+        self.contest = Contest(run, agent, self.evaluator)
         self._own_rewards = agent.rewards if agents.overrides(agent, "rewards") else None
         self._callbacks = [callbacks.make(entry, run, agent) for entry in config.callbacks]
         # Drawn and not yet taken, so that a run can be saved while it waits for its envs.
@@ -125,7 +125,7 @@ class Loop:
             return
         self._set_horizon()
         score = self.evaluator.run(run.step)
-        is_best = self._contest.offer(score)
+        is_best = self.contest.offer(score)
         run.log(score_columns.cells(run.config, score))
         run.link.send(
             messages.Evaluated(
@@ -139,7 +139,7 @@ class Loop:
         )
         if score.mean_return is not None:
             evaluation = callbacks.Evaluation(
-                score.mean_return, score.returns, score.lengths, score.cut_at, self._contest.settings_sha256
+                score.mean_return, score.returns, score.lengths, score.cut_at, self.contest.settings_sha256
             )
             self._tell("on_evaluation", evaluation)
         run.metrics.write_row(run.step)
@@ -152,7 +152,7 @@ class Loop:
             return
         if not due(range(run.step - self.agent.envs + 1, run.step + 1), every_steps):
             self._set_horizon()
-            self._contest.offer_final()
+            self.contest.offer_final()
             run.beat()
 
     def _set_horizon(self) -> None:

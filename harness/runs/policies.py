@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,7 @@ import safetensors.numpy
 
 from harness import durable, trees
 from harness.errors import Corrupt, HarnessError, Refused
+from harness.runs.arrays import read_named, replace_named
 from harness.runs.checkpoints import Checkpoints, weights_sha256
 from harness.runs.folder import RunFolder
 from harness.runs.scoring import Score
@@ -54,6 +56,10 @@ class Policy:
     judgement: Judgement | None = None
 
     def pack(self) -> bytes:
+        return safetensors.numpy.save(self.as_arrays())
+
+    def as_arrays(self) -> dict[str, np.ndarray]:
+        """Returns all that its file holds, without copying a weight."""
         arrays = {name: np.asarray(array, order="C") for name, array in self.weights.items()}
         arrays |= {"$step": np.array(self.step), "$mean_return": np.array(self.mean_return)}
         arrays |= {WRAPPERS + name: np.asarray(value, order="C") for name, value in self.statistics.items()}
@@ -64,19 +70,20 @@ class Policy:
             extras["judgement"] = self.judgement.as_tree()
         if extras:
             arrays |= _extras_as_arrays(extras)
-        return safetensors.numpy.save(arrays | {"$sha256": _checksum(arrays)})
+        return arrays | {"$sha256": _checksum(arrays)}
 
     @staticmethod
     def unpack(content: bytes, source: str | os.PathLike[str]) -> "Policy":
-        with suppress(KeyError, TypeError, ValueError, safetensors.SafetensorError):
-            arrays = safetensors.numpy.load(content)
-            if np.array_equal(arrays.pop("$sha256"), _checksum(arrays)):
-                return _of_arrays(arrays)
-        raise Corrupt(f"{source} fails its checksum.")
+        return _checked(lambda: safetensors.numpy.load(content), source)
 
 
 def read(path: Path) -> Policy:
-    return Policy.unpack(path.read_bytes(), path)
+    """Large weights are views of the file, and so take no memory."""
+    return _checked(lambda: read_named(path), path)
+
+
+def write(path: Path, policy: Policy) -> None:
+    replace_named(path, policy.as_arrays())
 
 
 def latest(folder: RunFolder) -> Policy:
@@ -123,7 +130,7 @@ def keep_snapshot(folder: RunFolder, policy: Policy) -> None:
         with durable.writing(folder.snapshots):
             folder.snapshots.mkdir()
         durable.sync_folder(folder.path)
-    durable.replace(folder.snapshots / f"{policy.step}{SUFFIX}", policy.pack())
+    write(folder.snapshots / f"{policy.step}{SUFFIX}", policy)
 
 
 def best(folder: RunFolder) -> Policy | None:
@@ -133,6 +140,14 @@ def best(folder: RunFolder) -> Policy | None:
 def displaced_path(folder: RunFolder) -> Path:
     """Names where the evaluations' best policy waits, once the run's end has changed the choice."""
     return folder.spare / f"best-before-end{SUFFIX}"
+
+
+def _checked(load: Callable[[], dict[str, np.ndarray]], source: str | os.PathLike[str]) -> Policy:
+    with suppress(KeyError, TypeError, ValueError, safetensors.SafetensorError):
+        arrays = load()
+        if np.array_equal(arrays.pop("$sha256"), _checksum(arrays)):
+            return _of_arrays(arrays)
+    raise Corrupt(f"{source} fails its checksum.")
 
 
 def _extras_as_arrays(extras: State) -> dict[str, np.ndarray]:

@@ -8,6 +8,8 @@ import pytest
 from bootstrap import ROOT
 from harness import api
 from harness.errors import Refused
+from harness.runs import policies
+from harness.runs.folder import RunFolder
 from tests.inprocess import Trainer
 from tests.support import ENVS, QUICK, harness
 
@@ -31,8 +33,12 @@ def test_an_own_agent_gets_the_plan_evaluation_video_and_export(tmp_path):
     assert sorted(api.load_weights(run.path))[:2] == ["bias", "net.1.bias"]
 
     (row,) = csv.DictReader((run.path / "metrics.csv").open())
+    assert float(row["eval_return"]) == np.mean(
+        policies.best(RunFolder(run.path)).judgement.score.returns[:5]
+    )
     played = json.loads(harness("eval", run.path, "--episodes=5", "--video", "--json").stdout)
-    assert (played["mean_return"], len(played["videos"])) == (float(row["eval_return"]), 5)
+    assert played["returns"] == api.evaluate(run.path, episodes=5).returns
+    assert len(played["videos"]) == 5
 
     seen = np.random.default_rng(0).normal(0, 30, (50, 4)).astype(np.float32)
     (exported,) = onnxruntime.InferenceSession(api.export(run.path).path).run(
