@@ -9,11 +9,11 @@ import numpy as np
 from gymnasium import spaces
 
 from harness.config.schema import EnvConfig
+from harness.envs import pictures
 from harness.envs.spec import MASK, Part
 from harness.errors import CannotMakeEnv, EnvFault
 from harness.replay.observations import Observation
 
-MIN_IMAGE_SIDE = 16
 FEW = 64
 
 
@@ -80,6 +80,7 @@ class ObservationReader:
         walk.require_all_met()
         self.parts = {leaf.name: leaf.part for leaf in self._leaves}
         self.paths = [leaf.path for leaf in self._leaves]
+        pictures.require_settings_obeyed(self.parts, config)
         if not self.parts:
             raise EnvFault(
                 "The env's observation space is empty" + ", but for what is left out" * bool(walk.met) + "."
@@ -213,9 +214,8 @@ class _Walk:
         self.met |= places.keys()
         if math.prod(space.shape):
             zeroed = tuple(sorted(places.values()))
-            self.leaves.append(
-                _Leaf(name, path, _array_part(space), np.dtype(space.dtype), 0, limits, zeroed)
-            )
+            part = pictures.part_of(space, self._config)
+            self.leaves.append(_Leaf(name, path, part, np.dtype(space.dtype), 0, limits, zeroed))
         return space
 
     def _limits(self, space: spaces.Box, name: str) -> tuple[float, float] | None:
@@ -230,21 +230,3 @@ class _Walk:
 
 def _dotted(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
-
-
-def _array_part(space: spaces.Box | spaces.MultiBinary) -> Part:
-    image, scale = _as_image(space.shape, space.dtype == np.uint8), 1.0
-    if isinstance(space, spaces.Box) and (image or space.dtype == np.uint8):
-        largest = max(abs(float(space.low.min())), abs(float(space.high.max())))
-        scale = 1 / largest if 0 < largest <= 2**16 else 1.0
-    return Part(shape=space.shape, dtype=np.dtype(space.dtype).name, image=image, scale=scale)
-
-
-def _as_image(shape: tuple[int, ...], is_bytes: bool) -> tuple[int, int, int, int] | None:
-    """The channels are on whichever end is shorter. A plain matrix is an image only if it is of bytes."""
-    if len(shape) < 2 or (len(shape) == 2 and not is_bytes):
-        return None
-    if len(shape) == 2 or shape[-1] > shape[-3]:
-        shape = (*shape, 1)
-    *planes, height, width, channels = shape
-    return (math.prod(planes), height, width, channels) if min(height, width) >= MIN_IMAGE_SIDE else None

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from harness.config.schema import Config
+from harness.envs.conversions import Wrappers
 from harness.errors import Refused
 from harness.replay.layout import Field, Layout
 from harness.replay.observations import Observation
@@ -22,7 +23,10 @@ class Part(Field):
 
     image: tuple[int, int, int, int] | None = None  # its shape as planes, height, width, channels
     categories: tuple[int, ...] | None = None  # how many values each entry can take, from 0 up
-    scale: float = 1.0  # the factor that brings it into the range a network expects
+    scale: float = 1.0  # the factor that brings its bounds into the range a network expects
+    # Whether a picture or a part of bytes is scaled by its values. None is for a run with no such setting.
+    scaling: Literal["observed", "bounds"] | None = None
+    needs_channels: bool = False  # It is an image either way round, and env.channels does not say which.
 
 
 class Actions(Field):
@@ -158,3 +162,4 @@ class Interface(ActionPart):
     limits: dict[str, tuple[float, float]] = {}  # of the parts that are clipped
     zeroed: dict[str, list[int]] = {}  # the entries of a vector that are left out
     nested: list[NestedPart] = []  # of a Tuple or Dict action, in place of the one array
+    wrappers: Wrappers | None = None  # An older run has not noted them.

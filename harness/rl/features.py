@@ -1,6 +1,7 @@
 """From stacked observations to a network's input: each image with its channels last, and one vector."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ from harness.rl import batch_memory
 from harness.rl.scales import Scale
 
 CLIP = 10.0
+# In a policy, these come before the name of a part that is not scaled by its bounds.
+SCALE = "$scale."
+OFFSET = "$scale.offset."
 
 
 class Moments:
@@ -62,9 +66,16 @@ class Features:
     """
 
     def __init__(self, spec: Spec, frame_stack: int, normalize: bool, device: torch.device = CPU) -> None:
+        _require_known_channels(spec)
         self._device = device
+        self._parts = spec.inputs
+        self._frame_stack = frame_stack
         self._images = {name: part.image for name, part in spec.observation.items() if part.image}
-        self.scales = {name: Scale(spec.observation[name].scale) for name in self._images}
+        self.scales = {
+            name: Scale(part)
+            for name, part in spec.inputs.items()
+            if part.image or (part.scaling == "observed" and not normalize)
+        }
         self.is_measuring = True  # Evaluation must leave the scales as they are.
         self._vectors = {name: part for name, part in spec.inputs.items() if not part.image}
         shapes: dict[str, tuple[int, ...]] = {}
@@ -92,8 +103,26 @@ class Features:
             raise Refused(f"This env gives several inputs, so use features.shapes: {self.shapes}.")
         return self.shapes[self._names[0]]
 
-    def __call__(self, observations: Observation) -> Inputs:
+    def __call__(self, observations: Observation | np.ndarray) -> Inputs:
+        """Gives the network's input for a batch. An observation of one part may come as a bare array."""
+        if not isinstance(observations, dict):
+            observations = self._from_array(observations)
         return self._inputs(observations, for_kernels=False)
+
+    def scale_weights(self) -> dict[str, np.ndarray]:
+        """Gives what a policy holds of the scales: those that the bounds do not tell."""
+        weights = {}
+        for name, scale in self.scales.items():
+            if scale.factor != scale.declared:
+                weights[SCALE + name] = np.array(scale.factor)
+            if scale.offset:
+                weights[OFFSET + name] = np.array(scale.offset)
+        return weights
+
+    def fix_scales(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Keeps the scales that a policy was trained with."""
+        for name, scale in self.scales.items():
+            scale.fix(float(weights.get(SCALE + name, scale.declared)), float(weights.get(OFFSET + name, 0)))
 
     def mask(self, observations: Observation) -> torch.Tensor | None:
         """Under env.action_mask, a flag for each choice of each group: whether it is allowed."""
@@ -107,20 +136,59 @@ class Features:
         return self.moments.standardize(vector) if self.moments else vector
 
     def vector(self, observations: Observation) -> np.ndarray:
-        columns = [_columns(observations[name], part) for name, part in self._vectors.items()]
+        columns = [
+            _columns(observations[name], part, self.scales.get(name)) for name, part in self._vectors.items()
+        ]
         return columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)
+
+    def _from_array(self, given: Any) -> Observation:
+        """Names the array, and gives it a stack axis if it has only one frame."""
+        array = np.asarray(given)
+        (name, part), *others = self._parts.items()
+        if self._frame_stack == 1 and array.ndim and array.shape[1:] == part.shape:
+            array = array[:, None]
+        if others or array.shape[1:] != (self._frame_stack, *part.shape):
+            forms = ", ".join(
+                f"{key!r}: (rows, {', '.join(map(str, (self._frame_stack, *each.shape)))})"
+                for key, each in self._parts.items()
+            )
+            raise Refused(
+                f"features() was given an array of shape {np.shape(given)}. Give it the `observations` of "
+                "explore(), a transition or a replay's batch. Those are a dict of arrays, with a row for "
+                f"each env or step and then an axis for env.frame_stack: {{{forms}}}."
+            )
+        return {name: array.astype(np.int64) if part.categories else array}
 
     def _inputs(self, observations: Observation, *, for_kernels: bool) -> Inputs:
         inputs: list[Any] = []
+        if self.is_measuring:
+            for name, scale in self.scales.items():
+                scale.measure(observations[name])
         for name, shape in self._images.items():
-            if self.is_measuring and observations[name].itemsize > 1:  # Bytes are never far off.
-                self.scales[name].measure(observations[name])
-            inputs.append(_image(observations[name], shape, self.scales[name].factor, self._device))
+            inputs.append(_scaled_image(observations[name], shape, self.scales[name], self._device))
         if self._vectors:
             vector = self.vector(observations)
             vector = self.moments.standardize(vector) if self.moments else vector
             inputs.append(vector if for_kernels else torch.from_numpy(vector).to(self._device, copy=True))
         return inputs[0] if len(inputs) == 1 else dict(zip(self._names, inputs, strict=True))
+
+
+def _require_known_channels(spec: Spec) -> None:
+    for name, part in spec.inputs.items():
+        if part.needs_channels:
+            raise Refused(
+                f"{name} is a picture of shape {part.shape}, which does not say where its channels are. Set "
+                f"env.channels=first if it has {part.shape[-3]} of them, or env.channels=last if it has "
+                f"{part.shape[-1]}."
+            )
+
+
+def _scaled_image(
+    stacks: np.ndarray, shape: tuple[int, int, int, int], scale: Scale, device: torch.device
+) -> torch.Tensor:
+    if scale.offset:
+        return _image(stacks, shape, 1.0, device).sub_(scale.offset).mul_(scale.factor)
+    return _image(stacks, shape, scale.factor, device)
 
 
 def _image(
@@ -143,9 +211,11 @@ def _image(
     return images.to(torch.float32, copy=True).mul_(scale)
 
 
-def _columns(stacks: np.ndarray, part: Part) -> np.ndarray:
+def _columns(stacks: np.ndarray, part: Part, scale: Scale | None) -> np.ndarray:
     if not part.categories:
         columns = stacks.reshape(len(stacks), -1).astype(np.float32, copy=False)
+        if scale:
+            return (columns - np.float32(scale.offset)) * np.float32(scale.factor)
         return columns if part.scale == 1 else columns * np.float32(part.scale)
     chosen = stacks.reshape(*stacks.shape[:2], -1) + np.cumsum((0, *part.categories[:-1]))
     one_hot = np.zeros((*stacks.shape[:2], sum(part.categories)), np.float32)

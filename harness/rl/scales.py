@@ -1,36 +1,92 @@
-"""The factor for a picture's values: from its space's bounds, or from the values if those are far off."""
+"""Brings a picture's values into the range that a network expects."""
 
 import numpy as np
 
+from harness.envs.spec import Part
 from harness.trees import State
 
-# Bounds are far off if they leave the brightest value outside this range.
-LOWEST_PEAK, HIGHEST_PEAK = 1 / 256, 8
+# These three are of the values that the declared bounds alone would give.
+HIGHEST_PEAK = 8
+NARROWEST_SPAN = 1 / 4
+LOWEST_PEAK = 1 / 256  # in place of the span, in a run that has no env.picture_scale
 DIM_PICTURES = 256  # An episode may begin in the dark, so it takes this many to count as dim.
+TINY = 1e-30  # Its inverse still fits a float32.
 
 
 class Scale:
-    def __init__(self, declared: float) -> None:
-        self.declared = self.factor = declared
-        self.is_fixed = False
-        self._peak, self._seen = 0.0, 0
+    """A network's input is `(value - offset) * factor`.
+
+    Both come from the space's bounds, unless the values that training has seen fit those badly.
+    """
+
+    def __init__(self, part: Part) -> None:
+        self.declared = part.scale
+        self.factor = part.scale
+        self.offset = 0.0
+        self._stretches = part.scaling == "observed"
+        is_bytes = np.dtype(part.dtype).itemsize == 1
+        self._keeps_bounds = part.scaling == "bounds" or (is_bytes and not self._stretches)
+        self.is_fixed = self._keeps_bounds
+        self._may_overflow = _largest_value(np.dtype(part.dtype)) * self.declared > HIGHEST_PEAK
+        self._lowest = np.inf
+        self._highest = -np.inf
+        self._seen = 0
 
     def measure(self, pictures: np.ndarray) -> None:
-        if self.is_fixed:
+        """Takes in a batch of pictures, and moves the offset and the factor if they call for it."""
+        if self.is_fixed or not len(pictures):
             return
-        self._peak = max(self._peak, float(pictures.max()), -float(pictures.min()))
+        self._lowest = min(self._lowest, float(pictures.min()))
+        self._highest = max(self._highest, float(pictures.max()))
         self._seen += len(pictures)
-        brightest = self._peak * self.declared
-        is_dim = self._peak > 1e-30 and brightest < LOWEST_PEAK and self._seen >= DIM_PICTURES
-        self.factor = 1 / self._peak if is_dim or brightest > HIGHEST_PEAK else self.declared
+        peak = max(self._highest, -self._lowest)
+        self.offset = 0.0
+        self.factor = 1 / peak if peak * self.declared > HIGHEST_PEAK else self.declared
+        if self._stretches:
+            self._stretch()
+        elif self._seen >= DIM_PICTURES and peak > TINY and peak * self.declared < LOWEST_PEAK:
+            self.factor = 1 / peak
 
-    def fix(self, factor: float) -> None:
-        """For weights that were trained with this factor."""
-        self.factor, self.is_fixed = factor, True
+    def fix(self, factor: float, offset: float = 0.0) -> None:
+        """Keeps the factor and the offset that some weights were trained with."""
+        self.factor = factor
+        self.offset = offset
+        self.is_fixed = True
 
     def save(self) -> State:
-        return dict(vars(self))
+        return {
+            "factor": self.factor,
+            "offset": self.offset,
+            "is_fixed": self.is_fixed,
+            "range": [self._lowest, self._highest] if self._seen else None,
+            "seen": self._seen,
+        }
 
     def load(self, state: State | None) -> None:
-        """An older checkpoint has no state, and its weights were trained with the declared factor."""
-        vars(self).update(state or {"factor": self.declared, "is_fixed": True})
+        """The oldest checkpoints have no state, and their weights were trained with the declared factor."""
+        if not state:
+            self.fix(self.declared, 0.0)
+            return
+        if "_peak" in state:  # This form is of a run with no env.picture_scale, which needs no more.
+            state = state | {"offset": 0.0, "range": [0.0, state["_peak"]], "seen": state["_seen"]}
+        self.factor = state["factor"]
+        self.offset = state["offset"]
+        self.is_fixed = self._keeps_bounds or state["is_fixed"]
+        self._lowest, self._highest = state["range"] or (np.inf, -np.inf)
+        self._seen = state["seen"]
+
+    def _stretch(self) -> None:
+        """Spreads values that lie close together over 0 to 1, or over -1 to 1 if they have both signs."""
+        span = self._highest - self._lowest
+        if span * self.factor >= NARROWEST_SPAN:
+            # The span only grows, so such pictures need never be measured again.
+            self.is_fixed = not self._may_overflow
+        elif self._seen >= DIM_PICTURES and span > TINY:
+            self.offset = min(max(0.0, self._lowest), self._highest)
+            self.factor = 1 / max(self._highest - self.offset, self.offset - self._lowest)
+
+
+def _largest_value(dtype: np.dtype) -> float:
+    if dtype.kind == "b":
+        return 1.0
+    return np.inf if dtype.kind == "f" else float(np.iinfo(dtype).max)

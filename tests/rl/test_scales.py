@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from harness.envs.spec import Interface
+from harness.envs.spec import Interface, Part
 from harness.rl.policy import Actor
 from harness.rl.scales import Scale
 from harness.runs import policies
@@ -39,13 +39,13 @@ def test_neither_a_resume_nor_evaluation_changes_the_scale(tmp_path, agent):
 
 
 def test_pictures_within_useful_bounds_keep_the_declared_scale_and_add_nothing_to_a_policy(tmp_path):
-    trainer = Trainer(tmp_path, *DQN, "env.kwargs={brightest: 10, high: 1000}", "train.steps=100").train()
+    trainer = Trainer(tmp_path, *DQN, "env.kwargs={brightest: 400, high: 1000}", "train.steps=100").train()
     assert trainer.parts.agent.features.scales["observation"].factor == 0.001
     assert [name for name in policies.latest(trainer.folder).weights if "scale" in name] == []
 
 
 def test_a_dark_start_is_not_taken_for_a_dim_env():
-    scale = Scale(1.0)
+    scale = Scale(Part(shape=(4,), dtype="float32", scaling="observed"))
     for brightness in (0, 1e-4, 1e-3, 1):
         scale.measure(np.full((8, 4), brightness))
         assert scale.factor == 1
