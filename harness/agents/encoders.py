@@ -1,5 +1,6 @@
 """Encoders for any observation: RLlib's MLP for a vector, its CNN for each image, and a joining layer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from gymnasium import spaces
 from ray.rllib.core.models.base import ENCODER_OUT, Encoder
 from ray.rllib.core.models.configs import CNNEncoderConfig, MLPEncoderConfig, ModelConfig
 from ray.rllib.core.models.torch.base import TorchModel
+from ray.rllib.models.torch.misc import same_padding, valid_padding
 
 # A large image gets further halving layers, until its last feature map is no wider than this.
 MAX_MAP_SIDE = 10
@@ -101,13 +103,28 @@ def _part_config(shape: tuple[int, ...], model: dict[str, Any]) -> Any:
     )
 
 
-def fitted_layers(layers: list[tuple[int, int, int]], height: int, width: int) -> list[list[Any]]:
-    """A kernel shrinks to fit a small image."""
+def fitted_layers(layers: Sequence[Sequence[Any]], height: int, width: int) -> list[list[Any]]:
+    """Fits layers to an image, in RLlib's form. A kernel shrinks for a small image.
+
+    Each layer has its channels, kernel and stride, and may have a padding. A kernel or a stride is one
+    number, or a height and a width.
+    """
     fitted: list[list[Any]] = []
     waiting = list(layers)
     while waiting or (max(height, width) > MAX_MAP_SIDE and min(height, width) >= 3):
-        channels, kernel, stride = waiting.pop(0) if waiting else (fitted[-1][0], 3, 2)
-        kernel = min(kernel, height, width)
-        fitted.append([channels, kernel, stride, "valid"])
-        height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
+        channels, kernel, stride, *rest = waiting.pop(0) if waiting else (fitted[-1][0], 3, 2)
+        padding = rest[0] if rest else "valid"
+        if padding == "same":
+            _, (height, width) = same_padding((height, width), kernel, stride)
+        else:
+            if isinstance(kernel, int):
+                kernel = min(kernel, height, width)
+            else:
+                kernel = (min(kernel[0], height), min(kernel[1], width))
+            height, width = valid_padding((height, width), kernel, stride)
+        fitted.append([channels, _as_torch_takes(kernel), _as_torch_takes(stride), padding])
     return fitted
+
+
+def _as_torch_takes(sides: int | Sequence[int]) -> int | tuple[int, ...]:
+    return sides if isinstance(sides, int) else tuple(sides)

@@ -1,6 +1,7 @@
 """The keys of `agent.model` that our default networks obey. A test holds each one to that."""
 
 import difflib
+from typing import Any
 
 from harness.config.agents import BuiltInConfig, Trainee
 from harness.errors import Refused
@@ -32,6 +33,8 @@ def check(settings: Trainee, prefix: str = "agent.") -> None:
     if not isinstance(settings, BuiltInConfig):
         return
     obeyed, fields = OBEYED[settings.name], type(settings).model_fields
+    if "conv_filters" in settings.model and not settings.module:
+        _check_conv_filters(settings.model["conv_filters"], f"{prefix}model.conv_filters")
     for key, value in settings.model.items():
         is_rllibs = key.startswith(RLLIBS)
         if (
@@ -50,3 +53,21 @@ def check(settings: Trainee, prefix: str = "agent.") -> None:
         else:
             remedy = f"They read {', '.join(obeyed)}. Your own {prefix}module may read any key."
         raise Refused(f"The default networks of {settings.name} would ignore {prefix}model.{key}. {remedy}")
+
+
+def _check_conv_filters(layers: Any, key: str) -> None:
+    if not (isinstance(layers, list) and layers and all(map(_is_conv_layer, layers))):
+        raise Refused(
+            f"{key} is {layers!s:.100}, and must be a list of layers such as [[16,8,4],[32,[3,5],2]]. Each "
+            "has its channels, kernel and stride, and may end with `valid` or `same` for its padding. A "
+            "kernel or a stride is a positive whole number, or a height and a width."
+        )
+
+
+def _is_conv_layer(layer: Any) -> bool:
+    if not isinstance(layer, list) or len(layer) < 3 or layer[3:] not in ([], ["valid"], ["same"]):
+        return False
+    numbers = [layer[0]]
+    for sides in layer[1:3]:
+        numbers += sides if isinstance(sides, list) and len(sides) == 2 else [sides]
+    return all(type(number) is int and number > 0 for number in numbers)

@@ -206,7 +206,7 @@ def _joined(inputs: tuple[Node, ...]) -> Iterator[tuple[Node, slice]]:
 def _patches(pictures: np.ndarray, layer: Any) -> np.ndarray:
     """A view: picture, the output's row and column, and then the kernel's row, column and channel."""
     (count, *sides, channels), (whole, down, across, deep) = pictures.shape, pictures.strides
-    stride = layer.stride[0]
-    outputs = [(side - kernel) // stride + 1 for side, kernel in zip(sides, layer.kernel_size, strict=True)]
-    strides = whole, down * stride, across * stride, down, across, deep
+    each_axis = zip(sides, layer.kernel_size, layer.stride, strict=True)
+    outputs = [(side - kernel) // stride + 1 for side, kernel, stride in each_axis]
+    strides = whole, down * layer.stride[0], across * layer.stride[1], down, across, deep
     return as_strided(pictures, (count, *outputs, *layer.kernel_size, channels), strides)
