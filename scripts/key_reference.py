@@ -18,6 +18,8 @@ HEAD = """# Every key
 `python scripts/key_reference.py` makes this page from the schema and from [conf/](../conf).
 """
 NOT_SET_BY_HAND = ("name", "definitions")
+# Every agent has this key, and no file in conf/ sets it.
+LABEL = ("label", "text, or null", "`null`", "the agent's name in tables and figures, in place of its kind")
 # By the function that reads the value.
 READERS = {"parse_bytes": "size", "parse_duration": "time", "_rising": "number or schedule"}
 READERS |= {"_from_flag": "auto, false or list"}
@@ -74,7 +76,7 @@ def rows(model: type[BaseModel], known: Entries, inside: str = "") -> Iterator[t
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             if key in known:
                 yield from rows(field.annotation, known, f"{key}.")
-        elif key not in (*NOT_SET_BY_HAND, "agent"):
+        elif key not in (*NOT_SET_BY_HAND, "agent", "label"):
             default, meaning = known[key]
             assert meaning, f"{key} has no comment in conf/."
             yield (
@@ -150,6 +152,7 @@ def page() -> str:
             group("The budget, as in budget=laptop", "budget", schema.BudgetConfig, "laptop"),
             group("The env, as in env=gym", "env", schema.EnvConfig, "gym"),
             table("A server, as in env=carla", "env.", list(server)),
+            table("Every agent", "agent.", [LABEL]),
             *agent_tables(),
             group("The runtime", "runtime", schema.RuntimeConfig, "auto"),
             group("Slurm", "launcher", schema.LauncherConfig, "here"),

@@ -85,7 +85,10 @@ ARGUMENTS: dict[str, tuple[list[str], dict[str, Any]]] = {
     "original": (["run"], {"metavar": "RUN_OR_PACK", "help": "a run's folder, or a file from `pack`"}),
     "data": (["--data"], {"metavar": "DIR", "help": "where the data that a pack needs is (default .)"}),
     "pack-file": (["-o", "--output"], {"metavar": "FILE", "help": "where to write (default NAME.pack.zip)"}),
-    "format": (["--format"], {"choices": ["onnx", "rlmodule"], "default": "onnx", "help": "(default onnx)"}),
+    "format": (
+        ["--format"],
+        {"type": str.lower, "choices": ["onnx", "rlmodule"], "default": "onnx", "help": "(default onnx)"},
+    ),
     "file": (["-o", "--output"], {"metavar": "FILE", "help": "where to write (default harness.sif)"}),
     "output": (["-o", "--output"], {"metavar": "PATH", "help": "where to write (by default, into the run)"}),
 }

@@ -10,6 +10,7 @@ from harness.errors import Refused
 
 # These change the time that a run takes, or where it ends, and never the weights at a given step.
 FREE_TO_CHANGE = (
+    "agent.label",
     "train.steps",
     "train.timeout_s",
     "train.retries",

@@ -107,6 +107,7 @@ OWN_SBATCH_OPTIONS = {
 }
 # These stay with the supervisor. A run's older image may not know them.
 HOST_KEYS: dict[str, Any] = {
+    "agent": {"label"},
     "launcher": True,
     "track": True,
     "env": {"include", "not_secret"},

@@ -14,7 +14,7 @@ import numpy as np
 
 from harness.config import literals
 from harness.config.schema import EnvConfig
-from harness.envs import old_gym, pettingzoo_ids
+from harness.envs import old_gym, pettingzoo_ids, versions
 from harness.envs.code import find
 from harness.errors import CannotMakeEnv
 
@@ -67,6 +67,7 @@ def construct(config: EnvConfig, constructor: Callable[[], Any]) -> Any:
     try:
         return _construct_seeded(constructor)
     except (gymnasium.error.Error, ImportError, SyntaxError, TypeError) as error:
+        versions.require_current(config.id, error)
         cause = error.__cause__ if isinstance(error.__cause__, ImportError) else error
         problem = str(cause).partition(" was raised from the environment creator")[0].rstrip(". ")
         raise CannotMakeEnv(f"Cannot make the env {config.id}: {problem}.{_advice(config, error)}") from error
@@ -120,6 +121,7 @@ def _construct(name: str, arguments: dict[str, Any], place: Place) -> Any:
         if limit and not isinstance(env, gymnasium.Env) and hasattr(env, "possible_agents"):
             raise CannotMakeEnv(f"{name} takes no max_episode_steps. Use its own limit, such as max_cycles.")
         return gymnasium.wrappers.TimeLimit(env, limit) if limit else env
+    name = versions.registered_id(name)
     made: Any = name
     if (spec := gymnasium.registry.get(name.rpartition(":")[2])) and (entry := spec.entry_point):
         factory = entry if callable(entry) else gymnasium.envs.registration.load_env_creator(entry)

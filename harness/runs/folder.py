@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import Refused
+from harness.paths import absolute
 
 FORMAT = 2
 CODE, START_WEIGHTS = "code.zip", "init.safetensors"
@@ -62,7 +63,7 @@ class Folder:
 class RunFolder(Folder):
     @staticmethod
     def open(path: str | Path) -> "RunFolder":
-        folder = RunFolder(Path(path).expanduser().resolve())
+        folder = RunFolder(absolute(path))
         if (sweep := SweepFolder(folder.path)).exists():
             raise Refused(f"{path} is a sweep. Name one of its jobs, such as {sweep.job(0).path}.")
         if not folder.exists():
@@ -221,7 +222,7 @@ class SweepFolder(Folder):
 
 
 def find(path: str | Path) -> RunFolder | SweepFolder:
-    sweep = SweepFolder(Path(path).expanduser().resolve())
+    sweep = SweepFolder(absolute(path))
     return sweep if sweep.exists() else RunFolder.open(path)
 
 

@@ -8,6 +8,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from harness.config.schema import ATARI, PRESET_WRAPPER, EnvConfig
 from harness.envs.making import construct, decoded, factory_of, wrapped
+from harness.envs.versions import registered_id
 from harness.errors import CannotMakeEnv
 
 WRAPPERS = " With env.vector=true, wrappers are vector wrappers, such as those of gymnasium.wrappers.vector."
@@ -45,7 +46,9 @@ def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
 def _construct(name: str, count: int, arguments: dict[str, Any]) -> Any:
     if factory := factory_of(name):
         return factory(num_envs=count, **arguments)
-    return gymnasium.make_vec(name, count, vectorization_mode="vector_entry_point", **arguments)
+    return gymnasium.make_vec(
+        registered_id(name), count, vectorization_mode="vector_entry_point", **arguments
+    )
 
 
 def _require_vector(env: Any, name: str, count: int) -> None:
