@@ -32,7 +32,7 @@ eval:
   every_steps: 10000 # how often the greedy policy is played during training; 0 for never
   episodes: 5 # episodes in each evaluation
   best_episodes: auto # episodes that choose the best policy; auto is 4 for each of eval.episodes, up to 20
-  max_steps: 2000 # the longest episode of an evaluation; auto is to the env's own end, and env=atari has 27000
+  max_steps: auto # the longest episode of an evaluation; auto is to the env's own end, and env=atari has 27000
   seed: 0 # another number gives other episodes
   env_state: trained # a curriculum's state in evaluation: that of the policy's step, the run's latest, or the initial one
 

@@ -92,7 +92,7 @@ def evaluate(options: Namespace) -> int:
     if RunFolder(Path(options.run).expanduser()).exists():
         result = api.evaluate(options.run, options.overrides, output=options.output, **given)
         print(json.dumps(asdict(result), indent=1) if options.json else reports.evaluation(result))
-        return 0
+        return result.exit_code
     if options.output:
         raise api.Refused("--output is for one run's videos. With --video alone, each run keeps its own.")
     results = api.evaluate_all(options.run, options.overrides, **given)

@@ -64,10 +64,7 @@ def sweep_ending(result: SweepResult) -> str:
 
 
 def evaluation(result: Evaluation) -> str:
-    text = f"Mean return {result.mean_return:,.1f}, deviation {result.std_return:,.1f}"
-    text += f", over {result.episodes} episodes"
-    failed = f" The env failed in {result.failed_episodes} more." if result.failed_episodes else ""
-    return "\n".join([f"{text}, with the policy of step {result.step:,}.{failed}", *result.videos])
+    return "\n".join([result.describe(), *result.videos])
 
 
 def verdict(verdict: Verdict) -> str:

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from harness.runs import job_status
 from harness.runs.job_status import JobStatus
+from harness.runs.scoring import cut_words
 from harness.slurm.allocation import SUPERVISOR_BYTES
 from harness.units import show_bytes
 
@@ -168,9 +169,13 @@ def evaluations(found: Evaluations) -> Group:
     for column in table.columns[1:]:
         column.justify = "right"
     for run in found.runs:
-        if done := run.evaluation:
-            figures = _number(done.mean_return), _number(done.std_return), str(done.episodes)
-            table.add_row(run.name, f"{done.step:,}", *figures)
+        done = run.evaluation
+        if not done:
+            continue
+        mean = "no score" if done.mean_return is None else _number(done.mean_return)
+        if done.cut_at and done.mean_return is not None:
+            mean += f" ({cut_words(done.cut_at)})"
+        table.add_row(run.name, f"{done.step:,}", mean, _number(done.std_return), str(done.episodes))
     return Group(table, *(_line(f"{run.name}: {run.problem}") for run in found.runs if run.problem))
 
 

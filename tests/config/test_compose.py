@@ -109,4 +109,4 @@ def test_a_schedule_is_straight_between_its_points_and_flat_outside():
 
 def test_atari_is_evaluated_for_whole_games_unless_the_command_says_otherwise():
     commands = [["env=atari"], ["eval.max_steps=5", "env=atari"], ["env=cartpole"]]
-    assert [compose(command).eval.max_steps for command in commands] == [27_000, 5, 2000]
+    assert [compose(command).eval.max_steps for command in commands] == [27_000, 5, None]
