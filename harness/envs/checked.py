@@ -3,12 +3,13 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from harness.config.schema import EnvConfig
-from harness.envs import goals, masks, scoring, spaces
+from harness.envs import goals, masks, scoring, spaces, wrappers
 from harness.envs.actions import writer_for
 from harness.envs.carry import KEPT, Carrier
 from harness.envs.infos import InfoReader
@@ -17,6 +18,7 @@ from harness.envs.making import FIRST, Place, decoded, make
 from harness.envs.observations import ObservationReader
 from harness.envs.outcomes import Outcome
 from harness.envs.spec import DEFAULT_FPS, MASK, Interface, Part, Spec
+from harness.envs.watching import Watch
 from harness.errors import EnvFault
 from harness.replay.observations import Observation
 
@@ -61,7 +63,14 @@ class CheckedEnv:
         self._is_preset = config.is_preset
 
     def interface(self) -> Interface:
-        return Interface(**self.observations.interface(), **self.actions.interface())
+        observations = self.observations.interface()
+        described = wrappers.describe(self.env, observations["paths"])
+        return Interface(**observations, **self.actions.interface(), wrappers=described)
+
+    @cached_property
+    def watch(self) -> Watch:
+        """It is made only for the check of an export, since it changes the env."""
+        return Watch(self.env)
 
     def spaces(self) -> list[Any]:
         return list(map(spaces.describe, (self.observations.space, self._spaces[1])))

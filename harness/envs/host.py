@@ -43,6 +43,7 @@ class EnvHost:
         "reset_many",
         "step_many",
         "judge_goals",
+        "watch_raw",
     )
 
     def __init__(self, config: Config) -> None:
@@ -117,6 +118,10 @@ class EnvHost:
     def judge_goals(self, slot: int, achieved: np.ndarray, desired: np.ndarray) -> Judgement:
         self._streams[slot].enter()
         return self._envs[slot].judge_goals(achieved, desired)
+
+    def watch_raw(self, slot: int, observation_paths: list[Any], action_paths: list[Any]) -> State:
+        """Returns what has passed under the env's wrappers since the last call."""
+        return self._envs[slot].watch.take(observation_paths, action_paths)
 
     def drop(self, slot: int) -> None:
         """Forgets an env that has failed, so that the next `describe` makes it anew."""
