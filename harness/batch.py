@@ -44,7 +44,7 @@ class Job(Silent):
                 ending = Ending("failed", str(error))
                 self._note_refusal(ending)
         with signals.on_stop_signals(lambda _: None):
-            is_pruned = bool(self._trial and self._trial.pruned_at_score is not None)
+            is_pruned = bool(self._trial and self._trial.pruned_at and ending.state == "stopped")
             self.say("It is pruned." if is_pruned else f"It is {ending.state}. {ending.message or ''}")
             may_go_on = ending.may_go_on and not (is_pruned or self._is_told_to_stop())
             if not (may_go_on and self._deadline.go_on(self._folder, ending.has_progressed, self.say)):

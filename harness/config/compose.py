@@ -126,9 +126,10 @@ def amend_sweep(settings: SweepSettings, typed: Sequence[str]) -> SweepSettings:
         amended = checking.validate_as(
             SweepSettings, _apply(settings.model_dump(mode="json"), parsed, OURS_ALONE)
         )
-    same_search = settings.search.model_copy(update={"trials": amended.search.trials})
-    if amended.search != same_search or amended.search.trials < settings.search.trials:
-        raise Refused("Of search.*, a resumed search may only raise search.trials.")
+    before, after = settings.search, amended.search
+    allowed = {"trials": max(before.trials, after.trials), "episodes": min(before.episodes, after.episodes)}
+    if after != before.model_copy(update=allowed):
+        raise Refused("Of search.*, a resumed search may only raise search.trials, or lower search.episodes.")
     return amended
 
 

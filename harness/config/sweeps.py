@@ -39,6 +39,10 @@ class Dimension(Section):
         return self
 
     @property
+    def is_whole(self) -> bool:
+        return isinstance(self.low, int) and isinstance(self.high, int)
+
+    @property
     def extremes(self) -> list[JsonValue]:
         return self.choices or [self.low, self.high]
 
@@ -62,6 +66,7 @@ class SearchConfig(Section):
     space: JsonValue  # a `Space`'s, a YAML file that holds one, or None for the default
     trials: Annotated[Positive, Field(le=MAX_JOBS)]
     metric: Text
+    episodes: Annotated[Positive, Field(le=100_000)] = 20
     mode: Literal["max", "min"]
     grace_steps: Auto[Positive]
     reduction: Annotated[Amount, Field(ge=1.5)]

@@ -67,7 +67,9 @@ def of_job(folder: SweepFolder, entry: Entry, *, trust: bool = False) -> JobStat
             state = "stopped"
         if state != "running" and trust:
             state, cause = "waiting", job.waiting.read_text("utf-8")
-    if entry.verdict and state not in ("done", "running"):
+    # A job may have been resumed by itself since its verdict. Only its search changes that of a trial.
+    is_overruled = state == "running" or (state == "done" and not entry.point)
+    if entry.verdict and not is_overruled:
         state, cause = entry.verdict, entry.cause
     return replace(
         found,

@@ -14,6 +14,9 @@ from harness.runs.folder import FORMAT, SweepFolder, require_format
 from harness.runs.journal import append_lines, read_lines
 from harness.runs.record import RunState
 
+# Raise this when a change makes a trial's new scores incomparable with stored ones.
+RULES = 2
+
 
 class Resources(BaseModel):
     """How a sweep's memory and CPUs are shared out. A cluster may leave the totals open."""
@@ -41,10 +44,15 @@ class SweepRecord(BaseModel):
     base_config: dict[str, Any] | None = None
     inputs_sha256: dict[str, str] = {}
     asked_sha256: str | None = None  # of all its settings, for run.if_exists=resume
+    rules: int = 1  # by which a search scores its trials
 
     @property
     def checked_settings(self) -> SweepSettings:
         return checking.validate_as(SweepSettings, self.settings)
+
+    def set_trials(self, trials: int) -> None:
+        settings = self.settings | {"search": self.settings["search"] | {"trials": trials}}
+        self.settings = checking.validate_as(SweepSettings, settings).model_dump(mode="json")
 
     def write(self, folder: SweepFolder) -> None:
         durable.replace(folder.record, self.model_dump_json(indent=1).encode() + b"\n")
@@ -59,9 +67,25 @@ class Entry(BaseModel):
     cause: str | None = None
     point: dict[str, JsonValue] = {}  # a trial's values, with each choice as its place in the list
     score: float | None = None
+    # What the score rests on: its step, its episodes, the step at which those were cut, and its rules.
+    step: int | None = None
+    episodes: int | None = None
+    cut_at: int | None = None
+    rules: int = 1
 
-    def judged(self, verdict: str | None, cause: str | None = None, score: float | None = None) -> "Entry":
-        return self.model_copy(update={"verdict": verdict, "cause": cause, "score": score})
+    @property
+    def is_finalist(self) -> bool:
+        """Says whether it is a trial that ran to its end, and has a score."""
+        return not self.verdict and self.score is not None
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.verdict) or self.is_finalist
+
+    def judged(self, verdict: str | None, cause: str | None = None) -> "Entry":
+        """Returns the job's next line, which has no score."""
+        kept = self.model_dump(include={"number", "overrides", "point"})
+        return Entry.model_validate(kept | {"verdict": verdict, "cause": cause, "rules": RULES})
 
 
 def read(folder: SweepFolder) -> SweepRecord:

@@ -13,7 +13,7 @@ from harness.config import compose, effects, model_keys, schema, secret_settings
 from harness.config.compose import Sources
 from harness.config.schema import Config
 from harness.config.sweeps import MAX_JOBS, Dimension, SearchConfig, SweepSettings
-from harness.errors import HarnessError, Refused
+from harness.errors import HarnessError, Refused, WriteFailed
 from harness.plan import location
 from harness.plan.planner import Planned, auto_bytes, check_cpus
 from harness.runs import inputs, job_status, locks, mending, names, record, submissions, sweeps
@@ -26,7 +26,7 @@ from harness.supervise.deadline import Deadline, requeued_if_interrupted
 from harness.supervise.progress import SweepWatcher
 from harness.supervise.runtimes.local import LocalRuntime
 from harness.supervise.signals import on_stop_signals
-from harness.sweep import composing, resources, search_space, slurm_arrays
+from harness.sweep import best_trial, composing, resources, search_space, slurm_arrays, trial_scores, verdicts
 from harness.sweep.launcher import Launcher, end_leftovers
 from harness.sweep.planning import Job, Planner
 from harness.sweep.resources import Need
@@ -98,7 +98,8 @@ def _start_multirun(jobs: list[Job], site: Site, request: Request) -> SweepResul
 def search(typed: Sequence[str], request: Request) -> SweepResult:
     base, settings = compose.compose_for_sweep(typed, request.sources)
     space = search_space.read_space(settings.search.space)
-    settings, base = _with_rungs(settings, base, space)
+    settings = _resolved(settings, base, space, request.watcher.say)
+    base = trial_scores.reporting_enough(base, settings.search)
     start = partial(_start_search, base, space, _corners(base, space))
     return _new_or_again("search", settings, [base] * settings.search.trials, request, start)
 
@@ -198,7 +199,7 @@ def _site(
     def site(shares: Resources, probe_bytes: int, job_bytes: int | None) -> Site:
         record = SweepRecord.model_validate(
             {"kind": kind, "state": "stopped", "command": request.command, "created": lifecycle.now()}
-            | {"settings": settings.model_dump(mode="json"), "allotment": shares}
+            | {"settings": settings.model_dump(mode="json"), "allotment": shares, "rules": sweeps.RULES}
         )
         planner = Planner(folder, where, claims.Turn(probe_bytes, launcher.wait), launcher.say_once)
         return Site(
@@ -259,17 +260,25 @@ def _warn(site: Site, plans: list[Planned]) -> None:
         site.launcher.say_once(f"Warning: {warning}")
 
 
-def _with_rungs(
-    settings: SweepSettings, base: Config, space: dict[str, Dimension]
-) -> tuple[SweepSettings, Config]:
-    """A trial reports at least as often as it is compared. That leaves its weights as they are."""
-    grace_steps = min(settings.search.grace_steps or max(1, base.train.steps // 4), base.train.steps)
-    plain_space = {key: dimension.model_dump(exclude_defaults=True) for key, dimension in space.items()}
-    resolved = settings.search.model_copy(update={"grace_steps": grace_steps, "space": plain_space})
-    base = base.but(train={"log_every_steps": min(base.train.log_every_steps, grace_steps)})
-    if resolved.metric == "eval_return":
-        base = base.but(eval={"every_steps": min(base.eval.every_steps or grace_steps, grace_steps)})
-    return settings.model_copy(update={"search": resolved}), base
+def _resolved(
+    settings: SweepSettings, base: Config, space: dict[str, Dimension], say: Callable[[str], None]
+) -> SweepSettings:
+    """Returns a search's settings with its space written out, and no `auto` left."""
+    search = settings.search
+    resolved = {
+        "grace_steps": min(search.grace_steps or max(1, base.train.steps // 4), base.train.steps),
+        "space": {key: dimension.model_dump(exclude_defaults=True) for key, dimension in space.items()},
+        "metric": trial_scores.metric_for(search.metric, base),
+        "trials": _distinct_trials(search.trials, space, say),
+    }
+    return settings.model_copy(update={"search": search.model_copy(update=resolved)})
+
+
+def _distinct_trials(asked: int, space: dict[str, Dimension], say: Callable[[str], None]) -> int:
+    points = search_space.count_points(space)
+    if points < asked:
+        say(f"search.space holds {points:,} different trials, and each is trained once.")
+    return min(asked, points)
 
 
 def _corners(base: Config, space: dict[str, Dimension]) -> list[Job]:
@@ -306,6 +315,8 @@ def _check_metric(search: SearchConfig, planned: Planned, say: Callable[[str], N
             "A search compares trials by metrics.csv, and this script does not use harness.job, so it has "
             "none. Have it call run.log(), or try every value with -m."
         )
+    if trial_scores.is_evaluated(search.metric, planned.config) and not planned.config.eval_every_steps:
+        raise Refused("This env allows no evaluation during training. Set search.metric=return.")
     if search.metric not in footprint.metrics:
         problem, known = (
             f"search.metric={search.metric} is no column of metrics.csv",
@@ -333,7 +344,7 @@ def resume(
     with locks.own(folder):
         sweep = sweeps.read(folder)
         _wait_for_last_dispatcher(folder, sweep, watcher)
-        _amend(folder, sweep, overrides)
+        _amend(folder, sweep, overrides, watcher.say)
         if not (configs := _reopen_jobs(folder, sweep)):
             return close(folder, sweep)
         arrays, needs = _for_slurm(folder, sweep, configs), list(map(Need.of, configs.values()))
@@ -356,8 +367,11 @@ def _wait_for_last_dispatcher(folder: SweepFolder, sweep: SweepRecord, watcher: 
             remove_scratch(sweep)
 
 
-def _amend(folder: SweepFolder, sweep: SweepRecord, overrides: Sequence[str]) -> None:
+def _amend(
+    folder: SweepFolder, sweep: SweepRecord, overrides: Sequence[str], say: Callable[[str], None]
+) -> None:
     """Every job's change is checked before any is written."""
+    search_before = sweep.checked_settings.search
     own = [each for each in overrides if each.lstrip("+").startswith(("sweep.", "search."))]
     for_jobs = [each for each in overrides if each not in own]
     if sweep.kind == "search" and for_jobs:
@@ -384,6 +398,29 @@ def _amend(folder: SweepFolder, sweep: SweepRecord, overrides: Sequence[str]) ->
         slurm_arrays.group(folder, dict(enumerate(configs)), is_search=False)
     for job, config in zip(jobs, configs, strict=True):
         _rewrite(job, config)
+    if sweep.kind == "search":
+        _update_search(folder, sweep, search_before, say)
+
+
+def _update_search(
+    folder: SweepFolder, sweep: SweepRecord, before: SearchConfig, say: Callable[[str], None]
+) -> None:
+    """Brings a resumed search's index up to date, so that all of its scores are taken in one way."""
+    search = sweep.checked_settings.search
+    if search.trials > before.trials:
+        distinct = _distinct_trials(search.trials, search_space.dimensions(search), say)
+        sweep.set_trials(max(before.trials, distinct))
+    if sweep.rules != sweeps.RULES and _trials_left(folder, sweep):
+        verdicts.renew(folder, sweep, say)
+    verdicts.settle(
+        folder, sweep, scores_again=search.episodes != before.episodes and sweep.rules == sweeps.RULES
+    )
+
+
+def _trials_left(folder: SweepFolder, sweep: SweepRecord) -> list[int]:
+    """Returns the numbers of those that have not begun, have further to go, or get another try."""
+    over = {entry.number for entry in sweeps.entries(folder) if entry.is_over and entry.verdict != "failed"}
+    return [number for number in range(sweep.checked_settings.search.trials) if number not in over]
 
 
 def _rewrite(job: RunFolder, config: schema.Config) -> None:
@@ -410,9 +447,7 @@ def _reopen_jobs(folder: SweepFolder, sweep: SweepRecord) -> dict[int, Config]:
                 changed.append(entry.judged("failed", str(error)))
     sweeps.enter(folder, changed)
     if sweep.kind == "search":
-        over = {entry.number for entry in entries if entry.score is not None}
-        numbers = (number for number in range(sweep.checked_settings.search.trials) if number not in over)
-        return dict.fromkeys(numbers, schema.validate(sweep.base_config))
+        return dict.fromkeys(_trials_left(folder, sweep), schema.validate(sweep.base_config))
     return left
 
 
@@ -445,6 +480,9 @@ def close_unowned(folder: SweepFolder) -> None:
 def close(
     folder: SweepFolder, sweep: SweepRecord, *, interrupted: bool = False, trouble: str = "", why: str = ""
 ) -> SweepResult:
+    if sweep.kind == "search":
+        with suppress(WriteFailed):  # That is reported below, where the record cannot be written either.
+            verdicts.settle(folder, sweep)
     jobs, resume = job_status.of_sweep(folder), f"python -m harness resume {shlex.quote(str(folder.path))}"
     planned = sweep.checked_settings.search.trials if sweep.kind == "search" else len(jobs)
     is_over = len(jobs) >= planned and all(job.is_finished or job.state == "failed" for job in jobs)
@@ -457,8 +495,8 @@ def close(
     elif any(job.state == "failed" for job in jobs):
         sweep.state, sweep.message = "failed", f"To try the failed jobs again: {resume}"
     try:
-        if sweep.kind == "search" and (best := search_space.write_best(folder, sweep)):
-            sweep.message = "\n".join(filter(None, [best, sweep.message]))
+        if sweep.kind == "search":
+            _name_best(folder, sweep)
         sweep.write(folder)
         job_status.write_table(folder, jobs)
     except HarnessError as error:  # The table can still be shown.
@@ -466,6 +504,16 @@ def close(
     folder.stop_request.unlink(missing_ok=True)
     shutil.rmtree(folder.tune, ignore_errors=True)
     return SweepResult(folder.path, sweep.state, sweep.message, jobs, interrupted and not is_over)
+
+
+def _name_best(folder: SweepFolder, sweep: SweepRecord) -> None:
+    try:
+        words = best_trial.write(folder, sweep)
+    except best_trial.NoBest as refusal:
+        words = str(refusal)
+        if sweep.state == "done":
+            sweep.state = "failed"
+    sweep.message = "\n".join(filter(None, [words, sweep.message])) or None
 
 
 def remove_scratch(sweep: SweepRecord) -> None:

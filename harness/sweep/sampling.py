@@ -1,47 +1,77 @@
 """Optuna's part in a search: the space as it sees it, and the next point to try."""
 
+import json
+import random
 from typing import Any
 
+import numpy as np
 import optuna
 
-from harness.config import checking
-from harness.config.sweeps import Dimension, SearchConfig, Space
-from harness.runs.sweeps import Entry
+from harness.config.sweeps import Dimension, SearchConfig
+from harness.runs.sweeps import RULES, Entry
+from harness.sweep import search_space
+
+# Enough to find the last untried point of the largest search.
+MOST_DRAWS = 200_000
 
 
-def dimensions(search: SearchConfig) -> dict[str, Dimension]:
-    return checking.validate_as(Space, {"space": search.space}).space
+def next_entry(search: SearchConfig, known: list[Entry], number: int) -> Entry:
+    """Returns a new trial. Its values are those of no `known` one, which would train the same weights."""
+    space = search_space.dimensions(search)
+    seed = int(np.random.SeedSequence([search.seed, number]).generate_state(1)[0])
+    tried = {_as_text(space, entry.point) for entry in known}
+    point, generator = _proposed(search, known, seed), random.Random(seed)
+    for _ in range(MOST_DRAWS):
+        if _as_text(space, point) not in tried:
+            break
+        point = {key: _drawn(dimension, generator) for key, dimension in space.items()}
+    overrides = search_space.as_overrides(search_space.values_of(space, point))
+    return Entry(number=number, overrides=overrides, point=point)
 
 
-def distributions(search: SearchConfig) -> dict[str, Any]:
-    return {key: _distribution(dimension) for key, dimension in dimensions(search).items()}
-
-
-def sampler(search: SearchConfig, salt: int) -> Any:
-    """With the same `salt`, its random first points would be the same again."""
-    return optuna.samplers.TPESampler(
-        seed=search.seed + salt, n_startup_trials=min(10, 2 + search.trials // 4)
-    )
-
-
-def next_point(search: SearchConfig, known: list[Entry], number: int) -> dict[str, Any]:
+def _proposed(search: SearchConfig, known: list[Entry], seed: int) -> dict[str, Any]:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    direction = {"max": "maximize", "min": "minimize"}[search.mode]
-    study, space = (
-        optuna.create_study(direction=direction, sampler=sampler(search, number)),
-        distributions(search),
+    sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=min(10, 2 + search.trials // 4))
+    study = optuna.create_study(
+        direction={"max": "maximize", "min": "minimize"}[search.mode], sampler=sampler
     )
+    space = {key: _distribution(dimension) for key, dimension in search_space.dimensions(search).items()}
     for entry in known:
-        if entry.score is not None:
-            study.add_trial(
-                optuna.trial.create_trial(params=entry.point, distributions=space, value=entry.score)
-            )
+        if entry.score is not None and entry.rules == RULES:
+            study.add_trial(_finished(entry, space))
     return study.ask(space).params
+
+
+def _finished(entry: Entry, space: dict[str, Any]) -> Any:
+    """Optuna ranks a pruned trial by its step first, so a score at a rung is never taken for a final one."""
+    if entry.is_finalist:
+        return optuna.trial.create_trial(params=entry.point, distributions=space, value=entry.score)
+    return optuna.trial.create_trial(
+        params=entry.point,
+        distributions=space,
+        state=optuna.trial.TrialState.PRUNED,
+        intermediate_values={entry.step or 0: entry.score or 0.0},
+    )
 
 
 def _distribution(dimension: Dimension) -> Any:
     if dimension.choices:
         return optuna.distributions.CategoricalDistribution(range(len(dimension.choices)))
-    is_whole = isinstance(dimension.low, int) and isinstance(dimension.high, int)
-    kind = optuna.distributions.IntDistribution if is_whole else optuna.distributions.FloatDistribution
+    distributions = optuna.distributions
+    kind = distributions.IntDistribution if dimension.is_whole else distributions.FloatDistribution
     return kind(dimension.low, dimension.high, log=dimension.log)
+
+
+def _drawn(dimension: Dimension, generator: random.Random) -> float:
+    if dimension.choices:
+        return generator.randrange(len(dimension.choices))
+    assert dimension.low is not None and dimension.high is not None
+    if dimension.is_whole:
+        return generator.randint(int(dimension.low), int(dimension.high))
+    if dimension.log:
+        return dimension.low * (dimension.high / dimension.low) ** generator.random()
+    return generator.uniform(dimension.low, dimension.high)
+
+
+def _as_text(space: dict[str, Dimension], point: dict[str, Any]) -> str:
+    return json.dumps(search_space.values_of(space, point), sort_keys=True)

@@ -1,30 +1,28 @@
-"""A search as a Tune experiment, with Optuna choosing and ASHA stopping.
+"""A search as a Tune experiment, with Optuna choosing and ASHA's rule stopping.
 
-Tune's own state is thrown away with the scratch folder. A resumed search tells both what the index and the
-trials' tables hold.
+Tune's own state is thrown away with the scratch folder. A resumed search takes what it needs from the index
+and the trials' tables.
 """
 
 import itertools
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from ray import tune
 from ray.air._internal import usage
 from ray.tune.logger import JsonLoggerCallback
-from ray.tune.schedulers import ASHAScheduler
-from ray.tune.search.optuna import OptunaSearch
+from ray.tune.schedulers import FIFOScheduler
 
-from harness.config import schema
-from harness.config.sweeps import SearchConfig
-from harness.runs import job_status, sweeps
+from harness.runs import sweeps
 from harness.runs.folder import SweepFolder
 from harness.runs.sweeps import Entry
-from harness.sweep import sampling, search_space
+from harness.sweep import sampling, search_space, verdicts
 from harness.sweep.resources import MAX_LOSSES, Need, Placement
 from harness.sweep.trainable import Trial
+from harness.sweep.trial_scores import Mark, Scorer
 
 TUNE_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # The one for TensorBoard would import torch.
@@ -34,97 +32,100 @@ TUNE_SETTINGS = {
 }
 
 
-class Searcher(OptunaSearch):
+class Searcher(tune.search.Searcher):
     """Gives each suggestion a number and a line in the index. Unfinished trials come first."""
 
     def __init__(
-        self,
-        folder: SweepFolder,
-        search: SearchConfig,
-        shared: dict[str, Any],
-        should_stop: Callable[[], bool],
+        self, folder: SweepFolder, scorer: Scorer, order: dict[str, str], should_stop: Callable[[], bool]
     ) -> None:
-        self._folder, self._shared, self._should_stop = folder, shared, should_stop
-        self._dimensions = sampling.dimensions(search)
-        known = sweeps.entries(folder)
-        self.over = [entry for entry in known if entry.verdict or entry.score is not None]
-        self._unfinished = [entry for entry in known if not entry.verdict and entry.score is None]
-        self._numbers = itertools.filterfalse(
-            {entry.number for entry in known}.__contains__, itertools.count()
-        )
+        super().__init__("score", scorer.search.mode)
+        self._folder = folder
+        self._scorer = scorer
+        self._order = order
+        self._should_stop = should_stop
+        self._known = {entry.number: entry for entry in sweeps.entries(folder)}
+        self._unfinished = [entry for entry in self._known.values() if not entry.is_over]
         self._live = dict[str, Entry]()
-        space, sampler = sampling.distributions(search), sampling.sampler(search, len(known))
-        points = [entry.point for entry in self._unfinished]
-        super().__init__(space, "score", search.mode, points_to_evaluate=points, sampler=sampler)
-        for entry in self.over:
-            if entry.score is not None:
-                self.add_evaluated_point(entry.point, entry.score)
 
     def suggest(self, trial_id: str) -> Any:
         if self._should_stop():
             return self.FINISHED
-        point = super().suggest(trial_id)
-        values = search_space.values_of(self._dimensions, point)
+        search = self._scorer.search
         if self._unfinished:
             entry = self._unfinished.pop(0)
         else:
-            entry = Entry(
-                number=next(self._numbers), overrides=search_space.as_overrides(values), point=point
-            )
-            sweeps.enter(self._folder, [entry])
+            number = next(number for number in itertools.count() if number not in self._known)
+            entry = sampling.next_entry(search, list(self._known.values()), number)
+            self._enter(entry)
         self._live[trial_id] = entry
-        return {"number": entry.number, "values": values, **self._shared}
+        values = search_space.values_of(search_space.dimensions(search), entry.point)
+        return {"number": entry.number, "values": values, "order": self._order}
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
-        super().on_trial_complete(trial_id, result, error)
-        entry, result = self._live.pop(trial_id), result or {}
-        state, cause, score = result.get("state"), result.get("cause"), result.get("score")
-        if not (error or state) and job_status.of_job(self._folder, entry).state == "done":
-            state, score = (
-                "done",
-                search_space.last_score(self._folder.job(entry.number), self._shared["metric"]),
-            )
+        entry = self._live.pop(trial_id)
+        result = result or {}
+        failure, pruned_at = None, None
         if error:
-            state, cause = "failed", "Ray could not run it. See sweep.log."
-        elif state == "done" and score is None:
-            state, cause = "failed", f"Its metrics.csv has no value of {self._shared['metric']}."
-        if state != "stopped":
-            verdict = {"done": None, "failed": "failed", None: "pruned"}[state]
-            sweeps.enter(self._folder, [entry.judged(verdict, cause, score)])
+            failure = "Ray could not run it. See sweep.log."
+        elif result.get("state") == "failed":
+            failure = result["cause"] or "It failed."
+        elif "state" not in result and "mark" in result:
+            pruned_at = Mark(*result["mark"])
+        verdict = verdicts.of_trial(self._folder, entry, self._scorer, failure, pruned_at)
+        if verdict:
+            self._enter(verdict)
 
     def save(self, checkpoint_path: str) -> None:
         """The index is all the state there is."""
         Path(checkpoint_path).touch()
 
+    def _enter(self, entry: Entry) -> None:
+        sweeps.enter(self._folder, [entry])
+        self._known[entry.number] = entry
+
+
+class Halving(FIFOScheduler):
+    """Stops a trial that others have outdone at the same rung.
+
+    Tune's own ASHA would file a score under an earlier rung if the trial had none there.
+    """
+
+    def __init__(self, scorer: Scorer, earlier_marks: list[Mark]) -> None:
+        super().__init__()
+        self._scorer = scorer
+        self._marks: dict[int, dict[object, Mark]] = defaultdict(dict)  # by rung, and then by trial
+        for place, mark in enumerate(earlier_marks):
+            self._marks[mark.step][place] = mark
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        if "mark" not in result:
+            return self.CONTINUE
+        own = Mark(*result["mark"])
+        at_rung = self._marks[own.step]
+        at_rung.pop(trial.trial_id, None)  # A trial whose node was lost comes here again.
+        is_outdone = self._scorer.is_outdone(own, list(at_rung.values()))
+        at_rung[trial.trial_id] = own
+        return self.STOP if is_outdone and not result["has_ended"] else self.CONTINUE
+
 
 def run(folder: SweepFolder, placement: Placement, should_stop: Callable[[], bool]) -> None:
     os.environ.update(TUNE_SETTINGS)
     usage.tag_callbacks = lambda callbacks: False  # It would import each installed tracker, for statistics.
-    sweep = sweeps.read(folder)
-    search, base = sweep.checked_settings.search, schema.validate(sweep.base_config)
-    rungs = search_space.rungs(search, base.train.steps)
-    searcher = Searcher(
-        folder, search, {"order": placement.order, "metric": search.metric, "rungs": rungs}, should_stop
-    )
-    asha = ASHAScheduler("step", "score", search.mode, base.train.steps, search.grace_steps, search.reduction)
-    for entry in searcher.over:
-        past = SimpleNamespace(trial_id=f"past-{entry.number}")
-        asha.on_trial_add(None, past)
-        for step, score in zip(
-            rungs, search_space.scores(folder.job(entry.number), search.metric, rungs), strict=False
-        ):
-            asha.on_trial_result(None, past, {"step": step, "score": score})
-    if (left := search.trials - len(searcher.over)) <= 0:
+    scorer = Scorer.of(sweeps.read(folder))
+    over = [entry for entry in sweeps.entries(folder) if entry.is_over]
+    left = scorer.search.trials - len(over)
+    if left <= 0:
         return
-    needs = placement.options(Need.of(base))
+    earlier_marks = [mark for rung in scorer.rungs for mark in verdicts.marks_at(folder, over, scorer, rung)]
+    needs = placement.options(Need.of(scorer.base))
     resources = {"CPU": needs["num_cpus"], "GPU": needs["num_gpus"], "memory": needs["memory"]}
     tune.Tuner(
         tune.with_resources(Trial, tune.PlacementGroupFactory([resources])),
         tune_config=tune.TuneConfig(
-            search_alg=searcher,
-            scheduler=asha,
+            search_alg=Searcher(folder, scorer, placement.order, should_stop),
+            scheduler=Halving(scorer, earlier_marks),
             num_samples=left,
             max_concurrent_trials=placement.shares.slots,
             trial_dirname_creator=lambda trial: trial.trial_id,

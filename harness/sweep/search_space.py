@@ -1,22 +1,18 @@
-"""A search's space, rungs and scores, and the config of each of its trials. Nothing here needs Ray."""
+"""A search's space, and the config of each of its trials. Nothing here needs Ray."""
 
 import json
 import math
-import shlex
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
-from harness import durable, paths
-from harness.config import checking, files, frozen, overrides, schema
+from harness import paths
+from harness.config import checking, files, overrides, schema
 from harness.config.schema import Config
-from harness.config.sweeps import Dimension, SearchConfig, Space
+from harness.config.sweeps import MAX_JOBS, Dimension, SearchConfig, Space
 from harness.errors import Refused
-from harness.runs import record, sweeps, tables
-from harness.runs.folder import RunFolder, SweepFolder
-from harness.runs.sweeps import SweepRecord
 
 DEFAULT_SPACE = {"agent.lr": {"low": 1e-5, "high": 1e-2, "log": True}}
 # Trials share their caps, image, code and length.
@@ -47,6 +43,24 @@ def read_space(given: Any) -> dict[str, Dimension]:
     except Refused as error:
         raise Refused(f"{source}: {str(error).removeprefix('space.')}") from error
     return space
+
+
+def dimensions(search: SearchConfig) -> dict[str, Dimension]:
+    """Returns the space of a search that has been started."""
+    return checking.validate_as(Space, {"space": search.space}).space
+
+
+def count_points(space: dict[str, Dimension]) -> int:
+    """Returns how many different trials the space holds, counted no further than a search's most."""
+    count = 1
+    for dimension in space.values():
+        if dimension.choices:
+            count *= len({json.dumps(choice, sort_keys=True) for choice in dimension.choices})
+        elif dimension.is_whole:
+            count *= int(dimension.high or 0) - int(dimension.low or 0) + 1
+        else:
+            return MAX_JOBS
+    return min(count, MAX_JOBS)
 
 
 def values_of(space: dict[str, Dimension], point: Values) -> Values:
@@ -87,45 +101,3 @@ def plain_with(base: Config, values: Values) -> Values:
             place = place.setdefault(section, {})
         place[leaf] = value
     return plain
-
-
-def rungs(search: SearchConfig, total_steps: int) -> list[float]:
-    """The steps at which trials are compared."""
-    assert search.grace_steps
-    found: list[float] = []
-    while (step := search.grace_steps * search.reduction ** len(found)) < total_steps:
-        found.append(step)
-    return found
-
-
-def scores(folder: RunFolder, metric: str, at_steps: list[float]) -> list[float]:
-    """The metric's first value at or after each of these steps, as far as the run has come."""
-    found: list[float] = []
-    for row in tables.numbers(folder, folder.metrics):
-        while metric in row and len(found) < len(at_steps) and row["step"] >= at_steps[len(found)]:
-            found.append(row[metric])
-    return found
-
-
-def last_score(folder: RunFolder, metric: str) -> float | None:
-    score = None
-    for row in tables.numbers(folder, folder.metrics):
-        score = row.get(metric, score)
-    return score
-
-
-def write_best(folder: SweepFolder, sweep: SweepRecord) -> str | None:
-    """Of the trials that ran to their end. Returns a sentence on it."""
-    search = sweep.checked_settings.search
-    scored = [entry for entry in sweeps.entries(folder) if not entry.verdict and entry.score is not None]
-    if not scored:
-        return None
-    best = (max if search.mode == "max" else min)(scored, key=lambda entry: entry.score or 0.0)
-    job = folder.job(best.number)
-    config = record.read_config(job, record.read(job)).here()
-    config = config.but(run=dict.fromkeys(("root", "name", "path_limit")) | {"if_exists": "refuse"})
-    durable.replace(folder.best, frozen.dump(config))
-    return (
-        f"The best trial is {job.name}, with {search.metric} {best.score:g}. "
-        f"To train it: python -m harness --config {shlex.quote(str(folder.best))}"
-    )

@@ -3,18 +3,16 @@
 import shutil
 from collections.abc import Callable
 
-import numpy as np
-
 from harness import lifecycle
 from harness.config import schema
-from harness.config.sweeps import SearchConfig
 from harness.plan import location, planner
 from harness.runs import inputs, submissions, sweeps
 from harness.runs.folder import RunFolder, SweepFolder
 from harness.runs.sweeps import Entry
 from harness.supervise import claims
 from harness.supervise.runtimes import choose
-from harness.sweep import search_space
+from harness.sweep import search_space, verdicts
+from harness.sweep.trial_scores import Mark, Scorer
 
 
 def lay_out(
@@ -33,65 +31,48 @@ def lay_out(
     lifecycle.lay_out(planned, sweep.command)
 
 
-def is_outdone(score: float, others: list[float], search: SearchConfig) -> bool:
-    """Tune's rule: at a rung, one trial in `reduction` goes on, of those that have come so far."""
-    sign = 1 if search.mode == "max" else -1
-    cutoff = 100 * (1 - 1 / search.reduction)
-    return bool(others) and sign * score < float(np.nanpercentile(sign * np.array(others), cutoff))
-
-
 class LoneTrial:
     """It learns of the other trials from the sweep's index and their tables."""
 
     def __init__(self, folder: SweepFolder, number: int) -> None:
         from harness.sweep import sampling  # Optuna is slow to import.
 
-        sweep = sweeps.read(folder)
-        self._folder, self._job, self._search = folder, folder.job(number), sweep.checked_settings.search
-        self._rungs = search_space.rungs(self._search, schema.validate(sweep.base_config).train.steps)
-        self._passed = 0
-        self.pruned_at_score: float | None = None
+        self._folder = folder
+        self._job = folder.job(number)
+        self._scorer = Scorer.of(sweeps.read(folder))
+        self._ahead = list(self._scorer.rungs)
+        self.pruned_at: Mark | None = None
+        search = self._scorer.search
         with submissions.held(folder):
             known = {entry.number: entry for entry in sweeps.entries(folder)}
-            is_new = number not in known
-            point = (
-                sampling.next_point(self._search, list(known.values()), number)
-                if is_new
-                else known[number].point
-            )
-            self.values = search_space.values_of(sampling.dimensions(self._search), point)
-            self.entry = Entry(number=number, overrides=search_space.as_overrides(self.values), point=point)
-            if is_new:
+            self.entry = known.get(number) or sampling.next_entry(search, list(known.values()), number)
+            if number not in known:
                 sweeps.enter(folder, [self.entry])
+        self.values = search_space.values_of(search_space.dimensions(search), self.entry.point)
 
     def starts_at(self, step: int) -> None:
-        self._passed = sum(rung <= step for rung in self._rungs)
+        self._ahead = [rung for rung in self._scorer.rungs if rung > step]
 
     def is_pruned(self, step: int) -> bool:
-        ahead, metric = self._rungs[self._passed :][:1], self._search.metric
-        if ahead and step >= ahead[0] and (own := search_space.scores(self._job, metric, ahead)):
-            self._passed += 1
-            jobs = (self._folder.job(entry.number) for entry in sweeps.entries(self._folder))
-            others = [
-                score
-                for job in jobs
-                if job != self._job and job.exists()
-                for score in search_space.scores(job, metric, ahead)
-            ]
-            if is_outdone(own[0], others, self._search):
-                self.pruned_at_score = own[0]
-        return self.pruned_at_score is not None
+        """Compares the trial at each rung that it has come to since the last call."""
+        while not self.pruned_at and self._is_at_next_rung(step):
+            rung = self._ahead.pop(0)
+            own = self._scorer.at_rung(self._job, rung)
+            others = [entry for entry in sweeps.entries(self._folder) if entry.number != self.entry.number]
+            if own and self._scorer.is_outdone(
+                own, verdicts.marks_at(self._folder, others, self._scorer, rung)
+            ):
+                self.pruned_at = own
+        return bool(self.pruned_at)
 
     def verdict(self, state: str, cause: str | None) -> Entry | None:
-        """None while it has further to go."""
-        if state == "failed":
-            return self.entry.judged("failed", cause)
-        if state != "done":
-            return (
-                None
-                if self.pruned_at_score is None
-                else self.entry.judged("pruned", None, self.pruned_at_score)
-            )
-        if (score := search_space.last_score(self._job, self._search.metric)) is None:
-            return self.entry.judged("failed", f"Its metrics.csv has no value of {self._search.metric}.")
-        return self.entry.judged(None, None, score)
+        """Returns the trial's next line in the index, or None while it has further to go."""
+        failure = (cause or "It failed.") if state == "failed" else None
+        return verdicts.of_trial(self._folder, self.entry, self._scorer, failure, self.pruned_at)
+
+    def _is_at_next_rung(self, step: int) -> bool:
+        return (
+            bool(self._ahead)
+            and step >= self._ahead[0]
+            and self._scorer.has_reached(self._job, self._ahead[0])
+        )
