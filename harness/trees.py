@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from harness import secret_values
 from harness.errors import Corrupt
 
 MAX_DEPTH = 96
@@ -33,7 +34,9 @@ def split(tree: Any) -> tuple[Any, list[np.ndarray]]:
             return take("$array", node)
         if isinstance(node, np.generic) and not isinstance(node, str):
             return take("$scalar", np.asarray(node))
-        if node is None or isinstance(node, str | int | float):
+        if isinstance(node, str):
+            return secret_values.sealed(node)
+        if node is None or isinstance(node, int | float):
             return node
         if isinstance(node, bytes):
             return take("$bytes", np.frombuffer(node, np.uint8))
@@ -58,6 +61,8 @@ def join(skeleton: Any, arrays: list[np.ndarray]) -> Any:
             raise ValueError(f"more than {MAX_DEPTH} levels of nesting")
         if isinstance(node, list):
             return [visit(item, depth + 1) for item in node]
+        if isinstance(node, str):
+            return secret_values.unsealed(node)
         if not isinstance(node, dict):
             return node
         if "$array" in node:

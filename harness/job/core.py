@@ -364,8 +364,14 @@ class Job:
             steps, self._snapshot_step = range(self._snapshot_step + 1, self.step + 1), self.step
             if due(steps, every_steps) and not (self.probe or self._saver.is_sealed):
                 self.link.heartbeat.beat(Phase.SAVING)
-                statistics = self._collector.pool.statistics() if self._collector else {}
-                policy = policies.Policy(self._capture()[1], self.step, statistics=statistics)
+                pool = self._collector.pool if self._collector else None
+                policy = policies.Policy(
+                    self._capture()[1],
+                    self.step,
+                    statistics=pool.statistics() if pool else {},
+                    env_state=pool.lasting_state() if pool else None,
+                    holds_env_state=True,
+                )
                 policies.keep_snapshot(self.folder, policy)
 
     def _follow_trail(self, now: float) -> None:

@@ -17,21 +17,21 @@ from harness.config.checking import validate_as
 from harness.config.schema import Config
 from harness.config.values import Section
 from harness.envs.code import find
-from harness.envs.spec import Spec
+from harness.envs.spec import MASK, Spec
 from harness.errors import Refused
 from harness.job import Column, Replay, Stateful, devices
 from harness.job.collector import Transition
 from harness.job.replay import as_array
 from harness.job.state import Capture
 from harness.replay.observations import Observation
-from harness.rl.features import Features
+from harness.rl.features import SCALE, Features
 from harness.trees import State
 from harness.worker import provenance
 
 Metrics = dict[str, float]
 Weights = dict[str, np.ndarray]
 
-SCALE = "$scale."  # before a picture's name, in a policy
+MASK_CAUSE = "the action mask that the env gives. env.action_mask=false turns that off"
 AGENTS_FOR = {
     "discrete": "dqn or ppo",
     "multi_discrete": "ppo",
@@ -174,11 +174,7 @@ class Agent(Stateful, ABC):
 
     def weights(self) -> Weights:
         """What a policy file holds, and `weights_sha256` covers."""
-        scales = {
-            SCALE + name: np.array(scale.factor)
-            for name, scale in self.features.scales.items()
-            if scale.factor != scale.declared
-        }
+        scales = self.features.scale_weights()
         read = {name: as_array(each) for name, each in self._read_by_greedy().items()}
         return self._attributes().weights() | read | scales
 
@@ -192,8 +188,7 @@ class Agent(Stateful, ABC):
         super().load_state_dict({name: each for name, each in state.items() if name != "features"})
 
     def start_from(self, weights: Weights) -> None:
-        for name, scale in self.features.scales.items():
-            scale.fix(float(weights.get(SCALE + name, scale.declared)))
+        self.features.fix_scales(weights)
         shapes = [{name: array.shape for name, array in each.items()} for each in (weights, self.weights())]
         for name in sorted(name for name in shapes[0] | shapes[1] if not name.startswith(SCALE)):
             if (theirs := shapes[0].get(name, "absent")) != (ours := shapes[1].get(name, "absent")):
@@ -253,6 +248,7 @@ def overrides(agent: Agent, method: str) -> bool:
 
 def make(config: Config, spec: Spec) -> Agent:
     assert isinstance(config.agent, BuiltInConfig | CustomConfig)
+    config = config.but(env={"action_mask": MASK in spec.observation})
     kind, named = find("agent.target", config.agent.target), f"agent.target={config.agent.target}"
     if not (isinstance(kind, type) and issubclass(kind, Agent)):
         raise Refused(f"{named} must be a subclass of harness.rl.Agent.")
@@ -262,7 +258,7 @@ def make(config: Config, spec: Spec) -> Agent:
     agent = kind(Setup(config, spec, settings))
     if not hasattr(agent, "features"):
         raise Refused(f"{named} must call super().__init__(setup) first.")
-    _require_argument(agent, "mask", config.env.action_mask and "env.action_mask=true")
+    _require_argument(agent, "mask", config.env.action_mask and MASK_CAUSE)
     _require_argument(agent, "state", agent.recurrent_size and "its recurrent_size")
     if agent.recurrent_size:
         agent.recurrent_state = torch.zeros(agent.envs, agent.recurrent_size, device=agent.device)

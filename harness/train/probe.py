@@ -17,7 +17,6 @@ from harness.errors import Refused
 from harness.job import Job
 from harness.job.probe import LEAST_STEPS, MOST_ROUNDS, ROUNDS_S
 from harness.job.trail import digest
-from harness.runs.policies import Policy
 from harness.train.ahead import import_agent
 from harness.worker.link import Link, run_worker
 
@@ -116,7 +115,7 @@ def _copy_weights(loop: "Loop") -> None:
     """As a run does between updates, for its trail and its best policy. That leaves gaps in the heap."""
     digest(loop.agent.weights())
     if loop.run.config.eval_every_steps:
-        Policy(loop.agent.weights(), loop.run.step).pack()
+        loop.contest.rehearse()
 
 
 def _evaluate(loop: "Loop") -> None:
