@@ -4,7 +4,7 @@ import io
 import json
 import shutil
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -147,7 +147,9 @@ class Stock:
             from_worker_or_learner_group=learners, inference_only=True
         )
 
-    def play(self, seed: int, max_steps: int | None, *, carry: bool = True) -> tuple[list[float], bool]:
+    def play(
+        self, seed: int, max_steps: int | None, *, carry: bool = True, beat: Callable[[], None] = lambda: None
+    ) -> tuple[list[float], bool]:
         """Plays one greedy episode, through RLlib's own connectors, for at most `max_steps`.
 
         Returns the env's own reward at each step, added up over its agents, and whether the env itself ended
@@ -160,7 +162,11 @@ class Stock:
             self._needs_new_env = True  # if this episode fails
             stock_monitors.ask(runner.env, "evaluate", self._trained_state if carry else None, max_steps)
             runner._seed, runner._needs_initial_reset = seed, True
-            runner.sample(num_episodes=1, explore=False)
+            # A step at a time, or else RLlib would keep every observation of a long episode.
+            while not any(each.is_done for each in runner.sample(num_timesteps=1, explore=False)):
+                runner._ongoing_episodes_for_metrics.clear()
+                beat()
+            runner._done_episodes_for_metrics.clear()
         self._needs_new_env = False
         return stock_monitors.ask(runner.env, "played")[0]
 

@@ -12,8 +12,7 @@ from typing import Any
 from ray.rllib.utils.lambda_defaultdict import LambdaDefaultDict
 from ray.rllib.utils.schedules.scheduler import Scheduler
 
-from harness.errors import Refused
-from harness.job.state import Tracked
+from harness.job import foreign
 from harness.trees import State
 
 # RLlib's checkpoint has these, or a new learner makes them for itself, or they last for one update.
@@ -41,16 +40,16 @@ class SavedLearners:
 
     def state_dict(self) -> State:
         # All learners take the same updates, and RLlib too saves only the first.
-        state, problems = self._on_each(_captured)[0]
-        self._report(problems)
+        state, lost = self._on_each(_captured)[0]
+        self._report(lost)
         return state
 
     def load_state_dict(self, state: State) -> None:
         self._report(self._on_each(partial(_restore, state=state))[0])
 
-    def _report(self, problems: list[str]) -> None:
-        for problem in problems:
-            self._report_loss(f"A restart loses an attribute of the learner. {problem}")
+    def _report(self, lost: list[str]) -> None:
+        for path in lost:
+            self._report_loss(foreign.loss_of(path))
 
     def _on_each(self, function: Callable[[Any], Any]) -> list[Any]:
         answers = [each.get() for each in self._learners.foreach_learner(function)]
@@ -73,39 +72,26 @@ def _make_lr_schedulers(learner: Any) -> None:
 
 
 def _captured(learner: Any) -> tuple[State, list[str]]:
-    """Returns the state of each attribute, and why any other cannot be saved."""
-    state = {}
-    problems = []
-    for name, value in list(vars(learner).items()):
-        if name in NOT_SAVED or name.startswith(MONITORING_PREFIX):
-            continue
-        tracked = Tracked()
-        try:
-            tracked.add({name: {"value": _plain(learner, name, value)}}, {})
-            state[name] = tracked.capture().tree
-        except Refused as refusal:
-            problems.append(str(refusal))
-    return state, problems
+    return foreign.capture(type(learner).__name__, _attributes(learner))
 
 
 def _restore(learner: Any, state: State) -> list[str]:
-    """Returns why any attribute could not be restored."""
-    problems = []
-    for name, saved in state.items():
+    def put(name: str, value: Any) -> None:
         live = getattr(learner, name, None)
-        holder = {"value": _plain(learner, name, live)}
-        try:
-            Tracked().add({name: holder}, saved)
-        except Refused as refusal:
-            problems.append(str(refusal))
-            continue
-        if name == "_optimizer_lr_schedules":  # Its tensors were restored in place.
-            continue
         if isinstance(live, defaultdict):
-            live.update(_without_schedulers(live, holder["value"]))
-        else:
-            setattr(learner, name, holder["value"])
-    return problems
+            live.update(_without_schedulers(live, value))
+        elif name != "_optimizer_lr_schedules":  # Its tensors were restored in place.
+            setattr(learner, name, value)
+
+    return foreign.restore(type(learner).__name__, _attributes(learner), state, put)
+
+
+def _attributes(learner: Any) -> dict[str, Any]:
+    return {
+        name: _plain(learner, name, value)
+        for name, value in list(vars(learner).items())
+        if name not in NOT_SAVED and not name.startswith(MONITORING_PREFIX)
+    }
 
 
 def _plain(learner: Any, name: str, value: Any) -> Any:

@@ -115,6 +115,7 @@ def restart(folder, case):
     found["after"] = facts(agent)
     train(run, agent, 1)
     found["later"] = facts(agent)
+    found["played"] = agent.play(0, 50)
     return found
 
 

@@ -79,3 +79,7 @@ def test_a_checkpoint_plays_the_level_reached_for_its_own_rewards(seen):
     assert seen["scores"]["played"] == [[-1] * 10, True]
     assert seen["scores"]["cut"] == [[-1] * 3, False]
     assert seen["scores"]["played by a new env"] == [[1] * 10, True]
+
+
+def test_several_agents_play_for_the_sum_of_their_rewards(seen):
+    assert seen["pair"]["played"] == [[2] * 7, True]
