@@ -1,12 +1,12 @@
 """Playing, exporting and loading what a run has learned."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from harness.api.arguments import PathLike
 from harness.config.agents import StockConfig
 from harness.config.mappings import Overrides, typed
 from harness.errors import Refused
+from harness.paths import absolute
 from harness.results import evaluating, evaluating_many, exporting
 from harness.results.trained import Choice, Trained
 from harness.runs import record, status
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     import numpy as np
 
     from harness.rl.policy import Actor
+
+ON_CPU = "budget.gpus=0"  # An override may ask for a GPU again, for an env that needs one.
 
 
 def evaluate(
@@ -36,7 +38,7 @@ def evaluate(
     Videos go to `output`, or else into the run's folder.
     """
     folder, changes = RunFolder.open(path), [f"eval.episodes={episodes}", *typed(overrides)]
-    videos = Path(output).expanduser().resolve() if output else folder.videos if video else None
+    videos = absolute(output) if output else folder.videos if video else None
     trained = Trained.open(
         folder, changes, watcher.say, Choice(best, step), takes_stock=not videos, may_vary=True
     )
@@ -68,30 +70,41 @@ def export(
     best: bool = False,
     step: int | None = None,
     output: PathLike | None = None,
+    wrapped: bool = False,
     watcher: Watcher = SILENT,
 ) -> exporting.Export:
-    """Writes a policy, with its preprocessing, in a form that needs no harness."""
+    """Writes a policy for the raw env, or with `wrapped` for the env under its wrappers.
+
+    It holds its preprocessing, needs no harness, and is written only if it plays as the run's own does.
+    """
     if format not in ("onnx", "rlmodule"):
         raise Refused(f"There is no format {format!r}. Choose onnx or rlmodule.")
-    folder, given = RunFolder.open(path), Path(output).expanduser().resolve() if output else None
+    folder, given = RunFolder.open(path), absolute(output) if output else None
     target = exporting.destination(folder, given, format, choice := Choice(best, step))
-    trained = Trained.open(folder, typed(overrides), watcher.say, choice, takes_stock=format == "rlmodule")
+    changes = [ON_CPU, *typed(overrides)]
+    trained = Trained.open(folder, changes, watcher.say, choice, takes_stock=format == "rlmodule")
     if isinstance(trained.config.agent, StockConfig):
-        return exporting.export_stock(trained, target)
-    return exporting.export(trained, format, target)
+        return exporting.export_stock(trained, target, wrapped=wrapped)
+    return exporting.export(trained, format, target, wrapped=wrapped)
 
 
-def load_policy(path: PathLike, *, best: bool = False, step: int | None = None) -> "Actor":
-    """Imports torch into this process, and the run's own code if it has its own agent, module or learner."""
+def load_policy(
+    path: PathLike, *, best: bool = False, step: int | None = None, wrapped: bool = False
+) -> "Actor":
+    """Gives a policy for the raw env, or with `wrapped` for the env under its wrappers.
+
+    It imports torch into this process, and the run's own code if that has an agent, a module or a learner.
+    """
     torch_choice.require_here(None, SILENT.say)
     from harness.rl.policy import Actor, own_code
 
-    trained = Trained.open(RunFolder.open(path), [], SILENT.say, Choice(best, step))
-    config, found = trained.config, trained.plan.footprint
-    assert found.spec and found.interface
+    trained = Trained.open(RunFolder.open(path), [ON_CPU], SILENT.say, Choice(best, step))
+    spec = trained.plan.footprint.spec
+    assert spec
+    interface = exporting.interface_for_loading(trained, wrapped=wrapped)
     trained.job_inputs()  # Checks the archive.
-    with own_code(config, trained.folder):
-        return Actor(config, found.spec, found.interface, trained.policy)
+    with own_code(trained.config, trained.folder):
+        return Actor(trained.config, spec, interface, trained.policy)
 
 
 def load_weights(path: PathLike, *, step: int | None = None) -> "dict[str, np.ndarray]":

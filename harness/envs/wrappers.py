@@ -88,7 +88,7 @@ def describe(env: Any, paths: Mapping[str, list[Any]]) -> Wrappers:
     hidden = [name for name in _hidden_wrappers(raw) if name not in HARMLESS]
     if hidden and not found.part_of_env:
         return Wrappers(obstacle=f"{hidden[0]} is out of reach inside {type(raw).__name__}")
-    observation = _raw_tree(_spaces(raw)[0], [])
+    observation = _raw_tree(spaces_of(raw)[0], [])
     for depth, layer in reversed(list(enumerate(wrapping))):
         if isinstance(layer, SyncVectorEnv):
             continue
@@ -122,7 +122,7 @@ def _follow(layer: Any, depth: int, observation: Any, found: Wrappers) -> Any:
         return observation
     if not own_methods and kind in OBSTACLES:
         raise _CannotCarry(OBSTACLES[kind])
-    if kind not in HARMLESS or _spaces(layer) != _spaces(layer.env):
+    if kind not in HARMLESS or spaces_of(layer) != spaces_of(layer.env):
         raise _CannotCarry(OWN_CODE)
     found.unknown.append(name)
     return observation
@@ -156,7 +156,8 @@ def _hidden_wrappers(raw: Any) -> list[str]:
     return names[: -2 if has_id else -1]
 
 
-def _spaces(env: Any) -> tuple[Any, Any]:
+def spaces_of(env: Any) -> tuple[Any, Any]:
+    """Gives the spaces of one env's observations and actions, also for a vector of envs."""
     if isinstance(env, VectorEnv):
         return env.single_observation_space, env.single_action_space
     return env.observation_space, env.action_space

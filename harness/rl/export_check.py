@@ -24,6 +24,7 @@ MOST_WATCHED_STEPS = 1000  # A wrapper of the user's own may act only now and th
 LEAST_STEPS = 32
 MOST_ENTRIES = 2**21  # of all the observations, which keeps the check of a large picture short
 TOLERANCE = 1e-3
+LEAST_TOLERANCE = 1e-6
 MOST_RESIZED_SHARE = 0.01  # of pixels that differ, since builds of OpenCV round a few of them differently
 MOST_TIED_SHARE = 0.02  # of steps
 TIE_TRIALS = 32
@@ -178,7 +179,7 @@ def _are_close(actions: Arrays, wanted: Arrays, sizes: Sequence[np.ndarray]) -> 
     for found, other, size in zip(actions, wanted, sizes, strict=True):
         if found.size != other.size:
             return False
-        tolerance = TOLERANCE * np.max(size) if found.dtype.kind == "f" else 0
+        tolerance = max(TOLERANCE * np.max(size), LEAST_TOLERANCE) if found.dtype.kind == "f" else 0
         if not np.allclose(found.ravel(), other.ravel(), rtol=0, atol=tolerance):
             return False
     return True

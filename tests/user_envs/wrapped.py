@@ -93,6 +93,10 @@ class Licensed(Offset):
         Path(licence).read_bytes()
 
 
+class LicensedSign(Sign):
+    __init__ = Licensed.__init__
+
+
 class Alternating(rl.Agent):
     """Its greedy() counts its calls, which a traced graph cannot."""
 
