@@ -62,6 +62,8 @@ class Fork:
         run.steps = run.checkpoint_step = saved["step"]
         run.weights_sha256, run.recent_return = saved["weights_sha256"], saved["recent_return"]
         run.provenance.parents = self.parents
+        if self.parents[-1].config["env"]["data"] == self.planned.config.env.data:
+            run.provenance.data = self.parents[-1].data  # Its first start then notices a change.
         run.inexact_reasons = list(dict.fromkeys(run.inexact_reasons + self.state["inexact_reasons"]))
 
     def _copy(self, folder: RunFolder) -> None:
@@ -69,7 +71,7 @@ class Fork:
         own_code = self.planned.inputs.get(folder.code.name)
         for each in self.parents:
             for sha256 in each.code_checksums:
-                durable.replace(folder.code_version(sha256), mending.version(self.parent, sha256))
+                inputs.write_code(folder.code_version(sha256), mending.version(self.parent, sha256))
         shown = [self.parent.episodes, self.parent.metrics]
         sources = [*self.parent.replay.glob("*"), *shown, *map(self.parent.spare_of, shown)]
         copies = []

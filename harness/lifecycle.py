@@ -1,8 +1,6 @@
 """Making, opening, detaching and stopping a run. Single runs and a sweep's jobs both go through here."""
 
-import itertools
 import shlex
-import shutil
 import subprocess
 import sys
 import time
@@ -19,7 +17,7 @@ from harness.config.schema import Config
 from harness.errors import HarnessError, Refused, WriteFailed
 from harness.plan import planner
 from harness.plan.planner import Planned
-from harness.runs import inputs, locks, mending, record, registry
+from harness.runs import false_starts, inputs, locks, mending, putting_aside, record, registry
 from harness.runs.checkpoints import Checkpoints
 from harness.runs.folder import Folder, RunFolder
 from harness.runs.journal import Journal
@@ -95,6 +93,14 @@ def lay_out(planned: Planned, command: Sequence[str], fill: Fill | None = None) 
             folder.make_subfolders()
     except WriteFailed as error:
         raise Refused(str(error)) from error
+    with false_starts.marked(folder, command):
+        _fill_folder(planned, command, fill)
+    durable.sync_folder(folder.path.parent)
+    registry.remember(folder, planned.runtime.image_id)
+
+
+def _fill_folder(planned: Planned, command: Sequence[str], fill: Fill | None) -> None:
+    folder = planned.location.folder
     provenance = Provenance(
         command=list(command),
         created=now(),
@@ -113,8 +119,6 @@ def lay_out(planned: Planned, command: Sequence[str], fill: Fill | None = None) 
     if fill:
         fill(run)
     record.write_config(folder, run, planned.config)
-    durable.sync_folder(folder.path.parent)
-    registry.remember(folder, planned.runtime.image_id)
 
 
 @contextmanager
@@ -135,6 +139,7 @@ def reopen(
     with locks.own(folder):
         folder.stop_request.unlink(missing_ok=True)
         run = record.read(folder)
+        false_starts.unmark(folder)
         config = record.read_config(folder, run)
         mending.settle(folder, run)
         others, code = compose.without_code(overrides)
@@ -144,7 +149,8 @@ def reopen(
             _mention_other_code(folder, run, config, watcher, is_a_command=True)
         if others:
             config = compose.amend(config, others)
-        new_code = mending.other_code(folder, run, config, code) if code is not None else None
+        mending.require_code_for_include(run, config, code)
+        new_code = mending.other_code(folder, run, config, code, watcher.say) if code is not None else None
         if code and new_code:
             mending.require_related(folder, new_code, code)
         trained = 0 if from_start else max([run.checkpoint_step, *Checkpoints(folder).steps()])
@@ -185,7 +191,7 @@ def reopen(
                 folder.make_subfolders(is_new=not trained)
             run.state, run.plan = "stopped" if is_sent else "running", summary
             if from_start:
-                _put_training_away(folder, run, planned, watcher)
+                _begin_anew(folder, run, planned, watcher)
             if new_code:
                 run.inexact_reasons = list(dict.fromkeys(run.inexact_reasons + planned.inexact_reasons))
                 mending.adopt(folder, run, new_code, trained)
@@ -272,22 +278,10 @@ def _mention_other_code(
             )
 
 
-def _put_training_away(folder: RunFolder, run: Record, planned: Planned, watcher: Watcher) -> None:
-    """Only the replay is deleted."""
-    old = next(path for count in itertools.count(1) if not (path := folder.spare / f"old{count}").exists())
-    kept = [each.path for each in Checkpoints(folder).all()]
-    kept += [
-        path for path in (folder.best, folder.snapshots, folder.evaluations, folder.work) if path.exists()
-    ]
-    with locks.write(folder), durable.writing(old):
-        for path in kept:
-            old.mkdir(exist_ok=True)
-            durable.rename(path, old / path.name)
-        shutil.rmtree(folder.replay, ignore_errors=True)
-        folder.replay.mkdir(exist_ok=True)
-        folder.trail.unlink(missing_ok=True)
-    if kept:
-        watcher.say(f"What it had trained is kept in {old}.")
+def _begin_anew(folder: RunFolder, run: Record, planned: Planned, watcher: Watcher) -> None:
+    old = putting_aside.put_aside(folder)
+    if old:
+        watcher.say(f"Its weights, tables and results are kept in {old}. Only its replay is deleted.")
     run.skipped, run.mended, run.errors, run.last_error = [], [], 0, None
     run.steps = run.checkpoint_step = 0
     run.provenance.parents, run.provenance.begun_anew = [], now()

@@ -11,7 +11,7 @@ from harness import assets
 from harness.config import frozen, schema
 from harness.config.schema import Config
 from harness.errors import Refused
-from harness.runs import names
+from harness.runs import false_starts, names
 from harness.runs.folder import Folder, RunFolder
 from harness.runs.record import Record
 
@@ -52,9 +52,10 @@ def _changed(values: Any, before: Any, now: Any) -> Any:
 
 def clear_false_start(folder: Folder) -> None:
     """Removes a folder that a kill left before its first record, if it holds only what we put there."""
+    run = RunFolder(folder.path)
+    false_starts.remove(run)
     if not folder.path.is_dir() or not folder.spare.is_dir():
         return
-    run = RunFolder(folder.path)
     ours = {run.code, run.start_weights, run.config, run.spare, run.checkpoints, run.replay}
     ours |= {folder.owner_lock, run.spare_of(run.record)}
 

@@ -18,7 +18,7 @@ from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 
 from harness import closed_ray, durable, lifecycle
-from harness.config import compose, overrides, scripts
+from harness.config import compose, overrides, scripts, secret_settings, variables
 from harness.config.compose import Sources
 from harness.config.folders import Folders
 from harness.config.schema import Config
@@ -29,11 +29,14 @@ from harness.plan import planner
 from harness.runs import inputs, locks, mending, record
 from harness.runs.folder import RunFolder
 from harness.runs.journal import Journal
+from harness.secret_values import Hider
+from harness.supervise import data_watch
 from harness.supervise.progress import Silent, Watcher
 from harness.supervise.record_updater import RecordUpdater
 from harness.supervise.runtimes import torch_choice
 from harness.supervise.runtimes.local import short_temp_folder
 from harness.supervise.supervisor import Ending
+from harness.supervise.worker import without_secrets
 from harness.train import script
 from harness.worker import messages, portable
 from harness.worker.link import NOT_EXPECTED, SCRIPT_VARIABLE, TAKEN, Link, Stopped
@@ -49,11 +52,14 @@ class Session:
     def __init__(
         self, folder: RunFolder, config: Config, scratch: Path, code: Path | None, watcher: Watcher
     ) -> None:
+        os.environ.update(variables.for_worker(config.env.variables, config.env.secrets))
         self.folder, self.config, self.record = folder, config, record.read(folder)
         self.record.state, self.record.message = "running", None
         record.write_config(folder, self.record, config)
         folder.stop_request.unlink(missing_ok=True)
         self._updater = RecordUpdater(Journal(folder, self.record), watcher, None)
+        self._say, self._hider = watcher.say, secret_settings.hider(config.plain())
+        self._check_data()
         self._updater.trainer_started()
         task = messages.Task(
             folder=str(folder.path),
@@ -72,9 +78,10 @@ class Session:
             ending = Ending("stopped", f"Go on with: {self._go_on()}", interrupted=True)
         elif error:
             what = str(error) if isinstance(error, HarnessError) else f"{type(error).__name__}: {error}"
-            ending = Ending(
-                "failed", f"The run failed at step {self.link.heartbeat.read()['step']:,}. {what}"
-            )
+            step = self.link.heartbeat.read()["step"]
+            ending = Ending("failed", f"The run failed at step {step:,}. {self._hider.hide(what)}")
+        else:
+            self._check_data()
         self._updater.close(ending.state, ending.message)
         self.folder.stop_request.unlink(missing_ok=True)
         return ending
@@ -82,7 +89,10 @@ class Session:
     def _report(self, report: messages.Report) -> None:
         if isinstance(report, messages.Progressed):
             self.link.stop_asked |= self.folder.stop_request.exists()
-        self._updater.report(report)
+        self._updater.report(without_secrets(report, self._hider))
+
+    def _check_data(self) -> None:
+        data_watch.check(self.folder, self.record, self._updater.report, self._say)
 
     def _go_on(self) -> str:
         if self.link.task.command and not self.config.env.code:
@@ -98,7 +108,7 @@ class Session:
 
 def debug_new(config: Config, command: Sequence[str], watcher: Watcher) -> tuple[Session, Ending]:
     """With the user's files where they are, so that an editor's breakpoints hold."""
-    _refuse_server(config)
+    _require_fit(config)
     portable.take_effect(config.is_portable)
     lifecycle.lay_out(planned := planner.plan_unsupervised(config, snapshot=True), command)
     with locks.own(folder := planned.location.folder):
@@ -109,7 +119,7 @@ def debug_new(config: Config, command: Sequence[str], watcher: Watcher) -> tuple
 def debug_stored(folder: RunFolder, typed: Sequence[str], watcher: Watcher) -> tuple[Session, Ending]:
     with locks.own(folder):
         config = mending.amend_but_code(folder, run := record.read(folder), typed)
-        _refuse_server(config)
+        _require_fit(config)
         torch_choice.require_here(config, watcher.say)
         portable.take_effect(config.is_portable)
         given = inputs.read(folder, run.provenance.inputs_sha256)
@@ -133,12 +143,14 @@ def start_script() -> None:
         held.enter_context(locks.own(folder))
         changes = [word for word in typed if not word.startswith("run.")]
         config = compose.amend(record.read_config(folder, record.read(folder)), changes)
+        _require_fit(config)
     else:
+        _require_fit(config)
         planned = planner.plan_unsupervised(config, snapshot=False)
-        lifecycle.lay_out(planned, ["python", sys.argv[0], *typed, *sys.argv[1:]])
+        own_words = Hider(secret_settings.in_words(sys.argv[1:])).hide_in_tree(sys.argv[1:])
+        lifecycle.lay_out(planned, ["python", sys.argv[0], *typed, *own_words])
         held.enter_context(locks.own(folder := planned.location.folder))
         config = planned.config
-    _refuse_server(config)
     held.enter_context(locks.write(folder))
     session = Session(folder, config, held.enter_context(_scratch()), None, _Printer())
     print(f"No supervisor, so no cap and no restarts. The run is in {folder.path}", file=sys.stderr)
@@ -254,7 +266,9 @@ def _as_before() -> Iterator[None]:
         os.environ.update(environment)
 
 
-def _refuse_server(config: Config) -> None:
+def _require_fit(config: Config) -> None:
+    """Raises Refused for a config that cannot run in this process."""
+    variables.read_secrets(config.env.secrets)
     if config.env.own_server:
         raise Refused(
             "Only a supervisor can start the env's server. Start it yourself, and set env.server.address."

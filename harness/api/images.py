@@ -10,6 +10,7 @@ from harness.config import requirements
 from harness.config.compose import compose
 from harness.config.mappings import Overrides, typed
 from harness.errors import Refused
+from harness.paths import absolute
 from harness.supervise.progress import SILENT, Watcher
 from harness.supervise.runtimes import image_file
 
@@ -24,7 +25,7 @@ def image(
 ) -> Path:
     """Builds the image for the run that these overrides describe. It is what `runtime.image` takes."""
     config = compose(typed(overrides), arguments.sources(config_dir, config_file, watcher))
-    target = Path(output or "harness.sif").expanduser().resolve()
+    target = absolute(output or "harness.sif")
     if target.exists():
         raise Refused(f"{target} exists, and a run may need it. Name another file with -o, or delete it.")
     if not target.parent.is_dir():

@@ -3,20 +3,20 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from pathlib import Path
 
 from harness import assets, forking, lifecycle
 from harness.api.arguments import PathLike
-from harness.config import compose, frozen, schema
+from harness.config import compose, frozen, requirements, schema
 from harness.config.agents import CustomConfig, ScriptConfig
 from harness.config.mappings import Overrides, typed
 from harness.config.schema import Config
 from harness.errors import Refused
-from harness.plan import location, planner
+from harness.paths import absolute
+from harness.plan import gathering, location, planner
 from harness.plan.planner import Planned
 from harness.results import packs
 from harness.results.recipes import Recipe
-from harness.runs import mending, record
+from harness.runs import data_checksums, mending, record
 from harness.runs.folder import RunFolder
 from harness.runs.record import Stretch
 from harness.supervise.progress import SILENT, Watcher
@@ -40,18 +40,25 @@ class Reproduction:
     span_steps: int = 1  # A long run's pack has one checksum for the rows of so many steps.
 
 
-def pack(path: PathLike, *, output: PathLike | None = None) -> packs.Pack:
-    """One file with a run's config, code, lock and checksums, from which `reproduce` trains it anywhere."""
+def pack(path: PathLike, *, output: PathLike | None = None, include: Sequence[str] = ()) -> packs.Pack:
+    """One file with a run's config, code, lock and checksums, from which `reproduce` trains it anywhere.
+
+    It leaves out each file that may be a secret, unless `include` names it.
+    """
     folder = RunFolder.open(path)
     name = "-".join(folder.path.relative_to(folder.root).parts) + packs.SUFFIX
-    target = Path(output or ".").expanduser().resolve()
+    target = absolute(output or ".")
     recipe = Recipe.of(folder, packs.MOST_MARKS)
-    made = packs.write(folder, recipe, target / name if target.is_dir() else target)
+    made = packs.write(folder, recipe, target / name if target.is_dir() else target, include)
     if recipe.inexact_reasons:
         made.warnings.append(f"The run is not exact, so it may not reproduce. {recipe.inexact_reasons[0]}")
     elif not all(schema.validate(each.config).is_portable for each in recipe.stretches):
         made.warnings.append("The run is not portable, so it may reproduce only on this kind of CPU or GPU.")
     return made
+
+
+def _nobody_was_asked() -> None:
+    raise Refused("A pack runs its author's code, so nothing was run. If you trust them, pass yes=True.")
 
 
 def reproduce(
@@ -60,15 +67,17 @@ def reproduce(
     *,
     data: PathLike | None = None,
     watcher: Watcher = SILENT,
-    confirm: Callable[[], None] = lambda: None,
+    confirm: Callable[[], None] = _nobody_was_asked,
+    yes: bool = False,
 ) -> Reproduction:
     """Of a run's folder or a pack. `data` holds what a pack needs besides itself.
 
-    A pack runs its author's code. The watcher is told so first, and then `confirm` may raise.
+    A pack runs its author's code. The watcher is told so first. Then, unless `yes` is given, `confirm` is
+    called and raises for no. A pack runs only in a container, unless the overrides have runtime=local.
     """
-    place, original = Path(path).expanduser().resolve(), None
+    place, original = absolute(path), None
     if place.is_file():
-        recipe, lock = packs.read(place, Path(data or ".").expanduser().resolve())
+        recipe, lock = packs.read(place, absolute(data or "."))
     elif not place.exists():
         raise Refused(f"There is no pack or run at {place}.")
     elif data:
@@ -77,15 +86,30 @@ def reproduce(
         recipe = Recipe.of(original := RunFolder.open(path))
     configs = [_config(each, recipe, original, typed(overrides)) for each in recipe.stretches]
     if not original:
-        watcher.say(_warning(configs))
-        confirm()
+        watcher.say(_warning(configs, recipe))
+        if not yes:
+            confirm()
         if lock != (assets.DOCKER_DIR / packs.LOCK).read_bytes():
             watcher.say(OTHER_LOCK)
+    for config in configs:
+        gathering.data_folders(config)
+    data_changes = _data_changes(recipe, configs)
+    for words in data_checksums.describe(data_changes):
+        watcher.say(words)
     command, folder = ["python", "-m", "harness", "reproduce", str(place), *typed(overrides)], None
     for stretch, config in zip(recipe.stretches, configs, strict=True):
         given = {name: recipe.files[sha256] for name, sha256 in stretch.inputs_sha256.items()}
+        if folder and not original:  # A pack's forks never fall back to local processes either.
+            config = config.but(runtime={"kind": record.read(folder).plan["runtime"]})
         fork = folder and forking.plan(folder, config, None, given.get(folder.code.name), watcher.say)
-        planned = fork.planned if fork else _plan(config, given, None if configs[1:] else original, watcher)
+        if fork:
+            planned = fork.planned
+        elif original and len(configs) == 1:
+            planned = _plan_in_own_image(config, given, original, watcher)
+        else:
+            where = location.choose(config)
+            runtime = choose.choose(config, watcher.say, needs_container=not original)
+            planned = planner.plan_with(config, where, runtime, given, watcher.say)
         with lifecycle.create(planned, command, fork.fill if fork else None) as again:
             watcher.say(f"Training it again in {(folder := again.folder).path}.")
             ending = _train(again, stretch, recipe, watcher)
@@ -97,6 +121,7 @@ def reproduce(
     if ending.state == "done" and not difference and again.record.checkpoint_step != recipe.last_step:
         difference = min(again.record.checkpoint_step, recipe.last_step), "the run's length"
     changes = differences(recipe.setting, again.record.provenance.latest)
+    changes |= {f"env.data {folder}": change for folder, change in data_changes.items()}
     return Reproduction(again.folder, ending, difference, changes, recipe.inexact_reasons, recipe.span_steps)
 
 
@@ -124,30 +149,47 @@ def _is_users(config: Config) -> bool:
     return isinstance(config.agent, CustomConfig | ScriptConfig)
 
 
-def _warning(configs: list[Config]) -> str:
-    packages = sorted(
-        {line for each in configs for line in (*each.env.pip, *(each.env.requirements or ()), *each.env.apt)}
-    )
-    images = {each.runtime.base_image for each in configs} - {compose.compose([]).runtime.base_image}
-    images |= {str(each.env.own_server.image) for each in configs if each.env.own_server}
-    lines = [
-        "This runs the code of the pack's author, so go on only if you trust them.",
-        "Without a container that code can do all that you can, and a container confines only accidents.",
-        *[f"It installs: {', '.join(packages):.600}."] * bool(packages),
-        *[f"It uses the images: {', '.join(sorted(images)):.300}."] * bool(images),
-        *["It opens the network."] * any(each.env.opens_network for each in configs),
-    ]
+def _warning(configs: list[Config], recipe: Recipe) -> str:
+    """Returns all that the user should know before a pack runs."""
+    envs = [config.env for config in configs]
+    packages = [line for env in envs for line in (*env.pip, *(env.requirements or ()), *env.apt)]
+    images = {config.runtime.base_image for config in configs} - {compose.compose([]).runtime.base_image}
+    images |= {str(env.own_server.image) for env in envs if env.own_server}
+    secrets = [*(name for env in envs for name in env.secrets), *requirements.variables_in(packages)]
+    lists = {
+        "It installs": packages,
+        "It uses the images": images,
+        "It is given these variables of your environment": secrets,
+        "It can read the folders": [folder for env in envs for folder in env.data],
+        "Its author kept back, as secret, what the run may need": recipe.withheld,
+    }
+    lines = ["This runs the code of the pack's author, so go on only if you trust them."]
+    if configs[-1].runtime.kind == "local":
+        lines.append("With runtime=local that code can do all that you can.")
+    else:
+        lines.append("It runs in a container, which is no sure defence against hostile code.")
+    lines += [f"{words}: {', '.join(sorted(set(names)))}." for words, names in lists.items() if names]
+    if any(env.opens_network for env in envs):
+        lines.append("It opens the network.")
     return "\n".join("".join(filter(str.isprintable, line)) for line in lines)
 
 
-def _plan(config: Config, given: dict[str, bytes], original: RunFolder | None, watcher: Watcher) -> Planned:
-    """In the original's own image, if that is at hand."""
-    if original:
-        planned = planner.plan_again(config, original, record.read(original), watcher.say, in_place=False)
-        return replace(planned, inputs=given)
-    return planner.plan_with(
-        config, location.choose(config), choose.choose(config, watcher.say), given, watcher.say
-    )
+def _data_changes(recipe: Recipe, configs: list[Config]) -> dict[str, tuple[str, str]]:
+    """Returns both checksums of each folder of env.data that is not what the first run had."""
+    changes: dict[str, tuple[str, str]] = {}
+    for stretch, config in zip(recipe.stretches, configs, strict=True):
+        if stretch.data:
+            now = data_checksums.of_folders(config.env.data)
+            changes |= data_checksums.changes(config.env.data, stretch.data, now)
+    return changes
+
+
+def _plan_in_own_image(
+    config: Config, given: dict[str, bytes], original: RunFolder, watcher: Watcher
+) -> Planned:
+    """Plans the run in the original's own image, if that is at hand."""
+    planned = planner.plan_again(config, original, record.read(original), watcher.say, in_place=False)
+    return replace(planned, inputs=given)
 
 
 def _train(again: lifecycle.Run, stretch: Stretch, recipe: Recipe, watcher: Watcher) -> Ending:

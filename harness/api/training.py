@@ -15,8 +15,8 @@ from harness.config.schema import Config
 from harness.errors import Refused
 from harness.plan import location
 from harness.plan.planner import Planned, plan_new
+from harness.runs import false_starts, mending, record, submissions
 from harness.runs import folder as folders
-from harness.runs import mending, record, submissions
 from harness.runs.folder import RunFolder, SweepFolder
 from harness.runs.record import Record, RunState
 from harness.slurm import allocation, commands
@@ -60,6 +60,7 @@ def train(
         raise Refused("launcher.at_once is a setting of a sweep. Add -m, or leave it out.")
     is_repeatable = config.run.if_exists == "resume"
     with requeued_if_interrupted(watcher.say, is_repeatable=is_repeatable):
+        _clear_false_start(config)
         if is_repeatable and (path := location.earlier(config := rerunning.named(config))):
             rerunning.clear_false_start(RunFolder(path))
             if path.exists() and debug:
@@ -90,7 +91,9 @@ def fork(
     config = compose.checked(requirements.resolved(compose.changed(config, others), watcher.say))
     if config.run.if_exists == "resume" or config.launcher.at_once:
         raise Refused("A fork takes neither run.if_exists nor launcher.at_once. `resume` goes on with one.")
-    new_code = mending.other_code(parent, stored, config, code) if code is not None else None
+    mending.require_code_for_include(stored, config, code)
+    _clear_false_start(config)
+    new_code = mending.other_code(parent, stored, config, code, watcher.say) if code is not None else None
     if code:
         config = config.but(env={"code": str(Path(code).expanduser().resolve())})
     forked = forking.plan(parent, config, step, new_code, watcher.say)
@@ -124,6 +127,7 @@ def resume(
     """
     requeue = requeue and not from_start  # or each job would begin at step 0
     overrides = typed(overrides)
+    false_starts.explain(RunFolder(Path(path).expanduser().resolve()))
     if debug:
         return _debugged(
             *_unsupervised(detach or from_start).debug_stored(RunFolder.open(path), overrides, watcher)
@@ -154,6 +158,13 @@ def stop(path: PathLike) -> bool:
 
         close_unowned(sweep)
     return lifecycle.stop(folder) or was_sent
+
+
+def _clear_false_start(config: Config) -> None:
+    """Frees the run's name if a kill left a folder there that never became a run."""
+    path = location.earlier(config) if config.run.name else None
+    if path:
+        false_starts.remove(RunFolder(path))
 
 
 def _start(

@@ -15,8 +15,8 @@ PIP_KEYS = ("env.pip", "env.requirements")
 
 # How the name of a secret ends, once it is in lower case with underscores.
 _SECRET_NAME = re.compile(
-    r"(?:^|_)(?:secrets?|token|pass|pwd|credentials?|auth|authorization|bearer)$"
-    r"|(?:password|passwd|passphrase)$"
+    r"(?:^|_)(?:secrets?|token|pwd|credentials?|auth|authorization|bearer)$"
+    r"|(?:password|passwd|passphrase)$|^(?:db_|smtp_|user_)?pass$"
     r"|(?:api|access|secret|private|auth|licen[cs]e|client|app|account|subscription|signing)_?(?:key|token)$"
 )
 _TOKENIZER_NAME = re.compile(
@@ -24,7 +24,7 @@ _TOKENIZER_NAME = re.compile(
 )
 # Values that only say where a secret is, or that there is none.
 _NO_SECRET = re.compile(
-    r"[${<%].*|[/~].*/.*|\./.*|.*\.(?:json|txt|ya?ml|pem)|true|false|none|null|auto|basic|bearer|[\d.]{1,5}",
+    r"\$[{(]?[A-Z_]+[})]?|\{\w+\}|<\w+>|[/~].*/.*|\./.*|.*\.(?:json|txt|ya?ml|pem)|true|false|none|null|auto|basic|bearer|[\d.]{1,5}",
     re.IGNORECASE,
 )
 _URL_PASSWORD = re.compile(r"://[^\s/:@]*:(?!\$)([^\s/]+)@")

@@ -11,6 +11,7 @@ from typing import Any
 
 from harness.config import DEFINITIONS_MODULE
 from harness.errors import Refused
+from harness.worker import shm_files
 
 
 def unpack(archive: Path, folder: Path, env: dict[str, Any]) -> None:
@@ -33,6 +34,7 @@ def enter(code: str | None, scratch: Path, env: dict[str, Any]) -> None:
 
     `code` may also be a folder, which is used as it is.
     """
+    shm_files.note_own_files()
     if code:
         if not (folder := Path(code)).is_dir():
             unpack(Path(code), folder := scratch / "code", env)

@@ -1,23 +1,32 @@
 """Collects what a new run takes from elsewhere on the machine: code, data folders and starting weights."""
 
+import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from harness.config.schema import Config
 from harness.errors import HarnessError, Refused
-from harness.runs import policies, record, snapshot
+from harness.runs import mending, policies, record
 from harness.runs.folder import Folder, RunFolder
 from harness.runs.inputs import Inputs
 from harness.runs.policies import Policy
 
 
-def gather(config: Config, folder: Folder) -> tuple[Config, Inputs]:
-    """Also returns the config with those paths made absolute."""
+def _to_standard_error(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def gather(
+    config: Config, folder: Folder, say: Callable[[str], None] = _to_standard_error
+) -> tuple[Config, Inputs]:
+    """Also returns the config with those paths made absolute. It says what the archive leaves out."""
     inputs, data = {}, data_folders(config)
     config = config.but(env={"data": list(map(str, data))})
     if config.env.code:
         code = Path(config.env.code).expanduser().resolve()
-        inputs[folder.code.name] = snapshot.take(code, {folder.path.parent, *data})
         config = config.but(env={"code": str(code)})
+        inputs[folder.code.name] = mending.archive(config, folder.path.parent, say)
+    mending.require_included(config)
     if config.train.init_from:
         try:
             source, policy = _starting_policy(config.train.init_from)

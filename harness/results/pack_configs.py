@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -83,9 +83,11 @@ def pinned(config: Config, setting: dict[str, str]) -> Config:
 
 def revealed(values: dict[str, Any], here: Path) -> dict[str, Any]:
     config = _neutral(schema.validate(_each_text(values, lambda text: text.replace(HERE, str(here)))))
-    for folder in values["env"]["data"]:
-        if (parts := PurePosixPath(folder).parts)[:1] != (HERE,) or ".." in parts:
-            raise Refused(f"The pack asks to read {folder!r:.200}, which is outside the folder of its data.")
+    packages = map(requirements.local_part, [*config.env.pip, *(config.env.requirements or ())])
+    paths = [*map(Path, config.env.data), *(package[0] for package in packages if package)]
+    for path in paths:
+        if not path.is_relative_to(here) or ".." in path.parts:
+            raise Refused(f"The pack asks to read {str(path)!r:.200}, which is outside the folder of data.")
     return config.plain()
 
 
@@ -96,6 +98,7 @@ def _neutral(config: Config) -> Config:
         update={name: getattr(usual, name) for name in ("launcher", "record", "run", "runtime", "track")}
     ).but(
         runtime={} if Path(base).is_absolute() or Path(base).exists() else {"base_image": base},
+        env={"include": []},
         budget={"disk": None, "cpus": None},
         train={"time_limit": None, "init_from": config.train.init_from and START_WEIGHTS},
     )

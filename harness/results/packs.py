@@ -4,6 +4,7 @@ import hashlib
 import io
 import zipfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -13,10 +14,11 @@ from pydantic import BaseModel, Field, PositiveInt
 from harness import __version__, assets, durable
 from harness.config import schema
 from harness.errors import Refused
-from harness.results import pack_configs
+from harness.results import pack_configs, pack_secrets
 from harness.results.recipes import Mark, Recipe
 from harness.runs import snapshot
 from harness.runs.folder import CODE, START_WEIGHTS, RunFolder
+from harness.runs.project_files import Reason
 from harness.runs.record import Stretch
 from harness.units import MIB, show_bytes
 
@@ -42,6 +44,7 @@ class Manifest(_Version):
     span_steps: PositiveInt
     setting: dict[str, str]
     inexact_reasons: list[str]
+    withheld: list[str] = []  # files of the code, and keys whose values are hidden
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,17 @@ class Pack:
     code_files: int
     needs: list[str]
     warnings: list[str]
+    files: list[str]  # of the code, in any of its versions
+    left_out: dict[str, Reason]
+    hidden_keys: list[str]
 
 
-def write(folder: RunFolder, recipe: Recipe, path: Path) -> Pack:
+def write(folder: RunFolder, recipe: Recipe, path: Path, include: Sequence[str] = ()) -> Pack:
+    """Writes the pack. `include` names files of the code that it takes although they may be secret."""
     if path.exists() and not _is_a_pack(path):
         raise Refused(f"{path} exists, and is no earlier pack. Name a new path with --output.")
+    cleaned = pack_secrets.clean(recipe, include)
+    recipe = cleaned.recipe
     configs = [pack_configs.pinned(schema.validate(each.config), recipe.setting) for each in recipe.stretches]
     places = pack_configs.Places(configs)
     steps = sorted(recipe.weights, reverse=True)[:: -(-len(recipe.weights) // MOST_WEIGHTS)]
@@ -75,6 +84,7 @@ def write(folder: RunFolder, recipe: Recipe, path: Path) -> Pack:
         span_steps=recipe.span_steps,
         setting=recipe.setting,
         inexact_reasons=list(map(places.scrubbed, recipe.inexact_reasons)),
+        withheld=[*cleaned.left_out, *cleaned.hidden_keys],
     )
     members = {MANIFEST: manifest.model_dump_json().encode(), LOCK: (assets.DOCKER_DIR / LOCK).read_bytes()}
     names = {
@@ -88,23 +98,27 @@ def write(folder: RunFolder, recipe: Recipe, path: Path) -> Pack:
         )
     with durable.writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-    durable.replace(path, content := _sealed(members))
-    code = {
-        name: text for member in members if member.endswith(".zip") for name, text in _files(members[member])
+    content = _sealed(members)
+    durable.replace(path, content)
+    archives = [snapshot.members(members[name]) for name in members if name.endswith(".zip")]
+    files = sorted({name for archive in archives for name in archive})
+    with_a_path = {
+        name for archive in archives for name, file in archive.items() if places.is_named_in(file.content)
     }
-    warnings = [
-        f"Your file {name} names a folder of this machine, and is packed as it is."
-        for name, text in code.items()
-        if places.is_named_in(text)
-    ]
     return Pack(
-        path,
-        len(content),
-        recipe.last_step,
-        recipe.weights[recipe.last_step],
-        len(code),
-        places.needs,
-        warnings,
+        path=path,
+        bytes=len(content),
+        step=recipe.last_step,
+        weights_sha256=recipe.weights[recipe.last_step],
+        code_files=len(files),
+        needs=places.needs,
+        warnings=[
+            f"Your file {name} names a folder of this machine, and is packed as it is."
+            for name in sorted(with_a_path)
+        ],
+        files=files,
+        left_out=cleaned.left_out,
+        hidden_keys=cleaned.hidden_keys,
     )
 
 
@@ -154,6 +168,7 @@ def read(path: Path, data: Path) -> tuple[Recipe, bytes]:
         manifest.span_steps,
         manifest.setting,
         manifest.inexact_reasons,
+        manifest.withheld,
     )
     return recipe, lock
 
@@ -181,11 +196,6 @@ def _require_within(archive: zipfile.ZipFile, most_bytes: int, most_files: int) 
 
 def _inputs(stretch: Stretch) -> list[tuple[str, str]]:
     return [*stretch.inputs_sha256.items(), *((CODE, each.after) for each in stretch.mended)]
-
-
-def _files(code: bytes) -> list[tuple[str, bytes]]:
-    with zipfile.ZipFile(io.BytesIO(code)) as archive:
-        return [(name, archive.read(name)) for name in archive.namelist()]
 
 
 def _sealed(members: dict[str, bytes]) -> bytes:

@@ -2,9 +2,10 @@
 
 import csv
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from itertools import groupby, zip_longest
 from pathlib import Path
@@ -29,6 +30,7 @@ class Recipe:
     span_steps: int
     setting: dict[str, str]
     inexact_reasons: list[str]
+    withheld: Sequence[str] = ()  # the files and settings that a pack's author kept back
 
     @staticmethod
     def of(folder: RunFolder, most_marks: int | None = None) -> "Recipe":
@@ -88,10 +90,13 @@ class Recipe:
 
 
 def weights_by_step(folder: RunFolder) -> dict[int, str]:
+    """Returns the checksum of each checkpoint's weights, since the last `--from-start`."""
+    begun_anew = record.read(folder).provenance.begun_anew
+    since = datetime.fromisoformat(begun_anew).timestamp() if begun_anew else 0
     return {
         event["step"]: event["weights_sha256"]
         for event in read_events(folder)
-        if event["kind"] == "checkpoint"
+        if event["kind"] == "checkpoint" and event["time"] >= since
     }
 
 

@@ -7,9 +7,11 @@ from typing import Any, Literal
 from pydantic import BaseModel, computed_field
 
 from harness import durable
-from harness.config import files, frozen, schema
+from harness.config import files, frozen, schema, secret_settings
 from harness.config.schema import Config
 from harness.errors import Corrupt, Refused
+from harness.runs import data_checksums
+from harness.runs.data_checksums import DataChecksum
 from harness.runs.folder import CODE, FORMAT, RunFolder, require_format
 from harness.units import MIB
 
@@ -34,6 +36,7 @@ class Stretch(BaseModel):
     config: dict[str, Any]
     inputs_sha256: dict[str, str]  # at its first start
     mended: list[Mend]
+    data: list[DataChecksum] = []  # of each folder of env.data
 
     @property
     def code_checksums(self) -> list[str]:
@@ -50,6 +53,7 @@ class Provenance(BaseModel):
     command: list[str]
     created: str
     inputs_sha256: dict[str, str]
+    data: list[DataChecksum] = []  # of each folder of env.data, at the latest start
     # Package versions, the image's id, the hardware and the thread count, at the first start.
     setting: dict[str, str] = {}
     # The same at the latest start, where it differs.
@@ -130,7 +134,34 @@ class Record(BaseModel):
             inputs_sha256=self.provenance.inputs_sha256
             | ({CODE: self.mended[0].before} if self.mended else {}),
             mended=[each for each in self.mended if each.step < step],
+            data=self.provenance.data,
         )
+
+    def data_changes(self) -> dict[str, tuple[str, str]]:
+        """Returns both checksums of each folder of env.data that differs from what the run trained on."""
+        if not self.provenance.data:
+            return {}
+        folders = self.config["env"]["data"]
+        return data_checksums.changes(folders, self.provenance.data, data_checksums.of_folders(folders))
+
+    def without_secrets(self) -> "Record":
+        """Returns a copy to show or to send. A run from an earlier release may have a secret in a setting."""
+        configs = [self.config, *(parent.config for parent in self.provenance.parents)]
+        shown = self.model_copy(deep=True)
+        shown.config = secret_settings.hidden(self.config)
+        shown.provenance.asked = self.provenance.asked and secret_settings.hidden(self.provenance.asked)
+        for parent in shown.provenance.parents:
+            parent.config = secret_settings.hidden(parent.config)
+        for hider in filter(None, map(secret_settings.hider, configs)):
+            shown.provenance.command = hider.hide_in_tree(shown.provenance.command)
+            shown.plan["warnings"] = hider.hide_in_tree(shown.plan.get("warnings", []))
+            shown.inexact_reasons = hider.hide_in_tree(shown.inexact_reasons)
+            shown.message = hider.hide_in_tree(shown.message)
+            shown.last_error = hider.hide_in_tree(shown.last_error)
+            shown.end_reason = hider.hide_in_tree(shown.end_reason)
+            for skip in shown.skipped:
+                skip.reason = hider.hide(skip.reason)
+        return shown
 
     def dump(self) -> bytes:
         return self.model_dump_json(indent=1).encode() + b"\n"

@@ -14,7 +14,7 @@ from harness.runs.folder import RunFolder
 from harness.runs.journal import Journal
 from harness.runs.memory_log import MemoryLog
 from harness.runs.record import Record, RunState
-from harness.supervise import policy
+from harness.supervise import data_watch, policy
 from harness.supervise.claims import Claim
 from harness.supervise.deadline import Deadline
 from harness.supervise.failure import Failure
@@ -115,6 +115,7 @@ class Supervisor:
         )
         if decision.history.tries_without_progress >= max(1, run.config.train.retries - 1):
             standby.end()  # The last try owes nothing to those before it.
+        self._check_data()
         self._updater.trainer_started()
         load = Workload(run.config.agent.trainer_module, run.config, run.folder, task)
         with WorkerGroup(run.runtime, load, decision.caps, run.claim, self._log, standby) as group:
@@ -136,6 +137,7 @@ class Supervisor:
         word, failure = group.trainer.last_word, group.trainer_failure()
         if isinstance(word, messages.Finished):
             self._updater.report(word)
+            self._check_data()
             self._ending = Ending("done")
         elif isinstance(word, messages.Failed) and failure.cause == "crash" and not self._has_saved_for_stop:
             self._ending = self._explain(word.error, failure.detail, failure)
@@ -222,6 +224,9 @@ class Supervisor:
         elif isinstance(message, messages.Checkpointed):
             self._has_saved_for_stop |= message.reason == "stop"
             self._check_disk()
+
+    def _check_data(self) -> None:
+        data_watch.check(self._run.folder, self._record, self._updater.report, self._watcher.say)
 
     def _check_disk(self) -> None:
         limit, self._disk_due = self._run.config.budget.disk, time.monotonic() + DISK_EVERY_S

@@ -5,9 +5,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from harness.errors import HarnessError
+from harness.secret_values import Hider
 from harness.supervise.runtimes.base import Process, Runtime, WorkerSpec
 from harness.worker import messages
 from harness.worker.memory import NEAR_CAP_SHARE
@@ -15,6 +17,8 @@ from harness.worker.messages import Order, Report, Task
 
 KILL_WAIT_S = 3.0
 TAIL_LINES = 400
+# The fields of a report, and of an answer in one, that can hold the words of a user's code.
+FREE_TEXTS = ("text", "message", "reason", "end_reason", "inexact_reasons", "notes")
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Work:
     sample_s: float  # between two readings of its memory
     turn_grace_s: float = 0  # from a stop to a kill, while it gives signs of life
     wants_spare: bool = False
+    variables: dict[str, str] = field(default_factory=dict, repr=False)  # for its environment
+    secrets: tuple[str, ...] = ()  # the names of those that no report may show
 
 
 class Worker:
@@ -49,6 +55,7 @@ class Worker:
         self.process: Process | None = None
         self._deliver, self._gone, self._protocol = deliver, threading.Event(), 1
         self._output: Iterator[bytes] = iter(())
+        self._hider = Hider(work.variables[name] for name in work.secrets)
         try:
             self.process = after.process if after else runtime.start(spec)
         except HarnessError as error:
@@ -66,6 +73,7 @@ class Worker:
                 sample_s=work.sample_s,
                 turn_grace_s=work.turn_grace_s,
                 wants_spare=work.wants_spare,
+                variables=work.variables,
             )
             self.tell(launch)
         threading.Thread(target=self._listen, daemon=True).start()
@@ -115,7 +123,7 @@ class Worker:
             for piece in self._output:
                 *lines, unfinished = (unfinished + piece).split(b"\n")
                 for line in lines:
-                    self._receive(Report.decode(line, self._protocol))
+                    self._receive(without_secrets(Report.decode(line, self._protocol), self._hider))
                 if self.has_spare:  # What comes next is the next worker's.
                     break
         finally:
@@ -148,3 +156,20 @@ class Worker:
                 pass
             case _:
                 self._deliver(self, report)
+
+
+def without_secrets(report: Report, hider: Hider) -> Report:
+    """Returns the report with the secrets hidden in its texts, before anything logs or stores it."""
+    return replace(report, **_hidden_in(vars(report), hider)) if hider else report
+
+
+def _hidden_in(values: dict[str, Any], hider: Hider) -> dict[str, Any]:
+    hidden = dict(values)
+    for name, value in values.items():
+        if name == "answer":
+            hidden[name] = _hidden_in(value, hider)
+        elif name in FREE_TEXTS and isinstance(value, str):
+            hidden[name] = hider.hide_in_output(value)
+        elif name in FREE_TEXTS:
+            hidden[name] = hider.hide_in_tree(value)
+    return hidden

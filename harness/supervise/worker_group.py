@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from harness.config import scripts
+from harness.config import scripts, variables
 from harness.config.schema import Config
 from harness.runs.folder import RunFolder
 from harness.supervise import excerpts
@@ -206,6 +206,8 @@ class WorkerGroup:
                 self._inbox.put((worker, report))
 
         has_turns = grace_s and not task.command and not self._load.role
+        env = self._load.config.env
+        is_ours = not spec.server  # A simulator's own image keeps its own environment.
         work = Work(
             module,
             replace(task, **self._shared),
@@ -213,6 +215,8 @@ class WorkerGroup:
             self._load.sample_s,
             TURN_GRACE_S * bool(has_turns),
             wants_spare=bool(standby),
+            variables=variables.for_worker(env.variables, env.secrets) if is_ours else {},
+            secrets=tuple(env.secrets) if is_ours else (),
         )
         return Worker(self._runtime, spec, work, deliver, standby.take(spec.cap_bytes) if standby else None)
 

@@ -31,7 +31,7 @@ class Source:
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.record = folder, record.read(folder)
-        provenance, config = self.record.provenance, self.record.config
+        provenance, config = self.record.provenance, self.record.without_secrets().config
         known_by = [provenance.created, provenance.begun_anew, config["run"]["root"], config["run"]["name"]]
         self.id = hashlib.sha256(json.dumps(known_by).encode()).hexdigest()[:24]
         self.name = folder.path.relative_to(folder.root).as_posix()

@@ -22,7 +22,7 @@ from typing import IO, Any
 
 import psutil
 
-from harness.worker import memory, messages, process_tree, spare
+from harness.worker import memory, messages, process_tree, shm_files, spare
 from harness.worker.heartbeat import Heartbeat, Phase
 from harness.worker.memory import Pressure
 from harness.worker.messages import Order, Report
@@ -34,6 +34,9 @@ COUNT_S = 0.5  # between two searches for new processes, which read all of /proc
 REST_AFTER_COUNT, REST_AFTER_READING = 20, 10
 MAX_SAVE_S = 600.0
 MAX_BACKLOG, MAX_WAIT_S = 2000, 1.0
+SIDECAR = "harness.envs.sidecar"
+# What these leave in /dev/shm may be a result, or belong to the runs of a sweep.
+KEEP_THEIR_SHM_FILES = ("harness.train.script", "harness.sweep.dispatcher")
 STACKS_S, ALL_STACKS_S, SETTLING_S = 0.3, 1.5, 3.0
 
 
@@ -69,6 +72,9 @@ class Keeper:
         self._pressure = Pressure(launch.cap_bytes, launch.enforced)
         self._stop_since: float | None = None
         self._beats, self._alive_at, self._was_killed, self._is_talking = 0, 0.0, False, True
+        shares_shm = sys.platform == "linux" and not launch.is_contained
+        is_watched = shares_shm and launch.module not in KEEP_THEIR_SHM_FILES
+        self._shm = shm_files.Watch(self._scratch) if is_watched else None
         self._job, self._settles_at = start(), 0.0
         with suppress(OSError):  # The kernel should pick the job, and leave the keeper to report it.
             Path(f"/proc/{self._job.pid}/oom_score_adj").write_text("1000")
@@ -77,10 +83,14 @@ class Keeper:
     def _start(self) -> "subprocess.Popen[bytes]":
         command = [sys.executable, "-P", "-m", self._launch.module, str(self._scratch)]
         options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        environment = os.environ | self._launch.variables
+        if self._shm and self._launch.module == SIDECAR:
+            environment[shm_files.NOTES_VARIABLE] = str(self._scratch)
         if self._spares:
             line = self._spares.far_end.fileno()
-            options |= {"pass_fds": [line], "env": os.environ | {spare.VARIABLE: str(line)}}
-        return subprocess.Popen(command, cwd=self._scratch, **options)
+            options["pass_fds"] = [line]
+            environment[spare.VARIABLE] = str(line)
+        return subprocess.Popen(command, cwd=self._scratch, env=environment, **options)
 
     def _follow(self) -> bool:
         """One job, to the report of its exit. Says whether a spare is ready to take its place."""
@@ -90,7 +100,10 @@ class Keeper:
             out_of_memory or self._stop_since or self._was_killed
         )
         spares = self._spares if ended_by_itself else None
+        if self._shm:
+            self._shm.look(process_tree.living(keep_pid=self._job.pid))
         process_tree.kill_all(keep_pid=self._job.pid, spare_pid=spares.pid if spares else 0)
+        shm_files.remove(self._scratch)
         for relay in relays:
             relay.join(2)
         is_clean = _empty(self._scratch) and not any(relay.is_alive() for relay in relays)
@@ -117,6 +130,8 @@ class Keeper:
             if now >= count_due:
                 began_s = time.thread_time()
                 processes = [psutil.Process(), *process_tree.living(keep_pid=self._job.pid)]
+                if self._shm:
+                    self._shm.look(processes[1:])
                 count_due = now + max(COUNT_S, REST_AFTER_COUNT * (time.thread_time() - began_s))
             began_s = time.thread_time()
             reading, spike_bytes = spikes.around(partial(self._read, processes, now), processes[1:])

@@ -55,12 +55,12 @@ def test_a_requirements_file_gives_its_lines_less_the_locked_packages(tmp_path, 
         ("./gone.whl", "does not exist"),
     ],
 )
-def test_a_file_that_cannot_be_obeyed_is_refused_if_named_and_else_passed_over(tmp_path, line, words):
+def test_a_file_that_cannot_be_obeyed_is_refused(tmp_path, line, words):
     (tmp_path / "requirements.txt").write_text(line)
     with pytest.raises(Refused, match=words):
         resolved(f"env.pip={tmp_path}/requirements.txt")
-    env, said = resolved(f"env.code={tmp_path}")
-    assert (env.requirements, "passed over" in said) == ([], True)
+    with pytest.raises(Refused, match=rf"{words}.*env\.requirements=false"):
+        resolved(f"env.code={tmp_path}")
 
 
 def test_a_projects_own_lists_are_taken_unless_turned_off_or_named_in_pip(tmp_path):

@@ -40,7 +40,7 @@ def test_a_new_rate_reaches_the_users_optimizer_and_the_fork_reproduces_from_its
     assert "'updates': 4" in str(policies.checkpoint_state(RunFolder(fork.path))["tracked"])
     made = api.pack(fork.path, output=tmp_path)
     monkeypatch.chdir(tmp_path)
-    again = api.reproduce(made.path, ["runtime=local"])
+    again = api.reproduce(made.path, ["runtime=local"], yes=True)
     assert (again.ending.state, again.difference) == ("done", None)
 
 

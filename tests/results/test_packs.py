@@ -64,7 +64,7 @@ def test_a_pack_reproduces_elsewhere_or_names_the_first_step_that_differs(
     monkeypatch.chdir(tmp_path)
     (tmp_path / "planet").mkdir()
     (tmp_path / "planet/gravity").write_text(gravity)
-    again = api.reproduce(shutil.copy(made[0].path, tmp_path), ["runtime=local"])
+    again = api.reproduce(shutil.copy(made[0].path, tmp_path), ["runtime=local"], yes=True)
     ours, theirs = (Run(path).result[1].splitlines()[1:] for path in (again.folder.path, made[1].path))
     unlike = [
         min(int(row.split(b",")[0]) for row in pair)

@@ -106,8 +106,8 @@ def test_with_no_gpu_the_cpu_build_is_taken_where_it_can_be_had(tmp_path, monkey
         assert torch_choice.pick(config, lambda build: build == "cuda13") == "cuda13"
         mirror.shutdown()
     usual, small = (stages.stages(config, build)[0].files for build in ("cuda13", "cpu"))
-    option, torch = small["torch.txt"].split()
-    assert (option.decode(), b"\n" + torch + b" " in usual["requirements.lock"]) == (
+    option, torch = stages.stages(config, "cpu")[0].variables["TORCH_SOURCE"], small["torch.txt"]
+    assert (option, b"\n" + torch + b" " in usual["requirements.lock"]) == (
         f"--default-index={index}",
         True,
     )

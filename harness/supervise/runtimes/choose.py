@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 
+from harness.config import variables
 from harness.config.schema import Config
 from harness.errors import Refused
 from harness.supervise.runtimes import podman, torch_choice
@@ -13,34 +14,50 @@ from harness.supervise.runtimes.local import LocalRuntime
 from harness.supervise.runtimes.steps import Steps
 
 LOOPBACK = ("127.", "localhost:", "[::1]")
+PACK_REMEDY = (
+    "A pack runs only in a container. Use runtime=apptainer if you have that. With runtime=local, its "
+    "author's code can do all that you can."
+)
 
 Say = Callable[[str], None]
 
 
-def choose(config: Config, say: Say, recorded_image: str | None = None) -> Runtime:
+class _NoEngine(Refused):
+    """An engine is absent or cannot serve this run. Only then may `auto` go on without a container."""
+
+
+def choose(
+    config: Config, say: Say, recorded_image: str | None = None, *, needs_container: bool = False
+) -> Runtime:
+    """Returns the runtime, with its image built. With `needs_container`, `auto` never takes local."""
+    variables.read_secrets(config.env.secrets)  # A missing one is refused before any build.
     kind = config.runtime.kind
     if kind == "auto" and config.runtime.image:
         kind = "apptainer"
     elif kind == "auto" and config.launcher.is_slurm:  # An engine's containers would be outside the job.
         kind = "local"
-    own_server = "To use a server that you run yourself, set env.server.address." * bool(
-        config.env.own_server
-    )
-    if own_server and kind in ("local", "apptainer"):
+    own_server = "To use a server that you run yourself, set env.server.address."
+    if config.env.own_server and kind in ("local", "apptainer"):
         raise Refused(f"Starting the simulator's server needs Docker. {own_server}")
     if kind == "local":
         return _local(config, say, "")
     if kind == "apptainer":
         return _apptainer(config, say, recorded_image)
     engines = podman.engines() if kind == "auto" else [kind]
+    remedy = f"To go on without {engines[0].title()}, add runtime=local."
+    if config.env.own_server:
+        remedy = own_server
+    elif needs_container:
+        remedy = PACK_REMEDY
     reasons = []
     for engine in engines:
         try:
             return _engine(engine, config, say, recorded_image)
-        except Refused as reason:
+        except _NoEngine as reason:
             reasons.append(str(reason))
-    if kind != "auto" or own_server:
-        remedy = own_server or f"To go on without {engines[0].title()}, add runtime=local."
+        except Refused as failure:
+            raise Refused(f"{failure} {remedy}") from failure
+    if kind != "auto" or config.env.own_server or needs_container:
         raise Refused(" ".join([*reasons, remedy]))
     say("\n".join(reasons))
     return _local(config, say, "falling back to ")
@@ -75,9 +92,13 @@ def _engine(kind: Kind, config: Config, say: Say, recorded_image: str | None) ->
 
     from harness.supervise.runtimes import containers, image
 
-    runtime, server = containers.DockerRuntime(kind), config.env.server
+    try:
+        runtime = containers.DockerRuntime(kind)
+    except Refused as reason:
+        raise _NoEngine(str(reason)) from reason
+    server = config.env.server
     if runtime.is_apart and server and (server.address or "").startswith(LOOPBACK):
-        raise Refused(
+        raise _NoEngine(
             f"This engine has a machine of its own, where {server.address} is not yours. Set "
             f"env.server.address=host.docker.internal:{str(server.address).rpartition(':')[2]}."
         )

@@ -1,5 +1,6 @@
 """Builds the image in Docker or Podman on first use. Finding one that is up to date takes no network."""
 
+import base64
 import io
 import tarfile
 import tempfile
@@ -11,12 +12,13 @@ from filelock import FileLock
 from docker import DockerClient
 from harness import assets
 from harness.config.schema import Config
-from harness.errors import Refused
 from harness.supervise.runtimes import stages, torch_choice
 from harness.supervise.runtimes.stages import REPOSITORY as REPOSITORY
 from harness.supervise.runtimes.stages import BuildLog, Say, Stage
 
 MADE_BASE = f"{REPOSITORY}:base-bookworm"
+# Docker and Podman write each build argument into the image's history, but for the names of proxies.
+UNRECORDED_ARGUMENT = "ftp_proxy"
 
 
 def find(client: DockerClient, name: str) -> str | None:
@@ -39,16 +41,8 @@ def ensure(client: DockerClient, config: Config, say: Say) -> str:
             if not find(client, stage.tag):
                 say(stage.announcement)
                 base = below.tag if below else _get_base(client, config.runtime.base_image, say)
-                try:
-                    _build(client, base, stage, BuildLog((lambda _: None) if stage is wanted[-1] else say))
-                except Refused:
-                    if not (config.env.requirements and stage is wanted[-2]):
-                        raise
-                    break
-        else:
-            return str(client.images.get(wanted[-1].tag).id)
-    say(stages.WITHOUT_REQUIREMENTS)
-    return ensure(client, config.but(env={"requirements": []}), say)
+                _build(client, base, stage, (lambda _: None) if stage is wanted[-1] else say)
+    return str(client.images.get(wanted[-1].tag).id)
 
 
 def _get_base(client: DockerClient, base: str, say: Say) -> str:
@@ -71,9 +65,10 @@ def _get_base(client: DockerClient, base: str, say: Say) -> str:
     return MADE_BASE
 
 
-def _build(client: DockerClient, base: str, stage: Stage, log: BuildLog) -> None:
+def _build(client: DockerClient, base: str, stage: Stage, say: Say) -> None:
     files = stage.files | {"Dockerfile": f"FROM {base}\n".encode() + stage.files["Dockerfile"]}
-    variables, files["certificates.pem"] = stages.network()
+    variables, files["certificates.pem"] = stages.network([stage])
+    log = BuildLog(say, variables)
     context = io.BytesIO()
     with tarfile.open(fileobj=context, mode="w") as archive:
         for name, content in files.items():
@@ -85,11 +80,17 @@ def _build(client: DockerClient, base: str, stage: Stage, log: BuildLog) -> None
         fileobj=context,
         custom_context=True,
         tag=stage.tag,
-        buildargs=variables,
+        buildargs=_unrecorded(variables),
         network_mode="host",
         forcerm=True,
         decode=True,
     ):
         if "error" in update:
-            raise log.failure(update["error"])
+            raise log.failure(update["error"], stage.remedy)
         log.read(update.get("stream", ""))
+
+
+def _unrecorded(variables: dict[str, str]) -> dict[str, str]:
+    """Returns build arguments that carry these variables and leave no trace. network.sh unpacks them."""
+    pairs = [f"{name}={base64.b64encode(value.encode()).decode()}" for name, value in variables.items()]
+    return {UNRECORDED_ARGUMENT: " ".join(["harness", *pairs])}

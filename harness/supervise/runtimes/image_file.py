@@ -47,15 +47,7 @@ def ensure(config: Config, say: Say) -> Path:
             cache().mkdir(parents=True, exist_ok=True)
         with FileLock(cache() / "build.lock"):
             if not path.exists():
-                try:
-                    _build(config, build, path, say)
-                except Refused as refusal:
-                    if not config.env.requirements:
-                        raise
-                    raise Refused(
-                        f"{refusal}\nIf the project's own requirements are at fault, name what the env needs "
-                        "in env.pip, and set env.requirements=false."
-                    ) from refusal
+                _build(config, build, path, say)
     return path
 
 
@@ -102,8 +94,10 @@ def _extras(config: Config) -> str:
 
 
 def _build(config: Config, build: str, path: Path, say: Say) -> None:
-    wanted, (variables, certificates) = stages.stages(config, build), stages.network()
-    say(wanted[0].announcement)
+    wanted = stages.stages(config, build)
+    variables, certificates = stages.network(wanted)
+    for stage in wanted[:-1]:
+        say(stage.announcement)
     with tempfile.TemporaryDirectory(dir=os.environ.get("APPTAINER_TMPDIR") or cache()) as name:
         folder, steps = Path(name), list[str]()
         for number, stage in enumerate(wanted):
@@ -128,7 +122,7 @@ def _build(config: Config, build: str, path: Path, say: Say) -> None:
         )
         environment |= {"APPTAINER_TMPDIR": name}
         _get_base(config.runtime.base_image, folder, environment, say)
-        draft, log = path.with_suffix(".part"), BuildLog(say)
+        draft, log = path.with_suffix(".part"), BuildLog(say, variables)
         with subprocess.Popen(
             [program(), "build", "--force", draft, "image.def"],
             cwd=folder,
@@ -142,7 +136,7 @@ def _build(config: Config, build: str, path: Path, say: Say) -> None:
             for line in builder.stdout or ():
                 log.read(line)
         if builder.returncode:
-            raise log.failure()
+            raise log.failure(remedy=wanted[-2].remedy)
         durable.sync_file(draft)
         durable.rename(draft, path)
 

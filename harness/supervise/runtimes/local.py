@@ -19,6 +19,7 @@ from harness.runs.folder import RunFolder
 from harness.supervise.runtimes import machine
 from harness.supervise.runtimes.base import KEEPER_ARGUMENTS, Kind, WorkerSpec
 from harness.supervise.runtimes.steps import DROPPED_VARIABLES, Steps
+from harness.worker import shm_files
 
 # Ray makes sockets under the scratch folder, and a socket's path holds about a hundred bytes.
 MAX_TEMP_CHARACTERS = 16
@@ -84,6 +85,7 @@ class LocalProcess:
             self._keeper.kill()
             self._keeper.wait()
         self._keeper.stdin.close()
+        shm_files.remove(Path(self.temp))  # A keeper that was killed has left them.
         shutil.rmtree(self.temp, ignore_errors=True)
 
 
