@@ -73,9 +73,10 @@ class Trained:
         run = record.read(folder)
         varied = [each for each in overrides if may_vary and each.lstrip("+ ").startswith(VARIED)]
         others = [each for each in overrides if each not in varied]
+        others.insert(0, "eval.best_episodes=auto")  # It is for training, and must not limit --episodes.
         stored = schema.validate(run.config)
         if not stored.env.score and stored.eval.max_steps == OLD_MAX_STEPS:
-            others = ["eval.max_steps=auto", *others]
+            others.insert(0, "eval.max_steps=auto")
         config = mending.amend_but_code(folder, run, others)
         config = (compose.changed(config, varied) if varied else config).here()
         if config.agent.no_policy and not (

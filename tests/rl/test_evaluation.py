@@ -11,6 +11,7 @@ from harness.runs import policies, scoring
 from harness.runs.checkpoints import Checkpoints
 from harness.runs.policies import Policy
 from harness.runs.scoring import Episode, Score
+from harness.worker.link import Stopped
 from tests.inprocess import Trainer
 from tests.support import QUICK
 
@@ -201,3 +202,19 @@ def test_an_old_runs_new_scores_get_a_column_of_their_own(tmp_path):
     trainer = Trainer(tmp_path, *SWITCHES, "env.id=judged:Pays", "train.steps=200", "env.score=null").train()
     assert column(trainer, "eval_return") == []
     assert column(trainer, "eval_score") == [0, 1]
+
+
+def test_a_stop_while_the_final_policy_is_judged_loses_nothing(tmp_path):
+    pays = [*SWITCHES, "env.id=judged:Pays", "train.steps=170"]
+    stopped = Trainer(tmp_path, *pays)
+    exploit = stopped.parts.agent.exploit
+
+    def stop_at_the_end(seen):
+        stopped.link.stop_asked = stopped.run.step == 170
+        return exploit(seen)
+
+    stopped.parts.agent.exploit = stop_at_the_end
+    with pytest.raises(Stopped):
+        stopped.train()
+    assert policies.best(stopped.folder).step == 100
+    assert policies.best(Trainer(tmp_path, *pays).train().folder).step == 170
