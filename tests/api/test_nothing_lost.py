@@ -1,5 +1,6 @@
 """Changed data is noticed, `--from-start` keeps what was there, and a killed fork can be made again."""
 
+import json
 import shutil
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 from harness import api
 from harness.runs import false_starts
 from harness.runs.folder import RunFolder
+from harness.supervise.progress import Silent
 from tests.support import ENVS, QUICK
 
 # Forks a run, and is killed when the checkpoint and the replay have been copied.
@@ -109,3 +111,11 @@ def test_a_folder_that_is_being_made_or_has_a_record_is_no_false_start(run, tmp_
         false_starts.remove(each)
     assert not folder.path.exists()
     assert api.verify(run).ok
+
+
+def test_a_score_on_changed_data_is_said_to_be_so_and_kept_apart(run, other_gravity):
+    watcher, said = Silent(), []
+    watcher.say = said.append
+    api.evaluate(run, episodes=1, watcher=watcher)
+    assert "planet have changed" in " ".join(said)
+    assert any("data" in json.loads(path.read_text())["changes"] for path in (run / "evals").iterdir())

@@ -56,7 +56,7 @@ def choose(
         except _NoEngine as reason:
             reasons.append(str(reason))
         except Refused as failure:
-            raise Refused(f"{failure} {remedy}") from failure
+            raise Refused(f"{failure}\n{remedy}") from failure
     if kind != "auto" or config.env.own_server or needs_container:
         raise Refused(" ".join([*reasons, remedy]))
     say("\n".join(reasons))
