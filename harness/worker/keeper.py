@@ -124,10 +124,14 @@ class Keeper:
     def _watch(self) -> bool:
         """Returns when the job has ended or must end, and says whether memory was the cause."""
         processes, spikes, heartbeat_due, count_due = [], memory.Spikes(), 0.0, 0.0
+        counted_spare_pid = 0
         costs_s = deque([0.0], maxlen=3)  # of the last readings, of which one now and then is slow
         while True:
             now, ended = time.monotonic(), self._job.poll() is not None
-            if now >= count_due:
+            # A short probe could end between two searches, and the plan would then lack its spare's memory.
+            spare_pid = self._spares.pid if self._spares else 0
+            if now >= count_due or spare_pid != counted_spare_pid:
+                counted_spare_pid = spare_pid
                 began_s = time.thread_time()
                 processes = [psutil.Process(), *process_tree.living(keep_pid=self._job.pid)]
                 if self._shm:
