@@ -30,6 +30,7 @@ BENCHMARKS = {
     **{name: ["checking", name] for name in ("start", "trail")},
     **{name: ["scale", name] for name in ("scale", "heap", "cold")},
     "accuracy": ["accuracy", "accuracy"],
+    "accuracy-sizes": ["accuracy", "sizes"],
     "accuracy-gpu": ["accuracy", "on_gpu"],
     **{name: ["sweeps", name] for name in ("launcher", "twelve")},
 }

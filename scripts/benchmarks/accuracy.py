@@ -4,6 +4,7 @@ import subprocess
 import time
 
 from benchmarks.bench import LOADS, ON_GPU, Bench, finish, row
+from driver import Run
 from harness.units import MIB
 
 # Each case's steps and overrides.
@@ -37,6 +38,13 @@ GPU_CASES = [
     (450, "agent=sac env=pendulum agent.batch_size=1024"),
 ]
 READ_GPU_S = 0.2
+# For each agent, its env and the widths of three layers. The last gives about 100 million trained parameters.
+SIZES = {
+    "dqn": ("cartpole", (64, 1000, 7000)),
+    "ppo": ("cartpole", (64, 1000, 5000)),
+    "sac": ("pendulum", (64, 1000, 4000)),
+    "td3": ("pendulum", (64, 1000, 4000)),
+}
 
 
 def accuracy(bench: Bench) -> None:
@@ -45,6 +53,39 @@ def accuracy(bench: Bench) -> None:
         with bench.run("runtime=docker", *_overrides(steps, case)) as run:
             record = finish(run).record
         row(f"`{case}`", f"{steps:,}", *_beside(record["plan"]["predicted_peak_bytes"], record["peak_bytes"]))
+
+
+def sizes(bench: Bench) -> None:
+    row("agent", "layers", "predicted, MiB", "real, MiB", "over")
+    for agent, (env, widths) in SIZES.items():
+        for width in widths:
+            with bench.run(*brief_run(agent, env, width)) as run:
+                record = with_restart(run).record
+            row(
+                agent,
+                f"3 x {width:,}",
+                *_beside(record["plan"]["predicted_peak_bytes"], record["peak_bytes"]),
+            )
+
+
+def brief_run(agent: str, env: str, width: int) -> list[str]:
+    """Returns the overrides of a few updates, evaluations, checkpoints and snapshots."""
+    overrides = [
+        f"agent={agent}",
+        f"env={env}",
+        f"agent.hidden=[{width},{width},{width}]",
+        "agent.batch_size=8",
+    ]
+    overrides += ["train.steps=32", "checkpoint.every_steps=16", "checkpoint.snapshot_every_steps=24"]
+    overrides += ["eval.every_steps=8", "eval.episodes=1", "eval.max_steps=3", "budget.memory=6GiB"]
+    if agent == "ppo":
+        return [*overrides, "agent.rollout_steps=8", "agent.epochs=1"]
+    return [*overrides, "agent.learning_starts=8", "agent.update_every_steps=4"]
+
+
+def with_restart(run: Run) -> Run:
+    """Lets the run end, and then gives it more steps, which it takes from its checkpoint."""
+    return finish(finish(run).resume("train.steps=48"))
 
 
 def on_gpu(bench: Bench) -> None:
