@@ -1,11 +1,14 @@
 """From a footprint and a budget to caps, replay capacity and disk. Pure: it reads no machine and no clock."""
 
+import math
+
 from pydantic import BaseModel
 
 from harness.config.agents import ScriptConfig
 from harness.config.schema import Config
 from harness.errors import Refused
 from harness.plan.footprint import Footprint
+from harness.replay.layout import Field
 from harness.runs.journal import LOG_BYTES, RESERVE_BYTES
 from harness.supervise.policy import Caps
 from harness.units import GIB, MIB, exact_bytes, round_up, show_bytes
@@ -20,6 +23,7 @@ SIM_HEADROOM, MIN_SIM_BYTES, SIM_UNIT_BYTES = 1.5, 256 * MIB, 128 * MIB
 # For a Slurm job with budget=auto.
 JOB_MARGIN, MOST_JOB_BYTES, JOB_UNIT_BYTES = 0.25, 16 * GIB, 256 * MIB
 TRACKER_BYTES = {"mlflow": 192 * MIB, "wandb": 128 * MIB}  # Their senders were seen to take 180 and 96 MiB.
+COPIES_OF_ACTIONS = 2.125  # one in buffers that grow by an eighth, and one while a checkpoint is written
 MIN_CAPACITY = 1000
 LEAST_SCRIPT_BYTES = 128 * MIB
 MOST_RECORD_BYTES = GIB  # with record.disk=auto
@@ -67,6 +71,7 @@ def compute(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
     trainer_bytes = memory_bytes - sim_bytes - (tracker_bytes := _tracker_bytes(config))
 
     working = _with_margin(footprint.trainer_bytes) + footprint.growth_bytes
+    working += int(COPIES_OF_ACTIONS * _actions_bytes(config, footprint))
     room = trainer_bytes - working - TRAINER_LIBRARY_BYTES
     each = footprint.heap_bytes_each + 2 * footprint.heap_bytes_each_slot
     if layout := footprint.layout(config, 1):
@@ -130,6 +135,17 @@ def for_a_job(config: Config, footprint: Footprint) -> Plan:
     return compute(
         config.but(replay={"capacity": roomy.replay_capacity}), footprint, min(needed_bytes, MOST_JOB_BYTES)
     )
+
+
+def _actions_bytes(config: Config, footprint: Footprint) -> int:
+    """Returns the most that the actions of the episodes under way can take. The probe sees only their start."""
+    if not (footprint.spec and config.env.seeds_each_episode):
+        return 0
+    envs, actions = config.train.total_envs, footprint.spec.actions
+    longest = min(config.env.max_rebuild_steps, math.ceil(config.train.steps / envs))
+    if footprint.time_limit is not None:
+        longest = min(longest, footprint.time_limit)
+    return envs * longest * Field(shape=actions.shape, dtype=actions.dtype).nbytes
 
 
 def _heap_bytes(config: Config, footprint: Footprint, capacity: int) -> int:
@@ -217,8 +233,11 @@ def _disk_bytes(config: Config, footprint: Footprint, capacity: int) -> int:
     if layout := footprint.layout(config, capacity):
         replay = layout.disk_bytes(steps, keep * max(every, layout.envs), footprint.episode_steps)
         checkpoint += min(capacity, steps) * footprint.heap_bytes_each
-    checkpoint += _saved_buffer_bytes(config, footprint, capacity)
+    checkpoint += _saved_buffer_bytes(config, footprint, capacity) + _actions_bytes(config, footprint)
     checkpoints = (keep + 2) * checkpoint  # One more while it is written, and room for the best policy.
+    if config.eval_every_steps and not config.agent.own_loop:
+        # A contest for the best puts the agent's state aside, and may keep the policy that it displaces.
+        checkpoints += footprint.checkpoint_bytes + footprint.policy_bytes
     if snapshot_every := config.checkpoint.snapshot_every_steps:
         checkpoints += _snapshots(config, snapshot_every) * round_up(
             footprint.policy_bytes or footprint.checkpoint_bytes, BLOCK_BYTES

@@ -17,7 +17,7 @@ from harness.config.schema import Config
 from harness.envs.spec import Interface, Spec
 from harness.errors import HarnessError, Refused
 from harness.replay.layout import Field, Layout
-from harness.runs import snapshot
+from harness.runs import data_checksums, snapshot
 from harness.runs.folder import RunFolder
 from harness.runs.inputs import Inputs
 from harness.supervise import claims, one_off
@@ -76,6 +76,9 @@ class Footprint(BaseModel):
     saved_bytes_each: int = 0
     saved_bytes_each_slot: int = 0
     policy_bytes: int = 0
+    time_limit: int | None = (
+        0  # the env's most steps in an episode: None if it has no limit, and 0 if unknown
+    )
     gpu_bytes: int = 0
     gpu_total_bytes: int = 0
     metrics: list[str] = []  # the columns of metrics.csv
@@ -285,7 +288,9 @@ def _key(config: Config, runtime: Runtime, inputs: Inputs) -> str:
     ]
     sizes += [config.budget.gpus, config.record.is_on, config.callbacks]
     sizes += [config.train.overlap, config.train.portable, bool(config.checkpoint.snapshot_every_steps)]
-    sizes += [config.train.steps, config.replay.capacity] * _is_users(config)
+    if _is_users(config):
+        sizes += [config.train.steps, for_probe(config).capacity]
+    sizes += [str(checksum) for checksum in data_checksums.of_folders(config.env.data)]  # An env may load it.
     software = runtime.image_id or [sys.executable, assets.source_digest(), _packages_changed_at()]
     described = json.dumps([settings, sizes, software], sort_keys=True).encode()
     return assets.digest({"config": described, **inputs})

@@ -103,7 +103,9 @@ class Planner:
             include={"env": {"code", "data", "include", "pip", "requirements"}, "train": {"init_from"}}
         )
         if key not in self._gathered:
-            self._gathered[key] = gathering.gather(requirements.resolved(config, self._say), self._folder)
+            self._gathered[key] = gathering.gather(
+                requirements.resolved(config, self._say), self._folder, self._say
+            )
         found, given = self._gathered[key]
         env = {name: getattr(found.env, name) for name in ("code", "data", "pip", "requirements")}
         return config.but(env=env, train={"init_from": found.train.init_from}), given
