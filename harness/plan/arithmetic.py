@@ -138,7 +138,7 @@ def for_a_job(config: Config, footprint: Footprint) -> Plan:
 
 
 def _actions_bytes(config: Config, footprint: Footprint) -> int:
-    """Returns the most that the actions of the episodes under way can take. The probe sees only their start."""
+    """Returns the most that the actions of unfinished episodes can take. The probe sees only their start."""
     if not (footprint.spec and config.env.seeds_each_episode):
         return 0
     envs, actions = config.train.total_envs, footprint.spec.actions

@@ -13,11 +13,12 @@ import psutil
 
 CGROUP_ROOT, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 V1_NO_LIMIT = 2**62
-_SIZE_LINE = re.compile(rb"\n(Rss\w+|Pss_\w+|VmRSS|VmHWM):\s+(\d+)")
+_SIZE_LINE = re.compile(rb"\n(Rss\w+|Pss_\w+|VmRSS|VmHWM|VmSize):\s+(\d+)")
 FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/PID/stat
 COUNTING_SHARE = 0.1  # of the time, at most, goes to counting the same processes' pages again
 SPARE_COUNTING_SHARE = 0.005  # the same, for a trainer and its spare, whose common pages soon settle
 LITTLE_SHARED_BYTES = 2**20
+LEAST_UNMAPPED_BYTES = 4 * 2**20  # Less may be the kernel's reclaiming a library's pages.
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Spikes:
     """
 
     def __init__(self) -> None:
-        self._file_bytes: dict[int, int] = {}
+        self._sizes: dict[int, dict[bytes, int]] = {}  # of each process, at the last reading
 
     def around(self, read: Callable[[], Reading], processes: Iterable[psutil.Process]) -> tuple[Reading, int]:
         """A reading, and by how much the largest spike since the last one was above it.
@@ -92,16 +93,29 @@ class Spikes:
         """
         pids = [process.pid for process in processes] if sys.platform == "linux" else []
         earlier, reading = _each(pids, "status"), read()
-        before, self._file_bytes, largest = self._file_bytes, {}, 0
+        before = self._sizes
+        self._sizes = {}
+        largest = 0
         for pid in pids:
             with suppress(OSError, KeyError):
                 sizes = _sizes(pid)
                 Path(f"/proc/{pid}/clear_refs").write_bytes(b"5")
-                self._file_bytes[pid] = sizes[b"RssFile"]
-                unmapped = max(0, before[pid] - sizes[b"RssFile"])
+                self._sizes[pid] = sizes
+                unmapped = _unmapped_bytes(before[pid], sizes)
                 held = max(sizes[b"VmRSS"], earlier[pid][b"VmRSS"])
                 largest = max(largest, sizes[b"VmHWM"] - held - unmapped)
         return reading, largest
+
+
+def _unmapped_bytes(before: dict[bytes, int], now: dict[bytes, int]) -> int:
+    """Returns how much of a process's mark may be files that it has unmapped since the last reading.
+
+    It may have read such a file to its end first, so all of the file's addresses count.
+    """
+    resident_bytes = max(0, before[b"RssFile"] - now[b"RssFile"])
+    if resident_bytes < LEAST_UNMAPPED_BYTES:
+        return resident_bytes
+    return max(resident_bytes, before[b"VmSize"] - now[b"VmSize"])
 
 
 class SharedPages:

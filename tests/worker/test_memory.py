@@ -136,6 +136,19 @@ def test_a_spike_that_is_over_before_the_next_reading_is_still_seen():
     assert spikes.around(read_ours, us)[1] < 10 * MIB
 
 
+def test_a_mapped_file_that_is_read_to_its_end_and_closed_is_no_spike(tmp_path):
+    (tmp_path / "weights").write_bytes(bytes(100 * MIB))
+    spikes, us = Spikes(), [psutil.Process()]
+    with (
+        (tmp_path / "weights").open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as pages,
+    ):
+        assert not any(pages[: 20 * MIB : mmap.PAGESIZE])
+        spikes.around(read_ours, us)
+        assert not any(pages[:: mmap.PAGESIZE])
+    assert spikes.around(read_ours, us)[1] < 10 * MIB
+
+
 def test_memory_that_is_freed_just_after_a_reading_counts_once():
     spikes, us = Spikes(), [psutil.Process()]
     before, _ = spikes.around(read_ours, us)
