@@ -85,6 +85,8 @@ def _settings(run: RunSummary, counted: Collection[str]) -> Settings:
         changed = [f"{key}={value}" for key, value in before.items() if after.get(key) != value]
         forks.append(" ".join([f"at {parent.step}", *["from"] * bool(changed), *changed]))
         after = before
+    data = "+".join(f"{checksum.content:.8}" for checksum in run.record.provenance.data)
+    own = own | ({"data": data} if data else {})  # Seeds that trained on other data are another group.
     return own | ({"forked": "; ".join(reversed(forks))} if forks else {})
 
 

@@ -18,7 +18,16 @@ from matplotlib.figure import Figure
 
 from harness import __version__, durable, lifecycle
 from harness.errors import HarnessError, Refused
-from harness.results import curves, estimates, figures, groups, score_tables, scores, seed_scores
+from harness.results import (
+    curves,
+    estimates,
+    figures,
+    groups,
+    score_tables,
+    scores,
+    seed_scores,
+    sweep_secrets,
+)
 from harness.results.groups import Group
 from harness.results.run_summary import RunSummary
 from harness.runs import job_status, score_columns, scoring, sweeps
@@ -105,7 +114,7 @@ def write(targets: Sequence[RunFolder | SweepFolder], folder: Path, scale: score
         is_scaled=bool(scale),
         videos=list(islice(_videos(grouped), MAX_VIDEOS)),
         sweeps=[
-            (status(each), sweeps.read(each), job_status.of_sweep(each))
+            (status(each), *sweep_secrets.without_secrets(each))
             for each in targets
             if isinstance(each, SweepFolder)
         ],

@@ -1,10 +1,11 @@
 """One run as a report sees it. It takes no lock and writes nothing, so the run may be live."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from harness.config import secret_settings
 from harness.results import leaks
 from harness.runs import memory_log, record, tables
 from harness.runs.folder import RunFolder
@@ -48,11 +49,14 @@ class RunSummary:
 
     @staticmethod
     def read(name: str, folder: RunFolder, swept: dict[str, str]) -> "RunSummary":
-        run = record.read(folder)
+        stored = record.read(folder)
+        run, hider = stored.without_secrets(), secret_settings.hider(stored.config)
+        restarts = _restarts(list(read_events(folder)))
+        restarts = [replace(restart, detail=hider.hide(restart.detail)) for restart in restarts]
         planned = run.plan["footprint"]["heap_bytes_each"], run.plan["replay_capacity"]
         found = leaks.find(memory_log.read(folder), *planned)
         return RunSummary(
-            name, folder, run, status(folder)["state"], _restarts(list(read_events(folder))), found, swept
+            name, folder, run, status(folder)["state"], restarts, found, hider.hide_in_tree(swept)
         )
 
 

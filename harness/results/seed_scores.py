@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from harness.config import secret_settings
 from harness.errors import Corrupt
 from harness.results.groups import Group
 from harness.results.run_summary import RunSummary
@@ -64,7 +65,7 @@ def _evaluations(run: RunSummary) -> Iterator[tuple[str, Kept]]:
         each.step: int(each.policy) for each in every if each.policy not in ("latest", "best", str(each.step))
     }
     for kept in every:
-        changes = "".join(f", {key}={value}" for key, value in kept.changes.items())
+        changes = "".join(f", {key}={value}" for key, value in secret_settings.hidden(kept.changes).items())
         if kept.rules != scoring.RULES:
             changes += f", {OLD_WAY}"
         if kept.policy.isdecimal():

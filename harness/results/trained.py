@@ -11,7 +11,7 @@ from harness.errors import Refused
 from harness.plan import arithmetic, footprint, planner
 from harness.plan.arithmetic import Plan
 from harness.results import env_states
-from harness.runs import inputs, mending, policies, record
+from harness.runs import data_checksums, inputs, mending, policies, record
 from harness.runs.checkpoints import ARCHIVE
 from harness.runs.folder import RunFolder
 from harness.runs.policies import Policy
@@ -102,6 +102,11 @@ class Trained:
         changes = {key: now for key, (_, now) in sorted(found) if key.startswith((*VARIED, "eval.seed"))}
         if self.config.eval.env_state != "trained":
             changes["eval.env_state"] = self.config.eval.env_state
+        data_changes = self.record.data_changes()
+        for words in data_checksums.describe(data_changes):
+            self.say(f"{words} This score is kept apart from those on the data that the run trained on.")
+        if data_changes:
+            changes["data"] = "+".join(f"{now:.8}" for _, now in data_changes.values())
         return changes
 
     @cached_property
