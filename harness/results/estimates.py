@@ -17,6 +17,7 @@ CONFIDENCE = 0.95
 TAIL = (1 - CONFIDENCE) / 2
 DRAWS = 4000
 LEAST_SEEDS = 5  # With fewer, an interval claims far more than is known.
+NEAR_THE_TOP = 0.02  # of the span. A seed that has solved its task may still miss a little in some episodes.
 TRIMMED = 0.25  # of the runs at each end, in an interquartile mean
 
 Scores = Sequence[float]  # one for each seed
@@ -39,7 +40,7 @@ def mean(scores: Scores, span: Span | None = None) -> Estimate:
     value = float(sample.mean())
     if len(sample) < LEAST_SEEDS:
         return Estimate(value)
-    if _shares_an_end(sample):
+    if _shares_an_end(sample, span):
         return _estimate(value, _with_one_more_seed([sample], [span], _weighted_mean))
     margin = _students_factor(len(sample) - 1) * sample.std(ddof=1) / math.sqrt(len(sample))
     return _estimate(value, (value - margin, value + margin))
@@ -51,10 +52,10 @@ def interquartile_mean(tasks: Sequence[Scores], spans: Sequence[Span | None] | N
     value = float(stats.trim_mean(np.concatenate(samples), TRIMMED))
     if min(map(len, samples)) < LEAST_SEEDS:
         return Estimate(value)
-    if not any(map(_shares_an_end, samples)):
+    spans = spans or [None] * len(samples)
+    if not any(map(_shares_an_end, samples, spans)):
         margin = _trimmed_margin(samples)
         return _estimate(value, (value - margin, value + margin))
-    spans = spans or [None] * len(samples)
     low, high = _with_one_more_seed(samples, spans, _weighted_interquartile_mean)
     if math.isclose(low, high):  # The middle half is all one score. The mean's interval shows the rest.
         low, high = _with_one_more_seed(samples, spans, _weighted_mean)
@@ -86,9 +87,14 @@ def _estimate(value: float, interval: Interval) -> Estimate:
     return Estimate(value, float(min(low, value)), float(max(high, value)))
 
 
-def _shares_an_end(sample: np.ndarray) -> bool:
+def _shares_an_end(sample: np.ndarray, span: Span | None) -> bool:
     """Says whether several of these scores, which are in rising order, are the lowest or the highest."""
-    return bool(sample[0] == sample[1] or sample[-1] == sample[-2])
+    if sample[0] == sample[1] or sample[-1] == sample[-2]:
+        return True
+    if span is None:
+        return False
+    lowest, highest = span
+    return bool(sample[-2] >= highest - NEAR_THE_TOP * (highest - lowest))
 
 
 def _students_factor(degrees_of_freedom: float) -> float:

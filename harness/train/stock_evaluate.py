@@ -1,6 +1,7 @@
 """The worker behind `eval RUN` for `agent=rllib`."""
 
 import traceback
+from functools import partial
 from pathlib import Path
 
 from harness import closed_ray, seeds
@@ -28,17 +29,17 @@ def main(link: Link) -> None:
     agent.load(Path(link.task.folder, ARCHIVE).read_bytes())
     horizon_steps = scoring.horizon(scoring.EVAL_HORIZON_STEPS, link.task.longest_episode)
     horizon_steps = max(horizon_steps, agent.time_limit or 0)
+    carries = config.eval.env_state != "initial"
+    beat = partial(link.heartbeat.beat, Phase.ITERATING)
     errors: list[Exception] = []
 
     def play(episode: int, max_steps: int | None) -> Episode | None:
         """Returns None if the episode fails twice."""
         seed = seeds.of_episode(config.seed, seeds.Stream.TEST, config.eval.seed, episode)
         for _ in range(2):
-            link.heartbeat.beat(Phase.ITERATING)
+            beat()
             try:
-                rewards, has_ended = agent.play(
-                    seed, max_steps or horizon_steps, carry=config.eval.env_state != "initial"
-                )
+                rewards, has_ended = agent.play(seed, max_steps or horizon_steps, carry=carries, beat=beat)
             except (CannotMakeEnv, MemoryError, Refused):
                 raise
             except Exception as error:

@@ -28,7 +28,8 @@ def interquartile_mean_of(draw):
 @pytest.mark.parametrize("seeds", [5, 10])
 def test_a_means_interval_covers_normal_scores(seeds):
     rng = np.random.default_rng(seeds)
-    found = [estimates.mean(rng.normal(100, 15, seeds)) for _ in range(3 * TRIALS)]
+    samples = rng.normal(100, 15, (3 * TRIALS, seeds))
+    found = [estimates.mean(each, (each.min(), each.max())) for each in samples]  # the narrowest span
     assert 0.93 <= coverage(found, 100) <= 0.97
 
 
@@ -38,6 +39,10 @@ def test_a_means_interval_has_width_and_covers_where_most_seeds_get_the_top_scor
     rng = np.random.default_rng(seeds)
     found = [estimates.mean(solved_or_not(rng, share, seeds), SPAN) for _ in range(TRIALS // 3)]
     assert coverage(found, share * TOP + (1 - share) * FAILED_MEAN) >= 0.95
+
+
+def test_seeds_that_all_but_reach_the_top_score_count_as_reaching_it():
+    assert estimates.mean([499.5, 498, 497, 500, 495], SPAN).low < 300
 
 
 def test_for_scores_of_two_values_it_is_clopper_and_pearsons():

@@ -72,7 +72,7 @@ def test_a_nan_fails_at_once_names_the_value_and_keeps_the_checkpoints(new_run):
 @pytest.mark.parametrize(
     "sidecar", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["in the sidecar", "in the trainer"]
 )
-def test_an_evaluation_episode_that_kills_its_process_is_left_out(new_run, steady, sidecar):
+def test_an_evaluation_episode_that_kills_its_process_leaves_no_score(new_run, steady, sidecar):
     second_episode = seeds.derive(0, seeds.Stream.EVALUATION, 1)
     trouble = troubled(fault="abort", by_seed=True, at=second_episode)
     run = new_run(
@@ -80,9 +80,13 @@ def test_an_evaluation_episode_that_kills_its_process_is_left_out(new_run, stead
     ).start()
     assert run.wait() == 0, run.output
     assert [(event["step"], event["episodes"]) for event in run.events("evaluation")] == [(900, 4)]
+    assert run.events("evaluation")[0]["mean_return"] is None
     assert run.result[:2] == steady[:2]
     if sidecar:
         return
-    evaluation = json.loads(harness("eval", run.path, "--episodes", 5, "--best", "--json").stdout)
-    assert (evaluation["step"], evaluation["failed_episodes"]) == (900, 1)
-    assert evaluation["mean_return"] == run.events("evaluation")[0]["mean_return"]
+    second_episode = seeds.of_episode(0, seeds.Stream.TEST, 0, 1)
+    played = harness("eval", run.path, f"env.kwargs.at={second_episode}", "--episodes", 5, "--json")
+    assert played.returncode == 1
+    evaluation = json.loads(played.stdout)
+    assert evaluation["failed_episodes"] == 1
+    assert evaluation["mean_return"] is None
