@@ -12,7 +12,7 @@ from harness.config.compose import amend, compose
 from harness.envs.spec import Interface
 from harness.errors import Refused
 from harness.rl import agent as agents
-from harness.rl.policy import Portable
+from harness.rl.portable import Portable
 from harness.runs import policies
 from tests.inprocess import Trainer
 from tests.support import QUICK
@@ -37,7 +37,7 @@ def test_an_agent_acts_from_its_modules_own_distribution(tmp_path, agent_name, s
     drawn, expected = agent.explore(seen, 10**6), squash(np.random.default_rng(0).normal(2, 0.1, 2000))
     assert (drawn.mean(), drawn.std()) == pytest.approx((expected.mean(), expected.std()), rel=0.1)
     assert agent.exploit(seen) == pytest.approx(float(squash(2)))
-    policy = Portable(agent, trainer.spec, Interface(**trainer.pool.description["interface"]), 1)
+    policy = Portable(agent, trainer.spec, Interface(**trainer.pool.description["interface"]), 1, {})
     exported = exports._traced(policy).module()(torch.zeros(5, 3)).flatten().tolist()
     assert exported == pytest.approx([min(2, 2 * squash(2))] * 5)  # Pendulum's actions run from -2 to 2.
 
