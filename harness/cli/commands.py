@@ -123,7 +123,7 @@ def track(options: Namespace) -> int:
 
 
 def pack(options: Namespace) -> int:
-    print(reports.pack(api.pack(options.run, output=options.output)))
+    print(reports.pack(api.pack(options.run, output=options.output, include=options.include)))
     return 0
 
 
@@ -139,14 +139,20 @@ def verify(options: Namespace) -> int:
 
 def reproduce(options: Namespace) -> int:
     def confirm() -> None:
-        if sys.stdin.isatty() and not options.yes:
-            print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
-            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-                raise api.Refused("Nothing was run.")
+        if not sys.stdin.isatty():
+            raise api.Refused("There is no terminal to ask on, so nothing was run. To go on, add --yes.")
+        print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise api.Refused("Nothing was run.")
 
     with Terminal(sys.stdout) as terminal:
         result = api.reproduce(
-            options.run, options.overrides, data=options.data, watcher=terminal, confirm=confirm
+            options.run,
+            options.overrides,
+            data=options.data,
+            watcher=terminal,
+            confirm=confirm,
+            yes=options.yes,
         )
         terminal.end_live_view()
         terminal.say(reports.reproduction(result))

@@ -42,7 +42,7 @@ COMMANDS = {
     "report": ("make an HTML page, figures and tables of runs and sweeps", "runs scale output"),
     "track": ("send past runs to MLflow or Weights & Biases", "run overrides"),
     "verify": ("check every stored byte of a run or a sweep", "run repair json"),
-    "pack": ("write one file from which others can reproduce a run", "run pack-file"),
+    "pack": ("write one file from which others can reproduce a run", "run pack-file include"),
     "reproduce": ("train a run or a pack again, and compare", "original overrides data yes"),
     "clean": ("remove leftover containers, unused images and scratch folders", "roots dry-run"),
     "image": ("build the image as one file, for Apptainer", f"{NEW} file"),
@@ -88,6 +88,10 @@ ARGUMENTS: dict[str, tuple[list[str], dict[str, Any]]] = {
     "format": (
         ["--format"],
         {"type": str.lower, "choices": ["onnx", "rlmodule"], "default": "onnx", "help": "(default onnx)"},
+    ),
+    "include": (
+        ["--include"],
+        {"action": "append", "default": [], "metavar": "FILE", "help": "pack a file that it would leave out"},
     ),
     "file": (["-o", "--output"], {"metavar": "FILE", "help": "where to write (default harness.sif)"}),
     "output": (["-o", "--output"], {"metavar": "PATH", "help": "where to write (by default, into the run)"}),

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from harness.plan.first_update import too_short
-from harness.runs import job_status
+from harness.runs import job_status, project_files
 from harness.runs.folder import SweepFolder
 from harness.units import show_bytes
 
@@ -91,9 +91,17 @@ def tracking(sent: list[Sent]) -> str:
 
 def pack(made: Pack) -> str:
     lines = [f"Warning: {each}" for each in made.warnings]
-    code = f"It holds all {made.code_files:,} files of the run's env.code, so look at it before you share it."
-    lines += [f"The pack is {made.path}, of {show_bytes(made.bytes)}.", *[code] * bool(made.code_files)]
-    lines += [f"Whoever reproduces it also needs: {', '.join(made.needs)}."] * bool(made.needs)
+    lines.append(f"The pack is {made.path}, of {show_bytes(made.bytes)}.")
+    if made.files:
+        lines.append("It holds these files of env.code. Look at them before you share it:")
+        lines += [f"  {name}" for name in made.files]
+    if made.left_out:
+        lines.append("It leaves out the following. To pack a file all the same, add --include FILE.")
+        lines += project_files.describe(made.left_out)
+    if made.hidden_keys:
+        lines.append(f"It hides what looks like a secret in: {', '.join(made.hidden_keys)}.")
+    if made.needs:
+        lines.append(f"Whoever reproduces it also needs: {', '.join(made.needs)}.")
     return "\n".join([*lines, f"To check it: python -m harness reproduce {shlex.quote(made.path.name)}"])
 
 

@@ -156,7 +156,7 @@ class Planned:
 
 def plan_new(config: Config, say: Say) -> Planned:
     where, asked = location.choose(config), config
-    config, given = gathering.gather(requirements.resolved(config, say), where.folder)
+    config, given = gathering.gather(requirements.resolved(config, say), where.folder, say)
     planned = plan_with(config, where, choose.choose(config, say), given, say)
     if config.replay.capacity not in (None, kept := planned.config.capacity):
         say(f"The agent keeps {kept:,} steps, such as one rollout, whatever replay.capacity says.")
