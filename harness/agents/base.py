@@ -288,7 +288,8 @@ class BuiltIn(Agent):
 
     def _load_weights(self, weights: Weights) -> None:
         self.module.load_state_dict(
-            {name: torch.tensor(array) for name, array in weights.items()}, strict=False
+            {name: torch.as_tensor(np.require(array, requirements="WC")) for name, array in weights.items()},
+            strict=False,
         )
         if self.features.moments:
             self.features.moments.load(

@@ -197,7 +197,7 @@ class Agent(Stateful, ABC):
                     "Use the same agent, network sizes, normalization, frame stack and spaces."
                 )
         for name, tensor in self._attributes().tensors().items():
-            tensor.detach().copy_(torch.tensor(weights[name]))
+            tensor.detach().copy_(torch.as_tensor(np.require(weights[name], requirements="WC")))
         for name, value in self._read_by_greedy().items():
             torch.as_tensor(value).detach().copy_(torch.tensor(weights[name]))
 

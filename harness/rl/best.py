@@ -38,6 +38,8 @@ class Contest:
         self._run = run
         self._agent = agent
         self._evaluator = evaluator
+        # Files stay mapped until their next use. The keeper would take a brief mapping for a spike of memory.
+        self._mapped: dict[str, object] = {}
         self._episodes = episodes_to_choose(run.config.eval)
 
     @cached_property
@@ -95,12 +97,14 @@ class Contest:
     def _holder(self) -> Policy | None:
         """Returns the best policy of the evaluations so far. A damaged file counts as none."""
         folder = self._run.folder
+        self._mapped.pop("held", None)
         with suppress(Corrupt):
             held = policies.best(folder)
             displaced = policies.displaced_path(folder)
             if held and held.judgement and held.judgement.has_displaced and displaced.exists():
                 held = policies.read(displaced)
                 durable.rename(displaced, folder.best)
+            self._mapped["held"] = held
             return held
         return None
 
@@ -162,7 +166,9 @@ class Contest:
         self._agent.wait_for_update()
         tracked = Tracked()
         tracked.add({"agent": self._agent}, {})
+        self._mapped.pop("own state", None)
         own_state = arrays.copy_on_disk(tracked.capture().tree, self._run.folder.spare / "own-state")
+        self._mapped["own state"] = own_state
         own_statistics = self._evaluator.statistics
         try:
             with streams.borrowed():

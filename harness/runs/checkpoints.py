@@ -178,7 +178,8 @@ class Checkpoints:
 def weights_sha256(weights: dict[str, np.ndarray]) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
-        digest.update(name.encode() + b"\0" + weights[name].tobytes())
+        digest.update(name.encode() + b"\0")
+        digest.update(np.ascontiguousarray(weights[name]).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 
