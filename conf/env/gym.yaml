@@ -4,7 +4,7 @@ kwargs: {} # arguments for making the env
 reset_options: {} # given to every reset()
 wrappers: [] # each a class's full name, or {_target_: that name, and its arguments}
 vector: false # step all of a host's envs in the env's own vector implementation
-action_mask: false # play only what action_masks() allows, or `action_mask` in the observation or in `info`
+action_mask: auto # play only what the env's mask allows; auto is true where the env gives one
 leave_out: [] # parts of the observation that the agent does not see
 clip_observations: null # a largest size or [low, high], for all floats or as {part: ...}
 one_hot: auto # false gives Discrete and MultiDiscrete observations as plain numbers
@@ -32,5 +32,6 @@ timeout_s: 60 # seconds for one step or reset
 start_timeout_s: 600 # seconds for starting the env and its first reset
 max_rebuild_steps: 30000 # a longer episode is cut short after a failure, not played again
 carry_state: true # keep what get_state gives, of the env and each wrapper, and Gymnasium's normalizers
+ignore_state: [] # attributes of the env on which no episode depends, so that a restart need not keep them
 isolate: auto # a process for each env; auto is true where two copies in one process disturb each other
 skip_failing_episodes: false # cut short an episode in which the env raises twice at the same step

@@ -29,6 +29,7 @@ FREE_TO_CHANGE = (
     "env.start_timeout_s",
     "env.max_rebuild_steps",
     "env.isolate",
+    "env.ignore_state",
     "env.include",
     "env.not_secret",
     "env.skip_failing_episodes",

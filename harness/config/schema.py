@@ -153,9 +153,10 @@ class EnvConfig(Section):
     carry_state: bool
     isolate: Auto[bool] = None
     skip_failing_episodes: bool = False
+    ignore_state: Several[Text] = Field(default_factory=list)
     vector: bool = False
     score: Literal["own", "wrapped"] | None = None  # A run from before this key has None.
-    action_mask: bool = False
+    action_mask: Auto[bool] = False
     reset_options: Arguments = Field(default_factory=dict)
     leave_out: Annotated[list[Text], BeforeValidator(_as_texts)] = Field(default_factory=list)
     clip_observations: Annotated[

@@ -21,6 +21,21 @@ class ApartHost(EnvHost):
     def judge_goals(self, slot: int, achieved: np.ndarray, desired: np.ndarray) -> Any:
         return self._call("judge_goals", slot, achieved, desired)
 
+    def find_mask(self, slot: int, host: int = 0) -> None:
+        self._call("find_mask", slot, host)
+
+    def restore_found(self, slot: int, found: bytes) -> Any:
+        return self._call("restore_found", slot, found)
+
+    def end_episode(self, slot: int) -> Any:
+        return self._call("end_episode", slot)
+
+    def call(self, slot: int, packed: bytes) -> Any:
+        return self._call("call", slot, packed)
+
+    def send_whole_info(self, slot: int) -> None:
+        self._call("send_whole_info", slot)
+
     def open_camera(self, slot: int) -> Any:
         return self._call("open_camera", slot)
 

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from harness import trees
-from harness.envs.layers import layers_of, method_of  # noqa: F401
+from harness.envs.layers import copies_in, layers_of, method_of  # noqa: F401
 from harness.errors import EnvFault
 from harness.trees import State
 
-LAYERS, STATISTICS = "$layers", "$statistics"
+# The parts of a carry: what each get_state gave, what Gymnasium's wrappers keep, and what `lasting` found.
+LAYERS, STATISTICS, FOUND = "$layers", "$statistics", "$found"
 _MOMENTS = ("mean", "var", "count")
 # Gymnasium's own wrappers have no get_state. These are the attributes that their reset leaves as they are.
 KEPT = {
@@ -32,14 +33,12 @@ class Carrier:
     def __init__(self, env: Any, kept: dict[str, list[str]] = KEPT) -> None:
         layers = layers_of(env)
         self._own = [each for each in layers if hasattr(each, "get_state") and hasattr(each, "set_state")]
-        self._kept = {
-            f"{depth}.{path}": (layer, path.split("."))
-            for depth, layer in enumerate(layers)
-            for kind in type(layer).__mro__
-            if kind.__module__.startswith("gymnasium.")
-            for path in kept.get(kind.__name__, ())
-        }
+        self._kept = _attributes(layers, kept, 0)
         self.has_state = bool(self._own or self._kept)
+        # Each env of a SyncVectorEnv has normalizers of its own. Evaluation takes those of the first.
+        copies = copies_in(env)
+        inner = _attributes(layers_of(copies[0]), KEPT, len(layers)) if copies else {}
+        self._learned = {name: each for name, each in (self._kept | inner).items() if each[1][-1] in _MOMENTS}
 
     def get(self) -> Any:
         if not self.has_state:
@@ -58,18 +57,38 @@ class Carrier:
 
     def moments(self) -> State:
         """Only what the normalizers have learned, which fits any number of envs."""
-        own = self._kept.items()
-        return {name: np.array(reduce(getattr, path, of)) for name, (of, path) in own if path[-1] in _MOMENTS}
+        return {name: np.array(reduce(getattr, path, layer)) for name, (layer, path) in self._learned.items()}
 
     def set(self, carry: Any) -> None:
+        if not (self.has_state or self._learned):
+            return
         carry = trees.copy(carry) if _is_layered(carry) else {LAYERS: [trees.copy(carry)], STATISTICS: {}}
         # Innermost first, so that a wrapper which also sets its env's state has the last word.
         for layer, state in reversed(list(zip(self._own, carry[LAYERS], strict=False))):
             if state is not None:
                 layer.set_state(state)
-        for name, (layer, (*path, last)) in self._kept.items():
+        for name, (layer, (*path, last)) in (self._kept | self._learned).items():
             if (value := carry[STATISTICS].get(name)) is not None:
                 setattr(reduce(getattr, path, layer), last, float(value) if last == "count" else value)
+
+
+def _attributes(layers: list[Any], kept: dict[str, list[str]], first_depth: int) -> dict[str, Any]:
+    """Returns the layer and the path of each kept attribute, by the name under which it is stored."""
+    return {
+        f"{depth}.{path}": (layer, path.split("."))
+        for depth, layer in enumerate(layers, first_depth)
+        for kind in type(layer).__mro__
+        if kind.__module__.startswith("gymnasium.")
+        for path in kept.get(kind.__name__, ())
+    }
+
+
+def freeze_normalizers(env: Any) -> None:
+    """An evaluation plays the policy as it is, so the statistics of observations must not move."""
+    for each in [env, *copies_in(env)]:
+        for layer in layers_of(each):
+            if "obs_rms" in vars(layer) and hasattr(layer, "update_running_mean"):
+                layer.update_running_mean = False
 
 
 def statistics(carry: Any) -> State:
@@ -78,7 +97,29 @@ def statistics(carry: Any) -> State:
 
 
 def with_statistics(carry: Any, learned: State) -> Any:
-    return carry | {STATISTICS: carry[STATISTICS] | learned} if _is_layered(carry) else carry
+    if _is_layered(carry):
+        return carry | {STATISTICS: carry[STATISTICS] | learned}
+    return {LAYERS: own_states(carry), STATISTICS: learned} if learned else carry
+
+
+def own_states(carry: Any) -> list[Any]:
+    """Returns what the get_state of each layer gave."""
+    if _is_layered(carry):
+        return carry[LAYERS]
+    return [] if carry is None else [carry]
+
+
+def found_in(carry: Any) -> Any:
+    return carry.get(FOUND) if _is_layered(carry) else None
+
+
+def with_found(carry: Any, found: Any) -> Any:
+    """With None, it returns a carry that leaves an env's attributes as they are."""
+    if _is_layered(carry):
+        return carry | {FOUND: found} if found is not None or FOUND in carry else carry
+    if found is None:
+        return carry
+    return {LAYERS: own_states(carry), STATISTICS: {}, FOUND: found}
 
 
 def without_statistics(carry: Any) -> Any:
@@ -93,7 +134,7 @@ def of_saved_pool(saved: State) -> Any:
     """Returns what `EnvPool.lasting_state` gave when the pool was saved."""
     if "episodes" in saved:
         return saved["episodes"][0]["carry"]
-    return {LAYERS: [], STATISTICS: saved["moments"]}
+    return {LAYERS: [], STATISTICS: saved["moments"]} | saved.get("reached", {})
 
 
 def _is_layered(carry: Any) -> bool:

@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 
 from harness.config.schema import EnvConfig
-from harness.envs import goals, masks, scoring, spaces, wrappers
+from harness.envs import calls, goals, masks, scoring, spaces, wrappers
 from harness.envs.actions import writer_for
-from harness.envs.carry import KEPT, Carrier
+from harness.envs.carry import KEPT, Carrier, freeze_normalizers, with_found
 from harness.envs.infos import InfoReader
+from harness.envs.lasting.found import FoundState, Process
 from harness.envs.layers import time_limit_of
 from harness.envs.making import FIRST, Place, decoded, make
 from harness.envs.observations import ObservationReader
 from harness.envs.outcomes import Outcome
 from harness.envs.spec import DEFAULT_FPS, MASK, Interface, Part, Spec
 from harness.envs.watching import Watch
-from harness.errors import EnvFault
+from harness.errors import CannotMakeEnv, EnvFault
 from harness.replay.observations import Observation
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -38,28 +39,43 @@ class CheckedEnv:
     _count: int | None = None  # of a vector env's envs
 
     def __init__(
-        self, config: EnvConfig, place: Place = FIRST, *, scale_actions: bool = True, evaluates: bool = False
+        self,
+        config: EnvConfig,
+        place: Place = FIRST,
+        process: Process | None = None,
+        *,
+        scale_actions: bool = True,
+        evaluates: bool = False,
     ) -> None:
         self.env, *self._spaces = self._make(config, place)
+        self.evaluates = evaluates
         self.time_limit = time_limit_of(self.env)
         has_own_score = config.has_own_score(in_evaluation=evaluates)
         self.meter = scoring.meter_for(self.env) if has_own_score else None
         self._whole_games = scoring.WholeGames(self.env) if has_own_score and evaluates else None
-        self.observations = ObservationReader(self._spaces[0], config, hides_mask=scale_actions)
         self.actions = writer_for(self._spaces[1], scale=scale_actions)
-        self.masks = (
-            masks.MaskReader(self.env, self._spaces[0], self.actions, self._count)
-            if config.action_mask
-            else None
-        )
-        mask = {MASK: Part(shape=(self.masks.size,), dtype="bool")} if self.masks else {}
-        self.spec = Spec(observation=self.observations.parts | mask, actions=self.actions.spec)
         source = masks.source_of(self.env, self._spaces[0])
         self._mask_source = None if source == masks.IN_INFO else source
+        is_auto = config.action_mask is None and bool(self.actions.spec.choices)
+        self._may_have_mask_in_info = is_auto and not self._mask_source
+        if is_auto and self._mask_source:
+            config = config.model_copy(update={"action_mask": True})
+        self.observations = ObservationReader(self._spaces[0], config, hides_mask=scale_actions)
+        self.masks: masks.MaskReader | None = None
+        self.spec = Spec(observation=self.observations.parts, actions=self.actions.spec)
+        if config.action_mask:
+            self._use_masks()
         self._options = decoded("env.reset_options", config.reset_options)
         self.infos = InfoReader(config.info_keys) if config.info_keys else None
         self._carrier = Carrier(self.env, self.KEPT) if config.carry_state else None
-        self.has_carry = bool(self._carrier and self._carrier.has_state)
+        if evaluates and self._carrier:
+            freeze_normalizers(self.env)
+        self.found = FoundState(self.env, config, process or Process())
+        self.gives_state = bool(self._carrier and self._carrier.has_state)
+        # A script, which takes actions unscaled, may call the env's methods. Those calls are carried too.
+        self.has_carry = self.gives_state or self.found.searches or not scale_actions
+        self.sends_whole_info = False
+        self._relabels_through_wrappers = config.score is not None  # An older run goes on as it began.
         self._is_preset = config.is_preset
 
     def interface(self) -> Interface:
@@ -77,14 +93,24 @@ class CheckedEnv:
 
     def doubts(self) -> list[str]:
         """What the plan should warn of, from what the env has given so far."""
-        return [*(self.infos.doubts() if self.infos else ()), *filter(None, [self.unused_mask()])]
+        return self.infos.doubts() if self.infos else []
+
+    def find_mask_in_info(self) -> bool:
+        """Resets the env if only that can show whether it has a mask. Says whether it has one there."""
+        if not self._may_have_mask_in_info:
+            return False
+        self._may_have_mask_in_info = False
+        self.reset(0, None)
+        if self._mask_source:
+            self._use_masks()
+        return bool(self._mask_source)
 
     def unused_mask(self) -> str | None:
         if self.masks or not (self._mask_source and self.spec.actions.choices):
             return None
         return (
-            f"The env gives an action mask in {self._mask_source}, which is not used. Set "
-            "env.action_mask=true."
+            f"The env gives an action mask in {self._mask_source}, which is not used. Leave out "
+            "env.action_mask=false."
         )
 
     def blank(self) -> Observation:
@@ -94,13 +120,26 @@ class CheckedEnv:
         }
 
     def judge_goals(self, achieved: np.ndarray, desired: np.ndarray) -> goals.Judgement:
-        return goals.judge(
-            self.env, *(self.observations.in_own_units(goals.ACHIEVED, each) for each in (achieved, desired))
-        )
+        achieved = self.observations.in_own_units(goals.ACHIEVED, achieved)
+        desired = self.observations.in_own_units(goals.ACHIEVED, desired)
+        return goals.judge(self.env, achieved, desired, through_wrappers=self._relabels_through_wrappers)
 
     def carry(self) -> Any:
-        """The state that outlives an episode, if the env offers it."""
-        return self._carrier.get() if self._carrier else None
+        """The state that outlives an episode: what the env gives, and what is found in it."""
+        return with_found(self._carrier.get() if self._carrier else None, self.found.record())
+
+    def end_episode(self) -> Any:
+        """Returns the carry of an env that takes no step before its next reset, which so need not set it."""
+        self.found.current = self.found.record()
+        return with_found(self._carrier.get() if self._carrier else None, self.found.current)
+
+    def call(self, packed: bytes) -> calls.Answer:
+        """Does a script's call, and keeps it for a new copy of the env."""
+        call = calls.Call.unpacked(packed)
+        answer = calls.answer(self.env, call)
+        if call.kind != "get" and answer[0] != "missing":
+            self.found.note_call(call.subject, packed)
+        return answer
 
     def reset(self, seed: int, carry: Any) -> Observation:
         if self._carrier and carry is not None:
@@ -111,6 +150,7 @@ class CheckedEnv:
         if self._whole_games:
             self._whole_games.before_reset()
         observation, info = self._reset(seed=seed)
+        self.found.note_reset(seed)
         seen = self._read(observation, "reset")
         return seen | {MASK: self.masks.read(observation, info)[0]} if self.masks else seen
 
@@ -132,14 +172,15 @@ class CheckedEnv:
         terminated, truncated = bool(terminated), bool(truncated)
         if terminated and self._whole_games:
             terminated = self._whole_games.is_over()
-        carry = self.carry() if terminated or truncated else None
+        carry = self.end_episode() if terminated or truncated else None
         numbers = self.infos.read(info) if self.infos else None
         seen = self._read(observation, "step", parts)
         if self.masks:
             seen[MASK] = self.masks.read(observation, info, terminated or truncated)[0]
         reward = checked_reward(reward)
         own_reward = checked_reward(self.meter.take()) if self.meter else None
-        return Outcome(seen, reward, terminated, truncated, carry, numbers, None, own_reward)
+        whole_info = calls.plain_values(info) if self.sends_whole_info else None
+        return Outcome(seen, reward, terminated, truncated, carry, numbers, None, own_reward, whole_info)
 
     def frames_per_s(self) -> int | None:
         """None for an env that draws no pictures."""
@@ -165,6 +206,11 @@ class CheckedEnv:
             )
         return env, env.observation_space, env.action_space
 
+    def _use_masks(self) -> None:
+        self.masks = masks.MaskReader(self.env, self._spaces[0], self.actions, self._count)
+        mask = Part(shape=(self.masks.size,), dtype="bool")
+        self.spec = Spec(observation=self.observations.parts | {MASK: mask}, actions=self.actions.spec)
+
     def _draw(self) -> Any:
         return self.env.render()
 
@@ -173,6 +219,8 @@ class CheckedEnv:
         if self.meter:  # No policy chose the steps that a wrapper takes in its reset.
             self.meter.take()
         if MASK in info:
+            if self._may_have_mask_in_info:
+                raise CannotMakeEnv(masks.UNDECIDED)
             self._mask_source = self._mask_source or masks.IN_INFO
         return observation, info
 

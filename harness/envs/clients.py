@@ -14,7 +14,8 @@ from harness.worker.heartbeat import Phase
 from harness.worker.link import Link, Stopped
 from harness.worker.messages import SimGone, SimWanted
 
-STARTS, RESETS = ("describe", "open_camera"), ("reset", "reset_many", "reset_all", "restore")
+STARTS = ("describe", "open_camera", "find_mask", "find_harmless", "restore_found", "send_whole_info")
+RESETS = ("reset", "reset_many", "reset_all", "restore")
 
 
 class RunnerDied(BaseException):

@@ -1,19 +1,21 @@
 """The pool for envs whose episodes each follow from a seed and actions, and are rebuilt from those."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from harness import seeds
+from harness import seeds, trees
 from harness.config.schema import MAX_TIMED_ENVS, Config
-from harness.envs import carry
-from harness.envs.clients import HostClient
+from harness.envs import calls, carry
+from harness.envs.clients import HostClient, Lost
 from harness.envs.episodes import EndedEpisode, Episodes
+from harness.envs.lasting.losses import Losses
 from harness.envs.outcomes import Outcome, Outcomes, first_digests
 from harness.envs.pool import KEPT_DYING, NOT_THE_SAME, EnvPool, Step
-from harness.errors import EnvFault
+from harness.errors import EnvFault, Refused
 from harness.replay.observations import Observation
 from harness.trees import State
 from harness.worker.link import Link
@@ -28,10 +30,37 @@ class EpisodePool(EnvPool):
         self._begun = self._past = self._skips_in_a_row = self._rebuilt_steps = 0
         self._rebuilt: dict[int, int] = {}
         self._is_new = False  # whether the last call made an env
+        self._losses = Losses()
+        # What a script's calls gave before its loop. After a restart they give that again, and do nothing.
+        self._early_answers: list[list[calls.Answer]] = []
+        self._early_calls = 0
 
     def truncate(self) -> None:
-        for env in filter(self._episodes.length, range(self._config.train.total_envs)):
-            self._cut(env, None)
+        envs = list(filter(self._episodes.length, range(self._config.train.total_envs)))
+        found = {env: carry.found_in(self._call_env(env, "end_episode")) for env in envs}
+        for env in filter(self._episodes.length, envs):
+            self.listener.cut(self._end(env, carry.with_found(self._episodes.carries[env], found[env])), None)
+
+    def call_envs(
+        self,
+        envs: Sequence[int],
+        kind: calls.Kind,
+        name: str,
+        arguments: Sequence[Any] = (),
+        keywords: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        if self._config.env.vector:
+            raise Refused(f"The envs' {name} is out of reach inside a vector env. Set env.vector=false.")
+        call = calls.Call(kind, name, tuple(arguments), dict(keywords or {})).packed()
+        is_early = self.listener.is_setting_up()
+        if is_early and self._early_calls < len(self._early_answers):
+            answers = self._early_answers[self._early_calls]
+        else:
+            answers = [self._do_call(env, call, is_read_only=kind == "get") for env in envs]
+            if is_early:
+                self._early_answers.append(answers)
+        self._early_calls += is_early
+        return list(map(calls.value_of, trees.copy(answers)))
 
     def fingerprint(self) -> int:
         return hash((self._past, *self._episodes.digests_under_way()))
@@ -43,11 +72,48 @@ class EpisodePool(EnvPool):
         return self._episodes.carries[0]
 
     def save(self) -> State:
-        return {"begun": self._begun, "past": self._past, "episodes": self._episodes.save()}
+        return {
+            "begun": self._begun,
+            "past": self._past,
+            "episodes": self._episodes.save(),
+            "harmless": self._losses.harmless,
+            "early_answers": self._early_answers,
+        }
 
     def load(self, state: State) -> None:
         self._begun, self._past = state["begun"], state.get("past", 0)
         self._episodes.load(state["episodes"])
+        self._losses.harmless = state.get("harmless", [])
+        self._early_answers = state.get("early_answers", [])
+
+    def _do_call(self, env: int, call: bytes, *, is_read_only: bool) -> calls.Answer:
+        """A call in an episode is played again with it. One before a reset is part of the env's carry."""
+        host, slot = divmod(env, self._per_host)
+        while True:
+            answer = self._call_env(env, "call", call)
+            if is_read_only:
+                return answer
+            if env not in self._episodes.waiting:
+                self._episodes.note_call(env, call)
+                return answer
+            try:
+                self._episodes.carries[env] = self._call(host, "end_episode", slot)
+                return answer
+            except Lost as loss:
+                self.recover(host, loss)
+
+    def _call_env(self, env: int, method: str, *arguments: Any) -> Any:
+        """On one env, where its episode stands."""
+        host, slot = divmod(env, self._per_host)
+        while True:
+            try:
+                if not self._up[host]:
+                    self._stacks.detach()
+                    self._bring_up(host)
+                    self._up[host] = True
+                return self._call(host, method, slot, *arguments)
+            except Lost as loss:
+                self.recover(host, loss)
 
     def _request_step(self, host: int, actions: np.ndarray) -> None:
         self._clients[host].request("step_many", self._slots, actions)
@@ -75,6 +141,7 @@ class EpisodePool(EnvPool):
         self._stacks.detach()
         before, slot = self._stacks.observations, env % self._per_host
         self._stacks.detach()
+        self._restore_found(host, [env])
         is_back = not self._rebuild(host, [env])
         if is_back and not (outcome := Outcome(*self._call(host, "step", slot, action))).failure:
             return outcome
@@ -97,6 +164,8 @@ class EpisodePool(EnvPool):
 
     def _bring_up(self, host: int) -> None:
         episodes, envs = self._episodes, range(host * self._per_host, (host + 1) * self._per_host)
+        records = [carry.found_in(episodes.carries[env]) for env in envs]
+        losses = self._losses.of_shared_state(records, partial(self._call, host, "find_harmless"))
         for slot, env in enumerate(envs):
             self._link.check_stop()
             description = self._make(host, slot)
@@ -104,12 +173,27 @@ class EpisodePool(EnvPool):
                 episodes.carries[env] = description["carry"]
         self._is_new = True
         under_way = [env for env in envs if env not in episodes.waiting]
-        problems = (
-            dict.fromkeys(filter(episodes.length, under_way), KEPT_DYING) if self._is_told_to_cut() else {}
-        )
+        problems = {}
+        if self._is_told_to_cut():
+            problems = dict.fromkeys(filter(episodes.length, under_way), KEPT_DYING)
+            losses += self._losses.of_giving_up(records)
+            for env in envs:  # The env may be dying of that very state.
+                episodes.carries[env] = carry.with_found(episodes.carries[env], None)
+        if losses:
+            self.listener.lost_state(losses)
+        self._restore_found(host, envs)
         problems |= self._rebuild(host, [env for env in under_way if env not in problems])
         for env in sorted(problems):
             self._cut(env, problems[env])
+
+    def _restore_found(self, host: int, envs: Sequence[int]) -> None:
+        for env in envs:
+            if found := carry.found_in(self._episodes.carries[env]):
+                self._link.check_stop()
+                self._link.heartbeat.set_rebuilt(self._rebuilt_steps, under_way=True)
+                if losses := self._call(host, "restore_found", env % self._per_host, found):
+                    self.listener.lost_state(losses)
+        self._link.heartbeat.set_rebuilt(self._rebuilt_steps)
 
     def _begin_episodes(self, host: int) -> None:
         envs = sorted(env for env in self._episodes.waiting if env // self._per_host == host)
@@ -152,6 +236,7 @@ class EpisodePool(EnvPool):
         """
         episodes, spec = self._episodes, self.spec.actions
         logs, problems, by_length = [], dict[int, str](), dict[int, list[int]]()
+        calls_due: dict[int, list[tuple[int, bytes]]] = {}  # by the steps that are left to play
         ends = np.zeros(self._config.train.total_envs, int)  # of each env's actions, among all
         for env in envs:
             if (log := episodes.actions(env)) is None:
@@ -161,6 +246,8 @@ class EpisodePool(EnvPool):
             logs.append(log)
             by_length.setdefault(length, []).append(env)
             self._note_rebuilt(env, length)
+            for steps_before, call in episodes.calls.get(env, ()):
+                calls_due.setdefault(length - steps_before, []).append((env, call))
         actions, ends = np.frombuffer(b"".join(logs), spec.dtype).reshape(-1, *spec.shape), ends.cumsum()
         playing, digests, longest = np.zeros(0, int), list[int](), max(by_length, default=0)
         self._link.heartbeat.set_rebuilt(self._rebuilt_steps, under_way=longest > 0)
@@ -174,6 +261,9 @@ class EpisodePool(EnvPool):
                 if failure:
                     problems[due[len(done)]] = f"its reset failed with {failure}"
                 due = due[len(done) + bool(failure) :]
+            for env, call in calls_due.get(left, ()):
+                if env not in problems:
+                    self._call(host, "call", env % self._per_host, call)
             if left and len(playing):
                 outcomes = self._play_again(host, playing, actions[ends[playing] - left])
                 digests, going = outcomes.digests(digests), ~(outcomes.terminated | outcomes.truncated)

@@ -34,6 +34,8 @@ class Episodes:
         self.waiting = set(range(envs))  # for a reset
         self._steps, self._starts = 0, [0] * envs
         self._actions = [bytearray() for _ in range(envs)]
+        # A script's calls of an env in its episode, each with the number of steps before it.
+        self.calls: dict[int, list[tuple[int, bytes]]] = {}
         self._limit, self._too_long = max_rebuild_steps, set[int]()
 
     def length(self, env: int) -> int:
@@ -71,8 +73,13 @@ class Episodes:
         self._returns[env], self._starts[env] = 0.0, self._steps
         self._actions[env].clear()
         self._too_long.discard(env)
+        self.calls.pop(env, None)
         self.waiting.add(env)
         return ended
+
+    def note_call(self, env: int, call: bytes) -> None:
+        if self.length(env) <= self._limit:
+            self.calls.setdefault(env, []).append((self.length(env), call))
 
     def digests_under_way(self) -> list[int]:
         """An episode counts from its first step."""
@@ -88,6 +95,7 @@ class Episodes:
                 "total_reward": self._returns[env],
                 "digest": self.digests[env],
                 "number": self.numbers[env],
+                "calls": self.calls.get(env, []),
             }
             for env, seed in enumerate(self.seeds)
         ]
@@ -98,6 +106,8 @@ class Episodes:
             self.numbers[env], self.digests[env] = state.get("number", 0), state["digest"]
             self._returns[env], self._starts[env] = state["total_reward"], self._steps - state["length"]
             self._actions[env] = bytearray(state["actions"] or b"")
+            if calls := state.get("calls"):
+                self.calls[env] = calls
         self.waiting = {env for env, seed in enumerate(self.seeds) if seed is None}
         self._too_long = {env for env, state in enumerate(states) if state["actions"] is None} - self.waiting
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
-from harness.envs.layers import method_of
+from harness.envs.layers import copies_in, layers_of, method_of
 from harness.envs.spec import Spec
 from harness.errors import CannotMakeEnv, EnvFault, Refused
 
@@ -24,19 +25,37 @@ def require_goal_parts(spec: Spec) -> None:
         )
 
 
-def judge(env: Any, achieved: np.ndarray, desired: np.ndarray) -> Judgement:
+def judge(env: Any, achieved: np.ndarray, desired: np.ndarray, *, through_wrappers: bool) -> Judgement:
+    outer_layers = layers_of(env) if copies_in(env) else []
     env = getattr(env.unwrapped, "envs", [env])[0] if hasattr(env, "num_envs") else env  # as in SyncVectorEnv
     if not (reward := method_of(env, "compute_reward")):
         raise CannotMakeEnv(
             "Hindsight needs the env's compute_reward(achieved_goal, desired_goal, info), and it has none."
         )
-    rewards, terminated = _for_each(reward, achieved, desired).astype(np.float32), None
+    rewards, terminated = _for_each(reward, achieved, desired), None
+    if through_wrappers:
+        rewards = _as_wrappers_give(rewards, [*outer_layers, *layers_of(env)])
+    rewards = rewards.astype(np.float32)
     if not np.isfinite(rewards).all():
         raise EnvFault(f"The env's compute_reward() gave {rewards[~np.isfinite(rewards)][0]}. Mend the env.")
     with suppress(NotImplementedError):
         if ends := method_of(env, "compute_terminated"):
             terminated = _for_each(ends, achieved, desired).astype(bool)
     return rewards, terminated
+
+
+def _as_wrappers_give(rewards: np.ndarray, layers: list[Any]) -> np.ndarray:
+    """Passes rewards through each RewardWrapper above the layer that computed them, innermost first."""
+    from gymnasium import RewardWrapper
+    from gymnasium.vector import VectorRewardWrapper
+
+    for layer in reversed(list(takewhile(lambda layer: not hasattr(layer, "compute_reward"), layers))):
+        if isinstance(layer, RewardWrapper):
+            rewards = np.array([layer.reward(reward) for reward in rewards.tolist()], float)
+        elif isinstance(layer, VectorRewardWrapper):
+            batches = np.resize(rewards, (-(-len(rewards) // layer.num_envs), layer.num_envs))
+            rewards = np.concatenate([layer.rewards(batch) for batch in batches])[: len(rewards)]
+    return rewards
 
 
 def _for_each(method: Callable[..., Any], achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:

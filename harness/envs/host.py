@@ -2,14 +2,20 @@
 
 import traceback
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from harness import seeds
 from harness.config.schema import Config, EnvConfig
+from harness.envs import calls
+from harness.envs.carry import found_in
 from harness.envs.checked import CheckedEnv
 from harness.envs.goals import Judgement
+from harness.envs.lasting import shared
+from harness.envs.lasting.found import Process
+from harness.envs.lasting.restoring import Restorer
 from harness.envs.making import Place
 from harness.envs.outcomes import Outcome, Outcomes, stacked
 from harness.envs.stepping import Stepping
@@ -21,10 +27,7 @@ from harness.trees import State
 # The observations of the resets that were done, and what the next one failed with, if one did.
 Resets = tuple[Observation, str | None]
 
-ONLY_ONE = (
-    "This was not the env's first copy. If only one may exist, set train.envs=1 train.runners=0 "
-    "eval.every_steps=0."
-)
+ONLY_ONE = "This was not the env's first copy. If only one may exist, set train.envs=1 train.runners=0."
 
 
 class EnvHost:
@@ -44,6 +47,12 @@ class EnvHost:
         "step_many",
         "judge_goals",
         "watch_raw",
+        "find_mask",
+        "restore_found",
+        "find_harmless",
+        "end_episode",
+        "call",
+        "send_whole_info",
     )
 
     def __init__(self, config: Config) -> None:
@@ -51,6 +60,9 @@ class EnvHost:
         self._envs: dict[int, CheckedEnv] = {}
         self._streams: dict[int, Streams] = {}
         self._shared_streams = Streams() if config.env.is_preset else None
+        self._process = Process()
+        self._sends_whole_info = False
+        self._made_with: dict[int, EnvConfig] = {}
 
     def describe(self, slot: int, host: int = 0) -> State:
         """Makes the slot's env, if need be. `host` is this one's place among the run's."""
@@ -67,6 +79,35 @@ class EnvHost:
             "spaces": env.spaces() if self._config.agent.uses_env_spaces else None,
         }
 
+    def find_mask(self, slot: int, host: int = 0) -> None:
+        """For env.action_mask=auto in the probe, which can afford the reset that shows a mask in `info`."""
+        self._index = host
+        if slot not in self._envs:
+            self._make(slot, self._config.env)
+            self._seed_streams(slot, 0)
+            if self._envs[slot].find_mask_in_info():
+                self._config = self._config.but(env={"action_mask": True})
+                self._made_with[slot] = self._config.env
+
+    def restore_found(self, slot: int, found: bytes) -> list[str]:
+        """Gives a new env the state that was found in the one before it. Returns what of that is lost."""
+        return self._restorer(slot).restore_and_check(found)
+
+    def find_harmless(self, names: list[str]) -> list[str]:
+        """Of state that copies share. Ask before any env is made, since the trial makes one of its own."""
+        return shared.harmless(self._config, names)
+
+    def end_episode(self, slot: int) -> Any:
+        self._streams[slot].enter()
+        return self._envs[slot].end_episode()
+
+    def call(self, slot: int, packed: bytes) -> calls.Answer:
+        self._streams[slot].enter()
+        return self._envs[slot].call(packed)
+
+    def send_whole_info(self, slot: int) -> None:
+        self._sends_whole_info = self._envs[slot].sends_whole_info = True
+
     def open_camera(self, slot: int) -> int | None:
         """Makes the slot's env so that it can draw itself. Returns its frame rate, or None if it cannot."""
         drawing = self._config.env.kwargs | {"render_mode": "rgb_array"}
@@ -81,9 +122,11 @@ class EnvHost:
 
     def reset(self, slot: int, seed: int, carry: Any) -> Observation | str:
         """Text is a failure that may be skipped."""
-        if not self._shared_streams:
-            self._streams[slot].seed(seed)
         try:
+            found = found_in(carry)
+            if found is not None and found != self._envs[slot].found.current:
+                self._restorer(slot).restore(found)
+            self._seed_streams(slot, seed)
             return self._envs[slot].reset(seed, carry)
         except Exception as error:
             return self._skippable(slot, error)
@@ -107,9 +150,10 @@ class EnvHost:
         return stacked(done) if done else {}, failure
 
     def step_many(self, slots: np.ndarray, actions: np.ndarray) -> Outcomes:
+        self._process.steps += 1
         if len(numbers := slots.tolist()) == 1:
             return Outcomes.of_one(self.step(numbers[0], actions[0]))
-        if self._config.env.action_mask:  # Each env's mask may take a call of its own.
+        if self._envs[numbers[0]].masks or self._sends_whole_info:  # Each takes calls of its own.
             return Outcomes.of(list(map(self.step, numbers, actions)))
         envs = list(map(self._envs.__getitem__, numbers))
         sets = None if self._shared_streams else list(map(self._streams.__getitem__, numbers))
@@ -144,9 +188,20 @@ class EnvHost:
         if not (self._config.env.skip_failing_episodes and is_training) or isinstance(error, MemoryError):
             raise error
         traceback.print_exception(error)
-        self.drop(slot)
-        self._make(slot, self._config.env)
+        self._make_anew(slot)
         return f"{type(error).__name__}: {error!s:.300}"
+
+    def _restorer(self, slot: int) -> Restorer:
+        return Restorer(self._envs[slot], partial(self._make_anew, slot), partial(self._seed_streams, slot))
+
+    def _seed_streams(self, slot: int, seed: int) -> None:
+        if not self._shared_streams:
+            self._streams[slot].seed(seed)
+
+    def _make_anew(self, slot: int) -> CheckedEnv:
+        self.drop(slot)
+        self._make(slot, self._made_with[slot])
+        return self._envs[slot]
 
     def _make(self, slot: int, config: EnvConfig) -> None:
         self._streams[slot] = self._shared_streams or Streams()
@@ -159,10 +214,14 @@ class EnvHost:
             if (slot or self._index) and self._config.train.total_envs > 1:
                 error.add_note(ONLY_ONE)
             raise
+        self._envs[slot].sends_whole_info = self._sends_whole_info
+        self._made_with[slot] = config
 
     def _new_env(self, slot: int, config: EnvConfig, *, scale_actions: bool) -> CheckedEnv:
         evaluates = slot >= self._config.train.envs
-        return CheckedEnv(config, self._place(slot), scale_actions=scale_actions, evaluates=evaluates)
+        return CheckedEnv(
+            config, self._place(slot), self._process, scale_actions=scale_actions, evaluates=evaluates
+        )
 
     def _place(self, slot: int) -> Place:
         runners = self._config.train.runners

@@ -19,6 +19,14 @@ def layers_of(env: Any) -> list[Any]:
     return layers
 
 
+def copies_in(env: Any) -> list[Any]:
+    """Returns the envs that a SyncVectorEnv steps, and for any other env none."""
+    from gymnasium.vector import SyncVectorEnv
+
+    innermost = layers_of(env)[-1]
+    return innermost.envs if isinstance(innermost, SyncVectorEnv) else []
+
+
 def method_of(env: Any, name: str) -> Any:
     """Returns the method of the outermost layer that has it, or None."""
     methods = (getattr(layer, name, None) for layer in layers_of(env))

@@ -13,6 +13,10 @@ from harness.envs.spec import MASK, Actions
 from harness.errors import CannotMakeEnv, EnvFault
 
 IN_OBSERVATION, IN_METHOD, IN_INFO = f'observation["{MASK}"]', "action_masks()", f'info["{MASK}"]'
+UNDECIDED = (
+    f"The env gives {IN_INFO}, and only a probe finds that in time. For a run without one, set "
+    "env.action_mask=true, or false to play forbidden actions too."
+)
 NO_MASK = (
     f"env.action_mask is true, and the env gives no mask. It needs a method {IN_METHOD}, or "
     f"{IN_OBSERVATION}, or {IN_INFO} from both reset() and step()."

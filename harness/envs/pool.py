@@ -5,7 +5,7 @@ Its state changes only once a whole step has arrived, so it can be saved after a
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +14,7 @@ import numpy as np
 
 from harness import streams
 from harness.config.schema import Config
+from harness.envs.calls import Kind
 from harness.envs.clients import HostClient, Lost, call
 from harness.envs.episodes import EndedEpisode, Stacks
 from harness.envs.outcomes import Outcomes
@@ -53,6 +54,11 @@ class Listener(Protocol):
 
     def inexact(self, reason: str) -> None: ...
 
+    def lost_state(self, losses: list[str]) -> None: ...
+
+    def is_setting_up(self) -> bool:
+        """Says whether a script has yet to reach its loop. All before that runs again at each restart."""
+
 
 class EnvPool(ABC):
     listener: Listener
@@ -66,6 +72,8 @@ class EnvPool(ABC):
         self._up = [False] * len(clients)
         self._told_to_cut = link.task.cut_episodes
         self.is_ready = self._is_sent = False
+        self._wants_whole_infos = False
+        self._finds_masks = link.task.probe and config.env.action_mask is None
 
     @cached_property
     def spec(self) -> Spec:
@@ -131,6 +139,18 @@ class EnvPool(ABC):
         """On one more env, which is not stepped with the others. After Lost, call `recover(0, loss)`."""
         return self._call(0, method, self._per_host, *arguments)
 
+    def send_whole_infos(self) -> None:
+        """From now on, each step's `infos` have all plain values, and not only those of env.info_keys."""
+        if self._wants_whole_infos or self._config.env.vector:
+            return
+        self._wants_whole_infos = True
+        for host in filter(self._up.__getitem__, range(len(self._clients))):
+            try:
+                for slot in self._slots.tolist():
+                    self._call(host, "send_whole_info", slot)
+            except Lost as loss:
+                self.recover(host, loss)
+
     def judge_goals(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """The first env's rewards for these goals, and its terminations if it names them."""
         waited, self._link.stop_must_wait = self._link.stop_must_wait, True
@@ -160,6 +180,20 @@ class EnvPool(ABC):
     @abstractmethod
     def truncate(self) -> None:
         """Ends each episode that has taken a step."""
+
+    @abstractmethod
+    def call_envs(
+        self,
+        envs: Sequence[int],
+        kind: Kind,
+        name: str,
+        arguments: Sequence[Any] = (),
+        keywords: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        """Calls a method of each of these envs, or gets or sets an attribute. A restart repeats it.
+
+        For "set", the one argument is the value. A name that an env lacks raises AttributeError.
+        """
 
     @abstractmethod
     def fingerprint(self) -> int:
@@ -213,6 +247,8 @@ class EnvPool(ABC):
         description = self._call(host, "describe", slot, host)
         if Spec.model_validate(description["spec"]) != self.spec:
             raise EnvFault("The env's spaces are not those that the run was planned with.")
+        if self._wants_whole_infos:
+            self._call(host, "send_whole_info", slot)
         return description
 
     def _is_told_to_cut(self) -> bool:
@@ -220,6 +256,8 @@ class EnvPool(ABC):
 
     def _call(self, host: int, method: str, *arguments: Any) -> Any:
         try:
+            if self._finds_masks and method == "describe":
+                call(self._clients[host], "find_mask", *arguments)
             return call(self._clients[host], method, *arguments)
         finally:
             streams.OWN.enter()

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium import vector, wrappers
 
-from harness.envs.layers import layers_of
+from harness.envs.layers import copies_in, layers_of
 from harness.errors import CannotMakeEnv
 
 # A wrapper with one of these as its `step` passes the reward on as it is.
@@ -69,8 +69,8 @@ def meter_for(env: Any) -> Meter | MeterOfCopies | None:
     innermost = layers_of(env)[-1]
     if isinstance(innermost, vector.AsyncVectorEnv):
         _require_no_reward_wrapper(innermost)
-    if isinstance(innermost, vector.SyncVectorEnv) and any(map(_may_change_rewards, innermost.envs)):
-        return MeterOfCopies(innermost.envs)
+    if any(map(_may_change_rewards, copies_in(env))):
+        return MeterOfCopies(copies_in(env))
     return Meter(innermost) if _may_change_rewards(env) else None
 
 

@@ -105,7 +105,7 @@ class Stepping:
             if self._sets:
                 self._sets[row].enter()
             try:
-                outcomes.carries[row] = self._envs[row].carry()
+                outcomes.carries[row] = self._envs[row].end_episode()
             except Exception as error:
                 outcomes.failures[row] = str(self._fail(row, error).failure)
                 for _, given in outcomes.numbers.values():

@@ -1,9 +1,11 @@
 """Short random episodes that show, before any training, whether an env repeats itself."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from harness.envs.carry import found_in, with_found
 from harness.envs.clients import Lost
 from harness.envs.outcomes import Outcome
 from harness.envs.pool import EnvPool
@@ -13,19 +15,41 @@ REPEAT_SEEDS, REPEAT_STEPS = (1, 2, 1), 40
 DISTURBING_STEPS = 3
 
 
-def repeats_itself(pool: EnvPool) -> int | None:
-    """The digest of an episode, if one seed gives one episode."""
+class Repeat(NamedTuple):
+    """An episode that the env gives whenever it has this carry."""
+
+    digest: int
+    carry: Any
+
+
+def repeats_itself(pool: EnvPool) -> Repeat | None:
+    """Returns None unless one seed gives one episode."""
     while True:
         try:
-            first, _, again = (_play(pool, seed) for seed in REPEAT_SEEDS)
+            return _find_repeat(pool)
         except Lost as loss:
             pool.recover(0, loss)
             pool.call_first("describe")
-        else:
-            return first if first == again else None
 
 
-def is_disturbed(pool: EnvPool, alone: int) -> bool:
+def _find_repeat(pool: EnvPool) -> Repeat | None:
+    given = with_found(pool.description["carry"], None)
+    first, _, again = (_play(pool, seed, given) for seed in REPEAT_SEEDS)
+    if first == again:
+        return Repeat(first, given)
+    if found_in(pool.description["carry"]) is None:
+        return None
+    # Its attributes may explain that. Then a new copy begins alike, and repeats itself once they are set.
+    pool.call_first("drop")
+    pool.call_first("describe")
+    if _play(pool, REPEAT_SEEDS[0], given) != first:
+        return None
+    carry = pool.call_first("describe")["carry"]
+    first, _, again = (_play(pool, seed, carry) for seed in REPEAT_SEEDS)
+    return Repeat(first, carry) if first == again else None
+
+
+def is_disturbed(pool: EnvPool, alone: Repeat) -> bool:
     """Whether that episode changes when a second env is made and played in the middle of it."""
     has_played: list[bool] = []
 
@@ -37,7 +61,7 @@ def is_disturbed(pool: EnvPool, alone: int) -> bool:
         has_played.append(True)
 
     try:
-        return _play(pool, REPEAT_SEEDS[0], disturb) != alone
+        return _play(pool, REPEAT_SEEDS[0], alone.carry, disturb) != alone.digest
     except Exception as error:
         if isinstance(error, Lost):
             pool.recover(0, error)
@@ -57,9 +81,9 @@ def problem_with_second(pool: EnvPool) -> str | None:
     return None
 
 
-def _play(pool: EnvPool, seed: int, between: Callable[[], None] = lambda: None) -> int:
+def _play(pool: EnvPool, seed: int, carry: Any, between: Callable[[], None] = lambda: None) -> int:
     rng = np.random.default_rng(seed)
-    if isinstance(observation := pool.call_first("reset", seed, pool.description["carry"]), str):
+    if isinstance(observation := pool.call_first("reset", seed, carry), str):
         return 0
     digest = Outcome(observation).digest()
     between()

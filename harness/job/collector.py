@@ -13,6 +13,7 @@ from harness.envs.episode_pool import EpisodePool
 from harness.envs.episodes import EndedEpisode
 from harness.envs.outcomes import Numbers, Outcomes
 from harness.envs.pool import NOT_THE_SAME, EnvPool
+from harness.envs.spec import MASK
 from harness.envs.vector.pool import VectorPool
 from harness.errors import Refused
 from harness.job.recorder import Recorder
@@ -28,9 +29,13 @@ if TYPE_CHECKING:
 
 MADE_DIFFERENTLY = (
     "After a restart, in the probe, a newly made env gave another episode for the same seed "
-    "and actions. Draw "
-    "all chance from the seed of reset(), and give state that outlives an episode get_state() and "
-    "set_state()."
+    "and actions. Draw all randomness from the seed of reset(), and give state that outlives an episode "
+    "get_state() and set_state()."
+)
+LOST_STATE = (
+    "At step {step:,} a restart lost state that outlives an episode: {losses}. Keep it in small, plain "
+    "attributes of the env, or give it by get_state() and set_state(). If no episode depends on it, name it "
+    "in env.ignore_state."
 )
 INT64 = np.dtype(np.int64)
 
@@ -58,7 +63,8 @@ class Collector:
         self.numbers: Numbers = {}  # the last step's `infos`, as arrays
         self._envs = run.config.train.total_envs
         self._all, self._clips = np.arange(self._envs), run.config.env.clip_reward
-        self._has_masks, pool.listener = run.config.env.action_mask, self
+        self._losses_in_probe, self._has_lost_state = "", False
+        pool.listener = self
 
     def store_into(self, store: Store) -> None:
         self._store = store
@@ -156,7 +162,7 @@ class Collector:
         run = self._run
         if problem and run.probe and run.is_resumed:
             if problem == NOT_THE_SAME:
-                run.inexact(MADE_DIFFERENTLY)
+                run.inexact(MADE_DIFFERENTLY + self._losses_in_probe)
             run.trail.erase()
         elif problem and not run.is_at_mended_start:
             run.inexact(f"At step {run.step:,} an episode could not be rebuilt and was cut short: {problem}.")
@@ -173,6 +179,21 @@ class Collector:
     def inexact(self, reason: str) -> None:
         if not self._run.probe:  # The plan has a note for it.
             self._run.inexact(reason)
+
+    def lost_state(self, losses: list[str]) -> None:
+        listed = "; ".join(losses[:3])
+        if self._run.probe:  # A run that is never restarted loses nothing.
+            self._losses_in_probe = f" The restart lost this: {listed}."
+        elif not self._has_lost_state:
+            self._has_lost_state = True
+            self._run.inexact(LOST_STATE.format(step=self._run.step, losses=listed))
+
+    def is_setting_up(self) -> bool:
+        return not self._run._has_begun
+
+    @cached_property
+    def _has_masks(self) -> bool:
+        return MASK in self.pool.spec.observation
 
     @cached_property
     def _recorder(self) -> Recorder | None:

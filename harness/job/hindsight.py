@@ -6,12 +6,13 @@ from typing import Literal
 
 import numpy as np
 
+from harness.config.schema import EnvConfig
 from harness.envs.goals import ACHIEVED, DESIRED, require_goal_parts
 from harness.envs.pool import EnvPool
 from harness.errors import Refused
 from harness.replay.store import Batch, Store
 
-COMPARED_STEPS = 64
+CHECK_EVERY_BATCHES, ODD_STEPS, TOLERANCE = 64, 3, 1e-3
 
 
 @dataclass(frozen=True)
@@ -25,22 +26,31 @@ class Hindsight:
 
 
 class Relabeller:
-    def __init__(self, store: Store, pool: EnvPool, rng: np.random.Generator, *, clips_rewards: bool) -> None:
+    def __init__(self, store: Store, pool: EnvPool, rng: np.random.Generator, config: EnvConfig) -> None:
         require_goal_parts(pool.spec)
-        self._store, self._pool, self._rng, self._clips = store, pool, rng, clips_rewards
+        self._store, self._pool, self._rng, self._clips = store, pool, rng, config.clip_reward
+        self._checks = config.score is not None  # An older run goes on as it began.
+        self._batches, self._odd_steps = 0, set[int]()
+        self._relabelled_rewards = np.zeros(0)  # of the latest batch
 
-    def doubt(self) -> str | None:
-        """A warning, if the newest steps' rewards are not those that the env names for their own goals."""
-        first, end = self._store.window
-        batch = self._store.read(np.arange(max(first, end - COMPARED_STEPS), end), 1, 1.0)
-        rewards, _ = self._judge(*(batch.next_observations[name][:, -1] for name in (ACHIEVED, DESIRED)))
-        if not (differs := ~np.isclose(rewards, batch.rewards, atol=1e-4)).any():
-            return None
-        return (
-            f"A step was stored with the reward {batch.rewards[differs][0]:g}, and compute_reward() gives "
-            f"{rewards[differs][0]:g} for its goals. Relabelled steps will lack whatever else changes "
-            "rewards."
-        )
+    def _check(self, steps: Batch) -> None:
+        """Refuses if steps were stored with rewards that a relabelled step could never get.
+
+        A goal at the very edge of being reached may round either way, so one such step proves nothing.
+        """
+        rewards, _ = self._judge(*(steps.next_observations[name][:, -1] for name in (ACHIEVED, DESIRED)))
+        for row in np.flatnonzero(~np.isclose(rewards, steps.rewards, TOLERANCE, TOLERANCE)).tolist():
+            stored = steps.rewards[row]
+            if np.isclose(stored, [*rewards, *self._relabelled_rewards], TOLERANCE, TOLERANCE).any():
+                continue
+            self._odd_steps.add(int(steps.numbers[row]))
+            if len(self._odd_steps) >= ODD_STEPS:
+                raise Refused(
+                    f"A step was stored with the reward {stored:g}, and hindsight would give it "
+                    f"{rewards[row]:g} for the same goals. Whatever else changes rewards would be missing "
+                    "from relabelled steps. Make that a gymnasium.RewardWrapper, or give it a "
+                    "compute_reward() of its own. NormalizeReward cannot be used with hindsight."
+                )
 
     def relabel(self, batch: Batch, hindsight: Hindsight) -> Batch:
         """A relabelled row spans one step, since the later ones were played for another goal."""
@@ -56,6 +66,10 @@ class Relabeller:
             return batch
         goals = later.next_observations[ACHIEVED][is_own, -1]
         rewards, terminated = self._judge(single.next_observations[ACHIEVED][rows, -1], goals)
+        self._relabelled_rewards = rewards
+        if self._checks and not self._batches % CHECK_EVERY_BATCHES:
+            self._check(single)
+        self._batches += 1
 
         def mixed(old: np.ndarray, new: np.ndarray | int) -> np.ndarray:
             (copy := old.copy())[rows] = new

@@ -126,10 +126,7 @@ class Replay:
             raise Refused(
                 "Hindsight asks the env for rewards between its steps, so it takes no train.overlap."
             )
-        relabeller = Relabeller(self._store, pool, self._rng, clips_rewards=config.env.clip_reward)
-        if self._run.probe and (doubt := relabeller.doubt()):
-            self._run.probe.note(doubt)
-        return relabeller
+        return Relabeller(self._store, pool, self._rng, config.env)
 
 
 def as_array(value: Any) -> np.ndarray:

@@ -13,6 +13,7 @@ from harness.config import effects, requirements, schema, scripts
 from harness.config.agents import CustomConfig, PpoConfig
 from harness.config.frozen import flatten
 from harness.config.schema import NO_ENV, Config
+from harness.envs.spec import MASK
 from harness.errors import Refused
 from harness.plan import arithmetic, first_update, footprint, gathering, jobs, location, probe_job, slowdown
 from harness.plan.arithmetic import Plan
@@ -275,6 +276,10 @@ def plan_with(
     if found.isolate and not config.env.isolate:
         say("Two copies of the env cannot share a process, so each gets a process of its own.")
         config = config.but(env={"isolate": True})
+    if config.env.action_mask is None and found.spec:
+        config = config.but(env={"action_mask": MASK in found.spec.observation})
+        if config.env.action_mask:
+            say("The env gives an action mask, so only the actions that it allows are played.")
     if found.settings and isinstance(config.agent, CustomConfig):
         config = config.but(agent={"settings": found.settings | config.agent.settings})
     is_asked_for = is_sent and not config.budget.memory

@@ -56,7 +56,7 @@ def test_evaluation_and_a_stored_policy_have_the_normalizers_of_training(tmp_pat
     assert policies.best(trainer.folder).statistics.keys() == learned.keys()
     trainer.parts.evaluator.play(1, 1)
     spare = trainer.pool.call_spare("describe")["carry"]["$statistics"]
-    assert spare["1.obs_rms.count"] == pytest.approx(learned["1.obs_rms.count"] + 2)
+    assert spare["1.obs_rms.count"] == pytest.approx(learned["1.obs_rms.count"])
 
 
 @pytest.mark.slow

@@ -1,19 +1,23 @@
 """One Gymnasium VectorEnv, held to its contract. Its three ways to reset come out as one form of step."""
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AutoresetMode
 
-from harness import streams
+from harness import streams, trees
 from harness.config.schema import MAX_ENVS, EnvConfig
-from harness.envs.carry import KEPT_OF_VECTORS
+from harness.envs.carry import KEPT_OF_VECTORS, LAYERS, own_states
 from harness.envs.checked import FLOAT32_MAX, CheckedEnv, bad_value, checked_reward, explained
+from harness.envs.lasting.attributes import Changes
+from harness.envs.lasting.found import Record
 from harness.envs.making import Place
 from harness.envs.outcomes import Numbers, Outcome, Outcomes, VectorStep
 from harness.envs.spec import MASK
+from harness.envs.vector.curriculum import ATTRIBUTES, COUNT, fitted
 from harness.envs.vector.making import autoreset_mode, make_vector
 from harness.errors import EnvFault
 from harness.replay.observations import Observation
@@ -49,13 +53,18 @@ class CheckedVector(CheckedEnv):
         self.idles = self._mode is AutoresetMode.NEXT_STEP and not self._is_cartpole
         base = self.env.unwrapped
         has_methods = hasattr(base, "get_state") and hasattr(base, "set_state")
-        self.has_state = self.has_carry and (has_methods or type(base) is CartPoleVectorEnv)
+        self.has_state = self.gives_state and (has_methods or type(base) is CartPoleVectorEnv)
         if self._seeds_each:
             self._reset()  # Only after this may single envs be reset.
-        elif self.has_carry:
+        elif self.gives_state:
+            self._may_have_mask_in_info, undecided = False, self._may_have_mask_in_info
             self.reset_all(0, None)  # Before it, there may be no state to get.
+            if undecided and self._mask_source:
+                self._use_masks()
 
     def reset(self, seed: int, carry: Any) -> Observation:
+        if self.evaluates and isinstance(carry, dict) and COUNT in carry:
+            carry = self._take_over(carry)
         first = np.zeros(1, int)
         seen = self.reset_some(first, first + seed) if self._seeds_each else self.reset_all(seed, carry)
         return {name: part[0, ...] for name, part in seen.items()}
@@ -69,7 +78,23 @@ class CheckedVector(CheckedEnv):
         for space in () if self._is_preset else self._all_spaces():
             space.seed(seed)
         self._idle = np.zeros(self._count, bool)
-        return self._batch(*self._reset(seed=seed % (2**31 - MAX_ENVS)), "reset")  # Env i may add i to it.
+        observation, info = self._reset(seed=seed % (2**31 - MAX_ENVS))  # Env i may add i to it.
+        self.found.note_reset(seed)
+        return self._batch(observation, info, "reset")
+
+    def carry(self) -> Any:
+        """Only what the env gives. What is found in its wrappers is part of `save`."""
+        return self._carrier.get() if self._carrier else None
+
+    def reached(self) -> State:
+        """What an evaluation env needs to be as far in a curriculum, as parts of a carry."""
+        attributes, values = self.found.attributes, {}
+        if attributes:
+            for key in self.found.changes().values:
+                with suppress(TypeError):
+                    values[key] = trees.copy(attributes.value(key))
+        given = own_states(self.carry())
+        return {LAYERS: given, ATTRIBUTES: values, COUNT: self._count} if given or values else {}
 
     def reset_some(self, envs: np.ndarray, seeds: np.ndarray) -> Observation:
         """Only where the config `seeds_each_episode`. The envs come in rising order."""
@@ -80,6 +105,7 @@ class CheckedVector(CheckedEnv):
         )
 
     def step_all(self, actions: np.ndarray) -> VectorStep:
+        self.found.process.steps += 1
         try:
             observation, rewards, terminated, truncated, info = self.env.step(
                 self.actions.write_batch(self.masks.allowed(actions) if self.masks else actions)
@@ -113,9 +139,17 @@ class CheckedVector(CheckedEnv):
         outcomes = Outcomes(seen, rewards, terminated, truncated, numbers, {}, {}, own_rewards)
         return VectorStep(outcomes, idle, firsts, moments)
 
-    def save(self) -> State:
-        """All that its next steps depend on, if it `has_state`. Call it within the env's own streams."""
+    def save(self) -> State | None:
+        """All that its next steps depend on, if it `has_state`. Call it within the env's own streams.
+
+        It returns None while a wrapper has state that cannot be carried.
+        """
         state = {"carry": self.carry(), "idle": self._idle}
+        if self.found.searches:
+            changes = self.found.changes()
+            if changes.uncarried:
+                return None
+            state["found"] = Record(changes=changes).packed()
         state["generators"] = [each.bit_generator.state for each in self._generators()]
         if not self._is_preset:
             state["streams"] = {name: each for name, each in streams.save().items() if name != "cuda"}
@@ -124,6 +158,8 @@ class CheckedVector(CheckedEnv):
     def load(self, state: State) -> None:
         assert self._carrier
         self._carrier.set(state["carry"])
+        if "found" in state and self.found.attributes:
+            self.found.attributes.restore(Record.unpacked(state["found"]).changes)
         self._idle = state["idle"]
         if self.masks:
             self.masks.now = None
@@ -132,6 +168,18 @@ class CheckedVector(CheckedEnv):
         if saved := state.get("streams"):
             has_torch = "torch" in sys.modules
             streams.load({name: each for name, each in saved.items() if name != "torch" or has_torch})
+
+    def _take_over(self, reached: State) -> State:
+        """Sets the attributes that training has reached, and returns the rest in this env's own sizes."""
+        if not self.found.attributes:
+            self.reset_all(0, None)
+        attributes, counts = self.found.attributes, (self._count, reached[COUNT])
+        assert attributes
+        attributes.restore(Changes())
+        for key, value in trees.copy(reached[ATTRIBUTES]).items():
+            attributes.set(key, fitted(attributes.value(key), value, counts))
+        pairs = zip(own_states(self.carry()), reached[LAYERS], strict=False)
+        return reached | {LAYERS: [fitted(own, trained, counts) for own, trained in pairs]}
 
     def _restart(self, ended: np.ndarray, seen: Observation, info: State, numbers: Numbers) -> Observation:
         """The first observations of the next episodes. It leaves `seen` and `numbers` with the last ones."""

@@ -1,5 +1,7 @@
-"""A host whose training envs are one vector env, in slot 0. Any other slot has a vector of one."""
+"""A host whose training envs are one vector env, in slot 0. Any other slot has one for evaluation."""
 
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,17 +24,23 @@ class VectorHost(EnvHost):
         env = self._enter(slot)
         return description | {"idles": env.idles, "has_state": env.has_state}
 
+    def find_mask(self, slot: int, host: int = 0) -> None:
+        super().find_mask(slot if slot >= self._config.train.envs else 0, host)
+
     def reset_all(self, seed: int, carry: Any) -> tuple[Observation, Any]:
         """Also returns the state that the reset began from."""
         carry = self._enter().carry() if carry is None else carry
         self._streams[0].seed(seed)
         return self._enter().reset_all(seed, carry), carry
 
-    def step_all(self, actions: np.ndarray, wants_state: bool) -> tuple[VectorStep, State | None]:
-        """The state is from before the step."""
+    def step_all(
+        self, actions: np.ndarray, wants_state: bool, wants_reached: bool = False
+    ) -> tuple[VectorStep, State | None, State | None]:
+        """The state is from before the step, and what the env has reached is from after it."""
         env = self._enter()
         state = env.save() if wants_state and env.has_state else None
-        return env.step_all(actions), state
+        step = env.step_all(actions)
+        return step, state, env.reached() if wants_reached else None
 
     def restore(self, state: State) -> None:
         self._enter().load(state)
@@ -61,9 +69,12 @@ class VectorHost(EnvHost):
         return env
 
     def _new_env(self, slot: int, config: EnvConfig, *, scale_actions: bool) -> CheckedVector:
-        count = 1 if slot else self._config.train.envs
         if slot and config.kwargs.get("episodic_life") and config.has_own_score(in_evaluation=True):
             config = config.model_copy(update={"kwargs": config.kwargs | {"episodic_life": False}})
-        return CheckedVector(
-            config, count, self._place(slot), scale_actions=scale_actions, evaluates=bool(slot)
+        make = partial(
+            CheckedVector, config, place=self._place(slot), scale_actions=scale_actions, evaluates=bool(slot)
         )
+        if slot and self._config.train.envs > 1:
+            with suppress(Exception):  # Some cannot be that small. Evaluation then watches the first of many.
+                return make(1)
+        return make(self._config.train.envs)

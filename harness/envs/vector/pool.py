@@ -14,10 +14,12 @@ from xxhash import xxh3_64_intdigest
 from harness import seeds
 from harness.config.schema import Config
 from harness.envs import carry
+from harness.envs.calls import Kind
 from harness.envs.clients import HostClient
 from harness.envs.episodes import EndedEpisode
 from harness.envs.outcomes import VectorStep
 from harness.envs.pool import KEPT_DYING, NOT_THE_SAME, EnvPool, Step
+from harness.errors import Refused
 from harness.replay.observations import Observation
 from harness.trees import State
 from harness.units import MIB, show_bytes
@@ -30,6 +32,8 @@ NO_STATE = (
     "The vector env gives no state by get_state() and set_state(), so a restart plays it again from its "
     f"first reset. Once {TOO_LONG}, a restart cuts its episodes short."
 )
+
+Reply = tuple[VectorStep, State | None, State | None]  # as `VectorHost.step_all` gives it
 
 
 @dataclass
@@ -54,11 +58,15 @@ class VectorPool(EnvPool):
             np.zeros(config.train.total_envs, int),
         )
         self._begun, self._moments = 0, State()
+        self._reached = State()  # how far the first host has come in any curriculum
 
     def truncate(self) -> None:
         for host, rows in enumerate(self._rows):
             if self._lengths[rows].any():
                 self._cut(host, None)
+
+    def call_envs(self, envs: Sequence[int], kind: Kind, name: str, *_: Any, **__: Any) -> list[Any]:
+        raise Refused(f"The envs' {name} is out of reach inside a vector env. Set env.vector=false.")
 
     def fingerprint(self) -> int:
         return hash(tuple(tape.digest for tape in self._tapes))
@@ -67,12 +75,18 @@ class VectorPool(EnvPool):
         return self._moments
 
     def lasting_state(self) -> Any:
-        return {carry.LAYERS: [], carry.STATISTICS: self._moments}
+        return {carry.LAYERS: [], carry.STATISTICS: self._moments} | self._reached
 
     def save(self) -> State:
         tapes = [vars(tape) | {"actions": _as(bytes, tape.actions)} for tape in self._tapes]
         arrays = {"returns": self._returns, "lengths": self._lengths, "stacks": self._stacks.observations}
-        return {"begun": self._begun, "tapes": tapes, "moments": self._moments, **arrays}
+        return {
+            "begun": self._begun,
+            "tapes": tapes,
+            "moments": self._moments,
+            "reached": self._reached,
+            **arrays,
+        }
 
     def load(self, state: State) -> None:
         self._tapes = [Tape(**each | {"actions": _as(bytearray, each["actions"])}) for each in state["tapes"]]
@@ -81,21 +95,29 @@ class VectorPool(EnvPool):
             state["moments"],
             state["stacks"],
         )
+        self._reached = state.get("reached", {})
         self._returns[:], self._lengths[:] = state["returns"], state["lengths"]
 
     def _request_step(self, host: int, actions: np.ndarray) -> None:
         tape = self._tapes[host]
         is_due = tape.steps >= STATE_EVERY_STEPS or not self._has_room(tape, actions.size)
-        self._clients[host].request("step_all", actions, is_due or tape.state is None)
+        wants_reached = host == 0 and self._may_have_curriculum and not tape.steps % STATE_EVERY_STEPS
+        self._clients[host].request("step_all", actions, is_due or tape.state is None, wants_reached)
 
-    def _receive_step(self, host: int, all_actions: np.ndarray) -> tuple[VectorStep, State | None]:
-        step, state = self._clients[host].result()
-        return VectorStep.of(step), state
+    @cached_property
+    def _may_have_curriculum(self) -> bool:
+        return not self._config.env.is_preset
 
-    def _advance(self, actions: np.ndarray, replies: list[tuple[VectorStep, State | None]]) -> Step:
-        for tape, rows, (step, state) in zip(self._tapes, self._rows, replies, strict=True):
+    def _receive_step(self, host: int, all_actions: np.ndarray) -> Reply:
+        step, state, reached = self._clients[host].result()
+        return VectorStep.of(step), state, reached
+
+    def _advance(self, actions: np.ndarray, replies: list[Reply]) -> Step:
+        for tape, rows, (step, state, reached) in zip(self._tapes, self._rows, replies, strict=True):
             self._record(tape, actions[rows], step, state)
-        outcomes, idle, firsts, self._moments = VectorStep.joined([step for step, _ in replies])
+            if reached is not None:
+                self._reached = reached
+        outcomes, idle, firsts, self._moments = VectorStep.joined([step for step, _, _ in replies])
         before, after = self._stacks.push_all(outcomes.observations), self._stacks.observations
         self._returns += outcomes.scores
         self._lengths += 1 if idle is None else ~idle
@@ -150,7 +172,7 @@ class VectorPool(EnvPool):
         log = np.frombuffer(bytes(tape.actions), self._tape_dtype).reshape(-1, self._per_host, *spec.shape)
         for actions in log:
             self._link.check_stop()
-            step, _ = self._call(host, "step_all", actions.astype(spec.dtype), False)
+            step, _, _ = self._call(host, "step_all", actions.astype(spec.dtype), False)
             digest = _step_digest(VectorStep.of(step), digest)
         self._link.heartbeat.set_rebuilt(0)
         return None if digest == tape.digest else NOT_THE_SAME

@@ -1,0 +1,139 @@
+"""State on an env's classes and in its modules' globals. All copies in a process share it, so no restart can
+give it back. `trial.py` tries whether it changes an episode at all."""
+
+import json
+import subprocess
+import sys
+import types
+from collections.abc import Iterator, MutableSequence, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from harness.config.schema import Config
+from harness.envs.lasting.attributes import is_gymnasiums, is_ignored
+from harness.envs.lasting.encoding import SCALARS
+from harness.envs.lasting.origins import find_named, is_installed, name_of, package_of
+from harness.envs.lasting.watch import Watch
+
+LARGE_NUMBER, LONG_LIST = 10**9, 100_000
+TRYING = "harness: trying: "
+MATTERS = "harness: changes an episode: "
+
+
+class SharedState:
+    """One for each process. Its names are `module:name` and `module:Class.name`."""
+
+    def __init__(self, layers: Sequence[Any], ignored: Sequence[str]) -> None:
+        self._owners = dict(_owners(layers))
+        self._ignored = ignored
+        self._changed: set[str] = set()
+        self._copies = {prefix: dict(vars(owner)) for prefix, owner in self._owners.items()}
+        self._watches = {
+            (prefix, name): Watch(value, ())
+            for prefix, values in self._copies.items()
+            for name, value in values.items()
+            if _is_data(name, value) and type(value) not in SCALARS
+        }
+
+    def changed(self, step: int) -> list[str]:
+        """Returns the names of all that has changed since this was made."""
+        for prefix, owner in self._owners.items():
+            first = self._copies[prefix]
+            for name, value in vars(owner).items():
+                if first.get(name, ...) is not value and _is_data(name, value):
+                    self._changed.add(prefix + name)
+        for (prefix, name), watch in list(self._watches.items()):
+            if watch.may_have_changed(self._copies[prefix][name], step):
+                self._changed.add(prefix + name)
+                del self._watches[prefix, name]
+        return [name for name in sorted(self._changed) if not is_ignored(shown(name), self._ignored)]
+
+
+def shown(name: str) -> str:
+    return name.replace(":", ".")
+
+
+def harmless(config: Config, names: Sequence[str]) -> list[str]:
+    """Returns those names whose values can be made very large with no change to an episode.
+
+    A counter that only makes a simulator leak, hang or die is such a one, so the trial has its own process.
+    """
+    start = {"config": config.plain(), "path": sys.path, "names": names}
+    command = [sys.executable, "-P", "-m", "harness.envs.lasting.trial"]
+    try:
+        output = subprocess.run(
+            command,
+            input=json.dumps(start).encode(),
+            stdout=subprocess.PIPE,
+            timeout=config.env.start_timeout_s / 2,
+        ).stdout
+    except subprocess.TimeoutExpired as error:
+        output = error.stdout or b""
+    lines = output.decode(errors="replace").splitlines()
+    return [name for name in names if TRYING + name in lines and MATTERS + name not in lines]
+
+
+def exaggerate(name: str) -> bool:
+    """Gives the numbers and lists under that name the values of a very long run. Says whether it has any."""
+    module, _, path = name.partition(":")
+    inner, _, last = path.rpartition(".")
+    owner = find_named(f"{module}:{inner}") if inner else sys.modules.get(module)
+    if not hasattr(owner, last):
+        return False
+    try:
+        setattr(owner, last, _exaggerated(getattr(owner, last), depth=0))
+    except LookupError:
+        return False
+    return True
+
+
+def _exaggerated(value: Any, depth: int) -> Any:
+    """Changes containers in place. It raises LookupError for a value that has nothing to exaggerate."""
+    if isinstance(value, bool | np.bool_):
+        return not value
+    if isinstance(value, int | float | np.number):
+        return type(value)(LARGE_NUMBER)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        value[...] = np.array(LARGE_NUMBER).astype(value.dtype)
+        return value
+    if isinstance(value, MutableSequence) and value:
+        with suppress(LookupError):
+            value[0] = _exaggerated(value[0], depth + 1)
+        value.extend([value[0]] * LONG_LIST)
+        return value
+    entries = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    numbers = {}
+    for key, entry in entries.items() if depth < 4 else ():
+        with suppress(LookupError):
+            numbers[key] = _exaggerated(entry, depth + 1)
+    if not numbers:
+        raise LookupError
+    entries.update(numbers)
+    return value
+
+
+def _owners(layers: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """Yields the modules that define the layers, the user's modules that those use, and all their classes."""
+    kinds = [kind for layer in layers for kind in type(layer).__mro__ if not is_gymnasiums(kind)]
+    kinds = [kind for kind in kinds if package_of(kind) not in {"harness", *sys.stdlib_module_names}]
+    modules = {kind.__module__ for kind in kinds} & sys.modules.keys()
+    for module in list(modules):
+        for value in vars(sys.modules[module]).values():
+            used = value.__name__ if isinstance(value, types.ModuleType) else None
+            used = value.__module__ if isinstance(value, type | types.FunctionType) else used
+            if used and not is_installed(used) and not used.startswith("harness"):
+                modules.add(used)
+    for module in sorted(modules - {"__main__"}):
+        yield f"{module}:", sys.modules[module]
+        for value in vars(sys.modules[module]).values():
+            if isinstance(value, type) and value.__module__ == module:
+                yield f"{name_of(value)}.", value
+
+
+def _is_data(name: str, value: Any) -> bool:
+    is_definition = isinstance(value, type | types.ModuleType | types.FunctionType) or hasattr(
+        type(value), "__get__"
+    )
+    return not (name.startswith("__") or is_definition)

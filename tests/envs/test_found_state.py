@@ -1,0 +1,147 @@
+"""State that an env keeps between episodes without get_state is carried, or its loss is named."""
+
+import json
+import random
+
+import hidden
+import numpy as np
+import pytest
+
+from harness.envs import trials
+from harness.worker.link import Stopped
+from tests.inprocess import Trainer
+from tests.support import QUICK
+
+STEPS = 300
+COMMON = [*QUICK, "env=gym", "checkpoint.every_steps=35", "eval.every_steps=0"]
+
+
+class Killed(BaseException):
+    pass
+
+
+def end_at(trainer, step, how):
+    """Ends a start at that step, as a kill or a stop would."""
+    take_turn = trainer.parts.take_turn
+
+    def turn():
+        if trainer.run.step >= step and how == "kill":
+            raise Killed
+        take_turn()
+        trainer.link.stop_asked = how == "stop" and trainer.run.step >= step
+
+    trainer.parts.take_turn = turn
+    with pytest.raises((Killed, Stopped)):
+        trainer.train()
+
+
+def restarted(path, overrides, step, how="more steps"):
+    if how == "more steps":
+        Trainer(path, *overrides, f"train.steps={step}").train()
+    else:
+        end_at(Trainer(path, *overrides, f"train.steps={STEPS}"), step, how)
+    return Trainer(path, *overrides, f"train.steps={STEPS}").train()
+
+
+def unbroken(path, overrides):
+    return Trainer(path, *overrides, f"train.steps={STEPS}").train()
+
+
+@pytest.mark.parametrize("case", range(40))
+def test_state_in_a_random_place_is_carried_or_named(tmp_path, case):
+    rng = random.Random(case)
+    counter = list(hidden.COUNTERS)[case % len(hidden.COUNTERS)]
+    holders = rng.sample(sorted(hidden.HOLDERS), rng.randrange(4))
+    place = f"counter: '{counter}', holders: {json.dumps(holders)}"
+    if rng.random() < 0.3:
+        env = ["env.id=score_envs:Sign", f"env.wrappers=[{{_target_: 'hidden:HiddenInWrapper', {place}}}]"]
+    else:
+        env = ["env.id=hidden:Hidden", f"env.kwargs={{{place}, counts_in_reset: {rng.random() < 0.5}}}"]
+    overrides = [*COMMON, *env]
+    how = ("kill", "stop", "more steps")[case % 3]
+    broken = restarted(tmp_path / "broken", overrides, rng.randrange(40, 200), how)
+    if hidden.COUNTERS[counter][3] and all(hidden.HOLDERS[each][2] for each in holders):
+        assert broken.run.inexact_reasons == []
+        assert broken.result == unbroken(tmp_path / "unbroken", overrides).result
+    else:
+        assert ".secret " in broken.run.inexact_reasons[0]
+
+
+CARRIED = {
+    "a count": ["env.id=score_envs:Counting", "train.envs=1"],
+    "a flag that reset reads": ["env.id=hidden:Promoted", "train.envs=3"],
+    "beside a simulator": ["env.id=hidden:Connected"],
+    "two names for one object": ["env.id=hidden:Aliased"],
+    "a process for each env": ["env.id=hidden:Promoted", "env.isolate=true"],
+    "a vector wrapper": [
+        "env.id=CartPole-v1",
+        "env.vector=true",
+        "env.wrappers=[hidden:CountingVectorWrapper]",
+    ],
+}
+
+
+@pytest.mark.parametrize("step", [6, 120, 153])
+@pytest.mark.parametrize("case", CARRIED)
+def test_it_resumes_exactly_and_evaluation_changes_nothing(tmp_path, case, step):
+    overrides = [*COMMON, *CARRIED[case]]
+    broken = restarted(tmp_path / "broken", [*overrides, "eval.every_steps=100", "eval.episodes=1"], step)
+    assert broken.run.inexact_reasons == []
+    assert broken.result[:2] == unbroken(tmp_path / "unbroken", overrides).result[:2]
+
+
+def test_a_count_that_first_matters_long_after_a_restart_is_kept(tmp_path):
+    overrides = [*COMMON, "env.id=score_envs:Counting", "checkpoint.every_steps=5000"]
+    whole = Trainer(tmp_path / "unbroken", *overrides, "train.steps=1600").train()
+    Trainer(tmp_path / "broken", *overrides, "train.steps=505").train()
+    broken = Trainer(tmp_path / "broken", *overrides, "train.steps=1600").train()
+    assert broken.result == whole.result
+    assert broken.run.inexact_reasons == []
+
+
+@pytest.mark.parametrize(
+    ("env", "name"),
+    [("OnClass", "hidden.OnClass.episodes"), ("InGlobal", "hidden.counts"), ("LateNoise", "LateNoise.noise")],
+)
+def test_state_that_no_restart_can_keep_is_named_unless_the_user_vouches_for_it(tmp_path, env, name):
+    overrides = [*COMMON, f"env.id=hidden:{env}"]
+    assert name in restarted(tmp_path / "named", overrides, 100).run.inexact_reasons[0]
+    ignored = f"env.ignore_state=[{name.rpartition('.')[2]}]"
+    assert restarted(tmp_path / "ignored", [*overrides, ignored], 100).run.inexact_reasons == []
+
+
+def test_a_run_that_is_never_restarted_loses_nothing(tmp_path):
+    assert unbroken(tmp_path, [*COMMON, "env.id=hidden:OnClass"]).run.inexact_reasons == []
+
+
+def test_shared_counters_that_change_no_episode_are_no_loss(tmp_path):
+    overrides = [*COMMON, "env.id=troubled:Troubled-v0"]
+    broken = restarted(tmp_path, overrides, 100)
+    assert broken.run.inexact_reasons == []
+    assert broken.pool.save()["harmless"] == ["troubled:held", "troubled:steps_taken"]
+
+
+@pytest.mark.parametrize(("env", "repeats"), [("hidden:Promoted", True), ("awkward:OwnNoise", False)])
+def test_the_probe_tells_state_that_is_carried_from_randomness_with_no_seed(tmp_path, env, repeats):
+    pool = Trainer(tmp_path, *COMMON, f"env.id={env}").pool
+    assert (trials.repeats_itself(pool) is not None) == repeats
+
+
+def test_evaluation_has_the_level_that_training_has_reached(tmp_path):
+    trainer = Trainer(tmp_path, *COMMON, "env.id=hidden:Promoted", "train.steps=100").train()
+    for _ in range(2):
+        trainer.pool.call_spare("describe")
+        trainer.pool.call_spare("reset", 1, trainer.pool.lasting_state())
+        assert int(trainer.pool.call_spare("step", np.array(0)).score) in (10, 11)
+
+
+def test_evaluation_has_the_level_that_a_vector_env_has_reached(tmp_path):
+    overrides = ["env.id=hidden:LevelsInVector", "env.vector=true", "train.envs=3", "train.steps=300"]
+    trainer = Trainer(tmp_path, *COMMON, *overrides).train()
+    assert trainer.parts.evaluator.play(1, 100)[0] == -10
+
+
+def test_a_vector_env_that_cannot_be_one_env_is_evaluated(tmp_path):
+    overrides = ["env.id=hidden:at_least_two", "env.vector=true", "train.envs=3", "train.steps=30"]
+    trainer = Trainer(tmp_path, *COMMON, *overrides).train()
+    assert trainer.parts.evaluator.play(1, 100)[1] == 10
