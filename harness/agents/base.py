@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from gymnasium import spaces
+from ray.rllib.core.rl_module.rl_module import RLModuleConfig
 
 from harness import seeds
 from harness.agents.adam import Adam
-from harness.agents.attributes import OwnAttributes
 from harness.agents.changes import Changes
 from harness.agents.compiled.base import Compiled
 from harness.agents.initial_weights import make_orthogonal
@@ -25,16 +25,20 @@ from harness.config import defaults, effects, model_keys
 from harness.config.agents import CustomConfig, OffPolicyConfig
 from harness.envs.spec import mask_of
 from harness.errors import Refused
-from harness.job import devices
+from harness.job import devices, leave_out
+from harness.job.state import modules
 from harness.kernels import library
 from harness.replay.observations import Observation
 from harness.rl.agent import Agent, Setup, Weights
 from harness.rl.features import VECTOR, Features, Inputs
+from harness.runs.checkpoints import without_plain_state
 from harness.trees import State
 from harness.units import show_bytes
 from harness.worker import provenance
 
 NORMALIZER = "normalizer."
+# The parts of an RLlib Learner that training does not change, or that our loop does not use.
+LEARNERS_SETUP = ("config", "metrics", "_module", "_module_spec", "_module_obj", "_learner_connector")
 BYTES_PER_WEIGHT = 16  # itself, its gradient and Adam's two moments
 
 
@@ -60,8 +64,12 @@ class BuiltIn(Agent):
         self.loss = Loss(rllib_config, self.features.space, self.action_space(), self.device)
         self.module, self.has_masks = self.loss.module, config.env.action_mask
         self._shape_networks(config.seed)
-        is_users = settings.module or settings.learner
-        self._own_attributes = OwnAttributes(self.loss.learner, self.module) if is_users else None
+        has_own_callback = any(not each["_target_"].startswith("harness.") for each in config.callbacks)
+        is_subclass = type(self).__module__.partition(".")[0] != "harness"
+        self._meets_users_code = bool(settings.module or settings.learner or has_own_callback or is_subclass)
+        leave_out(self.loss.learner, *LEARNERS_SETUP)
+        if isinstance(self.module.config, RLModuleConfig):
+            leave_out(self.module, "config")
         self.exploration = seeds.generator(config.seed, seeds.Stream.EXPLORATION)
         self.noise = Noise(self.exploration, settings.noise_correlation)
         self.sampling = seeds.generator(config.seed, seeds.Stream.SAMPLING)
@@ -167,15 +175,25 @@ class BuiltIn(Agent):
         found = {name: torch.from_numpy(column) for name, column in columns.items()}
         return found if self.device.type == "cpu" else {name: t.to(self.device) for name, t in found.items()}
 
-    def weights(self) -> Weights:
+    def parts_with_attributes(self) -> dict[str, Any]:
+        return {"module": self.module, "learner": self.loss.learner} if self._meets_users_code else {}
+
+    @property
+    def has_plain_state(self) -> bool:
+        return self._meets_users_code
+
+    def trained_arrays(self) -> Weights:
         """All that a policy needs, and the critics: no target, no optimizer."""
         self.wait_for_update()
         moments = self.features.moments.save() if self.features.moments else {}
         own = self._tensors(targets=False) | {NORMALIZER + name: array for name, array in moments.items()}
-        return super().weights() | own
+        return super().trained_arrays() | own
 
     def modules(self) -> list[torch.nn.Module]:
         return [self.module, *super().modules()]
+
+    def modules_by_prefix(self) -> dict[str, torch.nn.Module]:
+        return super().modules_by_prefix() | {"": self.module}
 
     def start_from(self, weights: Weights) -> None:
         """Older policies lack every layer whose name begins with `target`, and may hold a target network."""
@@ -203,9 +221,9 @@ class BuiltIn(Agent):
         return {
             "behind": self.compiled.save() if self.lags else {},
             "attributes": super().state_dict(),
-            "own_attributes": self._own_attributes.save() if self._own_attributes else {},
-            "weights": self.weights(),
+            "weights": self.trained_arrays(),
             "targets": self._tensors(targets=True),
+            "buffers": self._buffer_names(),
             "optimizers": {name: optimizer.save() for name, optimizer in self.optimizers.items()},
             "frozen": [not each.requires_grad for each in self._optimized()],
             "normalizers": self.normalizers.save(),
@@ -222,9 +240,10 @@ class BuiltIn(Agent):
         if self.lags:
             self.compiled.load(state["behind"])
         super().load_state_dict(state.get("attributes", {}))
-        if self._own_attributes:
-            self._own_attributes.load(state.get("own_attributes", {}))
-        self._load_weights(state["weights"] | state["targets"])
+        tensors = state["weights"] | state["targets"]
+        for name in state.get("buffers", ()):
+            modules.make_room(self.module, name, torch.tensor(tensors[name]))
+        self._load_weights(tensors)
         for name, optimizer in self.optimizers.items():
             optimizer.load(state["optimizers"][name])
         for parameter, is_frozen in zip(self._optimized(), state.get("frozen", ()), strict=False):
@@ -253,6 +272,11 @@ class BuiltIn(Agent):
             self._changes.require_same_layers(f"agent.{'settings.' * self._is_subclass}compiled")
             if self._changes.has_frozen_others():
                 self.compiled.forget_updates()
+
+    def _buffer_names(self) -> list[str]:
+        """Training may add a buffer to a user's module, which a new process has yet to make."""
+        stored = self.module.state_dict()
+        return [name for name, _ in self.module.named_buffers(remove_duplicate=False) if name in stored]
 
     def _optimized(self) -> list[torch.Tensor]:
         return [each for optimizer in self.optimizers.values() for each in optimizer.parameters]
@@ -287,10 +311,9 @@ class BuiltIn(Agent):
         return {name: t.numpy(force=True) for name, t in named if (name in target_names) == targets}
 
     def _load_weights(self, weights: Weights) -> None:
-        self.module.load_state_dict(
-            {name: torch.as_tensor(np.require(array, requirements="WC")) for name, array in weights.items()},
-            strict=False,
-        )
+        arrays = without_plain_state(weights)
+        tensors = {name: torch.as_tensor(np.require(array, requirements="WC")) for name, array in arrays.items()}
+        self.module.load_state_dict(tensors, strict=False)
         if self.features.moments:
             self.features.moments.load(
                 {name: weights[NORMALIZER + name] for name in self.features.moments.save()}

@@ -13,7 +13,7 @@ from harness.job.core import Job
 from harness.job.hindsight import Hindsight
 from harness.job.joining import current
 from harness.job.replay import Column, Replay
-from harness.job.state import Stateful
+from harness.job.state import Stateful, leave_out
 from harness.replay.store import Batch
 
-__all__ = ["Batch", "Column", "Hindsight", "Job", "Replay", "Stateful", "current"]
+__all__ = ["Batch", "Column", "Hindsight", "Job", "Replay", "Stateful", "current", "leave_out"]

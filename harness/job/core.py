@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
-from types import FrameType
+from types import FrameType, MappingProxyType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -27,12 +27,12 @@ from harness.job.replay import Column, Replay
 from harness.job.restoring import Restoring
 from harness.job.saving import Saver
 from harness.job.settings import Settings
-from harness.job.state import Capture, Tracked
+from harness.job.state import Tracked, gradients
 from harness.job.trail import Trail, digest
 from harness.replay import opening
 from harness.replay.store import Findings, Store
 from harness.runs import policies
-from harness.runs.checkpoints import ARCHIVE, Checkpoints, summarize
+from harness.runs.checkpoints import ARCHIVE, Checkpoints, summarize, without_plain_state
 from harness.runs.folder import RunFolder
 from harness.trees import State
 from harness.worker import messages, portable, provenance
@@ -46,6 +46,10 @@ PROGRESS_EVERY_S = 0.5
 MAX_REASONS = 10
 WHOLE_NUMBERS = (int, np.integer)
 LEFT_ITS_LOOP = "The script left its loop."
+LOST_REMEDY = (
+    "Keep it as plain data, or give its owner state_dict() and load_state_dict(). If training does not "
+    "depend on it, name it to job.leave_out()."
+)
 
 Weights = dict[str, np.ndarray]
 
@@ -110,7 +114,7 @@ class Job:
     def track(self, **values: Any) -> None:
         """Keeps these objects in every checkpoint. After a restart, this call restores them in place."""
         self._require_start("track")
-        self._tracked.add(values, self._restored.get("tracked", {}))
+        self._tracked.add(values, self._restored.get("tracked", {}), self._found())
         self._callers |= dict.fromkeys(values, sys._getframe(1))
 
     def envs(self) -> "Envs":
@@ -227,6 +231,25 @@ class Job:
             self.beat()
         return self._collector
 
+    @property
+    def tracked(self) -> Mapping[str, Any]:
+        """The tracked objects, by name."""
+        return MappingProxyType(self._tracked.values)
+
+    def retrack(self, **values: Any) -> None:
+        """Tracks objects at any time, in place of any that have the same names.
+
+        Before the loop, they are restored as by `track`.
+        """
+        self._tracked.replace(values)
+        for name in values:
+            self._callers.pop(name, None)
+        self._tracked.restore_some(values, self._restored.get("tracked", {}), self._found())
+
+    def pass_over(self, *objects: Any) -> None:
+        """For objects whose state the caller saves. What is tracked may refer to them, and not save them."""
+        self._tracked.passed_over.extend(objects)
+
     def define_weights(self, weights: Callable[[], Weights]) -> None:
         """What `weights_sha256` covers and a policy is made of, in place of all tracked modules."""
         self._weights = weights
@@ -252,20 +275,26 @@ class Job:
                 f"The checkpoint has {untracked[0]}, which this start has not tracked. Track it always."
             )
         self._callers = {name: frame for name, frame in self._callers.items() if self._is_bound(name)}
-        self._unbounded = self._restored.get("unbounded", [*trees.non_finite(weights := self._capture()[1])])
+        self._tracked.begin(self._found())
+        for reason in self._tracked.lost:
+            self.inexact(f"{reason} {LOST_REMEDY}")
+        weights = self._present_weights()
+        self._unbounded = self._restored.get("unbounded", [*trees.non_finite(weights)])
         if self.probe:
             self.probe.begin(weights)
         if self.link.task.only_begins:
             self._leave_untrained(weights)
-        convolves = any(array.ndim > 2 for array in weights.values())
+        # A lazy layer has no weights at the first start, and every start must take the same fingerprint.
+        convolves = any(array.ndim > 2 for array in without_plain_state(weights).values())
+        self._convolves = self._restored.get("convolves", convolves)
         config = self.config
         setting = provenance.setting(
-            config.train.threads, config.budget.gpus, convolves=convolves, only_draws=config.is_compiled
+            config.train.threads, config.budget.gpus, convolves=self._convolves, only_draws=config.is_compiled
         )
         self.link.send(messages.Setting(setting=setting))
         self.link.send(messages.Restored(**summarize(self._restored), inexact_reasons=self.inexact_reasons))
-        if gradients := self._restored.get("gradients"):
-            self._tracked.capture().load_gradients(gradients)
+        if self._restored.get("gradients"):
+            gradients.load(self._tracked.capture().parameters(), self._restored["gradients"])
         if "streams" in self._restored:
             streams.load(self._restored["streams"])
         self._has_begun, self._restored = True, {}
@@ -286,7 +315,9 @@ class Job:
 
     def reload(self) -> None:
         """Puts the newest checkpoint back into what is tracked, as a restart would."""
-        self._tracked.restore(self._checkpoints.read(self._saver.step)["tracked"])
+        state = self._checkpoints.read(self._saver.step)
+        self._tracked.restore(state["tracked"])
+        self._tracked.restore_found(state["found"])
 
     def close(self, *, draft: bool = False) -> None:
         """After a run that is done. What was logged since the last row gets one, which a longer run drops."""
@@ -352,7 +383,9 @@ class Job:
         return True
 
     def _leave_untrained(self, weights: Weights) -> NoReturn:
-        state = {"step": 0, "tracked": self._tracked.capture().tree, "weights": weights}
+        search = self._tracked.search()
+        found = {"changed": {path: slot.stored() for path, slot in search.slots.items()}}
+        state = {"step": 0, "tracked": search.tree, "found": found, "weights": weights}
         self._checkpoints.write(0, state | {"unbounded": self._unbounded})
         self.link.send(messages.Finished())
         self.close_envs()
@@ -366,7 +399,7 @@ class Job:
                 self.link.heartbeat.beat(Phase.SAVING)
                 pool = self._collector.pool if self._collector else None
                 policy = policies.Policy(
-                    self._capture()[1],
+                    self._present_weights(),
                     self.step,
                     statistics=pool.statistics() if pool else {},
                     env_state=pool.lasting_state() if pool else None,
@@ -388,7 +421,7 @@ class Job:
         if self._collector:
             found["envs"] = self._collector.pool.fingerprint()
         if self._weights:
-            return found | {"weights": digest(self._weights())}
+            return found | {"weights": digest(without_plain_state(self._weights()))}
         captured = self._tracked.capture()
         if captured.networks:
             found["weights"] = digest(captured.weights())
@@ -412,25 +445,38 @@ class Job:
     def _is_bound(self, name: str) -> bool:
         return self._callers[name].f_locals.get(name) is self._tracked.values[name]
 
-    def _capture(self) -> tuple[Capture, Weights]:
+    def _found(self) -> State:
+        """Returns the attributes and variables to restore. New steps or code may set other numbers."""
+        found = self._restored.get("found", {})
+        is_same_setup = self._restored.get("total_steps") == self.config.train.steps
+        if is_same_setup and not self.link.task.is_mended:
+            return found
+        return found | {"numbers": {}}
+
+    def _present_weights(self) -> Weights:
         for name in (name for name, frame in self._callers.items() if name in frame.f_locals):
             if not self._is_bound(name):
                 raise Refused(
                     f"The variable {name} is no longer the object that was tracked, so a restart would "
                     "lose it. Change it in place, as with += or load_state_dict(), or keep it in a dict."
                 )
-        captured = self._tracked.capture()
-        return captured, (self._weights or captured.weights)()
+        return self._weights() if self._weights else self._tracked.capture().weights()
 
     def _state(self) -> State:
-        captured, weights = self._capture()
+        weights = self._present_weights()
+        search = self._tracked.search()
         state = {
             "step": self.step,
-            "tracked": captured.tree,
+            "total_steps": self.config.train.steps,
+            "tracked": search.tree,
+            "found": self._tracked.found(search),
             "weights": weights,
             "unbounded": self._unbounded,
+            "convolves": self._convolves,
+            "gradients": gradients.save(search.parameters()),
+            "streams": streams.save(),
+            "end_reason": self.end_reason,
         }
-        state |= {"gradients": captured.gradients(), "streams": streams.save(), "end_reason": self.end_reason}
         state |= {"inexact_reasons": self.inexact_reasons, **self.metrics.save()}
         if self._collector:
             state |= {"envs": self._collector.pool.save(), "statistics": self._collector.pool.statistics()}

@@ -67,6 +67,7 @@ class Probe:
         if self._run.is_resumed:  # The envs must be as a restart makes them.
             return
         self.found |= {"spec": pool.spec.model_dump(), "interface": pool.description["interface"]}
+        self.found["time_limit"] = pool.description.get("time_limit")
         if config.env.one_hot is None and not config.agent.uses_env_spaces:
             _require_few_columns(pool.spec, config.env.frame_stack)
         self.found["repeatable"] = (alone := trials.repeats_itself(pool)) is not None

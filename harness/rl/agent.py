@@ -3,15 +3,15 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from types import CodeType, MappingProxyType
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from harness import seeds
+from harness import seeds, streams
 from harness.config.agents import BuiltInConfig, CustomConfig
 from harness.config.checking import validate_as
 from harness.config.schema import Config
@@ -22,9 +22,12 @@ from harness.errors import Refused
 from harness.job import Column, Replay, Stateful, devices
 from harness.job.collector import Transition
 from harness.job.replay import as_array
-from harness.job.state import Capture
+from harness.job.state import Capture, modules
 from harness.replay.observations import Observation
+from harness.rl import acting_state
+from harness.rl.acting_state import ROOT, ActingState
 from harness.rl.features import SCALE, Features
+from harness.runs.checkpoints import without_plain_state
 from harness.trees import State
 from harness.worker import provenance
 
@@ -52,7 +55,7 @@ class Setup:
 
 
 class Agent(Stateful, ABC):
-    """Every attribute is saved in each checkpoint, and the torch modules among them are the policy.
+    """Every attribute is saved in each checkpoint. A policy has the torch modules, and what acting reads.
 
     Observations are a dict of (envs, frame stack, ...) arrays, which `features` turns into a network's input.
     Choices count from 0, and bounded actions run from -1 to 1.
@@ -70,6 +73,7 @@ class Agent(Stateful, ABC):
     heap_bytes_per_transition = 0  # what the agent itself holds for each one in replay
     recurrent_size = 0  # of the state that a recurrent policy carries through an episode
     recurrent_state: torch.Tensor  # with a row for each env, for `explore` to read and replace
+    _acting_state: ActingState | None = None
 
     def __init__(self, setup: Setup) -> None:
         config = setup.config
@@ -158,25 +162,48 @@ class Agent(Stateful, ABC):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        modes = {part: part.training for module in self.modules() for part in module.modules()}
-        for module in self.modules():
-            module.eval()
-        was_measuring, self.features.is_measuring = self.features.is_measuring, False
-        try:
-            yield
-        finally:
-            self.features.is_measuring = was_measuring
-            for part, mode in modes.items():
-                part.training = mode
+        """Puts the modules into `eval()` mode. What acting changes inside it is undone afterwards."""
+        with self.keeping_plain_state():
+            own = self.modules()
+            modes = {part: part.training for module in own for part in module.modules()}
+            for module in own:
+                module.eval()
+            was_measuring = self.features.is_measuring
+            self.features.is_measuring = False
+            try:
+                yield
+            finally:
+                self.features.is_measuring = was_measuring
+                for part, mode in modes.items():
+                    part.training = mode
+
+    def keeping_plain_state(self, weights: Weights | None = None) -> AbstractContextManager[None]:
+        """Undoes what acting does to attributes inside it, and what `start_from(weights)` does."""
+        return self._acting_state.undoing(weights) if self._acting_state else nullcontext()
+
+    @property
+    def has_plain_state(self) -> bool:
+        """Says whether any of its code is the user's, and so may keep state anywhere."""
+        return True
 
     def modules(self) -> list[torch.nn.Module]:
         return [each for each in self._attributes().networks.values() if isinstance(each, torch.nn.Module)]
 
+    def modules_by_prefix(self) -> dict[str, torch.nn.Module]:
+        """Returns each module by what comes before the names of its weights."""
+        networks = self._attributes().networks.items()
+        return {f"{path}.": each for path, each in networks if isinstance(each, torch.nn.Module)}
+
     def weights(self) -> Weights:
-        """What a policy file holds, and `weights_sha256` covers."""
-        scales = self.features.scale_weights()
-        read = {name: as_array(each) for name, each in self._read_by_greedy().items()}
-        return self._attributes().weights() | read | scales
+        """Returns what a policy file holds: `trained_arrays`, and the plain state that acting may read."""
+        plain_state = self._acting_state.save() if self._acting_state else {}
+        return self.trained_arrays() | plain_state
+
+    def trained_arrays(self) -> Weights:
+        """Returns what `weights_sha256` covers."""
+        named = self._acting_state.named_arrays() if self._acting_state else {}
+        arrays = {name: as_array(each) for name, each in named.items()}
+        return self._attributes().weights() | arrays | self.features.scale_weights()
 
     def state_dict(self) -> State:
         scales = {name: scale.save() for name, scale in self.features.scales.items()}
@@ -188,18 +215,43 @@ class Agent(Stateful, ABC):
         super().load_state_dict({name: each for name, each in state.items() if name != "features"})
 
     def start_from(self, weights: Weights) -> None:
+        """Makes the agent act as this policy does."""
         self.features.fix_scales(weights)
-        shapes = [{name: array.shape for name, array in each.items()} for each in (weights, self.weights())]
-        for name in sorted(name for name in shapes[0] | shapes[1] if not name.startswith(SCALE)):
-            if (theirs := shapes[0].get(name, "absent")) != (ours := shapes[1].get(name, "absent")):
-                raise Refused(
-                    f"The weights of train.init_from do not fit: {name} is {theirs} there and {ours} here. "
-                    "Use the same agent, network sizes, normalization, frame stack and spaces."
-                )
-        for name, tensor in self._attributes().tensors().items():
-            tensor.detach().copy_(torch.as_tensor(np.require(weights[name], requirements="WC")))
-        for name, value in self._read_by_greedy().items():
-            torch.as_tensor(value).detach().copy_(torch.tensor(weights[name]))
+        if self._acting_state:
+            self._acting_state.load(weights)
+        plain_state = acting_state.unpack(weights)
+        arrays = {
+            name: each for name, each in without_plain_state(weights).items() if not name.startswith(SCALE)
+        }
+        for prefix, module in self.modules_by_prefix().items():
+            _make_room(module, prefix, arrays, plain_state["late_buffers"])
+        targets = self._attributes().tensors() | self._own_arrays(arrays)
+        self._require_fit(arrays, targets, plain_state["slots"])
+        for name in targets.keys() & arrays.keys():
+            torch.as_tensor(targets[name]).detach().copy_(torch.as_tensor(np.require(arrays[name], requirements="WC")))
+
+    def train_from(self, weights: Weights) -> None:
+        """As `start_from`, for a new run: what acting does not read, such as a counter, begins anew."""
+        self.start_from(weights)
+        if self._acting_state:
+            self._acting_state.forget_what_acting_does_not_read()
+
+    def note_untrained_state(self, observations: Observation) -> None:
+        """Is called once the agent is made, with one made-up observation for trials of acting."""
+
+        def act() -> None:
+            with streams.borrowed():
+                self.play(observations)
+
+        self.leave_out("_acting_state", "_first_weights")
+        self._first_weights = set(self.trained_arrays())
+        if not self.has_plain_state:
+            return
+        if any(modules.is_lazy(each) for module in self.modules() for each in module.parameters()):
+            # Or else an evaluation might be the first to give a lazy layer an input, and draw its weights.
+            with self.evaluating(), suppress(Exception):
+                self.play(observations)
+        self._acting_state = ActingState(self, lambda: self._attributes().networks.values(), act)
 
     def _play_in_torch(self, observations: Observation, state: Any) -> tuple[np.ndarray, Any]:
         if state is None and self.recurrent_size:
@@ -209,18 +261,24 @@ class Agent(Stateful, ABC):
             actions, state = self.decide(self.features(observations), self.features.mask(observations), state)
         return actions.numpy(force=True), state
 
-    def _read_by_greedy(self) -> dict[str, Any]:
-        """The tensors and arrays among the attributes that `greedy` names, or a method that it names."""
-        names, waiting = {"greedy"}, ["greedy"]
-        while waiting:
-            methods = [vars(kind).get(waiting[-1]) for kind in type(self).__mro__]
-            codes = [inspect.unwrap(each).__code__ for each in methods if inspect.isfunction(each)]
-            new = {name for code in codes for name in _names_in(code)} - names
-            names, waiting = names | new, [*waiting[:-1], *new]
-        own, names = Stateful.state_dict(self).items(), names - {"recurrent_state"}
-        return {
-            name: each for name, each in own if name in names and isinstance(each, torch.Tensor | np.ndarray)
-        }
+    def _own_arrays(self, names: Iterable[str]) -> dict[str, Any]:
+        """Returns the tensors and arrays among the attributes of these names."""
+        own = Stateful.state_dict(self)
+        return {name: own[name] for name in names if isinstance(own.get(name), torch.Tensor | np.ndarray)}
+
+    def _require_fit(self, arrays: Weights, targets: dict[str, Any], plain_state: State) -> None:
+        ours = {name: tuple(each.shape) for name, each in (self.trained_arrays() | targets).items()}
+        theirs = {name: each.shape for name, each in arrays.items()}
+        for name in sorted(ours | theirs):
+            is_elsewhere = name.startswith(SCALE) or f"{ROOT}.{name}" in plain_state
+            may_lack = is_elsewhere or name not in self._first_weights
+            if ours.get(name) == theirs.get(name) or (name not in theirs and may_lack):
+                continue
+            raise Refused(
+                f"The policy's weights do not fit: {name} is {theirs.get(name, 'absent')} there and "
+                f"{ours.get(name, 'absent')} here. A policy for train.init_from needs the same agent, "
+                "network sizes, normalization, frame stack and spaces."
+            )
 
     def _attributes(self) -> Capture:
         return Capture(Stateful.state_dict(self))
@@ -237,9 +295,14 @@ class Agent(Stateful, ABC):
             raise Refused(f"{who} needs bounded actions, and {has}. Bound them, or use agent=ppo.")
 
 
-def _names_in(code: CodeType) -> list[str]:
-    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in _names_in(each)]
-    return [*code.co_names, *inner]
+def _make_room(module: torch.nn.Module, prefix: str, arrays: Weights, late_buffers: list[str]) -> None:
+    """Gives lazy layers their shapes, and makes the buffers that training added to the policy's module."""
+    own = module.state_dict()
+    home = f"{ROOT}.{prefix or 'module.'}"
+    for name, array in arrays.items():
+        inner = name.removeprefix(prefix)
+        if name.startswith(prefix) and (modules.is_lazy(own.get(inner)) or home + inner in late_buffers):
+            modules.make_room(module, inner, torch.tensor(array))
 
 
 def overrides(agent: Agent, method: str) -> bool:
@@ -262,7 +325,16 @@ def make(config: Config, spec: Spec) -> Agent:
     _require_argument(agent, "state", agent.recurrent_size and "its recurrent_size")
     if agent.recurrent_size:
         agent.recurrent_state = torch.zeros(agent.envs, agent.recurrent_size, device=agent.device)
+    agent.note_untrained_state(_blank_observation(spec, config.env.frame_stack))
     return agent
+
+
+def _blank_observation(spec: Spec, frame_stack: int) -> Observation:
+    """Returns a batch of one, with zeros, and a mask that allows everything."""
+    return {
+        name: np.full((1, frame_stack, *part.shape), name == MASK, part.dtype)
+        for name, part in spec.observation.items()
+    }
 
 
 def _require_argument(agent: Agent, name: str, cause: object) -> None:

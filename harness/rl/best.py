@@ -171,10 +171,11 @@ class Contest:
         self._mapped["own state"] = own_state
         own_statistics = self._evaluator.statistics
         try:
-            with streams.borrowed():
-                self._agent.start_from(policy.weights)
-            self._evaluator.statistics = lambda: policy.statistics
-            yield
+            with self._agent.keeping_plain_state(policy.weights):
+                with streams.borrowed():
+                    self._agent.start_from(policy.weights)
+                self._evaluator.statistics = lambda: policy.statistics
+                yield
         finally:
             self._evaluator.statistics = own_statistics
             with streams.borrowed():

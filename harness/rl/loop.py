@@ -34,9 +34,9 @@ class Loop:
         self._overlaps, self._is_learning = config.train.overlap, False
         self._acts_in_kernels = config.is_compiled
         self.updates = agent.describe_updates()
-        if config.train.init_from and not run.is_resumed:
-            agent.start_from(policies.read(run.folder.start_weights).weights)
         run.track(agent=agent, chosen=self._chosen)
+        if config.train.init_from and not run.is_resumed:
+            agent.train_from(policies.read(run.folder.start_weights).weights)
         run.track(**{f"callbacks.{place}": each for place, each in enumerate(self._callbacks)})
         run.define_weights(agent.weights)
         info_columns = [f"info/{key}" for key in config.env.info_keys]

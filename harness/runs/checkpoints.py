@@ -27,6 +27,8 @@ from harness.worker.messages import Corrupted
 
 MANIFEST, ARRAYS, SUMS = "manifest.json", "state.safetensors", "SHA256SUMS"
 ARCHIVE = "rllib.zip"  # only from agent=rllib, and full of RLlib's own pickles
+# A policy's entries of this name are its plain state. That may hold a time, so it is no weight.
+PLAIN_STATE = "$state"
 MAX_MANIFEST_BYTES = 16 * MIB
 # In spare/: one that was set aside, a copy of the only one, and one from before a long update.
 SET_ASIDE, COPY, BEFORE_TURN = "bad", "dup", "pre"
@@ -175,7 +177,15 @@ class Checkpoints:
         return self._folder.checkpoints / str(step)
 
 
+def without_plain_state(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: array for name, array in weights.items() if not name.startswith(PLAIN_STATE)}
+
+
 def weights_sha256(weights: dict[str, np.ndarray]) -> str:
+    return arrays_sha256(without_plain_state(weights))
+
+
+def arrays_sha256(weights: dict[str, np.ndarray]) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(name.encode() + b"\0")
@@ -187,7 +197,7 @@ def summarize(state: State | None) -> State:
     """What run.json says of a checkpoint, or of a run that has none."""
     if not state:
         return {}
-    digest = weights_sha256(state["weights"]) if state["weights"] else None
+    digest = weights_sha256(state["weights"]) if without_plain_state(state["weights"]) else None
     return {name: state[name] for name in ("step", "recent_return", "end_reason")} | {
         "weights_sha256": digest
     }
@@ -195,9 +205,8 @@ def summarize(state: State | None) -> State:
 
 def _diverged(state: State) -> str | None:
     """`unbounded` names the weights that held an infinity from the start, as a mask does."""
-    return next(
-        (name for name in trees.non_finite(state["weights"]) if name not in state.get("unbounded", ())), None
-    )
+    names = trees.non_finite(without_plain_state(state["weights"]))
+    return next((name for name in names if name not in state.get("unbounded", ())), None)
 
 
 def _places(weights: dict[str, np.ndarray], parts: list[np.ndarray]) -> dict[str, int]:

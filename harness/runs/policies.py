@@ -15,7 +15,7 @@ import safetensors.numpy
 from harness import durable, trees
 from harness.errors import Corrupt, HarnessError, Refused
 from harness.runs.arrays import read_named, replace_named
-from harness.runs.checkpoints import Checkpoints, weights_sha256
+from harness.runs.checkpoints import Checkpoints, arrays_sha256
 from harness.runs.folder import RunFolder
 from harness.runs.scoring import Score
 from harness.trees import State
@@ -182,4 +182,4 @@ def _of_state(state: State) -> Policy:
 
 
 def _checksum(arrays: dict[str, np.ndarray]) -> np.ndarray:
-    return np.frombuffer(bytes.fromhex(weights_sha256(arrays)), np.uint8)
+    return np.frombuffer(bytes.fromhex(arrays_sha256(arrays)), np.uint8)

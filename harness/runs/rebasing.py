@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from harness.errors import Refused
+from harness.runs.checkpoints import without_plain_state
 from harness.trees import State
 
 REMEDY = "Leave that change out, or start a new run."
@@ -24,7 +25,8 @@ class Rebasing:
     begun_anew: list[str] = field(default_factory=list)
 
     def apply(self, trained: State) -> State:
-        before, after = self.before["weights"], self.after["weights"]
+        before = without_plain_state(self.before["weights"])
+        after = without_plain_state(self.after["weights"])
         for name in before | after:
             shapes = [each[name].shape if name in each else "absent" for each in (before, after)]
             if shapes[0] != shapes[1]:
@@ -36,10 +38,30 @@ class Rebasing:
                 raise Refused(
                     f"The change sets the first value of {name}, which training has since replaced. {REMEDY}"
                 )
-        parts = ("weights", "tracked")
         return trained | {
-            name: self._merged(trained[name], self.before[name], self.after[name], "") for name in parts
+            "weights": self._merged(trained["weights"], before, after, ""),
+            "tracked": self._merged(trained["tracked"], self.before["tracked"], self.after["tracked"], ""),
+            "found": {
+                part: self._merged_slots(slots, trained["tracked"])
+                for part, slots in trained["found"].items()
+            },
         }
+
+    def _merged_slots(self, trained: State, tracked: State) -> State:
+        """An untrained state has every attribute, and a checkpoint only those that it needs."""
+        before = self.before["found"]["changed"]
+        after = self.after["found"]["changed"]
+        prefixes = tuple(f"{name}." for name in tracked if name in self.after["tracked"])
+        merged = {}
+        for path, entry in trained.items():
+            if ":" not in path and not path.startswith(prefixes):
+                continue  # Its callback is gone.
+            if path in before and path in after:
+                value = self._merged(entry["value"], before[path]["value"], after[path]["value"], path)
+                merged[path] = entry | {"value": value}
+            elif path not in before:
+                merged[path] = entry
+        return merged
 
     def _merged(self, trained: Any, before: Any, after: Any, path: str) -> Any:
         if _same(before, after):
@@ -83,7 +105,7 @@ def reseeded(state: State, seed: int) -> State:
         return type(node)(map(visit, node)) if isinstance(node, list | tuple) else node
 
     return {
-        key: visit(part) if key in ("tracked", "sampler") else part
+        key: visit(part) if key in ("tracked", "found", "sampler") else part
         for key, part in state.items()
         if key != "streams"
     }

@@ -128,7 +128,7 @@ def _evaluate(loop: "Loop") -> None:
 
 
 def _check_policy(loop: "Loop") -> None:
-    """A policy file has the agent's modules only, so a new agent that is given those must act alike."""
+    """A new agent that is given the saved policy must act alike."""
     from harness.rl import agent as agents
 
     if not len(loop.replay):
@@ -142,8 +142,8 @@ def _check_policy(loop: "Loop") -> None:
             actions.append(agent.exploit(observations))
     if not np.allclose(actions[0], actions[1], atol=1e-5):
         raise Refused(
-            f"{type(fresh).__name__}.greedy() depends on state outside the agent's torch modules, so "
-            "`eval` and `export` would act differently. Keep that state in a module, with register_buffer()."
+            f"{type(fresh).__name__}.greedy() depends on state that no saved policy holds, so `eval` and "
+            "`export` would act differently. Keep that state in an attribute, and do not leave it out."
         )
 
 

@@ -67,13 +67,16 @@ def test_own_parts_resume_exactly(tmp_path, overrides):
     assert Trainer(tmp_path, *overrides).train().result == unbroken
 
 
-def test_only_the_users_attributes_that_a_restart_can_restore_are_saved(tmp_path):
+def test_a_learners_attributes_come_back_beside_a_lock_and_an_expanded_tensor(tmp_path):
     overrides = [*DQN, "agent.learner=own_parts:Cluttered", "train.steps=120"]
-    Trainer(tmp_path, *overrides).train().run.reload()
-    agent = Trainer(tmp_path, *overrides).parts.agent
-    agent.loss.learner.latest = None
-    saved = agent.state_dict()["own_attributes"]
-    assert (set(saved), saved["learner.calls"]) == ({"learner.calls", "learner.first", "learner.latest"}, 6)
+    first = Trainer(tmp_path, *overrides).train()
+    first.run.reload()
+    second = Trainer(tmp_path, *overrides).train()
+    before, after = (each.parts.agent.loss.learner for each in (first, second))
+    assert after.calls == 6
+    assert after.late["stream"].random() == before.late["stream"].random()
+    (lost,) = second.sent("inexact")
+    assert lost["reason"].startswith("agent.learner.latest cannot be restored")
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ def test_an_own_agent_that_does_not_fit_is_refused(tmp_path, overrides, message)
 
 
 def test_a_policy_that_an_export_would_lose_a_part_of_is_refused_before_training(tmp_path):
-    with pytest.raises(Refused, match="depends on state outside the agent's torch modules"):
+    with pytest.raises(Refused, match="depends on state that no saved policy holds"):
         api.plan(
             [
                 *custom("own_agents:KeepsItsPolicyElsewhere"),

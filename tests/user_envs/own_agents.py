@@ -56,6 +56,7 @@ class KeepsItsPolicyElsewhere(Reinforce):
     def __init__(self, setup):
         super().__init__(setup)
         self.shifts = {"all": torch.zeros(2)}
+        self.leave_out("shifts")
 
     def learn(self, replay, steps):
         self.shifts["all"] += torch.tensor([100.0, 0.0])

@@ -100,7 +100,7 @@ class Changing(DefaultDQNTorchRLModule):
 
 
 class Cluttered(DQNTorchLearner):
-    """Beside a counter, it holds what no checkpoint can."""
+    """Beside a counter, it holds a lock, and a network that it makes during training."""
 
     def build(self):
         super().build()
