@@ -1,6 +1,6 @@
 """The env pool as a Gymnasium VectorEnv, in the env's own spaces."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from gymnasium.vector.utils import batch_space
 from harness.envs import spaces as described
 from harness.envs.spec import MASK, mask_of
 from harness.errors import Refused
+from harness.job.answers import Answers
 from harness.job.collector import Transition
 from harness.job.replay import as_array
 from harness.replay.observations import Observation
@@ -47,9 +48,13 @@ class Envs(VectorEnv[Any, Any, np.ndarray]):
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         for offset, space in enumerate((self.single_action_space, self.action_space)):
             space.seed(2 * run.seed + offset)
+        self.answers = Answers()
+        self.last_step: Transition | None = None
+        run.track(**{"envs.answers": self.answers})
 
     def track_spaces(self) -> None:
         """So that drawing random actions repeats. It comes last, since a script may seed them again."""
+        self.answers.stop()
         self._run.track(
             **{"envs.action_spaces": _SpaceStreams((self.single_action_space, self.action_space))}
         )
@@ -63,9 +68,13 @@ class Envs(VectorEnv[Any, Any, np.ndarray]):
         if self._run.is_in_turn:
             self._pool.prepare()
             self._pool.truncate()
+        return self.observations(), self._mask_info()
+
+    def observations(self) -> Any:
+        """Returns where each episode stands."""
         self._pool.prepare()
         self._run.beat()
-        return self._own(self._pool.observations), self._mask_info()
+        return self._own(self._pool.observations)
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         self._run.require_turn("envs.step()")
@@ -77,13 +86,50 @@ class Envs(VectorEnv[Any, Any, np.ndarray]):
             columns, replay.attached = replay.attached, {}
         if not self._pool.is_ready:
             self._pool.prepare()
-        step = self._collector.step(actions, columns)
+        step = self.last_step = self._collector.step(actions, columns)
         info = self._info(step) if step.ended or self._collector.numbers else {}
         if not self._pool.is_ready:
             self._pool.prepare()
         if self._run.config.env.action_mask:
             info |= self._mask_info()
         return self._own(self._pool.observations), step.rewards, step.terminated, step.truncated, info
+
+    def call(self, name: str, *arguments: Any, **keywords: Any) -> tuple[Any, ...]:
+        """Calls a method of each env, and returns the results. An attribute that is no method is returned."""
+        return tuple(self.reach(range(self.num_envs), "call", name, arguments, keywords))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Returns an attribute of each env. As in Gymnasium, a method is called."""
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Sets an attribute of each env. A list or a tuple has a value for each, and anything else is for all."""
+        if not isinstance(values, list | tuple):
+            self.reach(range(self.num_envs), "set", name, [values])
+            return
+        if len(values) != self.num_envs:
+            raise Refused(
+                f"envs.set_attr() was given {len(values)} values of {name} for {self.num_envs} envs. To give "
+                "all of them one list, repeat it for each."
+            )
+        for env, value in enumerate(values):
+            self.reach([env], "set", name, [value])
+
+    def reach(
+        self,
+        envs: Sequence[int],
+        kind: str,
+        name: str,
+        arguments: Sequence[Any] = (),
+        keywords: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        """Does `EnvPool.call_envs`, unless a restart repeats a call whose effect the envs already have."""
+        request = (list(envs), kind, name, list(arguments), dict(keywords or {}))
+        if self._run.link.task.only_begins:  # A fork's own calls must not count as already made.
+            return self._pool.call_envs(*request)
+        answers = self.answers.of(request, self._pool.call_envs)
+        self._run.beat()
+        return answers
 
     def action_masks(self) -> np.ndarray:
         """A row of flags for each env: which choices its next step allows."""
