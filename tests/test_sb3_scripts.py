@@ -3,7 +3,6 @@
 import csv
 import runpy
 import shutil
-
 from pathlib import Path
 
 import gymnasium
@@ -155,7 +154,9 @@ def test_gymnasiums_calls_reach_the_runs_envs(start):
     def script():
         run = job.current()
         envs = run.envs()
-        envs.set_attr("radius", [each * factor for each, factor in zip(envs.get_attr("radius"), (2, 4), strict=True)])
+        envs.set_attr(
+            "radius", [each * factor for each, factor in zip(envs.get_attr("radius"), (2, 4), strict=True)]
+        )
         envs.reset()
         for step in run.steps():
             envs.step(np.full((2, 2), 0.1))
@@ -183,7 +184,11 @@ def test_an_evaluation_and_its_files_are_those_of_an_unbroken_run(start, name):
         saving = CheckpointCallback(40, ".", save_vecnormalize=True)
         sb3.learn(ppo(VecNormalize(sb3.envs())), callback=[evaluation, saving])
         models = {path.name: weights_in(path) for path in Path().glob("*.zip")}
-        return models, {key: each.tolist() for key, each in np.load("evaluations.npz").items()}, own.old_obs.tolist()
+        return (
+            models,
+            {key: each.tolist() for key, each in np.load("evaluations.npz").items()},
+            own.old_obs.tolist(),
+        )
 
     whole = assert_exact(start, script, *overrides, steps=[96])
     models, evaluations, _ = whole.returned
@@ -225,7 +230,12 @@ def test_the_code_between_calls_does_the_same_after_a_restart(start, resets):
             tracked["stages"].append(model.num_timesteps)
             model.logger.record("stage", len(scores))
             model.save(f"stage-{len(scores)}")
-        return scores, tracked, [weights_in(f"stage-{stage}") for stage in (1, 2, 3)], envs.get_attr("gravity")
+        return (
+            scores,
+            tracked,
+            [weights_in(f"stage-{stage}") for stage in (1, 2, 3)],
+            envs.get_attr("gravity"),
+        )
 
     whole = assert_exact(start, script, steps=[160, 128, 96, 64, 32])
     assert whole.returned[1]["stages"] == ([64, 64, 64] if resets else [64, 128, 192])

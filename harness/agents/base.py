@@ -62,9 +62,10 @@ class BuiltIn(Agent):
         _require_room(setup, self.features)
         self.normalizers = Normalizers(settings, self.features, self.envs)
         self.loss = Loss(rllib_config, self.features.space, self.action_space(), self.device)
-        self.module, self.has_masks = self.loss.module, config.env.action_mask
+        self.module = self.loss.module
+        self.has_masks = bool(config.env.action_mask)
         self._shape_networks(config.seed)
-        has_own_callback = any(not each["_target_"].startswith("harness.") for each in config.callbacks)
+        has_own_callback = any(not str(each["_target_"]).startswith("harness.") for each in config.callbacks)
         is_subclass = type(self).__module__.partition(".")[0] != "harness"
         self._meets_users_code = bool(settings.module or settings.learner or has_own_callback or is_subclass)
         leave_out(self.loss.learner, *LEARNERS_SETUP)
@@ -312,7 +313,10 @@ class BuiltIn(Agent):
 
     def _load_weights(self, weights: Weights) -> None:
         arrays = without_plain_state(weights)
-        tensors = {name: torch.as_tensor(np.require(array, requirements="WC")) for name, array in arrays.items()}
+        tensors = {
+            name: torch.as_tensor(np.require(array, requirements=["W", "C"]))
+            for name, array in arrays.items()
+        }
         self.module.load_state_dict(tensors, strict=False)
         if self.features.moments:
             self.features.moments.load(

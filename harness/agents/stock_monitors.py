@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from harness.config.schema import EnvConfig
-from harness.envs.carry import KEPT, KEPT_OF_VECTORS, Carrier
+from harness.envs.carrier import KEPT, KEPT_OF_VECTORS, Carrier
 from harness.envs.checked import checked_reward
 from harness.envs.scoring import WholeGames
 from harness.errors import EnvFault

@@ -7,7 +7,9 @@ from harness.envs import wire
 from harness.envs.layers import layers_of
 from harness.errors import Refused
 
-Kind = Literal["call", "get", "set"]
+# "ask" calls a method that is known to change nothing, so that a restart need not repeat it.
+Kind = Literal["call", "ask", "get", "has", "set"]
+READ_ONLY = ("ask", "get", "has")
 Answer = tuple[Literal["value", "missing", "failed"], Any]
 
 OURS_TO_CALL = ("reset", "step", "close", "seed")
@@ -50,10 +52,12 @@ def answer(env: Any, call: Call) -> Answer:
         if call.kind == "set":
             setattr(owner or env.unwrapped, call.name, call.arguments[0])
             return "value", None
+        if call.kind == "has":
+            return "value", owner is not None
         if owner is None:
             return "missing", f"The env has no attribute {call.name}."
         value = getattr(owner, call.name)
-        if call.kind == "call" and callable(value):
+        if call.kind in ("call", "ask") and callable(value):
             value = value(*call.arguments, **call.keywords)
     except Exception as error:
         return "failed", f"The env's {call.name} raised {error!r:.300}."

@@ -11,10 +11,11 @@ import numpy as np
 from harness.config.schema import EnvConfig
 from harness.envs import calls, goals, masks, scoring, spaces, wrappers
 from harness.envs.actions import writer_for
-from harness.envs.carry import KEPT, Carrier, freeze_normalizers, with_found
+from harness.envs.carrier import KEPT, Carrier, freeze_normalizers
+from harness.envs.carry import with_found
 from harness.envs.infos import InfoReader
 from harness.envs.lasting.found import FoundState, Process
-from harness.envs.layers import time_limit_of
+from harness.envs.layers import layers_of, time_limit_of
 from harness.envs.making import FIRST, Place, decoded, make
 from harness.envs.observations import ObservationReader
 from harness.envs.outcomes import Outcome
@@ -91,6 +92,11 @@ class CheckedEnv:
     def spaces(self) -> list[Any]:
         return list(map(spaces.describe, (self.observations.space, self._spaces[1])))
 
+    def class_names(self) -> list[str]:
+        """Returns the full name of each class that the env or one of its wrappers is an instance of."""
+        kinds = [kind for layer in layers_of(self.env) for kind in type(layer).__mro__]
+        return [f"{kind.__module__}.{kind.__qualname__}" for kind in kinds]
+
     def doubts(self) -> list[str]:
         """What the plan should warn of, from what the env has given so far."""
         return self.infos.doubts() if self.infos else []
@@ -137,7 +143,7 @@ class CheckedEnv:
         """Does a script's call, and keeps it for a new copy of the env."""
         call = calls.Call.unpacked(packed)
         answer = calls.answer(self.env, call)
-        if call.kind != "get" and answer[0] != "missing":
+        if call.kind not in calls.READ_ONLY and answer[0] != "missing":
             self.found.note_call(call.subject, packed)
         return answer
 

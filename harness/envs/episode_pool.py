@@ -31,9 +31,6 @@ class EpisodePool(EnvPool):
         self._rebuilt: dict[int, int] = {}
         self._is_new = False  # whether the last call made an env
         self._losses = Losses()
-        # What a script's calls gave before its loop. After a restart they give that again, and do nothing.
-        self._early_answers: list[list[calls.Answer]] = []
-        self._early_calls = 0
 
     def truncate(self) -> None:
         envs = list(filter(self._episodes.length, range(self._config.train.total_envs)))
@@ -52,14 +49,7 @@ class EpisodePool(EnvPool):
         if self._config.env.vector:
             raise Refused(f"The envs' {name} is out of reach inside a vector env. Set env.vector=false.")
         call = calls.Call(kind, name, tuple(arguments), dict(keywords or {})).packed()
-        is_early = self.listener.is_setting_up()
-        if is_early and self._early_calls < len(self._early_answers):
-            answers = self._early_answers[self._early_calls]
-        else:
-            answers = [self._do_call(env, call, is_read_only=kind == "get") for env in envs]
-            if is_early:
-                self._early_answers.append(answers)
-        self._early_calls += is_early
+        answers = [self._do_call(env, call, is_read_only=kind in calls.READ_ONLY) for env in envs]
         return list(map(calls.value_of, trees.copy(answers)))
 
     def fingerprint(self) -> int:
@@ -77,14 +67,12 @@ class EpisodePool(EnvPool):
             "past": self._past,
             "episodes": self._episodes.save(),
             "harmless": self._losses.harmless,
-            "early_answers": self._early_answers,
         }
 
     def load(self, state: State) -> None:
         self._begun, self._past = state["begun"], state.get("past", 0)
         self._episodes.load(state["episodes"])
         self._losses.harmless = state.get("harmless", [])
-        self._early_answers = state.get("early_answers", [])
 
     def _do_call(self, env: int, call: bytes, *, is_read_only: bool) -> calls.Answer:
         """A call in an episode is played again with it. One before a reset is part of the env's carry."""

@@ -76,6 +76,7 @@ class EnvHost:
             "carry": env.carry(),
             "time_limit": env.time_limit,
             "doubts": env.doubts(),
+            "layers": env.class_names(),
             "spaces": env.spaces() if self._config.agent.uses_env_spaces else None,
         }
 

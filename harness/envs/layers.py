@@ -3,12 +3,12 @@
 import sys
 from typing import Any
 
+from gymnasium import Wrapper
+from gymnasium.vector import SyncVectorEnv, VectorWrapper
+
 
 def layers_of(env: Any) -> list[Any]:
     """Returns the wrappers from the outside in, and last the env itself."""
-    from gymnasium import Wrapper
-    from gymnasium.vector import VectorWrapper
-
     layers = [env]
     while isinstance(layers[-1], Wrapper | VectorWrapper):
         layers.append(layers[-1].env)
@@ -21,8 +21,6 @@ def layers_of(env: Any) -> list[Any]:
 
 def copies_in(env: Any) -> list[Any]:
     """Returns the envs that a SyncVectorEnv steps, and for any other env none."""
-    from gymnasium.vector import SyncVectorEnv
-
     innermost = layers_of(env)[-1]
     return innermost.envs if isinstance(innermost, SyncVectorEnv) else []
 

@@ -56,9 +56,6 @@ class Listener(Protocol):
 
     def lost_state(self, losses: list[str]) -> None: ...
 
-    def is_setting_up(self) -> bool:
-        """Says whether a script has yet to reach its loop. All before that runs again at each restart."""
-
 
 class EnvPool(ABC):
     listener: Listener

@@ -166,14 +166,15 @@ def spaces_of(env: Any) -> tuple[Any, Any]:
 def _raw_tree(space: spaces.Space[Any], path: list[Any]) -> Any:
     """None stands for a part that is no array, such as text."""
     if isinstance(space, spaces.Dict):
+        parts: dict[Any, Any] = space.spaces
         return {
             key: _raw_tree(inner, [*path, key if type(key) is int else str(key)])
-            for key, inner in space.items()
+            for key, inner in parts.items()
         }
     if isinstance(space, spaces.Tuple):
         return tuple(_raw_tree(inner, [*path, place]) for place, inner in enumerate(space))
     if isinstance(space, ARRAY_SPACES):
-        return Node(kind="raw", shape=space.shape, dtype=np.dtype(space.dtype).name, path=path)
+        return Node(kind="raw", shape=space.shape or (), dtype=np.dtype(space.dtype).name, path=path)
     return None
 
 

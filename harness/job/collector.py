@@ -188,9 +188,6 @@ class Collector:
             self._has_lost_state = True
             self._run.inexact(LOST_STATE.format(step=self._run.step, losses=listed))
 
-    def is_setting_up(self) -> bool:
-        return not self._run._has_begun
-
     @cached_property
     def _has_masks(self) -> bool:
         return MASK in self.pool.spec.observation

@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from harness.envs import spaces as described
+from harness.envs.calls import Kind
 from harness.envs.spec import MASK, mask_of
 from harness.errors import Refused
 from harness.job.answers import Answers
@@ -90,7 +91,7 @@ class Envs(VectorEnv[Any, Any, np.ndarray]):
         info = self._info(step) if step.ended or self._collector.numbers else {}
         if not self._pool.is_ready:
             self._pool.prepare()
-        if self._run.config.env.action_mask:
+        if MASK in self._pool.observations:
             info |= self._mask_info()
         return self._own(self._pool.observations), step.rewards, step.terminated, step.truncated, info
 
@@ -103,7 +104,7 @@ class Envs(VectorEnv[Any, Any, np.ndarray]):
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """Sets an attribute of each env. A list or a tuple has a value for each, and anything else is for all."""
+        """Sets an attribute of each env. A list or a tuple has a value for each env."""
         if not isinstance(values, list | tuple):
             self.reach(range(self.num_envs), "set", name, [values])
             return
@@ -118,7 +119,7 @@ class Envs(VectorEnv[Any, Any, np.ndarray]):
     def reach(
         self,
         envs: Sequence[int],
-        kind: str,
+        kind: Kind,
         name: str,
         arguments: Sequence[Any] = (),
         keywords: Mapping[str, Any] | None = None,
@@ -135,7 +136,9 @@ class Envs(VectorEnv[Any, Any, np.ndarray]):
         """A row of flags for each env: which choices its next step allows."""
         self._pool.prepare()
         if (mask := mask_of(self._pool.observations)) is None:
-            raise Refused("envs.action_masks() needs env.action_mask=true.")
+            raise Refused(
+                "envs.action_masks() needs an env that gives a mask, and env.action_mask=auto or true."
+            )
         return mask.copy()
 
     def convert(self, batch: Batch) -> Batch:

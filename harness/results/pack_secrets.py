@@ -29,7 +29,8 @@ def clean(recipe: Recipe, include: Sequence[str]) -> Cleaned:
     codes = {sha256 for stretch in recipe.stretches for sha256 in stretch.code_checksums}
     files = {sha256: content for sha256, content in recipe.files.items() if sha256 not in codes}
     left_out: dict[str, Reason] = {}
-    stretches, names = [], set()
+    stretches = []
+    names: set[str] = set()
     for stretch in recipe.stretches:
         new_checksums = {}
         for sha256 in stretch.code_checksums:

@@ -228,7 +228,9 @@ class Agent(Stateful, ABC):
         targets = self._attributes().tensors() | self._own_arrays(arrays)
         self._require_fit(arrays, targets, plain_state["slots"])
         for name in targets.keys() & arrays.keys():
-            torch.as_tensor(targets[name]).detach().copy_(torch.as_tensor(np.require(arrays[name], requirements="WC")))
+            torch.as_tensor(targets[name]).detach().copy_(
+                torch.as_tensor(np.require(arrays[name], requirements=["W", "C"]))
+            )
 
     def train_from(self, weights: Weights) -> None:
         """As `start_from`, for a new run: what acting does not read, such as a counter, begins anew."""
@@ -310,8 +312,8 @@ def overrides(agent: Agent, method: str) -> bool:
 
 
 def make(config: Config, spec: Spec) -> Agent:
-    assert isinstance(config.agent, BuiltInConfig | CustomConfig)
     config = config.but(env={"action_mask": MASK in spec.observation})
+    assert isinstance(config.agent, BuiltInConfig | CustomConfig)
     kind, named = find("agent.target", config.agent.target), f"agent.target={config.agent.target}"
     if not (isinstance(kind, type) and issubclass(kind, Agent)):
         raise Refused(f"{named} must be a subclass of harness.rl.Agent.")

@@ -225,6 +225,7 @@ def _drawn(
     module: Portable, agent: Agent, name: str, part: Part, generator: np.random.Generator
 ) -> np.ndarray:
     """Draws one part of a raw observation, in about the range that the networks were trained on."""
+    values: np.ndarray
     if part.categories:
         values = generator.integers(part.categories) + module.interface.starts[name]
     elif scale := agent.features.scales.get(name):

@@ -42,7 +42,8 @@ class Judgement:
 
     @staticmethod
     def of_tree(tree: State) -> "Judgement":
-        return Judgement(**(tree | {"score": Score.of(**tree["score"])}))
+        fields: State = tree | {"score": Score.of(**tree["score"])}
+        return Judgement(**fields)
 
 
 @dataclass(frozen=True)

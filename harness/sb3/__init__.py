@@ -6,9 +6,9 @@
 With `envs()` a resumed run is exact. Envs of the script's own begin new episodes at a restart.
 """
 
-from numbers import Real
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.vec_env import VecEnv
@@ -19,6 +19,8 @@ from harness.sb3.calls import calls_of
 from harness.sb3.vec_env import RunEnvs
 
 __all__ = ["envs", "learn"]
+
+Number = int | float | np.integer | np.floating
 
 
 def envs() -> VecEnv:
@@ -38,7 +40,7 @@ def learn(model: Any, total_timesteps: Any = None, callback: Any = None, **optio
         callable(total_timesteps) or isinstance(total_timesteps, BaseCallback | list)
     ):  # sb3.learn(model, callback)
         total_timesteps, callback = None, total_timesteps
-    if total_timesteps is not None and not (isinstance(total_timesteps, Real) and total_timesteps >= 0):
+    if total_timesteps is not None and not (isinstance(total_timesteps, Number) and total_timesteps >= 0):
         raise Refused(f"total_timesteps is {total_timesteps!r:.80}, and must be a number of steps.")
     steps = None if total_timesteps is None else int(total_timesteps)
     calls_of(job.current()).learn(model, steps, _as_callbacks(callback), options)

@@ -8,7 +8,16 @@ from harness.job.packing import Packer
 from harness.trees import State
 
 # The attributes that have a row for each step, as an array or a dict of arrays.
-ROWS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts", "ep_start", "ep_length")
+ROWS = (
+    "observations",
+    "next_observations",
+    "actions",
+    "rewards",
+    "dones",
+    "timeouts",
+    "ep_start",
+    "ep_length",
+)
 INFOS = "infos"  # HerReplayBuffer's: a dict for each step
 INFO_BYTES = 512  # about what a copy of one takes
 

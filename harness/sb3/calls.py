@@ -159,7 +159,9 @@ class Calls:
         if not self._count:
             atexit.register(self._tell_of_fewer_calls)
         call_ends.restore(self._run, self._count, steps, saved, self._progress.ends[self._count])
-        if buffer_of(saved.model) is not None:  # It is empty for now, and its file was written the first time.
+        if (
+            buffer_of(saved.model) is not None
+        ):  # It is empty for now, and its file was written the first time.
             saved.model.save_replay_buffer = lambda *_, **__: None
             self._muted.append(saved.model)
 
@@ -187,7 +189,9 @@ class Calls:
 
     def _tell_of_cut(self, model: Any, steps: int | None) -> None:
         if steps is not None and model.num_timesteps < self._last_timestep(steps):
-            print(f"The run has ended at step {self._run.step:,}, before sb3.learn() had its {steps:,} steps.")
+            print(
+                f"The run has ended at step {self._run.step:,}, before sb3.learn() had its {steps:,} steps."
+            )
 
     def _tell_of_fewer_calls(self) -> None:
         self._run.inexact(FEWER_CALLS)

@@ -24,7 +24,9 @@ ON_THE_RUNS_ENVS = (
     "{} evaluates on sb3.envs(), which are the training envs, and would break into their episodes. Give it "
     "an env of its own, as from make_vec_env(run.config.env.id)."
 )
-OUT_OF_REACH = "A restart loses the state of {}, a {}. Make it a DummyVecEnv, as make_vec_env does by default."
+OUT_OF_REACH = (
+    "A restart loses the state of {}, a {}. Make it a DummyVecEnv, as make_vec_env does by default."
+)
 SIMULATOR = "A restart loses {}, in the env of {}. Give that env get_state() and set_state()."
 
 
@@ -92,7 +94,7 @@ class EvaluationEnv:
 
     def _beat_at_each_step(self) -> None:
         """An evaluation may take longer than train.timeout_s."""
-        vector = self._vector
+        vector: Any = self._vector
 
         def step_wait() -> Any:
             if self._run.link.heartbeat.read()["phase"] != Phase.CLOSING:

@@ -19,7 +19,7 @@ from harness.sb3.vec_env import RunEnvs
 from harness.trees import State
 
 OTHER_PARTS = (
-    "After a restart, sb3.learn() was given other callbacks or wrappers than the first time, so those begin anew."
+    "After a restart, sb3.learn() was given other callbacks or wrappers than before, so those begin anew."
 )
 
 

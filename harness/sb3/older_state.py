@@ -22,7 +22,9 @@ def _callbacks(given: Sequence[Any]) -> Iterator[Any]:
             yield from _callbacks(each.callbacks)
         elif isinstance(each, BaseCallback):
             yield each
-            yield from _callbacks([getattr(each, name, None) for name in ("callback", "callback_on_new_best")])
+            yield from _callbacks(
+                [getattr(each, name, None) for name in ("callback", "callback_on_new_best")]
+            )
 
 
 def _put(part: Any, saved: Any) -> None:

@@ -7,6 +7,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
 from harness import job
+from harness.envs.calls import Kind
 from harness.envs.spec import MASK
 from harness.errors import Refused
 
@@ -25,6 +26,7 @@ class RunEnvs(VecEnv):
         self._pool = run.collector().pool
         self._pool.send_whole_infos()
         self._has_masks = MASK in self._pool.spec.observation
+        self._is_vector = run.config.env.vector
         self._is_training = False
         super().__init__(
             self._envs.num_envs, self._envs.single_observation_space, self._envs.single_action_space
@@ -73,7 +75,9 @@ class RunEnvs(VecEnv):
     def has_attr(self, attr_name: str) -> bool:
         if attr_name == "action_masks" and self._has_masks:
             return True
-        return all(self._pool.call_envs(self._indices(None), "has", attr_name, [], {}))
+        return not self._is_vector and all(
+            self._pool.call_envs(self._indices(None), "has", attr_name, [], {})
+        )
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
         envs = self._indices(indices)
@@ -86,15 +90,17 @@ class RunEnvs(VecEnv):
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
         self._envs.reach(self._indices(indices), "set", attr_name, [value])
 
-    def env_method(self, method_name: str, *arguments: Any, indices: Any = None, **keywords: Any) -> list[Any]:
+    def env_method(
+        self, method_name: str, *arguments: Any, indices: Any = None, **keywords: Any
+    ) -> list[Any]:
         envs = self._indices(indices)
         if method_name == "action_masks" and self._has_masks:
             return list(self._envs.action_masks()[envs])
-        kind = "ask" if method_name in PURE_METHODS else "call"
+        kind: Kind = "ask" if method_name in PURE_METHODS else "call"
         return self._envs.reach(envs, kind, method_name, list(map(_listed, arguments)), keywords)
 
     def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
-        """Each env counts as having a Monitor, since its infos have the env's own returns as a Monitor's do."""
+        """Each env counts as having a Monitor, since its infos have the env's own returns."""
         name = f"{wrapper_class.__module__}.{wrapper_class.__qualname__}"
         is_wrapped = wrapper_class is Monitor or name in self._pool.description["layers"]
         return [is_wrapped for _ in self._indices(indices)]
@@ -105,5 +111,5 @@ class RunEnvs(VecEnv):
 
 
 def _listed(value: Any) -> Any:
-    """HerReplayBuffer gives its infos as an array of dicts, which only a list can carry to another process."""
+    """HerReplayBuffer gives its infos as an array of dicts. Only a list can go to another process."""
     return value.tolist() if isinstance(value, np.ndarray) and value.dtype == object else value

@@ -95,7 +95,8 @@ class Scorer:
         logged = [row for row in rows if metric in row]
         if not logged:
             return None
-        returns, since_step = [], 0.0
+        returns: list[float] = []
+        since_step = 0.0
         if metric == RETURN or metric.startswith("info/"):
             returns, since_step = self._recent_episodes(job, rows[-1]["step"])
         if not returns:

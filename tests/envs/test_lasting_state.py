@@ -7,7 +7,7 @@ import pytest
 
 from harness import api
 from harness.config.compose import compose
-from harness.envs.carry import Carrier
+from harness.envs.carrier import Carrier
 from harness.envs.making import make
 from harness.runs import policies
 from tests.inprocess import Trainer

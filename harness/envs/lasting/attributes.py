@@ -15,7 +15,7 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from harness.envs.lasting.decoding import Decoder
-from harness.envs.lasting.encoding import SCALARS, Encoder, Node, TooLarge, slot_names
+from harness.envs.lasting.encoding import SCALARS, Encoder, Node, TooLarge, slots_of
 from harness.envs.lasting.watch import Watch, compared_form
 
 # Links between layers, our own stand-ins for methods, and what is seeded at each reset.
@@ -172,16 +172,19 @@ class Attributes:
                 key = keys[name] if name in keys else self._key(place, name)
                 if key:
                     yield key, value
-            for name in slot_names(type(layer)):
+            for name in slots_of(layer):
                 if hasattr(layer, name) and self._key(place, name):
                     yield f"{place}.{name}", getattr(layer, name)
 
     def _key(self, place: int, name: str) -> str | None:
         """Returns None for an attribute that is passed over."""
         kind = type(self._layers[place])
-        is_passed_over = NOT_STATE.fullmatch(name) or HANDLE.fullmatch(name)
-        is_passed_over = is_passed_over or is_ignored(f"{kind.__name__}.{name}", self._ignored)
-        is_passed_over = is_passed_over or (is_gymnasiums(kind) and name != "func")
+        is_passed_over = (
+            NOT_STATE.fullmatch(name)
+            or HANDLE.fullmatch(name)
+            or is_ignored(f"{kind.__name__}.{name}", self._ignored)
+            or (is_gymnasiums(kind) and name != "func")
+        )
         self._keys[place][name] = None if is_passed_over else f"{place}.{name}"
         return self._keys[place][name]
 
@@ -191,14 +194,14 @@ class Attributes:
         if value is ABSENT:
             with suppress(AttributeError):
                 object.__delattr__(layer, name)
-        elif name in slot_names(type(layer)):
+        elif name in slots_of(layer):
             object.__setattr__(layer, name, value)
         else:
             vars(layer)[name] = value
 
 
 def is_gymnasiums(kind: type) -> bool:
-    """Of what Gymnasium's own classes keep between episodes, `carry.KEPT` has all that matters."""
+    """Of what Gymnasium's own classes keep between episodes, `carrier.KEPT` has all that matters."""
     return kind.__module__.startswith(("gymnasium.", "gym.", "shimmy.openai_gym"))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.envs.lasting.encoding import VALUES, Node, slot_names
+from harness.envs.lasting.encoding import VALUES, Node, slots_of
 from harness.envs.lasting.origins import find_named
 
 
@@ -115,7 +115,7 @@ class Decoder:
 
     def _with_fields(self, owner: Any, names: list[str], values: list[Node]) -> Any:
         fields = dict(zip(names, map(self.decode, values), strict=True))
-        for name in slot_names(type(owner)):
+        for name in slots_of(owner):
             if name in fields:
                 object.__setattr__(owner, name, fields.pop(name))
             elif hasattr(owner, name):

@@ -179,7 +179,7 @@ class Encoder:
         fields = getattr(value, "__dict__", None)
         if fields is not None:
             self._watch(fields)
-        slots = slot_names(type(value))
+        slots = slots_of(value)
         if slots:
             self.mutables = None
             fields = (fields or {}) | {name: getattr(value, name) for name in slots if hasattr(value, name)}
@@ -228,13 +228,19 @@ def digest_of(array: np.ndarray) -> int:
     """Reads the array in pieces, so that a large one is never copied."""
     digest = xxh3_64()
     flags: Any = ["external_loop", "buffered", "zerosize_ok", "grow_inner"]
-    for piece in np.nditer(array, flags, [["readonly", "contig"]], buffersize=2**16):
+    operand_flags: Any = [["readonly", "contig"]]
+    for piece in np.nditer(array, flags, operand_flags, buffersize=2**16):
         digest.update(np.asarray(piece).view(np.uint8))  # type: ignore[arg-type]
     return digest.intdigest()
 
 
+def slots_of(value: object) -> list[str]:
+    kind: type = type(value)
+    return _slot_names(kind)
+
+
 @functools.cache
-def slot_names(kind: type) -> list[str]:
+def _slot_names(kind: type) -> list[str]:
     members = (member for each in kind.__mro__ if "__slots__" in vars(each) for member in vars(each).values())
     return [member.__name__ for member in members if isinstance(member, types.MemberDescriptorType)]
 

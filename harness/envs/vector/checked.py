@@ -10,7 +10,8 @@ from gymnasium.vector import AutoresetMode
 
 from harness import streams, trees
 from harness.config.schema import MAX_ENVS, EnvConfig
-from harness.envs.carry import KEPT_OF_VECTORS, LAYERS, own_states
+from harness.envs.carrier import KEPT_OF_VECTORS
+from harness.envs.carry import LAYERS, own_states
 from harness.envs.checked import FLOAT32_MAX, CheckedEnv, bad_value, checked_reward, explained
 from harness.envs.lasting.attributes import Changes
 from harness.envs.lasting.found import Record

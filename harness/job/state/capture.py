@@ -1,7 +1,7 @@
 """Turns tracked values into a tree of plain data. What cannot be saved is refused by its name."""
 
 import functools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
@@ -99,7 +99,8 @@ class Capture:
         if isinstance(value, functools.partial) and self._is_in_attribute:
             parts = [value.func, value.args, value.keywords]
             return {KIND: "partial", "items": self._items(parts, path, depth + 1)}
-        if kinds.is_plain_class(type(value)) and not kinds.is_handle(value):
+        kind: type = type(value)
+        if kinds.is_plain_class(kind) and not kinds.is_handle(value):
             return self._instance(value, path, depth + 1)
         return self._unknown(value, path, depth + 1)
 
@@ -174,7 +175,7 @@ class Capture:
         keys = list(value)
         node = {KIND: "mapping", "type": type_name, "keys": self._items(keys, f"{path} (a key)", depth)}
         node["items"] = self._items(list(value.values()), path, depth, keys)
-        factory = getattr(type(value), "default_factory", None) and value.default_factory
+        factory = isinstance(value, defaultdict) and value.default_factory
         if factory:  # It can make its own items again.
             self.made -= {f"{path}.{key}" for key in keys}
             self._reach(factory, f"{path}.default_factory")

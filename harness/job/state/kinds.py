@@ -103,7 +103,8 @@ def is_made_by_code(value: Any) -> bool:
 
 def is_handle(value: Any) -> bool:
     """Says whether it is a lock, a file, a logger or the like, which holds no state of training."""
-    return _is_handle_type(type(value))
+    kind: type = type(value)
+    return _is_handle_type(kind)
 
 
 @cache

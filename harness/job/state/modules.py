@@ -57,7 +57,7 @@ def make_room(module: Any, name: str, like: Any) -> None:
         owner = module.get_submodule(inner)
     except AttributeError:  # A module may give its `state_dict` other names than its layers have.
         return
-    present = getattr(owner, own_name, None)
+    present: Any = getattr(owner, own_name, None)
     if is_lazy(present):
         present.materialize(like.shape)
         return

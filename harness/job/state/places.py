@@ -26,17 +26,18 @@ class Attributes:
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
+        self._kind: type = type(owner)
 
     def items(self) -> State:
         found = dict(getattr(self.owner, "__dict__", {}))
-        for name, slot in _slots_of(type(self.owner)).items():
+        for name, slot in _slots_of(self._kind).items():
             with suppress(AttributeError):
                 found[name] = slot.__get__(self.owner)
         skipped = left_out(self.owner)
         return {name: value for name, value in found.items() if name not in skipped}
 
     def set(self, name: str, value: Any) -> None:
-        if name in _slots_of(type(self.owner)):
+        if name in _slots_of(self._kind):
             object.__setattr__(self.owner, name, value)
         else:
             vars(self.owner)[name] = value

@@ -4,7 +4,7 @@ Whatever is mutable is restored in place, so every other reference to it stays g
 """
 
 import functools
-from collections import deque
+from collections import defaultdict, deque
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -161,7 +161,7 @@ class Restorer:
             live = kind() if issubclass(kind, dict | SimpleNamespace) else object.__new__(kind)
         self._note(path, live)
         own = live if isinstance(live, dict) else vars(live)
-        can_make = getattr(type(own), "default_factory", None) and own.default_factory
+        can_make = isinstance(own, defaultdict) and own.default_factory
         if can_make and not isinstance(trees, dict):
             before = [own[key] for key in keys]
         else:
