@@ -22,6 +22,7 @@ train:
   threads: 1 # threads for learning; another number gives other weights, unless the updates are compiled
   overlap: false # step the envs while the agent learns; see docs/speed.md
   portable: auto # the same weights on any x86-64 CPU with AVX2; auto is true where the updates are compiled
+  mix_seeds: true # mix the run's seed into a constant with which your code seeds itself
   init_from: null # weights to start from: RUN, RUN@STEP, a checkpoint's folder or a snapshot's file
   log_every_steps: 1000 # steps for each row of metrics.csv
   timeout_s: 60 # seconds without a sign of life, outside the env, before the trainer counts as hung
@@ -72,7 +73,8 @@ sweep:
 search:
   space: null # a YAML file, or the space itself; by default agent.lr from 1e-5 to 1e-2
   trials: 16 # how many settings are tried
-  metric: return # the column of metrics.csv by which trials are compared
+  metric: auto # the column of metrics.csv by which trials are compared; auto is eval_return where trials are evaluated, and else return
+  episodes: 20 # the fewest episodes that a trial's score rests on
   mode: max # whether a high or a low value is better
   grace_steps: auto # steps before a trial can be stopped; auto is a quarter of train.steps
   reduction: 2 # at each comparison, one trial in this many goes on

@@ -4,11 +4,11 @@ import json
 import shlex
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from harness import assets
-from harness.config import frozen, schema
+from harness.config import format2, frozen, schema
 from harness.config.schema import Config
 from harness.errors import Refused
 from harness.runs import false_starts, names
@@ -18,13 +18,20 @@ from harness.runs.record import Record
 LAYING_OUT_S = 20.0  # A folder that has had no run.json for this long will get none.
 
 
-def named(config: Config) -> Config:
+def named(config: Config, exists: Callable[[Config], object]) -> Config:
     """With no run.name, the settings that decide the result make one."""
-    values = frozen.flatten(config.plain())
+    if config.run.name:
+        return config
+    former = config.but(run={"name": _name(format2.with_former_defaults(config))})
+    return former if exists(former) else config.but(run={"name": _name(config)})
+
+
+def _name(config: Config) -> str:
+    values = format2.without_later_keys(frozen.flatten(config.plain()))
     deciding = {
         key: value for key, value in values.items() if not key.startswith((*frozen.FREE_TO_CHANGE, "run."))
     }
-    return config.but(run={"name": config.run.name or f"{names.stem(config)}-{digest([deciding])[:8]}"})
+    return f"{names.stem(config)}-{digest([deciding])[:8]}"
 
 
 def digest(values: Sequence[dict[str, Any]]) -> str:
@@ -39,6 +46,9 @@ def with_changes(config: Config, run: Record, asked: Config, folder: RunFolder) 
             f"Go on with: python -m harness resume {shlex.quote(str(folder.path))}"
         )
     before = schema.validate(run.provenance.asked)
+    if format2.is_its_config(config):
+        before = format2.with_former_defaults(before)
+        asked = format2.with_former_defaults(asked)
     asked = asked.but(run={"root": before.run.root, "name": before.run.name})
     frozen.require_same_result(before, asked, "The command")
     return schema.validate(_changed(config.plain(), before.plain(), asked.plain()))

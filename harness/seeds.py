@@ -20,6 +20,7 @@ class Stream(IntEnum):
     GLOBAL = 7
     REPLAY = 8
     TEST = 9  # the episodes of `eval`, which have chosen nothing
+    CONSTANTS = 10  # in place of the seeds that a user's code gives
 
 
 def generator(seed: int, stream: Stream) -> np.random.Generator:

@@ -72,6 +72,11 @@ class Streams:
 OWN = _current = Streams()
 
 
+def is_own_turn() -> bool:
+    """Says whether the global streams are the training code's, and not an env's."""
+    return _current is OWN
+
+
 def in_turns(sets: list[Streams], work: Iterator[T]) -> Iterator[T]:
     """Takes one item of `work` in each set, as `enter` would, with no Python code run between two.
 

@@ -24,7 +24,7 @@ from harness.config.folders import Folders
 from harness.config.schema import Config
 from harness.envs import code
 from harness.errors import HarnessError, Refused
-from harness.job import joining
+from harness.job import joining, seeding
 from harness.plan import planner
 from harness.runs import inputs, locks, mending, record
 from harness.runs.folder import RunFolder
@@ -261,6 +261,7 @@ def _as_before() -> Iterator[None]:
         with chdir(Path.cwd()):
             yield
     finally:
+        seeding.mix_with(None)
         sys.path[:], sys.argv = path, arguments
         os.environ.clear()
         os.environ.update(environment)

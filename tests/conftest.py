@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from driver import Run, small_disk
 from harness.config.compose import compose
 from harness.errors import Refused
+from harness.job import seeding
 from harness.supervise.runtimes import choose
 from harness.worker import portable
 from tests.users import Process
@@ -53,6 +54,12 @@ def engine(shared_cache):
 def _engine_for_docker_tests(request):
     if request.node.get_closest_marker("docker"):
         request.getfixturevalue("engine")
+
+
+@pytest.fixture(autouse=True)
+def _own_seeds():
+    """A job in a test's process must not change the random numbers of the next test."""
+    seeding.mix_with(None)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """What DQN, PPO, SAC and TD3 share: an RLlib module and loss, behind the public agent interface."""
 
-import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +28,7 @@ from harness.job import devices, leave_out
 from harness.job.state import modules
 from harness.kernels import library
 from harness.replay.observations import Observation
-from harness.rl.agent import Agent, Setup, Weights
+from harness.rl.agent import Agent, Setup, Weights, as_tensor
 from harness.rl.features import VECTOR, Features, Inputs
 from harness.runs.checkpoints import without_plain_state
 from harness.trees import State
@@ -199,20 +198,15 @@ class BuiltIn(Agent):
     def start_from(self, weights: Weights) -> None:
         """Older policies lack every layer whose name begins with `target`, and may hold a target network."""
         targets, trained = self.loss.target_names(), self._tensors(targets=False)
-        lacking = {
-            name: array
-            for name, array in trained.items()
-            if name not in weights and name.lstrip("_").startswith("target")
-        }
-        weights = lacking | {name: array for name, array in weights.items() if name not in targets}
+        lacking = [name for name in trained if name not in weights and name.lstrip("_").startswith("target")]
+        if lacking:
+            raise Refused(
+                f"This policy was stored without {', '.join(lacking)}, so it would not act as it was "
+                "trained. Its run's checkpoints have them: resume that with a larger train.steps."
+            )
+        weights = {name: array for name, array in weights.items() if name not in targets}
         super().start_from(weights)
         self._load_weights(weights)
-        if lacking:
-            warnings.warn(
-                f"This policy was stored without {', '.join(lacking)}, which stay untrained. "
-                "Resume its run for some more steps to store them.",
-                stacklevel=1,
-            )
         if targets:
             self.loss.move_targets()
         if self.lags:
@@ -312,11 +306,7 @@ class BuiltIn(Agent):
         return {name: t.numpy(force=True) for name, t in named if (name in target_names) == targets}
 
     def _load_weights(self, weights: Weights) -> None:
-        arrays = without_plain_state(weights)
-        tensors = {
-            name: torch.as_tensor(np.require(array, requirements=["W", "C"]))
-            for name, array in arrays.items()
-        }
+        tensors = {name: as_tensor(array) for name, array in without_plain_state(weights).items()}
         self.module.load_state_dict(tensors, strict=False)
         if self.features.moments:
             self.features.moments.load(

@@ -61,7 +61,7 @@ def train(
     is_repeatable = config.run.if_exists == "resume"
     with requeued_if_interrupted(watcher.say, is_repeatable=is_repeatable):
         _clear_false_start(config)
-        if is_repeatable and (path := location.earlier(config := rerunning.named(config))):
+        if is_repeatable and (path := location.earlier(config := rerunning.named(config, location.earlier))):
             rerunning.clear_false_start(RunFolder(path))
             if path.exists() and debug:
                 raise Refused(f"{path} exists. Debug it with: python -m harness resume --debug {path}")

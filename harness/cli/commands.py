@@ -105,7 +105,7 @@ def evaluate(options: Namespace) -> int:
 
 
 def export(options: Namespace) -> int:
-    given = {name: getattr(options, name) for name in ("format", "best", "step", "output")}
+    given = {name: getattr(options, name) for name in ("format", "best", "step", "wrapped", "output")}
     done = api.export(options.run, options.overrides, watcher=Terminal(sys.stderr), **given)
     print(f"The policy of step {done.step:,} is in {done.path}. It takes: {', '.join(done.inputs)}.")
     return 0

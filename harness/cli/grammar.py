@@ -38,7 +38,10 @@ COMMANDS = {
         "play the policy of a run, or of each run in a sweep or a root",
         "run overrides episodes best step video output json",
     ),
-    "export": ("write a run's policy as ONNX or as an RLlib module", "run overrides format best step output"),
+    "export": (
+        "write a run's policy as ONNX or as an RLlib module",
+        "run overrides format best step wrapped output",
+    ),
     "report": ("make an HTML page, figures and tables of runs and sweeps", "runs scale output"),
     "track": ("send past runs to MLflow or Weights & Biases", "run overrides"),
     "verify": ("check every stored byte of a run or a sweep", "run repair json"),
@@ -51,6 +54,7 @@ COMMANDS = {
 TAKE_A_COMMAND = ("run", "plan", "search", "doctor", "image")
 FLAGS = {
     "best": "the best evaluated policy, not the latest",
+    "wrapped": "a policy for the env under its wrappers, not for the raw env",
     "debug": "run in this process, where print and breakpoint() work",
     "detach": "keep training after the terminal closes",
     "dry-run": "only say what would go",

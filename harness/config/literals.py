@@ -8,6 +8,7 @@ from typing import Any
 from harness.errors import Refused
 
 TUPLE, FLOAT, OBJECT, ARRAY = "_tuple_", "_float_", "_object_", "_array_"
+TEXT = "_text_"  # for a text that could be taken for another value
 DTYPE = "dtype"  # may stand beside ARRAY
 
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\\."""
@@ -40,14 +41,14 @@ def decoded(value: Any, find: Callable[[str], Any]) -> Any:
         return inner
     if ARRAY in inner:
         return _array(inner[ARRAY], inner.get(DTYPE))
-    makers: dict[str, Callable[[Any], Any]] = {TUPLE: tuple, FLOAT: float, OBJECT: find}
+    makers: dict[str, Callable[[Any], Any]] = {TUPLE: tuple, FLOAT: float, OBJECT: find, TEXT: str}
     ((name, content),) = inner.items()
     return makers[name](content)
 
 
 def is_one_value(mapping: dict[str, Any]) -> bool:
     """Says whether a mapping stands for one Python value, and not for a dict."""
-    return set(mapping) in ({TUPLE}, {FLOAT}, {OBJECT}, {ARRAY}, {ARRAY, DTYPE})
+    return set(mapping) in ({TUPLE}, {FLOAT}, {OBJECT}, {TEXT}, {ARRAY}, {ARRAY, DTYPE})
 
 
 def in_hydras_grammar(typed: str) -> str:

@@ -53,19 +53,19 @@ def local_part(line: str) -> tuple[Path, str] | None:
     return Path(found[1]), found[2] or ""
 
 
-def missing_here(lines: list[str]) -> list[str]:
-    """Of named packages, those that this Python lacks."""
-    installed = (
-        {canonicalize_name(each.name) for each in importlib.metadata.distributions() if each.name}
-        if lines
-        else set()
-    )
-    wanted = filter(None, map(_parsed, lines))
-    return [
-        each.name
-        for each in wanted
-        if canonicalize_name(each.name) not in installed and (not each.marker or each.marker.evaluate())
-    ]
+def unmet_here(lines: list[str]) -> list[str]:
+    """Returns the requirements that this Python lacks, or has in another version."""
+    unmet = []
+    for wanted in filter(None, map(_parsed, lines)):
+        if wanted.marker and not wanted.marker.evaluate():
+            continue
+        try:
+            is_met = wanted.specifier.contains(importlib.metadata.version(wanted.name), prereleases=True)
+        except importlib.metadata.PackageNotFoundError:
+            is_met = False
+        if not is_met:
+            unmet.append(f"{wanted.name}{wanted.specifier}")
+    return unmet
 
 
 def variables_in(lines: list[str]) -> list[str]:

@@ -272,6 +272,7 @@ class TrainConfig(Section):
     overlap: bool = False
     portable: Auto[bool] = False
     time_limit: Duration | None = None
+    mix_seeds: bool = False
 
     @property
     def hosts(self) -> int:

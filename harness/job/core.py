@@ -19,7 +19,7 @@ from harness import seeds, streams, trees
 from harness.config import schema
 from harness.config.values import due
 from harness.errors import Corrupt, Refused
-from harness.job import collector
+from harness.job import collector, seeding
 from harness.job.collector import Collector
 from harness.job.metrics import Metrics
 from harness.job.probe import Probe
@@ -100,7 +100,7 @@ class Job:
             )
         if self.is_resumed and not self.probe:
             self._checkpoints.keep_only(max(len(self._checkpoints.steps()), self.config.checkpoint.keep))
-        streams.OWN.seed(seeds.derive(self.seed, seeds.Stream.GLOBAL))
+        self._seed_streams()
         link.heartbeat.set_step(self.step)
         self.beat()
 
@@ -275,6 +275,9 @@ class Job:
                 f"The checkpoint has {untracked[0]}, which this start has not tracked. Track it always."
             )
         self._callers = {name: frame for name, frame in self._callers.items() if self._is_bound(name)}
+        if self._early_parameters:
+            self._early_parameters.refuse_any_of(self._tracked.capture().parameters())
+        seeding.catch_up()
         self._tracked.begin(self._found())
         for reason in self._tracked.lost:
             self.inexact(f"{reason} {LOST_REMEDY}")
@@ -381,6 +384,16 @@ class Job:
         self.link.heartbeat.beat(Phase.WORKING)
         self._turn_began = time.monotonic()
         return True
+
+    def _seed_streams(self) -> None:
+        config = self.config
+        mixes = config.train.mix_seeds and config.has_foreign_code
+        is_new_script = config.agent.uses_env_spaces and not self.is_resumed
+        self._early_parameters = seeding.EarlyParameters() if mixes and is_new_script else None
+        streams.OWN.seed(seeds.derive(self.seed, seeds.Stream.GLOBAL))
+        seeding.mix_with(self.seed if mixes else None)
+        if config.budget.gpus:
+            wrapt.register_post_import_hook(partial(seeding.seed_gpu, self.seed), "torch")
 
     def _leave_untrained(self, weights: Weights) -> NoReturn:
         search = self._tracked.search()

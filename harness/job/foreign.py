@@ -52,6 +52,6 @@ def restore(
 def loss_of(path: str) -> str:
     """Returns the reason why a run that loses this attribute is not exact."""
     return (
-        f"A restart loses {path}, which cannot be saved. Give it state_dict() and load_state_dict(), or keep it "
-        "as numbers, text, arrays and tensors."
+        f"A restart loses {path}, which cannot be saved. Give it state_dict() and load_state_dict(), or "
+        "keep it as numbers, text, arrays and tensors."
     )

@@ -4,10 +4,11 @@ import atexit
 import os
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import wrapt
 
@@ -22,6 +23,11 @@ IMPORTED_AGAIN = (
     "job.current() is for the script's own process, and this file was imported: for env.id, say, or by "
     'multiprocessing. Put the training under `if __name__ == "__main__":`.'
 )
+ONE_PROCESS = (
+    "A job has one training process, and this command started {} of them, as torchrun does. Start the script "
+    "with plain python. Without harness.job it can run as it is, capped and restarted, but not exact."
+)
+OTHER_RANKS_WAIT_S = 60
 
 _job: Job | None = None
 
@@ -36,6 +42,9 @@ def current(**defaults: Any) -> Job:
             )
         if address == TAKEN:
             raise Refused(IMPORTED_AGAIN)
+        processes = int(os.environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in os.environ else 1
+        if processes > 1:
+            _refuse_several(processes, address)
         if address:
             _join(address)
         else:
@@ -100,6 +109,15 @@ def at_the_end(succeeded: Callable[[], None], failed: Callable[[BaseException], 
 
     sys.excepthook = on_error
     atexit.register(on_exit)
+
+
+def _refuse_several(processes: int, address: str | None) -> NoReturn:
+    """The first rank tells the supervisor. Were another to fail first, the launcher would end the first."""
+    if address and os.environ["LOCAL_RANK"] == "0":
+        _join(address)
+    elif address:
+        time.sleep(OTHER_RANKS_WAIT_S)
+    raise Refused(ONE_PROCESS.format(processes))
 
 
 def _join(address: str) -> None:

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from harness.config import scripts
+from harness.config.agents import ScriptConfig
 from harness.envs import trials
 from harness.envs.pool import EnvPool
 from harness.envs.spec import Spec
@@ -31,18 +33,12 @@ SHARED_PROCESS = (
     "Two copies of the env in one process disturb each other, and env.isolate=false keeps them there. Leave "
     "that setting out."
 )
-ONE_VECTOR = (
-    "Two copies of the vector env in one process disturb each other, and evaluation needs a second. Set "
-    "eval.every_steps=0, and use `eval` afterwards."
-)
-NO_SECOND = (
-    "Evaluation needs a second copy of the env, which fails ({}), so there will be none. If only one may "
-    "exist, set eval.every_steps=0, and use `eval` afterwards."
-)
+ONE_VECTOR = "two copies of the vector env in one process disturb each other"
+NO_SECOND = "a second copy of the env fails ({})"
 MOST_ONE_HOT_COLUMNS = 2**19
 DRIFTING = (
-    "The script's variable {} starts again after a restart, which changed nothing in the probe. If training "
-    "depends on it, keep it in a dict that run.track() is given."
+    "The script's variable {} starts again after a restart, and training may come to depend on it. Keep it "
+    "in a dict that run.track() is given."
 )
 
 
@@ -79,7 +75,7 @@ class Probe:
         may_share = has_company and not (config.env.is_preset or config.env.isolate)
         if alone is not None and may_share and trials.is_disturbed(pool, alone):
             if config.env.vector:
-                raise Refused(ONE_VECTOR)
+                self._answer({"why_no_evaluation": ONE_VECTOR})
             if config.env.isolate is None:
                 self._answer({"isolate": True})
             self._run.inexact(SHARED_PROCESS)
@@ -87,7 +83,7 @@ class Probe:
             if config.env.isolate is None and not config.env.vector:
                 self._answer({"isolate": True})
             if is_evaluated:
-                self.note(NO_SECOND.format(problem))
+                self._answer({"why_no_evaluation": NO_SECOND.format(problem)})
 
     def begin(self, weights: dict[str, Any]) -> None:
         self.found["policy_bytes"] = sum(array.nbytes + HEADER_BYTES_EACH for array in weights.values())
@@ -127,8 +123,8 @@ class Probe:
         """Ends the process, since whatever follows the loop is meant for a trained model."""
         run = self._run
         if run.is_resumed:
-            drifting = [DRIFTING.format(name) for name in run.trail.drifting[:1] if not run.inexact_reasons]
-            self._answer({"inexact_reasons": run.inexact_reasons, "notes": drifting})
+            drifting = [DRIFTING.format(name) for name in run.trail.drifting[:1]]
+            self._answer({"inexact_reasons": run.inexact_reasons or drifting, "notes": []})
         self.last_check()
         self._answer(self._findings() | {"is_rehearsed": self.is_rehearsing})
 
@@ -153,8 +149,9 @@ class Probe:
     def _findings(self) -> dict[str, Any]:
         run, steps = self._run, max(1, self._run.step)
         is_script = bool(run.link.task.command)
-        if unread := sorted(run.settings.unread) if is_script else None:
-            self.note(f"The script did not read agent.settings.{unread[0]} in the probe. Is it mistyped?")
+        if isinstance(run.config.agent, ScriptConfig):
+            for name in sorted(run.settings.unread - scripts.placeholders(run.config.agent)):
+                self.note(f"The script did not read agent.settings.{name} in the probe. Is it mistyped?")
         if self._pool and (run.config.env.info_keys or not run.config.env.is_preset):
             for doubt in self._pool.call_first("describe")["doubts"]:
                 self.note(doubt)

@@ -136,9 +136,7 @@ class Envs(VectorEnv[Any, Any, np.ndarray]):
         """A row of flags for each env: which choices its next step allows."""
         self._pool.prepare()
         if (mask := mask_of(self._pool.observations)) is None:
-            raise Refused(
-                "envs.action_masks() needs an env that gives a mask, and env.action_mask=auto or true."
-            )
+            raise Refused("envs.action_masks() needs an env with a mask, and env.action_mask=auto or true.")
         return mask.copy()
 
     def convert(self, batch: Batch) -> Batch:

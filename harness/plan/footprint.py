@@ -93,6 +93,7 @@ class Footprint(BaseModel):
     growth_bytes: int = 0  # of memory and of each checkpoint, which only comes after the probe
     settings: dict[str, Any] = {}  # our defaults, for a subclass of one of our agents
     isolate: bool = False  # two copies of the env in one process disturb each other
+    why_no_evaluation: str | None = None  # where the env cannot have a second copy during training
     inexact_reasons: list[str] = []
     notes: list[str] = []
     updates: str | None = None  # how an agent in our loop learns, and why so
@@ -184,15 +185,29 @@ def _probe(
         SAMPLE_S,
     )
     with one_off.series(runtime, load, caps, turn.wait if turn else None) as ask:
-        footprint = _ask(ask, load)
-    if footprint:
-        return footprint
-    apart = _probe(config.but(env={"isolate": True}), runtime, folder, caps, turn)
-    return apart.model_copy(update={"isolate": True})
+        found = _ask(ask, load)
+    if isinstance(found, Footprint):
+        return found
+    if found.get("isolate"):
+        again = _probe(config.but(env={"isolate": True}), runtime, folder, caps, turn)
+        # Where a process for each does not help, the one env that is left needs none.
+        is_alone = again.why_no_evaluation and config.train.total_envs == 1
+        if not is_alone:
+            return again.model_copy(update=found)
+        found = {"why_no_evaluation": again.why_no_evaluation}
+    _refuse_callbacks_on_evaluation(config, found["why_no_evaluation"])
+    return _probe(config.but(eval={"every_steps": 0}), runtime, folder, caps, turn).model_copy(update=found)
 
 
-def _ask(ask: Ask, load: Workload) -> Footprint | None:
-    """None if the envs need a process each, which is another probe."""
+def _refuse_callbacks_on_evaluation(config: Config, cause: str) -> None:
+    for callback in config.callbacks:
+        name = str(callback["_target_"])
+        if name.startswith("harness.") and callback.get("on") != "training":
+            raise Refused(f"{name} needs evaluations during training, and {cause}. Leave it out.")
+
+
+def _ask(ask: Ask, load: Workload) -> Footprint | dict[str, Any]:
+    """Returns only the probe's finding if that calls for another probe: isolated, or with no evaluation."""
     try:
         answer = ask(load)
     except one_off.OneOffFailed as error:
@@ -207,8 +222,8 @@ def _ask(ask: Ask, load: Workload) -> Footprint | None:
             *answer.fields.get("notes", ()),
             NOT_REHEARSED.format(error.summary, error.log),
         ]
-    if answer.fields.get("isolate"):
-        return None
+    if answer.fields.keys() & {"isolate", "why_no_evaluation"}:
+        return answer.fields
     found = {"input_bytes": 0}
     for role in ("trainer", "sim", "server"):
         found[f"{role}_bytes"] = max(
@@ -287,7 +302,8 @@ def _key(config: Config, runtime: Runtime, inputs: Inputs) -> str:
         bool(config.eval_every_steps),
     ]
     sizes += [config.budget.gpus, config.record.is_on, config.callbacks]
-    sizes += [config.train.overlap, config.train.portable, bool(config.checkpoint.snapshot_every_steps)]
+    sizes += [config.train.overlap, config.train.portable, config.train.mix_seeds]
+    sizes += [bool(config.checkpoint.snapshot_every_steps)]
     if _is_users(config):
         sizes += [config.train.steps, for_probe(config).capacity]
     sizes += [str(checksum) for checksum in data_checksums.of_folders(config.env.data)]  # An env may load it.

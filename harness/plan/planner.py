@@ -11,11 +11,20 @@ import psutil
 
 from harness.config import effects, requirements, schema, scripts
 from harness.config.agents import CustomConfig, PpoConfig
-from harness.config.frozen import flatten
 from harness.config.schema import NO_ENV, Config
 from harness.envs.spec import MASK
 from harness.errors import Refused
-from harness.plan import arithmetic, first_update, footprint, gathering, jobs, location, probe_job, slowdown
+from harness.plan import (
+    arithmetic,
+    first_update,
+    footprint,
+    gathering,
+    jobs,
+    location,
+    obedience,
+    probe_job,
+    slowdown,
+)
 from harness.plan.arithmetic import Plan
 from harness.plan.footprint import Footprint
 from harness.plan.location import Location
@@ -96,12 +105,10 @@ class Planned:
             "budget.cpus is enforced only in Docker.": self.config.budget.cpus
             and self.runtime.kind in ("local", "apptainer")
             and not self.config.launcher.is_slurm,
-            "env.pip and env.apt are installed only in an image.": is_local and (env.pip or env.apt),
+            "env.apt is installed only in an image.": is_local and env.apt,
             "A server holds one world, so there is no evaluation during training.": env.server,
         }
-        for key, value in flatten({"env.kwargs": env.kwargs, "env.reset_options": env.reset_options}).items():
-            notes[f"{key} is the text None. For Python's None, write null."] = value == "None"
-        if is_local and (missing := requirements.missing_here(env.requirements or [])):
+        if is_local and (missing := requirements.unmet_here(env.requirements or [])):
             notes[f"The project requires {', '.join(missing)}, which only an image would install."] = True
         if spec := self.plan.footprint.spec:
             are_images = [bool(part.image) for part in spec.inputs.values()]
@@ -113,10 +120,6 @@ class Planned:
             )
         if self._is_plain_script:
             notes[UNKNOWN] = True
-            for key in scripts.unused_keys(self.config):
-                notes[f"{key} does not reach the script. Give it an argument such as --{key}={{{key}}}."] = (
-                    True
-                )
         elif (
             self.plan.footprint.measured
             and self.config.agent.uses_env_spaces
@@ -176,6 +179,7 @@ def plan_unsupervised(config: Config, *, snapshot: bool) -> Planned:
     where, asked = location.choose(config), config
     config, given = gathering.gather(config if snapshot else config.but(env={"code": None}), where.folder)
     config = scripts.settle(config, given.get(where.folder.code.name)) if snapshot else config
+    obedience.check(config, has_an_image=False)
     plan = arithmetic.compute(
         config, footprint.unmeasured(given), config.budget.memory or psutil.virtual_memory().total
     )
@@ -253,6 +257,7 @@ def plan_with(
     """What is free on the machine now does not refuse a run that has a `turn`, or goes to Slurm."""
     following.require_installed(config.track)
     config = scripts.settle(config, given.get(where.folder.code.name))
+    obedience.check(config, has_an_image=runtime.kind != "local")
     room, is_sent = claims.room(runtime), config.launcher.is_slurm
     most = arithmetic.MOST_JOB_BYTES if is_sent else max(auto_bytes(room.free_bytes), AUTO_UNIT_BYTES)
     memory = config.budget.memory or most
@@ -276,6 +281,11 @@ def plan_with(
     if found.isolate and not config.env.isolate:
         say("Two copies of the env cannot share a process, so each gets a process of its own.")
         config = config.but(env={"isolate": True})
+    if found.why_no_evaluation and config.eval.every_steps:
+        say(
+            f"There is no evaluation during training, since {found.why_no_evaluation}. Use `eval` afterwards."
+        )
+        config = config.but(eval={"every_steps": 0})
     if config.env.action_mask is None and found.spec:
         config = config.but(env={"action_mask": MASK in found.spec.observation})
         if config.env.action_mask:

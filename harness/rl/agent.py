@@ -19,7 +19,7 @@ from harness.config.values import Section
 from harness.envs.code import find
 from harness.envs.spec import MASK, Spec
 from harness.errors import Refused
-from harness.job import Column, Replay, Stateful, devices
+from harness.job import Column, Replay, Stateful, devices, seeding
 from harness.job.collector import Transition
 from harness.job.replay import as_array
 from harness.job.state import Capture, modules
@@ -228,9 +228,7 @@ class Agent(Stateful, ABC):
         targets = self._attributes().tensors() | self._own_arrays(arrays)
         self._require_fit(arrays, targets, plain_state["slots"])
         for name in targets.keys() & arrays.keys():
-            torch.as_tensor(targets[name]).detach().copy_(
-                torch.as_tensor(np.require(arrays[name], requirements=["W", "C"]))
-            )
+            torch.as_tensor(targets[name]).detach().copy_(as_tensor(arrays[name]))
 
     def train_from(self, weights: Weights) -> None:
         """As `start_from`, for a new run: what acting does not read, such as a counter, begins anew."""
@@ -307,6 +305,11 @@ def _make_room(module: torch.nn.Module, prefix: str, arrays: Weights, late_buffe
             modules.make_room(module, inner, torch.tensor(array))
 
 
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    """Shares the array's memory, unless torch cannot take it as it is."""
+    return torch.as_tensor(np.require(array, requirements=["W", "C"]))
+
+
 def overrides(agent: Agent, method: str) -> bool:
     return getattr(type(agent), method) is not getattr(Agent, method)
 
@@ -317,6 +320,7 @@ def make(config: Config, spec: Spec) -> Agent:
     kind, named = find("agent.target", config.agent.target), f"agent.target={config.agent.target}"
     if not (isinstance(kind, type) and issubclass(kind, Agent)):
         raise Refused(f"{named} must be a subclass of harness.rl.Agent.")
+    seeding.catch_up()
     if inspect.isabstract(kind):
         raise Refused(f"{named} must define {', '.join(sorted(kind.__abstractmethods__))}.")
     settings = _settings(kind, config.agent) if isinstance(config.agent, CustomConfig) else config.agent

@@ -75,9 +75,9 @@ class RunEnvs(VecEnv):
     def has_attr(self, attr_name: str) -> bool:
         if attr_name == "action_masks" and self._has_masks:
             return True
-        return not self._is_vector and all(
-            self._pool.call_envs(self._indices(None), "has", attr_name, [], {})
-        )
+        if self._is_vector:  # Its envs are out of reach.
+            return False
+        return all(self._pool.call_envs(self._indices(None), "has", attr_name, [], {}))
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
         envs = self._indices(indices)

@@ -26,7 +26,16 @@ from harness.supervise.deadline import Deadline, requeued_if_interrupted
 from harness.supervise.progress import SweepWatcher
 from harness.supervise.runtimes.local import LocalRuntime
 from harness.supervise.signals import on_stop_signals
-from harness.sweep import best_trial, composing, resources, search_space, slurm_arrays, trial_scores, verdicts
+from harness.sweep import (
+    best_trial,
+    composing,
+    naming,
+    resources,
+    search_space,
+    slurm_arrays,
+    trial_scores,
+    verdicts,
+)
 from harness.sweep.launcher import Launcher, end_leftovers
 from harness.sweep.planning import Job, Planner
 from harness.sweep.resources import Need
@@ -69,7 +78,10 @@ class Site:
 def multirun(each_jobs_overrides: Sequence[list[str]], request: Request) -> SweepResult:
     jobs, settings = composing.compose_all(each_jobs_overrides, request.sources, request.watcher.say)
     configs = [job.config for job in jobs]
-    return _new_or_again("multirun", settings, configs, request, partial(_start_multirun, jobs))
+    former_digest = partial(naming.former_digest, settings, configs)
+    return _new_or_again(
+        "multirun", settings, configs, request, partial(_start_multirun, jobs), former_digest
+    )
 
 
 def _start_multirun(jobs: list[Job], site: Site, request: Request) -> SweepResult:
@@ -98,10 +110,12 @@ def _start_multirun(jobs: list[Job], site: Site, request: Request) -> SweepResul
 def search(typed: Sequence[str], request: Request) -> SweepResult:
     base, settings = compose.compose_for_sweep(typed, request.sources)
     space = search_space.read_space(settings.search.space)
-    settings = _resolved(settings, base, space, request.watcher.say)
+    as_typed = settings
+    settings = _resolved(as_typed, base, space, request.watcher.say)
+    former_digest = partial(naming.former_search_digest, as_typed, settings, base)
     base = trial_scores.reporting_enough(base, settings.search)
     start = partial(_start_search, base, space, _corners(base, space))
-    return _new_or_again("search", settings, [base] * settings.search.trials, request, start)
+    return _new_or_again("search", settings, [base] * settings.search.trials, request, start, former_digest)
 
 
 def _start_search(
@@ -132,21 +146,26 @@ def _new_or_again(
     configs: list[Config],
     request: Request,
     start: Callable[[Site, Request], SweepResult],
+    former_digest: Callable[[], str],
 ) -> SweepResult:
     """With run.if_exists=resume, the sweep that the same command has started goes on."""
     first, is_repeatable = configs[0], configs[0].run.if_exists == "resume"
-    asked = [config.model_dump(mode="json", exclude={"run"}, exclude_defaults=True) for config in configs]
-    digest, stem = (
-        rerunning.digest([settings.model_dump(mode="json"), *asked]),
-        kind.replace("multirun", "sweep"),
-    )
-    del asked
-    name = first.run.name or (f"{stem}-{digest[:8]}" if is_repeatable else names.invent_for(stem))
+    digest = naming.digest(settings, configs)
+    former = former_digest() if is_repeatable else ""
+    stem = kind.replace("multirun", "sweep")
+    if first.run.name:
+        name = first.run.name
+    elif not is_repeatable:
+        name = names.invent_for(stem)
+    elif former and location.earlier(first.but(run={"name": f"{stem}-{former[:8]}"})):
+        name = f"{stem}-{former[:8]}"
+    else:
+        name = f"{stem}-{digest[:8]}"
     first = first.but(run={"name": name})
     with requeued_if_interrupted(request.watcher.say, is_repeatable=is_repeatable):
         if is_repeatable and (path := location.earlier(first)):
             rerunning.clear_false_start(folder := SweepFolder(path))
-            if folder.exists() and sweeps.read(folder).asked_sha256 != digest:
+            if folder.exists() and sweeps.read(folder).asked_sha256 not in (digest, former):
                 raise Refused(
                     f"{path} was started with other settings. Pick another run.name, or change what a sweep "
                     f"may with: python -m harness resume {shlex.quote(str(path))} key=value"

@@ -59,12 +59,20 @@ def test_a_reward_that_takes_no_batch_is_asked_goal_by_goal(tmp_path, size):
     assert (rewards.tolist(), terminated) == ([1] + [0] * (size - 1), None)
 
 
-def test_rewards_that_are_not_compute_rewards_are_doubted(tmp_path):
-    replays = (
-        Trainer(tmp_path / each, *WALK, f"env.kwargs.bonus={each}", "train.steps=9").train().parts.replay
-        for each in "01"
-    )
-    assert [bool(replay._relabeller.doubt()) for replay in replays] == [False, True]
+def test_a_relabelled_step_gets_what_a_reward_wrapper_makes_of_its_reward(tmp_path):
+    wrapper = "env.wrappers=[{_target_: gymnasium.wrappers.ClipReward, min_reward: -2, max_reward: -0.5}]"
+    rewards = []
+    for name, more in {"plain": [], "wrapped": [wrapper]}.items():
+        replay = Trainer(tmp_path / name, *WALK, *more, "train.steps=90").train().parts.replay
+        rewards.append(replay.read(np.arange(*replay.window), 1, 0.5, Hindsight("final", 1)).rewards)
+    assert rewards[0].min() < -2
+    assert np.array_equal(rewards[1], rewards[0].clip(-2, -0.5))
+
+
+def test_rewards_that_no_relabelled_step_could_get_are_refused(tmp_path):
+    replay = Trainer(tmp_path, *WALK, "env.kwargs.bonus=0.25", "train.steps=90").train().parts.replay
+    with pytest.raises(HarnessError, match="would be missing from relabelled steps"):
+        replay.read(np.arange(*replay.window), 1, 0.5, Hindsight("final", 1))
 
 
 def test_an_env_without_goals_is_refused(tmp_path):

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from harness.errors import Refused
 from harness.runs import policies
 from harness.runs.checkpoints import weights_sha256
 from harness.runs.folder import RunFolder
@@ -57,5 +58,5 @@ def test_they_go_on_to_the_weights_that_the_release_reaches(release, tmp_path):
 
     agents["unbounded"].start_from(policies.latest(RunFolder(tmp_path / "unbounded-60")).weights)
     assert agents["unbounded"].features.scales["observation"].factor == 1
-    with pytest.warns(UserWarning, match="stored without target_position.weight"):
+    with pytest.raises(Refused, match="stored without target_position"):
         agents["named"].start_from(policies.latest(RunFolder(tmp_path / "named-60")).weights)

@@ -221,6 +221,7 @@ class Encoder:
 
     def _is_another_librarys(self, value: Any) -> bool:
         own = {package_of(kind) for layer in self._layers for kind in type(layer).__mro__}
+        own.update(PLAIN_STANDARD_MODULES)
         return package_of(type(value)) not in own and is_installed(type(value).__module__)
 
 

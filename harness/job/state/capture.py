@@ -46,6 +46,10 @@ class Capture:
                 self.seen.pop(id(value), None)
                 self.tree[name] = self._visit(value, name, 0)
 
+    def by_path(self) -> dict[str, Any]:
+        """Returns each object that was met. An object comes before its `state_dict`, which has its path."""
+        return dict(reversed(self.seen.values()))
+
     def weights(self) -> dict[str, np.ndarray]:
         return {name: modules.to_array(tensor) for name, tensor in self.tensors().items()}
 

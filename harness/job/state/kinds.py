@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import inspect
+import io
 import random
 import sys
 import weakref
@@ -71,6 +72,10 @@ def is_users(code: Any) -> bool:
         namespace = {"__name__": code.__module__, "__file__": getattr(find_module(code), "__file__", None)}
     else:
         return False
+    return is_users_namespace(namespace)
+
+
+def is_users_namespace(namespace: dict[str, Any]) -> bool:
     return _is_users_file(str(namespace.get("__name__")), namespace.get("__file__"))
 
 
@@ -109,7 +114,7 @@ def is_handle(value: Any) -> bool:
 
 @cache
 def _is_handle_type(kind: type) -> bool:
-    if kind in weakref.ProxyTypes or issubclass(kind, Section):
+    if kind in weakref.ProxyTypes or issubclass(kind, Section | io.IOBase):
         return True
     if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields") or hasattr(kind, "state_dict"):
         return False

@@ -68,7 +68,7 @@ def is_unsaved(entry: State) -> bool:
 
 def restore(live: Search, stored: State) -> dict[str, str]:
     """Puts stored slots into the objects of a search. Returns why, for each path that stays as it was."""
-    restorer = Restorer(dict(live.seen.values()), live.digests)
+    restorer = Restorer(live.by_path(), live.digests)
     lost = {}
     for path, entry in stored.items():
         place = _place(live, restorer, entry["owner"])

@@ -95,7 +95,7 @@ class Tracked:
         if not saved:
             return
         earlier = {name: value for name, value in self.values.items() if name not in saved}
-        restorer = Restorer(dict(Capture(earlier).seen.values()) | self.values)
+        restorer = Restorer(Capture(earlier).by_path() | self.values)
         for name, tree in saved.items():
             restorer.restore_named(name, tree)
         self.lost.extend(restorer.lost)

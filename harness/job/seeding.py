@@ -1,0 +1,133 @@
+"""Makes the run's seed decide the random numbers of code that seeds itself with a constant.
+
+Without this, `torch.manual_seed(1)` in a script would give every seed of a sweep the same first weights.
+"""
+
+import functools
+import gc
+import random
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import wrapt
+
+from harness import seeds, streams
+from harness.errors import Refused
+from harness.job.state import kinds
+
+# These packages seed the global streams from a seed that is already the run's, or already mixed.
+TRUSTED_PACKAGES = ("harness", "numpy", "ray", "torch")
+MADE_TOO_EARLY = (
+    "{} was made before job.current(), so seed= does not decide its first weights. Move the line with "
+    "job.current() above the one that makes it."
+)
+
+_run_seed: int | None = None
+_put_off: list[Callable[[], object]] = []
+
+
+def mix_with(run_seed: int | None) -> None:
+    """From now on a constant seed is mixed with this one. None ends that."""
+    global _run_seed
+    _run_seed = run_seed
+    _put_off.clear()
+    if run_seed is not None:
+        _install()
+
+
+def catch_up() -> None:
+    """Mixes the seeds that modules gave while they were imported."""
+    for seed_again in _put_off:
+        seed_again()
+    _put_off.clear()
+
+
+def seed_gpu(run_seed: int, torch: Any) -> None:
+    """Torch keeps the seed until CUDA is first used."""
+    torch.cuda.manual_seed_all(seeds.derive(run_seed, seeds.Stream.GLOBAL))
+
+
+class EarlyParameters:
+    """The torch parameters that exist before a job has seeded the global streams."""
+
+    def __init__(self) -> None:
+        self._found: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        torch = sys.modules.get("torch")
+        if torch and _has_drawn(torch):
+            for each in gc.get_objects():
+                if type(each) is torch.nn.Parameter and each.requires_grad:
+                    self._found[id(each)] = each
+
+    def refuse_any_of(self, parameters: Mapping[str, Any]) -> None:
+        for name, parameter in parameters.items():
+            if id(parameter) in self._found:
+                raise Refused(MADE_TOO_EARLY.format(name.partition(".")[0]))
+
+
+def _has_drawn(torch: Any) -> bool:
+    fresh = torch.Generator().manual_seed(torch.initial_seed())
+    return not torch.equal(fresh.get_state(), torch.get_rng_state())
+
+
+@functools.cache
+def _install() -> None:
+    random.seed = _mixing_global(random.seed)
+    np.random.seed = _mixing_global(np.random.seed)
+    np.random.default_rng = _mixing_local(np.random.default_rng)
+    wrapt.register_post_import_hook(_install_in_torch, "torch")
+
+
+def _install_in_torch(torch: Any) -> None:
+    torch.manual_seed = torch.random.manual_seed = _mixing_global(torch.manual_seed)
+    torch.cuda.manual_seed = _mixing_global(torch.cuda.manual_seed)
+    torch.cuda.manual_seed_all = _mixing_global(torch.cuda.manual_seed_all)
+
+
+def _mixing_global(seed_stream: Callable[..., Any]) -> Any:
+    @functools.wraps(seed_stream)
+    def seed(*arguments: Any, **keywords: Any) -> Any:
+        caller = sys._getframe(1)
+        mixed = _mixed(*arguments, **keywords)
+        if mixed is None or caller.f_globals.get("__name__", "").partition(".")[0] in TRUSTED_PACKAGES:
+            return seed_stream(*arguments, **keywords)
+        if _is_importing(caller):
+            _put_off.append(functools.partial(seed_stream, mixed))
+            return seed_stream(*arguments, **keywords)
+        return seed_stream(mixed)
+
+    return seed
+
+
+def _mixing_local(make_generator: Callable[..., Any]) -> Any:
+    @functools.wraps(make_generator)
+    def default_rng(seed: Any = None) -> Any:
+        caller = sys._getframe(1)
+        mixed = _mixed(seed)
+        if mixed is None or not kinds.is_users_namespace(caller.f_globals) or _is_importing(caller):
+            return make_generator(seed)
+        return make_generator(mixed)
+
+    return default_rng
+
+
+def _mixed(seed: Any = None, *_: Any, a: Any = None, **__: Any) -> int | None:
+    """Returns None for a seed that stays as it is. `a` is the name that `random.seed` gives it."""
+    given = a if seed is None else seed
+    if _run_seed is None or not streams.is_own_turn() or not isinstance(given, int | np.integer):
+        return None
+    if given == _run_seed:
+        return None
+    return seeds.derive(_run_seed, seeds.Stream.CONSTANTS, int(given) % 2**64)
+
+
+def _is_importing(frame: FrameType | None) -> bool:
+    """What a module draws as it is imported, such as an env's map, must be the same in every process."""
+    while frame:
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__":
+            return True
+        frame = frame.f_back
+    return False
