@@ -123,7 +123,7 @@ class Probe:
         """Ends the process, since whatever follows the loop is meant for a trained model."""
         run = self._run
         if run.is_resumed:
-            drifting = [DRIFTING.format(name) for name in run.trail.drifting[:1]]
+            drifting = [DRIFTING.format(name) for name in run.trail.restarted_counters[:1]]
             self._answer({"inexact_reasons": run.inexact_reasons or drifting, "notes": []})
         self.last_check()
         self._answer(self._findings() | {"is_rehearsed": self.is_rehearsing})

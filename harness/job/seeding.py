@@ -7,9 +7,9 @@ import functools
 import gc
 import random
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Mapping
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -27,13 +27,15 @@ MADE_TOO_EARLY = (
 )
 
 _run_seed: int | None = None
+_imports_round_the_job = 0
 _put_off: list[Callable[[], object]] = []
 
 
 def mix_with(run_seed: int | None) -> None:
     """From now on a constant seed is mixed with this one. None ends that."""
-    global _run_seed
+    global _run_seed, _imports_round_the_job
     _run_seed = run_seed
+    _imports_round_the_job = _count_imports()
     _put_off.clear()
     if run_seed is not None:
         _install()
@@ -94,7 +96,7 @@ def _mixing_global(seed_stream: Callable[..., Any]) -> Any:
         mixed = _mixed(*arguments, **keywords)
         if mixed is None or caller.f_globals.get("__name__", "").partition(".")[0] in TRUSTED_PACKAGES:
             return seed_stream(*arguments, **keywords)
-        if _is_importing(caller):
+        if _is_importing():
             _put_off.append(functools.partial(seed_stream, mixed))
             return seed_stream(*arguments, **keywords)
         return seed_stream(mixed)
@@ -107,7 +109,7 @@ def _mixing_local(make_generator: Callable[..., Any]) -> Any:
     def default_rng(seed: Any = None) -> Any:
         caller = sys._getframe(1)
         mixed = _mixed(seed)
-        if mixed is None or not kinds.is_users_namespace(caller.f_globals) or _is_importing(caller):
+        if mixed is None or not kinds.is_users_namespace(caller.f_globals) or _is_importing():
             return make_generator(seed)
         return make_generator(mixed)
 
@@ -124,10 +126,12 @@ def _mixed(seed: Any = None, *_: Any, a: Any = None, **__: Any) -> int | None:
     return seeds.derive(_run_seed, seeds.Stream.CONSTANTS, int(given) % 2**64)
 
 
-def _is_importing(frame: FrameType | None) -> bool:
+def _is_importing() -> bool:
     """What a module draws as it is imported, such as an env's map, must be the same in every process."""
-    while frame:
-        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__":
-            return True
-        frame = frame.f_back
-    return False
+    return _count_imports() > _imports_round_the_job
+
+
+def _count_imports() -> int:
+    """Returns how many imports are under way in this thread."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return sum(frame.f_code.co_name == "_find_and_load" for frame in frames)

@@ -4,6 +4,7 @@ They come quickly after a checkpoint, since every restart passes there, and then
 """
 
 import json
+import math
 import time
 import zlib
 from collections import deque
@@ -21,6 +22,7 @@ from harness.trees import State
 TIMES_ITS_COST = 200  # is the least wait for the next mark
 MAX_WAIT_S = 2.0
 MAX_VARIABLES, MAX_NAMED = 50, 5
+LARGEST_COUNT = 1e8  # Above it, a clock's jitter is lost in rounding.
 
 OWN_STATE = (
     "Some state of the training code is in no checkpoint, or differs from one process to the next. "
@@ -44,10 +46,10 @@ class Trail:
     def __init__(self, path: Path, start_step: int, parts: Callable[[], dict[str, int]]) -> None:
         self.frame: FrameType | None = None  # of a script's loop
         self.is_dense = False
-        self.drifting: list[str] = []  # counters that differ from the first time, and go on changing
         self._path, self._parts = path, parts
         self._expected = deque(mark for mark in self._read() if mark["step"] > start_step)
-        self._first_variables: State | None = None
+        # For each variable that differed at a mark: its value there, and its value the first time.
+        self._differences: dict[str, list[tuple[float, float]]] = {}
         self._saved_at, self._due = time.monotonic(), 0.0
         self._marked_step, self._is_from_nothing = start_step, not start_step
 
@@ -55,6 +57,11 @@ class Trail:
     def is_behind(self) -> bool:
         """Whether an earlier process got further."""
         return bool(self._expected)
+
+    @property
+    def restarted_counters(self) -> list[str]:
+        """The variables that move as they did the first time, and from another value."""
+        return [name for name, pairs in self._differences.items() if _moves_alike(pairs)]
 
     def after_turn(self, step: int, now: float) -> str | None:
         """Returns what differs from the first time that the run came here."""
@@ -90,10 +97,8 @@ class Trail:
         mark, parts, variables = self._expected.popleft(), self._parts(), self._variables()
         changed = [name for name, value in variables.items() if mark["variables"].get(name, value) != value]
         changed.sort(key=lambda name: type(variables[name]) is float)
-        self._first_variables = first = self._first_variables or variables
-        self.drifting = [
-            name for name in changed if type(variables[name]) is int and variables[name] != first.get(name)
-        ]
+        for name in changed:
+            self._differences.setdefault(name, []).append((variables[name], mark["variables"][name]))
         differing = [name for name in REMEDIES if parts.get(name) != mark["parts"].get(name)]
         if self._is_from_nothing and "weights" in parts and differing == ["tracked"]:
             differing = []  # No checkpoint has filled its empty arrays.
@@ -131,6 +136,15 @@ def digest(tree: Any) -> int:
     for array in arrays:
         running.update(array.reshape(-1).data)
     return running.intdigest()
+
+
+def _moves_alike(pairs: list[tuple[float, float]]) -> bool:
+    """A count differs by a fixed amount, and a decay by a fixed factor. A clock's readings do neither."""
+    if len(set(pairs)) < 2 or any(abs(value) > LARGEST_COUNT for value, _ in pairs):
+        return False
+    offsets = [value - first for value, first in pairs]
+    factors = [value / first if first else math.nan for value, first in pairs]
+    return any(all(math.isclose(each, series[0]) for each in series) for series in (offsets, factors))
 
 
 def _sealed(line: bytes) -> bytes:

@@ -1,50 +1,20 @@
 """State that an env keeps between episodes without get_state is carried, or its loss is named."""
 
 import json
+import os
 import random
 
 import hidden
 import numpy as np
 import pytest
 
+from harness import api
 from harness.envs import trials
-from harness.worker.link import Stopped
-from tests.inprocess import Trainer
-from tests.support import QUICK
+from tests.inprocess import Start, Trainer
+from tests.restarts import WAYS, restarted, unbroken
+from tests.support import ENVS, QUICK
 
-STEPS = 300
 COMMON = [*QUICK, "env=gym", "checkpoint.every_steps=35", "eval.every_steps=0"]
-
-
-class Killed(BaseException):
-    pass
-
-
-def end_at(trainer, step, how):
-    """Ends a start at that step, as a kill or a stop would."""
-    take_turn = trainer.parts.take_turn
-
-    def turn():
-        if trainer.run.step >= step and how == "kill":
-            raise Killed
-        take_turn()
-        trainer.link.stop_asked = how == "stop" and trainer.run.step >= step
-
-    trainer.parts.take_turn = turn
-    with pytest.raises((Killed, Stopped)):
-        trainer.train()
-
-
-def restarted(path, overrides, step, how="more steps"):
-    if how == "more steps":
-        Trainer(path, *overrides, f"train.steps={step}").train()
-    else:
-        end_at(Trainer(path, *overrides, f"train.steps={STEPS}"), step, how)
-    return Trainer(path, *overrides, f"train.steps={STEPS}").train()
-
-
-def unbroken(path, overrides):
-    return Trainer(path, *overrides, f"train.steps={STEPS}").train()
 
 
 @pytest.mark.parametrize("case", range(40))
@@ -58,7 +28,7 @@ def test_state_in_a_random_place_is_carried_or_named(tmp_path, case):
     else:
         env = ["env.id=hidden:Hidden", f"env.kwargs={{{place}, counts_in_reset: {rng.random() < 0.5}}}"]
     overrides = [*COMMON, *env]
-    how = ("kill", "stop", "more steps")[case % 3]
+    how = WAYS[case % 3]
     broken = restarted(tmp_path / "broken", overrides, rng.randrange(40, 200), how)
     if hidden.COUNTERS[counter][3] and all(hidden.HOLDERS[each][2] for each in holders):
         assert broken.run.inexact_reasons == []
@@ -145,3 +115,40 @@ def test_a_vector_env_that_cannot_be_one_env_is_evaluated(tmp_path):
     overrides = ["env.id=hidden:at_least_two", "env.vector=true", "train.envs=3", "train.steps=30"]
     trainer = Trainer(tmp_path, *COMMON, *overrides).train()
     assert trainer.parts.evaluator.play(1, 100)[1] == 10
+
+
+@pytest.mark.parametrize("env", ["score_envs:Masked", "Taxi-v3"])
+def test_an_env_with_a_mask_gets_no_forbidden_action_by_default(tmp_path, env):
+    task = [*COMMON, f"env.id={env}", f"env.code={ENVS}", "env.wrappers=[hidden:Policed]", "train.steps=300"]
+    result = api.train([*task, "runtime=local", "budget=small", f"run.root={tmp_path}"])
+    assert result.state == "done", result.message
+    assert result.record.config["env"]["action_mask"] is True
+
+
+def test_an_env_that_exists_only_once_trains_without_evaluation_and_is_evaluated_afterwards(tmp_path):
+    task = [*QUICK, "env=gym", "env.id=hidden:FixedPort", f"env.kwargs.name={tmp_path.name}{os.getpid()}"]
+    task += [f"env.code={ENVS}", "eval.every_steps=50", "train.steps=100", "runtime=local", "budget=small"]
+    result = api.train([*task, f"run.root={tmp_path}"])
+    assert result.state == "done", result.message
+    assert "eval" not in (result.path / "events.jsonl").read_text()
+    assert not result.record.config["env"]["isolate"]
+    assert api.evaluate(result.path, episodes=2).lengths == [10, 10]
+
+
+def test_a_call_that_changed_a_simulator_holds_after_each_restart(tmp_path):
+    def script(steps):
+        run = Start(tmp_path, "agent=script", "agent.path=x.py", *tunable, f"train.steps={steps}").run
+        envs = run.envs()
+        envs.call("set_gain", 2)
+        rewards = []
+        for step in run.steps():
+            if step == 14:
+                envs.call("set_gain", 5)
+            rewards.append(envs.step(np.zeros(1, int))[1].item())
+        return rewards, envs.call("gain")
+
+    tunable = ["env=gym", "env.id=hidden:Tunable"]
+    assert script(12) == ([2] * 12, (2,))
+    assert script(17) == ([2, 2, 5, 5, 5], (5,))
+    assert script(25) == ([5] * 8, (5,))
+    assert script(27) == ([5] * 2, (5,))

@@ -57,10 +57,13 @@ MIXED = """
 
     run = job.current(hides=False)
     net, table, turns, clock = torch.nn.Linear(1, 1), np.zeros(3), 0, {"s": 0.0}
+    began = time.time()
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
     run.track(net=net, optimizer=optimizer, table=table, clock=clock)
     for step in run.steps():
-        turns, clock["s"] = turns + 1, time.time()
+        clock["s"] = now = time.time()
+        steps_per_s = int(step / (now - began))
+        turns += run.settings["hides"]
         table += turns if run.settings["hides"] else 1
         net(torch.rand(1)).backward()
         if step == 70:
@@ -75,18 +78,29 @@ def test_gradients_are_kept_and_arrays_beside_a_network_are_checked_but_no_clock
     assert ["tracked values differed" in reason for reason in planned.inexact_reasons] == [True] * hides
 
 
+@pytest.mark.parametrize("change", ["hidden += 1", "hidden += 0.1", "hidden = (hidden or 1) * 0.999"])
+def test_a_variable_that_a_restart_loses_is_named_though_it_first_matters_late(hiding, tmp_path, change):
+    (tmp_path / "code/train.py").write_text(textwrap.dedent(HIDING).replace("hidden += 1", change))
+    (reason,) = api.plan([*hiding, "agent.settings.wakes_at=10000"]).inexact_reasons
+    assert "variable hidden starts again" in reason
+
+
 def test_a_script_that_could_not_restart_is_refused_before_it_trains(hiding):
     with pytest.raises(api.Refused, match=r"could not go on after a restart.*it cannot go on"):
         api.plan([*hiding, "agent.settings.fails=true"])
 
 
 @pytest.mark.parametrize("ending", ["kill", "stop"])
-def test_state_that_first_matters_at_step_10000_is_caught_at_the_first_restart_after(new_run, hiding, ending):
+def test_state_that_first_matters_at_step_10000_is_caught_at_the_first_restart_after(
+    new_run, hiding, tmp_path, ending
+):
+    unseen = textwrap.dedent(HIDING).replace("np.zeros(3), 0", "np.zeros(3), np.zeros(1)")
+    (tmp_path / "code/train.py").write_text(unseen)
     run = new_run(
         *hiding[:-1], "agent.settings.wakes_at=10000", "train.steps=12500", "checkpoint.every_steps=2550"
     )
     assert run.start().until(lambda: run.record.get("steps", 0) > 10_250), run.output
-    assert (run.record["exact"], "variable hidden starts again" in run.output) == (True, True)
+    assert run.record["exact"]
     if ending == "kill":
         run.job("trainer").kill()
     else:

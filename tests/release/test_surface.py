@@ -21,4 +21,4 @@ def test_all_that_the_release_offered_is_offered_today(release):
     then, today = (offers(source, release / "runs") for source in (release / "source", ROOT))
     assert len(then) > 1000
     gone = {each.rpartition(": ")[2] for each in then - today}
-    assert gone == {"eval.max_steps=2000"}  # That cut episodes short.
+    assert gone == {"eval.max_steps=2000", "search.metric=return"}  # CHANGELOG.md has each.

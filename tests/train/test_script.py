@@ -198,6 +198,27 @@ def test_a_script_that_is_imported_for_its_env_is_told_to_guard_its_training(scr
         api.plan([*overrides, f"run.root={tmp_path}"])
 
 
+def test_a_setting_that_reaches_the_script_as_an_argument_is_not_called_unread(script, tmp_path):
+    overrides = script("from harness import job\nlist(job.current().steps())")
+    settings = ["agent.settings.lr=0.1", "agent.settings.typo=1", "agent.args='--lr {lr}'"]
+    warnings = api.plan([*overrides, *settings, f"run.root={tmp_path}"]).warnings
+    assert warnings == ["The script did not read agent.settings.typo in the probe. Is it mistyped?"]
+
+
+def test_a_seed_that_would_not_reach_a_plain_script_is_refused(script, tmp_path):
+    with pytest.raises(api.Refused, match=r"seed would not reach the script.*--seed=\{seed\}"):
+        api.plan([*script("print()"), "seed=3", f"run.root={tmp_path}"])
+
+
+def test_a_job_under_torchrun_is_refused_in_our_words(script, tmp_path):
+    source = "import torch\nfrom harness import job\ntorch.distributed.init_process_group('gloo')\n"
+    overrides = script(source + "job.current()\ntorch.distributed.barrier()")
+    launcher = "python -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 train.py"
+    overrides += ["agent.path=null", f"agent.args='{launcher}'", "budget.memory=3GiB"]
+    with pytest.raises(api.Refused, match="A job has one training process, and this command started 2"):
+        api.plan([*overrides, "env.variables.GLOO_SOCKET_IFNAME=lo", f"run.root={tmp_path}"])
+
+
 def test_a_job_with_envs_of_its_own_says_that_it_is_not_exact(script, tmp_path):
     source = "import gymnasium\nenv = gymnasium.make('CartPole-v1')\n"
     source += "from harness import job\nlist(job.current().steps())"

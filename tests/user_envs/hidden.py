@@ -287,3 +287,18 @@ class CountingVectorWrapper(gymnasium.vector.VectorWrapper):
         observations, rewards, *rest = self.env.step(actions)
         self.steps += 1
         return observations, rewards * (1 if self.steps < 200 else 3), *rest
+
+
+class Policed(gymnasium.Wrapper):
+    """It raises at an action that the env's mask forbids."""
+
+    def reset(self, **arguments):
+        observation, info = self.env.reset(**arguments)
+        self.allowed = info.get("action_mask", [True, True, False, False])
+        return observation, info
+
+    def step(self, action):
+        assert self.allowed[action], "a forbidden action"
+        *outcome, info = self.env.step(action)
+        self.allowed = info.get("action_mask", self.allowed)
+        return *outcome, info

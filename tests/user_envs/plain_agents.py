@@ -1,5 +1,6 @@
 """Agents whose acting depends on plain state."""
 
+import hidden
 import numpy as np
 import torch
 from torch import nn
@@ -78,3 +79,64 @@ class Lazy(rl.Agent):
             loss.backward()
             self.optimizer.step()
             yield {"loss": loss.item()}
+
+
+class SeedsItself(Tabular):
+    def __init__(self, setup):
+        super().__init__(setup)
+        torch.manual_seed(1)
+        self.net = nn.Linear(2, 2)
+
+
+class Hider(rl.Agent, hidden.Hiding):
+    """It counts its updates in a secret place of itself, of a layer or of its optimizer."""
+
+    class Settings(rl.Settings):
+        owner: str = "agent"
+        counter: str = "number"
+        holders: tuple[str, ...] = ()
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.net = nn.Sequential(nn.Linear(2, 2), nn.Sequential(HidingLayer(2, 2)))
+        self.optimizer = HidingSgd(self.net.parameters(), 0.01)
+        self.owner().hide(self.settings.counter, list(self.settings.holders))
+
+    def owner(self):
+        return {"agent": self, "module": self.net[1][0], "optimizer": self.optimizer}[self.settings.owner]
+
+    def greedy(self, inputs):
+        return self.net(inputs).argmax(1)
+
+    def explore(self, observations, step):
+        return torch.randint(2, (self.envs,))
+
+    def learn(self, replay, steps):
+        if steps[-1] % 10:
+            return
+        self.owner().count()
+        loss = (self.net(self.features(replay.sample(4).observations)) - self.owner().factor()).square()
+        self.optimizer.zero_grad()
+        loss.mean().backward()
+        self.optimizer.step()
+        yield {"loss": loss.mean().item()}
+
+
+class HidingLayer(nn.Linear, hidden.Hiding):
+    pass
+
+
+class HidingSgd(torch.optim.SGD, hidden.Hiding):
+    pass
+
+
+class HidingCallback(rl.Callback, hidden.Hiding):
+    """Late in the run, it moves the agent's weights."""
+
+    def __init__(self, counter, holders):
+        self.hide(counter, holders)
+
+    def on_episode(self, episode):
+        self.count()
+        with torch.no_grad():
+            next(self.agent.module.parameters()).mul_(1 / self.factor())

@@ -1,0 +1,44 @@
+"""With run.if_exists=resume, a command finds what it started under commit 3166009, which gave these names."""
+
+import pytest
+
+from harness import rerunning
+from harness.config import compose, format2
+from harness.config.folders import Folders
+from harness.errors import Refused
+from harness.runs.folder import RunFolder
+from harness.runs.record import Provenance, Record
+from harness.sweep import lifecycle, naming, search_space
+
+COMMAND = ["agent=ppo", "env=cartpole", "seed=3"]
+
+
+def for_sweep(*overrides):
+    return compose.compose_for_sweep(["env=cartpole", *overrides], compose.Sources(Folders.find()))
+
+
+def test_a_run_is_found_under_its_former_name_only_if_that_exists():
+    config = compose.compose(COMMAND)
+    assert rerunning.named(config, lambda _: True).run.name == "ppo-cartpole-6daeb45e"
+    assert rerunning.named(config, lambda _: False).run.name != "ppo-cartpole-6daeb45e"
+
+
+def test_new_defaults_change_nothing_in_it_and_other_values_are_refused(tmp_path):
+    stored = format2.with_former_defaults(compose.compose(COMMAND))
+    provenance = Provenance(command=[], created="", inputs_sha256={}, asked=stored.plain())
+    record = Record(state="stopped", plan={}, provenance=provenance, config=stored.plain())
+    assert rerunning.with_changes(stored, record, compose.compose(COMMAND), RunFolder(tmp_path)) == stored
+    with pytest.raises(Refused, match=r"env\.action_mask from False to True"):
+        asked = compose.compose([*COMMAND, "env.action_mask=true"])
+        rerunning.with_changes(stored, record, asked, RunFolder(tmp_path))
+
+
+def test_a_sweep_is_found():
+    (first, settings), (second, _) = for_sweep("seed=1"), for_sweep("seed=2")
+    assert naming.former_digest(settings, [first, second]).startswith("55948734")
+
+
+def test_a_search_is_found():
+    base, typed = for_sweep()
+    resolved = lifecycle._resolved(typed, base, search_space.read_space(None), print)
+    assert naming.former_search_digest(typed, resolved, base).startswith("8db8760a")
