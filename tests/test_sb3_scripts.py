@@ -24,14 +24,19 @@ from harness.runs.checkpoints import Checkpoints, weights_sha256
 from tests.inprocess import Start
 from tests.support import ENVS
 
-SMALL = {"policy_kwargs": {"net_arch": [8]}, "seed": 0}
+
+def small():
+    """Stable-Baselines3 writes into its policy_kwargs."""
+    return {"policy_kwargs": {"net_arch": [8]}, "seed": 0}
+
+
 REACH = ["env=gym", "env.id=score_envs:Reach"]
 COMMON = ["agent=script", "agent.path=x.py", "train.envs=2", "train.log_every_steps=32", "train.steps=256"]
 COMMON += ["checkpoint.every_steps=32", "checkpoint.keep=99"]
 
 
 def ppo(envs=None, policy="MlpPolicy", **options):
-    return PPO(policy, envs or sb3.envs(), n_steps=16, batch_size=32, n_epochs=1, **SMALL, **options)
+    return PPO(policy, envs or sb3.envs(), n_steps=16, batch_size=32, n_epochs=1, **small(), **options)
 
 
 def weights_in(path):
@@ -92,7 +97,7 @@ def test_hindsight_resumes_exactly_and_logs_its_success_rate(start, copies_infos
             learning_starts=64,
             batch_size=8,
             train_freq=4,
-            **SMALL,
+            **small(),
         )
         sb3.learn(model)
         return [info.get("is_success") for info in model.replay_buffer.infos.ravel()]
@@ -246,7 +251,7 @@ def test_the_code_between_calls_does_the_same_after_a_restart(start, resets):
 def test_a_saved_buffer_is_not_overwritten_and_a_loaded_model_goes_on(start):
     def script():
         envs = sb3.envs()
-        model = DQN("MlpPolicy", envs, learning_starts=16, batch_size=8, buffer_size=300, **SMALL)
+        model = DQN("MlpPolicy", envs, learning_starts=16, batch_size=8, buffer_size=300, **small())
         sb3.learn(model, 64)
         model.save("first")
         model.save_replay_buffer("buffer")

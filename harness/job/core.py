@@ -319,7 +319,7 @@ class Job:
     def reload(self) -> None:
         """Puts the newest checkpoint back into what is tracked, as a restart would."""
         state = self._checkpoints.read(self._saver.step)
-        self._tracked.restore(state["tracked"])
+        self._tracked.restore({name: tree for name, tree in state["tracked"].items() if name in self.tracked})
         self._tracked.restore_found(state["found"])
 
     def close(self, *, draft: bool = False) -> None:
