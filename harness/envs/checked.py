@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from harness.envs.making import FIRST, Place, decoded, make
 from harness.envs.observations import ObservationReader
 from harness.envs.outcomes import Outcome
 from harness.envs.spec import DEFAULT_FPS, MASK, Interface, Part, Spec
-from harness.envs.watching import Watch
 from harness.errors import CannotMakeEnv, EnvFault
 from harness.replay.observations import Observation
 
@@ -83,11 +81,6 @@ class CheckedEnv:
         observations = self.observations.interface()
         described = wrappers.describe(self.env, observations["paths"])
         return Interface(**observations, **self.actions.interface(), wrappers=described)
-
-    @cached_property
-    def watch(self) -> Watch:
-        """It is made only for the check of an export, since it changes the env."""
-        return Watch(self.env)
 
     def spaces(self) -> list[Any]:
         return list(map(spaces.describe, (self.observations.space, self._spaces[1])))

@@ -19,6 +19,7 @@ from harness.envs.lasting.restoring import Restorer
 from harness.envs.making import Place
 from harness.envs.outcomes import Outcome, Outcomes, stacked
 from harness.envs.stepping import Stepping
+from harness.envs.watching import Watch
 from harness.errors import EnvFault
 from harness.replay.observations import Observation
 from harness.streams import Streams
@@ -63,6 +64,7 @@ class EnvHost:
         self._process = Process()
         self._sends_whole_info = False
         self._made_with: dict[int, EnvConfig] = {}
+        self._watches: dict[int, Watch] = {}
 
     def describe(self, slot: int, host: int = 0) -> State:
         """Makes the slot's env, if need be. `host` is this one's place among the run's."""
@@ -166,7 +168,9 @@ class EnvHost:
 
     def watch_raw(self, slot: int, observation_paths: list[Any], action_paths: list[Any]) -> State:
         """Returns what has passed under the env's wrappers since the last call."""
-        return self._envs[slot].watch.take(observation_paths, action_paths)
+        if slot not in self._watches:
+            self._watches[slot] = Watch(self._envs[slot].env)
+        return self._watches[slot].take(observation_paths, action_paths)
 
     def drop(self, slot: int) -> None:
         """Forgets an env that has failed, so that the next `describe` makes it anew."""
@@ -217,6 +221,8 @@ class EnvHost:
             raise
         self._envs[slot].sends_whole_info = self._sends_whole_info
         self._made_with[slot] = config
+        if slot in self._watches:
+            self._watches[slot] = Watch(self._envs[slot].env)
 
     def _new_env(self, slot: int, config: EnvConfig, *, scale_actions: bool) -> CheckedEnv:
         evaluates = slot >= self._config.train.envs

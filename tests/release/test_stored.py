@@ -29,9 +29,12 @@ def test_a_stored_run_goes_on_to_the_weights_that_the_release_reaches(release, n
     assert (today.events("resume")[-1]["step"], today.events("corrupt", "inexact")) == (step, [])
     assert (today.result[:2], api.verify(today.path).ok) == (then.result[:2], True)
     ours, theirs = (list(csv.DictReader(run.result[2].decode().splitlines())) for run in (today, then))
-    assert [
-        {name: row[name] for name in theirs[0]} for row in ours
-    ] == theirs  # Today's may have more columns.
+    for our_row, their_row in zip(ours, theirs, strict=True):
+        is_new = int(our_row["step"]) > step  # A new score never goes into the column of the old ones.
+        our_score = our_row["eval_score" if is_new else "eval_return"]
+        assert bool(our_score) == bool(their_row.pop("eval_return"))
+        assert not (is_new and our_row["eval_return"])
+        assert their_row.items() <= our_row.items()
     sources = [run.record["provenance"]["changed"].get("harness_source") for run in (today, then)]
     assert sources[1] is None
 

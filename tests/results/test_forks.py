@@ -89,7 +89,7 @@ def test_a_fork_of_a_damaged_replay_is_refused(trained, tmp_path):
 
 def test_a_setting_replaces_its_copy_in_the_state_and_what_was_learned_stays():
     def state(**tracked):
-        return {"weights": {}, "tracked": tracked}
+        return {"weights": {}, "tracked": tracked, "found": {"changed": {}}}
 
     change = rebasing.Rebasing(
         state(lr=1, decayed=1, count=0, gone=1), state(lr=2, decayed=3, count=0, new=5)

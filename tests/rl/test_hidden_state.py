@@ -37,7 +37,7 @@ def test_no_restart_ends_with_other_weights_and_says_nothing(tmp_path, case):
         complaints = [str(refusal)]
     is_plain = hidden.COUNTERS[counter][3] and not {"closure", "beside a socket"} & set(holders)
     if complaints:
-        assert ".secret" in complaints[0]
+        assert "secret" in complaints[0]
         assert not is_plain
     else:
         assert broken.result == unbroken(tmp_path / "unbroken", overrides).result

@@ -48,7 +48,10 @@ class Attributes:
     @property
     def has_own_state(self) -> bool:
         """Says whether the owner's `state_dict` answers for the attributes that cannot be saved."""
-        return bool(kinds.own_access(self.owner))
+        if not kinds.own_access(self.owner):
+            return False
+        # A library's `state_dict` knows nothing of what the user's subclass adds.
+        return kinds.is_users(self._kind) == kinds.is_users(getattr(self._kind, "state_dict", self._kind))
 
     @property
     def is_saved_whole(self) -> bool:
