@@ -160,7 +160,8 @@ class Job:
         A step is one step of one of `envs()`. With no such envs, it is what `advance` says, or else a turn.
         """
         self.begin()
-        self.trail.frame = sys._getframe(1) if self.config.agent.uses_env_spaces else None
+        if self.config.agent.uses_env_spaces:
+            self.trail.watch_variables(sys._getframe(1))
         while self._end_turn():
             self.is_in_turn, self._was_counted = True, False
             yield self.step

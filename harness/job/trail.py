@@ -44,7 +44,8 @@ class Trail:
     """A mark has a step, a digest for each of the `parts`, and the numbers among a script's variables."""
 
     def __init__(self, path: Path, start_step: int, parts: Callable[[], dict[str, int]]) -> None:
-        self.frame: FrameType | None = None  # of a script's loop
+        self._frame: FrameType | None = None  # of a script's loop
+        self._set_before_loop: set[str] = set()
         self.is_dense = False
         self._path, self._parts = path, parts
         self._expected = deque(mark for mark in self._read() if mark["step"] > start_step)
@@ -61,7 +62,13 @@ class Trail:
     @property
     def restarted_counters(self) -> list[str]:
         """The variables that move as they did the first time, and from another value."""
-        return [name for name, pairs in self._differences.items() if _moves_alike(pairs)]
+        differences = self._differences.items()
+        return [name for name, pairs in differences if name in self._set_before_loop and _moves_alike(pairs)]
+
+    def watch_variables(self, frame: FrameType) -> None:
+        """Is given the frame of a script's loop, before its first turn."""
+        self._frame = frame
+        self._set_before_loop = set(self._variables())
 
     def after_turn(self, step: int, now: float) -> str | None:
         """Returns what differs from the first time that the run came here."""
@@ -112,7 +119,7 @@ class Trail:
 
     def _variables(self) -> State:
         found: State = {}
-        for name, value in (self.frame.f_globals | self.frame.f_locals).items() if self.frame else ():
+        for name, value in (self._frame.f_globals | self._frame.f_locals).items() if self._frame else ():
             is_small = type(value) in (dict, list) and len(value) <= MAX_NAMED and not name.startswith("__")
             items = (value.items() if type(value) is dict else enumerate(value)) if is_small else ()
             for shown, each in [(name, value), *((f"{name}[{key!r}]", item) for key, item in items)]:

@@ -81,7 +81,7 @@ def test_gradients_are_kept_and_arrays_beside_a_network_are_checked_but_no_clock
 @pytest.mark.parametrize("change", ["hidden += 1", "hidden += 0.1", "hidden = (hidden or 1) * 0.999"])
 def test_a_variable_that_a_restart_loses_is_named_though_it_first_matters_late(hiding, tmp_path, change):
     (tmp_path / "code/train.py").write_text(textwrap.dedent(HIDING).replace("hidden += 1", change))
-    (reason,) = api.plan([*hiding, "agent.settings.wakes_at=10000"]).inexact_reasons
+    (reason,) = api.plan([*hiding, "agent.settings.wakes_at=10000", "train.steps=5000"]).inexact_reasons
     assert "variable hidden starts again" in reason
 
 
