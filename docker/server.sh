@@ -1,5 +1,5 @@
 # The keeper of a simulator's own image, which need not have Python. It runs its arguments, reports their
-# memory as harness.worker.keeper does, and ends them at the first order, or when the lifeline breaks.
+# memory as harness.worker.keeper.main does, and ends them at the first order, or when the lifeline breaks.
 read -r _launch || exit 0
 exec 3<&0
 "$@" </dev/null >&2 &

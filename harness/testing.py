@@ -13,10 +13,10 @@ import psutil
 from harness import api
 from harness.api.arguments import PathLike
 from harness.config.mappings import Overrides, typed
-from harness.runs import record
-from harness.runs.checkpoints import Checkpoints
-from harness.runs.folder import RunFolder
-from harness.runs.record import Record
+from harness.storage import record
+from harness.storage.checkpoints import Checkpoints
+from harness.storage.folder import RunFolder
+from harness.storage.record import Record
 
 CHECKPOINTS = 10
 POLL_S = 0.005

@@ -27,9 +27,9 @@ if not (3, 11) <= sys.version_info[:2] <= (3, 13):
     sys.exit(f"The harness needs Python 3.11 to 3.13, and this is {sys.version.split()[0]}.")
 sys.path.append(str(ROOT))
 
-from harness import installs, torch_builds  # noqa: E402
-from harness.supervise import gpus  # noqa: E402
-from harness.torch_builds import CPU, CUDA, LOCKED  # noqa: E402
+from harness.host.claims import gpus  # noqa: E402
+from harness.host.runtimes import installs, torch_builds  # noqa: E402
+from harness.host.runtimes.torch_builds import CPU, CUDA, LOCKED  # noqa: E402
 
 
 def install(*, dev: bool = False, peers: bool = False, torch: bool = True) -> Path:

@@ -18,7 +18,7 @@ import docker
 from bootstrap import ROOT
 
 T = TypeVar("T")
-MODULES = {"trainer": "harness.train.", "sim": "harness.envs.sidecar"}
+MODULES = {"trainer": "harness.worker.roles.", "sim": "harness.envs.transport.sidecar"}
 
 
 class Run:

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from driver import Run, fill, is_gone, until
-from harness.worker.heartbeat import Phase
+from harness.worker.protocol.heartbeat import Phase
 
 BLOCK_BYTES = 4096
 
@@ -163,7 +163,11 @@ def _kill_with_children(job: psutil.Process) -> None:
 def _at_work(job: psutil.Process | None) -> psutil.Process | None:
     """A script runs as a child of its trainer."""
     with suppress(psutil.Error):
-        return next(iter(job.children()), None) if job and "harness.train.script" in job.cmdline() else job
+        return (
+            next(iter(job.children()), None)
+            if job and "harness.worker.roles.script" in job.cmdline()
+            else job
+        )
     return None
 
 

@@ -30,9 +30,10 @@ import guest_checks
 import guest_machine
 from driver import until
 from guest_machine import UID, Guest, as_user
-from harness import api, assets
+from harness import api
 from harness.config.compose import compose
-from harness.supervise.runtimes import choose, image_file, stages
+from harness.host.runtimes import choose, image_file, stages
+from harness.util import assets
 
 IN_CONTAINERS = ("doctor", "sidecar_oom", "trainer_oom", "child_oom", "killed_supervisor", "main_job")
 CHECKS = [f"{runtime}:{check}" for runtime in ("docker", "podman", "apptainer") for check in IN_CONTAINERS]

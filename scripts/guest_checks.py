@@ -60,7 +60,7 @@ def killed_supervisor(runtime: str) -> None:
     run = _new("long", runtime, "env.sidecar=true", "budget=small").start()
     assert run.until(lambda: run.record.get("checkpoint_step"), WAIT_S, 2), run.output
     run.end()
-    keepers = ["pgrep", "-f", "harness.worker.keeper"]
+    keepers = ["pgrep", "-f", "harness.worker.keeper.main"]
     until(lambda: subprocess.run(keepers, capture_output=True).returncode, 600, 5)
     assert _finish(run.resume(), "long").record["restarts"] == 1
 
@@ -118,7 +118,9 @@ def nfs(runtime: str) -> None:
     runs[0].start()
     assert runs[0].until(lambda: stored.record.get("checkpoint_step"), WAIT_S, 2), runs[0].output
     (trainer,) = (
-        each for each in runs[0].workers() if "harness.train" in " ".join(each.cmdline()) and each.children()
+        each
+        for each in runs[0].workers()
+        if "harness.worker.roles" in " ".join(each.cmdline()) and each.children()
     )
     trainer.suspend()
     assert (runs[1].start().wait(WAIT_S), "in use by another" in runs[1].output) == (2, True), runs[1].output

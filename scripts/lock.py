@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from bootstrap import DEV_LOCK, INSTALLER_LOCK, PEERS_LOCK, PRODUCT_LOCK, ROOT, install
-from harness import torch_builds
+from harness.host.runtimes import torch_builds
 
 if __name__ == "__main__":
     compile_lock = [str(install()), "-m", "uv", "pip", "compile", "--quiet", "--universal"]

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from bootstrap import ROOT
 from driver import MODULES, Run
-from harness.supervise.runtimes.base import KEEPER_ARGUMENTS
+from harness.host.runtimes.base import KEEPER_ARGUMENTS
 
 HALF_STEPS, TIMEOUT_S = 192, 1800
 COMMON = ["runtime=local", "train.portable=true", "train.envs=2", "train.log_every_steps=96"]

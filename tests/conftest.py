@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, settings
 from driver import Run, small_disk
 from harness.config.compose import compose
 from harness.errors import Refused
+from harness.host.runtimes import choose
 from harness.job import seeding
-from harness.supervise.runtimes import choose
 from harness.worker import portable
 from tests.users import Process
 

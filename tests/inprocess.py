@@ -3,9 +3,9 @@
 from harness.config.compose import compose
 from harness.job import Job
 from harness.rl.loop import Loop
-from harness.runs.folder import RunFolder
-from harness.worker.link import Link
-from harness.worker.messages import Task
+from harness.storage.folder import RunFolder
+from harness.worker.protocol.link import Link
+from harness.worker.protocol.messages import Task
 
 
 class RecordingLink(Link):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.worker.link import Stopped
+from harness.worker.protocol.link import Stopped
 from tests.inprocess import Trainer
 
 STEPS = 300

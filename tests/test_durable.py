@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from harness import durable
+from harness.util import durable
 
 
 def test_a_rename_is_retried_while_the_system_denies_it(tmp_path, monkeypatch):

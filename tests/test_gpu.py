@@ -8,7 +8,7 @@ import pytest
 from bootstrap import ROOT
 from driver import Run
 from harness import api
-from harness.supervise import gpus
+from harness.host.claims import gpus
 from harness.testing import assert_resumes_exactly
 from tests.support import ENVS, harness
 

@@ -8,7 +8,7 @@ from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from harness import job, sb3
-from harness.runs.checkpoints import Checkpoints
+from harness.storage.checkpoints import Checkpoints
 from tests.inprocess import Start
 
 SMALL = {"seed": 0, "learning_rate": lambda left: 0.001 + 0.01 * left}

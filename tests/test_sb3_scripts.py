@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
 
 from harness import job, sb3
 from harness.errors import Refused
-from harness.runs.checkpoints import Checkpoints, weights_sha256
+from harness.storage.checkpoints import Checkpoints, weights_sha256
 from tests.inprocess import Start
 from tests.support import ENVS
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import seeds, streams
+from harness.util import seeds, streams
 
 
 def draws():

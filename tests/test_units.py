@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.units import GIB, MIB, exact_bytes, parse_bytes
+from harness.util.units import GIB, MIB, exact_bytes, parse_bytes
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from harness import closed_ray
 from harness.agents.lean_import import import_rllib
+from harness.util import closed_ray
 
 os.environ.update(closed_ray.QUIET | closed_ray.LOOPBACK)
 

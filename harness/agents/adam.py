@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from harness.errors import Diverged
-from harness.trees import State
+from harness.util.trees import State
 
 # The moments of a dead unit shrink into denormal numbers, which CPUs are slow on. They are zeroed first.
 TINY, FLUSH_EVERY = 1e-30, 100

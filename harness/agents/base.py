@@ -12,14 +12,13 @@ import torch
 from gymnasium import spaces
 from ray.rllib.core.rl_module.rl_module import RLModuleConfig
 
-from harness import seeds
 from harness.agents.adam import Adam
 from harness.agents.changes import Changes
-from harness.agents.compiled.base import Compiled
 from harness.agents.initial_weights import make_orthogonal
 from harness.agents.learners import Loss
 from harness.agents.noise import Noise
 from harness.agents.normalizers import Normalizers
+from harness.agents.updates.base import Compiled
 from harness.config import defaults, effects, model_keys
 from harness.config.agents import CustomConfig, OffPolicyConfig
 from harness.envs.spec import mask_of
@@ -30,9 +29,10 @@ from harness.kernels import library
 from harness.replay.observations import Observation
 from harness.rl.agent import Agent, Setup, Weights, as_tensor
 from harness.rl.features import VECTOR, Features, Inputs
-from harness.runs.checkpoints import without_plain_state
-from harness.trees import State
-from harness.units import show_bytes
+from harness.storage.checkpoints import without_plain_state
+from harness.util import seeds
+from harness.util.trees import State
+from harness.util.units import show_bytes
 from harness.worker import provenance
 
 NORMALIZER = "normalizer."

@@ -13,11 +13,11 @@ from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
 
 from harness.agents.adam import Adam
-from harness.agents.compiled.dqn import CompiledDqn
 from harness.agents.distributions import masked
 from harness.agents.encoders import AnyObservation
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
+from harness.agents.updates.dqn import CompiledDqn
 from harness.config.agents import DqnConfig
 from harness.config.values import due, value_at
 from harness.envs.spec import mask_of

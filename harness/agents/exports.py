@@ -13,7 +13,7 @@ import torch
 from harness.config.schema import Config
 from harness.rl.export_check import Arrays, Play
 from harness.rl.portable import Portable
-from harness.runs.policies import Policy
+from harness.storage.policies import Policy
 
 
 def notes(module: Portable, config: Config, policy: Policy) -> dict[str, str]:

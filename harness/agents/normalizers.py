@@ -5,7 +5,7 @@ import numpy as np
 from harness.config.agents import BuiltInConfig
 from harness.job import Replay
 from harness.rl.features import Features, Moments
-from harness.trees import State
+from harness.util.trees import State
 
 
 class Normalizers:

@@ -13,7 +13,7 @@ from harness.job import Batch, Hindsight, Replay
 from harness.replay.observations import Observation
 from harness.replay.samplers import Prioritized, Uniform
 from harness.rl.agent import Metrics, Setup
-from harness.trees import State
+from harness.util.trees import State
 
 NORMALIZE_EVERY_STEPS = 100
 

@@ -20,12 +20,12 @@ from ray.rllib.utils.schedules.scheduler import Scheduler
 
 from harness.agents.adam import Adam
 from harness.agents.base import BuiltIn
-from harness.agents.compiled.ppo import CompiledPpo
 from harness.agents.distributions import FORBIDDEN, OwnDistribution, masked
 from harness.agents.learners import with_networks
 from harness.agents.ppo_networks import Catalog
 from harness.agents.recurrent import Recurrent
 from harness.agents.rollouts import Columns, Rollout, discounted, sequences, standardized
+from harness.agents.updates.ppo import CompiledPpo
 from harness.config.agents import PpoConfig
 from harness.config.values import due, value_at
 from harness.envs.spec import mask_of
@@ -34,8 +34,8 @@ from harness.job import Batch, Column, Replay
 from harness.replay.observations import Observation
 from harness.rl.agent import Metrics, Setup
 from harness.rl.features import Inputs
-from harness.trees import State
-from harness.units import round_up
+from harness.util.trees import State
+from harness.util.units import round_up
 
 # Besides the logits: values, advantages, flags and the shuffled order, with their temporaries.
 COLUMN_BYTES = 64

@@ -10,17 +10,17 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.distribution.torch.torch_distribution import TorchSquashedGaussian
 
 from harness.agents.adam import Adam
-from harness.agents.compiled.sac import CompiledSac
 from harness.agents.distributions import OwnDistribution
 from harness.agents.encoders import AnyObservation, WithAction
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
+from harness.agents.updates.sac import CompiledSac
 from harness.config.agents import SacConfig
 from harness.config.values import value_at
 from harness.replay.observations import Observation
 from harness.rl.agent import Metrics, Setup
 from harness.rl.features import Inputs
-from harness.trees import State
+from harness.util.trees import State
 from harness.worker import provenance
 
 

@@ -15,10 +15,10 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from harness.agents.adam import Adam
-from harness.agents.compiled.td3 import CompiledTd3
 from harness.agents.encoders import AnyObservation, WithAction
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
+from harness.agents.updates.td3 import CompiledTd3
 from harness.config.agents import Td3Config
 from harness.config.values import value_at
 from harness.replay.observations import Observation

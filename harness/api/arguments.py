@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness import paths
 from harness.config.compose import Sources
 from harness.config.folders import Folders
-from harness.supervise.progress import Watcher
+from harness.host.supervise.progress import Watcher
+from harness.util import paths
 
 PathLike = str | Path
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from docker.errors import APIError
 
-from harness import torch_builds
 from harness.config import compose
 from harness.errors import Refused
-from harness.paths import absolute
-from harness.runs import locks, registry
-from harness.runs.folder import RunFolder
-from harness.supervise.one_off import scratch_root
-from harness.supervise.runtimes import containers, image, image_file, podman, stages
+from harness.host.claims import registry
+from harness.host.runtimes import containers, image, image_file, podman, stages, torch_builds
+from harness.host.supervise.one_off import scratch_root
+from harness.storage import locks
+from harness.storage.folder import RunFolder
+from harness.util.paths import absolute
 
 BUILDS = [torch_builds.CPU, *torch_builds.CUDA]
 

@@ -8,7 +8,6 @@ from typing import Literal
 
 import psutil
 
-from harness import torch_builds
 from harness.api import arguments
 from harness.api.arguments import PathLike
 from harness.config import requirements
@@ -16,27 +15,27 @@ from harness.config.compose import compose
 from harness.config.mappings import Overrides, typed
 from harness.config.schema import Config
 from harness.errors import Refused
-from harness.plan import jobs, location
-from harness.runs import shared_folder
-from harness.runs.folder import RunFolder
-from harness.slurm import commands
-from harness.supervise import claims, gpus
-from harness.supervise.progress import SILENT, Watcher
-from harness.supervise.runtimes import (
+from harness.host.claims import claims, gpus, shared_folder
+from harness.host.plan import jobs, location
+from harness.host.runtimes import (
     choose,
     containers,
     image,
     image_file,
     podman,
     stages,
+    torch_builds,
     torch_choice,
     trial_runs,
 )
-from harness.supervise.runtimes.apptainer import ApptainerRuntime
-from harness.supervise.runtimes.base import Kind, Runtime
-from harness.supervise.runtimes.containers import DockerRuntime
-from harness.supervise.runtimes.local import LocalRuntime
-from harness.units import GIB, show_bytes
+from harness.host.runtimes.apptainer import ApptainerRuntime
+from harness.host.runtimes.base import Kind, Runtime
+from harness.host.runtimes.containers import DockerRuntime
+from harness.host.runtimes.local import LocalRuntime
+from harness.host.slurm import commands
+from harness.host.supervise.progress import SILENT, Watcher
+from harness.storage.folder import RunFolder
+from harness.util.units import GIB, show_bytes
 
 LITTLE_DISK_BYTES = 10 * GIB
 BUILD = "`python -m harness plan` builds it, which takes the network, some minutes and 2 to 7 GB."

@@ -3,16 +3,16 @@
 import shutil
 from pathlib import Path
 
-from harness import durable
 from harness.api import arguments
 from harness.api.arguments import PathLike
 from harness.config import requirements
 from harness.config.compose import compose
 from harness.config.mappings import Overrides, typed
 from harness.errors import Refused
-from harness.paths import absolute
-from harness.supervise.progress import SILENT, Watcher
-from harness.supervise.runtimes import image_file
+from harness.host.runtimes import image_file
+from harness.host.supervise.progress import SILENT, Watcher
+from harness.util import durable
+from harness.util.paths import absolute
 
 
 def image(

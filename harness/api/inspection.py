@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness import paths
 from harness.errors import Refused
-from harness.runs import folder as folders
-from harness.runs import locks
-from harness.runs import status as states
-from harness.runs.folder import RunFolder, SweepFolder
+from harness.host.runs import status as states
+from harness.storage import folder as folders
+from harness.storage import locks
+from harness.storage.folder import RunFolder, SweepFolder
+from harness.util import paths
 
 if TYPE_CHECKING:
-    from harness.runs.verify import Verdict
+    from harness.host.runs.verify import Verdict
 
 DEFAULT_ROOT = "runs"
 
@@ -32,7 +32,7 @@ def verify(path: str | Path, *, repair: bool = False) -> "Verdict":
 
     With `repair`, it mends what a second copy or the replay's parity can.
     """
-    from harness.runs.verify import Verdict, verify  # With the replay store, which `status` is spared.
+    from harness.host.runs.verify import Verdict, verify  # With the replay store, which `status` is spared.
 
     if isinstance(folder := folders.find(path), RunFolder):
         with locks.reading(folder):

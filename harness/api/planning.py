@@ -4,9 +4,9 @@ from harness.api import arguments
 from harness.api.arguments import PathLike
 from harness.config.compose import compose
 from harness.config.mappings import Overrides, typed
-from harness.plan.planner import Planned, plan_new
-from harness.slurm import commands
-from harness.supervise.progress import SILENT, Watcher
+from harness.host.plan.planner import Planned, plan_new
+from harness.host.slurm import commands
+from harness.host.supervise.progress import SILENT, Watcher
 
 
 def plan(

@@ -6,13 +6,14 @@ from harness.api.arguments import PathLike
 from harness.config.agents import StockConfig
 from harness.config.mappings import Overrides, typed
 from harness.errors import Refused
-from harness.paths import absolute
-from harness.results import evaluating, evaluating_many, exporting
-from harness.results.trained import Choice, Trained
-from harness.runs import record, status
-from harness.runs.folder import RunFolder
-from harness.supervise.progress import SILENT, Watcher
-from harness.supervise.runtimes import torch_choice
+from harness.host.results import evaluating, evaluating_many, exporting
+from harness.host.results.trained import Choice, Trained
+from harness.host.runs import status
+from harness.host.runtimes import torch_choice
+from harness.host.supervise.progress import SILENT, Watcher
+from harness.storage import record
+from harness.storage.folder import RunFolder
+from harness.util.paths import absolute
 
 if TYPE_CHECKING:
     import numpy as np

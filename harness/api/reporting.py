@@ -5,8 +5,8 @@ from pathlib import Path
 
 from harness.api.arguments import PathLike
 from harness.errors import Refused
-from harness.paths import absolute
-from harness.runs import status
+from harness.host.runs import status
+from harness.util.paths import absolute
 
 
 def report(
@@ -18,7 +18,7 @@ def report(
     """
     if not (targets := status.named([paths] if isinstance(paths, str | Path) else paths)):
         raise Refused("Name a run or a sweep to report on.")
-    from harness.results import report, scores  # Only now, since matplotlib takes a second.
+    from harness.host.results import report, scores  # Only now, since matplotlib takes a second.
 
     default = (Path.cwd() if targets[1:] else targets[0].path) / "report"
     folder = absolute(output) if output else default

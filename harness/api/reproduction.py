@@ -4,25 +4,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-from harness import assets, forking, lifecycle
 from harness.api.arguments import PathLike
 from harness.config import compose, frozen, requirements, schema
 from harness.config.agents import CustomConfig, ScriptConfig
 from harness.config.mappings import Overrides, typed
 from harness.config.schema import Config
 from harness.errors import Refused
-from harness.paths import absolute
-from harness.plan import gathering, location, planner
-from harness.plan.planner import Planned
-from harness.results import packs
-from harness.results.recipes import Recipe
-from harness.runs import data_checksums, mending, record
-from harness.runs.folder import RunFolder
-from harness.runs.record import Stretch
-from harness.supervise.progress import SILENT, Watcher
-from harness.supervise.record_updater import differences
-from harness.supervise.runtimes import choose
-from harness.supervise.supervisor import Ending
+from harness.host.plan import gathering, location, planner
+from harness.host.plan.planner import Planned
+from harness.host.results import packs
+from harness.host.results.recipes import Recipe
+from harness.host.runs import forking, lifecycle, mending
+from harness.host.runtimes import choose
+from harness.host.supervise.progress import SILENT, Watcher
+from harness.host.supervise.record_updater import differences
+from harness.host.supervise.supervisor import Ending
+from harness.storage import data_checksums, record
+from harness.storage.folder import RunFolder
+from harness.storage.record import Stretch
+from harness.util import assets
+from harness.util.paths import absolute
 
 OTHER_LOCK = (
     "Warning: the pack was made under another lock than this harness has. If the runs differ, install the "

@@ -4,10 +4,10 @@ from harness.api import arguments
 from harness.api.arguments import PathLike
 from harness.config.mappings import Overrides, typed
 from harness.config.multirun import multirun
-from harness.runs.job_status import JobStatus
-from harness.supervise.progress import SILENT, SweepWatcher
-from harness.sweep import lifecycle
-from harness.sweep.lifecycle import SweepResult
+from harness.host.runs.job_status import JobStatus
+from harness.host.supervise.progress import SILENT, SweepWatcher
+from harness.host.sweep import lifecycle
+from harness.host.sweep.lifecycle import SweepResult
 
 
 def sweep(

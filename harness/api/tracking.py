@@ -10,9 +10,10 @@ from harness.config import compose
 from harness.config.mappings import Overrides, typed
 from harness.config.schema import TrackConfig
 from harness.errors import Refused
-from harness.runs import record, status
-from harness.runs.folder import RunFolder
-from harness.trackers import following
+from harness.host.runs import status
+from harness.host.trackers import following
+from harness.storage import record
+from harness.storage.folder import RunFolder
 
 
 @dataclass(frozen=True)

@@ -6,27 +6,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness import forking, lifecycle, rerunning, submitting
 from harness.api import arguments
 from harness.api.arguments import PathLike
 from harness.config import compose, requirements
 from harness.config.mappings import Overrides, typed
 from harness.config.schema import Config
 from harness.errors import Refused
-from harness.plan import location
-from harness.plan.planner import Planned, plan_new
-from harness.runs import false_starts, mending, record, submissions
-from harness.runs import folder as folders
-from harness.runs.folder import RunFolder, SweepFolder
-from harness.runs.record import Record, RunState
-from harness.slurm import allocation, commands
-from harness.supervise.deadline import Deadline, requeued_if_interrupted
-from harness.supervise.progress import SILENT, SweepWatcher, Watcher
-from harness.supervise.supervisor import Ending
+from harness.host.plan import location
+from harness.host.plan.planner import Planned, plan_new
+from harness.host.runs import false_starts, forking, lifecycle, mending, rerunning
+from harness.host.slurm import allocation, commands, submissions, submitting
+from harness.host.supervise.deadline import Deadline, requeued_if_interrupted
+from harness.host.supervise.progress import SILENT, SweepWatcher, Watcher
+from harness.host.supervise.supervisor import Ending
+from harness.storage import folder as folders
+from harness.storage import record
+from harness.storage.folder import RunFolder, SweepFolder
+from harness.storage.record import Record, RunState
 
 if TYPE_CHECKING:
-    from harness.sweep.lifecycle import SweepResult
-    from harness.unsupervised import Session
+    from harness.api.unsupervised import Session
+    from harness.host.sweep.lifecycle import SweepResult
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def resume(
             *_unsupervised(detach or from_start).debug_stored(RunFolder.open(path), overrides, watcher)
         )
     if isinstance(folder := folders.find(path), SweepFolder):
-        from harness.sweep.lifecycle import resume as resume_sweep
+        from harness.host.sweep.lifecycle import resume as resume_sweep
 
         with requeued_if_interrupted(watcher.say, is_repeatable=requeue):
             return resume_sweep(
@@ -154,7 +154,7 @@ def stop(path: PathLike) -> bool:
         and isinstance(sweep := submissions.owner_of(folder), SweepFolder)
         and not submissions.has_notes(sweep)
     ):
-        from harness.sweep.lifecycle import close_unowned
+        from harness.host.sweep.lifecycle import close_unowned
 
         close_unowned(sweep)
     return lifecycle.stop(folder) or was_sent
@@ -249,7 +249,7 @@ def _unsupervised(has_other_flag: bool) -> Any:
     """Imported only now, since it brings the trainer's code into this process."""
     if has_other_flag:
         raise Refused("--debug goes with neither --detach nor --from-start.")
-    return importlib.import_module("harness.unsupervised")
+    return importlib.import_module("harness.api.unsupervised")
 
 
 def _debugged(session: "Session", ending: Ending) -> Result:

@@ -11,7 +11,7 @@ from typing import Any
 from harness import api
 from harness.cli import reports, tables
 from harness.cli.terminal import Terminal
-from harness.runs.folder import RunFolder
+from harness.storage.folder import RunFolder
 
 
 def plan(options: Namespace) -> int:

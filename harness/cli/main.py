@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from harness.cli import grammar
 from harness.errors import HarnessError, Refused
-from harness.supervise.signals import interrupt, on_stop_signals
+from harness.host.supervise.signals import interrupt, on_stop_signals
 from harness.worker import portable
 
 INTERRUPTED = 130

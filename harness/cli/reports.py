@@ -6,20 +6,21 @@ import shlex
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from harness.plan.first_update import too_short
-from harness.runs import job_status, project_files
-from harness.runs.folder import SweepFolder
-from harness.units import show_bytes
+from harness.host.plan.first_update import too_short
+from harness.host.runs import job_status
+from harness.storage.archive import project_files
+from harness.storage.folder import SweepFolder
+from harness.util.units import show_bytes
 
 if TYPE_CHECKING:
     from harness.api.reproduction import Reproduction
     from harness.api.tracking import Sent
     from harness.api.training import Result
-    from harness.results.evaluating import Evaluation
-    from harness.results.packs import Pack
-    from harness.runs.record import Record
-    from harness.runs.verify import Verdict
-    from harness.sweep.lifecycle import SweepResult
+    from harness.host.results.evaluating import Evaluation
+    from harness.host.results.packs import Pack
+    from harness.host.runs.verify import Verdict
+    from harness.host.sweep.lifecycle import SweepResult
+    from harness.storage.record import Record
 
 
 def ending(result: Result) -> str:
@@ -106,7 +107,7 @@ def pack(made: Pack) -> str:
 
 
 def reproduction(result: Reproduction) -> str:
-    from harness.supervise.record_updater import name_changes
+    from harness.host.supervise.record_updater import name_changes
 
     if result.difference:
         step, where = result.difference

@@ -9,16 +9,16 @@ from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
-from harness.runs import job_status
-from harness.runs.job_status import JobStatus
-from harness.runs.scoring import cut_words
-from harness.slurm.allocation import SUPERVISOR_BYTES
-from harness.units import show_bytes
+from harness.host.runs import job_status
+from harness.host.runs.job_status import JobStatus
+from harness.host.slurm.allocation import SUPERVISOR_BYTES
+from harness.storage.scoring import cut_words
+from harness.util.units import show_bytes
 
 if TYPE_CHECKING:
     from harness.api.diagnosis import Check
-    from harness.plan.planner import Planned
-    from harness.results.evaluating_many import Evaluations
+    from harness.host.plan.planner import Planned
+    from harness.host.results.evaluating_many import Evaluations
 
 COLOURS = {
     "done": "green",
@@ -31,7 +31,7 @@ COLOURS = {
 
 
 def plan(planned: Planned) -> Group:
-    from harness.plan.arithmetic import MARGIN, TRAINER_LIBRARY_BYTES
+    from harness.host.plan.arithmetic import MARGIN, TRAINER_LIBRARY_BYTES
 
     plan, config, measured = planned.plan, planned.config, planned.plan.footprint
     table = _table("Plan", "", "")

@@ -14,10 +14,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from harness.cli import tables
-from harness.runs import job_status
-from harness.runs.job_status import JobStatus
-from harness.supervise.progress import Progress, Step
-from harness.units import show_bytes
+from harness.host.runs import job_status
+from harness.host.runs.job_status import JobStatus
+from harness.host.supervise.progress import Progress, Step
+from harness.util.units import show_bytes
 
 REFRESH_S, PLAIN_LINE_S, PLAIN_STEP_S = 0.5, 10.0, 30.0
 RATE_WINDOW_S = 20.0

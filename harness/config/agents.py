@@ -29,8 +29,8 @@ Sides = Positive | tuple[Positive, Positive]  # of a kernel or a stride: both al
 class Trainee(Section):
     """What the host must know of a kind of agent before it can probe it. The probe tells the rest."""
 
-    trainer_module: ClassVar[str] = "harness.train.training"
-    probe_module: ClassVar[str] = "harness.train.probe"
+    trainer_module: ClassVar[str] = "harness.worker.roles.training"
+    probe_module: ClassVar[str] = "harness.worker.roles.probe"
     # Why the harness's own loop, and so its evaluation, callbacks and policy files, are not for this kind.
     own_loop: ClassVar[str | None] = None
     no_policy: ClassVar[str | None] = None
@@ -161,7 +161,7 @@ def as_word(value: Any) -> str:
 
 
 class ScriptConfig(Trainee):
-    trainer_module = probe_module = "harness.train.script"
+    trainer_module = probe_module = "harness.worker.roles.script"
     own_loop = "agent=script runs a loop of its own"
     no_policy = (
         "Only the script knows how its networks act. What it saved is in the run's work/, and "
@@ -178,7 +178,7 @@ class ScriptConfig(Trainee):
 
 
 class StockConfig(Trainee):
-    trainer_module = probe_module = "harness.train.stock"
+    trainer_module = probe_module = "harness.worker.roles.stock"
     own_loop = "agent=rllib runs RLlib's own loop"
     no_policy = (
         "agent=rllib has only the policies of its checkpoints, in RLlib's own form. `eval RUN` plays one, "

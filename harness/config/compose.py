@@ -15,7 +15,6 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from harness import assets, paths
 from harness.config import (
     checking,
     definitions,
@@ -36,6 +35,7 @@ from harness.config.folders import GROUPS, Folders
 from harness.config.schema import Config
 from harness.config.sweeps import SweepSettings
 from harness.errors import Refused
+from harness.util import assets, paths
 
 SWEEP_SECTIONS = ("sweep", "search")
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from harness import assets
+from harness.util import assets
 
 
 def of_agent(name: str) -> dict[str, Any]:

@@ -20,11 +20,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from harness.assets import PACKAGE_DIR
 from harness.config import DEFINITIONS_MODULE
 from harness.config.schema import Config, validate
 from harness.errors import Refused
-from harness.units import KIB
+from harness.util.assets import PACKAGE_DIR
+from harness.util.units import KIB
 
 MAX_CHARACTERS = 256 * KIB
 REMEDY = (

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from harness.errors import Refused
-from harness.units import MIB
+from harness.util.units import MIB
 
 MAX_BYTES, MAX_DEPTH = MIB, 32
 _NO_BREAK_SPACE = re.compile(rb"^ *(?:[\w.]+:|-)?\xc2\xa0", re.M)  # in an indent, or after a key or a dash

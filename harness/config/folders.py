@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import assets, paths
 from harness.errors import Refused
+from harness.util import assets, paths
 
 GROUPS = ("agent", "env", "budget", "runtime", "launcher", "experiment")
 

@@ -17,7 +17,7 @@ FORMER_DEFAULTS: dict[tuple[str, str], tuple[Any, Any]] = {
 }
 FORMER_EVAL_MAX_STEPS = 2000
 # The keys that decide a result and that it lacked, with the value that stands for their absence.
-LATER_KEYS = {
+LATER_KEYS: dict[str, Any] = {
     "env.score": None,
     "env.channels": None,
     "env.picture_scale": None,

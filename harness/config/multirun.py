@@ -12,11 +12,11 @@ from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.types import RunMode
 
-from harness import assets
 from harness.config import overrides
 from harness.config.compose import Sources, plain_errors, refusal_for
 from harness.config.sweeps import MAX_JOBS
 from harness.errors import Refused
+from harness.util import assets
 from hydra_plugins.harness_launcher import CappedLauncher
 
 

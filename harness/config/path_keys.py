@@ -1,7 +1,7 @@
 """The settings that name a file or a folder."""
 
-from harness import paths
 from harness.config.schema import Config
+from harness.util import paths
 
 
 def refuse_urls(config: Config) -> None:

@@ -10,11 +10,11 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from harness import assets
 from harness.config import files, secret_settings
 from harness.config.schema import PIP_OPTIONS, REQUIREMENT, Config
 from harness.errors import Refused
-from harness.secret_values import Hider
+from harness.util import assets
+from harness.util.secret_values import Hider
 
 PROJECT_FILES = ("pyproject.toml", "requirements.txt")
 MOST_FILES_DEEP = 8

@@ -14,7 +14,7 @@ from pathlib import Path
 from harness.config.agents import ScriptConfig, as_word
 from harness.config.schema import NO_ENV, Config
 from harness.errors import Refused
-from harness.units import MIB
+from harness.util.units import MIB
 
 JOB_MODULES = ("harness.job", "harness.sb3")
 SHELLS = ("sh", "bash", "dash", "zsh")

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from harness.errors import Refused
-from harness.secret_values import MIN_CHARACTERS, Hider
+from harness.util.secret_values import MIN_CHARACTERS, Hider
 
 # These hold names, paths or source code, in which a word such as `token` means nothing.
 NOT_SEARCHED = ("env.secrets", "env.not_secret", "env.include", "env.definitions", "run")

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from harness.config import spelling
-from harness.units import exact_bytes, parse_bytes, parse_duration, show_duration
+from harness.util.units import exact_bytes, parse_bytes, parse_duration, show_duration
 
 T = TypeVar("T")
 

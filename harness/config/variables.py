@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator
 
 from harness.errors import Refused
-from harness.secret_values import NAMES_VARIABLE
+from harness.util.secret_values import NAMES_VARIABLE
 
 _THREADS = "the harness sets it. Use train.threads"
 _PORTABLE = "the harness sets it. Use train.portable"

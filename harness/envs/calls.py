@@ -2,10 +2,10 @@
 
 from typing import Any, Literal, NamedTuple
 
-from harness import trees
-from harness.envs import wire
 from harness.envs.layers import layers_of
+from harness.envs.transport import wire
 from harness.errors import Refused
+from harness.util import trees
 
 # "ask" calls a method that is known to change nothing, so that a restart need not repeat it.
 Kind = Literal["call", "ask", "get", "has", "set"]

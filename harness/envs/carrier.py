@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from harness import trees
 from harness.envs.carry import LAYERS, STATISTICS, is_layered
 from harness.envs.layers import copies_in, layers_of
 from harness.errors import EnvFault
-from harness.trees import State
+from harness.util import trees
+from harness.util.trees import State
 
 _MOMENTS = ("mean", "var", "count")
 # Gymnasium's own wrappers have no get_state. These are the attributes that their reset leaves as they are.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harness.trees import State
+from harness.util.trees import State
 
 # The parts of a carry: what each get_state gave, what Gymnasium's wrappers keep, and what `lasting` found.
 LAYERS, STATISTICS, FOUND = "$layers", "$statistics", "$found"

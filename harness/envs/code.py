@@ -11,7 +11,7 @@ from typing import Any
 
 from harness.config import DEFINITIONS_MODULE
 from harness.errors import Refused
-from harness.worker import shm_files
+from harness.worker.keeper import shm_files
 
 
 def unpack(archive: Path, folder: Path, env: dict[str, Any]) -> None:

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from harness import seeds, trees
 from harness.config.schema import MAX_TIMED_ENVS, Config
 from harness.envs import calls, carry
-from harness.envs.clients import HostClient, Lost
 from harness.envs.episodes import EndedEpisode, Episodes
 from harness.envs.lasting.losses import Losses
 from harness.envs.outcomes import Outcome, Outcomes, first_digests
 from harness.envs.pool import KEPT_DYING, NOT_THE_SAME, EnvPool, Step
+from harness.envs.transport.clients import HostClient, Lost
 from harness.errors import EnvFault, Refused
 from harness.replay.observations import Observation
-from harness.trees import State
-from harness.worker.link import Link
+from harness.util import seeds, trees
+from harness.util.trees import State
+from harness.worker.protocol.link import Link
 
 MOST_SKIPS_IN_A_ROW = 20  # besides one for each env
 

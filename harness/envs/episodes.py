@@ -11,7 +11,7 @@ import numpy as np
 from harness.envs.outcomes import Outcomes, digest, first_digests, rows_of
 from harness.envs.spec import Spec
 from harness.replay.observations import Observation
-from harness.trees import State
+from harness.util.trees import State
 
 DROP_EVERY_STEPS = 256
 

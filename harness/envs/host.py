@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from harness import seeds
 from harness.config.schema import Config, EnvConfig
 from harness.envs import calls
 from harness.envs.carry import found_in
-from harness.envs.checked import CheckedEnv
+from harness.envs.checks.checked import CheckedEnv
 from harness.envs.goals import Judgement
 from harness.envs.lasting import shared
 from harness.envs.lasting.found import Process
@@ -22,8 +21,9 @@ from harness.envs.stepping import Stepping
 from harness.envs.watching import Watch
 from harness.errors import EnvFault
 from harness.replay.observations import Observation
-from harness.streams import Streams
-from harness.trees import State
+from harness.util import seeds
+from harness.util.streams import Streams
+from harness.util.trees import State
 
 # The observations of the resets that were done, and what the next one failed with, if one did.
 Resets = tuple[Observation, str | None]

@@ -12,18 +12,18 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from harness import streams
 from harness.config.schema import Config
 from harness.envs.calls import Kind
-from harness.envs.clients import HostClient, Lost, call
 from harness.envs.episodes import EndedEpisode, Stacks
 from harness.envs.outcomes import Outcomes
 from harness.envs.spec import Spec
+from harness.envs.transport.clients import HostClient, Lost, call
 from harness.errors import EnvFault
 from harness.replay.observations import Observation
-from harness.trees import State
-from harness.worker import messages
-from harness.worker.link import Link
+from harness.util import streams
+from harness.util.trees import State
+from harness.worker.protocol import messages
+from harness.worker.protocol.link import Link
 
 NOT_THE_SAME = "the same seed and actions did not give the same episode"
 KEPT_DYING = "the env kept dying while it was played again"

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from harness import streams
-from harness.envs.checked import FLOAT32_MAX, CheckedEnv, checked_reward, explained
+from harness.envs.checks.checked import FLOAT32_MAX, CheckedEnv, checked_reward, explained
 from harness.envs.outcomes import Outcome, Outcomes
-from harness.streams import Streams
+from harness.util import streams
+from harness.util.streams import Streams
 
 _STEP = attrgetter("env.step")
 _TAKE = attrgetter("meter.take")

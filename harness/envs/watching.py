@@ -9,7 +9,7 @@ from gymnasium.vector import VectorEnv
 
 from harness.envs import wrappers
 from harness.envs.conversions import Path, part_at
-from harness.trees import State
+from harness.util.trees import State
 
 
 class Watch:

@@ -7,9 +7,9 @@ answered from here, and does not reach the envs a second time.
 from collections.abc import Callable
 from typing import Any
 
-from harness import trees
 from harness.job.trail import digest
-from harness.trees import State
+from harness.util import trees
+from harness.util.trees import State
 
 
 class Answers:

@@ -4,9 +4,9 @@ import shutil
 import sys
 import time
 
-from harness import durable
-from harness.runs import tables
-from harness.runs.folder import RunFolder
+from harness.storage import tables
+from harness.storage.folder import RunFolder
+from harness.util import durable
 
 # tensorboardX imports torch if it can, for a type hint. That would cost a script without torch 300 MiB.
 _has_torch = sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

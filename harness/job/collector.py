@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from harness.config.schema import NO_ENV, Config
-from harness.envs.clients import HostClient, LocalClient, RunnerClient, SidecarClient
 from harness.envs.episode_pool import EpisodePool
 from harness.envs.episodes import EndedEpisode
 from harness.envs.outcomes import Numbers, Outcomes
 from harness.envs.pool import NOT_THE_SAME, EnvPool
 from harness.envs.spec import MASK
+from harness.envs.transport.clients import HostClient, LocalClient, RunnerClient, SidecarClient
 from harness.envs.vector.pool import VectorPool
 from harness.errors import Refused
 from harness.job.recorder import Recorder
@@ -21,8 +21,8 @@ from harness.job.replay import Replay, as_array
 from harness.replay.layout import Field
 from harness.replay.observations import Observation
 from harness.replay.store import Store
-from harness.worker import messages
-from harness.worker.link import Link
+from harness.worker.protocol import messages
+from harness.worker.protocol.link import Link
 
 if TYPE_CHECKING:
     from harness.job.core import Job

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 import wrapt
 
-from harness import seeds, streams, trees
 from harness.config import schema
 from harness.config.values import due
 from harness.errors import Corrupt, Refused
@@ -31,13 +30,15 @@ from harness.job.state import Tracked, gradients
 from harness.job.trail import Trail, digest
 from harness.replay import opening
 from harness.replay.store import Findings, Store
-from harness.runs import policies
-from harness.runs.checkpoints import ARCHIVE, Checkpoints, summarize, without_plain_state
-from harness.runs.folder import RunFolder
-from harness.trees import State
-from harness.worker import messages, portable, provenance
-from harness.worker.heartbeat import Phase
-from harness.worker.link import Link, leave
+from harness.storage import policies
+from harness.storage.checkpoints import ARCHIVE, Checkpoints, summarize, without_plain_state
+from harness.storage.folder import RunFolder
+from harness.util import seeds, streams, trees
+from harness.util.trees import State
+from harness.worker import portable, provenance
+from harness.worker.protocol import messages
+from harness.worker.protocol.heartbeat import Phase
+from harness.worker.protocol.link import Link, leave
 
 if TYPE_CHECKING:
     from harness.job.vector import Envs

@@ -5,7 +5,7 @@ from typing import Any
 
 from harness.errors import Refused
 from harness.job.state import Tracked
-from harness.trees import State
+from harness.util.trees import State
 
 SCALARS = (type(None), bool, int, float, str)
 

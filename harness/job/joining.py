@@ -15,9 +15,9 @@ import wrapt
 from harness.envs import code
 from harness.errors import Refused
 from harness.job.core import Job
-from harness.worker import messages
-from harness.worker.heartbeat import Phase
-from harness.worker.link import NOT_EXPECTED, SCRIPT_VARIABLE, TAKEN, Link, StreamLink, leave
+from harness.worker.protocol import messages
+from harness.worker.protocol.heartbeat import Phase
+from harness.worker.protocol.link import NOT_EXPECTED, SCRIPT_VARIABLE, TAKEN, Link, StreamLink, leave
 
 IMPORTED_AGAIN = (
     "job.current() is for the script's own process, and this file was imported: for env.id, say, or by "
@@ -48,7 +48,7 @@ def current(**defaults: Any) -> Job:
         if address:
             _join(address)
         else:
-            from harness.unsupervised import start_script
+            from harness.api.unsupervised import start_script
 
             try:
                 start_script()

@@ -9,9 +9,9 @@ from typing import Any
 
 from harness.errors import Refused
 from harness.job.board import Board
-from harness.runs.folder import RunFolder
-from harness.runs.tables import EPISODE_COLUMNS, Table, as_text
-from harness.trees import State
+from harness.storage.folder import RunFolder
+from harness.storage.tables import EPISODE_COLUMNS, Table, as_text
+from harness.util.trees import State
 
 RECENT_EPISODES = 20
 FIRST_COLUMNS = ("step", "return")

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from harness import trees
-from harness.runs.arrays import MAX_COPIED_BYTES
-from harness.trees import State
+from harness.storage.arrays import MAX_COPIED_BYTES
+from harness.util import trees
+from harness.util.trees import State
 
 MAX_DEPTH = 24
 NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64}

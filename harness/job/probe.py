@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from harness.config import scripts
 from harness.config.agents import ScriptConfig
-from harness.envs import trials
+from harness.envs.checks import trials
 from harness.envs.pool import EnvPool
 from harness.envs.spec import Spec
 from harness.envs.vector.pool import MAX_TAPE_BYTES, NO_STATE
 from harness.errors import Refused
 from harness.job.rehearsal import Rehearsal
-from harness.worker import messages
-from harness.worker.link import leave
+from harness.worker.protocol import messages
+from harness.worker.protocol.link import leave
 
 if TYPE_CHECKING:
     from harness.job.core import Job

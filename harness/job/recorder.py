@@ -11,16 +11,16 @@ from pathlib import Path
 
 import numpy as np
 
-from harness import durable
 from harness.config.schema import Config
 from harness.envs.episodes import EndedEpisode
 from harness.envs.outcomes import Outcome, Outcomes
 from harness.envs.spec import Spec
 from harness.job import video
 from harness.replay.observations import Observation
-from harness.runs.folder import RunFolder
-from harness.units import KIB, MIB
-from harness.worker.heartbeat import Heartbeat, Phase
+from harness.storage.folder import RunFolder
+from harness.util import durable
+from harness.util.units import KIB, MIB
+from harness.worker.protocol.heartbeat import Heartbeat, Phase
 
 # An episode needs room for its spool, and then beside that for its archive and video.
 COPIES, OVERHEAD_BYTES = 3, 16 * KIB

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from harness import seeds, trees
 from harness.errors import Refused
 from harness.job.hindsight import Hindsight, Relabeller
 from harness.replay.damage import Span
@@ -15,7 +14,8 @@ from harness.replay.layout import Field
 from harness.replay.rows import extremes
 from harness.replay.samplers import Prioritized, Uniform
 from harness.replay.store import Batch, Store
-from harness.trees import State
+from harness.util import seeds, trees
+from harness.util.trees import State
 
 if TYPE_CHECKING:
     from harness.job.core import Job

@@ -6,9 +6,9 @@ from harness.errors import Corrupt
 from harness.job.metrics import Metrics
 from harness.replay import opening
 from harness.replay.store import Findings, Store
-from harness.runs import tables
-from harness.runs.folder import RunFolder
-from harness.trees import State
+from harness.storage import tables
+from harness.storage.folder import RunFolder
+from harness.util.trees import State
 
 
 class Restoring:

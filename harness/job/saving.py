@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from harness.job.timing import CheckpointTiming, LongTurns
-from harness.runs.checkpoints import ARCHIVE, Checkpoints, summarize
-from harness.trees import State
-from harness.worker import messages
-from harness.worker.heartbeat import Phase
-from harness.worker.link import Stopped
+from harness.storage.checkpoints import ARCHIVE, Checkpoints, summarize
+from harness.util.trees import State
+from harness.worker.protocol import messages
+from harness.worker.protocol.heartbeat import Phase
+from harness.worker.protocol.link import Stopped
 
 if TYPE_CHECKING:
     from harness.job.core import Job

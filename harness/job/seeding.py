@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 import wrapt
 
-from harness import seeds, streams
 from harness.errors import Refused
 from harness.job.state import kinds
+from harness.util import seeds, streams
 
 # These packages seed the global streams from a seed that is already the run's, or already mixed.
 TRUSTED_PACKAGES = ("harness", "numpy", "ray", "torch")

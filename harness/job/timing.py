@@ -4,8 +4,8 @@ import time
 
 from harness.config.schema import Config
 from harness.config.values import due
-from harness.worker.link import Link
-from harness.worker.messages import SaveNow
+from harness.worker.protocol.link import Link
+from harness.worker.protocol.messages import SaveNow
 
 _SAVE_NOW = SaveNow()
 LONG_TURN_S = 3.0

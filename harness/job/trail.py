@@ -16,8 +16,8 @@ from typing import Any
 
 import xxhash
 
-from harness import durable, trees
-from harness.trees import State
+from harness.util import durable, trees
+from harness.util.trees import State
 
 TIMES_ITS_COST = 200  # is the least wait for the next mark
 MAX_WAIT_S = 2.0

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from harness import durable
 from harness.envs.spec import DEFAULT_FPS, Part, Spec
 from harness.replay.observations import Observation
+from harness.util import durable
 
 MIN_SIDE = 256
 

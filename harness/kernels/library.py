@@ -12,8 +12,8 @@ from pathlib import Path
 
 from numpy._core._multiarray_umath import __cpu_features__ as features  # type: ignore[import-not-found]
 
-from harness import assets, durable
 from harness.errors import Refused
+from harness.util import assets, durable
 
 CHUNK = 2**14  # numbers in one task of a kernel that takes each by itself
 FOLDER = Path(__file__).parent

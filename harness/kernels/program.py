@@ -11,7 +11,7 @@ import numpy as np
 
 from harness.kernels import library
 from harness.kernels.library import CHUNK
-from harness.units import round_up
+from harness.util.units import round_up
 
 ALIGNMENT = 64  # as torch's own
 # A product's task, as whole tiles and panels. Smaller ones would copy panels more often, or waste claims.

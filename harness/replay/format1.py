@@ -15,8 +15,8 @@ from harness.replay.layout import CHUNK_INDEX, Layout
 from harness.replay.observations import Observation
 from harness.replay.rows import RowFormat
 from harness.replay.store import Store
-from harness.trees import State
-from harness.units import MIB
+from harness.util.trees import State
+from harness.util.units import MIB
 
 FILE = re.compile(r"[a-z]+\d*-\d+\.bin")
 PIECE_BYTES, PIECE_STEPS = 8 * MIB, 1024

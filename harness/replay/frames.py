@@ -24,8 +24,8 @@ from harness.replay.layout import CHUNK_INDEX, LANES, Layout, Sizes
 from harness.replay.mapping import Mapping
 from harness.replay.rows import Rows
 from harness.replay.segments import Segments
-from harness.trees import State
-from harness.units import KIB, MIB
+from harness.util.trees import State
+from harness.util.units import KIB, MIB
 
 # A small read costs no system call through a map. A large one waits for the disk only once through a file.
 MAX_MAPPED_READ_BYTES = 2 * KIB

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from harness.units import KIB, MIB, round_up
+from harness.util.units import KIB, MIB, round_up
 
 CHUNK_BYTES = 64 * KIB
 MIN_FRAME_BYTES = 256

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from harness import durable
 from harness.errors import ReplayOutOfReach
 from harness.replay import format1
 from harness.replay.damage import Span
 from harness.replay.store import Findings, Store
-from harness.trees import State
-from harness.units import MIB
+from harness.util import durable
+from harness.util.trees import State
+from harness.util.units import MIB
 
 # A restart reads this much of the newest data, besides any segment with a file cut short or missing. Other
 # damage is mended when a sample meets it.

@@ -18,8 +18,8 @@ from harness.replay.damage import Damage, Unreadable
 from harness.replay.layout import LANES, block_rows, row_bytes
 from harness.replay.mapping import Mapping
 from harness.replay.segments import CHECKED_BYTES, Segments
-from harness.trees import State
-from harness.units import KIB
+from harness.util.trees import State
+from harness.util.units import KIB
 
 TAIL_BYTES = 256 * KIB
 ROW_SALT = np.array(0x9E3779B97F4A7C15, np.uint64)

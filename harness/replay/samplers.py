@@ -3,8 +3,8 @@
 import numpy as np
 
 from harness.replay.damage import Span
-from harness.trees import State
-from harness.units import round_up
+from harness.util.trees import State
+from harness.util.units import round_up
 
 WIDTH = 32
 BITS = np.array(WIDTH.bit_length() - 1)  # As an array, which NumPy takes sooner than an int.

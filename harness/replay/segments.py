@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from harness import durable
 from harness.replay.damage import Damage
 from harness.replay.layout import LANES
-from harness.trees import State
-from harness.units import MIB
+from harness.util import durable
+from harness.util.trees import State
+from harness.util.units import MIB
 
 PARITY = LANES
 # Dirty pages cannot be reclaimed under a memory cap until they are written out.

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from harness import durable
 from harness.replay.damage import Damage, Span, Spans, Unreadable
 from harness.replay.frames import Frames
 from harness.replay.layout import Layout, row_bytes
 from harness.replay.observations import Observation, ObservationLog
 from harness.replay.rows import ROW_SALT, Rows
-from harness.trees import State
+from harness.util import durable
+from harness.util.trees import State
 
 SCANNED_STEPS = 2**16
 IDLE = -1  # in place of the episode, for a step that an env spent on its reset

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness import trees
 from harness.job.state import kinds, places, slots
 from harness.job.state.capture import SKIPPED
 from harness.job.state.guard import Guard
 from harness.job.state.kinds import KIND
 from harness.job.state.search import Search, Slot
-from harness.runs.checkpoints import PLAIN_STATE
-from harness.trees import State
-from harness.units import KIB
+from harness.storage.checkpoints import PLAIN_STATE
+from harness.util import trees
+from harness.util.trees import State
+from harness.util.units import KIB
 
 SMALL_BYTES = 64 * KIB
 # Whoever plays a policy sets the mode and carries a recurrent state. Nothing is trained.

@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from harness import seeds, streams
 from harness.config.agents import BuiltInConfig, CustomConfig
 from harness.config.checking import validate_as
 from harness.config.schema import Config
@@ -27,8 +26,9 @@ from harness.replay.observations import Observation
 from harness.rl import acting_state
 from harness.rl.acting_state import ROOT, ActingState
 from harness.rl.features import SCALE, Features
-from harness.runs.checkpoints import without_plain_state
-from harness.trees import State
+from harness.storage.checkpoints import without_plain_state
+from harness.util import seeds, streams
+from harness.util.trees import State
 from harness.worker import provenance
 
 Metrics = dict[str, float]

@@ -13,7 +13,6 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from harness import durable, streams, trees
 from harness.config.schema import EvalConfig
 from harness.envs import carry
 from harness.errors import Corrupt
@@ -21,9 +20,10 @@ from harness.job import Job
 from harness.job.state import Tracked
 from harness.rl.agent import Agent
 from harness.rl.evaluation import Evaluator
-from harness.runs import arrays, policies, scoring
-from harness.runs.policies import Judgement, Policy
-from harness.runs.scoring import Score
+from harness.storage import arrays, policies, scoring
+from harness.storage.policies import Judgement, Policy
+from harness.storage.scoring import Score
+from harness.util import durable, streams, trees
 
 # For eval.best_episodes=auto.
 EPISODES_FOR_EACH = 4

@@ -15,7 +15,7 @@ from harness.errors import Refused
 from harness.job import Job, Stateful
 from harness.job.collector import Transition
 from harness.rl.agent import Agent, Metrics
-from harness.runs.scoring import cut_words
+from harness.storage.scoring import cut_words
 
 
 @dataclass(frozen=True)

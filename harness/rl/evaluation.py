@@ -1,4 +1,4 @@
-"""Plays and films the greedy policy, on its own seeds and env. `harness.runs.scoring` says what counts."""
+"""Plays and films the greedy policy, on its own seeds and env. `harness.storage.scoring` says what counts."""
 
 import traceback
 from array import array
@@ -8,25 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from harness import seeds, streams
 from harness.config.schema import Config
 from harness.envs import carry
-from harness.envs.clients import Lost
 from harness.envs.episodes import Stacks
 from harness.envs.outcomes import Outcome, stacked
 from harness.envs.pool import EnvPool
 from harness.envs.spec import DEFAULT_FPS, Spec
+from harness.envs.transport.clients import Lost
 from harness.errors import HarnessError, Refused, WriteFailed
 from harness.job import video
 from harness.replay.observations import Observation
 from harness.rl.agent import Agent
-from harness.runs import scoring
-from harness.runs.policies import Policy
-from harness.runs.scoring import Episode, Score
-from harness.trees import State
-from harness.worker import messages
-from harness.worker.heartbeat import Phase
-from harness.worker.link import Link
+from harness.storage import scoring
+from harness.storage.policies import Policy
+from harness.storage.scoring import Episode, Score
+from harness.util import seeds, streams
+from harness.util.trees import State
+from harness.worker.protocol import messages
+from harness.worker.protocol.heartbeat import Phase
+from harness.worker.protocol.link import Link
 
 Watch = Callable[[Observation], None]
 

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from harness import seeds, streams
 from harness.envs.conversions import ASK_FOR_WRAPPED
 from harness.envs.pool import EnvPool
 from harness.envs.spec import MASK, Part
@@ -18,6 +17,7 @@ from harness.replay.observations import Observation
 from harness.rl.agent import Agent
 from harness.rl.evaluation import Evaluator
 from harness.rl.portable import Portable
+from harness.util import seeds, streams
 
 MOST_STEPS = 200
 MOST_WATCHED_STEPS = 1000  # A wrapper of the user's own may act only now and then.

@@ -15,9 +15,9 @@ from harness.rl import callbacks
 from harness.rl.agent import Metrics
 from harness.rl.best import Contest
 from harness.rl.evaluation import Evaluator
-from harness.runs import policies, score_columns, scoring
-from harness.worker import messages
-from harness.worker.link import Stopped
+from harness.storage import policies, score_columns, scoring
+from harness.worker.protocol import messages
+from harness.worker.protocol.link import Stopped
 
 
 class Loop:

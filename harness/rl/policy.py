@@ -13,19 +13,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness import streams
 from harness.config import DEFINITIONS_MODULE
 from harness.config.agents import BuiltInConfig
 from harness.config.schema import Config
-from harness.envs import code, masks
+from harness.envs import code
+from harness.envs.checks import masks
 from harness.envs.conversions import ASK_FOR_WRAPPED, Node, part_at
 from harness.envs.spec import MASK, Interface, Spec
 from harness.errors import EnvFault, Refused
 from harness.rl import agent as agents
 from harness.rl.agent import Agent
 from harness.rl.portable import Portable
-from harness.runs.folder import RunFolder
-from harness.runs.policies import Policy
+from harness.storage.folder import RunFolder
+from harness.storage.policies import Policy
+from harness.util import streams
 
 
 class Actor:

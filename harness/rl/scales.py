@@ -3,7 +3,7 @@
 import numpy as np
 
 from harness.envs.spec import Part
-from harness.trees import State
+from harness.util.trees import State
 
 # These three are of the values that the declared bounds alone would give.
 HIGHEST_PEAK = 8

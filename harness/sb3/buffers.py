@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from harness.job.packing import Packer
-from harness.trees import State
+from harness.util.trees import State
 
 # The attributes that have a row for each step, as an array or a dict of arrays.
 ROWS = (

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from harness import durable, job, streams, trees
+from harness import job
 from harness.job.state import Tracked
-from harness.runs import arrays
 from harness.sb3.model_state import SavedModel
+from harness.storage import arrays
+from harness.util import durable, streams, trees
 
 FOLDER = Path("work", ".sb3")
 # These are as the checkpoint has them while a restart catches up with it.

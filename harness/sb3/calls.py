@@ -12,14 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from harness import job, seeds
+from harness import job
 from harness.errors import Refused
 from harness.sb3 import call_ends
 from harness.sb3.buffers import buffer_of, growth_bytes
 from harness.sb3.model_state import SavedModel
 from harness.sb3.turns import Interrupted, Turns
 from harness.sb3.vec_env import RunEnvs
-from harness.worker.heartbeat import Phase
+from harness.util import seeds
+from harness.worker.protocol.heartbeat import Phase
 
 OWN_ENVS = "Its envs are the script's own, so a restart begins new episodes. harness.sb3.envs() resumes them."
 EARLIER_BUFFER = (

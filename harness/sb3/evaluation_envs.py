@@ -12,13 +12,14 @@ import gymnasium
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from harness import job, seeds
+from harness import job
 from harness.envs.layers import layers_of
 from harness.errors import Refused
 from harness.sb3.parts import Part, wrappers_of
 from harness.sb3.vec_env import RunEnvs
-from harness.trees import State
-from harness.worker.heartbeat import Phase
+from harness.util import seeds
+from harness.util.trees import State
+from harness.worker.protocol.heartbeat import Phase
 
 ON_THE_RUNS_ENVS = (
     "{} evaluates on sb3.envs(), which are the training envs, and would break into their episodes. Give it "

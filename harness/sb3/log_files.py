@@ -6,7 +6,7 @@ from typing import Any
 
 from stable_baselines3.common.logger import CSVOutputFormat
 
-from harness.trees import State
+from harness.util.trees import State
 
 
 class LogFiles:

@@ -16,7 +16,7 @@ from harness.sb3.evaluation_envs import EvaluationEnv, is_env
 from harness.sb3.log_files import LogFiles
 from harness.sb3.parts import LAST_OBSERVATIONS, Part, callbacks_in, wrappers_of
 from harness.sb3.vec_env import RunEnvs
-from harness.trees import State
+from harness.util.trees import State
 
 OTHER_PARTS = (
     "After a restart, sb3.learn() was given other callbacks or wrappers than before, so those begin anew."

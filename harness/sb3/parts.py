@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from harness import job
 from harness.job import foreign
-from harness.trees import State
+from harness.util.trees import State
 
 # Links to other parts, what the script makes anew, and where output goes.
 NOT_STATE = (

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from harness import assets
+from harness.util import assets
 
 # Raise it with any change that makes a config train to other weights, if only by rounding.
 ARITHMETIC = "2"

@@ -5,7 +5,7 @@ import time
 
 from benchmarks.bench import LOADS, ON_GPU, Bench, finish, row
 from driver import Run
-from harness.units import MIB
+from harness.util.units import MIB
 
 # Each case's steps and overrides.
 CASES = [

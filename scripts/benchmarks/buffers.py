@@ -14,8 +14,8 @@ from harness.replay import opening
 from harness.replay.layout import Field, Layout
 from harness.replay.samplers import Prioritized
 from harness.replay.store import Store
-from harness.runs.checkpoints import Checkpoints
-from harness.runs.folder import RunFolder
+from harness.storage.checkpoints import Checkpoints
+from harness.storage.folder import RunFolder
 
 
 @dataclass(frozen=True)

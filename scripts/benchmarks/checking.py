@@ -16,9 +16,9 @@ from bootstrap import ROOT
 from harness.config.compose import compose
 from harness.job import Job
 from harness.rl.loop import Loop
-from harness.runs.folder import RunFolder
-from harness.worker.link import Link
-from harness.worker.messages import Task
+from harness.storage.folder import RunFolder
+from harness.worker.protocol.link import Link
+from harness.worker.protocol.messages import Task
 
 PRESETS = ["agent=dqn env=carla_stub", "agent=ppo env=cartpole"]
 TRAILED = {"bench_cartpole": 15_000, "bench_ppo": 12_288, "bench_sac": 1500, "bench_pixels": 1500}

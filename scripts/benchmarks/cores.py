@@ -14,7 +14,7 @@ import psutil
 from benchmarks.bench import PATHS, Bench, finish
 from benchmarks.peers.turns import Turn
 from harness.config.compose import compose
-from harness.supervise.runtimes.base import worker_environment
+from harness.host.runtimes.base import worker_environment
 from harness.worker import portable
 
 LOOK_S, READ_S = 1.0, 0.02  # between two looks for new processes, and two readings of their CPU time

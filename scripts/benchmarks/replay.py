@@ -12,9 +12,9 @@ import psutil
 
 from benchmarks import buffers
 from benchmarks.bench import Bench, ratio, row, spread
-from harness.supervise.runtimes.base import worker_environment
-from harness.units import MIB, show_bytes
-from harness.worker.memory import Spikes, read_processes
+from harness.host.runtimes.base import worker_environment
+from harness.util.units import MIB, show_bytes
+from harness.worker.keeper.memory import Spikes, read_processes
 
 PONG_PLAYED, PONG_STORED, VECTORS_STORED, LONG_RUN, NEW_STEPS = 20_000, 10**6, 200_000, 5 * 10**6, 10_000
 ROUNDS, ROUND_S = 11, 0.1

@@ -11,11 +11,11 @@ from benchmarks.bench import LOADS, Bench, finish, ratio, row, spread
 from benchmarks.peers.unguarded import advance, make_loop
 from driver import Run
 from harness.config.compose import compose
-from harness.plan.slowdown import evict
+from harness.host.plan.slowdown import evict
 from harness.rl.loop import Loop
-from harness.runs import memory_log
-from harness.runs.folder import RunFolder
-from harness.units import GIB, show_bytes
+from harness.storage import memory_log
+from harness.storage.folder import RunFolder
+from harness.util.units import GIB, show_bytes
 
 DQN = ["agent=dqn", "env=cartpole", "train.envs=16", "eval.every_steps=0"]
 TURNS, TURN_STEPS = 21, 400

@@ -14,7 +14,7 @@ from benchmarks import cores
 from benchmarks.bench import ON_GPU, Bench, ratio, row, spread
 from benchmarks.peers.turns import Turn
 from bootstrap import ROOT
-from harness.supervise.runtimes.base import worker_environment
+from harness.host.runtimes.base import worker_environment
 
 PEERS = {
     "cartpole": ("sb3", "sbx", "bare"),

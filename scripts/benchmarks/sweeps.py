@@ -4,8 +4,8 @@ import time
 
 from benchmarks.bench import LOADS, Bench, finish, row
 from driver import Sweep, caps_bytes
-from harness.units import GIB, show_bytes
-from harness.worker.memory import read_processes
+from harness.util.units import GIB, show_bytes
+from harness.worker.keeper.memory import read_processes
 
 FAULTY = [*LOADS, "env.id=faulty:Faulty-v0", "train.steps=2500", "budget.memory=1GiB", "budget.cpus=0.66"]
 SWEEP_BYTES = 4 * GIB

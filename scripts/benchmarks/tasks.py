@@ -14,9 +14,9 @@ import numpy as np
 from benchmarks.bench import LOADS, Bench, answer, finish
 from benchmarks.presets import over_seeds
 from driver import Run
-from harness import seeds
-from harness.runs.folder import RunFolder
-from harness.units import show_bytes
+from harness.storage.folder import RunFolder
+from harness.util import seeds
+from harness.util.units import show_bytes
 
 RUNS_AT_ONCE = 2
 DRIVING_EPISODES = 20

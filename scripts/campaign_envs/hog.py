@@ -2,7 +2,7 @@
 
 import signal
 
-import harness.envs.driving  # noqa: F401  Registers CarlaStub-v0.
+import harness.envs.simulators.driving  # noqa: F401  Registers CarlaStub-v0.
 
 
 def _hog(*_: object) -> None:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from harness import closed_ray
-from harness.runs.checkpoints import Checkpoints
+from harness.storage.checkpoints import Checkpoints
+from harness.util import closed_ray
 from tests.inprocess import Start
 
 QUICK = {"min_time_s_per_iteration": 0, "model_config": {"fcnet_hiddens": [8]}}
@@ -46,7 +46,7 @@ LEVELS = ("PPO", ["env=gym", "env.id=score_envs:Levels", NORMALIZED], ON_POLICY 
 
 
 def start(folder, case):
-    from harness.agents.stock import Stock
+    from harness.agents.rllib.algorithm import Stock
 
     algorithm, env, settings = LEVELS if case == "levels" else CASES[case]
     config = re.sub(r'"(\w+)":', r"\1:", json.dumps(QUICK | settings))  # Hydra takes no quoted keys.

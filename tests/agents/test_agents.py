@@ -11,7 +11,7 @@ from harness.agents.rollouts import discounted
 from harness.errors import Diverged, Refused
 from harness.rl import agent as agents
 from harness.rl.features import Features, Moments
-from harness.runs import policies
+from harness.storage import policies
 from tests.agents.batches import own, random_batch, spaced
 from tests.inprocess import Trainer
 

@@ -13,7 +13,7 @@ from harness.envs.spec import Interface
 from harness.errors import Refused
 from harness.rl import agent as agents
 from harness.rl.portable import Portable
-from harness.runs import policies
+from harness.storage import policies
 from tests.inprocess import Trainer
 from tests.support import QUICK
 

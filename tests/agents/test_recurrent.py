@@ -8,7 +8,7 @@ from harness.agents import exports
 from harness.agents.rollouts import sequences
 from harness.envs.spec import Interface
 from harness.rl.policy import Actor, portable
-from harness.runs import policies
+from harness.storage import policies
 from tests.inprocess import Trainer
 
 DOORS = ["agent=ppo", "env=gym", "env.id=examples.puzzles:Doors", "env.kwargs.rooms=4", "train.envs=16"]

@@ -3,7 +3,7 @@ from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.sac import SACConfig
 
-from harness.agents.stock_settings import apply_settings
+from harness.agents.rllib.settings import apply_settings
 from harness.config.compose import compose
 from harness.errors import Refused
 

@@ -8,8 +8,8 @@ from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.tune.registry import register_env
 
-from harness.agents import stock
-from harness.agents.stock_envs import Maker
+from harness.agents.rllib import algorithm as stock
+from harness.agents.rllib.envs import Maker
 from harness.config.compose import compose
 from harness.errors import EnvFault
 from tests.agents.batches import spaced

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.agents import stock
+from harness.agents.rllib import algorithm as stock
 from harness.errors import Refused
 from tests.agents.test_stock_envs import maker_of
 

@@ -8,11 +8,12 @@ import pytest
 from harness import api
 from harness.api import cleaning as clean
 from harness.errors import Refused
-from harness.runs import locks, registry
-from harness.runs.folder import RunFolder
-from harness.runs.record import Provenance, Record
-from harness.supervise.runtimes import containers, image
-from harness.supervise.runtimes.local import LocalRuntime
+from harness.host.claims import registry
+from harness.host.runtimes import containers, image
+from harness.host.runtimes.local import LocalRuntime
+from harness.storage import locks
+from harness.storage.folder import RunFolder
+from harness.storage.record import Provenance, Record
 from tests.conftest import unavailable
 from tests.users import ALICE, BOB
 

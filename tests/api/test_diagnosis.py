@@ -1,7 +1,7 @@
 import pytest
 
 from harness import api
-from harness.supervise.runtimes import trial_runs
+from harness.host.runtimes import trial_runs
 
 
 def verdicts(*overrides):

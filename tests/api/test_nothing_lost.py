@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from harness import api
-from harness.runs import false_starts
-from harness.runs.folder import RunFolder
-from harness.supervise.progress import Silent
+from harness.host.runs import false_starts
+from harness.host.supervise.progress import Silent
+from harness.storage.folder import RunFolder
 from tests.support import ENVS, QUICK
 
 # Forks a run, and is killed when the checkpoint and the replay have been copied.

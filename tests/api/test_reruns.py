@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from harness import api, rerunning
+from harness import api
+from harness.host.runs import rerunning
 from tests.support import CARTPOLE
 
 LOCAL = [*CARTPOLE, "runtime=local", "budget=small", "eval.every_steps=0"]

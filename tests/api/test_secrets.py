@@ -11,11 +11,11 @@ import pytest
 
 from harness import api
 from harness.config import frozen, schema
-from harness.runs import record
-from harness.runs.folder import RunFolder
-from harness.supervise.progress import Silent
-from harness.supervise.runtimes import containers
-from harness.trackers.source import Source
+from harness.host.runtimes import containers
+from harness.host.supervise.progress import Silent
+from harness.host.trackers.source import Source
+from harness.storage import record
+from harness.storage.folder import RunFolder
 from tests.support import ENVS, QUICK
 
 SECRET = "m4de-up-" + "s3cret"

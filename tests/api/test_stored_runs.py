@@ -11,9 +11,9 @@ import pytest
 from driver import Run
 from harness import api
 from harness.errors import HarnessError
-from harness.runs.folder import RunFolder
-from harness.runs.verify import verify
-from harness.supervise.progress import Silent
+from harness.host.runs.verify import verify
+from harness.host.supervise.progress import Silent
+from harness.storage.folder import RunFolder
 from tests.support import flip, harness
 
 ARCHIVES = sorted((Path(__file__).parent.parent / "data").glob("format-*.tar.xz"))

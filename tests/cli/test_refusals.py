@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from harness.units import MIB
+from harness.util.units import MIB
 from tests.support import ENVS, QUICK, harness
 
 CARTPOLE = [*QUICK, "env=cartpole", "runtime=local", "env.sidecar=true"]

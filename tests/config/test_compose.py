@@ -3,12 +3,12 @@ import shutil
 
 import pytest
 
-from harness import assets
-from harness.assets import CONF_DIR
 from harness.config import frozen
 from harness.config.compose import amend, compose
 from harness.config.values import value_at
 from harness.errors import Refused
+from harness.util import assets
+from harness.util.assets import CONF_DIR
 
 PRESETS = [f"{path.parent.name}={path.stem}" for path in sorted(CONF_DIR.glob("*/*.yaml"))]
 NEEDS = {"agent=custom": ["agent.target=mine:Mine"], "agent=script": ["agent.path=train.py"]}

@@ -4,7 +4,7 @@ from harness.config import scripts
 from harness.config.compose import compose
 from harness.config.mappings import typed
 from harness.errors import Refused
-from harness.runs import snapshot
+from harness.storage.archive import snapshot
 
 FILES = {
     "plain.py": "import harness_of_another_kind\n# from harness import job",

@@ -2,9 +2,9 @@
 
 import pytest
 
-from harness import secret_values, trees
 from harness.config import compose, requirements, secret_settings
 from harness.errors import Refused
+from harness.util import secret_values, trees
 
 SECRET = "m4de-up-s3cret"
 SCRIPT = ["agent=script", "agent.path=train.py"]

@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import api, paths
+from harness import api
 from harness.config import literals
 from harness.config.compose import Sources, changed, compose, without_code
 from harness.config.folders import Folders
 from harness.config.mappings import typed
 from harness.envs.making import decoded
 from harness.errors import Refused
+from harness.util import paths
 
 URL = "s3://host/runs"
 

@@ -7,13 +7,13 @@ import awkward
 import numpy as np
 import pytest
 
-from harness import trees
 from harness.config.compose import compose
-from harness.envs.clients import RunnerClient, RunnerDied, call
 from harness.envs.episode_pool import EpisodePool
 from harness.envs.host import EnvHost
 from harness.envs.outcomes import Outcomes
+from harness.envs.transport.clients import RunnerClient, RunnerDied, call
 from harness.errors import EnvFault, Refused
+from harness.util import trees
 from tests.inprocess import RecordingLink, Start
 
 SCRIPT = ["agent=script", "agent.path=mine.py", "train.steps=1000000"]

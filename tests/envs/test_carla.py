@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from harness.config.compose import compose
-from harness.envs.checked import CheckedEnv
+from harness.envs.checks.checked import CheckedEnv
 from harness.errors import CannotMakeEnv
 
 FAKE = Path(__file__).parent.parent / "fake_carla"
@@ -33,7 +33,7 @@ def served(monkeypatch):
             target=importlib.import_module("server").serve, args=(listener, 0), daemon=True
         ).start()
         yield ["env=carla", f"env.server.address=127.0.0.1:{listener.getsockname()[1]}"]
-    for name in ("carla", "server", "harness.envs.driving.carla_env"):
+    for name in ("carla", "server", "harness.envs.simulators.driving.carla_env"):
         del sys.modules[name]
 
 

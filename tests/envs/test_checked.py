@@ -5,9 +5,9 @@ import pytest
 from gymnasium import spaces
 
 from harness.config.compose import compose
-from harness.envs.actions import ActionWriter
-from harness.envs.checked import CheckedEnv
-from harness.envs.observations import ObservationReader
+from harness.envs.checks.actions import ActionWriter
+from harness.envs.checks.checked import CheckedEnv
+from harness.envs.checks.observations import ObservationReader
 from harness.errors import EnvFault, HarnessError
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from harness.envs.driving import controls
+from harness.envs.simulators.driving import controls
 
 STUB = "harness.envs.driving:CarlaStub-v0"
 

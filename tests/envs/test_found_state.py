@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from harness import api
-from harness.envs import trials
+from harness.envs.checks import trials
 from tests.inprocess import Start, Trainer
 from tests.restarts import WAYS, restarted, unbroken
 from tests.support import ENVS, QUICK

@@ -9,7 +9,7 @@ from harness import api
 from harness.config.compose import compose
 from harness.envs.carrier import Carrier
 from harness.envs.making import make
-from harness.runs import policies
+from harness.storage import policies
 from tests.inprocess import Trainer
 from tests.support import ENVS, QUICK
 

@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from harness import trees
 from harness.config.compose import compose
-from harness.envs import meeting, wire
-from harness.envs.clients import Lost, SidecarClient, call
-from harness.envs.shared_memory import IS_OFFERED, Outbox
+from harness.envs.transport import meeting, wire
+from harness.envs.transport.clients import Lost, SidecarClient, call
+from harness.envs.transport.shared_memory import IS_OFFERED, Outbox
 from harness.errors import Corrupt
+from harness.util import trees
 from tests.inprocess import RecordingLink
 
 PICTURE = np.arange(84 * 84).astype(np.uint8).reshape(84, 84)

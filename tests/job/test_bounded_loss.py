@@ -6,10 +6,10 @@ import pytest
 
 from harness import api
 from harness.job import saving, timing
-from harness.runs.checkpoints import Checkpoints
-from harness.worker.link import Stopped
+from harness.storage.checkpoints import Checkpoints
+from harness.worker.protocol.link import Stopped
 from tests.inprocess import Start, Trainer
-from tests.train.test_script import script  # noqa: F401
+from tests.worker.roles.test_script import script  # noqa: F401
 
 PPO = ["agent=ppo", "env=cartpole", "agent.rollout_steps=96", "train.envs=3", "train.steps=400"]
 

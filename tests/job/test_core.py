@@ -11,8 +11,8 @@ import torch
 
 from harness.errors import Diverged, Refused
 from harness.job import Column
-from harness.runs.checkpoints import Checkpoints
-from harness.runs.tables import Table
+from harness.storage.checkpoints import Checkpoints
+from harness.storage.tables import Table
 from tests.inprocess import Start
 
 SCRIPT = ["agent=script", "agent.path=x.py", "train.log_every_steps=20"]

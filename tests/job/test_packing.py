@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from harness import trees
 from harness.job.packing import Packer
+from harness.util import trees
 
 DTYPES = st.sampled_from(["?", "u1", "i8", "f4"])
 LEAVES = st.one_of(

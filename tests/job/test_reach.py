@@ -14,9 +14,10 @@ import pytest
 import torch
 from torch import nn
 
-from harness import job, trees
+from harness import job
 from harness.errors import Refused
 from harness.job.state import Tracked
+from harness.util import trees
 from tests.inprocess import Start
 
 SCRIPT = ["agent=script", "agent.path=x.py"]

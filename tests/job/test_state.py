@@ -11,10 +11,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import trees
 from harness.errors import Refused
 from harness.job import Stateful
 from harness.job.state import Tracked
+from harness.util import trees
 
 Step = namedtuple("Step", "seen action done")
 LEAVES = (

@@ -11,13 +11,14 @@ import pytest
 
 from harness import api
 from harness.config.compose import compose
+from harness.host.supervise.progress import SILENT
+from harness.host.supervise.record_updater import RecordUpdater
 from harness.job.trail import Trail
-from harness.runs.folder import RunFolder
-from harness.runs.journal import Journal
-from harness.runs.record import Provenance, Record
-from harness.supervise.progress import SILENT
-from harness.supervise.record_updater import RecordUpdater
-from harness.worker import messages, numerics
+from harness.storage.folder import RunFolder
+from harness.storage.journal import Journal
+from harness.storage.record import Provenance, Record
+from harness.worker import numerics
+from harness.worker.protocol import messages
 from tests.inprocess import Trainer
 from tests.support import ENVS, QUICK, flip
 

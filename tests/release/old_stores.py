@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from harness import trees
-from harness.envs import wire
+from harness.envs.transport import wire
 from harness.replay.layout import Field, Layout
 from harness.replay.store import Store
+from harness.util import trees
 
 FIELDS = {"picture": Field(shape=(16, 16), dtype="uint8"), "speed": Field(shape=(3,), dtype="float64")}
 

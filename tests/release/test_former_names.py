@@ -2,13 +2,13 @@
 
 import pytest
 
-from harness import rerunning
 from harness.config import compose, format2
 from harness.config.folders import Folders
 from harness.errors import Refused
-from harness.runs.folder import RunFolder
-from harness.runs.record import Provenance, Record
-from harness.sweep import lifecycle, naming, search_space
+from harness.host.runs import rerunning
+from harness.host.sweep import lifecycle, naming, search_space
+from harness.storage.folder import RunFolder
+from harness.storage.record import Provenance, Record
 
 COMMAND = ["agent=ppo", "env=cartpole", "seed=3"]
 

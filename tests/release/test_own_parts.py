@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from harness.errors import Refused
-from harness.runs import policies
-from harness.runs.checkpoints import weights_sha256
-from harness.runs.folder import RunFolder
+from harness.storage import policies
+from harness.storage.checkpoints import weights_sha256
+from harness.storage.folder import RunFolder
 from harness.worker import provenance
 from tests.inprocess import Trainer
 from tests.support import ENVS

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.envs import wire
+from harness.envs.transport import wire
 from harness.replay import opening
 
 

@@ -9,8 +9,8 @@ import pytest
 
 from driver import Run, Sweep
 from harness import api
-from harness.runs import policies
-from harness.runs.folder import RunFolder
+from harness.storage import policies
+from harness.storage.folder import RunFolder
 from tests.support import harness
 
 

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness import trees
 from harness.errors import ReplayOutOfReach
 from harness.replay import opening
 from harness.replay.layout import Field, Layout
 from harness.replay.store import Store
+from harness.util import trees
 from tests.support import flip
 
 FIELDS = {"picture": Field(shape=(16, 16), dtype="uint8"), "speed": Field(shape=(3,), dtype="float64")}

@@ -8,7 +8,7 @@ import torch
 
 from harness.errors import Refused
 from harness.rl import agent as agents
-from harness.runs import policies
+from harness.storage import policies
 from tests.inprocess import Trainer
 
 SIGN = ["env=gym", "env.id=score_envs:Sign"]

@@ -8,8 +8,8 @@ import pytest
 from bootstrap import ROOT
 from harness import api
 from harness.errors import Refused
-from harness.runs import policies
-from harness.runs.folder import RunFolder
+from harness.storage import policies
+from harness.storage.folder import RunFolder
 from tests.inprocess import Trainer
 from tests.support import ENVS, QUICK, harness
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from harness.envs.spec import Interface
 from harness.rl.policy import Actor, own_code
-from harness.runs.folder import RunFolder
-from harness.runs.policies import Policy
+from harness.storage.folder import RunFolder
+from harness.storage.policies import Policy
 from tests.inprocess import Trainer
 from tests.support import QUICK
 

@@ -3,9 +3,9 @@
 import pytest
 
 from harness.errors import NoGoodCheckpoint, ReplayOutOfReach
-from harness.runs import policies
-from harness.runs.checkpoints import Checkpoints
-from harness.runs.folder import RunFolder
+from harness.storage import policies
+from harness.storage.checkpoints import Checkpoints
+from harness.storage.folder import RunFolder
 from tests.inprocess import Trainer
 from tests.replay.test_store import SPOILERS
 from tests.support import CARTPOLE, QUICK, flip

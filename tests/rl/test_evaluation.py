@@ -6,12 +6,12 @@ import shutil
 import judged
 import pytest
 
-from harness import seeds
-from harness.runs import policies, scoring
-from harness.runs.checkpoints import Checkpoints
-from harness.runs.policies import Policy
-from harness.runs.scoring import Episode, Score
-from harness.worker.link import Stopped
+from harness.storage import policies, scoring
+from harness.storage.checkpoints import Checkpoints
+from harness.storage.policies import Policy
+from harness.storage.scoring import Episode, Score
+from harness.util import seeds
+from harness.worker.protocol.link import Stopped
 from tests.inprocess import Trainer
 from tests.support import QUICK
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from harness.errors import Refused
-from harness.runs import policies
-from harness.runs.checkpoints import Checkpoints
-from harness.worker.link import Stopped
+from harness.storage import policies
+from harness.storage.checkpoints import Checkpoints
+from harness.worker.protocol.link import Stopped
 from tests.inprocess import Trainer
 from tests.support import CARTPOLE, QUICK, flip
 

@@ -8,8 +8,8 @@ import pytest
 from harness.config.compose import compose
 from harness.errors import Refused
 from harness.kernels import threads
-from harness.runs.checkpoints import Checkpoints
-from harness.worker.link import Stopped
+from harness.storage.checkpoints import Checkpoints
+from harness.worker.protocol.link import Stopped
 from tests.agents.batches import own
 from tests.inprocess import Trainer
 from tests.support import QUICK

@@ -9,14 +9,14 @@ from gymnasium import spaces
 from score_envs import Grid
 
 from harness.config.compose import compose
-from harness.envs.actions import ActionWriter
-from harness.envs.observations import ObservationReader
+from harness.envs.checks.actions import ActionWriter
+from harness.envs.checks.observations import ObservationReader
 from harness.envs.spec import Interface, Spec
 from harness.errors import CannotMakeEnv, Refused
 from harness.rl.features import Features
 from harness.rl.policy import Actor
 from harness.rl.scales import DIM_PICTURES
-from harness.runs import policies
+from harness.storage import policies
 from tests.inprocess import Trainer
 
 GRID = ["env=gym", "env.id=score_envs:Grid", "agent.conv=[[8,5,3]]", "agent.conv_hidden=16", "agent.gamma=0"]

@@ -8,7 +8,7 @@ import pytest
 from harness.envs.spec import Interface, Part
 from harness.rl.policy import Actor
 from harness.rl.scales import Scale
-from harness.runs import policies
+from harness.storage import policies
 from tests.inprocess import Trainer
 
 SMALL = ["env=gym", "env.id=tasks:Lamp", "agent.conv=[[4,4,4]]", "agent.conv_hidden=16", "agent.lr=0.003"]

@@ -6,9 +6,9 @@ import psutil
 import pytest
 
 from driver import until
-from harness.units import MIB
-from harness.worker import memory
-from harness.worker.memory import SharedPages, Spikes
+from harness.util.units import MIB
+from harness.worker.keeper import memory
+from harness.worker.keeper.memory import SharedPages, Spikes
 
 # 191 MiB and four forks. For each line of input, one of the forks does what it says.
 FORKS = """

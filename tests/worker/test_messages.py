@@ -1,5 +1,5 @@
-from harness.worker import messages
-from harness.worker.messages import Order, Report
+from harness.worker.protocol import messages
+from harness.worker.protocol.messages import Order, Report
 
 
 def test_the_releases_messages_are_understood():

@@ -1,4 +1,4 @@
-from harness.worker.memory import Pressure, Reading
+from harness.worker.keeper.memory import Pressure, Reading
 
 
 def verdicts(readings, enforced=True):

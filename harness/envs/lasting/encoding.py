@@ -25,7 +25,7 @@ import numpy as np
 from xxhash import xxh3_64
 
 from harness.envs.lasting.origins import find_named, is_installed, name_of, package_of
-from harness.units import MIB
+from harness.util.units import MIB
 
 MAX_ENTRIES, MAX_BYTES = 4096, MIB  # of one attribute that is carried
 MAX_WATCHED_ENTRIES, MAX_DEPTH = 500_000, 40  # of one that is only compared

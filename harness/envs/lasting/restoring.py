@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.envs.checked import CheckedEnv
+from harness.envs.checks.checked import CheckedEnv
 from harness.envs.lasting.attributes import Attributes
 from harness.envs.lasting.found import Record
 

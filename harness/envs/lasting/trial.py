@@ -12,7 +12,7 @@ from harness.envs.host import EnvHost
 from harness.envs.lasting import shared
 from harness.envs.outcomes import Outcome
 from harness.envs.spec import Spec
-from harness.worker.link import leave
+from harness.worker.protocol.link import leave
 
 SEED, MOST_STEPS = 1, 100
 

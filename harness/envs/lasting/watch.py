@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from harness.envs.lasting.encoding import Encoder, Node, digest_of
-from harness.units import KIB, MIB
+from harness.util.units import KIB, MIB
 
 # The time to look at one entry, as the bytes of an array that are hashed in that time.
 QUICK_ENTRY_BYTES, SLOW_ENTRY_BYTES = 64, 4 * KIB

@@ -8,11 +8,10 @@ import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AutoresetMode
 
-from harness import streams, trees
 from harness.config.schema import MAX_ENVS, EnvConfig
 from harness.envs.carrier import KEPT_OF_VECTORS
 from harness.envs.carry import LAYERS, own_states
-from harness.envs.checked import FLOAT32_MAX, CheckedEnv, bad_value, checked_reward, explained
+from harness.envs.checks.checked import FLOAT32_MAX, CheckedEnv, bad_value, checked_reward, explained
 from harness.envs.lasting.attributes import Changes
 from harness.envs.lasting.found import Record
 from harness.envs.making import Place
@@ -22,7 +21,8 @@ from harness.envs.vector.curriculum import ATTRIBUTES, COUNT, fitted
 from harness.envs.vector.making import autoreset_mode, make_vector
 from harness.errors import EnvFault
 from harness.replay.observations import Observation
-from harness.trees import State
+from harness.util import streams, trees
+from harness.util.trees import State
 
 SPACES = ("single_action_space", "action_space", "single_observation_space", "observation_space")
 NO_FINAL = (

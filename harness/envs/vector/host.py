@@ -11,7 +11,7 @@ from harness.envs.host import EnvHost, Resets
 from harness.envs.outcomes import Outcomes, VectorStep
 from harness.envs.vector.checked import CheckedVector
 from harness.replay.observations import Observation
-from harness.trees import State
+from harness.util.trees import State
 
 
 class VectorHost(EnvHost):

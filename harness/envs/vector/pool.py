@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from harness import seeds
 from harness.config.schema import Config
 from harness.envs import carry
 from harness.envs.calls import Kind
-from harness.envs.clients import HostClient
 from harness.envs.episodes import EndedEpisode
 from harness.envs.outcomes import VectorStep
 from harness.envs.pool import KEPT_DYING, NOT_THE_SAME, EnvPool, Step
+from harness.envs.transport.clients import HostClient
 from harness.errors import Refused
 from harness.replay.observations import Observation
-from harness.trees import State
-from harness.units import MIB, show_bytes
-from harness.worker.link import Link
+from harness.util import seeds
+from harness.util.trees import State
+from harness.util.units import MIB, show_bytes
+from harness.worker.protocol.link import Link
 
 STATE_EVERY_STEPS = 64
 MAX_TAPE_BYTES = 16 * MIB  # of all hosts together

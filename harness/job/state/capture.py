@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from harness import trees
 from harness.errors import Refused
 from harness.job.state import constants, kinds, modules, places
 from harness.job.state.guard import Guard
 from harness.job.state.kinds import KIND, PLAIN
 from harness.job.state.stateful import Stateful
-from harness.trees import State
+from harness.util import trees
+from harness.util.trees import State
 
 # Each level here may take three in the stored tree.
 MAX_DEPTH = trees.MAX_DEPTH // 3 - 2

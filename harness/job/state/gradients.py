@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from harness.job.state.modules import to_array
-from harness.trees import State
+from harness.util.trees import State
 
 
 def save(parameters: dict[str, Any]) -> State:

@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from harness import trees
 from harness.config.values import Section
+from harness.util import trees
 
 KIND = "$kind"
 PLAIN = (type(None), bool, int, float, str, bytes)
@@ -33,7 +33,7 @@ HANDLE_PACKAGES = (
     *("matplotlib", "mlflow", "ray.util.metrics", "rich", "tensorboard", "tensorboardX", "tqdm", "wandb"),
     *("torch.utils.tensorboard", "torch.utils.hooks", "stable_baselines3.common.logger"),
     *("harness.config", "harness.envs", "harness.job", "harness.replay", "harness.rl.features"),
-    *("harness.runs", "harness.worker"),
+    *("harness.storage", "harness.worker"),
 )
 # What these classes hold only declares their members or their fields.
 DECLARATIVE = (enum.Enum, Section, tuple)

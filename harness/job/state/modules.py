@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.trees import State
+from harness.util.trees import State
 
 
 def is_tensor(value: Any) -> bool:

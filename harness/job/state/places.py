@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.job.state import kinds, modules
 from harness.job.state.stateful import Stateful, left_out
-from harness.trees import State
+from harness.util.trees import State
 
 BUFFER = "$buffer."  # before the name of a buffer that is in no `state_dict`
 EXTRA, FROZEN, HOOKS = "$extra", "$frozen", "$hooks"

@@ -13,7 +13,7 @@ import numpy as np
 from harness.errors import Refused
 from harness.job.state import constants, kinds, modules, places
 from harness.job.state.kinds import KIND
-from harness.trees import State
+from harness.util.trees import State
 
 
 class NotRestored(Refused):

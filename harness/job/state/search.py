@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from harness import trees
 from harness.errors import Refused
 from harness.job.state import kinds, modules, places
 from harness.job.state.capture import SKIPPED, Capture
 from harness.job.state.kinds import KIND
 from harness.job.state.stateful import Stateful
 from harness.job.trail import digest
-from harness.trees import State
+from harness.util import trees
+from harness.util.trees import State
 
 
 @dataclass

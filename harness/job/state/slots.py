@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-from harness import trees
 from harness.job.state import kinds, places
 from harness.job.state.kinds import KIND
 from harness.job.state.restorer import NotRestored, Restorer
 from harness.job.state.search import Search, Slot
-from harness.trees import State
+from harness.util import trees
+from harness.util.trees import State
 
 ABSENT = {KIND: "absent"}
 NO_VALUE = ("absent", "skipped", "unsaved")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from harness.job.state import kinds
-from harness.trees import State
+from harness.util.trees import State
 
 LEFT_OUT = "_left_out"
 

@@ -10,7 +10,7 @@ from harness.job.state import kinds, modules, slots
 from harness.job.state.capture import Capture
 from harness.job.state.restorer import Restorer
 from harness.job.state.search import Search
-from harness.trees import State
+from harness.util.trees import State
 
 NUMBERS = (bool, int, float)
 

@@ -9,9 +9,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from harness import closed_ray
 from harness.config.schema import Config, EnvConfig
 from harness.envs.making import make
+from harness.util import closed_ray
 
 
 def train(config: Config) -> Iterator[int]:

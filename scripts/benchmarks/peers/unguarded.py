@@ -7,9 +7,9 @@ from pathlib import Path
 from harness.config.schema import Config
 from harness.job import Job
 from harness.rl.loop import Loop
-from harness.runs.folder import RunFolder
-from harness.worker.link import Link
-from harness.worker.messages import Task
+from harness.storage.folder import RunFolder
+from harness.worker.protocol.link import Link
+from harness.worker.protocol.messages import Task
 
 
 def make_loop(config: Config, path: Path) -> Loop:

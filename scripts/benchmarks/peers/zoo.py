@@ -17,7 +17,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 
-from harness import seeds
+from harness.util import seeds
 
 EPISODES = 100
 # Each task's env, number of envs, steps and settings.

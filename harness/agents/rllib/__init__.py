@@ -1,0 +1,1 @@
+"""Any algorithm of RLlib, in RLlib's own loop: `agent=rllib`."""

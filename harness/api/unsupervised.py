@@ -1,0 +1,283 @@
+"""A run inside the caller's own process, for `--debug` and for a script under plain python.
+
+It has no container, cap, probe, sidecar or restart. Its folder is an ordinary run's.
+"""
+
+import importlib
+import os
+import pdb
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, chdir, contextmanager
+from pathlib import Path
+
+from harness.config import compose, overrides, scripts, secret_settings, variables
+from harness.config.compose import Sources
+from harness.config.folders import Folders
+from harness.config.schema import Config
+from harness.envs import code
+from harness.errors import HarnessError, Refused
+from harness.host.plan import planner
+from harness.host.runs import lifecycle, mending
+from harness.host.runtimes import torch_choice
+from harness.host.runtimes.local import short_temp_folder
+from harness.host.supervise import data_watch
+from harness.host.supervise.progress import Silent, Watcher
+from harness.host.supervise.record_updater import RecordUpdater
+from harness.host.supervise.supervisor import Ending
+from harness.host.supervise.worker import without_secrets
+from harness.job import joining, seeding
+from harness.storage import inputs, locks, record
+from harness.storage.folder import RunFolder
+from harness.storage.journal import Journal
+from harness.util import closed_ray, durable
+from harness.util.secret_values import Hider
+from harness.worker import portable
+from harness.worker.keeper.process_tree import describe_exit
+from harness.worker.protocol import messages
+from harness.worker.protocol.link import NOT_EXPECTED, SCRIPT_VARIABLE, TAKEN, Link, Stopped
+from harness.worker.roles import script
+
+NOTICE = "Debugging: all runs in this process, with no container, memory cap, sidecar or restart."
+_PYTHON = re.compile(r"python[\d.]*")
+
+
+class Session:
+    """Stands in for the supervisor: it keeps the run's record. The caller holds the owner's lock."""
+
+    def __init__(
+        self, folder: RunFolder, config: Config, scratch: Path, code: Path | None, watcher: Watcher
+    ) -> None:
+        os.environ.update(variables.for_worker(config.env.variables, config.env.secrets))
+        self.folder, self.config, self.record = folder, config, record.read(folder)
+        self.record.state, self.record.message = "running", None
+        record.write_config(folder, self.record, config)
+        folder.stop_request.unlink(missing_ok=True)
+        self._updater = RecordUpdater(Journal(folder, self.record), watcher, None)
+        self._say, self._hider = watcher.say, secret_settings.hider(config.plain())
+        self._check_data()
+        self._updater.trainer_started()
+        task = messages.Task(
+            folder=str(folder.path),
+            config=config.for_workers(),
+            code=str(code) if code else None,
+            command=scripts.command(config),
+            expects_checkpoint=self.record.checkpoint_step > 0,
+            is_mended=self.record.is_newly_mended,
+        )
+        self.link = Link(task, scratch, self._report)
+        self.link.send(messages.Hello(protocol=messages.PROTOCOL))
+
+    def close(self, error: BaseException | None) -> Ending:
+        ending = Ending("done")
+        if isinstance(error, Stopped | KeyboardInterrupt):
+            ending = Ending("stopped", f"Go on with: {self._go_on()}", interrupted=True)
+        elif error:
+            what = str(error) if isinstance(error, HarnessError) else f"{type(error).__name__}: {error}"
+            step = self.link.heartbeat.read()["step"]
+            ending = Ending("failed", f"The run failed at step {step:,}. {self._hider.hide(what)}")
+        else:
+            self._check_data()
+        self._updater.close(ending.state, ending.message)
+        self.folder.stop_request.unlink(missing_ok=True)
+        return ending
+
+    def _report(self, report: messages.Report) -> None:
+        if isinstance(report, messages.Progressed):
+            self.link.stop_asked |= self.folder.stop_request.exists()
+        self._updater.report(without_secrets(report, self._hider))
+
+    def _check_data(self) -> None:
+        data_watch.check(self.folder, self.record, self._updater.report, self._say)
+
+    def _go_on(self) -> str:
+        if self.link.task.command and not self.config.env.code:
+            return shlex.join(
+                [
+                    *self.link.task.command[:2],
+                    f"run.root={self.config.run.root}",
+                    f"run.name={self.folder.name}",
+                ]
+            )
+        return f"python -m harness resume {shlex.quote(str(self.folder.path))}"
+
+
+def debug_new(config: Config, command: Sequence[str], watcher: Watcher) -> tuple[Session, Ending]:
+    """With the user's files where they are, so that an editor's breakpoints hold."""
+    _require_fit(config)
+    portable.take_effect(config.is_portable)
+    lifecycle.lay_out(planned := planner.plan_unsupervised(config, snapshot=True), command)
+    with locks.own(folder := planned.location.folder):
+        own = planned.config.env.code
+        return _debug(folder, planned.config, Path(own) if own else None, watcher)
+
+
+def debug_stored(folder: RunFolder, typed: Sequence[str], watcher: Watcher) -> tuple[Session, Ending]:
+    with locks.own(folder):
+        config = mending.amend_but_code(folder, run := record.read(folder), typed)
+        _require_fit(config)
+        torch_choice.require_here(config, watcher.say)
+        portable.take_effect(config.is_portable)
+        given = inputs.read(folder, run.provenance.inputs_sha256)
+        scripts.settle(config, given.get(folder.code.name))
+        return _debug(folder, config, folder.code if config.env.code else None, watcher)
+
+
+def start_script() -> None:
+    """For `job.current()` under plain python. Arguments of the form key=value are the config."""
+    typed = [word for word in sys.argv[1:] if overrides.is_setting(word)]
+    sys.argv[1:] = [word for word in sys.argv[1:] if word not in typed]
+    ours = [
+        "agent=script",
+        "env=cartpole",
+        "agent.uses_job=true",
+        f"agent.path={Path(sys.argv[0]).name or '-'}",
+    ]
+    config, held = compose.compose([*ours, *typed], Sources(Folders.find())), ExitStack()
+    folder = RunFolder(Path(config.run.root or "runs", config.run.name or "").expanduser().resolve())
+    if config.run.name and folder.exists():
+        held.enter_context(locks.own(folder))
+        changes = [word for word in typed if not word.startswith("run.")]
+        config = compose.amend(record.read_config(folder, record.read(folder)), changes)
+        _require_fit(config)
+    else:
+        _require_fit(config)
+        planned = planner.plan_unsupervised(config, snapshot=False)
+        own_words = Hider(secret_settings.in_words(sys.argv[1:])).hide_in_tree(sys.argv[1:])
+        lifecycle.lay_out(planned, ["python", sys.argv[0], *typed, *own_words])
+        held.enter_context(locks.own(folder := planned.location.folder))
+        config = planned.config
+    held.enter_context(locks.write(folder))
+    session = Session(folder, config, held.enter_context(_scratch()), None, _Printer())
+    print(f"No supervisor, so no cap and no restarts. The run is in {folder.path}", file=sys.stderr)
+
+    def end(error: BaseException | None = None) -> None:
+        with held:
+            if run := joining.joined():
+                error = error or (Stopped() if run.was_stopped else None)
+                if not error:
+                    run.close()
+                run.close_envs()
+            if (ending := session.close(error)).state == "stopped":
+                print(f"Stopped. {ending.message}", file=sys.stderr)
+
+    joining.at_the_end(end, end)
+    joining.adopt(session.link)
+
+
+def _debug(
+    folder: RunFolder, config: Config, own_code: Path | None, watcher: Watcher
+) -> tuple[Session, Ending]:
+    watcher.say(f"{NOTICE}\nRun folder: {folder.path}")
+    with durable.writing(folder.path):
+        folder.make_subfolders()
+    with _scratch() as scratch, _as_before():
+        session = Session(folder, config, scratch, own_code, watcher)
+        try:
+            if session.link.task.command:
+                _run_script(session.link, folder)
+            else:
+                importlib.import_module(config.agent.trainer_module).main(session.link)
+        except BaseException as error:
+            ending = session.close(error)
+            if not isinstance(error, SystemExit):
+                traceback.print_exc()
+            if isinstance(error, Exception) and sys.stdin.isatty():
+                pdb.post_mortem(error.__traceback__)
+            return session, ending
+        finally:
+            closed_ray.stop(scratch)
+        return session, session.close(None)
+
+
+def _run_script(link: Link, folder: RunFolder) -> None:
+    program, *words = link.task.command
+    runs_here = bool(_PYTHON.fullmatch(program) and words) and (words[0] == "-m" or words[0][:1] != "-")
+    uses_job = link.task.config["agent"]["uses_job"]
+    with locks.write(folder):
+        script.prepare_work(link, folder)
+        if uses_job and not runs_here:
+            raise Refused(
+                "--debug runs a job in this process, so it takes only `python FILE` or `python -m MODULE`."
+            )
+        os.chdir(folder.work)
+        sys.path[:0] = code.import_roots(folder.work)
+        code.define(link.task.config["env"].get("definitions"), link.scratch)
+        os.environ[SCRIPT_VARIABLE] = TAKEN if uses_job else NOT_EXPECTED
+        if not (run := joining.adopt(link if uses_job else None)):
+            script.announce(link)
+        try:
+            exit_code = _run_python(words) if runs_here else _wait(script.start(link, folder, NOT_EXPECTED))
+            if run and run.was_stopped:
+                raise Stopped
+            if exit_code:
+                raise HarnessError(f"The script ended with {describe_exit(exit_code)}.")
+            if run:
+                run.close()
+                run.close_envs()
+        finally:
+            joining.adopt(None)
+        link.send(messages.Finished(answer={} if run else {"end_reason": script.EXITED}))
+
+
+def _run_python(words: list[str]) -> int:
+    is_module = words[0] == "-m"
+    sys.argv = words[is_module:]
+    try:
+        if is_module:
+            runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.path.insert(0, str((path := Path(words[0]).resolve()).parent))
+            runpy.run_path(str(path), run_name="__main__")
+    except SystemExit as ending:
+        if isinstance(ending.code, str):
+            raise HarnessError(ending.code) from ending
+        return ending.code or 0
+    return 0
+
+
+def _wait(process: subprocess.Popen[bytes]) -> int:
+    with process:
+        return process.wait()
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    """Short, since Ray makes sockets in it."""
+    with tempfile.TemporaryDirectory(
+        prefix="harness-", dir=short_temp_folder(), ignore_cleanup_errors=True
+    ) as path:
+        yield Path(path)
+
+
+@contextmanager
+def _as_before() -> Iterator[None]:
+    path, arguments, environment = list(sys.path), sys.argv, dict(os.environ)
+    try:
+        with chdir(Path.cwd()):
+            yield
+    finally:
+        seeding.mix_with(None)
+        sys.path[:], sys.argv = path, arguments
+        os.environ.clear()
+        os.environ.update(environment)
+
+
+def _require_fit(config: Config) -> None:
+    """Raises Refused for a config that cannot run in this process."""
+    variables.read_secrets(config.env.secrets)
+    if config.env.own_server:
+        raise Refused(
+            "Only a supervisor can start the env's server. Start it yourself, and set env.server.address."
+        )
+
+
+class _Printer(Silent):
+    def say(self, text: str) -> None:
+        print(text, file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Holds an env to its spaces and to Gymnasium's contract."""

@@ -1,0 +1,232 @@
+"""From whatever an env returns to flat, checked arrays of its declared space."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from harness.config.schema import EnvConfig
+from harness.envs.checks import pictures
+from harness.envs.spec import MASK, Part
+from harness.errors import CannotMakeEnv, EnvFault
+from harness.replay.observations import Observation
+
+FEW = 64
+
+
+@dataclass(frozen=True)
+class _Leaf:
+    name: str
+    path: tuple[Any, ...]
+    part: Part
+    dtype: np.dtype
+    start: Any = 0
+    limits: tuple[float, float] | None = None
+    zeroed: tuple[int, ...] = ()
+
+    def find(self, observation: Any) -> Any:
+        try:
+            for key in self.path:
+                observation = observation[key]
+        except (LookupError, TypeError, ValueError) as error:
+            raise EnvFault(f"{self.name} is missing or is no array of numbers ({error})") from error
+        return observation
+
+    def check(self, value: Any, rows: tuple[int, ...] = ()) -> np.ndarray:
+        """`rows` has the number of envs, if the value is a batch."""
+        try:
+            raw = np.asarray(value)
+            if raw.dtype.kind not in "biuf":
+                raise TypeError(f"it is {value!r:.80}")
+        except (LookupError, TypeError, ValueError) as error:
+            raise EnvFault(f"{self.name} is missing or is no array of numbers ({error})") from error
+        if raw.shape != (shape := rows + self.part.shape):
+            is_batch = raw.shape[: len(rows)] == rows
+            if not is_batch or raw.squeeze().shape != tuple(side for side in shape if side != 1):
+                raise EnvFault(f"{self.name} has the shape {raw.shape}, and its space has {shape}")
+            raw = raw.reshape(shape)
+        if self.limits:
+            raw = np.clip(raw, *self.limits)
+        if self.zeroed:
+            (raw := raw.copy())[..., self.zeroed] = 0
+        # Always a copy: envs reuse their buffers. A sequence has just been copied.
+        array = raw.astype(self.dtype, order="C", copy=not isinstance(value, tuple | list))
+        if self.dtype.kind == "f":
+            self._require(np.isfinite(array), raw, "")
+        elif raw.dtype != self.dtype:
+            self._require(array == raw, raw, f", which its space's {self.dtype} cannot hold")
+        if self.part.categories:
+            array = np.asarray(array - self.start, self.dtype)
+            counts = np.reshape(self.part.categories, self.part.shape)
+            self._require((array >= 0) & (array < counts), raw, ", which is outside its space")
+        return array
+
+    def _require(self, good: np.ndarray, raw: np.ndarray, why: str) -> None:
+        if not good.all():
+            index = tuple(np.argwhere(~good)[0].tolist()) if raw.ndim else ()
+            if not why and not np.isnan(raw[index]):
+                limit = f"{{{_dotted(self.path)}:LIMIT}}" if self.path else "LIMIT"
+                why = f". If that stands for a far reading, set env.clip_observations={limit}"
+            raise EnvFault(f"{self.name}{list(index) or ''} is {raw[index]}{why}")
+
+
+class ObservationReader:
+    def __init__(self, space: spaces.Space[Any], config: EnvConfig, *, hides_mask: bool = True) -> None:
+        walk = _Walk(config, {MASK} if config.action_mask and hides_mask else set())
+        self.space, self._leaves = walk.through(space, ()), walk.leaves  # less what is left out
+        walk.require_all_met()
+        self.parts = {leaf.name: leaf.part for leaf in self._leaves}
+        self.paths = [leaf.path for leaf in self._leaves]
+        pictures.require_settings_obeyed(self.parts, config)
+        if not self.parts:
+            raise EnvFault(
+                "The env's observation space is empty" + ", but for what is left out" * bool(walk.met) + "."
+            )
+        is_small = isinstance(space, spaces.Box) and len(space.shape) == 1 and space.shape[0] <= FEW
+        self._small_vector = (
+            (space.shape, space.dtype) if is_small and not (walk.met or config.clip_observations) else None
+        )
+
+    def read(self, observation: Any) -> Observation:
+        # The usual case, at a third of the cost: Python sums a few numbers sooner than NumPy checks them.
+        is_usual = (
+            type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._small_vector
+        )
+        if is_usual and math.isfinite(sum(observation.tolist())):
+            return {"observation": observation.copy()}
+        return {leaf.name: leaf.check(leaf.find(observation)) for leaf in self._leaves}
+
+    def find(self, observation: Any) -> list[Any]:
+        """Each part, as the env gave it."""
+        return [leaf.find(observation) for leaf in self._leaves]
+
+    def check(self, parts: Sequence[Any], rows: tuple[int, ...] = ()) -> Observation:
+        """`rows` has the number of envs, if each part is a batch."""
+        return {leaf.name: leaf.check(part, rows) for leaf, part in zip(self._leaves, parts, strict=True)}
+
+    def interface(self) -> dict[str, Any]:
+        paths = {
+            leaf.name: [key if type(key) is int else str(key) for key in leaf.path] for leaf in self._leaves
+        }
+        return {
+            "paths": paths,
+            "starts": {leaf.name: np.ravel(leaf.start).tolist() for leaf in self._leaves},
+            "limits": {leaf.name: leaf.limits for leaf in self._leaves if leaf.limits},
+            "zeroed": {leaf.name: leaf.zeroed for leaf in self._leaves if leaf.zeroed},
+        }
+
+    def in_own_units(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Of a part as `read` gave it."""
+        leaf = next(leaf for leaf in self._leaves if leaf.name == name)
+        return values + leaf.start if leaf.part.categories else values
+
+
+class _Walk:
+    """Finds a space's leaves, under env.leave_out, env.clip_observations and env.one_hot."""
+
+    def __init__(self, config: EnvConfig, hidden: set[str]) -> None:
+        self.leaves: list[_Leaf] = []
+        self.met: set[str] = set()
+        self._config, self._left_out, self._names = config, {*config.leave_out, *hidden}, list[str]()
+        self._clipped: set[str] = set()
+        self._has_choices = False
+
+    def through(self, space: spaces.Space[Any], path: tuple[Any, ...]) -> Any:
+        """Returns the space as the agent sees it."""
+        name = "observation" + "".join(f"[{key!r}]" for key in path)
+        if isinstance(space, spaces.Dict | spaces.Tuple):
+            parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+            kept: Any = [
+                (key, self.through(inner, (*path, key))) for key, inner in parts if self._keeps((*path, key))
+            ]
+            return (
+                spaces.Dict(kept)
+                if isinstance(space, spaces.Dict)
+                else spaces.Tuple([each for _, each in kept])
+            )
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            counts, self._has_choices = (
+                np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec),
+                True,
+            )
+            categories = None if self._config.one_hot is False else tuple(counts.ravel().tolist())
+            part = Part(shape=counts.shape, dtype="int64", categories=categories)
+            self.leaves.append(_Leaf(name, path, part, np.dtype("int64"), space.start))
+        elif isinstance(space, spaces.Box | spaces.MultiBinary):
+            return self._array(space, name, path)
+        else:
+            remedy = (
+                f"Set env.leave_out=[{_dotted(path)}], or wrap the env so that it is"
+                if path
+                else "Wrap the env so that it is"
+            )
+            raise CannotMakeEnv(
+                f"{name} has the space {space!r:.80}, which has no fixed array shape. {remedy} Gymnasium's "
+                "Box, Discrete, MultiDiscrete or MultiBinary, alone or in a Dict or Tuple."
+            )
+        return space
+
+    def require_all_met(self) -> None:
+        config, has = (
+            self._config,
+            f"The observation's parts are: {', '.join(self._names):.300}."
+            if self._names
+            else "The observation is one array.",
+        )
+        if odd := [each for each in config.leave_out if each not in self.met]:
+            raise CannotMakeEnv(
+                f"env.leave_out names {odd[0]}, which is no part, nor an entry of a Box vector. {has}"
+            )
+        if isinstance(limits := config.clip_observations, dict) and (
+            odd := sorted(limits.keys() - self._clipped)
+        ):
+            raise CannotMakeEnv(
+                f"env.clip_observations names {odd[0]}, which is no Box that the agent sees. {has}"
+            )
+        if limits and not self._clipped:
+            raise CannotMakeEnv(
+                "env.clip_observations would do nothing, since no part has floats. To clip whole numbers, "
+                f"name their part. {has}"
+            )
+        if config.one_hot is not None and not self._has_choices:
+            raise CannotMakeEnv(
+                "env.one_hot would do nothing, since no part of the observation is Discrete or MultiDiscrete."
+            )
+
+    def _keeps(self, path: tuple[Any, ...]) -> bool:
+        self._names.append(name := _dotted(path))
+        self.met |= {name} & self._left_out
+        return name not in self._left_out
+
+    def _array(self, space: spaces.Box | spaces.MultiBinary, name: str, path: tuple[Any, ...]) -> Any:
+        limits = self._limits(space, _dotted(path)) if isinstance(space, spaces.Box) else None
+        if limits and isinstance(space, spaces.Box):
+            low, high = (np.clip(each, *limits).astype(space.dtype) for each in (space.low, space.high))
+            space = spaces.Box(low, high, dtype=low.dtype.type)
+        entries = [each for each in self._left_out if each.rpartition(".")[0] == _dotted(path)]
+        places = {each: int(last) for each in entries if (last := each.rpartition(".")[2]).isdecimal()}
+        places = {
+            each: place for each, place in places.items() if len(space.shape) == 1 and place < space.shape[0]
+        }
+        self.met |= places.keys()
+        if math.prod(space.shape):
+            zeroed = tuple(sorted(places.values()))
+            part = pictures.part_of(space, self._config)
+            self.leaves.append(_Leaf(name, path, part, np.dtype(space.dtype), 0, limits, zeroed))
+        return space
+
+    def _limits(self, space: spaces.Box, name: str) -> tuple[float, float] | None:
+        given, is_float = self._config.clip_observations, np.dtype(space.dtype).kind == "f"
+        own = given.get(name) if isinstance(given, dict) else given if is_float else None
+        if own is None:
+            return None
+        self._clipped.add(name)
+        low, high = own if isinstance(own, tuple) else (-own, own)
+        return (low, high) if is_float else (float(math.ceil(low)), float(math.floor(high)))
+
+
+def _dotted(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))

@@ -1,0 +1,1 @@
+"""How the pool reaches envs in other processes."""

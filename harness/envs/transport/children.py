@@ -1,0 +1,76 @@
+"""A host of envs in a child process, which shares its parent's memory cap and its fate."""
+
+import json
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Any
+
+from harness import errors
+from harness.config.schema import Config
+from harness.envs.transport.meeting import Listener
+from harness.envs.transport.wire import Channel
+from harness.worker.keeper.process_tree import describe_exit
+
+CLOSE_S = 5.0
+# The errors that are told apart by their class, a subclass after its base. Any other keeps only its name.
+KINDS: dict[str, type[Exception]] = {
+    kind.__name__: kind
+    for kind in (errors.EnvFault, errors.CannotMakeEnv, errors.Refused, errors.WriteFailed, MemoryError)
+}
+
+
+class ChildEnded(RuntimeError):
+    def __init__(self, code: int) -> None:
+        self.how = describe_exit(code)
+        super().__init__(f"the env's process ended ({self.how})")
+
+
+class Child:
+    """It starts at once, and is first waited for when it is called."""
+
+    def __init__(self, config: Config) -> None:
+        self._listener = listener = Listener()
+        self._channel: Channel | None = None
+        start = {"port": listener.port, "token": listener.new_token(), "path": sys.path}
+        command = [sys.executable, "-P", "-m", "harness.envs.transport.serving"]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE)
+        assert self._process.stdin
+        with suppress(BrokenPipeError), self._process.stdin as pipe:
+            pipe.write(json.dumps(start | {"config": config.plain()}).encode())
+
+    def request(self, method: str, *arguments: Any) -> None:
+        with suppress(ChildEnded, ConnectionError):  # `result` finds that out again.
+            if not self._channel:
+                self._channel = Channel(self._listener.accept(self._require_life))
+                self._listener.close()
+            self._channel.send([method, *arguments])
+
+    def result(self) -> Any:
+        try:
+            reply = self._channel.receive() if self._channel else None
+        except ConnectionError:
+            reply = None
+        if reply is None:
+            raise ChildEnded(self._process.wait())
+        return unwrap(reply)
+
+    def close(self, patience_s: float | None = CLOSE_S) -> None:
+        self._listener.close()
+        if self._channel:
+            self._channel.close()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(patience_s)
+        self._process.kill()
+        self._process.wait()
+
+    def _require_life(self) -> None:
+        if (code := self._process.poll()) is not None:
+            raise ChildEnded(code)
+
+
+def unwrap(reply: dict[str, Any]) -> Any:
+    """A call's result, or its error."""
+    if name := reply.get("error"):
+        raise (KINDS.get(name) or type(name, (RuntimeError,), {}))(reply["message"])
+    return reply["result"]

@@ -1,0 +1,185 @@
+"""A host of envs as the pool reaches it: in its own process, in a runner's, or in a sidecar.
+
+A call is made in two halves, so that several hosts can work at once.
+"""
+
+from typing import Any, Protocol
+
+from harness.config.schema import Config
+from harness.envs.transport.children import Child, ChildEnded, unwrap
+from harness.envs.transport.meeting import TICK_S, Listener
+from harness.envs.transport.wire import Channel
+from harness.errors import Corrupt
+from harness.worker.protocol.heartbeat import Phase
+from harness.worker.protocol.link import Link, Stopped
+from harness.worker.protocol.messages import SimGone, SimWanted
+
+STARTS = ("describe", "open_camera", "find_mask", "find_harmless", "restore_found", "send_whole_info")
+RESETS = ("reset", "reset_many", "reset_all", "restore")
+
+
+class RunnerDied(BaseException):
+    """No handler of an env's own errors should catch this."""
+
+
+class Lost(Exception):
+    """A host's process is gone, with every episode in it."""
+
+    def __init__(self, hung_s: float | None = None) -> None:
+        super().__init__("the simulator hung" if hung_s else "the simulator was lost")
+        self.hung_s = hung_s
+
+
+class HostClient(Protocol):
+    def request(self, method: str, *arguments: Any) -> None:
+        """Begins a call of one of the host's methods."""
+
+    def result(self) -> Any:
+        """Waits for that call. Raises Lost, or EnvFault."""
+
+    def replace(self, loss: Lost) -> None:
+        """Asks for a new process, whose slots are all empty."""
+
+    def close(self) -> None: ...
+
+
+def call(client: HostClient, method: str, *arguments: Any) -> Any:
+    client.request(method, *arguments)
+    return client.result()
+
+
+class Patience:
+    """Making an env and its first reset get the time for a start. All else gets the time for a step."""
+
+    def __init__(self) -> None:
+        self._starting = True
+
+    def is_start(self, method: str) -> bool:
+        is_start = method in STARTS or (self._starting and method in RESETS)
+        self._starting = is_start
+        return is_start
+
+    def phase(self, method: str) -> Phase:
+        return Phase.ENV_START if self.is_start(method) else Phase.ENV
+
+
+class LocalClient:
+    """A failure here is the trainer's own, so the supervisor sees it."""
+
+    def __init__(self, config: Config, link: Link) -> None:
+        from harness.envs.transport.serving import (
+            make_host,  # A trainer with a sidecar never needs the env's imports.
+        )
+
+        self._host, self._heartbeat, self._patience = make_host(config), link.heartbeat, Patience()
+
+    def request(self, method: str, *arguments: Any) -> None:
+        self._call = method, arguments
+
+    def result(self) -> Any:
+        method, arguments = self._call
+        self._heartbeat.beat(self._patience.phase(method))
+        result = getattr(self._host, method)(*arguments)
+        self._heartbeat.beat(Phase.WORKING)
+        return result
+
+    def replace(self, loss: Lost) -> None:
+        raise loss
+
+    def close(self) -> None:
+        self._heartbeat.beat(Phase.ENV)
+        self._host.close()
+
+
+class RunnerClient:
+    """A child of the trainer, which shares its cap and its fate: if it dies or hangs, both start again."""
+
+    def __init__(self, config: Config, link: Link) -> None:
+        self._child, self._heartbeat, self._patience = Child(config), link.heartbeat, Patience()
+
+    def request(self, method: str, *arguments: Any) -> None:
+        self._phase = self._patience.phase(method)
+        self._heartbeat.beat(self._phase)
+        self._child.request(method, *arguments)
+        self._heartbeat.beat(Phase.WORKING)
+
+    def result(self) -> Any:
+        self._heartbeat.beat(self._phase)
+        try:
+            result = self._child.result()
+        except ChildEnded as error:
+            raise RunnerDied(f"a runner's process died ({error.how})") from None
+        self._heartbeat.beat(Phase.WORKING)
+        return result
+
+    def replace(self, loss: Lost) -> None:
+        raise loss
+
+    def close(self) -> None:
+        self._heartbeat.beat(Phase.ENV)
+        self._child.close(patience_s=None)
+
+
+class SidecarClient:
+    """Listens, and asks the supervisor for a sidecar that will call with a secret token."""
+
+    def __init__(self, config: Config, link: Link, index: int) -> None:
+        self._env, self._link, self._index = config.env, link, index
+        self._envs = config.train.envs
+        self._listener = Listener()
+        self._channel: Channel | None = None
+        self._ask_for_sidecar(None)
+
+    def request(self, method: str, *arguments: Any) -> None:
+        starting = self._patience.is_start(method)
+        envs = len(arguments[0]) if method.endswith("_many") else self._envs if self._env.vector else 1
+        self._limit_s = self._env.start_timeout_s if starting else self._env.batch_timeout_s(envs)
+        self._waited_s = 0.0
+        self._loss: Lost | None = None
+        try:
+            self._channel = self._channel or self._accept()
+            self._channel.send([method, *arguments])
+        except (Lost, OSError) as error:
+            self._loss = error if isinstance(error, Lost) else Lost()
+
+    def result(self) -> Any:
+        if self._loss or not self._channel:
+            raise self._loss or Lost()
+        try:
+            reply = self._channel.receive()
+        except (Corrupt, OSError) as error:
+            print(f"The sidecar's connection failed: {error}")
+            raise Lost from error
+        self._link.heartbeat.beat(Phase.WORKING)
+        return unwrap(reply)
+
+    def replace(self, loss: Lost) -> None:
+        if self._link.stop_asked:  # No other would be started.
+            raise Stopped
+        if self._channel:
+            self._channel.close()
+        self._channel = None
+        self._ask_for_sidecar(loss.hung_s)
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._listener.close()
+
+    def _ask_for_sidecar(self, hung_s: float | None) -> None:
+        token, port, self._patience = self._listener.new_token(), self._listener.port, Patience()
+        self._gone, where = SimGone(subject=token), self._link.heartbeat.read()
+        self._link.send(SimWanted(index=self._index, port=port, token=token, hung_s=hung_s, **where))
+
+    def _accept(self) -> Channel:
+        (connection := self._listener.accept(self._waiting)).settimeout(TICK_S)
+        return Channel(connection, self._waiting)
+
+    def _waiting(self) -> None:
+        self._link.heartbeat.beat(Phase.WORKING)
+        self._link.check_stop()
+        if self._link.take(self._gone):
+            raise Lost
+        self._waited_s += TICK_S
+        if self._waited_s >= self._limit_s:
+            raise Lost(self._limit_s)

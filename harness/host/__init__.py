@@ -1,0 +1,1 @@
+"""What runs in the command's own process: it plans, supervises and reports. It imports no torch."""

@@ -1,0 +1,322 @@
+"""Measures an agent and an env in a capped, throwaway run, and remembers the answer."""
+
+import json
+import re
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from harness.config.agents import CustomConfig, ScriptConfig
+from harness.config.schema import Config
+from harness.envs.spec import Interface, Spec
+from harness.errors import HarnessError, Refused
+from harness.host.claims import claims
+from harness.host.runtimes.base import Runtime
+from harness.host.supervise import one_off
+from harness.host.supervise.policy import Caps
+from harness.host.supervise.worker_group import Workload
+from harness.replay.layout import Field, Layout
+from harness.storage import data_checksums
+from harness.storage.archive import snapshot
+from harness.storage.folder import RunFolder
+from harness.storage.inputs import Inputs
+from harness.util import assets, durable
+from harness.util.units import GIB, MIB, show_bytes
+from harness.worker.protocol.messages import Task
+
+SHARE_OF_FREE = 0.9
+LEAST_CAPS_BYTES = 2 * GIB
+CAPACITY = 1000
+SAMPLE_S = 0.005
+# Keys that cannot change a footprint, so that a sweep over them probes once.
+IRRELEVANT = {"lr", "gamma", "learning_starts", "max_capacity", "timeout_s", "start_timeout_s", "code"}
+IRRELEVANT |= {
+    "grad_clip",
+    "update_every_steps",
+    "target_every_steps",
+    "epsilon",
+    "priority_alpha",
+    "priority_beta",
+}
+IRRELEVANT |= {
+    "tau",
+    "initial_alpha",
+    "target_entropy",
+    "exploration_noise",
+    "target_noise",
+    "target_noise_clip",
+}
+IRRELEVANT |= {"epochs", "gae_lambda", "clip", "value_coeff", "entropy_coeff", "max_rebuild_steps"}
+IRRELEVANT |= {"adam_eps", "updates_at_once", "target_kl", "hindsight_share", "label"}
+NOT_REHEARSED = "The probe could not rehearse a restart ({}). Its log is {}"
+
+Ask = Callable[[Workload], one_off.Answer]
+
+
+class EnvFailed(Refused):
+    """The config is sound, and the env misbehaved in the probe."""
+
+
+class Footprint(BaseModel):
+    spec: Spec | None  # None if the envs are not ours to step: a stock algorithm's, or a script's own
+    trainer_bytes: int
+    sim_bytes: int
+    server_bytes: int
+    heap_bytes_each: int  # for each transition in replay or in a rollout
+    checkpoint_bytes: int
+    input_bytes: int
+    episode_steps: float
+    repeatable: bool
+    interface: Interface | None = None
+    heap_bytes_each_slot: int = 0  # of a stock buffer's capacity, rounded up to a power of two, full or not
+    # What each transition and each slot of a stock buffer adds to a checkpoint.
+    saved_bytes_each: int = 0
+    saved_bytes_each_slot: int = 0
+    policy_bytes: int = 0
+    time_limit: int | None = (
+        0  # the env's most steps in an episode: None if it has no limit, and 0 if unknown
+    )
+    gpu_bytes: int = 0
+    gpu_total_bytes: int = 0
+    metrics: list[str] = []  # the columns of metrics.csv
+    # For estimates only: a transition after compression, and the time for a step and for an update.
+    stored_bytes_each: float = 0
+    step_s: float = 0
+    update_s: float = 0
+    measured: bool = True  # False for a script without harness.job, and for a run with no supervisor
+    stores_steps: bool = True  # in our replay, if there is a spec
+    columns: dict[str, Field] = {}  # that are stored with each step
+    fixed_capacity: int | None = None  # where the agent sets it, as for a rollout
+    growth_bytes: int = 0  # of memory and of each checkpoint, which only comes after the probe
+    settings: dict[str, Any] = {}  # our defaults, for a subclass of one of our agents
+    isolate: bool = False  # two copies of the env in one process disturb each other
+    why_no_evaluation: str | None = None  # where the env cannot have a second copy during training
+    inexact_reasons: list[str] = []
+    notes: list[str] = []
+    updates: str | None = None  # how an agent in our loop learns, and why so
+
+    def layout(self, config: Config, capacity: int) -> Layout | None:
+        return self.spec.layout(config, capacity, self.columns) if self.spec and self.stores_steps else None
+
+
+def unmeasured(inputs: Inputs) -> Footprint:
+    sizes = dict.fromkeys(
+        ("trainer_bytes", "sim_bytes", "server_bytes", "heap_bytes_each", "checkpoint_bytes"), 0
+    )
+    found = {
+        "spec": None,
+        "input_bytes": sum(map(len, inputs.values())),
+        "episode_steps": 1000,
+        "repeatable": True,
+    }
+    return Footprint.model_validate(sizes | found | {"measured": False})
+
+
+def measure(
+    config: Config,
+    runtime: Runtime,
+    inputs: Inputs,
+    say: Callable[[str], None],
+    turn: claims.Turn | None = None,
+    elsewhere: Callable[[], Footprint] | None = None,
+) -> Footprint:
+    """`elsewhere` measures in place of this machine."""
+    if getattr(config.agent, "uses_job", None) is False:  # It has no place at which a probe could end it.
+        return unmeasured(inputs)
+    cached = assets.cache_dir() / "probes" / f"{_key(config, runtime, inputs)}.json"
+    with suppress(OSError, ValueError):
+        return Footprint.model_validate_json(cached.read_bytes())
+    if elsewhere:
+        return _remembered(elsewhere(), cached)
+    say("Measuring the env and one update in a short probe.")
+    free_bytes = int(claims.room(runtime).free_bytes * SHARE_OF_FREE) // MIB * MIB
+    most = turn.most_bytes if turn else max(free_bytes, config.budget.memory or 0)
+    for total_bytes in totals_to_try(config, most):
+        with one_off.scratch_folder("probe", inputs) as folder:
+            try:
+                footprint = _probe(config, runtime, folder, _caps(config, total_bytes), turn)
+            except one_off.OneOffFailed as error:
+                if error.failure.cause == "oom" and total_bytes < most:
+                    continue
+                archive = inputs.get(folder.code.name)
+                advice = snapshot.advice(Path(str(config.env.code)), archive, str(error)) if archive else ""
+                raise _refusal(error, total_bytes, advice) from error
+            footprint.input_bytes = sum(map(len, inputs.values()))
+            break
+    return _remembered(footprint, cached)
+
+
+def _remembered(footprint: Footprint, cached: Path) -> Footprint:
+    with suppress(HarnessError, OSError):  # It is only measured again.
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        durable.replace(cached, footprint.model_dump_json().encode())
+    return footprint
+
+
+def totals_to_try(config: Config, most_bytes: int) -> list[int]:
+    """More than the budget only if that fails, so that a refusal can name the budget that would work."""
+    least = LEAST_CAPS_BYTES + (config.env.own_server.memory if config.env.own_server else 0)
+    return sorted({min(most_bytes, max(config.budget.memory or 0, least)), most_bytes})
+
+
+def for_probe(config: Config) -> Config:
+    # The user's own code may wait for its replay to reach some size before it learns.
+    least = max(CAPACITY, 2 * config.train.total_envs)
+    capacity = config.replay.capacity or config.agent.max_capacity if _is_users(config) else least
+    small = config.but(replay={"capacity": capacity}, budget={"cpus": None}).model_copy(update={"seed": 0})
+    if config.record.is_on:  # Every episode, so that the probe meets the video's encoder.
+        small = small.but(record={"every_episodes": 1, "disk": GIB})
+    return small
+
+
+def _probe(
+    config: Config, runtime: Runtime, folder: RunFolder, caps: Caps, turn: claims.Turn | None
+) -> Footprint:
+    rehearsal = "before" if config.has_foreign_code and not config.agent.inexact_reason else ""
+    load = Workload(
+        config.agent.probe_module,
+        for_probe(config),
+        folder,
+        Task(probe=True, rehearsal=rehearsal),
+        "probe",
+        SAMPLE_S,
+    )
+    with one_off.series(runtime, load, caps, turn.wait if turn else None) as ask:
+        found = _ask(ask, load)
+    if isinstance(found, Footprint):
+        return found
+    if found.get("isolate"):
+        again = _probe(config.but(env={"isolate": True}), runtime, folder, caps, turn)
+        # Where a process for each does not help, the one env that is left needs none.
+        is_alone = again.why_no_evaluation and config.train.total_envs == 1
+        if not is_alone:
+            return again.model_copy(update=found)
+        found = {"why_no_evaluation": again.why_no_evaluation}
+    _refuse_callbacks_on_evaluation(config, found["why_no_evaluation"])
+    return _probe(config.but(eval={"every_steps": 0}), runtime, folder, caps, turn).model_copy(update=found)
+
+
+def _refuse_callbacks_on_evaluation(config: Config, cause: str) -> None:
+    for callback in config.callbacks:
+        name = str(callback["_target_"])
+        if name.startswith("harness.") and callback.get("on") != "training":
+            raise Refused(f"{name} needs evaluations during training, and {cause}. Leave it out.")
+
+
+def _ask(ask: Ask, load: Workload) -> Footprint | dict[str, Any]:
+    """Returns only the probe's finding if that calls for another probe: isolated, or with no evaluation."""
+    try:
+        answer = ask(load)
+    except one_off.OneOffFailed as error:
+        if (
+            not error.measured
+            or error.error == "Refused"
+            or (error.failure.cause, error.failure.role) == ("oom", "trainer")
+        ):
+            raise
+        answer = error.measured
+        answer.fields["notes"] = [
+            *answer.fields.get("notes", ()),
+            NOT_REHEARSED.format(error.summary, error.log),
+        ]
+    if answer.fields.keys() & {"isolate", "why_no_evaluation"}:
+        return answer.fields
+    found = {"input_bytes": 0}
+    for role in ("trainer", "sim", "server"):
+        found[f"{role}_bytes"] = max(
+            (v for name, v in answer.peaks.items() if name.startswith(role)), default=0
+        )
+    footprint = Footprint.model_validate(answer.fields | found)
+    if answer.fields.get("is_rehearsed"):
+        _restart(footprint, ask, replace(load, task=replace(load.task, rehearsal="after")))
+    return footprint
+
+
+def _restart(footprint: Footprint, ask: Ask, load: Workload) -> None:
+    """Adds to the footprint what a second process finds, which goes on from the probe's checkpoint."""
+    try:
+        found = ask(load).fields
+    except one_off.OneOffFailed as error:
+        if _is_users(load.config) and error.failure.raised and not error.failure.in_env:
+            summary = (
+                "The run could not go on after a restart, which the probe tried: "
+                f"{error.summary.rstrip('.')}."
+            )
+            raise Refused(error.failure.with_evidence(summary, error.log)) from error
+        footprint.notes.append(NOT_REHEARSED.format(error.summary, error.log))
+    else:
+        footprint.inexact_reasons += found["inexact_reasons"]
+        footprint.notes += found["notes"]
+
+
+def _is_users(config: Config) -> bool:
+    return isinstance(config.agent, CustomConfig | ScriptConfig)
+
+
+def _caps(config: Config, total: int) -> Caps:
+    if not config.env.sidecar:
+        return Caps(total, 0, 0)
+    sims, server = config.train.hosts, config.env.own_server.memory if config.env.own_server else 0
+    total -= server
+    each = total // 3 // sims // MIB * MIB
+    if config.budget.sim_memory and each < config.budget.sim_memory < total // sims:
+        each = config.budget.sim_memory
+    return Caps(total - sims * each, each, sims, server)
+
+
+def _refusal(error: one_off.OneOffFailed, total_bytes: int, advice: str) -> Refused:
+    if error.error:
+        summary = error.summary.partition(" In Docker, list")[0] + advice if advice else error.summary
+        kind = Refused if error.error in ("Refused", "CannotMakeEnv") else EnvFailed
+        return kind(error.failure.with_evidence(summary, error.log))
+    remedies = {
+        "oom": " Close other programs, or lower agent.batch_size, env.frame_stack or the observation's size.",
+        "cuda_oom": " Free the GPU of other programs, or lower agent.batch_size or the network's size.",
+        "hang": " If it is only slow, raise env.timeout_s, env.start_timeout_s or train.timeout_s.",
+    }
+    if error.failure.raised and error.failure.in_env:
+        remedies["crash"] = " If only a few episodes fail, env.skip_failing_episodes=true gets past them."
+    if hint := re.search(
+        r"The env gives an action mask.*|If reset\(\) needs options.*", error.failure.excerpt
+    ):
+        remedies["crash"] = f" {hint[0]}"
+    if error.failure.role == "sim":
+        remedies["oom"] = " Close other programs, or give it more with budget.sim_memory and budget.memory."
+    room = f", which had {show_bytes(total_bytes)} in all" if error.failure.cause == "oom" else ""
+    summary = f"In the probe{room}, {error.summary}.{advice or remedies.get(error.failure.cause, '')}"
+    return EnvFailed(error.failure.with_evidence(summary, error.log))
+
+
+def _key(config: Config, runtime: Runtime, inputs: Inputs) -> str:
+    values = config.plain()
+    settings = [
+        {key: values[part][key] for key in values[part].keys() - IRRELEVANT} for part in ("agent", "env")
+    ]
+    sizes: list[object] = [
+        config.train.envs,
+        config.train.runners,
+        config.train.threads,
+        bool(config.eval_every_steps),
+    ]
+    sizes += [config.budget.gpus, config.record.is_on, config.callbacks]
+    sizes += [config.train.overlap, config.train.portable, config.train.mix_seeds]
+    sizes += [bool(config.checkpoint.snapshot_every_steps)]
+    if _is_users(config):
+        sizes += [config.train.steps, for_probe(config).capacity]
+    sizes += [str(checksum) for checksum in data_checksums.of_folders(config.env.data)]  # An env may load it.
+    software = runtime.image_id or [sys.executable, assets.source_digest(), _packages_changed_at()]
+    described = json.dumps([settings, sizes, software], sort_keys=True).encode()
+    return assets.digest({"config": described, **inputs})
+
+
+def _packages_changed_at() -> list[int]:
+    return [
+        Path(path).stat().st_mtime_ns
+        for path in sys.path
+        if path.endswith("-packages") and Path(path).exists()
+    ]

@@ -1,0 +1,165 @@
+"""Plays a stored run's policy under the run's own caps, and keeps the result in its folder."""
+
+import shutil
+import statistics
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from harness.config.agents import StockConfig
+from harness.errors import Refused, WriteFailed
+from harness.host.claims import claims
+from harness.host.results.trained import Trained
+from harness.host.supervise import one_off
+from harness.host.supervise.policy import Caps
+from harness.host.supervise.worker_group import Workload
+from harness.storage import evaluations, scoring, tables
+from harness.storage.checkpoints import ARCHIVE, weights_sha256
+from harness.storage.evaluations import Conditions, Kept
+from harness.storage.folder import RunFolder
+from harness.storage.scoring import Score
+from harness.util import durable
+from harness.util.units import exact_bytes
+from harness.worker.protocol.messages import Task
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    mean_return: float | None  # None if any episode failed
+    std_return: float | None
+    episodes: int  # that did not fail
+    failed_episodes: int
+    step: int  # of the policy
+    returns: list[float]
+    lengths: list[int]
+    videos: list[str]
+    cut_at: int | None = None  # the step at which the episodes were cut, if any was
+    failure: str | None = None  # what went wrong in the last episode that failed
+
+    @staticmethod
+    def of(kept: Kept, videos: list[str]) -> "Evaluation":
+        has_score = not kept.failed_episodes
+        return Evaluation(
+            mean_return=statistics.fmean(kept.returns) if has_score else None,
+            std_return=statistics.pstdev(kept.returns) if has_score else None,
+            episodes=len(kept.returns),
+            failed_episodes=kept.failed_episodes,
+            step=kept.step,
+            returns=kept.returns,
+            lengths=kept.lengths,
+            videos=videos,
+            cut_at=kept.cut_at,
+            failure=kept.failure,
+        )
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.failed_episodes else 0
+
+    def describe(self) -> str:
+        """Gives the score in a sentence, or says why there is none."""
+        policy = f"the policy of step {self.step:,}"
+        if self.mean_return is None:
+            tried = self.episodes + self.failed_episodes
+            cause = self.failure or "its process died"
+            return (
+                f"No score for {policy}: the env failed in {self.failed_episodes} of {tried} episodes, and "
+                f"the others need not be typical. The last failure: {cause}"
+            )
+        figures = f"{self.mean_return:z,.1f}, deviation {self.std_return:,.1f}, over {self.episodes} episodes"
+        if not self.cut_at:
+            return f"Mean return {figures}, with {policy}."
+        return (
+            f"Mean cut return {figures}, with {policy}. The score is {scoring.cut_words(self.cut_at)}, since "
+            "the env did not end every episode. Set eval.max_steps for another limit."
+        )
+
+
+def conditions(trained: Trained) -> Conditions:
+    known = {
+        "policy": str(trained.choice),
+        "step": trained.policy.step,
+        "weights_sha256": weights_sha256(trained.policy.weights),
+        "episodes": trained.config.eval.episodes,
+        "changes": trained.changes,
+        "max_steps": trained.config.eval.max_steps,
+    }
+    return Conditions.model_validate(known)
+
+
+def caps(trained: Trained) -> Caps:
+    """The run's own, unless the command has another budget."""
+    config, budget = trained.config, trained.config.budget
+    if isinstance(config.agent, StockConfig):
+        return Caps(budget.memory or trained.record.plan["trainer_bytes"], 0, 0)
+    plan = trained.plan
+    if config.env.sidecar and not plan.sims:
+        raise Refused("The run was planned without a sidecar, so it is evaluated without one.")
+    sim_bytes = (budget.sim_memory or plan.caps.sim_bytes) * config.env.sidecar
+    memory_bytes = budget.memory or plan.memory_bytes
+    if memory_bytes < (
+        least := min(plan.memory_bytes, plan.trainer_floor_bytes + sim_bytes + plan.server_bytes)
+    ):
+        raise Refused(
+            f"budget.memory={exact_bytes(memory_bytes)} is too small. Set it to {least // 2**20 + 1}MiB."
+        )
+    return Caps(
+        memory_bytes - sim_bytes - plan.server_bytes, sim_bytes, int(config.env.sidecar), plan.server_bytes
+    )
+
+
+def evaluate(
+    trained: Trained, videos: Path | None, wait: claims.Wait | None = None, tick: one_off.Tick = lambda: None
+) -> Evaluation:
+    config, given = trained.config, trained.job_inputs()
+    is_stock = isinstance(config.agent, StockConfig)
+    if is_stock:
+        module = "harness.worker.roles.stock_evaluate"
+        task = Task()
+        given = given | {ARCHIVE: trained.stock_archive()}
+    else:
+        module = "harness.worker.roles.evaluate"
+        task = replace(trained.task, video=bool(videos))
+        config = config.but(train={"envs": config.train.total_envs, "runners": 0})
+    task = replace(task, longest_episode=_longest_episode(trained.folder))
+    limits = caps(trained)
+    if videos:
+        with durable.writing(videos):
+            videos.mkdir(parents=True, exist_ok=True)
+    is_varied = any(key.startswith("env.") for key in trained.changes)
+    runtime = trained.todays_runtime() if videos or is_stock or is_varied else trained.runtime()
+    with one_off.scratch_folder("eval", given) as scratch:
+        scratch.videos.mkdir()
+        try:
+            answer = one_off.run(
+                runtime, Workload(module, config, scratch, task, role="probe"), limits, wait, tick
+            )
+        except one_off.OneOffFailed as failed:
+            if is_varied and failed.error in ("Refused", "CannotMakeEnv"):
+                raise Refused(str(failed)) from failed
+            raise
+        filmed = _collect(scratch, videos, trained.policy.step) if videos else []
+    score = Score.of(config.eval.max_steps, answer.fields["played"])
+    kept = Kept(
+        **conditions(trained).model_dump(),
+        returns=score.returns,
+        lengths=score.lengths,
+        failed_episodes=score.failed_episodes,
+        failure=answer.fields["failure"],
+        cut_at=score.cut_at,
+        returns_if_cut=score.as_cut().returns,
+    )
+    try:
+        evaluations.keep(trained.folder, kept)
+    except WriteFailed as failure:
+        trained.say(f"Warning: the result is not kept, so `report` will not have it. {failure}")
+    return Evaluation.of(kept, filmed)
+
+
+def _longest_episode(folder: RunFolder) -> int:
+    return int(max((row.get("length", 0) for row in tables.numbers(folder, folder.episodes)), default=0))
+
+
+def _collect(scratch: RunFolder, videos: Path, step: int) -> list[str]:
+    with durable.writing(videos):
+        made = sorted(scratch.videos.glob("*.mp4"), key=lambda path: int(path.stem))
+        return [str(shutil.move(path, videos / f"{step}-{path.name}")) for path in made]

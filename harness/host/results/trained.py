@@ -1,0 +1,170 @@
+"""A stored run's policy, with what it takes to use it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from harness.config import compose, frozen, schema
+from harness.config.agents import StockConfig
+from harness.config.schema import Config
+from harness.errors import Refused
+from harness.host.plan import arithmetic, footprint, planner
+from harness.host.plan.arithmetic import Plan
+from harness.host.results import env_states
+from harness.host.runs import mending
+from harness.host.runtimes import choose
+from harness.host.runtimes.base import Runtime
+from harness.storage import data_checksums, inputs, policies, record
+from harness.storage.checkpoints import ARCHIVE
+from harness.storage.folder import RunFolder
+from harness.storage.policies import Policy
+from harness.storage.record import Record
+from harness.worker.protocol.messages import Task
+
+# What `eval` may change of the env.
+VARIED = ("env.kwargs", "env.reset_options")
+# What eval.max_steps was by default, in a run from before env.score.
+OLD_MAX_STEPS = 2000
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which of a run's policies: by default, the latest."""
+
+    best: bool = False
+    step: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.best and self.step is not None:
+            raise Refused("--best and --step each name a policy. Give one of them.")
+
+    def __str__(self) -> str:
+        return "best" if self.best else "latest" if self.step is None else str(self.step)
+
+    def policy(self, folder: RunFolder, run: Record) -> Policy:
+        if not (
+            found := policies.best(folder) if self.best else policies.at(folder, self.step, run.total_envs)
+        ):
+            raise Refused(f"{folder.path} has no best policy: it was never evaluated. Leave out --best.")
+        return found
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: RunFolder
+    record: Record
+    config: Config
+    choice: Choice
+    policy: Policy
+    say: Say
+
+    @staticmethod
+    def open(
+        folder: RunFolder,
+        overrides: Sequence[str],
+        say: Say,
+        choice: Choice,
+        *,
+        takes_stock: bool = False,
+        may_vary: bool = False,
+    ) -> "Trained":
+        """`takes_stock` is for a use that RLlib's own checkpoint can serve."""
+        run = record.read(folder)
+        varied = [each for each in overrides if may_vary and each.lstrip("+ ").startswith(VARIED)]
+        others = [each for each in overrides if each not in varied]
+        others.insert(0, "eval.best_episodes=auto")  # It is for training, and must not limit --episodes.
+        stored = schema.validate(run.config)
+        if not stored.env.score and stored.eval.max_steps == OLD_MAX_STEPS:
+            others.insert(0, "eval.max_steps=auto")
+        config = mending.amend_but_code(folder, run, others)
+        config = (compose.changed(config, varied) if varied else config).here()
+        if config.agent.no_policy and not (
+            takes_stock and isinstance(config.agent, StockConfig) and not choice.best
+        ):
+            raise Refused(config.agent.no_policy)
+        policy = choice.policy(folder, run)
+        if choice == Choice() and policy.step < run.checkpoint_step:
+            say(f"The checkpoint at step {run.checkpoint_step:,} cannot be read. Taking an earlier one.")
+        if not config.agent.no_policy:
+            config, policy = _with_env_state(folder, config, policy, say)
+        elif config.eval.env_state == "latest" and choice.step is not None:
+            raise Refused("agent=rllib plays a checkpoint in its own state. Leave out eval.env_state=latest.")
+        trained = Trained(folder, run, config, choice, policy, say)
+        if not any(each.lstrip("+ ").startswith("eval.env_state=") for each in overrides):
+            trained._require_changes_obeyed()
+        return trained
+
+    @cached_property
+    def changes(self) -> dict[str, object]:
+        """The settings that make an evaluation's episodes other than the run's usual ones."""
+        found = frozen.differences(schema.validate(self.record.config), self.config).items()
+        changes = {key: now for key, (_, now) in sorted(found) if key.startswith((*VARIED, "eval.seed"))}
+        if self.config.eval.env_state != "trained":
+            changes["eval.env_state"] = self.config.eval.env_state
+        data_changes = self.record.data_changes()
+        for words in data_checksums.describe(data_changes):
+            self.say(f"{words} This score is kept apart from those on the data that the run trained on.")
+        if data_changes:
+            changes["data"] = "+".join(f"{now:.8}" for _, now in data_changes.values())
+        return changes
+
+    @cached_property
+    def plan(self) -> Plan:
+        """A run that had no supervisor, or is too old to have noted its env's spaces, is probed now."""
+        if (stored := Plan.model_validate(self.record.plan)).footprint.interface:
+            return stored
+        as_trained = self.config.model_copy(update={"env": schema.validate(self.record.config).env})
+        found = footprint.measure(as_trained, self.todays_runtime(), self._own_inputs(), self.say)
+        return arithmetic.compute(self.config, found, stored.memory_bytes)
+
+    @property
+    def task(self) -> Task:
+        known = self.plan.footprint.model_dump()
+        return Task(spec=known["spec"], interface=known["interface"])
+
+    def own_runtime(self) -> Runtime:
+        return planner.runtime_of(self.config, self.record, self.record.provenance.latest, self.say)
+
+    def runtime(self) -> Runtime:
+        """The run's own, unless its image is too old for today's scores and policy files."""
+        return self.own_runtime() if self.config.env.score else self.todays_runtime()
+
+    def todays_runtime(self) -> Runtime:
+        """For what the run's own image may be too old to know."""
+        return choose.choose(self.config, self.say)
+
+    def job_inputs(self) -> inputs.Inputs:
+        """The run's code, with the policy in place of any weights that the run started from."""
+        return self._own_inputs() | {self.folder.start_weights.name: self.policy.pack()}
+
+    def stock_archive(self) -> bytes:
+        return policies.checkpoint_state(self.folder, self.policy.step)["files"][ARCHIVE]
+
+    def _own_inputs(self) -> inputs.Inputs:
+        return inputs.read(self.folder, self.record.provenance.inputs_sha256)
+
+    def _require_changes_obeyed(self) -> None:
+        """The state from training is put into the env after it is made, and could undo an argument."""
+        if self.config.eval.env_state == "initial":
+            return
+        remembered = env_states.names_in(self.policy.env_state)
+        for key in self.changes:
+            name = key.rpartition(".")[2]
+            if key.startswith("env.kwargs") and name in remembered:
+                raise Refused(
+                    f"{key} would be undone: the env's state from training has a {name} too. To play from "
+                    "the state that the env is made with, add eval.env_state=initial."
+                )
+
+
+def _with_env_state(folder: RunFolder, config: Config, policy: Policy, say: Say) -> tuple[Config, Policy]:
+    """Gives the policy the env's state that the config asks for. The config then names which it got."""
+    if config.eval.env_state != "latest" and env_states.is_known(folder, policy):
+        return config, env_states.with_own_state(folder, policy)
+    policy = env_states.with_latest_state(folder, policy)
+    if config.eval.env_state == "trained" and env_states.has_state(policy):
+        say(f"The env's state at step {policy.step:,} was not stored, so this plays in the run's latest.")
+        config = config.but(eval={"env_state": "latest"})
+    return config, policy

@@ -1,0 +1,1 @@
+"""A run's life as the host sees it: making, opening, forking, checking and stopping it."""

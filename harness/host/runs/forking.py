@@ -1,0 +1,196 @@
+"""A new run that begins with a copy of another's checkpoint, replay and tables. The parent is only read."""
+
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from harness.config import frozen, schema
+from harness.config.agents import StockConfig
+from harness.config.schema import Config
+from harness.errors import Refused
+from harness.host.plan import gathering, location, planner
+from harness.host.plan.planner import Planned
+from harness.host.runs import mending, rebasing
+from harness.host.runtimes import choose
+from harness.host.supervise import one_off
+from harness.host.supervise.worker_group import Workload
+from harness.replay import format1, opening
+from harness.replay.layout import Layout
+from harness.storage import inputs, policies, record, tables
+from harness.storage.checkpoints import Checkpoints, summarize
+from harness.storage.folder import RunFolder
+from harness.storage.record import Parent, Record
+from harness.util import durable
+from harness.util.trees import State
+from harness.worker.protocol.messages import Task
+
+# The replay and the saved episodes are laid out by these.
+FIXED = ("agent.name", "agent.uses_job", "replay.capacity", "train.init_from", "train.overlap")
+FIXED_OF_ENV = (
+    "id",
+    "wrappers",
+    "vector",
+    "frame_stack",
+    "action_mask",
+    "leave_out",
+    "one_hot",
+    "carry_state",
+)
+WITHOUT_STATE = "train.init_from=RUN starts a new run from its weights alone."
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Fork:
+    planned: Planned
+    parent: RunFolder
+    parents: list[Parent]
+    state: State
+
+    def fill(self, run: Record) -> None:
+        """Puts all but run.json into the new folder, which is removed if that fails."""
+        folder = self.planned.location.folder
+        try:
+            self._copy(folder)
+            self._check(folder)
+        except BaseException:
+            shutil.rmtree(folder.path, ignore_errors=True)
+            raise
+        saved = summarize(self.state)
+        run.steps = run.checkpoint_step = saved["step"]
+        run.weights_sha256, run.recent_return = saved["weights_sha256"], saved["recent_return"]
+        run.provenance.parents = self.parents
+        if self.parents[-1].config["env"]["data"] == self.planned.config.env.data:
+            run.provenance.data = self.parents[-1].data  # Its first start then notices a change.
+        run.inexact_reasons = list(dict.fromkeys(run.inexact_reasons + self.state["inexact_reasons"]))
+
+    def _copy(self, folder: RunFolder) -> None:
+        Checkpoints(folder).write(self.state["step"], self.state)
+        own_code = self.planned.inputs.get(folder.code.name)
+        for each in self.parents:
+            for sha256 in each.code_checksums:
+                inputs.write_code(folder.code_version(sha256), mending.version(self.parent, sha256))
+        shown = [self.parent.episodes, self.parent.metrics]
+        sources = [*self.parent.replay.glob("*"), *shown, *map(self.parent.spare_of, shown)]
+        copies = []
+        for source in sources:
+            copy = folder.path / source.relative_to(self.parent.path)
+            with durable.writing(copy), suppress(FileNotFoundError):  # A live parent deletes old files.
+                copies.append(Path(shutil.copyfile(source, copy)))
+        if self.parent.work.is_dir() and self.parent.code.read_bytes() == own_code:
+            with durable.writing(folder.work):
+                shutil.copytree(self.parent.work, folder.work, symlinks=True)
+        durable.sync_files(copies)
+        durable.sync_folder(folder.replay)
+
+    def _check(self, folder: RunFolder) -> None:
+        lost = tables.lost(folder, self.state["tables"])
+        if (replay := self.state.get("replay")) and opening.is_out_of_reach(folder.replay):
+            lost.append("its replay")
+        elif replay and not format1.is_old(replay):
+            store, found = opening.reopen(folder.replay, replay, lambda: None, thorough=True)
+            store.sync()
+            store.close()
+            lost += [f"{found.lost:,} transitions"] * bool(found.lost)
+        if lost:
+            raise Refused(
+                f"The checkpoint at step {self.state['step']:,} lacks {' and '.join(lost)}. If "
+                f"{self.parent.name} is training, stop it and fork again. Or else, {WITHOUT_STATE}"
+            )
+
+
+def plan(parent: RunFolder, config: Config, step: int | None, code: bytes | None, say: Say) -> Fork:
+    """`code` takes the place of the parent's."""
+    run = record.read(parent)
+    old = schema.validate(run.config)
+    _require_fit(run, old, config)
+    if step is not None:
+        kept = [each.step for each in Checkpoints(parent).all()]
+        step = policies.nearest(parent, step, kept, run.total_envs, "checkpoint, with optimizers and replay,")
+    state: State = policies.checkpoint_state(parent, step) | {"end_reason": None}
+    del state["files"]
+    if config.train.steps <= (begins := state["step"]):
+        raise Refused(
+            f"The fork begins at step {begins:,}, so train.steps={config.train.steps} must be raised."
+        )
+    own = Parent(path=str(parent.path), **dict(run.stretch(begins, summarize(state)["weights_sha256"])))
+    parents_inputs = inputs.read(parent, run.provenance.inputs_sha256)
+    given = parents_inputs | ({parent.code.name: code} if code else {})
+    if own.code_checksums:
+        parents_inputs[parent.code.name] = mending.version(parent, own.code_checksums[-1])
+    config = config.but(env={"data": list(map(str, gathering.data_folders(config)))})
+    planned = planner.plan_with(config, location.choose(config), choose.choose(config, say), given, say)
+    _require_same_replay(state, planned)
+    changed = [
+        key for key in frozen.differences(old, planned.config) if not key.startswith(frozen.FREE_TO_CHANGE)
+    ]
+    if given != parents_inputs or any(not key.startswith(("seed", "run.")) for key in changed):
+        state = _rebased(state, old, parents_inputs, planned, say)
+    if config.seed != old.seed:
+        state = rebasing.reseeded(state, config.seed)
+    state["inexact_reasons"] = list(dict.fromkeys(state["inexact_reasons"] + run.inexact_reasons))
+    earlier = [each for each in run.provenance.parents if each.step <= begins]
+    return Fork(planned, parent, [*earlier, own], state)
+
+
+def _require_fit(run: Record, old: Config, config: Config) -> None:
+    if isinstance(old.agent, StockConfig):
+        raise Refused(
+            f"RLlib's own checkpoint has no replay, and would put its old settings back. {WITHOUT_STATE}"
+        )
+    if not run.counts_steps:
+        raise Refused("The script does not use harness.job, so it has no checkpoint to fork from.")
+    fixed = (*FIXED, *(f"env.{name}" for name in FIXED_OF_ENV))
+    changed = [key for key in frozen.differences(old, config) if key in fixed]
+    if old.train.total_envs != config.train.total_envs or (
+        old.env.vector and old.train.envs != config.train.envs
+    ):
+        changed.append("the number of envs")
+    if changed:
+        raise Refused(
+            f"A fork keeps its parent's replay and episodes, so it cannot change {', '.join(changed)}. "
+            f"{WITHOUT_STATE}"
+        )
+
+
+def _require_same_replay(state: State, planned: Planned) -> None:
+    if "replay" in state and (now := planned.plan.footprint.layout(planned.config, planned.config.capacity)):
+        before = Layout.model_validate(
+            {key: value for key, value in state["replay"]["layout"].items() if key in Layout.model_fields}
+        )
+        for name in ("observation", "action", "columns", "capacity"):
+            if getattr(before, name) != getattr(now, name):
+                raise Refused(
+                    f"A fork keeps its parent's replay or rollout, whose {name} would change from "
+                    f"{getattr(before, name)!s:.200} to {getattr(now, name)!s:.200}. {WITHOUT_STATE}"
+                )
+
+
+def _rebased(state: State, old: Config, old_inputs: inputs.Inputs, planned: Planned, say: Say) -> State:
+    say("Finding what the new settings change in the checkpoint.")
+    new = planned.config.but(budget={"gpus": 0}).model_copy(update={"seed": old.seed})
+    old = old.but(
+        train={"steps": new.train.steps}, env={"sidecar": new.env.sidecar, "isolate": new.env.isolate}
+    )
+    old = old.but(train={"envs": new.train.envs, "runners": new.train.runners})
+    old = old.model_copy(update={"budget": new.budget, "runtime": new.runtime})
+    before = _untrained(old, replace(planned, inputs=old_inputs))
+    change = rebasing.Rebasing(before, _untrained(new, planned))
+    for place, entry in enumerate(old.callbacks):
+        if [each["_target_"] for each in new.callbacks[place : place + 1]] != [entry["_target_"]]:
+            for each in (state, before):
+                each["tracked"].pop(f"callbacks.{place}", None)
+    state = change.apply(state)
+    if change.begun_anew:
+        say(f"These begin again, from what the new settings give: {', '.join(change.begun_anew):.600}.")
+    return state
+
+
+def _untrained(config: Config, planned: Planned) -> State:
+    with one_off.scratch_folder("fork", planned.inputs) as scratch:
+        load = Workload(config.agent.trainer_module, config, scratch, Task(only_begins=True), role="probe")
+        one_off.run(planned.runtime, load, planned.plan.caps)
+        return Checkpoints(scratch).read(0)

@@ -1,0 +1,78 @@
+"""run.if_exists=resume: finding the run that a command has started, and what it now asks otherwise."""
+
+import json
+import shlex
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from harness.config import format2, frozen, schema
+from harness.config.schema import Config
+from harness.errors import Refused
+from harness.host.runs import false_starts, names
+from harness.storage.folder import Folder, RunFolder
+from harness.storage.record import Record
+from harness.util import assets
+
+LAYING_OUT_S = 20.0  # A folder that has had no run.json for this long will get none.
+
+
+def named(config: Config, exists: Callable[[Config], object]) -> Config:
+    """With no run.name, the settings that decide the result make one."""
+    if config.run.name:
+        return config
+    former = config.but(run={"name": _name(format2.with_former_defaults(config))})
+    return former if exists(former) else config.but(run={"name": _name(config)})
+
+
+def _name(config: Config) -> str:
+    values = format2.without_later_keys(frozen.flatten(config.plain()))
+    deciding = {
+        key: value for key, value in values.items() if not key.startswith((*frozen.FREE_TO_CHANGE, "run."))
+    }
+    return f"{names.stem(config)}-{digest([deciding])[:8]}"
+
+
+def digest(values: Sequence[dict[str, Any]]) -> str:
+    return assets.digest({"values": json.dumps(values, sort_keys=True).encode()})
+
+
+def with_changes(config: Config, run: Record, asked: Config, folder: RunFolder) -> Config:
+    """The run's config, with whatever this command asks differently from the last."""
+    if not run.provenance.asked:
+        raise Refused(
+            f"{folder.path} does not say what its command asked for, so this one cannot be compared with it. "
+            f"Go on with: python -m harness resume {shlex.quote(str(folder.path))}"
+        )
+    before = schema.validate(run.provenance.asked)
+    if format2.is_its_config(config):
+        before = format2.with_former_defaults(before)
+        asked = format2.with_former_defaults(asked)
+    asked = asked.but(run={"root": before.run.root, "name": before.run.name})
+    frozen.require_same_result(before, asked, "The command")
+    return schema.validate(_changed(config.plain(), before.plain(), asked.plain()))
+
+
+def _changed(values: Any, before: Any, now: Any) -> Any:
+    if not all(isinstance(each, dict) for each in (values, before, now)):
+        return values if before == now else now
+    return {key: _changed(value, before.get(key), now.get(key)) for key, value in values.items()}
+
+
+def clear_false_start(folder: Folder) -> None:
+    """Removes a folder that a kill left before its first record, if it holds only what we put there."""
+    run = RunFolder(folder.path)
+    false_starts.remove(run)
+    if not folder.path.is_dir() or not folder.spare.is_dir():
+        return
+    ours = {run.code, run.start_weights, run.config, run.spare, run.checkpoints, run.replay}
+    ours |= {folder.owner_lock, run.spare_of(run.record)}
+
+    def is_ours() -> bool:
+        return all(path.with_name(path.name.removesuffix(".tmp")) in ours for path in folder.path.rglob("*"))
+
+    if not run.exists() and is_ours():
+        time.sleep(min(max(0, folder.path.stat().st_mtime + LAYING_OUT_S - time.time()), LAYING_OUT_S))
+        if not run.exists() and is_ours():
+            shutil.rmtree(folder.path)

@@ -1,0 +1,122 @@
+"""What the supervisor needs of a runtime."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Literal, Protocol
+
+from harness.config.schema import ServerConfig
+from harness.storage.folder import Folder, RunFolder
+from harness.util.units import MIB
+from harness.worker import portable
+
+KEEPER_ARGUMENTS = ["-P", "-m", "harness.worker.keeper.main"]
+# How things are inside an image.
+INSIDE, PYTHON = RunFolder(Path("/mnt/run")), "/opt/venv/bin/python"
+IMAGE_VARIABLES = {"PYTHONPATH": "/opt/app", "HOME": "/tmp", "USER": "harness"}
+
+
+class Process(Protocol):
+    """A keeper, with all that it has started."""
+
+    scratch: str
+
+    def read(self) -> Iterator[bytes]:
+        """Its output, in pieces of any size, until it is gone."""
+
+    def write(self, content: bytes) -> None: ...
+
+    def resize(self, cap_bytes: int) -> None: ...
+
+    def end(self) -> None:
+        """Kills whatever is left, and returns once it is gone."""
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    """What one worker may use."""
+
+    role: str
+    folder: Folder
+    access: Literal["write", "code", "none"]
+    cap_bytes: int
+    cpus: float | None
+    threads: int
+    network: bool
+    data: tuple[str, ...] = ()  # folders that it may read
+    server: ServerConfig | None = None  # a simulator's own image, in place of ours
+    beside: Process | None = None  # whose loopback it shares
+    gpus: tuple[str, ...] = ()  # by their UUIDs
+    is_portable: bool = False
+
+    @property
+    def environment(self) -> dict[str, str]:
+        # WSL2 shows a container every GPU, whichever it was given.
+        gpus = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)} if self.gpus else {}
+        return worker_environment(self.threads) | portable.variables(self.is_portable) | gpus
+
+
+@dataclass(frozen=True)
+class Bind:
+    source: str
+    target: str
+    is_writable: bool = False
+
+
+def binds(spec: WorkerSpec) -> list[Bind]:
+    """What a container sees of the host's files."""
+    own = {
+        "write": [Bind(str(spec.folder.path), INSIDE.path.as_posix(), is_writable=True)],
+        "code": [Bind(str(spec.folder.code), INSIDE.code.as_posix())],
+    }
+    return [*own.get(spec.access, []), *(Bind(path, in_container(path)) for path in spec.data)]
+
+
+def in_container(path: str) -> str:
+    """The same path, but that Windows' D:\\data is /mnt/d/data."""
+    if path.startswith("/") or not (windows := PureWindowsPath(path)).drive:
+        return path
+    return "/".join(["/mnt", windows.drive.strip(":\\").replace("\\", "/").lower(), *windows.parts[1:]])
+
+
+def worker_environment(threads: int) -> dict[str, str]:
+    """The same in every runtime and role, since thread counts and hash order can change a result."""
+    return {
+        "OMP_NUM_THREADS": str(threads),
+        "MKL_NUM_THREADS": str(threads),
+        "OPENBLAS_NUM_THREADS": "1",
+        # By default glibc hands each batch's memory back, and faults it in again at the next update.
+        "MALLOC_MMAP_THRESHOLD_": str(32 * MIB),
+        "MALLOC_TRIM_THRESHOLD_": str(128 * MIB),
+        "MALLOC_ARENA_MAX": "2",
+        # Its caches of small chunks pin the edges of aligned tensors, so that the heap creeps up by chance.
+        "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+        "PYTHONHASHSEED": "0",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONUTF8": "1",
+    }
+
+
+Kind = Literal["docker", "podman", "apptainer", "local"]
+
+
+class Runtime(Protocol):
+    kind: Kind
+    image_id: str | None
+    enforcer: str | None  # who has the kernel hold each worker to its cap
+
+    def start(self, spec: WorkerSpec) -> Process:
+        """Raises HarnessError if it cannot."""
+
+    def inside(self, folder: RunFolder) -> RunFolder:
+        """The folder as a worker sees it."""
+
+    def free_bytes(self) -> int:
+        """The memory that workers could take now, without pushing anything else out."""
+
+    def total_bytes(self) -> int: ...
+
+    def cpus(self) -> int: ...
+
+    def remove_leftovers(self, folder: RunFolder) -> None:
+        """Ends the workers of a dead supervisor. Only the folder's owner may call it."""

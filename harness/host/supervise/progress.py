@@ -1,0 +1,64 @@
+"""What the supervisor shows of a live run, and to whom."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from harness.host.runs.job_status import JobStatus
+from harness.util.units import show_bytes
+
+
+@dataclass(frozen=True)
+class Gauge:
+    name: str
+    used_bytes: int
+    cap_bytes: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int
+    total_steps: int  # 0 for a script that has no steps to count
+    recent_return: float | None
+    memory: list[Gauge]
+    restarts: int
+    sim_restarts: int
+    training: bool  # false while a trainer starts
+
+
+class Step(str):
+    """How far a long task has come. It is said often, and a terminal draws it as one bar."""
+
+    done_bytes: int
+    total_bytes: int
+
+    def __new__(cls, task: str, done_bytes: int, total_bytes: int) -> "Step":
+        fetched = f": {show_bytes(done_bytes)} of {show_bytes(total_bytes)} fetched" * (
+            done_bytes < total_bytes
+        )
+        step = super().__new__(cls, task + fetched)
+        step.done_bytes, step.total_bytes = done_bytes, total_bytes
+        return step
+
+
+class Watcher(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def show(self, progress: Progress) -> None: ...
+
+
+class SweepWatcher(Watcher, Protocol):
+    def show_jobs(self, jobs: list[JobStatus]) -> None: ...
+
+
+class Silent:
+    def show_jobs(self, jobs: list[JobStatus]) -> None:
+        pass
+
+    def say(self, text: str) -> None:
+        pass
+
+    def show(self, progress: Progress) -> None:
+        pass
+
+
+SILENT = Silent()

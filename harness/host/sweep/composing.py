@@ -1,0 +1,104 @@
+"""From each job's overrides to the jobs of a sweep: checked, each once, and alike in what they must share."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import datetime
+
+from harness.config import compose, frozen
+from harness.config.checking import NotThisAgents
+from harness.config.compose import Sources
+from harness.config.schema import Config
+from harness.config.sweeps import SweepSettings
+from harness.errors import Refused
+from harness.host.sweep.planning import Job, refusal_of
+
+WHOLE_SWEEPS = ("run.", "sweep.", "search.", "launcher")
+# These say what a custom, RLlib or script agent is. In a sweep over agents, the others go without them.
+DEFINING = ("agent.target", "agent.settings", "agent.algorithm", "agent.config", "agent.path", "agent.args")
+OWN_FILE = (
+    "To set it for one agent alone, put it in conf/agent/NAME.yaml under `defaults: [THAT_AGENT, _self_]`, "
+    "and sweep over agent=NAME in that one's place."
+)
+
+
+def compose_all(
+    each_jobs_overrides: Sequence[list[str]], sources: Sources, say: Callable[[str], None]
+) -> tuple[list[Job], SweepSettings]:
+    """Returns the jobs and the sweep's own settings. A problem with any job refuses them all."""
+    sources = replace(sources, now=datetime.now())
+    agents = {line for typed in each_jobs_overrides for line in typed if line.startswith("agent=")}
+    jobs, problems = [], defaultdict(list)
+    taken, left_out = set[str](), dict[str, str]()
+    for number, typed in enumerate(each_jobs_overrides):
+        try:
+            kept, config, settings = _compose(typed, sources, left_out if len(agents) > 1 else None)
+        except Refused as refusal:
+            problems[str(refusal)].append(number)
+            continue
+        taken.update(kept)
+        jobs.append((Job([line for line in kept if not line.startswith(WHOLE_SWEEPS)], config), settings))
+    if problems:
+        raise refusal_of(problems, each_jobs_overrides)
+    for line, problem in left_out.items():
+        if line not in taken:
+            raise Refused(f"No agent of this sweep takes {line}: {problem}")
+    _require_same_sweep(jobs)
+    _require_own_labels([job.config for job, _ in jobs])
+    return _each_once([job for job, _ in jobs], say), settings
+
+
+def _compose(
+    typed: list[str], sources: Sources, left_out: dict[str, str] | None
+) -> tuple[list[str], Config, SweepSettings]:
+    """Also returns the overrides that the job takes. In a sweep over agents, `left_out` gets the others."""
+    try:
+        return typed, *compose.compose_for_sweep(typed, sources)
+    except NotThisAgents as refusal:
+        if left_out is None:
+            raise
+        others = [line for line in typed if line.startswith((f"{refusal.key}=", f"{refusal.key}."))]
+        if not (others and refusal.key in DEFINING):
+            raise Refused(f"{refusal} {OWN_FILE}") from refusal
+        left_out |= dict.fromkeys(others, str(refusal))
+        return _compose([line for line in typed if line not in others], sources, left_out)
+
+
+def _require_same_sweep(jobs: list[tuple[Job, SweepSettings]]) -> None:
+    first = _of_the_sweep(*jobs[0])
+    for job, settings in jobs[1:]:
+        for key, value in _of_the_sweep(job, settings).items():
+            if value != first[key]:
+                raise Refused(
+                    f"{key} belongs to the whole sweep, and is {first[key]} for one job and {value} for "
+                    "another. Give it one value, which does not refer to a swept key."
+                )
+
+
+def _of_the_sweep(job: Job, settings: SweepSettings) -> dict[str, object]:
+    values = job.config.model_dump(
+        mode="json", include={"run": True, "launcher": True, "train": {"time_limit"}}
+    )
+    return frozen.flatten(values | {"sweep": settings.sweep.model_dump(mode="json")})
+
+
+def _require_own_labels(configs: list[Config]) -> None:
+    kinds = defaultdict(set)
+    for config in configs:
+        kinds[config.agent.label].add(getattr(config.agent, "target", config.agent.name))
+    for label, labelled in kinds.items():
+        if label and len(labelled) > 1:
+            raise Refused(f"agent.label={label} would name different agents alike. {OWN_FILE}")
+
+
+def _each_once(jobs: list[Job], say: Callable[[str], None]) -> list[Job]:
+    """Keeps the first of the jobs that have the same config, since they would train the same weights."""
+    distinct: dict[str, Job] = {}
+    for job in jobs:
+        distinct.setdefault(json.dumps(job.config.plain(), sort_keys=True), job)
+    if len(distinct) < len(jobs):
+        say(
+            f"The {len(jobs):,} combinations give {len(distinct):,} different jobs, and each is trained once."
+        )
+    return list(distinct.values())

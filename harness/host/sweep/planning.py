@@ -1,0 +1,130 @@
+"""Plans every job of a sweep before any starts, so that a bad config is reported at once."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from harness.config import requirements
+from harness.config.schema import Config
+from harness.errors import Refused
+from harness.host.claims import claims
+from harness.host.plan import gathering, planner
+from harness.host.plan.footprint import EnvFailed
+from harness.host.plan.location import Location
+from harness.host.plan.planner import Planned
+from harness.host.runtimes import choose
+from harness.host.runtimes.base import Runtime
+from harness.storage.folder import SweepFolder
+from harness.storage.inputs import Inputs
+from harness.util.units import show_bytes
+
+MAX_PROBLEMS = 8
+
+
+@dataclass(frozen=True)
+class Job:
+    overrides: list[str]
+    config: Config
+
+
+class Planner:
+    """Jobs share one snapshot of their code, one runtime for each image, and each probe."""
+
+    def __init__(
+        self, folder: SweepFolder, where: Location, turn: claims.Turn, say: Callable[[str], None]
+    ) -> None:
+        self._folder, self._where, self._turn, self._say = folder, where, turn, say
+        self._gathered: dict[str, tuple[Config, Inputs]] = {}
+        self._runtimes: dict[str, Runtime] = {}
+        self._failures: dict[str, Refused] = {}
+
+    def plan_all(self, jobs: Sequence[Job]) -> list[Planned | EnvFailed]:
+        """An env that fails in its probe fails its own jobs. Any other problem refuses the whole sweep."""
+        plans: list[Planned | EnvFailed] = []
+        problems: dict[str, list[int]] = defaultdict(list)
+        for number, job in enumerate(jobs):
+            try:
+                plans.append(self.plan(number, job.config))
+            except EnvFailed as failure:
+                plans.append(failure)
+            except Refused as refusal:
+                problems[str(refusal)].append(number)
+        if not problems and all(isinstance(plan, EnvFailed) for plan in plans):
+            for number, failed in enumerate(plans):
+                problems[str(failed)].append(number)
+        if problems:
+            raise refusal_of(problems, [job.overrides for job in jobs])
+        return self._with_one_capacity(jobs, plans)
+
+    def plan(self, number: int, config: Config) -> Planned:
+        # A failed probe is not cached, and seeds alone should not each wait for the same failure.
+        alike = config.model_dump_json(
+            include={"agent", "env", "budget", "runtime", "train", "replay", "callbacks"}
+        )
+        if alike in self._failures:
+            raise self._failures[alike]
+        where = replace(self._where, folder=self._folder.job(number))
+        try:
+            config, given = self._gather(config)
+            return planner.plan_with(config, where, self._runtime(config), given, self._say, turn=self._turn)
+        except Refused as refusal:
+            self._failures[alike] = refusal
+            raise
+
+    def check_disk(self, needed_bytes: int, jobs: int) -> None:
+        if needed_bytes > (free_bytes := self._where.free_bytes()):
+            raise Refused(
+                f"Too little disk: the {jobs} jobs may need {show_bytes(needed_bytes)} together, and only "
+                f"{show_bytes(free_bytes)} is free at {self._folder.path.parent}. Use a larger disk with "
+                "run.root, or lower replay.capacity, train.steps or the number of jobs."
+            )
+
+    def _with_one_capacity(
+        self, jobs: Sequence[Job], plans: list[Planned | EnvFailed]
+    ) -> list[Planned | EnvFailed]:
+        """Otherwise a comparison of two jobs would also compare their buffers."""
+        groups: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)
+        for number, (job, plan) in enumerate(zip(jobs, plans, strict=True)):
+            if (
+                isinstance(plan, Planned)
+                and not job.config.replay.capacity
+                and not plan.plan.footprint.fixed_capacity
+            ):
+                groups[job.config.agent.name, job.config.env.id][number] = plan.config.capacity
+        for capacities in groups.values():
+            smallest = min(capacities.values())
+            for number in (number for number, capacity in capacities.items() if capacity > smallest):
+                plans[number] = self.plan(number, jobs[number].config.but(replay={"capacity": smallest}))
+        return plans
+
+    def _gather(self, config: Config) -> tuple[Config, Inputs]:
+        key = config.model_dump_json(
+            include={"env": {"code", "data", "include", "pip", "requirements"}, "train": {"init_from"}}
+        )
+        if key not in self._gathered:
+            self._gathered[key] = gathering.gather(
+                requirements.resolved(config, self._say), self._folder, self._say
+            )
+        found, given = self._gathered[key]
+        env = {name: getattr(found.env, name) for name in ("code", "data", "pip", "requirements")}
+        return config.but(env=env, train={"init_from": found.train.init_from}), given
+
+    def _runtime(self, config: Config) -> Runtime:
+        key = repr(
+            (config.runtime, config.env.pip, config.env.requirements, config.env.apt, config.env.own_server)
+        )
+        if key not in self._runtimes:
+            self._runtimes[key] = choose.choose(config, self._say)
+        return self._runtimes[key]
+
+
+def refusal_of(problems: dict[str, list[int]], overrides: Sequence[list[str]]) -> Refused:
+    """`problems` has the numbers of the jobs that each is a problem of."""
+    shared = set(overrides[0]).intersection(*overrides)
+    lines = [f"{sum(map(len, problems.values()))} of {len(overrides)} jobs cannot run, so none was started."]
+    for problem, numbers in list(problems.items())[:MAX_PROBLEMS]:
+        own = shlex.join(each for each in overrides[numbers[0]] if each not in shared)
+        more = f" and {len(numbers) - 1} more" if numbers[1:] else ""
+        lines.append(f"Job {numbers[0]}{f' ({own:.200})' if own else ''}{more}: {problem}")
+    return Refused("\n".join(lines))

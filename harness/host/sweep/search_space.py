@@ -1,0 +1,103 @@
+"""A search's space, and the config of each of its trials. Nothing here needs Ray."""
+
+import json
+import math
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from harness.config import checking, files, overrides, schema
+from harness.config.schema import Config
+from harness.config.sweeps import MAX_JOBS, Dimension, SearchConfig, Space
+from harness.errors import Refused
+from harness.util import paths
+
+DEFAULT_SPACE = {"agent.lr": {"low": 1e-5, "high": 1e-2, "log": True}}
+# Trials share their caps, image, code and length.
+SEARCHABLE = ["agent.*", "env.kwargs.*", "env.frame_stack", "env.clip_reward", "env.wrappers"]
+SEARCHABLE += ["replay.capacity", "seed", "train.envs"]
+DIGITS = 4
+
+Values = dict[str, Any]
+
+
+def read_space(given: Any) -> dict[str, Dimension]:
+    """From a YAML file's path, or from what such a file holds."""
+    source = "search.space"
+    if isinstance(given, str):
+        paths.refuse_url(given, "search.space")
+        source, text = given, files.read_text(Path(given).expanduser())
+        is_mapping = isinstance(files.load(text.encode()), dict)
+        # Unlike plain YAML, OmegaConf reads 1e-5 as a number.
+        given = OmegaConf.to_container(OmegaConf.create(text)) if is_mapping else []
+    try:
+        space = checking.validate_as(Space, {"space": DEFAULT_SPACE if given is None else given}).space
+        for key in space:
+            overrides.check_key(key)
+            if key == "agent.name" or not any(fnmatch(key, pattern) for pattern in SEARCHABLE):
+                raise Refused(
+                    f"{key} is the same for all trials. A search can vary: {', '.join(SEARCHABLE)}."
+                )
+    except Refused as error:
+        raise Refused(f"{source}: {str(error).removeprefix('space.')}") from error
+    return space
+
+
+def dimensions(search: SearchConfig) -> dict[str, Dimension]:
+    """Returns the space of a search that has been started."""
+    return checking.validate_as(Space, {"space": search.space}).space
+
+
+def count_points(space: dict[str, Dimension]) -> int:
+    """Returns how many different trials the space holds, counted no further than a search's most."""
+    count = 1
+    for dimension in space.values():
+        if dimension.choices:
+            count *= len({json.dumps(choice, sort_keys=True) for choice in dimension.choices})
+        elif dimension.is_whole:
+            count *= int(dimension.high or 0) - int(dimension.low or 0) + 1
+        else:
+            return MAX_JOBS
+    return min(count, MAX_JOBS)
+
+
+def values_of(space: dict[str, Dimension], point: Values) -> Values:
+    return {key: _value(dimension, point[key]) for key, dimension in space.items()}
+
+
+def _value(dimension: Dimension, drawn: Any) -> Any:
+    """A drawn number is cut to the digits that a person would type."""
+    if dimension.choices:
+        return dimension.choices[drawn]
+    assert dimension.low is not None and dimension.high is not None
+    digits = DIGITS + max(0, round(math.log10(abs(drawn) / (dimension.high - dimension.low) or 1)))
+    return (
+        drawn
+        if isinstance(drawn, int)
+        else min(max(float(f"{drawn:.{digits}g}"), dimension.low), dimension.high)
+    )
+
+
+def as_overrides(values: Values) -> list[str]:
+    return [
+        f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
+        for key, value in values.items()
+    ]
+
+
+def config_with(base: Config, values: Values) -> Config:
+    return schema.validate(plain_with(base, values))
+
+
+def plain_with(base: Config, values: Values) -> Values:
+    """Returns the base's settings with these values in their places, unchecked."""
+    plain = base.plain()
+    for key, value in values.items():
+        *sections, leaf = key.split(".")
+        place = plain
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[leaf] = value
+    return plain

@@ -1,0 +1,98 @@
+"""The process that sends runs to one tracker. The first line of its input is an Order.
+
+It follows a run until that input closes, then sends what is left. It prints a Report whenever that changes.
+"""
+
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from harness.config.schema import TrackConfig
+from harness.errors import WriteFailed
+from harness.host.trackers.source import Source
+from harness.storage import locks
+from harness.storage.folder import RunFolder
+
+POLL_S, RETRY_S = 2.0, 10.0
+
+
+class Order(BaseModel):
+    kind: str
+    settings: TrackConfig
+    runs: list[Path]
+    linger_s: float | None = None  # after which it gives up, once its input has closed
+
+
+class Report(BaseModel):
+    run: Path
+    problem: str | None = None
+    is_complete: bool = False
+
+
+def main() -> None:
+    order, ended = Order.model_validate_json(sys.stdin.readline()), threading.Event()
+    out = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # The trackers' libraries print too.
+    threading.Thread(target=_await_end, args=(ended, order.linger_s), daemon=True).start()
+    library = importlib.import_module(f"harness.host.trackers.to_{order.kind}")
+    for path in order.runs:
+        for report in _follow(RunFolder(path), library, order, ended):
+            with suppress(OSError):
+                print(report.model_dump_json(), file=out, flush=True)
+
+
+def _follow(folder: RunFolder, library: Any, order: Order, ended: threading.Event) -> Iterator[Report]:
+    while True:
+        try:
+            is_last = ended.is_set()
+            with ExitStack() as held:
+                with suppress(WriteFailed):  # An archived run may be read-only.
+                    busy = "Another process is sending this run."
+                    held.enter_context(locks.hold(folder.tracker_lock(order.kind), POLL_S, busy))
+                tracker = library.Tracker(source := Source(folder), order.settings)
+                yield Report(run=folder.path)
+                while not is_last:
+                    tracker.send(source.new_rows())
+                    is_last = ended.wait(POLL_S)
+                tracker.send(source.new_rows())
+                tracker.close(_state(folder, source, is_live=order.linger_s is not None))
+            yield Report(run=folder.path, is_complete=True)
+            return
+        except Exception as error:
+            yield Report(run=folder.path, problem=_cause(error))
+            if is_last:
+                return
+            ended.wait(RETRY_S)
+
+
+def _state(folder: RunFolder, source: Source, *, is_live: bool) -> str:
+    """A run that still says `running` when its supervisor has let go of us has lost that supervisor."""
+    state = source.record.state
+    return "stopped" if state == "running" and (is_live or not locks.is_owned(folder)) else state
+
+
+def _cause(error: BaseException) -> str:
+    """For a failed connection, the system's own words."""
+    deepest = error
+    while deeper := deepest.__cause__ or deepest.__context__:
+        deepest = deeper
+    return " ".join(str(deepest if isinstance(deepest, OSError) else error).split())[:300].rstrip(".")
+
+
+def _await_end(ended: threading.Event, linger_s: float | None) -> None:
+    while os.read(0, 4096):
+        pass
+    ended.set()
+    threading.Event().wait(linger_s)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

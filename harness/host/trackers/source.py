@@ -1,0 +1,106 @@
+"""A run as a tracker gets it: only the rows that a checkpoint holds, since no restart takes those back."""
+
+import csv
+import hashlib
+import json
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from harness.config import frozen
+from harness.storage import record
+from harness.storage.folder import RunFolder
+
+# A tracker keeps a run's settings for good, and these may change or say nothing of the experiment.
+NOT_SENT = (*frozen.FREE_TO_CHANGE, "run.", "env.code", "env.definitions")
+
+
+@dataclass(frozen=True)
+class Row:
+    step: int
+    time: float  # of the first checkpoint that had it, and so the same whenever it is sent
+    values: dict[str, float]
+
+
+class Source:
+    """It gives each row once. To begin again, make a new one."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.record = folder, record.read(folder)
+        provenance, config = self.record.provenance, self.record.without_secrets().config
+        known_by = [provenance.created, provenance.begun_anew, config["run"]["root"], config["run"]["name"]]
+        self.id = hashlib.sha256(json.dumps(known_by).encode()).hexdigest()[:24]
+        self.name = folder.path.relative_to(folder.root).as_posix()
+        self.sweep = self.name.rpartition("/")[0] or None
+        self.began = datetime.fromisoformat(provenance.begun_anew or provenance.created).timestamp()
+        self.settings = {
+            key: value for key, value in frozen.flatten(config).items() if not key.startswith(NOT_SENT)
+        }
+        copy = folder.spare_of(folder.metrics)  # A spreadsheet may have saved over the other.
+        self._metrics, self._events = _Tail(copy if copy.exists() else folder.metrics), _Tail(folder.events)
+        self._checkpoints: list[tuple[int, float]] = []
+        self._step = -1
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        run = self.record
+        names = "steps", "exact", "restarts", "peak_bytes", "weights_sha256"
+        found = {name: getattr(run, name) for name in names}
+        if parents := run.provenance.parents:
+            found["forked_from"] = f"{Path(parents[-1].path).name}@{parents[-1].step}"
+        return found
+
+    def new_rows(self) -> Iterator[Row]:
+        """Rows of one step come as one."""
+        self.record, waiting = record.read(self.folder), None
+        self._note_checkpoints()
+        for step, values in self._new_lines(self.record.checkpoint_step):
+            if waiting and waiting.step == step:
+                waiting.values.update(values)
+            elif step > self._step:
+                yield from filter(None, [waiting])
+                waiting, self._step = Row(step, self._time_of(step), values), step
+        yield from filter(None, [waiting])
+
+    def _new_lines(self, last_step: int) -> Iterator[tuple[int, dict[str, float]]]:
+        for line in self._metrics.lines():
+            with suppress(ValueError):
+                step, *cells = line.split(",")
+                if int(step) > last_step:
+                    return
+                names = next(csv.reader([self._metrics.first_line]))[1:]
+                yield int(step), {name: float(cell) for name, cell in zip(names, cells, strict=True) if cell}
+
+    def _note_checkpoints(self) -> None:
+        for line in self._events.lines():
+            with suppress(KeyError, ValueError):
+                event, newest = json.loads(line), self._checkpoints[-1][0] if self._checkpoints else 0
+                if event["kind"] == "checkpoint" and event["step"] > newest and event["time"] >= self.began:
+                    self._checkpoints.append((event["step"], event["time"]))
+
+    def _time_of(self, step: int) -> float:
+        place = min(bisect_left(self._checkpoints, (step, 0.0)), len(self._checkpoints) - 1)
+        return self._checkpoints[place][1] if self._checkpoints else self.began
+
+
+class _Tail:
+    """A growing file's whole lines. It begins again if the file was written anew, as for more columns."""
+
+    def __init__(self, path: Path) -> None:
+        self.first_line, self._path, self._offset = "", path, 0
+
+    def lines(self) -> Iterator[str]:
+        """A line counts as read once the next is asked for."""
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            first_line = file.readline().decode(errors="replace").rstrip("\r\n")
+            file.seek(max(0, self._offset - 1))
+            if first_line != self.first_line or file.read(1) != b"\n":
+                self.first_line, self._offset = first_line, file.seek(0)
+            for line in file:
+                if line.endswith(b"\n"):
+                    yield line.decode(errors="replace").rstrip("\r\n")
+                    self._offset += len(line)

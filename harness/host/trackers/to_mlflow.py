@@ -1,0 +1,63 @@
+"""A run on an MLflow server. The server itself says which run that is, and which points it already has."""
+
+import re
+from collections.abc import Iterable
+from itertools import islice
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag
+
+from harness.config.schema import TrackConfig
+from harness.host.trackers.source import Row, Source
+
+ID_TAG = "harness.id"
+MOST_METRICS, MOST_PARAMS, MOST_CHARACTERS = 1000, 100, 500  # in one request, and in a setting's value
+STATES = {"done": "FINISHED", "failed": "FAILED", "stopped": "KILLED", "running": "RUNNING"}
+
+
+class Tracker:
+    def __init__(self, source: Source, settings: TrackConfig) -> None:
+        self._source, self._client = source, (client := MlflowClient(settings.mlflow))
+        known = client.get_experiment_by_name(settings.project)
+        experiment = known.experiment_id if known else client.create_experiment(settings.project)
+        tags = {ID_TAG: source.id} | ({"harness.sweep": source.sweep} if source.sweep else {})
+        found = client.search_runs(
+            [experiment], f"tags.`{ID_TAG}` = '{source.id}'", order_by=["attributes.run_id"]
+        )
+        run = (
+            found[0] if found else client.create_run(experiment, int(1000 * source.began), tags, source.name)
+        )
+        self._id, self._last_steps = (
+            run.info.run_id,
+            {each.key: each.step for each in run.data.to_proto().metrics},
+        )
+        params = (
+            Param(_name(key), f"{value!s:.{MOST_CHARACTERS}}")
+            for key, value in source.settings.items()
+            if _name(key) not in run.data.params
+        )
+        while some := list(islice(params, MOST_PARAMS)):
+            client.log_batch(self._id, params=some)
+        client.update_run(self._id, STATES["running"])
+
+    def send(self, rows: Iterable[Row]) -> None:
+        points = (
+            Metric(_name(name), value, int(1000 * row.time), row.step)
+            for row in rows
+            for name, value in row.values.items()
+            if row.step > self._last_steps.get(_name(name), -1)
+        )
+        while some := list(islice(points, MOST_METRICS)):
+            self._client.log_batch(self._id, some)
+
+    def close(self, state: str) -> None:
+        facts = [RunTag(f"harness.{name}", str(value)) for name, value in self._source.facts.items()]
+        self._client.log_batch(self._id, tags=facts)
+        if state != "running":
+            self._client.set_terminated(self._id, STATES[state])
+
+
+def _name(name: str) -> str:
+    """MLflow takes few characters, and no name like an odd path. Others become `_` and their code."""
+    plain = re.sub(r"[^\w./ -]|^[./]|(?<=/)[./]|/$", lambda found: f"_{ord(found[0]):x}", name)
+    return plain[:250]

@@ -1,0 +1,1 @@
+"""The archive of a user's code, and which files stay out of it."""

@@ -1,0 +1,208 @@
+"""episodes.csv and metrics.csv, in which each row appears once, however often its stretch was run.
+
+A checkpoint holds a table's length and checksum, and a restore cuts it back to that. Every table has a
+second copy, so one that was damaged, or saved over by a spreadsheet, is mended from the other.
+
+A table can gain columns, which are empty in the rows before. A checkpoint's checksum is of the table as it
+was, so it is held against the table without them.
+"""
+
+import csv
+import io
+import os
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from harness.errors import Corrupt, WriteFailed
+from harness.storage.folder import RunFolder
+from harness.util import durable
+from harness.util.trees import State
+from harness.util.units import MIB
+
+EPISODE_COLUMNS = ("step", "return", "length")
+NEGATIVE = re.compile(r"-\d+\.?\d*(e[-+]?\d+)?")
+
+
+class Table:
+    def __init__(self, folder: RunFolder, path: Path) -> None:
+        self._shown, self._spare = path, folder.spare_of(path)
+        self._pending = io.StringIO()
+        self._writer = csv.writer(self._pending, lineterminator="\n")
+        self._state: State = {"length": 0, "crc32": 0}
+        self.columns: list[str] = []
+
+    def begin(self, columns: Sequence[str]) -> None:
+        for path in (self._spare, self._shown):
+            durable.write(path, b"")
+        self.columns = list(columns)
+        self.add(columns)
+        self.flush()
+
+    def widen(self, more: Sequence[str]) -> None:
+        self.mend()
+        self.columns += more
+        length, crc32 = _rewrite(self._spare, _widened(self._spare, self.columns, len(more)))
+        self._state = {"length": length, "crc32": crc32}
+        self.mend()
+
+    def add(self, row: Sequence[object]) -> None:
+        self._writer.writerow(row)
+
+    def add_rows(self, rows: Iterable[Sequence[object]]) -> None:
+        self._writer.writerows(rows)
+
+    def flush(self) -> None:
+        if content := self._pending.getvalue().encode():
+            durable.append(self._spare, content)
+            with suppress(WriteFailed):  # Windows denies this while a spreadsheet has the file open.
+                durable.append(self._shown, content)
+            length, crc32 = self._state["length"] + len(content), zlib.crc32(content, self._state["crc32"])
+            self._state = {"length": length, "crc32": crc32}
+            self._pending.seek(0)
+            self._pending.truncate()
+
+    def save(self) -> State:
+        self.flush()
+        durable.sync_file(self._spare)
+        if any(_size(path) != self._state["length"] for path in (self._spare, self._shown)):
+            self.load(self._state | {"columns": len(self.columns)})
+        return self._state | {"columns": len(self.columns)}
+
+    def load(self, state: State) -> None:
+        """Raises Corrupt, and changes nothing, if neither copy begins as `state` says."""
+        widths = {path: _width_that_matches(path, state) for path in (self._spare, self._shown)}
+        if not (good := next((path for path, width in widths.items() if width), None)):
+            raise Corrupt(f"{self._shown.name} and its copy are both damaged")
+        self._state = {name: state[name] for name in ("length", "crc32")}
+        self.columns = _header(good)[: widths[good]]
+        for path in widths:
+            source = path if widths[path] else good
+            try:
+                with durable.writing(path):
+                    pieces = _narrowed(source, len(self.columns), state["length"])
+                    if source != path:
+                        with path.open("wb") as file:
+                            file.writelines(pieces)
+                    elif _header(path) != self.columns:
+                        _rewrite(path, pieces)
+                    os.truncate(path, state["length"])
+                durable.sync_file(path)
+            except WriteFailed as failure:
+                if path == self._spare or not isinstance(failure.__cause__, PermissionError):
+                    raise
+
+    def set_aside(self) -> None:
+        """Keeps what is left of a table that cannot be mended."""
+        for path in (path for path in (self._spare, self._shown) if _size(path)):
+            durable.rename(path, self._spare.with_suffix(".bad"))
+
+    def mend_copy(self, state: State) -> None:
+        """Replaces a damaged copy by the other, and cuts nothing."""
+        if len(damaged := self.damaged_copies(state)) == 1:
+            good = self._spare if damaged == [self._shown] else self._shown
+            durable.replace(damaged[0], good.read_bytes())
+
+    def mend(self) -> None:
+        self.load(self.save())
+
+    def damaged_copies(self, state: State) -> list[Path]:
+        return [path for path in (self._shown, self._spare) if not _width_that_matches(path, state)]
+
+
+def lost(folder: RunFolder, states: State) -> list[str]:
+    """The names of a checkpoint's tables of which neither copy is good."""
+    return [
+        name
+        for name, state in states.items()
+        if len(Table(folder, folder.path / name).damaged_copies(state)) > 1
+    ]
+
+
+def numbers(folder: RunFolder, path: Path) -> Iterator[dict[str, float]]:
+    """Each whole row of a table, also of a live run, without its empty cells."""
+    for copy in (folder.spare_of(path), path):  # A spreadsheet may have saved over the second.
+        with (
+            suppress(FileNotFoundError),
+            copy.open(encoding="utf-8-sig", errors="replace", newline="") as file,
+        ):
+            for row in csv.DictReader(line for line in file if line.endswith("\n")):
+                with suppress(TypeError, ValueError):
+                    yield {name: float(cell) for name, cell in row.items() if cell != ""}
+            return
+
+
+def as_text(cell: object) -> object:
+    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell
+
+
+def as_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> bytes:
+    """For a spreadsheet. A negative number is no formula, and stays a number."""
+    writer = csv.writer(content := io.StringIO())
+    writer.writerow(map(as_text, columns))
+    for cells in ([row.get(name) for name in columns] for row in rows):
+        writer.writerow(cell if NEGATIVE.fullmatch(str(cell)) else as_text(cell) for cell in cells)
+    return content.getvalue().encode(errors="backslashreplace")
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _header(path: Path) -> list[str]:
+    with suppress(FileNotFoundError, csv.Error), path.open("rb") as file:
+        return next(csv.reader([file.readline(MIB).decode(errors="replace")]), [])
+    return []
+
+
+def _header_line(columns: Sequence[str]) -> bytes:
+    csv.writer(line := io.StringIO(), lineterminator="\n").writerow(columns)
+    return line.getvalue().encode()
+
+
+def _widened(path: Path, columns: Sequence[str], added: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        file.readline()
+        yield _header_line(columns)
+        while piece := file.read(MIB):
+            yield piece.replace(b"\n", b"," * added + b"\n")
+
+
+def _narrowed(path: Path, width: int, length: int) -> Iterator[bytes]:
+    """The first `length` bytes of the table as it was when it had `width` columns."""
+    header = _header(path)
+    padding = b"," * (len(header) - width) + b"\n"
+    with path.open("rb") as file:
+        piece = file.readline(MIB)
+        piece = _header_line(header[:width]) if header[width:] else piece
+        while piece and length > 0:
+            yield piece[:length]
+            length -= len(piece)
+            piece = (file.read(MIB) + file.readline(MIB)).replace(padding, b"\n")
+
+
+def _width_that_matches(path: Path, state: State) -> int | None:
+    """Format 1 did not note the number of columns, so each is tried."""
+    most = len(_header(path))
+    for width in [state["columns"]] if "columns" in state else range(most, 0, -1):
+        length = crc32 = 0
+        for piece in _narrowed(path, width, state["length"]) if most >= width else ():
+            length, crc32 = length + len(piece), zlib.crc32(piece, crc32)
+        if (length, crc32) == (state["length"], state["crc32"]):
+            return width
+    return None
+
+
+def _rewrite(path: Path, pieces: Iterator[bytes]) -> tuple[int, int]:
+    """Returns the new length and checksum."""
+    draft, length, crc32 = path.with_suffix(".tmp"), 0, 0
+    with durable.writing(path), draft.open("wb") as file:
+        for piece in pieces:
+            length, crc32 = length + file.write(piece), zlib.crc32(piece, crc32)
+    durable.sync_file(draft)
+    durable.rename(draft, path)
+    return length, crc32

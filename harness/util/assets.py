@@ -1,0 +1,42 @@
+"""Where the package's own files are, and where it keeps its cache."""
+
+import hashlib
+import os
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+PACKAGE_DIR = Path(__file__).resolve().parent.parent
+# A wheel has these folders inside the package, and a checkout has them beside it.
+_SHIPPED_IN = PACKAGE_DIR if (PACKAGE_DIR / "conf").is_dir() else PACKAGE_DIR.parent
+CONF_DIR, DOCKER_DIR = _SHIPPED_IN / "conf", _SHIPPED_IN / "docker"
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("HARNESS_CACHE") or platformdirs.user_cache_dir("harness")).absolute()
+
+
+def source_files() -> dict[str, bytes]:
+    """The package's source, and the agents' defaults for their subclasses, by their paths in the image."""
+    found = (
+        (PACKAGE_DIR, [*PACKAGE_DIR.rglob("*.py"), *PACKAGE_DIR.glob("kernels/*.[ch]")]),
+        (CONF_DIR.parent, (CONF_DIR / "agent").rglob("*.yaml")),
+    )
+    return {
+        f"harness/{path.relative_to(top).as_posix()}": path.read_bytes()
+        for top, paths in found
+        for path in sorted(paths)
+    }
+
+
+def digest(files: dict[str, bytes]) -> str:
+    total = hashlib.sha256()
+    for name in sorted(files):
+        total.update(name.encode() + b"\0" + hashlib.sha256(files[name]).digest())
+    return total.hexdigest()[:16]
+
+
+@cache
+def source_digest() -> str:
+    return digest(source_files())

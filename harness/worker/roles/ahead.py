@@ -1,0 +1,42 @@
+"""The imports of a worker with an agent, done before all else so that its spare has them too."""
+
+import gc
+import importlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from harness.config import schema
+from harness.config.agents import BuiltInConfig
+from harness.worker.protocol.messages import Task
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Imports make little garbage, and the search for it takes a quarter of their time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # Later searches would write to every object, and so copy the pages of a spare.
+        gc.enable()
+
+
+def import_agent(task: Task) -> bool:
+    """Says whether the process may fork now."""
+    config = schema.validate(task.config)
+    if config.budget.gpus:  # An import may start the GPU's driver, which a fork does not survive.
+        return False
+    with importing():
+        for name in ("gymnasium", "harness.rl.loop"):
+            importlib.import_module(name)
+        if isinstance(config.agent, BuiltInConfig):
+            getattr(importlib.import_module("harness.agents"), config.agent.name.capitalize())
+    return True
+
+
+def draw_as_import_would(config: schema.Config) -> None:
+    """RLlib imports Rich, which takes one number from `random`. The weights of a user's module that draws
+    from there too must not depend on whether that import came before the stream was seeded, or after."""
+    if isinstance(config.agent, BuiltInConfig) and not config.budget.gpus:
+        random.getrandbits(24)

@@ -1,0 +1,148 @@
+"""No GPU is at hand, so nvidia-smi is a script that answers as NVIDIA documents it."""
+
+import os
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import pytest
+
+from harness import api
+from harness.config.compose import compose
+from harness.errors import Refused
+from harness.host.claims import gpus
+from harness.host.runtimes import installs, stages, torch_choice, trial_runs
+from harness.host.runtimes.base import in_container
+
+SMI = """#!/bin/sh
+case $1 in
+-L) printf 'GPU 0: One (UUID: GPU-aaaa-1)\\nGPU 1: Two (UUID: GPU-bbbb-2)\\n{parts}';;
+*compute_cap) printf 'GPU-aaaa-1, {capability}\\nGPU-bbbb-2, {capability}\\n';;
+*) printf '0, GPU-aaaa-1, 8192, {driver}, One\\n1, GPU-bbbb-2, 40960, {driver}, Two\\n';;
+esac
+"""
+PARTS = "  MIG 3g.20gb     Device  0: (UUID: MIG-cccc-3)\\n  MIG 1g.5gb      Device  1: (UUID: MIG-dddd-4)\\n"
+
+
+@pytest.fixture
+def cards(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    def plug_in(driver="580.65.06", capability="8.0", parts=""):
+        (tmp_path / "nvidia-smi").write_text(SMI.format(driver=driver, capability=capability, parts=parts))
+        (tmp_path / "nvidia-smi").chmod(0o755)
+
+    return plug_in
+
+
+@pytest.mark.parametrize(
+    ("visible", "found"),
+    [
+        ("GPU-aa", ["GPU-aaaa-1"]),
+        ("MIG-dddd-4", ["MIG-dddd-4"]),
+        ("1", ["MIG-cccc-3", "MIG-dddd-4"]),
+        ("", []),
+    ],
+)
+def test_gpus_are_named_by_index_short_uuid_or_mig_id(cards, monkeypatch, visible, found):
+    cards(parts=PARTS)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [gpu.uuid for gpu in gpus.find()] == found
+
+
+@pytest.mark.parametrize(
+    ("driver", "capability", "build", "torch"),
+    [
+        ("580.65.06", "8.0", "cuda13", b"2.16"),
+        ("535.104.05", "8.6", "cuda12.8", b"2.10"),
+        ("580.65.06", "7.0", "cuda12.8", b"2.10"),
+        ("550.54", "6.1", "cuda12.6", b"2.7"),
+    ],
+)
+def test_the_build_is_the_newest_that_the_driver_and_the_card_can_run(
+    cards, driver, capability, build, torch
+):
+    cards(driver, capability)
+    config = compose(["budget.gpus=1"])
+    assert torch_choice.candidates(config) == [build]
+    lock = stages.stages(config, build)[0].files["requirements.lock"]
+    assert (lock.count(b"\ntorch=="), b"\ntorch==" + torch in lock, b"\nray==" in lock) == (1, True, True)
+
+
+def test_the_doctor_names_the_driver_or_card_that_will_not_do_and_runs_an_update(
+    cards, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("DOCKER_HOST", "unix:///nonexistent/docker.sock")
+
+    def check():
+        return next(
+            each
+            for each in api.doctor(["runtime=local", "budget.gpus=1", f"run.root={tmp_path}"])
+            if each.name == "gpu"
+        )
+
+    cards("470.82", "")
+    assert "driver 525 or later, and this one is 470" in check().finding
+    with pytest.raises(Refused, match="No build of torch suits it"):
+        torch_choice.candidates(compose(["budget.gpus=1"]))
+    cards(capability="6.1")
+    assert ("this card has 6.1" in check().finding, check().remedy.endswith("cuda12.6")) == (True, True)
+    cards()
+    assert "an update on it fails" in check().finding
+    monkeypatch.setattr(trial_runs, "DEVICE", "cpu")
+    assert check().verdict == "ok"
+
+
+def test_with_no_gpu_the_cpu_build_is_taken_where_it_can_be_had(tmp_path, monkeypatch):
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as mirror:
+        threading.Thread(target=mirror.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HARNESS_TORCH_INDEX", index := f"http://127.0.0.1:{mirror.server_port}")
+        config = compose([])
+        assert torch_choice.pick(config, lambda _: False) == "cuda13"
+        (tmp_path / "torch").mkdir()
+        (tmp_path / "torch/torch-2.whl").touch()
+        assert torch_choice.pick(config, lambda _: False) == "cpu"
+        assert torch_choice.pick(config, lambda build: build == "cuda13") == "cuda13"
+        mirror.shutdown()
+    usual, small = (stages.stages(config, build)[0].files for build in ("cuda13", "cpu"))
+    option, torch = stages.stages(config, "cpu")[0].variables["TORCH_SOURCE"], small["torch.txt"]
+    assert (option, b"\n" + torch + b" " in usual["requirements.lock"]) == (
+        f"--default-index={index}",
+        True,
+    )
+    assert [
+        name for name in (b"\nnvidia-", b"\ntorch==", b"\nray==") if name in small["requirements.lock"]
+    ] == [b"\nray=="]
+
+
+def test_a_build_that_this_python_lacks_is_refused_for_a_local_run():
+    with pytest.raises(Refused, match=r"this Python's cuda13 build.*bootstrap\.py cuda12\.6"):
+        api.plan(["runtime=local", "runtime.torch=cuda12.6"])
+
+
+def test_pips_mirror_and_the_proxies_reach_uv(tmp_path, monkeypatch):
+    (tmp_path / "pip.conf").write_text("[global]\nindex-url = http://127.0.0.1:1/simple\n")
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
+    monkeypatch.delenv("PIP_INDEX_URL", raising=False)
+    monkeypatch.setenv("https_proxy", "http://127.0.0.1:2")
+    found = installs.for_uv(installs.network_settings())
+    assert (found["UV_DEFAULT_INDEX"], found["https_proxy"]) == (
+        "http://127.0.0.1:1/simple",
+        "http://127.0.0.1:2",
+    )
+
+
+def test_a_builds_output_is_one_bar_and_its_end_is_kept_for_an_error():
+    log = stages.BuildLog((said := []).append)
+    log.read("Downloading torch (512.0MiB)\nDownloading ray (1.5GiB)\n Downloaded torch\nerror: no ")
+    log.read("wheel\n")
+    assert (said[-1], "error: no wheel" in str(log.failure())) == (
+        "Building the image: 512 MiB of 2.00 GiB fetched",
+        True,
+    )
+
+
+def test_a_windows_folder_is_mounted_at_a_linux_path():
+    paths = ["D:\\maps\\town 1", "\\\\server\\share\\maps", "/data/a:b"]
+    assert list(map(in_container, paths)) == ["/mnt/d/maps/town 1", "/mnt/server/share/maps", "/data/a:b"]
