@@ -83,6 +83,25 @@ class BuiltInConfig(Trainee):
         return f"harness.agents:{self.name.capitalize()}"
 
 
+def why_not_compiled(settings: BuiltInConfig, gpus: int) -> str | None:
+    """Returns what in the config rules out compiled updates, or None."""
+    if settings.compiled is False:
+        return "agent.compiled is false"
+    if settings.module:
+        return "agent.module is your own"
+    if settings.learner:
+        return "agent.learner is your own"
+    if settings.model:
+        return "agent.model changes the networks"
+    if settings.activation not in ("relu", "tanh"):
+        return f"agent.activation is {settings.activation}, and not relu or tanh"
+    if getattr(settings, "recurrent", None):
+        return "the networks are recurrent"
+    if gpus:
+        return "the run is on a GPU"
+    return None
+
+
 class OffPolicyConfig(BuiltInConfig):
     learning_starts: Count
     update_every_steps: Positive

@@ -19,7 +19,7 @@ import xxhash
 from harness.errors import Corrupt, Diverged, NoGoodCheckpoint
 from harness.replay.damage import Span
 from harness.storage import arrays, migrations
-from harness.storage.folder import FORMAT, RunFolder, require_format
+from harness.storage.folder import RunFolder, require_format
 from harness.util import durable, trees
 from harness.util.trees import State
 from harness.util.units import KIB, MIB
@@ -236,7 +236,9 @@ def _write_state(path: Path, state: State, others: dict[str, bytes]) -> int:
         durable.write(path / name, content)
     sizes = {name: (path / name).stat().st_size for name in (ARRAYS, *others)}
     spans = state.get("replay", {}).get("spans")
-    manifest = json.dumps({"format": FORMAT, "sizes": sizes, "spans": spans, **contents}).encode()
+    manifest = json.dumps(
+        {"format": migrations.CHECKPOINT_FORMAT, "sizes": sizes, "spans": spans, **contents}
+    ).encode()
     durable.write(path / MANIFEST, manifest)
     sums = b"".join(_sum_line(path / name, digests.get(name)) for name in (MANIFEST, *sizes))
     durable.write(path / SUMS, sums)
@@ -282,7 +284,7 @@ def _read_manifest(path: Path) -> tuple[State, bytes]:
         raise Corrupt(f"{MANIFEST} fails its checksum")
     try:
         manifest = json.loads(content)
-        require_format(manifest["format"], path)
+        require_format(manifest["format"], path, migrations.CHECKPOINT_FORMAT)
         if not all(
             name in (ARRAYS, ARCHIVE) and type(size) is int for name, size in manifest["sizes"].items()
         ):

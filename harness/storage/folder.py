@@ -6,8 +6,9 @@ from pathlib import Path
 from harness.errors import Refused
 from harness.util.paths import absolute
 
-FORMAT = 2
-CODE, START_WEIGHTS = "code.zip", "init.safetensors"
+FORMAT = 2  # of run.json and sweep.json. Checkpoints and packs have numbers of their own.
+CODE = "code.zip"
+START_WEIGHTS = "init.safetensors"
 # At the highest step that a config allows.
 LONGEST_INNER_PATH = f"spare/bad-{10**15}/state.safetensors"
 
@@ -56,7 +57,7 @@ class Folder:
 
     @property
     def idle_jobs(self) -> Path:
-        """It has a byte for each Slurm job in a row that ran out of time with no progress."""
+        """The file that has a byte for each Slurm job in a row that ran out of time with no progress."""
         return self.spare / "idle"
 
 
@@ -64,7 +65,8 @@ class RunFolder(Folder):
     @staticmethod
     def open(path: str | Path) -> "RunFolder":
         folder = RunFolder(absolute(path))
-        if (sweep := SweepFolder(folder.path)).exists():
+        sweep = SweepFolder(folder.path)
+        if sweep.exists():
             raise Refused(f"{path} is a sweep. Name one of its jobs, such as {sweep.job(0).path}.")
         if not folder.exists():
             raise Refused(f"{path} is not a run folder: it has no run.json.")
@@ -76,12 +78,15 @@ class RunFolder(Folder):
     @property
     def root(self) -> Path:
         """The folder that holds it, or its sweep."""
-        return self.path.parents[SweepFolder(self.path.parent).exists()]
+        if SweepFolder(self.path.parent).exists():
+            return self.path.parent.parent
+        return self.path.parent
 
     def make_subfolders(self, *, is_new: bool = True) -> None:
-        """An older run's replay/ may only be out of reach, and an empty one would be in its way."""
-        for folder in (self.checkpoints, self.spare, *[self.replay] * is_new):
-            folder.mkdir(exist_ok=True)
+        self.checkpoints.mkdir(exist_ok=True)
+        self.spare.mkdir(exist_ok=True)
+        if is_new:  # An older run's replay/ may only be out of reach, and an empty one would be in its way.
+            self.replay.mkdir(exist_ok=True)
 
     def disk_bytes(self) -> int:
         total = 0
@@ -93,7 +98,7 @@ class RunFolder(Folder):
         return total
 
     def spare_of(self, path: Path) -> Path:
-        """Where the second copy of a file is, to mend it from."""
+        """Returns where the second copy of a file is, from which it can be repaired."""
         return self.spare / f"{path.stem}.copy"
 
     @property
@@ -176,7 +181,7 @@ class RunFolder(Folder):
         return self.spare / "trail"
 
     def code_version(self, sha256: str) -> Path:
-        """Once a run's code has been mended, each version of it is kept."""
+        """Returns where one version of the archive is kept, once the run has had a code update."""
         return self.spare / f"code-{sha256[:12]}.zip"
 
     @property
@@ -226,10 +231,11 @@ def find(path: str | Path) -> RunFolder | SweepFolder:
     return sweep if sweep.exists() else RunFolder.open(path)
 
 
-def require_format(found: object, where: Path) -> None:
+def require_format(found: object, where: Path, newest: int = FORMAT) -> None:
+    """Raises Refused for a format that is newer than this release reads."""
     if type(found) is not int or found < 1:
         raise ValueError("its format is no version")
-    if found > FORMAT:
+    if found > newest:
         raise Refused(
-            f"{where} has format {found}, and this release reads up to {FORMAT}. Upgrade the harness."
+            f"{where} has format {found}, and this release reads up to {newest}. Upgrade the harness."
         )

@@ -188,7 +188,7 @@ def _narrowed(path: Path, width: int, length: int) -> Iterator[bytes]:
 def _width_that_matches(path: Path, state: State) -> int | None:
     """Format 1 did not note the number of columns, so each is tried."""
     most = len(_header(path))
-    for width in [state["columns"]] if "columns" in state else range(most, 0, -1):
+    for width in [state["columns"]] if state["columns"] else range(most, 0, -1):
         length = crc32 = 0
         for piece in _narrowed(path, width, state["length"]) if most >= width else ():
             length, crc32 = length + len(piece), zlib.crc32(piece, crc32)

@@ -98,7 +98,7 @@ def test_endless_nesting_is_corrupt(checkpoints):
 
 
 def test_a_newer_format_is_refused_and_not_thrown_away(checkpoints):
-    forge(checkpoints.path(5), MANIFEST, b'{"format": 3}')
+    forge(checkpoints.path(5), MANIFEST, b'{"format": 4}')
     with pytest.raises(Refused, match="Upgrade"):
         checkpoints.restore(lambda state: None, expected=True)
     assert checkpoints.steps() == [5]
