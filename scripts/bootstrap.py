@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections import deque
 from pathlib import Path
 from typing import NoReturn
 
@@ -21,7 +20,7 @@ PRODUCT_LOCK = ROOT / "docker" / "requirements.lock"
 INSTALLER_LOCK = ROOT / "docker" / "installer.lock"
 DEV_LOCK = ROOT / "scripts" / "dev.lock"
 PEERS_LOCK = ROOT / "scripts" / "peers.lock"
-BAR_WIDTH = 24
+DOT_EVERY_S = 5
 
 if not (3, 11) <= sys.version_info[:2] <= (3, 13):
     sys.exit(f"The harness needs Python 3.11 to 3.13, and this is {sys.version.split()[0]}.")
@@ -37,44 +36,62 @@ def install(*, dev: bool = False, peers: bool = False, torch: bool = True) -> Pa
 
     A run in a container needs no `torch` here. The tests' recorded weights are those of the locked build.
     """
-    if not (stamp := _stamp(INSTALLER_LOCK.read_text())).exists():
+    stamp = _stamp(INSTALLER_LOCK.read_text())
+    if not stamp.exists():
         _step("Making .venv", sys.executable, "-m", "venv", VENV)
         _step("Installing uv", PYTHON, "-m", "pip", "install", "--require-hashes", "-r", INSTALLER_LOCK)
         stamp.touch()
-    without_torch = torch_builds.split(PRODUCT_LOCK.read_text())[0]
+    without_torch, _ = torch_builds.split(PRODUCT_LOCK.read_text())
     _install_lock("the harness", without_torch, "--no-build-isolation", "--editable", ROOT)
-    if torch:
-        install_torch(*[LOCKED] * dev)
-    for lock in [*[DEV_LOCK] * dev, *[PEERS_LOCK] * peers]:
-        _install_lock(lock.name, lock.read_text())
+    if torch and dev:
+        install_torch(LOCKED)
+    elif torch:
+        install_torch()
+    if dev:
+        _install_lock(DEV_LOCK.name, DEV_LOCK.read_text())
+    if peers:
+        _install_lock(PEERS_LOCK.name, PEERS_LOCK.read_text())
     return PYTHON
 
 
+def offer_base_image() -> None:
+    """Lets the harness run base_image.py if its base image turns out to be neither here nor to be pulled."""
+    os.environ["HARNESS_BASE_MAKER"] = str(ROOT / "scripts" / "base_image.py")
+
+
 def install_torch(*builds: str) -> None:
-    lock, stamp = PRODUCT_LOCK.read_text(), VENV / "torch-build"
-    stamps = {build: f"{build} {_stamp(lock).name}" for build in builds or (CPU, *CUDA)}
-    if stamp.exists() and stamp.read_text() in stamps.values():
+    """Installs the first of these builds that can be had, or with none the one that suits this machine."""
+    lock = PRODUCT_LOCK.read_text()
+    stamp = VENV / "torch-build"
+    will_do = [f"{build} {_stamp(lock).name}" for build in builds or (CPU, *CUDA)]
+    if stamp.exists() and stamp.read_text() in will_do:
         return
-    if not builds:
-        cards = gpus.find()
-        suited = cards and torch_builds.suited(cards[0].driver, [card.capability for card in cards])
-        builds = (suited,) if suited else (CPU, LOCKED)
-    index = torch_builds.mirror()
-    # Elsewhere than on Linux, the lock's own torch has no CUDA.
-    has_cpu = (
-        sys.platform == "linux"
-        and builds[0] == CPU
-        and (not builds[1:] or torch_builds.has_torch(index, str(PYTHON)))
-    )
-    build = CPU if has_cpu else next((each for each in builds if each != CPU), LOCKED)
+    build = _first_to_be_had(builds or _suited_builds())
     what = f"torch's {build} build"
     stamp.unlink(missing_ok=True)
     if build == CPU:
-        _uv(what, "--reinstall-package=torch", *torch_builds.cpu_arguments(lock, index))
+        _uv(what, "--reinstall-package=torch", *torch_builds.cpu_arguments(lock, torch_builds.mirror()))
     else:
-        own = torch_builds.split((PRODUCT_LOCK.parent / CUDA[build].lock).read_text())[1]
+        _, own = torch_builds.split((PRODUCT_LOCK.parent / CUDA[build].lock).read_text())
         _uv_hashed(what, own, "--reinstall")  # The packages of two CUDA versions have files in common.
     stamp.write_text(f"{build} {_stamp(lock).name}")
+
+
+def _suited_builds() -> tuple[str, ...]:
+    cards = gpus.find()
+    if cards:
+        suited = torch_builds.suited(cards[0].driver, [card.capability for card in cards])
+        if suited:
+            return (suited,)
+    return (CPU, LOCKED)
+
+
+def _first_to_be_had(builds: tuple[str, ...]) -> str:
+    # Elsewhere than on Linux, the lock's own torch has no CUDA.
+    wants_cpu = sys.platform == "linux" and builds[0] == CPU
+    if wants_cpu and (len(builds) == 1 or torch_builds.has_torch(torch_builds.mirror(), str(PYTHON))):
+        return CPU
+    return next((build for build in builds if build != CPU), LOCKED)
 
 
 def become(python: Path, *arguments: str) -> NoReturn:
@@ -90,6 +107,7 @@ def _stamp(lock: str) -> Path:
 
 
 def _install_lock(what: str, lock: str, *then: str | Path) -> None:
+    """Installs a lock once, and then whatever the arguments in `then` name."""
     if not _stamp(lock).exists():
         _uv_hashed(what, lock)
         if then:
@@ -99,7 +117,8 @@ def _install_lock(what: str, lock: str, *then: str | Path) -> None:
 
 def _uv_hashed(what: str, lock: str, *options: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "requirements.txt")).write_text(lock)
+        path = Path(folder, "requirements.txt")
+        path.write_text(lock)
         _uv(what, *options, "--require-hashes", "-r", path)
 
 
@@ -107,36 +126,35 @@ def _uv(what: str | None, *arguments: str | Path) -> None:
     command = [PYTHON, "-m", "uv", "pip", "install", f"--python={PYTHON}", "--compile-bytecode", "--no-deps"]
     variables = installs.for_uv(installs.network_settings(str(PYTHON)))
     own = {name: value for name, value in os.environ.items() if name.startswith("UV_")}
-    _step(what and f"Installing {what} into .venv", *map(str, command), *arguments, variables=variables | own)
+    title = f"Installing {what} into .venv" if what else None
+    _step(title, *map(str, command), *arguments, variables=variables | own)
 
 
 def _step(title: str | None, *command: str | Path, variables: dict[str, str] | None = None) -> None:
-    """Shows one bar in place of the command's output, and the end of that if it fails."""
-    downloads, recent = installs.Downloads(), deque[str](maxlen=20)
-    has_bar = title and sys.stderr.isatty()
-    print(title or "", end="" if has_bar or not title else "\n", file=sys.stderr, flush=True)
+    """Runs a command, and shows its title and a growing row of dots. Its output is shown only if it fails."""
+    if title:
+        print(title, end="", file=sys.stderr, flush=True)
+    environment = os.environ | (variables or {})
     with subprocess.Popen(
-        command,
-        env=os.environ | (variables or {}),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as process:
-        for line in process.stdout or ():
-            recent.append(line)
-            downloads.read(line)
-            if has_bar and downloads.total_bytes:
-                bar = "#" * (BAR_WIDTH * downloads.done_bytes // downloads.total_bytes)
-                sizes = f"{downloads.done_bytes / 1e6:,.0f} of {downloads.total_bytes / 1e6:,.0f} MB"
-                print(f"\r{title} [{bar:<{BAR_WIDTH}}] {sizes}", end="", file=sys.stderr, flush=True)
-    if has_bar:
+        output = None
+        while output is None:
+            try:
+                output, _ = process.communicate(timeout=DOT_EVERY_S)
+            except subprocess.TimeoutExpired:
+                if title:
+                    print(".", end="", file=sys.stderr, flush=True)
+    if title:
         print(file=sys.stderr)
     if process.returncode:
-        sys.exit(f"{''.join(recent)}Set-up failed at: {' '.join(map(str, command))}")
+        last_lines = "".join(output.splitlines(keepends=True)[-20:])
+        sys.exit(f"{last_lines}Set-up failed at: {' '.join(map(str, command))}")
 
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - {CPU, *CUDA}:
+    unknown = set(sys.argv[1:]) - {CPU, *CUDA}
+    if unknown:
         sys.exit(f"There is no build {min(unknown)}. Choose from: {', '.join([CPU, *CUDA])}.")
     install(torch=False)
     install_torch(*sys.argv[1:])

@@ -18,7 +18,9 @@ if __name__ == "__main__":
         subprocess.run([*compile_lock, *sources, "-o", str(lock), *sys.argv[1:]], cwd=ROOT, check=True)
     # Each older CUDA has a torch of its own. All else stays as the main lock has it.
     for_linux = [each for each in compile_lock if each != "--universal"]
-    for build in (each for each in torch_builds.CUDA.values() if each.torch):
+    for build in torch_builds.CUDA.values():
+        if not build.torch:
+            continue
         command = [*for_linux, "--python-platform=x86_64-manylinux_2_28", "-"]
         locked = subprocess.run(
             command, input=f"torch=={build.torch}", stdout=subprocess.PIPE, text=True, check=True

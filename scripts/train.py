@@ -8,4 +8,6 @@ import bootstrap
 if __name__ == "__main__":
     # The harness calls it back if the run turns out to have no container, so torch is fetched only once.
     os.environ["HARNESS_TORCH_INSTALLER"] = bootstrap.__file__
-    bootstrap.become(bootstrap.install(torch=False), "-m", "harness", *sys.argv[1:])
+    bootstrap.offer_base_image()
+    python = bootstrap.install(torch=False)
+    bootstrap.become(python, "-m", "harness", *sys.argv[1:])

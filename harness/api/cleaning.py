@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from docker.errors import APIError
+from docker.models.images import Image
 
 from harness.config import compose
 from harness.errors import Refused
@@ -90,9 +91,16 @@ def _clean_images(
 
 def _unneeded_tags(runtime: containers.DockerRuntime, needed_ids: set[str]) -> list[str]:
     usual = compose.compose([])
-    needed_tags = {image.MADE_BASE, *(stage.tag for build in BUILDS for stage in stages.stages(usual, build))}
+    needed_tags = {stage.tag for build in BUILDS for stage in stages.stages(usual, build)}
+    base_prefix = f"{image.REPOSITORY}:{image.BASE_TAG_PREFIX}"
+
+    def is_needed(one: Image) -> bool:
+        return one.id in needed_ids or any(
+            tag in needed_tags or tag.startswith(base_prefix) for tag in one.tags
+        )
+
     images = runtime.client.images.list(image.REPOSITORY)
-    kept = [each for each in images if each.id in needed_ids or needed_tags & set(each.tags)]
+    kept = [each for each in images if is_needed(each)]
     layers = [each.attrs["RootFS"]["Layers"] for each in kept]
 
     def is_under_a_kept_one(own: list[str]) -> bool:

@@ -119,8 +119,10 @@ def _in_engine(engine: DockerRuntime, config: Config) -> Iterator[Check]:
         yield Check("image", "ok", f"{built[-1]} is built.")
     else:
         yield Check("image", "warning", "The image for this config is not built yet.", BUILD)
-    bases = (config.runtime.base_image, image.MADE_BASE)
-    if not (usable := built or [base for base in bases if image.find(engine.client, base)]):
+    usable = built
+    if not usable and image.find(engine.client, config.runtime.base_image):
+        usable = [config.runtime.base_image]
+    if not usable:
         for name in ("memory limit", "swap limit"):
             yield Check(name, "warning", "Not tried, since there is no image to try it with.", BUILD)
         return

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Self, TextIO
@@ -16,13 +16,14 @@ from rich.table import Table
 from harness.cli import tables
 from harness.host.runs import job_status
 from harness.host.runs.job_status import JobStatus
-from harness.host.supervise.progress import Progress, Step
+from harness.host.supervise.progress import Progress
 from harness.util.units import show_bytes
 
-REFRESH_S, PLAIN_LINE_S, PLAIN_STEP_S = 0.5, 10.0, 30.0
+REFRESH_S = 0.5
+PLAIN_LINE_S = 10.0
 RATE_WINDOW_S = 20.0
 PIPED_WIDTH = 200
-SPARE_LINES = 5
+LINES_BESIDE_JOBS = 5
 
 
 class _Console(Console):
@@ -36,10 +37,9 @@ class Terminal:
         width = None if stream.isatty() else PIPED_WIDTH
         self._console = _Console(file=stream, markup=False, emoji=False, highlight=False, width=width)
         self._live: Live | None = None
-        self._bar: Live | None = None
-        self._step_due = 0.0
         self._marks: deque[tuple[float, int]] = deque()
-        self._due, self._was_waiting = 0.0, False
+        self._due = 0.0
+        self._was_waiting = False
         self._states: dict[str, str] = {}
 
     def __enter__(self) -> Self:
@@ -49,9 +49,6 @@ class Terminal:
         self.end_live_view()
 
     def say(self, text: str) -> None:
-        if isinstance(text, Step):
-            return self._show_step(text)
-        self._end_bar()
         with self._surviving():
             self._console.print(text, soft_wrap=True)
 
@@ -76,70 +73,51 @@ class Terminal:
                 self._due = now + PLAIN_LINE_S
 
     def show_jobs(self, jobs: list[JobStatus]) -> None:
-        shared, before, self._states = (
-            job_status.shared_overrides(jobs),
-            self._states,
-            {job.job: job.state for job in jobs},
-        )
-        for job in jobs:
-            is_news = job.state not in (before.get(job.job, job.state), "waiting")
-            if is_news and (job.state == "failed" or not self._can_redraw):
-                own = " ".join(each for each in job.overrides if each not in shared)
-                self.say(
-                    f"Job {job.job} {job.state}: {own}" + (f". {job.cause}" if job.state == "failed" else "")
-                )
+        shared = job_status.shared_overrides(jobs)
+        self._say_changes(jobs, shared)
         reasons = [job.cause for job in jobs if job.state == "waiting" and job.cause]
         summary = " ".join([f"{job_status.tally(jobs).capitalize()}.", *reasons[:1]])
         if bool(reasons) != self._was_waiting:
-            self._was_waiting, self._due = bool(reasons), 0.0
+            self._was_waiting = bool(reasons)
+            self._due = 0.0
+        now = time.monotonic()
         with self._surviving():
-            if self._can_redraw:  # If not all fit, those that matter most now.
-                urgent = sorted(
-                    jobs, key=lambda job: (job.state != "running", job.state != "failed", job.is_finished)
-                )
-                shown = {job.job for job in urgent[: max(1, self._console.height - SPARE_LINES)]}
-                self._redraw(
-                    Group(
-                        tables.job_rows([job for job in jobs if job.job in shown], shared, fold=False),
-                        summary,
-                    )
-                )
-            elif (now := time.monotonic()) >= self._due:
-                running = (
-                    f"{job.job} at {job.steps:,} of {job.total_steps:,}"
-                    for job in jobs
-                    if job.state == "running"
-                )
-                self.say(" | ".join([summary, *running]))
+            if self._can_redraw:
+                rows = tables.job_rows(self._those_that_fit(jobs), shared, fold=False)
+                self._redraw(Group(rows, summary))
+            elif now >= self._due:
+                running = [job for job in jobs if job.state == "running"]
+                positions = [f"{job.job} at {job.steps:,} of {job.total_steps:,}" for job in running]
+                self.say(" | ".join([summary, *positions]))
                 self._due = now + PLAIN_LINE_S
 
     def end_live_view(self) -> None:
-        self._end_bar()
         if self._live:
             with self._surviving():
                 self._live.stop()
             self._live = None
 
-    def _show_step(self, step: Step) -> None:
-        with self._surviving():
-            if self._can_redraw:
-                # It pulses while nothing is being fetched.
-                total = step.total_bytes if step.done_bytes < step.total_bytes else None
-                (view := Table.grid(padding=(0, 2))).add_row(
-                    ProgressBar(total, step.done_bytes, 24), str(step)
-                )
-                self._bar = self._bar or Live(console=self._console, transient=True)
-                self._bar.start()
-                self._bar.update(view, refresh=True)
-            elif (now := time.monotonic()) >= self._step_due:
-                self._console.print(str(step), soft_wrap=True)
-                self._step_due = now + PLAIN_STEP_S
+    def _say_changes(self, jobs: list[JobStatus], shared: Collection[str]) -> None:
+        """Says which jobs have changed their state. Beside a live view, it says only which have failed."""
+        before = self._states
+        self._states = {job.job: job.state for job in jobs}
+        for job in jobs:
+            if job.state in (before.get(job.job, job.state), "waiting"):
+                continue
+            own = " ".join(each for each in job.overrides if each not in shared)
+            if job.state == "failed":
+                self.say(f"Job {job.job} failed: {own}. {job.cause}")
+            elif not self._can_redraw:
+                self.say(f"Job {job.job} {job.state}: {own}")
 
-    def _end_bar(self) -> None:
-        if self._bar:
-            with self._surviving():
-                self._bar.stop()
-            self._bar = None
+    def _those_that_fit(self, jobs: list[JobStatus]) -> list[JobStatus]:
+        """Returns the jobs that matter most now, as many as the screen holds, in their own order."""
+        urgent = sorted(
+            jobs, key=lambda job: (job.state != "running", job.state != "failed", job.is_finished)
+        )
+        lines = max(1, self._console.height - LINES_BESIDE_JOBS)
+        shown = {job.job for job in urgent[:lines]}
+        return [job for job in jobs if job.job in shown]
 
     @property
     def _can_redraw(self) -> bool:
@@ -151,6 +129,7 @@ class Terminal:
         self._live.update(view, refresh=True)
 
     def _rate(self, progress: Progress, now: float) -> float | None:
+        """Returns the steps per second of late, or None until a second of training has been seen."""
         if not progress.training:
             self._marks.clear()
             return None
@@ -162,6 +141,7 @@ class Terminal:
 
     @contextmanager
     def _surviving(self) -> Iterator[None]:
+        """Sends all further output to nowhere if a write fails."""
         try:
             yield
         except OSError:
@@ -188,18 +168,20 @@ def _position(progress: Progress, rate: float | None) -> str:
         return "the script is running"
     text = f"step {progress.step:,} of {progress.total_steps:,}"
     if rate:
-        seconds = min(
-            max(0, progress.total_steps - progress.step) / rate, timedelta(days=9999).total_seconds()
-        )
+        steps_left = max(0, progress.total_steps - progress.step)
+        seconds = min(steps_left / rate, timedelta(days=9999).total_seconds())
         return f"{text}, {timedelta(seconds=round(seconds))} left"
     return text if progress.training else f"{text}, starting"
 
 
 def _learning(progress: Progress, rate: float | None) -> str:
-    recent = "-" if progress.recent_return is None else f"{progress.recent_return:,.1f}"
     restarts = f"restarts {progress.restarts}"
-    restarts += f", of the simulator {progress.sim_restarts}" if progress.sim_restarts else ""
-    return f"return {recent} | {rate or 0:,.0f} steps/s | {restarts}" if progress.total_steps else restarts
+    if progress.sim_restarts:
+        restarts += f", of the simulator {progress.sim_restarts}"
+    if not progress.total_steps:
+        return restarts
+    recent = "-" if progress.recent_return is None else f"{progress.recent_return:,.1f}"
+    return f"return {recent} | {rate or 0:,.0f} steps/s | {restarts}"
 
 
 def _of_cap(used_bytes: int, cap_bytes: int) -> str:

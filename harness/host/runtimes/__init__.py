@@ -1,1 +1,1 @@
-"""Where workers run: in Docker containers, or as local processes."""
+"""Where workers run: in Docker, Podman or Apptainer containers, or as local processes."""

@@ -31,21 +31,26 @@ class ApptainerRuntime(LocalRuntime):
     kind: Kind = "apptainer"
 
     def __init__(self, path: Path, image_id: str) -> None:
-        """Raises Refused unless the image runs here."""
+        """Tries what the image can do here, and raises Refused unless it runs."""
         super().__init__(Steps.find())
-        self.path, self.image_id, self._program = path, image_id, image_file.program()
+        self.path = path
+        self.image_id = image_id
+        self._program = image_file.program()
         self.closes_network = not self.attempt(NO_NETWORK, "true").returncode
-        if not self.closes_network and (plain := self.attempt([], "true")).returncode:
-            raise Refused(
-                f"Apptainer cannot run {path}: {plain.stderr.strip()[-400:]}. Show that to whoever runs "
-                "this machine, or go on with runtime=local and no runtime.image."
-            )
+        if not self.closes_network:
+            plain = self.attempt([], "true")
+            if plain.returncode:
+                raise Refused(
+                    f"Apptainer cannot run {path}: {plain.stderr.strip()[-400:]}. Show that to whoever runs "
+                    "this machine, or go on with runtime=local and no runtime.image."
+                )
         # Inside a job, a cgroup of Apptainer's would take the worker out of Slurm's.
         if Cgroup.at().is_v2 and not allocation.current():
             read = self.attempt(_cap(TRIAL_CAP_BYTES), "env", "PYTHONPATH=/opt/app", PYTHON, "-c", _READ_CAP)
             self.enforcer = "Apptainer" if read.stdout.strip() == str(TRIAL_CAP_BYTES) else None
 
     def attempt(self, options: list[str], *command: str) -> subprocess.CompletedProcess[str]:
+        """Runs a command in the image to its end, with those options of Apptainer's."""
         words = [*self._exec(options), *command]
         return subprocess.run(
             words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
@@ -57,16 +62,21 @@ class ApptainerRuntime(LocalRuntime):
     def _start(self, spec: WorkerSpec, step: list[str]) -> LocalProcess:
         # With no network in common, a sidecar meets its trainer in a folder of the trainer's.
         temp = temp_folder()
-        sockets = Path(spec.beside.temp if isinstance(spec.beside, LocalProcess) else temp, "sockets")
+        trainers_temp = spec.beside.temp if isinstance(spec.beside, LocalProcess) else temp
+        sockets = Path(trainers_temp, "sockets")
         sockets.mkdir(exist_ok=True)
         mounts = [base.Bind(str(sockets), SOCKETS, is_writable=True), *base.binds(spec)]
         if spec.network:
-            mounts += [
-                base.Bind(name, name) for name in ("/etc/hosts", "/etc/resolv.conf") if Path(name).exists()
-            ]
-        options = [f"--workdir={temp}", *map(_mount, mounts), *["--nv"] * bool(spec.gpus)]
-        options += NO_NETWORK * (self.closes_network and not spec.network)
-        options += _cap(spec.cap_bytes) * (self.enforcer == "Apptainer")
+            for name in ("/etc/hosts", "/etc/resolv.conf"):
+                if Path(name).exists():
+                    mounts.append(base.Bind(name, name))
+        options = [f"--workdir={temp}", *map(_mount, mounts)]
+        if spec.gpus:
+            options.append("--nv")
+        if self.closes_network and not spec.network:
+            options += NO_NETWORK
+        if self.enforcer == "Apptainer":
+            options += _cap(spec.cap_bytes)
         variables = spec.environment | base.IMAGE_VARIABLES | {SOCKETS_VARIABLE: SOCKETS}
         keeper = [PYTHON, *KEEPER_ARGUMENTS, spec.role, spec.folder.name]
         command = [
@@ -86,12 +96,10 @@ def _cap(cap_bytes: int) -> list[str]:
 
 
 def _mount(bind: base.Bind) -> str:
-    """Apptainer reads it as a row of CSV, so a path may have any character."""
-    cells = [
-        "type=bind",
-        f"source={bind.source}",
-        f"destination={bind.target}",
-        *["ro"] * (not bind.is_writable),
-    ]
-    csv.writer(row := io.StringIO(), lineterminator="").writerow(cells)
+    """Returns the option for a bind. Apptainer reads it as a row of CSV, so a path may have any character."""
+    cells = ["type=bind", f"source={bind.source}", f"destination={bind.target}"]
+    if not bind.is_writable:
+        cells.append("ro")
+    row = io.StringIO()
+    csv.writer(row, lineterminator="").writerow(cells)
     return f"--mount={row.getvalue()}"

@@ -75,7 +75,7 @@ class ContainerProcess:
 
 class DockerRuntime:
     def __init__(self, kind: Kind = "docker") -> None:
-        """Raises Refused, with the reason, unless an engine answers and can enforce a cap."""
+        """Connects to an engine. Raises Refused, with the reason, unless it answers and can enforce a cap."""
         self.kind = kind
         self.image_id: str | None = None
         try:
@@ -84,10 +84,7 @@ class DockerRuntime:
             self._info = self.client.info()
             self.client.api.timeout = 900
         except ENGINE_ERRORS as error:
-            cause: BaseException = error
-            while deeper := cause.__cause__ or cause.__context__:
-                cause = deeper
-            raise Refused(f"No {kind.title()} engine answers ({cause}).") from error
+            raise Refused(f"No {kind.title()} engine answers ({_root_cause(error)}).") from error
         self.is_podman = "BuildahVersion" in self._info  # It may also stand in for Docker, at DOCKER_HOST.
         self.enforcer: str | None = "Podman" if self.is_podman else "Docker"
         if self._info.get("OSType") != "linux" or not self._can_limit_memory():
@@ -99,13 +96,10 @@ class DockerRuntime:
 
     @property
     def is_apart(self) -> bool:
-        """Whether it has a virtual machine of its own, whose locks and loopback are not the host's."""
+        """Says whether it has a virtual machine of its own, whose locks and loopback are not the host's."""
         return sys.platform != "linux" or self._info.get("OperatingSystem") == "Docker Desktop"
 
     def start(self, spec: WorkerSpec) -> ContainerProcess:
-        network = ("bridge" if self.is_apart else "host") if spec.network else "none"
-        if isinstance(spec.beside, ContainerProcess):
-            network = f"container:{spec.beside.container.id}"
         options: dict[str, Any] = self.confined(spec.cap_bytes, base.binds(spec), spec.gpus) | {
             "image": self.image_id,
             "entrypoint": [PYTHON, *KEEPER_ARGUMENTS],
@@ -116,7 +110,7 @@ class DockerRuntime:
                 FOLDER_LABEL: str(spec.folder.path),
             },
             "nano_cpus": int(spec.cpus * 1e9) if spec.cpus else None,
-            "network_mode": network,
+            "network_mode": self._network_mode(spec),
             "stdin_open": True,
             "auto_remove": True,
             "log_config": LogConfig(type=LogConfig.types.NONE),
@@ -132,15 +126,19 @@ class DockerRuntime:
                 podman.address()
             return ContainerProcess(self.client, options)
         except ENGINE_ERRORS as error:
-            raise HarnessError(
-                f"{self.enforcer} could not start it: {getattr(error, 'explanation', error)}"
-            ) from error
+            raise HarnessError(f"{self.enforcer} could not start it: {explanation(error)}") from error
 
     def confined(self, cap_bytes: int, binds: list[base.Bind], gpus: tuple[str, ...]) -> dict[str, Any]:
-        """The options that hold a container in."""
-        own_gpus = DeviceRequest(device_ids=list(gpus), capabilities=[["gpu"]])
+        """Returns the options that hold a container in."""
+        security_options = ["no-new-privileges"]
         if self.is_podman:
+            security_options.append("label=disable")  # Under SELinux, it would relabel the user's files.
             own_gpus = DeviceRequest(driver="cdi", device_ids=[f"nvidia.com/gpu={each}" for each in gpus])
+        else:
+            own_gpus = DeviceRequest(device_ids=list(gpus), capabilities=[["gpu"]])
+        groups = None
+        if sys.platform != "win32" and self._user():
+            groups = [str(group) for group in os.getgroups()]
         return {
             "mem_limit": cap_bytes,
             "memswap_limit": cap_bytes,
@@ -148,10 +146,9 @@ class DockerRuntime:
             "mem_swappiness": None if self._info.get("CgroupVersion") == "2" else 0,
             "device_requests": [own_gpus] if gpus else None,
             "cap_drop": ["ALL"],
-            # Under SELinux, Podman would have to relabel the user's files.
-            "security_opt": ["no-new-privileges", *["label=disable"] * self.is_podman],
+            "security_opt": security_options,
             "user": self._user(),
-            "group_add": [str(group) for group in getattr(os, "getgroups", list)()] if self._user() else None,
+            "group_add": groups,
             "read_only": True,
             "mounts": [
                 Mount(each.target, each.source, "bind", read_only=not each.is_writable) for each in binds
@@ -191,13 +188,20 @@ class DockerRuntime:
     def containers(self, label: str) -> list[Container]:
         return self.client.containers.list(all=True, filters={"label": label}, ignore_removed=True)
 
+    def _network_mode(self, spec: WorkerSpec) -> str:
+        if isinstance(spec.beside, ContainerProcess):
+            return f"container:{spec.beside.container.id}"
+        if not spec.network:
+            return "none"
+        return "bridge" if self.is_apart else "host"
+
     def _can_limit_memory(self) -> bool:
         if self.is_podman and self._info.get("Rootless"):  # It answers for the machine, not for this user.
             return self._info.get("CgroupVersion") == "2" and self._info.get("CgroupDriver") == "systemd"
         return bool(self._info.get("MemoryLimit"))
 
     def _user(self) -> str | None:
-        """In a rootless engine, root is the user."""
+        """Returns the ids that a container runs under, or None for root, who is the user if it is rootless."""
         if sys.platform == "win32" or "name=rootless" in self._info.get("SecurityOptions", ()):
             return None
         return f"{os.getuid()}:{os.getgid()}"
@@ -213,13 +217,28 @@ def remove(container: Container) -> None:
             container.wait(condition="removed", timeout=60)
 
 
+def explanation(error: Exception) -> str:
+    """Returns what the engine said of an error, without the HTTP request around it."""
+    return str(getattr(error, "explanation", error))
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    deeper = error.__cause__ or error.__context__
+    return _root_cause(deeper) if deeper else error
+
+
 def _server_options(server: ServerConfig) -> dict[str, Any]:
-    """Someone else's image keeps its own user, files and environment. The caps and the lifeline are ours."""
+    """Returns the options for someone else's image, which keeps its own user, files and environment.
+
+    The caps and the lifeline are ours.
+    """
     keeper = (DOCKER_DIR / "server.sh").read_text()
     return {
         "image": server.image,
         "entrypoint": ["/bin/sh", "-c", keeper, "keeper", *server.command],
         "environment": {"NVIDIA_DRIVER_CAPABILITIES": "all"},
         "read_only": False,
-        **dict.fromkeys(("user", "group_add", "working_dir")),
+        "user": None,
+        "group_add": None,
+        "working_dir": None,
     }

@@ -3,26 +3,25 @@
 import base64
 import io
 import tarfile
-import tempfile
-from pathlib import Path
 
 from docker.errors import APIError, ImageNotFound
 from filelock import FileLock
 
 from docker import DockerClient
 from harness.config.schema import Config
-from harness.host.runtimes import stages, torch_choice
+from harness.host.runtimes import building, stages, torch_choice
+from harness.host.runtimes.building import BuildLog, Say
 from harness.host.runtimes.stages import REPOSITORY as REPOSITORY
-from harness.host.runtimes.stages import BuildLog, Say, Stage
+from harness.host.runtimes.stages import Stage
 from harness.util import assets
 
-MADE_BASE = f"{REPOSITORY}:base-bookworm"
+BASE_TAG_PREFIX = "base-"  # An image of our repository with such a tag is a base, which `clean` keeps.
 # Docker and Podman write each build argument into the image's history, but for the names of proxies.
 UNRECORDED_ARGUMENT = "ftp_proxy"
 
 
 def find(client: DockerClient, name: str) -> str | None:
-    """The id of a local image, if it is there."""
+    """Returns the id of a local image, or None if it is not there."""
     try:
         return client.images.get(name).id
     except ImageNotFound:
@@ -31,44 +30,47 @@ def find(client: DockerClient, name: str) -> str | None:
 
 def ensure(client: DockerClient, config: Config, say: Say) -> str:
     """Returns the id of the image for today's lock and source, building what is missing."""
-    build = torch_choice.pick(config, lambda each: bool(find(client, stages.stages(config, each)[0].tag)))
-    wanted = stages.stages(config, build)
-    if image_id := find(client, wanted[-1].tag):
+
+    def has_packages(build: str) -> bool:
+        return bool(find(client, stages.stages(config, build)[0].tag))
+
+    wanted = stages.stages(config, torch_choice.pick(config, has_packages))
+    image_id = find(client, wanted[-1].tag)
+    if image_id:
         return image_id
     assets.cache_dir().mkdir(parents=True, exist_ok=True)
-    with FileLock(assets.cache_dir() / "build.lock"):
-        for below, stage in zip([None, *wanted], wanted, strict=False):
+    with building.signs_of_life(say), FileLock(assets.cache_dir() / "build.lock"):
+        below = None
+        for stage in wanted:
             if not find(client, stage.tag):
                 say(stage.announcement)
-                base = below.tag if below else _get_base(client, config.runtime.base_image, say)
-                _build(client, base, stage, (lambda _: None) if stage is wanted[-1] else say)
+                _build(client, below or _get_base(client, config, say), stage)
+            below = stage.tag
     return str(client.images.get(wanted[-1].tag).id)
 
 
-def _get_base(client: DockerClient, base: str, say: Say) -> str:
+def _get_base(client: DockerClient, config: Config, say: Say) -> str:
+    """Returns the name of the local image to build on, which is pulled if need be."""
+    base = config.runtime.base_image
     if find(client, base):
         return base
     say(f"Pulling the base image {base}.")
     try:
         client.images.pull(base)
     except APIError as error:
-        problem = f"The base image {base} cannot be pulled ({error.explanation})."
+        why = str(error.explanation)
     else:
         return base
-    if not find(client, MADE_BASE):
-        say(f"{base} cannot be pulled. Making a Debian base with mmdebstrap.")
-        with tempfile.TemporaryDirectory(dir=assets.cache_dir()) as folder:
-            stages.make_debian(archive := Path(folder, "base.tar"), problem)
-            repository, tag = MADE_BASE.split(":")
-            client.api.import_image_from_file(str(archive), repository=repository, tag=tag)
-    say(f"Using {MADE_BASE} in place of {base}.")
-    return MADE_BASE
+    stand_in = building.stand_in_for_base(base, why, f"--engine={config.runtime.kind}", say)
+    say(f"Using {stand_in} in place of {base}.")
+    return stand_in
 
 
-def _build(client: DockerClient, base: str, stage: Stage, say: Say) -> None:
-    files = stage.files | {"Dockerfile": f"FROM {base}\n".encode() + stage.files["Dockerfile"]}
-    variables, files["certificates.pem"] = stages.network([stage])
-    log = BuildLog(say, variables)
+def _build(client: DockerClient, base: str, stage: Stage) -> None:
+    variables, certificates = stages.network([stage])
+    dockerfile = f"FROM {base}\n".encode() + stage.files["Dockerfile"]
+    files = stage.files | {"Dockerfile": dockerfile, "certificates.pem": certificates}
+    log = BuildLog(variables)
     context = io.BytesIO()
     with tarfile.open(fileobj=context, mode="w") as archive:
         for name, content in files.items():

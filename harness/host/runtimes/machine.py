@@ -17,28 +17,42 @@ def free_bytes() -> int:
 
 
 def cpus() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
-    job = allocation.current()
-    return min([allowed, *cpu_quotas(), *([job.cpus] if job and job.cpus else [])])
+    limits = list(cpu_quotas())
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    else:
+        limits.append(psutil.cpu_count() or 1)
+    slurm_job = allocation.current()
+    if slurm_job and slurm_job.cpus:
+        limits.append(slurm_job.cpus)
+    return min(limits)
 
 
 def cgroup_headrooms(membership: Path = MEMBERSHIP, root: Path = CGROUP_ROOT) -> Iterator[int]:
-    """What is left under each memory limit above this process."""
+    """Yields the bytes that are left under each memory limit above this process."""
     for cgroup in Cgroup.limited(membership, root):
         with suppress(OSError, KeyError):
             yield max(0, (cgroup.limit_bytes() or 0) - cgroup.read().used_bytes)
 
 
 def cpu_quotas(membership: Path = MEMBERSHIP, root: Path = CGROUP_ROOT) -> Iterator[int]:
-    """In whole CPUs, rounded up."""
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    """Yields each CPU quota above this process, in whole CPUs, rounded up."""
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if not controllers:  # cgroup v2
+            top = root
+            names = ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            top = root / "cpu"
+            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
             continue
-        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
         for level in (Path(path), *Path(path).parents):
-            folder = root / ("cpu" if controllers else "") / level.relative_to("/")
+            folder = top / level.relative_to("/")
             with suppress(OSError, ValueError):  # Where there is no quota, cgroup v2 says "max" and v1 -1.
-                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                text = " ".join((folder / name).read_text() for name in names)
+                quota, period = map(int, text.split())
                 if quota > 0:
                     yield math.ceil(quota / period)

@@ -18,12 +18,14 @@ class Steps:
 
     @staticmethod
     def find() -> "Steps | None":
-        """Only inside a job whose memory Slurm has the kernel limit."""
-        job = allocation.current()
-        is_limited = job and any("slurm" in str(cgroup.folder) for cgroup in Cgroup.limited())
-        return Steps(job.node) if job and is_limited else None
+        """Returns the steps of the Slurm job around us, if Slurm has the kernel limit its memory."""
+        slurm_job = allocation.current()
+        if slurm_job and any("slurm" in str(cgroup.folder) for cgroup in Cgroup.limited()):
+            return Steps(slurm_job.node)
+        return None
 
     def prefix(self, role: str, cap_bytes: int) -> list[str]:
+        """Returns the srun command that a worker's own command goes after."""
         place = ["--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={self.node}", "--cpu-bind=none"]
         share = [f"--mem={math.ceil(cap_bytes / MIB)}M", f"--cpus-per-task={machine.cpus()}"]
         return ["srun", "--quiet", "--mpi=none", "--export=ALL", f"--job-name={role}", *place, *share]

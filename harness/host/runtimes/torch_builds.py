@@ -10,8 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from http.client import HTTPException
 
-CPU, LOCKED = "cpu", "cuda13"
-UV_CPU, INDEX_WAIT_S = "--torch-backend=cpu", 5
+CPU = "cpu"
+LOCKED = "cuda13"
+UV_CPU = "--torch-backend=cpu"
+INDEX_WAIT_S = 5
 _TORCH_OR_CUDA = re.compile(r"^(?:torch|triton|nvidia-\S+|cuda-\S+)==.*\n(?: .*\n)*", re.M)
 
 
@@ -28,6 +30,7 @@ class CudaBuild:
         return f"torch-{self.name}.lock" if self.torch else "requirements.lock"
 
     def objection(self, driver: int, capability: float | None) -> str | None:
+        """Returns what this build needs and that driver or card lacks, or None if they will do."""
         if driver < self.least_driver:
             return f"driver {self.least_driver} or later, and this one is {driver}"
         if capability and capability < self.least_capability:
@@ -49,28 +52,36 @@ CUDA = {
 
 
 def suited(driver: int, capabilities: Sequence[float | None]) -> str | None:
-    """The newest build that this driver runs on all of these cards."""
-    fits = (each for each in CUDA.values() if not any(each.objection(driver, card) for card in capabilities))
-    return next((each.name for each in fits), None)
+    """Returns the newest build that this driver runs on all of these cards."""
+    for build in CUDA.values():
+        if not any(build.objection(driver, capability) for capability in capabilities):
+            return build.name
+    return None
 
 
 def split(lock: str) -> tuple[str, str]:
-    """A lock without torch and its CUDA packages, and those."""
+    """Returns a lock without torch and its CUDA packages, and the lines of those."""
     return _TORCH_OR_CUDA.sub("", lock), "".join(_TORCH_OR_CUDA.findall(lock))
 
 
 def mirror() -> str | None:
-    """Of PyTorch's own index. With none, uv knows where that is."""
+    """Returns the user's mirror of PyTorch's own index. With none, uv knows where that is."""
     return os.environ.get("HARNESS_TORCH_INDEX", "").rstrip("/") or None
 
 
 def cpu_arguments(lock: str, index: str | None) -> list[str]:
-    """For uv. This torch has the lock's version and is another file, so no hash of the lock covers it."""
+    """Returns uv's arguments for the CPU build: where it is, and its version.
+
+    It has the lock's version and is another file, so no hash of the lock covers it.
+    """
     return [f"--default-index={index}" if index else UV_CPU, *re.findall(r"^torch==\S+", lock, re.M)]
 
 
 def has_torch(index: str | None, python: str = sys.executable) -> bool:
-    """PyTorch's own index is asked through that Python's uv, and counts as out of reach without one."""
+    """Says whether the CPU build can be had from that index, or with None from PyTorch's own.
+
+    PyTorch's own is asked through that Python's uv, and counts as out of reach without one.
+    """
     if not index:
         command = [python, "-m", "uv", "pip", "compile", "--no-deps", UV_CPU, "-"]
         brief = os.environ | {"UV_HTTP_TIMEOUT": str(INDEX_WAIT_S), "UV_HTTP_RETRIES": "0"}

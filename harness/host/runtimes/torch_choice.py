@@ -19,62 +19,70 @@ INSTALLER_VARIABLE = "HARNESS_TORCH_INSTALLER"
 
 
 def candidates(config: Config) -> list[str]:
-    """The builds that would do, the best first."""
-    if config.runtime.cpu_torch:
-        return [CPU]
+    """Returns the builds that would do, the best first."""
     if config.runtime.torch != "auto":
         return [config.runtime.torch or LOCKED]
     if not config.budget.gpus:
         return [CPU, LOCKED]
-    if not (cards := gpus.find()):  # as on a login node
+    cards = gpus.find()
+    if not cards:  # as on a login node
         return [LOCKED]
-    if build := torch_builds.suited(cards[0].driver, [card.capability for card in cards]):
+    build = torch_builds.suited(cards[0].driver, [card.capability for card in cards])
+    if build:
         return [build]
     oldest = [*CUDA][-1]
     raise Refused(f"{objection(oldest, cards)} No build of torch suits it. Set budget.gpus=0.")
 
 
 def pick(config: Config, is_at_hand: Callable[[str], bool]) -> str:
-    """One that needs no download, or else the best that can be had."""
-    *better, last = builds = candidates(config)
-    found = next(filter(is_at_hand, builds), None)
-    return found or (better[0] if better and torch_builds.has_torch(cpu_index(config)) else last)
-
-
-def cpu_index(config: Config) -> str | None:
-    own = config.runtime.cpu_torch
-    return own.rstrip("/") if isinstance(own, str) else torch_builds.mirror()
+    """Returns a build that needs no download, or else the best that can be had."""
+    builds = candidates(config)
+    for build in builds:
+        if is_at_hand(build):
+            return build
+    if len(builds) > 1 and torch_builds.has_torch(torch_builds.mirror()):
+        return builds[0]
+    return builds[-1]
 
 
 def objection(build: str, cards: list[gpus.Gpu]) -> str | None:
+    """Returns why this build cannot use one of these cards, or None if it can use all."""
     for card in cards:
         if build == CPU:
             return f"Torch's {build} build cannot use the {card.name}."
-        if build in CUDA and (why := CUDA[build].objection(card.driver, card.capability)):
-            return f"Torch's {build} build cannot use the {card.name}: it needs {why}."
+        if build in CUDA:
+            need = CUDA[build].objection(card.driver, card.capability)
+            if need:
+                return f"Torch's {build} build cannot use the {card.name}: it needs {need}."
     return None
 
 
 def installed() -> str | None:
-    """The build in this Python, found without importing it."""
+    """Returns the build in this Python, found without importing it."""
     try:
         torch = importlib.metadata.distribution("torch")
     except importlib.metadata.PackageNotFoundError:
         return None
     text = torch.locate_file("torch/version.py").read_text()
-    major, minor = (re.findall(r"^cuda\b.*'(\d+)\.(\d+)", text, re.M) or [("", "")])[0]
-    return CPU if not major else LOCKED if major == "13" else f"cuda{major}.{minor}"
+    cuda = re.search(r"^cuda\b.*'(\d+)\.(\d+)", text, re.M)
+    if not cuda:
+        return CPU
+    major, minor = cuda.groups()
+    return LOCKED if major == "13" else f"cuda{major}.{minor}"
 
 
 def require_here(config: Config | None, say: Callable[[str], None]) -> None:
-    """For work with no image."""
-    if not installed() and (installer := os.environ.get(INSTALLER_VARIABLE)) and config:
+    """Raises Refused unless this Python has the torch that work with no image needs."""
+    installer = os.environ.get(INSTALLER_VARIABLE)
+    if not installed() and installer and config:
         say("Installing torch into .venv, once, for a run without a container.")
         subprocess.run([sys.executable, installer, *candidates(config)], check=False)
         importlib.invalidate_caches()
     asked = config.runtime.torch if config and config.runtime.torch != "auto" else None
-    remedy = f"In a checkout, `python3 scripts/bootstrap.py{f' {asked}' if asked else ''}` installs it."
-    if not (found := installed()):
+    command = f"python3 scripts/bootstrap.py {asked or ''}".strip()
+    remedy = f"In a checkout, `{command}` installs it."
+    found = installed()
+    if not found:
         raise Refused(f"This needs torch, and {sys.executable} has none. {remedy}")
     if asked not in (None, found):
         raise Refused(

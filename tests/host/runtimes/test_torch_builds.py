@@ -67,7 +67,9 @@ def test_the_build_is_the_newest_that_the_driver_and_the_card_can_run(
     config = compose(["budget.gpus=1"])
     assert torch_choice.candidates(config) == [build]
     lock = stages.stages(config, build)[0].files["requirements.lock"]
-    assert (lock.count(b"\ntorch=="), b"\ntorch==" + torch in lock, b"\nray==" in lock) == (1, True, True)
+    assert lock.count(b"\ntorch==") == 1
+    assert b"\ntorch==" + torch in lock
+    assert b"\nray==" in lock
 
 
 def test_the_doctor_names_the_driver_or_card_that_will_not_do_and_runs_an_update(
@@ -87,7 +89,8 @@ def test_the_doctor_names_the_driver_or_card_that_will_not_do_and_runs_an_update
     with pytest.raises(Refused, match="No build of torch suits it"):
         torch_choice.candidates(compose(["budget.gpus=1"]))
     cards(capability="6.1")
-    assert ("this card has 6.1" in check().finding, check().remedy.endswith("cuda12.6")) == (True, True)
+    assert "this card has 6.1" in check().finding
+    assert check().remedy.endswith("cuda12.6")
     cards()
     assert "an update on it fails" in check().finding
     monkeypatch.setattr(trial_runs, "DEVICE", "cpu")
@@ -97,7 +100,8 @@ def test_the_doctor_names_the_driver_or_card_that_will_not_do_and_runs_an_update
 def test_with_no_gpu_the_cpu_build_is_taken_where_it_can_be_had(tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as mirror:
         threading.Thread(target=mirror.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HARNESS_TORCH_INDEX", index := f"http://127.0.0.1:{mirror.server_port}")
+        index = f"http://127.0.0.1:{mirror.server_port}"
+        monkeypatch.setenv("HARNESS_TORCH_INDEX", index)
         config = compose([])
         assert torch_choice.pick(config, lambda _: False) == "cuda13"
         (tmp_path / "torch").mkdir()
@@ -106,11 +110,10 @@ def test_with_no_gpu_the_cpu_build_is_taken_where_it_can_be_had(tmp_path, monkey
         assert torch_choice.pick(config, lambda build: build == "cuda13") == "cuda13"
         mirror.shutdown()
     usual, small = (stages.stages(config, build)[0].files for build in ("cuda13", "cpu"))
-    option, torch = stages.stages(config, "cpu")[0].variables["TORCH_SOURCE"], small["torch.txt"]
-    assert (option, b"\n" + torch + b" " in usual["requirements.lock"]) == (
-        f"--default-index={index}",
-        True,
-    )
+    option = stages.stages(config, "cpu")[0].variables["TORCH_SOURCE"]
+    torch = small["torch.txt"]
+    assert option == f"--default-index={index}"
+    assert b"\n" + torch + b" " in usual["requirements.lock"]
     assert [
         name for name in (b"\nnvidia-", b"\ntorch==", b"\nray==") if name in small["requirements.lock"]
     ] == [b"\nray=="]
@@ -127,20 +130,8 @@ def test_pips_mirror_and_the_proxies_reach_uv(tmp_path, monkeypatch):
     monkeypatch.delenv("PIP_INDEX_URL", raising=False)
     monkeypatch.setenv("https_proxy", "http://127.0.0.1:2")
     found = installs.for_uv(installs.network_settings())
-    assert (found["UV_DEFAULT_INDEX"], found["https_proxy"]) == (
-        "http://127.0.0.1:1/simple",
-        "http://127.0.0.1:2",
-    )
-
-
-def test_a_builds_output_is_one_bar_and_its_end_is_kept_for_an_error():
-    log = stages.BuildLog((said := []).append)
-    log.read("Downloading torch (512.0MiB)\nDownloading ray (1.5GiB)\n Downloaded torch\nerror: no ")
-    log.read("wheel\n")
-    assert (said[-1], "error: no wheel" in str(log.failure())) == (
-        "Building the image: 512 MiB of 2.00 GiB fetched",
-        True,
-    )
+    assert found["UV_DEFAULT_INDEX"] == "http://127.0.0.1:1/simple"
+    assert found["https_proxy"] == "http://127.0.0.1:2"
 
 
 def test_a_windows_folder_is_mounted_at_a_linux_path():

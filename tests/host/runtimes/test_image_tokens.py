@@ -13,7 +13,7 @@ import pytest
 from harness.config import requirements
 from harness.config.compose import compose
 from harness.errors import Refused
-from harness.host.runtimes import choose, image, stages, torch_choice
+from harness.host.runtimes import building, choose, image, stages, torch_choice
 
 TOKEN = "m4de-up-t0ken"
 
@@ -79,12 +79,12 @@ def test_an_extra_index_is_obeyed_and_no_part_of_the_image_holds_a_token(engine,
     unique = f"never{uuid.uuid4().hex}; python_version < '3'"  # or an earlier test's image would serve
     lines = [f"--extra-index-url={private}/extra", "first", "second", unique]
     config = project(tmp_path, *lines, f"third @ {private}/third-1-py3-none-any.whl")
-    client, said = engine.client, []
+    client = engine.client
     build = torch_choice.pick(config, lambda each: image.find(client, stages.stages(config, each)[0].tag))
     packages, extras, _ = stages.stages(config, build)
-    image._build(client, packages.tag, extras, said.append)
+    image._build(client, packages.tag, extras)
     built = client.images.get(extras.tag)
-    described = json.dumps([built.attrs, built.history(), said, config.plain()])
+    described = json.dumps([built.attrs, built.history(), extras.announcement, config.plain()])
     for form in (TOKEN, image._unrecorded({})[image.UNRECORDED_ARGUMENT] + " PIP", "PIP_INDEX_URL="):
         assert form not in described
     changed = "find / -xdev -type f -newer /opt/build/pip.txt -print0 | tar -c --null -T - /opt/build"
@@ -116,7 +116,7 @@ def test_a_token_in_a_mirror_or_in_an_older_runs_requirement_is_in_no_file_of_a_
 
 def test_a_builds_log_hides_a_token_in_a_urls_path():
     url = "https://127.0.0.1/0123456789abcdef/simple"
-    log = stages.BuildLog(lambda _: None, {"PIP_INDEX_URL": url})
+    log = building.BuildLog({"PIP_INDEX_URL": url})
     log.read(f"error: no answer from {url}/torch/\n")
     assert "https://127.0.0.1/<hidden>/simple/torch/" in str(log.failure())
 

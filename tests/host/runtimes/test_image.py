@@ -11,12 +11,16 @@ def test_a_change_of_source_rebuilds_only_the_thin_layer(monkeypatch):
     before = tags("env=atari")
     monkeypatch.setattr(assets, "source_files", lambda: {"harness/new.py": b""})
     after = tags("env=atari")
-    assert (before[:2], before[2] != after[2]) == (after[:2], True)
+    assert before[:2] == after[:2]
+    assert before[2] != after[2]
     thin = stages.stages(compose([]), "cuda13")[-1].files["Dockerfile"]
-    assert (thin.startswith(b"COPY harness /opt/app/harness\n"), b"install" in thin) == (True, False)
+    assert thin.startswith(b"COPY harness /opt/app/harness\n")
+    assert b"install" not in thin
 
 
 def test_extra_packages_are_a_layer_of_their_own_on_the_shared_one():
-    plain, with_pip, with_apt = tags(), tags("env.pip=mujoco"), tags("env.apt=[libgl1]")
+    plain = tags()
+    with_pip = tags("env.pip=mujoco")
+    with_apt = tags("env.apt=[libgl1]")
     assert plain[0] == with_pip[0] == with_apt[0] != tags("runtime.base_image=other")[0]
     assert len({plain[1], *with_pip[1:], *with_apt[1:]}) == 5
