@@ -79,7 +79,8 @@ def status(options: Namespace) -> int:
 
 
 def stop(options: Namespace) -> int:
-    was_running, now = api.stop(options.run), api.status(options.run)
+    was_running = api.stop(options.run)
+    now = api.status(options.run)
     assert isinstance(now, dict)
     where = f" at step {now['steps']:,}" if now.get("counts_steps") else ""
     print(f"{now['name']} {'is' if was_running else 'was already'} {now['state']}{where}.")
@@ -118,7 +119,8 @@ def report(options: Namespace) -> int:
 
 
 def track(options: Namespace) -> int:
-    print(reports.tracking(sent := api.track(options.run, options.overrides)))
+    sent = api.track(options.run, options.overrides)
+    print(reports.tracking(sent))
     return int(any(each.problem for each in sent))
 
 

@@ -12,7 +12,8 @@ from harness.errors import Refused
 
 def step(text: str) -> int:
     """Also as the harness prints it, or as 1e6."""
-    if not (number := float(text.replace(",", "_"))).is_integer() or number < 0:
+    number = float(text.replace(",", "_"))
+    if not number.is_integer() or number < 0:
         raise ValueError
     return int(number)
 
@@ -136,16 +137,18 @@ def parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
     if command:
         from harness.config.mappings import literal
 
-        if chosen := [
+        chosen = [
             each for each in options.overrides if each.startswith(("agent=", "agent.path=", "agent.args="))
-        ]:
+        ]
+        if chosen:
             parser.error(f"{chosen[0]} does not go with a command, which is the agent")
         options.overrides = ["agent=script", f"agent.args={literal(command)}", *options.overrides]
     return "train" if name == "run" else name, options
 
 
 def _groups(arguments: list[str]) -> str:
-    (early := Parser(add_help=False, allow_abbrev=False)).add_argument("--config-dir")
+    early = Parser(add_help=False, allow_abbrev=False)
+    early.add_argument("--config-dir")
     folders = Folders.find(early.parse_known_args(arguments)[0].config_dir)
     lines = [
         f"  {'+' * (group == 'experiment') + group + '=':<13} {', '.join(folders.choices(group))}"

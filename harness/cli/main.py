@@ -44,7 +44,8 @@ def main(arguments: Sequence[str]) -> int:
         print(error, file=sys.stderr)
         return 1
     except UnicodeEncodeError as error:
-        if (encoding := sys.getfilesystemencoding()) == "utf-8":
+        encoding = sys.getfilesystemencoding()
+        if encoding == "utf-8":
             raise
         problem = f"{error.object!r:.200} cannot be written in this locale's encoding, {encoding}."
         print(f"{problem} Set PYTHONUTF8=1, or use a UTF-8 locale.", file=sys.stderr)

@@ -48,7 +48,8 @@ def _troubles(record: Record) -> str:
     lines = [
         f"From step {step:,} on it had mended code." for step in sorted({each.step for each in record.mended})
     ]
-    if skipped := record.skipped:
+    skipped = record.skipped
+    if skipped:
         lines.append(
             f"Episodes skipped because the env raised: {len(skipped):,}. The last was at step "
             f"{skipped[-1].step:,}, "

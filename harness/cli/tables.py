@@ -33,7 +33,9 @@ COLOURS = {
 def plan(planned: Planned) -> Group:
     from harness.host.plan.arithmetic import MARGIN, TRAINER_LIBRARY_BYTES
 
-    plan, config, measured = planned.plan, planned.config, planned.plan.footprint
+    plan = planned.plan
+    config = planned.config
+    measured = planned.plan.footprint
     table = _table("Plan", "", "")
     table.columns[1].justify = "right"
 
@@ -100,7 +102,8 @@ def status(found: dict[str, Any] | list[dict[str, Any]]) -> Group:
         own = [JobStatus(**job) for job in found["jobs"]]
         summary = f"{found['name']} is {found['state']}: {job_status.tally(own)}. {found['message'] or ''}"
         return Group(jobs(own), _line(summary))
-    table, notes = _table("run", "state", "steps", "return", "restarts", "peak", "exact"), []
+    table = _table("run", "state", "steps", "return", "restarts", "peak", "exact")
+    notes = []
     for run in found if isinstance(found, list) else [found]:
         cells = []
         if "jobs" in run:
@@ -137,8 +140,10 @@ def job_rows(shown: list[JobStatus], shared: list[str], *, fold: bool) -> Table:
         "job", "overrides", "state", "steps", "return", *["score"] * has_scores, "peak", "restarts"
     )
     for column in table.columns[2:]:
-        column.no_wrap, column.justify = True, "right"
-    table.columns[0].no_wrap, table.columns[1].overflow = True, "fold"
+        column.no_wrap = True
+        column.justify = "right"
+    table.columns[0].no_wrap = True
+    table.columns[1].overflow = "fold"
     for job in shown:
         own = [each for each in job.overrides if each not in shared]
         steps = f"{job.steps:,}" + (f" of {job.total_steps:,}" if job.steps < job.total_steps else "")

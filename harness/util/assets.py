@@ -10,7 +10,8 @@ import platformdirs
 PACKAGE_DIR = Path(__file__).resolve().parent.parent
 # A wheel has these folders inside the package, and a checkout has them beside it.
 _SHIPPED_IN = PACKAGE_DIR if (PACKAGE_DIR / "conf").is_dir() else PACKAGE_DIR.parent
-CONF_DIR, DOCKER_DIR = _SHIPPED_IN / "conf", _SHIPPED_IN / "docker"
+CONF_DIR = _SHIPPED_IN / "conf"
+DOCKER_DIR = _SHIPPED_IN / "docker"
 
 
 def cache_dir() -> Path:

@@ -3,7 +3,10 @@
 import re
 from decimal import Decimal
 
-KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
+KIB = 2**10
+MIB = 2**20
+GIB = 2**30
+TIB = 2**40
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(ib?|b)?|b)?", re.IGNORECASE)
 _UNITS = (("TiB", TIB), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB))
@@ -17,7 +20,8 @@ _CLOCK = re.compile(r"(?:(\d{1,5})-)?(\d{1,6}):(\d\d):(\d\d)")
 def parse_bytes(size: object) -> int:
     """Reads `4GiB`, `4 Gi` and `4g` as powers of 1024, and `4GB` as a power of 1000."""
     text = str(size).strip()
-    if not (match := _SIZE.fullmatch(text)):
+    match = _SIZE.fullmatch(text)
+    if not match:
         advice = "write decimals with a point, and no separators" if "," in text else "write 4GiB or 512MiB"
         raise ValueError(f"{text!r} is not a size: {advice}")
     number, prefix, suffix = match.groups()
@@ -57,7 +61,8 @@ def parse_duration(duration: object) -> float:
 
 
 def parse_clock(text: str) -> int:
-    if not (match := _CLOCK.fullmatch(text)):
+    match = _CLOCK.fullmatch(text)
+    if not match:
         raise ValueError(f"{text!r} is not DAYS-HH:MM:SS")
     return sum(int(part or 0) * unit for part, unit in zip(match.groups(), _SECONDS.values(), strict=True))
 

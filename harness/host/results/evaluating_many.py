@@ -49,7 +49,9 @@ class _Budget:
 
     def __init__(self, memory_bytes: int, cpus: float, threads: ThreadPoolExecutor) -> None:
         self.halt = threading.Event()
-        self._memory_bytes, self._cpus, self._threads = memory_bytes, cpus, threads
+        self._memory_bytes = memory_bytes
+        self._cpus = cpus
+        self._threads = threads
         self._live: dict[Future[Outcome], tuple[int, float]] = {}
 
     def start(self, trained: Trained, work: Callable[[], Outcome]) -> Future[Outcome]:
@@ -89,7 +91,8 @@ def evaluate(
 ) -> Evaluations:
     """A score that a run has kept for the same policy and conditions is not played again."""
     own = [each for each in overrides if each.lstrip("+").startswith("sweep.")]
-    for_runs, say = [each for each in overrides if each not in own], cache(say)
+    for_runs = [each for each in overrides if each not in own]
+    say = cache(say)
     memory_bytes, cpus = _limits(targets, own)
     found: list[Outcome | Future[Outcome]] = []
 

@@ -31,8 +31,12 @@ STYLE: dict[Any, Any] = {
     "legend.fontsize": 9,
     "svg.hashsalt": "harness",
 }
-WIDTH_IN, HEIGHT_IN, LINE_IN = 8.0, 3.6, 0.2
-LABEL_CHARACTERS, PANEL_COLUMNS, PANEL_IN = 100, 3, 1.9
+WIDTH_IN = 8.0
+HEIGHT_IN = 3.6
+LINE_IN = 0.2
+LABEL_CHARACTERS = 100
+PANEL_COLUMNS = 3
+PANEL_IN = 1.9
 # The ten usual ones, and then their lighter shades.
 CURVE_COLOURS = [to_hex(colormaps["tab20"](place)) for place in (*range(0, 20, 2), *range(1, 20, 2))]
 RESTART_COLOURS = ("tab:red", "tab:purple", "tab:brown", "tab:pink", "tab:gray", "tab:olive")
@@ -127,7 +131,8 @@ def _draw(axes: Any, chart: Chart, colours: Colours) -> list[Any]:
     for group, curve in chart:
         style = {"color": colours[group.agent], "marker": "o" if len(curve.steps) < 15 else None}
         lines += axes.plot(curve.steps, curve.mean, markersize=4, zorder=3, **style)
-        low, high = curve.low, curve.high
+        low = curve.low
+        high = curve.high
         if curve.has_band and len(curve.steps) == 1:
             axes.vlines(curve.steps, low, high, color=style["color"])
         elif curve.has_band:
@@ -158,14 +163,16 @@ def memory(run: RunSummary) -> Figure | None:
         trainer_first, cycle(("tab:blue", "tab:orange", "tab:green", "tab:cyan"))
     ):
         for number, life in enumerate(each.values()):
-            times, name = [(sample.time - start) / unit_s for sample in life], "_" * bool(number) + process
+            times = [(sample.time - start) / unit_s for sample in life]
+            name = "_" * bool(number) + process
             axes.plot(times, [sample.used_bytes / MIB for sample in life], color=colour, label=name)
             caps = [sample.cap_bytes / MIB for sample in life]
             axes.plot(times, caps, color=colour, linestyle="--", linewidth=1, label=f"{name} cap")
     causes = dict.fromkeys(restart.cause for restart in run.restarts)
     for cause, colour in zip(causes, cycle(RESTART_COLOURS)):
         times = [(restart.time - start) / unit_s for restart in run.restarts if restart.cause == cause]
-        label, full_height = f"{cause} ({len(times)})", axes.get_xaxis_transform()
+        label = f"{cause} ({len(times)})"
+        full_height = axes.get_xaxis_transform()
         axes.vlines(times, 0, 1, colour, ":", label, transform=full_height)
     axes.set(title=_fit(f"Memory of {run.name}"), xlabel=unit, ylabel="MiB", ylim=(0, None))
     figure.legend(loc="outside lower left", ncols=4)
@@ -174,7 +181,8 @@ def memory(run: RunSummary) -> Figure | None:
 
 def planned_against_real(runs: list[RunSummary]) -> Figure:
     figure = Figure((WIDTH_IN, 1.5 + 0.36 * len(runs)), layout="constrained")
-    axes, places = figure.subplots(), range(len(runs))
+    axes = figure.subplots()
+    places = range(len(runs))
     for shift, name, sizes in (
         (-0.2, "predicted peak", [run.record.plan["predicted_peak_bytes"] for run in runs]),
         (0.2, "real peak", [run.record.peak_bytes for run in runs]),

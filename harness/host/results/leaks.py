@@ -34,7 +34,8 @@ def find(samples: Iterable[Sample], planned_bytes_each: int, capacity: int) -> l
         lives[sample.process, sample.started].append(sample._replace(used_bytes=sample.used_bytes - planned))
     rates = defaultdict(list)
     for (process, _), life in lives.items():
-        if rate := _steady_rate([sample for sample in life if sample.step != life[0].step]):
+        rate = _steady_rate([sample for sample in life if sample.step != life[0].step])
+        if rate:
             rates[process].append(rate)
     return [
         Leak(process, *map(statistics.median, zip(*found, strict=True))) for process, found in rates.items()
@@ -56,9 +57,7 @@ def _steady_rate(life: list[Sample]) -> tuple[float, float] | None:
     rises = [[after - before for before, after in zip(*pair, strict=True)] for pair in pairwise(middles)]
     if any(min(rise) <= 0 for rise in rises):
         return None
-    slopes, (steps, seconds, grown) = (
-        [size / steps for steps, _, size in rises],
-        map(sum, zip(*rises, strict=True)),
-    )
+    slopes = [size / steps for steps, _, size in rises]
+    (steps, seconds, grown) = map(sum, zip(*rises, strict=True))
     is_steady = min(slopes) >= STEADINESS * max(slopes)
     return (grown / steps, grown / seconds) if is_steady and grown >= LEAST_GROWTH_BYTES else None

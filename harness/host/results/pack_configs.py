@@ -28,7 +28,8 @@ class Places:
         for path in sorted({path for each in configs for path in _paths_in(_neutral(each))} - set(codes)):
             if not any(path.is_relative_to(known) for known in self._names):
                 inside = [path.relative_to(code).as_posix() for code in codes if path.is_relative_to(code)]
-                if (name := inside[0] if inside else path.name) in self._names.values():
+                name = inside[0] if inside else path.name
+                if name in self._names.values():
                     raise Refused(
                         f"The run uses two things that are named {name}, and a pack knows each by its name."
                     )
@@ -93,7 +94,8 @@ def revealed(values: dict[str, Any], here: Path) -> dict[str, Any]:
 
 def _neutral(config: Config) -> Config:
     """Without the settings that say where and how it ran, and that change no weight."""
-    usual, base = compose.compose([]), config.runtime.base_image
+    usual = compose.compose([])
+    base = config.runtime.base_image
     return config.model_copy(
         update={name: getattr(usual, name) for name in ("launcher", "record", "run", "runtime", "track")}
     ).but(
@@ -107,7 +109,8 @@ def _neutral(config: Config) -> Config:
 def _paths_in(config: Config) -> Iterator[Path]:
     yield from map(Path, config.env.data)
     for line in (*config.env.pip, *(config.env.requirements or ())):
-        if (local := requirements.local_part(line)) and local[0].is_absolute():
+        local = requirements.local_part(line)
+        if local and local[0].is_absolute():
             yield local[0]
     texts: list[str] = []
     _each_text(config.but(env={"definitions": None}).plain(), texts.append)

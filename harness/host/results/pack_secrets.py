@@ -94,5 +94,6 @@ def _rewritten(stretch: Stretch, new_checksums: dict[str, str]) -> Stretch:
     if CODE in changed.inputs_sha256:
         changed.inputs_sha256[CODE] = new_checksums[changed.inputs_sha256[CODE]]
     for mend in changed.mended:
-        mend.before, mend.after = new_checksums[mend.before], new_checksums[mend.after]
+        mend.before = new_checksums[mend.before]
+        mend.after = new_checksums[mend.after]
     return changed

@@ -23,11 +23,16 @@ from harness.storage.record import Stretch
 from harness.util import assets, durable
 from harness.util.units import MIB, show_bytes
 
-FORMAT, SUFFIX = 1, ".pack.zip"
-MANIFEST, LOCK, DIGEST_CHARACTERS = "pack.json", "requirements.lock", 64
+FORMAT = 1
+SUFFIX = ".pack.zip"
+MANIFEST = "pack.json"
+LOCK = "requirements.lock"
+DIGEST_CHARACTERS = 64
 MAX_BYTES = 256 * MIB  # for the file, and for what it unpacks to
 MAX_MANIFEST_BYTES = 8 * MIB
-MOST_MARKS, MOST_WEIGHTS, MOST_STRETCHES = 20_000, 1000, 100
+MOST_MARKS = 20_000
+MOST_WEIGHTS = 1000
+MOST_STRETCHES = 100
 DAMAGE = (EOFError, LookupError, OSError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error)
 
 
@@ -92,7 +97,8 @@ def write(folder: RunFolder, recipe: Recipe, path: Path, include: Sequence[str] 
         sha256: f"{sha256}{Path(name).suffix}" for each in recipe.stretches for name, sha256 in _inputs(each)
     }
     members |= {names[sha256]: content for sha256, content in recipe.files.items()}
-    if (size := sum(map(len, members.values()))) > MAX_BYTES - MIB:
+    size = sum(map(len, members.values()))
+    if size > MAX_BYTES - MIB:
         raise Refused(
             f"The run's code and first weights take {show_bytes(size)}, and a pack may have "
             f"{show_bytes(MAX_BYTES)}."
@@ -125,7 +131,8 @@ def write(folder: RunFolder, recipe: Recipe, path: Path, include: Sequence[str] 
 
 def read(path: Path, data: Path) -> tuple[Recipe, bytes]:
     """Also returns the lock. What the pack needs besides itself is looked for in `data`."""
-    if (size := path.stat().st_size) > MAX_BYTES:
+    size = path.stat().st_size
+    if size > MAX_BYTES:
         raise Refused(f"{path} has {show_bytes(size)}, and a pack may have {show_bytes(MAX_BYTES)}.")
     content = path.read_bytes()
     if _digest(content) != content[-DIGEST_CHARACTERS:]:
@@ -151,7 +158,8 @@ def read(path: Path, data: Path) -> tuple[Recipe, bytes]:
         lock = members[LOCK]
     except DAMAGE as error:
         raise Refused(f"{path} is no sound pack: {' '.join(str(error).split()):.300}.") from error
-    if missing := [name for name in manifest.needs if not (data / name).exists()]:
+    missing = [name for name in manifest.needs if not (data / name).exists()]
+    if missing:
         raise Refused(
             f"The run needs {', '.join(missing):.400}, which a pack does not hold. Get that from its "
             "author, and put it into the current folder, or into one that you name with --data."
@@ -180,7 +188,8 @@ def _unpacked(content: bytes) -> tuple[Manifest, dict[str, bytes]]:
         if archive.getinfo(MANIFEST).file_size > MAX_MANIFEST_BYTES:
             raise ValueError(f"its {MANIFEST} is over {show_bytes(MAX_MANIFEST_BYTES)}")
         members = {name: archive.read(name) for name in archive.namelist()}
-    if (found := _Version.model_validate_json(members[MANIFEST]).format) > FORMAT:
+    found = _Version.model_validate_json(members[MANIFEST]).format
+    if found > FORMAT:
         raise Refused(
             f"The pack has format {found}, and this release reads up to {FORMAT}. Upgrade the harness."
         )
@@ -200,7 +209,8 @@ def _inputs(stretch: Stretch) -> list[tuple[str, str]]:
 
 
 def _sealed(members: dict[str, bytes]) -> bytes:
-    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
         archive.comment = bytes(DIGEST_CHARACTERS)
         for name, each in members.items():
             (member := zipfile.ZipInfo(name)).external_attr = 0o644 << 16

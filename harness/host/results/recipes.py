@@ -85,7 +85,8 @@ class Recipe:
             if found or table == again.episodes:
                 theirs = (each for each in self.marks(table.name) if each[0] <= whole)
                 pairs = zip_longest(_marks(again.path, self.span_steps, whole, table.name), theirs)
-                if unlike := next((pair for pair in pairs if pair[0] != pair[1]), None):
+                unlike = next((pair for pair in pairs if pair[0] != pair[1]), None)
+                if unlike:
                     found.append((min(each[0] for each in unlike if each), table.name))
         return min(found, default=None)
 

@@ -37,8 +37,14 @@ from harness.storage.folder import RunFolder, SweepFolder
 from harness.util import durable
 from harness.util.units import MIB, show_bytes
 
-MAX_CURVES, MAX_METRICS, MAX_MEMORY_FIGURES, MAX_RESTARTS_LISTED = 10, 24, 24, 50
-MAX_SCORES, MAX_MEASURES_DRAWN, MAX_VIDEOS, MAX_VIDEO_BYTES = 20, 3, 4, 8 * MIB
+MAX_CURVES = 10
+MAX_METRICS = 24
+MAX_MEMORY_FIGURES = 24
+MAX_RESTARTS_LISTED = 50
+MAX_SCORES = 20
+MAX_MEASURES_DRAWN = 3
+MAX_VIDEOS = 4
+MAX_VIDEO_BYTES = 8 * MIB
 PAGE = "index.html"
 FIGURE_NAMES = ("learning", "evaluation", "metrics", "scores", "overall", "memory", "planned")
 MARK = b'<meta name="generator" content="harness'
@@ -57,7 +63,8 @@ class Gallery:
         if not figure:
             return None
         for kind in ("png", "svg"):
-            figure.savefig(content := io.BytesIO(), format=kind, dpi=150)
+            content = io.BytesIO()
+            figure.savefig(content, format=kind, dpi=150)
             self.save(f"{name}.{kind}", content.getvalue())
         source = f"data:image/svg+xml;base64,{base64.b64encode(content.getvalue()).decode()}"
         return {"name": name, "source": source, "title": figure.get_suptitle() or figure.axes[0].get_title()}
@@ -66,7 +73,8 @@ class Gallery:
         return [self.hang(f"{name}-{number}" if number else name, each) for number, each in enumerate(drawn)]
 
     def save(self, name: str, content: bytes) -> None:
-        durable.replace(path := self.folder / name, content)
+        path = self.folder / name
+        durable.replace(path, content)
         self.written.add(path)
 
     def clear_older(self) -> None:
@@ -88,7 +96,8 @@ def write(targets: Sequence[RunFolder | SweepFolder], folder: Path, scale: score
         folder.mkdir(parents=True, exist_ok=True)
     if not page.exists():  # So that a report which is cut short can be made again.
         durable.write(page, MARK)
-    gallery, grouped = Gallery(folder), groups.groups(runs)
+    gallery = Gallery(folder)
+    grouped = groups.groups(runs)
     for name, content in score_tables.files(measures, of_equal_length, unborn).items():
         gallery.save(name, content)
     # Runs that had trouble come first.
@@ -132,7 +141,8 @@ def _read(targets: Sequence[RunFolder | SweepFolder]) -> tuple[list[RunSummary],
         entries = list(sweeps.entries(sweep))
         values = job_status.swept([entry.overrides for entry in entries])
         swept |= {sweep.job(entry.number): each for entry, each in zip(entries, values, strict=True)}
-    runs, unreadable = [], []
+    runs = []
+    unreadable = []
     for folder, name in runs_of(targets).items():
         try:
             runs.append(RunSummary.read(name, folder, swept.get(folder, {})))
@@ -259,7 +269,8 @@ def _videos(grouped: list[Group]) -> Iterator[dict[str, str]]:
 
 
 def _step_of(video: Path) -> int:
-    return int(step) if (step := video.stem.partition("-")[0]).isdecimal() else 0
+    step = video.stem.partition("-")[0]
+    return int(step) if step.isdecimal() else 0
 
 
 def _template() -> jinja2.Template:

@@ -50,7 +50,8 @@ class RunSummary:
     @staticmethod
     def read(name: str, folder: RunFolder, swept: dict[str, str]) -> "RunSummary":
         stored = record.read(folder)
-        run, hider = stored.without_secrets(), secret_settings.hider(stored.config)
+        run = stored.without_secrets()
+        hider = secret_settings.hider(stored.config)
         restarts = _restarts(list(read_events(folder)))
         restarts = [replace(restart, detail=hider.hide(restart.detail)) for restart in restarts]
         planned = run.plan["footprint"]["heap_bytes_each"], run.plan["replay_capacity"]
@@ -62,7 +63,8 @@ class RunSummary:
 
 def _restarts(events: list[dict[str, Any]]) -> list[Restart]:
     """Each failure of a process, and each later start that no failure led to."""
-    found, reason = [], "its supervisor died"
+    found = []
+    reason = "its supervisor died"
     for event in events:
         kind = event["kind"]
         if "role" in event:

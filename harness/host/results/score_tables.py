@@ -77,7 +77,8 @@ def files(
 
 def key_columns(groups: Iterable[Group]) -> list[str]:
     """Each swept key, and any other that sets a group apart."""
-    swept, named = dict[str, None](), dict[str, None]()
+    swept = dict[str, None]()
+    named = dict[str, None]()
     for group in groups:
         swept |= dict.fromkeys(key for run in group.runs for key in run.swept)
         named |= dict.fromkeys(group.named)
@@ -119,7 +120,8 @@ def _cells(name: str, estimate: Estimate) -> dict[str, object]:
 
 
 def _latex(measures: list[Measure], keys: list[str]) -> bytes:
-    interval, parts = rf"{100 * CONFIDENCE:g}\% interval", [r"% These tables need \usepackage{booktabs}."]
+    interval = rf"{100 * CONFIDENCE:g}\% interval"
+    parts = [r"% These tables need \usepackage{booktabs}."]
     for measure in measures:
         rows = [_latex_row(score, keys) for score in measure.scores]
         means = [score.mean for score in measure.scores if score.mean]

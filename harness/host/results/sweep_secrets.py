@@ -15,7 +15,8 @@ from harness.util.secret_values import Hider
 
 def without_secrets(folder: SweepFolder) -> tuple[SweepRecord, list[JobStatus]]:
     """Returns the sweep's record and its jobs, with the secrets of any job's settings hidden."""
-    sweep, jobs = sweeps.read(folder), job_status.of_sweep(folder)
+    sweep = sweeps.read(folder)
+    jobs = job_status.of_sweep(folder)
     secrets = set()
     for job in jobs:
         secrets.update(_of_job(folder, job))

@@ -24,7 +24,8 @@ from harness.worker.keeper.process_tree import describe_exit
 NAMES = {"mlflow": "MLflow", "wandb": "W&B"}
 PACKAGES = {"mlflow": "mlflow-skinny", "wandb": "wandb"}
 # For the last points. A stop must be quick, since Slurm may be about to end the job.
-AFTER_THE_END_S, AFTER_A_STOP_S = 60.0, 5.0
+AFTER_THE_END_S = 60.0
+AFTER_A_STOP_S = 5.0
 # Both libraries would report to their makers. Retries are ours, since we first ask what has arrived.
 VARIABLES = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -64,7 +65,8 @@ def followed(folder: RunFolder, settings: TrackConfig, say: Say) -> Iterator[Non
             sender.let_go()
         give_up = time.monotonic() + patience_s
         for kind, sender in zip(settings.kinds, senders, strict=True):
-            if problem := sender.wait(max(0, give_up - time.monotonic()))[folder.path]:
+            problem = sender.wait(max(0, give_up - time.monotonic()))[folder.path]
+            if problem:
                 again = f"python -m harness track {shlex.quote(str(folder.path))}"
                 say(f"Warning: {NAMES[kind]} may lack some points ({problem}). To send them: {again}")
 
@@ -80,7 +82,10 @@ class _Sender:
     """A process that dies is started again."""
 
     def __init__(self, order: Order, say: Say | None) -> None:
-        self._order, self._say, self._is_let_go, self._lock = order, say, threading.Event(), threading.Lock()
+        self._order = order
+        self._say = say
+        self._is_let_go = threading.Event()
+        self._lock = threading.Lock()
         self._problems: dict[Path, str | None] = dict.fromkeys(order.runs, "it did not answer in time")
         self._is_down = self._is_over = False
         self._process: subprocess.Popen[bytes] | None = None
@@ -129,7 +134,8 @@ class _Sender:
                 env=VARIABLES | os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
                 start_new_session=True,
             )
-            assert process.stdin and process.stdout
+            assert process.stdin
+            assert process.stdout
             process.stdin.write(self._order.model_dump_json().encode() + b"\n")
             process.stdin.close() if self._is_let_go.is_set() else process.stdin.flush()
         with process:
@@ -147,7 +153,9 @@ class _Sender:
     def _hear(self, report: Report) -> None:
         if report.is_complete or report.problem:
             self._problems[report.run] = report.problem
-        was_down, self._is_down, name = self._is_down, bool(report.problem), NAMES[self._order.kind]
+        was_down = self._is_down
+        self._is_down = bool(report.problem)
+        name = NAMES[self._order.kind]
         if self._say and was_down != self._is_down and not self._is_let_go.is_set():
             trouble = (
                 f"Warning: nothing reaches {name} ({report.problem}). Training goes on, and it will catch up."

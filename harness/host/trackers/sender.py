@@ -20,7 +20,8 @@ from harness.host.trackers.source import Source
 from harness.storage import locks
 from harness.storage.folder import RunFolder
 
-POLL_S, RETRY_S = 2.0, 10.0
+POLL_S = 2.0
+RETRY_S = 10.0
 
 
 class Order(BaseModel):
@@ -37,7 +38,8 @@ class Report(BaseModel):
 
 
 def main() -> None:
-    order, ended = Order.model_validate_json(sys.stdin.readline()), threading.Event()
+    order = Order.model_validate_json(sys.stdin.readline())
+    ended = threading.Event()
     out = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # The trackers' libraries print too.
     threading.Thread(target=_await_end, args=(ended, order.linger_s), daemon=True).start()
@@ -56,7 +58,8 @@ def _follow(folder: RunFolder, library: Any, order: Order, ended: threading.Even
                 with suppress(WriteFailed):  # An archived run may be read-only.
                     busy = "Another process is sending this run."
                     held.enter_context(locks.hold(folder.tracker_lock(order.kind), POLL_S, busy))
-                tracker = library.Tracker(source := Source(folder), order.settings)
+                source = Source(folder)
+                tracker = library.Tracker(source, order.settings)
                 yield Report(run=folder.path)
                 while not is_last:
                     tracker.send(source.new_rows())

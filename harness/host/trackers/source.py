@@ -30,8 +30,10 @@ class Source:
     """It gives each row once. To begin again, make a new one."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.record = folder, record.read(folder)
-        provenance, config = self.record.provenance, self.record.without_secrets().config
+        self.folder = folder
+        self.record = record.read(folder)
+        provenance = self.record.provenance
+        config = self.record.without_secrets().config
         known_by = [provenance.created, provenance.begun_anew, config["run"]["root"], config["run"]["name"]]
         self.id = hashlib.sha256(json.dumps(known_by).encode()).hexdigest()[:24]
         self.name = folder.path.relative_to(folder.root).as_posix()
@@ -41,7 +43,8 @@ class Source:
             key: value for key, value in frozen.flatten(config).items() if not key.startswith(NOT_SENT)
         }
         copy = folder.spare_of(folder.metrics)  # A spreadsheet may have saved over the other.
-        self._metrics, self._events = _Tail(copy if copy.exists() else folder.metrics), _Tail(folder.events)
+        self._metrics = _Tail(copy if copy.exists() else folder.metrics)
+        self._events = _Tail(folder.events)
         self._checkpoints: list[tuple[int, float]] = []
         self._step = -1
 
@@ -50,20 +53,23 @@ class Source:
         run = self.record
         names = "steps", "exact", "restarts", "peak_bytes", "weights_sha256"
         found = {name: getattr(run, name) for name in names}
-        if parents := run.provenance.parents:
+        parents = run.provenance.parents
+        if parents:
             found["forked_from"] = f"{Path(parents[-1].path).name}@{parents[-1].step}"
         return found
 
     def new_rows(self) -> Iterator[Row]:
         """Rows of one step come as one."""
-        self.record, waiting = record.read(self.folder), None
+        self.record = record.read(self.folder)
+        waiting = None
         self._note_checkpoints()
         for step, values in self._new_lines(self.record.checkpoint_step):
             if waiting and waiting.step == step:
                 waiting.values.update(values)
             elif step > self._step:
                 yield from filter(None, [waiting])
-                waiting, self._step = Row(step, self._time_of(step), values), step
+                waiting = Row(step, self._time_of(step), values)
+                self._step = step
         yield from filter(None, [waiting])
 
     def _new_lines(self, last_step: int) -> Iterator[tuple[int, dict[str, float]]]:
@@ -78,7 +84,8 @@ class Source:
     def _note_checkpoints(self) -> None:
         for line in self._events.lines():
             with suppress(KeyError, ValueError):
-                event, newest = json.loads(line), self._checkpoints[-1][0] if self._checkpoints else 0
+                event = json.loads(line)
+                newest = self._checkpoints[-1][0] if self._checkpoints else 0
                 if event["kind"] == "checkpoint" and event["step"] > newest and event["time"] >= self.began:
                     self._checkpoints.append((event["step"], event["time"]))
 
@@ -91,7 +98,9 @@ class _Tail:
     """A growing file's whole lines. It begins again if the file was written anew, as for more columns."""
 
     def __init__(self, path: Path) -> None:
-        self.first_line, self._path, self._offset = "", path, 0
+        self.first_line = ""
+        self._path = path
+        self._offset = 0
 
     def lines(self) -> Iterator[str]:
         """A line counts as read once the next is asked for."""
@@ -99,7 +108,8 @@ class _Tail:
             first_line = file.readline().decode(errors="replace").rstrip("\r\n")
             file.seek(max(0, self._offset - 1))
             if first_line != self.first_line or file.read(1) != b"\n":
-                self.first_line, self._offset = first_line, file.seek(0)
+                self.first_line = first_line
+                self._offset = file.seek(0)
             for line in file:
                 if line.endswith(b"\n"):
                     yield line.decode(errors="replace").rstrip("\r\n")

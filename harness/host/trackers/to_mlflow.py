@@ -11,13 +11,17 @@ from harness.config.schema import TrackConfig
 from harness.host.trackers.source import Row, Source
 
 ID_TAG = "harness.id"
-MOST_METRICS, MOST_PARAMS, MOST_CHARACTERS = 1000, 100, 500  # in one request, and in a setting's value
+MOST_METRICS = 1000
+MOST_PARAMS = 100
+MOST_CHARACTERS = 500  # in one request, and in a setting's value
 STATES = {"done": "FINISHED", "failed": "FAILED", "stopped": "KILLED", "running": "RUNNING"}
 
 
 class Tracker:
     def __init__(self, source: Source, settings: TrackConfig) -> None:
-        self._source, self._client = source, (client := MlflowClient(settings.mlflow))
+        self._source = source
+        client = MlflowClient(settings.mlflow)
+        self._client = client
         known = client.get_experiment_by_name(settings.project)
         experiment = known.experiment_id if known else client.create_experiment(settings.project)
         tags = {ID_TAG: source.id} | ({"harness.sweep": source.sweep} if source.sweep else {})
@@ -27,10 +31,8 @@ class Tracker:
         run = (
             found[0] if found else client.create_run(experiment, int(1000 * source.began), tags, source.name)
         )
-        self._id, self._last_steps = (
-            run.info.run_id,
-            {each.key: each.step for each in run.data.to_proto().metrics},
-        )
+        self._id = run.info.run_id
+        self._last_steps = {each.key: each.step for each in run.data.to_proto().metrics}
         params = (
             Param(_name(key), f"{value!s:.{MOST_CHARACTERS}}")
             for key, value in source.settings.items()

@@ -16,7 +16,8 @@ LEFT_OUT = ("x_disable_stats", "x_disable_meta", "x_disable_machine_info", "disa
 
 class Tracker:
     def __init__(self, source: Source, settings: TrackConfig) -> None:
-        is_online, self._source = settings.wandb == "online", source
+        is_online = settings.wandb == "online"
+        self._source = source
         self._scratch = tempfile.TemporaryDirectory(prefix="harness-wandb-", ignore_cleanup_errors=True)
         for older in () if is_online else source.folder.wandb.glob(f"offline-run-*-{source.id}"):
             shutil.rmtree(older)
