@@ -18,7 +18,7 @@ import docker
 from bootstrap import ROOT
 
 T = TypeVar("T")
-MODULES = {"trainer": "harness.worker.roles.", "sim": "harness.envs.transport.sidecar"}
+WORKER_MODULE = "harness.worker.main"  # On a command line, the role and the scratch folder follow it.
 
 
 class Run:
@@ -102,7 +102,7 @@ class Run:
         for keeper in self.keepers(role):
             with suppress(psutil.Error):
                 for child in keeper.children():
-                    if MODULES[role] in " ".join(child.cmdline()):
+                    if WORKER_MODULE in child.cmdline():
                         return child
         return None
 

@@ -163,11 +163,9 @@ def _kill_with_children(job: psutil.Process) -> None:
 def _at_work(job: psutil.Process | None) -> psutil.Process | None:
     """A script runs as a child of its trainer."""
     with suppress(psutil.Error):
-        return (
-            next(iter(job.children()), None)
-            if job and "harness.worker.roles.script" in job.cmdline()
-            else job
-        )
+        if job and "script" in job.cmdline():
+            return next(iter(job.children()), None)
+        return job
     return None
 
 

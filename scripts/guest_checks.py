@@ -118,9 +118,7 @@ def nfs(runtime: str) -> None:
     runs[0].start()
     assert runs[0].until(lambda: stored.record.get("checkpoint_step"), WAIT_S, 2), runs[0].output
     (trainer,) = (
-        each
-        for each in runs[0].workers()
-        if "harness.worker.roles" in " ".join(each.cmdline()) and each.children()
+        each for each in runs[0].workers() if "harness.worker.main" in each.cmdline() and each.children()
     )
     trainer.suspend()
     assert (runs[1].start().wait(WAIT_S), "in use by another" in runs[1].output) == (2, True), runs[1].output

@@ -5,15 +5,16 @@ from harness.job import Job
 from harness.rl.loop import Loop
 from harness.storage.folder import RunFolder
 from harness.worker.protocol.link import Link
-from harness.worker.protocol.messages import Task
+from harness.worker.protocol.tasks import TrainerTask
 
 
 class RecordingLink(Link):
     def __init__(self, scratch, **task):
         self.sent = []
-        super().__init__(
-            Task(**task), scratch, lambda report: self.sent.append({"kind": report.kind, **vars(report)})
-        )
+        super().__init__(TrainerTask(**task), scratch, self._keep)
+
+    def _keep(self, report):
+        self.sent.append({"kind": report.kind, **vars(report)})
 
 
 class Start:

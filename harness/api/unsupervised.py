@@ -3,7 +3,6 @@
 It has no container, cap, probe, sidecar or restart. Its folder is an ordinary run's.
 """
 
-import importlib
 import os
 import pdb
 import re
@@ -40,8 +39,10 @@ from harness.util import closed_ray, durable
 from harness.util.secret_values import Hider
 from harness.worker import portable
 from harness.worker.keeper.process_tree import describe_exit
+from harness.worker.main import ROLES
 from harness.worker.protocol import messages
 from harness.worker.protocol.link import NOT_EXPECTED, SCRIPT_VARIABLE, TAKEN, Link, Stopped
+from harness.worker.protocol.tasks import TrainerTask
 from harness.worker.roles import script
 
 NOTICE = "Debugging: all runs in this process, with no container, memory cap, sidecar or restart."
@@ -63,7 +64,7 @@ class Session:
         self._say, self._hider = watcher.say, secret_settings.hider(config.plain())
         self._check_data()
         self._updater.trainer_started()
-        task = messages.Task(
+        task = TrainerTask(
             folder=str(folder.path),
             config=config.for_workers(),
             code=str(code) if code else None,
@@ -72,7 +73,6 @@ class Session:
             is_mended=self.record.is_newly_mended,
         )
         self.link = Link(task, scratch, self._report)
-        self.link.send(messages.Hello(protocol=messages.PROTOCOL))
 
     def close(self, error: BaseException | None) -> Ending:
         ending = Ending("done")
@@ -183,7 +183,8 @@ def _debug(
             if session.link.task.command:
                 _run_script(session.link, folder)
             else:
-                importlib.import_module(config.agent.trainer_module).main(session.link)
+                work = ROLES[session.link.task.role].load()
+                work(session.link)
         except BaseException as error:
             ending = session.close(error)
             if not isinstance(error, SystemExit):

@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from harness.config.compose import compose
-from harness.envs.transport import meeting, wire
+from harness.envs.transport import wire
 from harness.envs.transport.clients import Lost, SidecarClient, call
 from harness.envs.transport.shared_memory import IS_OFFERED, Outbox
 from harness.errors import Corrupt
 from harness.util import trees
+from harness.worker.protocol import rendezvous
 from tests.inprocess import RecordingLink
 
 PICTURE = np.arange(84 * 84).astype(np.uint8).reshape(84, 84)
@@ -76,14 +77,14 @@ def test_a_hostile_message_is_refused_in_bounded_memory(content):
     tracemalloc.stop()
 
 
-@pytest.mark.parametrize("is_unix", {False, meeting.IS_UNIX})
+@pytest.mark.parametrize("is_unix", {False, rendezvous.IS_UNIX})
 def test_only_a_caller_with_the_token_is_heard_and_garbage_loses_it(tmp_path, monkeypatch, is_unix):
-    monkeypatch.setattr(meeting, "IS_UNIX", is_unix)
+    monkeypatch.setattr(rendezvous, "IS_UNIX", is_unix)
     link = RecordingLink(tmp_path)
     client, wanted = SidecarClient(compose([]), link, 0), link.sent[0]
     with (
-        meeting.connect(wanted["port"], "0" * 32) as stranger,
-        meeting.connect(wanted["port"], wanted["token"]) as sidecar,
+        rendezvous.connect(wanted["port"], "0" * 32) as stranger,
+        rendezvous.connect(wanted["port"], wanted["token"]) as sidecar,
     ):
         wire.Channel(sidecar, is_host=True).send({"result": PICTURE})
         sidecar.sendall(b"\xff" * 8)

@@ -1,14 +1,19 @@
+import pytest
+
 from harness.worker.protocol import messages
-from harness.worker.protocol.messages import Order, Report
+from harness.worker.protocol.messages import Report
 
 
-def test_the_releases_messages_are_understood():
-    assert Report.decode(b'{"kind": "finished", "played": [[1.0, 2]]}', 1).answer == {"played": [[1.0, 2]]}
-    saved = b'{"kind": "checkpoint", "step": 5, "weights_sha256": "a", "reason": "end", "bytes": 9}'
-    assert Report.decode(saved, 1) == messages.Checkpointed(step=5, weights_sha256="a", reason="end", bytes=9)
+def test_what_a_servers_keeper_adds_to_its_vitals_is_passed_over():
+    line = b'{"kind": "pulse", "used_bytes": 1, "peak_bytes": 2, "oom": 0, "code": 0}'
+    assert Report.decode(line) == messages.Vitals(used_bytes=1, peak_bytes=2)
 
 
-def test_a_field_from_a_later_release_is_passed_over_and_garbage_is_output():
-    assert Order.decode(b'{"kind": "cap", "cap_bytes": 1, "later": 2}') == messages.SetCap(cap_bytes=1)
-    for line in (b"[]", b"3", b'{"kind": "hello"}', b'{"kind": "what"}', b"Traceback \xff"):
-        assert Report.decode(line) == messages.Output(text=line.decode(errors="replace"))
+@pytest.mark.parametrize("line", [b"[]", b"3", b'{"kind": "exit"}', b'{"kind": "what"}', b"Traceback \xff"])
+def test_garbage_is_output(line):
+    assert Report.decode(line) == messages.Output(text=line.decode(errors="replace"))
+
+
+def test_a_launch_does_not_show_its_secrets():
+    launch = messages.Launch(role="trainer", task={}, sample_s=1, variables={"KEY": "a secret"})
+    assert "a secret" not in repr(launch)

@@ -8,9 +8,9 @@ from typing import Any
 
 from harness import errors
 from harness.config.schema import Config
-from harness.envs.transport.meeting import Listener
 from harness.envs.transport.wire import Channel
 from harness.worker.keeper.process_tree import describe_exit
+from harness.worker.protocol.rendezvous import Listener
 
 CLOSE_S = 5.0
 # The errors that are told apart by their class, a subclass after its base. Any other keeps only its name.

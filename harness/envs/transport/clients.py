@@ -7,12 +7,13 @@ from typing import Any, Protocol
 
 from harness.config.schema import Config
 from harness.envs.transport.children import Child, ChildEnded, unwrap
-from harness.envs.transport.meeting import TICK_S, Listener
 from harness.envs.transport.wire import Channel
 from harness.errors import Corrupt
 from harness.worker.protocol.heartbeat import Phase
 from harness.worker.protocol.link import Link, Stopped
 from harness.worker.protocol.messages import SimGone, SimWanted
+from harness.worker.protocol.rendezvous import TICK_S, Listener
+from harness.worker.protocol.tasks import Task
 
 STARTS = ("describe", "open_camera", "find_mask", "find_harmless", "restore_found", "send_whole_info")
 RESETS = ("reset", "reset_many", "reset_all", "restore")
@@ -66,7 +67,7 @@ class Patience:
 class LocalClient:
     """A failure here is the trainer's own, so the supervisor sees it."""
 
-    def __init__(self, config: Config, link: Link) -> None:
+    def __init__(self, config: Config, link: Link[Task]) -> None:
         from harness.envs.transport.serving import (
             make_host,  # A trainer with a sidecar never needs the env's imports.
         )
@@ -94,7 +95,7 @@ class LocalClient:
 class RunnerClient:
     """A child of the trainer, which shares its cap and its fate: if it dies or hangs, both start again."""
 
-    def __init__(self, config: Config, link: Link) -> None:
+    def __init__(self, config: Config, link: Link[Task]) -> None:
         self._child, self._heartbeat, self._patience = Child(config), link.heartbeat, Patience()
 
     def request(self, method: str, *arguments: Any) -> None:
@@ -123,7 +124,7 @@ class RunnerClient:
 class SidecarClient:
     """Listens, and asks the supervisor for a sidecar that will call with a secret token."""
 
-    def __init__(self, config: Config, link: Link, index: int) -> None:
+    def __init__(self, config: Config, link: Link[Task], index: int) -> None:
         self._env, self._link, self._index = config.env, link, index
         self._envs = config.train.envs
         self._listener = Listener()

@@ -9,24 +9,24 @@ from contextlib import suppress
 from harness.config import schema
 from harness.config.schema import Config
 from harness.envs.host import EnvHost
-from harness.envs.transport import meeting
-from harness.envs.transport.apart import ApartHost
 from harness.envs.transport.children import KINDS
+from harness.envs.transport.isolated import IsolatedHost
 from harness.envs.transport.wire import Channel
 from harness.envs.vector.host import VectorHost
 from harness.errors import EnvFault, HarnessError
+from harness.worker.protocol import rendezvous
 from harness.worker.protocol.link import leave
 
 
 def make_host(config: Config) -> EnvHost:
     if config.env.vector:
         return VectorHost(config)
-    return ApartHost(config) if config.env.isolate else EnvHost(config)
+    return IsolatedHost(config) if config.env.isolate else EnvHost(config)
 
 
 def serve(config: Config, port: int, token: str, *, reports_errors: bool) -> None:
     """Until the caller goes. Without `reports_errors`, all but an EnvFault are left to end the process."""
-    host, channel = make_host(config), Channel(meeting.connect(port, token), is_host=True)
+    host, channel = make_host(config), Channel(rendezvous.connect(port, token), is_host=True)
     reported = Exception if reports_errors else EnvFault
     while True:
         try:

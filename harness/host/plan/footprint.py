@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,6 @@ from harness.host.claims import claims
 from harness.host.runtimes.base import Runtime
 from harness.host.supervise import one_off
 from harness.host.supervise.policy import Caps
-from harness.host.supervise.worker_group import Workload
 from harness.replay.layout import Field, Layout
 from harness.storage import data_checksums
 from harness.storage.archive import snapshot
@@ -27,12 +25,11 @@ from harness.storage.folder import RunFolder
 from harness.storage.inputs import Inputs
 from harness.util import assets, durable
 from harness.util.units import GIB, MIB, show_bytes
-from harness.worker.protocol.messages import Task
+from harness.worker.protocol.tasks import TrainerTask
 
 SHARE_OF_FREE = 0.9
 LEAST_CAPS_BYTES = 2 * GIB
 CAPACITY = 1000
-SAMPLE_S = 0.005
 # Keys that cannot change a footprint, so that a sweep over them probes once.
 IRRELEVANT = {"lr", "gamma", "learning_starts", "max_capacity", "timeout_s", "start_timeout_s", "code"}
 IRRELEVANT |= {
@@ -54,8 +51,6 @@ IRRELEVANT |= {
 IRRELEVANT |= {"epochs", "gae_lambda", "clip", "value_coeff", "entropy_coeff", "max_rebuild_steps"}
 IRRELEVANT |= {"adam_eps", "updates_at_once", "target_kl", "hindsight_share", "label"}
 NOT_REHEARSED = "The probe could not rehearse a restart ({}). Its log is {}"
-
-Ask = Callable[[Workload], one_off.Answer]
 
 
 class EnvFailed(Refused):
@@ -178,16 +173,8 @@ def _probe(
     config: Config, runtime: Runtime, folder: RunFolder, caps: Caps, turn: claims.Turn | None
 ) -> Footprint:
     rehearsal = "before" if config.has_foreign_code and not config.agent.inexact_reason else ""
-    load = Workload(
-        config.agent.probe_module,
-        for_probe(config),
-        folder,
-        Task(probe=True, rehearsal=rehearsal),
-        "probe",
-        SAMPLE_S,
-    )
-    with one_off.series(runtime, load, caps, turn.wait if turn else None) as ask:
-        found = _ask(ask, load)
+    with one_off.series(runtime, for_probe(config), folder, caps, turn.wait if turn else None) as ask:
+        found = _ask(ask, config, rehearsal)
     if isinstance(found, Footprint):
         return found
     if found.get("isolate"):
@@ -208,10 +195,10 @@ def _refuse_callbacks_on_evaluation(config: Config, cause: str) -> None:
             raise Refused(f"{name} needs evaluations during training, and {cause}. Leave it out.")
 
 
-def _ask(ask: Ask, load: Workload) -> Footprint | dict[str, Any]:
+def _ask(ask: one_off.Ask, config: Config, rehearsal: str) -> Footprint | dict[str, Any]:
     """Returns only the probe's finding if that calls for another probe: isolated, or with no evaluation."""
     try:
-        answer = ask(load)
+        answer = ask(TrainerTask(probe=True, rehearsal=rehearsal))
     except one_off.OneOffFailed as error:
         if (
             not error.measured
@@ -233,16 +220,16 @@ def _ask(ask: Ask, load: Workload) -> Footprint | dict[str, Any]:
         )
     footprint = Footprint.model_validate(answer.fields | found)
     if answer.fields.get("is_rehearsed"):
-        _restart(footprint, ask, replace(load, task=replace(load.task, rehearsal="after")))
+        _restart(footprint, ask, config)
     return footprint
 
 
-def _restart(footprint: Footprint, ask: Ask, load: Workload) -> None:
+def _restart(footprint: Footprint, ask: one_off.Ask, config: Config) -> None:
     """Adds to the footprint what a second process finds, which goes on from the probe's checkpoint."""
     try:
-        found = ask(load).fields
+        found = ask(TrainerTask(probe=True, rehearsal="after")).fields
     except one_off.OneOffFailed as error:
-        if _is_users(load.config) and error.failure.raised and not error.failure.in_env:
+        if _is_users(config) and error.failure.raised and not error.failure.in_env:
             summary = (
                 "The run could not go on after a restart, which the probe tried: "
                 f"{error.summary.rstrip('.')}."

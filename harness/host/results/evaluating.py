@@ -2,7 +2,7 @@
 
 import shutil
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from harness.config.agents import StockConfig
@@ -11,7 +11,6 @@ from harness.host.claims import claims
 from harness.host.results.trained import Trained
 from harness.host.supervise import one_off
 from harness.host.supervise.policy import Caps
-from harness.host.supervise.worker_group import Workload
 from harness.storage import evaluations, scoring, tables
 from harness.storage.checkpoints import ARCHIVE, weights_sha256
 from harness.storage.evaluations import Conditions, Kept
@@ -19,7 +18,7 @@ from harness.storage.folder import RunFolder
 from harness.storage.scoring import Score
 from harness.util import durable
 from harness.util.units import exact_bytes
-from harness.worker.protocol.messages import Task
+from harness.worker.protocol.tasks import EvaluateTask
 
 
 @dataclass(frozen=True)
@@ -111,28 +110,23 @@ def evaluate(
     trained: Trained, videos: Path | None, wait: claims.Wait | None = None, tick: one_off.Tick = lambda: None
 ) -> Evaluation:
     config, given = trained.config, trained.job_inputs()
-    is_stock = isinstance(config.agent, StockConfig)
-    if is_stock:
-        module = "harness.worker.roles.stock_evaluate"
-        task = Task()
+    longest_episode = _longest_episode(trained.folder)
+    if isinstance(config.agent, StockConfig):
+        task = EvaluateTask(longest_episode=longest_episode)
         given = given | {ARCHIVE: trained.stock_archive()}
     else:
-        module = "harness.worker.roles.evaluate"
-        task = replace(trained.task, video=bool(videos))
+        task = EvaluateTask(spec=trained.spec, video=bool(videos), longest_episode=longest_episode)
         config = config.but(train={"envs": config.train.total_envs, "runners": 0})
-    task = replace(task, longest_episode=_longest_episode(trained.folder))
     limits = caps(trained)
     if videos:
         with durable.writing(videos):
             videos.mkdir(parents=True, exist_ok=True)
     is_varied = any(key.startswith("env.") for key in trained.changes)
-    runtime = trained.todays_runtime() if videos or is_stock or is_varied else trained.runtime()
+    runtime = trained.runtime()
     with one_off.scratch_folder("eval", given) as scratch:
         scratch.videos.mkdir()
         try:
-            answer = one_off.run(
-                runtime, Workload(module, config, scratch, task, role="probe"), limits, wait, tick
-            )
+            answer = one_off.run(runtime, config, scratch, task, limits, wait, tick)
         except one_off.OneOffFailed as failed:
             if is_varied and failed.error in ("Refused", "CannotMakeEnv"):
                 raise Refused(str(failed)) from failed

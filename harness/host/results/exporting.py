@@ -15,11 +15,10 @@ from harness.host.results import evaluating
 from harness.host.results.trained import Choice, Trained
 from harness.host.supervise import one_off
 from harness.host.supervise.policy import Caps
-from harness.host.supervise.worker_group import Workload
 from harness.storage.folder import RunFolder
 from harness.util import durable
 from harness.util.units import GIB
-from harness.worker.protocol.messages import Task
+from harness.worker.protocol.tasks import ExportTask
 
 Format = Literal["onnx", "rlmodule"]
 
@@ -120,11 +119,10 @@ def _ask_worker(
         config = config.but(budget={"gpus": 0}, env={"server": None})
     elif config.env.sidecar:
         caps = replace(evaluating.caps(trained), trainer_bytes=caps.trainer_bytes)
-    task = replace(trained.task, format=kind, interface=interface.model_dump() if interface else None)
+    task = ExportTask(spec=trained.spec, format=kind, interface=interface.model_dump() if interface else None)
     with one_off.scratch_folder("export", trained.job_inputs()) as scratch:
-        load = Workload("harness.worker.roles.export", config, scratch, task, role="probe")
         try:
-            answer = one_off.run(trained.todays_runtime(), load, caps)
+            answer = one_off.run(trained.runtime(), config, scratch, task, caps)
         except one_off.OneOffFailed as failed:
             raise _explained(failed) from failed
         if path:
@@ -157,11 +155,12 @@ def export_stock(trained: Trained, path: Path, *, wrapped: bool) -> Export:
 
 def _require_nothing_before_stock_module(trained: Trained) -> None:
     with one_off.scratch_folder("export", trained.job_inputs()) as scratch:
-        load = Workload("harness.worker.roles.stock_export", trained.config, scratch, Task(), role="probe")
+        caps = evaluating.caps(trained)
         try:
-            between = one_off.run(trained.todays_runtime(), load, evaluating.caps(trained)).fields["between"]
+            answer = one_off.run(trained.runtime(), trained.config, scratch, ExportTask(), caps)
         except one_off.OneOffFailed as failed:
             raise _explained(failed) from failed
+    between = answer.fields["between"]
     if between:
         raise Refused(
             f"RLlib's module cannot play the raw env, since it does not hold {', '.join(between)}. To get "

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from harness.config import compose, frozen, schema
 from harness.config.agents import StockConfig
@@ -12,14 +13,12 @@ from harness.host.plan import arithmetic, footprint, planner
 from harness.host.plan.arithmetic import Plan
 from harness.host.results import env_states
 from harness.host.runs import mending
-from harness.host.runtimes import choose
 from harness.host.runtimes.base import Runtime
 from harness.storage import data_checksums, inputs, policies, record
 from harness.storage.checkpoints import ARCHIVE
 from harness.storage.folder import RunFolder
 from harness.storage.policies import Policy
 from harness.storage.record import Record
-from harness.worker.protocol.messages import Task
 
 # What `eval` may change of the env.
 VARIED = ("env.kwargs", "env.reset_options")
@@ -116,24 +115,17 @@ class Trained:
         if (stored := Plan.model_validate(self.record.plan)).footprint.interface:
             return stored
         as_trained = self.config.model_copy(update={"env": schema.validate(self.record.config).env})
-        found = footprint.measure(as_trained, self.todays_runtime(), self._own_inputs(), self.say)
+        found = footprint.measure(as_trained, self.runtime(), self._own_inputs(), self.say)
         return arithmetic.compute(self.config, found, stored.memory_bytes)
 
     @property
-    def task(self) -> Task:
-        known = self.plan.footprint.model_dump()
-        return Task(spec=known["spec"], interface=known["interface"])
-
-    def own_runtime(self) -> Runtime:
-        return planner.runtime_of(self.config, self.record, self.record.provenance.latest, self.say)
+    def spec(self) -> dict[str, Any] | None:
+        """Returns the env's spaces, in the form that a task carries."""
+        return self.plan.footprint.model_dump()["spec"]
 
     def runtime(self) -> Runtime:
-        """The run's own, unless its image is too old for today's scores and policy files."""
-        return self.own_runtime() if self.config.env.score else self.todays_runtime()
-
-    def todays_runtime(self) -> Runtime:
-        """For what the run's own image may be too old to know."""
-        return choose.choose(self.config, self.say)
+        """Returns the runtime that the run would go on in."""
+        return planner.runtime_of(self.config, self.record, self.record.provenance.latest, self.say)
 
     def job_inputs(self) -> inputs.Inputs:
         """The run's code, with the policy in place of any weights that the run started from."""

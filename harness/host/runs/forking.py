@@ -15,7 +15,6 @@ from harness.host.plan.planner import Planned
 from harness.host.runs import mending, rebasing
 from harness.host.runtimes import choose
 from harness.host.supervise import one_off
-from harness.host.supervise.worker_group import Workload
 from harness.replay import format1, opening
 from harness.replay.layout import Layout
 from harness.storage import inputs, policies, record, tables
@@ -24,7 +23,7 @@ from harness.storage.folder import RunFolder
 from harness.storage.record import Parent, Record
 from harness.util import durable
 from harness.util.trees import State
-from harness.worker.protocol.messages import Task
+from harness.worker.protocol.tasks import TrainerTask
 
 # The replay and the saved episodes are laid out by these.
 FIXED = ("agent.name", "agent.uses_job", "replay.capacity", "train.init_from", "train.overlap")
@@ -191,6 +190,5 @@ def _rebased(state: State, old: Config, old_inputs: inputs.Inputs, planned: Plan
 
 def _untrained(config: Config, planned: Planned) -> State:
     with one_off.scratch_folder("fork", planned.inputs) as scratch:
-        load = Workload(config.agent.trainer_module, config, scratch, Task(only_begins=True), role="probe")
-        one_off.run(planned.runtime, load, planned.plan.caps)
+        one_off.run(planned.runtime, config, scratch, TrainerTask(only_begins=True), planned.plan.caps)
         return Checkpoints(scratch).read(0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -12,12 +13,19 @@ from harness.host.runtimes import podman, torch_choice
 from harness.host.runtimes.base import Kind, Runtime
 from harness.host.runtimes.local import LocalRuntime
 from harness.host.runtimes.steps import Steps
+from harness.worker.protocol import version
+
+if TYPE_CHECKING:
+    from docker import DockerClient
 
 LOOPBACK = ("127.", "localhost:", "[::1]")
 PACK_REMEDY = (
     "A pack runs only in a container. Use runtime=apptainer if you have that. With runtime=local, its "
     "author's code can do all that you can."
 )
+SERVER_REMEDY = "To use a server that you run yourself, set env.server.address."
+IS_GONE = "is gone"
+IS_OF_ANOTHER_RELEASE = "is of a release whose workers speak another protocol"
 
 Say = Callable[[str], None]
 
@@ -29,26 +37,31 @@ class _NoEngine(Refused):
 def choose(
     config: Config, say: Say, recorded_image: str | None = None, *, needs_container: bool = False
 ) -> Runtime:
-    """Returns the runtime, with its image built. With `needs_container`, `auto` never takes local."""
+    """Returns the runtime, with its image built.
+
+    That is a stored run's `recorded_image` while it is there and speaks today's protocol, and otherwise the
+    image of today's source. With `needs_container`, `auto` never takes local.
+    """
     variables.read_secrets(config.env.secrets)  # A missing one is refused before any build.
     kind = config.runtime.kind
     if kind == "auto" and config.runtime.image:
         kind = "apptainer"
     elif kind == "auto" and config.launcher.is_slurm:  # An engine's containers would be outside the job.
         kind = "local"
-    own_server = "To use a server that you run yourself, set env.server.address."
     if config.env.own_server and kind in ("local", "apptainer"):
-        raise Refused(f"Starting the simulator's server needs Docker. {own_server}")
+        raise Refused(f"Starting the simulator's server needs Docker. {SERVER_REMEDY}")
     if kind == "local":
         return _local(config, say, "")
     if kind == "apptainer":
         return _apptainer(config, say, recorded_image)
+
     engines = podman.engines() if kind == "auto" else [kind]
-    remedy = f"To go on without {engines[0].title()}, add runtime=local."
     if config.env.own_server:
-        remedy = own_server
+        remedy = SERVER_REMEDY
     elif needs_container:
         remedy = PACK_REMEDY
+    else:
+        remedy = f"To go on without {engines[0].title()}, add runtime=local."
     reasons = []
     for engine in engines:
         try:
@@ -66,7 +79,7 @@ def choose(
 def _local(config: Config, say: Say, how: str) -> Runtime:
     torch_choice.require_here(config, say)
     runtime = LocalRuntime(Steps.find())
-    say(f"Runtime: {how}local processes.{_caps(runtime, config)} Their network is open.")
+    say(f"Runtime: {how}local processes.{_words_on_caps(runtime, config)} Their network is open.")
     return runtime
 
 
@@ -74,42 +87,58 @@ def _apptainer(config: Config, say: Say, recorded_image: str | None) -> Runtime:
     from harness.host.runtimes import apptainer, image_file
 
     image_file.program()
-    if config.runtime.image:
-        path = Path(config.runtime.image).expanduser().resolve()
-    elif not (recorded_image and (path := image_file.cached(recorded_image)).exists()):
-        _mention_loss(recorded_image, say)
-        path = image_file.ensure(config, say)
-    if (labels := image_file.labels(path))["harness.id"] != recorded_image:
+    path, labels = _image_file(config, say, recorded_image)
+    if labels["harness.id"] != recorded_image:
         image_file.check(path, labels, config)
     runtime = apptainer.ApptainerRuntime(path, labels["harness.id"])
     network = "" if runtime.closes_network else " This system lets it close no network."
-    say(f"Runtime: apptainer.{_caps(runtime, config)}{network}")
+    say(f"Runtime: apptainer.{_words_on_caps(runtime, config)}{network}")
     return runtime
+
+
+def _image_file(config: Config, say: Say, recorded_image: str | None) -> tuple[Path, dict[str, str]]:
+    """Returns the path and the labels of the file that the config names, or the run's own, or today's."""
+    from harness.host.runtimes import image_file
+
+    problem = IS_GONE
+    if config.runtime.image:
+        path = Path(config.runtime.image).expanduser().resolve()
+        labels = image_file.labels(path)
+        # A stored run's config still names the file that it began in. For a new run, `check` refuses that.
+        if not recorded_image or version.is_spoken_by(labels):
+            return path, labels
+        problem = IS_OF_ANOTHER_RELEASE
+    if recorded_image:
+        path = image_file.cached(recorded_image)
+        if path.exists():
+            labels = image_file.labels(path)
+            if version.is_spoken_by(labels):
+                return path, labels
+            problem = IS_OF_ANOTHER_RELEASE
+        _mention_other_image(recorded_image, problem, say)
+    path = image_file.ensure(config, say)
+    return path, image_file.labels(path)
 
 
 def _engine(kind: Kind, config: Config, say: Say, recorded_image: str | None) -> Runtime:
     from docker.credentials import StoreError  # These are slow to import, and only needed here.
 
-    from harness.host.runtimes import containers, image
+    from harness.host.runtimes import containers
 
     try:
         runtime = containers.DockerRuntime(kind)
     except Refused as reason:
         raise _NoEngine(str(reason)) from reason
-    server = config.env.server
-    if runtime.is_apart and server and (server.address or "").startswith(LOOPBACK):
+    address = config.env.server.address if config.env.server else None
+    if runtime.is_apart and address and address.startswith(LOOPBACK):
+        port = address.rpartition(":")[2]
         raise _NoEngine(
-            f"This engine has a machine of its own, where {server.address} is not yours. Set "
-            f"env.server.address=host.docker.internal:{str(server.address).rpartition(':')[2]}."
+            f"This engine has a machine of its own, where {address} is not yours. Set "
+            f"env.server.address=host.docker.internal:{port}."
         )
     failures: tuple[type[Exception], ...] = (StoreError, *containers.ENGINE_ERRORS)
     try:
-        if (server := config.env.own_server) and not image.find(runtime.client, str(server.image)):
-            raise Refused(f"The simulator's image is not here. Fetch it with: {kind} pull {server.image}")
-        is_ours = recorded_image and recorded_image.startswith("sha256:")
-        if not (found := image.find(runtime.client, str(recorded_image)) if is_ours else None):
-            _mention_loss(recorded_image, say)
-        runtime.image_id = found or image.ensure(runtime.client, config, say)
+        runtime.image_id = _engine_image(kind, runtime.client, config, say, recorded_image)
     except failures as error:
         cause = error.__cause__ if isinstance(error.__cause__, StoreError) else error  # A pull wraps it.
         if isinstance(cause, StoreError):
@@ -124,14 +153,30 @@ def _engine(kind: Kind, config: Config, say: Say, recorded_image: str | None) ->
     return runtime
 
 
-def _caps(runtime: Runtime, config: Config) -> str:
+def _engine_image(
+    kind: Kind, client: "DockerClient", config: Config, say: Say, recorded_image: str | None
+) -> str:
+    """Returns the id of the run's own image, or of today's. A simulator's own image must be there too."""
+    from harness.host.runtimes import image
+
+    server = config.env.own_server
+    if server and not image.find(client, str(server.image)):
+        raise Refused(f"The simulator's image is not here. Fetch it with: {kind} pull {server.image}")
+    if recorded_image:
+        own = image.find(client, recorded_image) if recorded_image.startswith("sha256:") else None
+        if own and version.is_spoken_by(client.images.get(own).labels):
+            return own
+        _mention_other_image(recorded_image, IS_OF_ANOTHER_RELEASE if own else IS_GONE, say)
+    return image.ensure(client, config, say)
+
+
+def _mention_other_image(recorded_image: str, problem: str, say: Say) -> None:
+    say(f"The run's image, {recorded_image[:19]}, {problem}. Taking one built from today's source.")
+
+
+def _words_on_caps(runtime: Runtime, config: Config) -> str:
     if config.launcher.is_slurm:  # How things are here says nothing of a job.
         return ""
     if runtime.enforcer:
         return f" {runtime.enforcer} enforces the memory caps."
     return " The memory caps are watched, not enforced."
-
-
-def _mention_loss(recorded_image: str | None, say: Say) -> None:
-    if recorded_image:
-        say(f"The run's image, {recorded_image[:19]}, is gone. Taking one built from today's source.")

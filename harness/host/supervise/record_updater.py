@@ -36,6 +36,7 @@ class RecordUpdater:
     def trainer_started(self) -> None:
         self.start_step = None
         self._record.starts += 1
+        self._record.format = FORMAT  # which is what the trainer will write
         self._journal.save()
 
     def report(self, report: Report) -> None:
@@ -44,8 +45,6 @@ class RecordUpdater:
             case messages.Progressed():
                 record.recent_return = report.recent_return
                 return
-            case messages.Hello():  # A worker of this release writes today's format.
-                record.format = FORMAT
             case messages.Setting():
                 self._compare_setting(self._image | report.setting)
             case messages.Corrupted(step=step, reason=reason):

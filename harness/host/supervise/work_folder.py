@@ -12,25 +12,30 @@ LOGS = ("*.log", "*.pyc", "events.out.tfevents.*", "core", "core.*")
 class WorkFolder:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._stats: dict[Path, tuple[int, int]] | None = None
+        self._stats = self._list()
         self._digests: dict[Path, bytes] = {}
 
     def has_changed(self) -> bool:
-        """Since the last call. A file that is written again with the same bytes is no change."""
-        before, self._stats = self._stats, self._list()
-        if before is None:
-            return False
+        """Says whether a file has changed since the last look. Writing the same bytes again is no change."""
+        before = self._stats
+        self._stats = self._list()
         changed = self._stats.keys() != before.keys()
-        for path in (path for path, stat in self._stats.items() if stat != before.get(path)):
+        for path, stat in self._stats.items():
+            if stat == before.get(path):
+                continue
             with suppress(OSError), path.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").digest()
-                changed, self._digests[path] = changed or digest != self._digests.get(path), digest
+                if digest != self._digests.get(path):
+                    changed = True
+                self._digests[path] = digest
         return changed
 
     def _list(self) -> dict[Path, tuple[int, int]]:
+        """Returns the size and the time of each file that is no log."""
         found = {}
         for path in self._path.rglob("*"):
             with suppress(OSError):
                 if path.is_file() and not any(fnmatch(path.name, pattern) for pattern in LOGS):
-                    found[path] = (stat := path.stat()).st_size, stat.st_mtime_ns
+                    stat = path.stat()
+                    found[path] = (stat.st_size, stat.st_mtime_ns)
         return found

@@ -3,17 +3,17 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 from harness.errors import HarnessError
 from harness.host.runtimes.base import Process, Runtime, WorkerSpec
 from harness.util.secret_values import Hider
 from harness.worker.keeper.memory import NEAR_CAP_SHARE
 from harness.worker.protocol import messages
-from harness.worker.protocol.messages import Order, Report, Task
+from harness.worker.protocol.messages import Launch, Order, Report
 
 KILL_WAIT_S = 3.0
 TAIL_LINES = 400
@@ -21,59 +21,53 @@ TAIL_LINES = 400
 FREE_TEXTS = ("text", "message", "reason", "end_reason", "inexact_reasons", "notes")
 
 
-@dataclass(frozen=True)
-class Work:
-    module: str
-    task: Task
-    grace_s: float  # from a stop to a kill
-    sample_s: float  # between two readings of its memory
-    turn_grace_s: float = 0  # from a stop to a kill, while it gives signs of life
-    wants_spare: bool = False
-    variables: dict[str, str] = field(default_factory=dict, repr=False)  # for its environment
-    secrets: tuple[str, ...] = ()  # the names of those that no report may show
-
-
 class Worker:
     def __init__(
         self,
         runtime: Runtime,
         spec: WorkerSpec,
-        work: Work,
+        launch: Launch,
         deliver: Callable[["Worker", Report], None],
+        *,
+        secrets: Sequence[str] = (),
         after: "Worker | None" = None,
     ) -> None:
-        """`deliver` is called from another thread, last of all with `Gone`.
+        """Starts a keeper within the limits of `spec`, and gives it the launch.
 
-        `after` has ended and has a spare, which does this work under the same keeper.
+        `deliver` is called from another thread, last of all with `Gone`. `secrets` names those of the
+        launch's variables that no report may show. `after` is a worker that has ended and has a spare,
+        which then does this work under the same keeper.
         """
-        self.cap_bytes, self.started = spec.cap_bytes, time.time()
+        self.cap_bytes = spec.cap_bytes
+        self.started = time.time()
         self.vitals = messages.Vitals()
         self.exit: messages.Exited | None = None
         self.last_word: messages.LastWord | None = None
         self.tail: deque[str] = deque(maxlen=TAIL_LINES)
         self.was_stopped = False
         self.process: Process | None = None
-        self._deliver, self._gone, self._protocol = deliver, threading.Event(), 1
         self._output: Iterator[bytes] = iter(())
-        self._hider = Hider(work.variables[name] for name in work.secrets)
-        try:
-            self.process = after.process if after else runtime.start(spec)
-        except HarnessError as error:
-            self.last_word = messages.Crashed(message=str(error))
+        self._deliver = deliver
+        self._gone = threading.Event()
+        self._hider = Hider(launch.variables[name] for name in secrets)
+
+        if after:
+            self.process = after.process
+            self._output = after._output
+        else:
+            try:
+                self.process = runtime.start(spec)
+            except HarnessError as error:
+                self.last_word = messages.Crashed(message=str(error))
+            else:
+                self._output = self.process.read()
         if self.process:
-            self._output = after._output if after else self.process.read()
-            launch = messages.Launch(
-                module=work.module,
-                job=asdict(work.task),
+            launch = replace(
+                launch,
                 scratch=self.process.scratch,
                 cap_bytes=spec.cap_bytes,
                 enforced=bool(runtime.enforcer),
                 is_contained=runtime.kind != "local",
-                grace_s=work.grace_s,
-                sample_s=work.sample_s,
-                turn_grace_s=work.turn_grace_s,
-                wants_spare=work.wants_spare,
-                variables=work.variables,
             )
             self.tell(launch)
         threading.Thread(target=self._listen, daemon=True).start()
@@ -114,8 +108,9 @@ class Worker:
 
     @property
     def ran_out_of_memory(self) -> bool:
-        """If the keeper died too, only its last reading is left to go by."""
-        return bool(self.exit.oom) if self.exit else self.near_cap
+        if self.exit:
+            return bool(self.exit.oom)
+        return self.near_cap  # The keeper died too, so only its last reading is left to go by.
 
     def _listen(self) -> None:
         unfinished = b""
@@ -123,7 +118,7 @@ class Worker:
             for piece in self._output:
                 *lines, unfinished = (unfinished + piece).split(b"\n")
                 for line in lines:
-                    self._receive(without_secrets(Report.decode(line, self._protocol), self._hider))
+                    self._receive(without_secrets(Report.decode(line), self._hider))
                 if self.has_spare:  # What comes next is the next worker's.
                     break
         finally:
@@ -131,20 +126,12 @@ class Worker:
             self._deliver(self, messages.Gone())
 
     def _receive(self, report: Report) -> None:
-        if self._protocol > messages.PROTOCOL:
-            return
-        self.was_stopped |= isinstance(report, messages.Stopping | messages.Halted)
+        if isinstance(report, messages.Stopping | messages.Halted):
+            self.was_stopped = True
         match report:
-            case messages.Hello(protocol=protocol):
-                self._protocol = protocol
-                if protocol > messages.PROTOCOL:
-                    newer = f"The run's image is of a later release, with protocol {protocol}."
-                    self.last_word = messages.Failed(error="Refused", message=f"{newer} Upgrade the harness.")
-                    self.tell(messages.Kill())
-                else:
-                    self._deliver(self, report)
             case messages.Exited():
-                self.vitals = self.exit = report
+                self.vitals = report
+                self.exit = report
             case messages.Vitals():
                 self.vitals = report
             case messages.LastWord():
@@ -158,9 +145,44 @@ class Worker:
                 self._deliver(self, report)
 
 
+class Standby:
+    """Keeps a dead trainer's container or process group for the next trainer, if a spare waits in it."""
+
+    def __init__(self) -> None:
+        self._worker: Worker | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.end()
+
+    def keep(self, worker: Worker) -> None:
+        """Keeps a worker that has a spare, and ends any other."""
+        if worker.has_spare:
+            self._worker = worker
+        else:
+            worker.end()
+
+    def take(self, cap_bytes: int) -> Worker | None:
+        """Hands over the worker that was kept, if it has this cap."""
+        if self._worker and self._worker.cap_bytes != cap_bytes:
+            self.end()
+        worker = self._worker
+        self._worker = None
+        return worker
+
+    def end(self) -> None:
+        if self._worker:
+            self._worker.end()
+        self._worker = None
+
+
 def without_secrets(report: Report, hider: Hider) -> Report:
     """Returns the report with the secrets hidden in its texts, before anything logs or stores it."""
-    return replace(report, **_hidden_in(vars(report), hider)) if hider else report
+    if not hider:
+        return report
+    return replace(report, **_hidden_in(vars(report), hider))
 
 
 def _hidden_in(values: dict[str, Any], hider: Hider) -> dict[str, Any]:

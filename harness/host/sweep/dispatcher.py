@@ -20,7 +20,8 @@ from harness.util import assets, closed_ray
 from harness.worker.keeper import memory, process_tree
 from harness.worker.protocol import messages
 from harness.worker.protocol.heartbeat import Phase
-from harness.worker.protocol.link import Link, run_worker
+from harness.worker.protocol.link import Link
+from harness.worker.protocol.tasks import DispatcherTask
 
 CONNECT_S, FIRST_WORKER_S = 10, 300
 SCHEDULERS = {"multirun": "harness.host.sweep.grid", "search": "harness.host.sweep.search"}
@@ -28,7 +29,7 @@ SCHEDULERS = {"multirun": "harness.host.sweep.grid", "search": "harness.host.swe
 WORKERS = {"multirun": "harness.host.sweep.job", "search": "harness.host.sweep.trainable"}
 
 
-def main(link: Link) -> None:
+def main(link: Link[DispatcherTask]) -> None:
     task, folder = link.task, SweepFolder(Path(link.task.folder))
     if task.address:
         _join(task.address)
@@ -115,13 +116,9 @@ def _set_aside(memory_bytes: int, cpus: float) -> None:
     placement_group([{"memory": memory_bytes, "CPU": cpus}]).wait(FIRST_WORKER_S)
 
 
-def _pass_stop_on(link: Link, folder: SweepFolder) -> None:
+def _pass_stop_on(link: Link[DispatcherTask], folder: SweepFolder) -> None:
     """Through the folder, which every node sees."""
     while not link.stop_asked:
         time.sleep(0.1)
     with suppress(OSError):
         folder.stop_request.touch()
-
-
-if __name__ == "__main__":
-    run_worker(main)

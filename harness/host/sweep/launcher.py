@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 
 import psutil
 
@@ -18,7 +19,7 @@ from harness.host.runtimes.local import LocalRuntime
 from harness.host.supervise.deadline import Deadline
 from harness.host.supervise.progress import SweepWatcher
 from harness.host.supervise.signals import Stops
-from harness.host.supervise.worker import Work, Worker
+from harness.host.supervise.worker import Worker
 from harness.host.sweep import resources
 from harness.host.sweep.resources import Need, Pool
 from harness.storage import locks, record, sweeps
@@ -28,7 +29,8 @@ from harness.storage.sweeps import Resources, SweepRecord
 from harness.util.units import GIB, exact_bytes, show_bytes
 from harness.worker.keeper import memory
 from harness.worker.protocol import messages
-from harness.worker.protocol.messages import Report, Task
+from harness.worker.protocol.messages import Launch, Report
+from harness.worker.protocol.tasks import DispatcherTask
 
 # Claimed for Ray and the launcher until they have been measured.
 STARTING_BYTES = GIB
@@ -70,7 +72,7 @@ class Launcher:
             str(self._folder.path), STARTING_BYTES, headroom_bytes=headroom, is_reserve=True
         )
         gpu_count = len(gpus.find()) if any(need.gpus for need in needs) else 0
-        task = Task(
+        task = DispatcherTask(
             folder=str(self._folder.path),
             sweep_kind=kind,
             address=settings.address,
@@ -82,12 +84,8 @@ class Launcher:
         with claims.hold(demand, runtime, self.wait) as self._claim:
             self._watcher.say(f"Joining Ray at {settings.address}." if settings.address else "Starting Ray.")
             spec = WorkerSpec("sweep", self._folder, "write", NO_CAP, cpus=None, threads=1, network=True)
-            self._dispatcher = Worker(
-                runtime,
-                spec,
-                Work("harness.host.sweep.dispatcher", task, STOP_GRACE_S, VIEW_S),
-                self._deliver,
-            )
+            launch = Launch(role=task.role, task=asdict(task), grace_s=STOP_GRACE_S, sample_s=VIEW_S)
+            self._dispatcher = Worker(runtime, spec, launch, self._deliver)
             try:
                 if not isinstance(ready := self._inbox.get(), messages.RayReady):
                     raise Refused(self._last_words())
@@ -142,7 +140,7 @@ class Launcher:
     def _deliver(self, _: Worker, message: Report) -> None:
         if isinstance(message, messages.Output):
             self._output.append(message.text)
-        elif not isinstance(message, messages.Hello):
+        else:
             self._inbox.put(message)
 
     def _last_words(self) -> str:

@@ -35,9 +35,9 @@ COUNT_S = 0.5  # between two searches for new processes, which read all of /proc
 REST_AFTER_COUNT, REST_AFTER_READING = 20, 10
 MAX_SAVE_S = 600.0
 MAX_BACKLOG, MAX_WAIT_S = 2000, 1.0
-SIDECAR = "harness.envs.transport.sidecar"
-# What these leave in /dev/shm may be a result, or belong to the runs of a sweep.
-KEEP_THEIR_SHM_FILES = ("harness.worker.roles.script", "harness.host.sweep.dispatcher")
+ENTRY_POINT = "harness.worker.main"
+# What these roles leave in /dev/shm may be a result, or belong to the runs of a sweep.
+KEEP_THEIR_SHM_FILES = ("script", "dispatcher")
 STACKS_S, ALL_STACKS_S, SETTLING_S = 0.3, 1.5, 3.0
 
 
@@ -74,18 +74,18 @@ class Keeper:
         self._stop_since: float | None = None
         self._beats, self._alive_at, self._was_killed, self._is_talking = 0, 0.0, False, True
         shares_shm = sys.platform == "linux" and not launch.is_contained
-        is_watched = shares_shm and launch.module not in KEEP_THEIR_SHM_FILES
+        is_watched = shares_shm and launch.role not in KEEP_THEIR_SHM_FILES
         self._shm = shm_files.Watch(self._scratch) if is_watched else None
         self._job, self._settles_at = start(), 0.0
         with suppress(OSError):  # The kernel should pick the job, and leave the keeper to report it.
             Path(f"/proc/{self._job.pid}/oom_score_adj").write_text("1000")
-        self._tell_job(json.dumps(launch.job).encode() + b"\n")
+        self._tell_job(json.dumps(launch.task).encode() + b"\n")
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        command = [sys.executable, "-P", "-m", self._launch.module, str(self._scratch)]
+        command = [sys.executable, "-P", "-m", ENTRY_POINT, self._launch.role, str(self._scratch)]
         options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         environment = os.environ | self._launch.variables
-        if self._shm and self._launch.module == SIDECAR:
+        if self._shm and self._launch.role == "sidecar":
             environment[shm_files.NOTES_VARIABLE] = str(self._scratch)
         if self._spares:
             line = self._spares.far_end.fileno()
@@ -148,7 +148,7 @@ class Keeper:
             if now >= heartbeat_due:
                 self._offer(messages.Vitals(**self._vitals(reading.used_bytes)))
                 heartbeat_due = now + HEARTBEAT_S
-            may_rest = self._pressure.is_calm and self._is_talking and not self._launch.job.get("probe")
+            may_rest = self._pressure.is_calm and self._is_talking and not self._launch.task.get("probe")
             costs_s.append(time.thread_time() - began_s)
             rest_s = min(HEARTBEAT_S, max(self._launch.sample_s, REST_AFTER_READING * min(costs_s)))
             try:
@@ -172,7 +172,7 @@ class Keeper:
         """None in a probe, or in a trainer's first seconds of work, when it copies pages from its spare."""
         if self._heartbeat.read()["phase"] in (Phase.STARTING, Phase.ENV_START):
             self._settles_at = now + SETTLING_S
-        is_settled = now >= self._settles_at and not self._launch.job.get("probe")
+        is_settled = now >= self._settles_at and not self._launch.task.get("probe")
         return (os.getpid(), self._job.pid, self._spares.pid) if self._spares and is_settled else ()
 
     def _obey(self, order: Order) -> None:

@@ -10,18 +10,29 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, NoReturn
+from typing import IO, TYPE_CHECKING, Generic, NoReturn, TypeVar
 
 from harness.errors import HarnessError
 from harness.worker.keeper import process_tree, spare
-from harness.worker.protocol import messages
+from harness.worker.protocol import messages, rendezvous
 from harness.worker.protocol.heartbeat import Heartbeat
-from harness.worker.protocol.messages import Order, Report, Task
+from harness.worker.protocol.messages import Order, Report
+from harness.worker.protocol.tasks import Task, TrainerTask
 
 # Tells a script's process how to reach the worker that started it.
 SCRIPT_VARIABLE = "HARNESS_LINK"
-TAKEN, NOT_EXPECTED = "taken", "unexpected"  # its values where there is no way
+# Its values where there is no way: another process has the link, or the script was not to use harness.job.
+TAKEN = "taken"
+NOT_EXPECTED = "unexpected"
 INTERRUPTED = 130
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    # A plain `Link` is a trainer's. Python's own TypeVar has a default only from 3.13.
+    TaskT = typing_extensions.TypeVar("TaskT", bound=Task, covariant=True, default=TrainerTask)
+else:
+    TaskT = TypeVar("TaskT", bound=Task, covariant=True)
 
 
 class Stopped(SystemExit):
@@ -31,31 +42,37 @@ class Stopped(SystemExit):
         super().__init__(INTERRUPTED)
 
 
-class Link:
-    """By itself, a link to a listener in the same process: there is no keeper, and no sidecar to be had."""
+class Link(Generic[TaskT]):
+    """Gives the work its task and its orders, and takes its reports.
+
+    This class itself delivers them within the process: there is no keeper, and no sidecar to be had.
+    """
 
     is_supervised = False
 
-    def __init__(self, task: Task, scratch: Path, deliver: Callable[[Report], None]) -> None:
-        self.task, self.scratch, self.send = task, scratch, deliver
+    def __init__(self, task: TaskT, scratch: Path, deliver: Callable[[Report], None]) -> None:
+        self.task = task
+        self.scratch = scratch
+        self.send = deliver
         self.heartbeat = Heartbeat(scratch, create=not self.is_supervised)
         self.stop_asked = False
         self.stop_must_wait = False  # for the end of a turn that cannot be saved half done
         self._orders: set[Order] = set()
 
     def take(self, order: Order) -> bool:
-        """Whether this order has come. Each is taken once."""
-        if not self._orders or order not in self._orders:
+        """Says whether this order has come. Each is taken once."""
+        if not self._orders or order not in self._orders:  # The first test spares each step a hash.
             return False
         self._orders.remove(order)
         return True
 
     def check_stop(self) -> None:
+        """Raises Stopped if a stop was asked for and need not wait."""
         if self.stop_asked and not self.stop_must_wait:
             raise Stopped
 
     def report(self, error: BaseException) -> None:
-        """The last word of work that this error has ended."""
+        """Sends the last word of work that this error has ended."""
         name = type(error).__name__
         if isinstance(error, HarnessError):
             self.send(messages.Failed(error=name, message=str(error)))
@@ -65,26 +82,32 @@ class Link:
             self.send(messages.Crashed(error=name, message=self._describe(error)))
 
     def _describe(self, error: BaseException) -> str:
-        """The error, and where it was raised: in the user's own code, if that was on the way."""
-        frames, homes = traceback.extract_tb(error.__traceback__), (str(self.scratch), self.task.folder)
-        own = [frame for frame in frames if frame.filename.startswith(homes)]
-        where = [f", at {Path(frame.filename).name} line {frame.lineno}" for frame in (own or frames)[-1:]]
-        return "".join([f"{type(error).__name__}: {error!s:.600}", *where])
+        """Returns the error, and where it was raised: in the user's own code, if that was on the way."""
+        text = f"{type(error).__name__}: {error!s:.600}"
+        frames = traceback.extract_tb(error.__traceback__)
+        if not frames:
+            return text
+        users_folders = (str(self.scratch), self.task.folder)
+        users_frames = [frame for frame in frames if frame.filename.startswith(users_folders)]
+        frame = (users_frames or frames)[-1]
+        return f"{text}, at {Path(frame.filename).name} line {frame.lineno}"
 
 
-class StreamLink(Link):
+class StreamLink(Link[TaskT]):
+    """A link over two streams, which lead to a keeper or to the worker that started a script."""
+
     is_supervised = True
 
-    def __init__(
-        self, scratch: Path, orders: IO[bytes], reports: IO[bytes], task: Task | None = None
-    ) -> None:
-        super().__init__(task or _read_task(orders), scratch, self._write)
+    def __init__(self, task: TaskT, scratch: Path, orders: IO[bytes], reports: IO[bytes]) -> None:
+        super().__init__(task, scratch, self._write)
         self.on_order: Callable[[Order], None] = lambda _: None
-        self._input, self._output = orders, reports
-        self._sending, self._pid = threading.Lock(), os.getpid()
+        self._input = orders
+        self._output = reports
+        self._sending = threading.Lock()
+        self._pid = os.getpid()
         if threading.current_thread() is threading.main_thread():
-            for name in process_tree.STOP_SIGNALS:
-                signal.signal(name, self._on_signal)
+            for number in process_tree.STOP_SIGNALS:
+                signal.signal(number, self._on_signal)
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _write(self, report: Report) -> None:
@@ -99,60 +122,95 @@ class StreamLink(Link):
 
     def _listen(self) -> None:
         with suppress(OSError):
-            for order in map(Order.decode, self._input):
-                self.stop_asked |= isinstance(order, messages.Stop)
+            for line in self._input:
+                order = Order.decode(line)
+                if isinstance(order, messages.Stop):
+                    self.stop_asked = True
                 self._orders.add(order)
                 self.on_order(order)
         process_tree.kill_all()  # The keeper is dead, so nothing watches this work.
         os._exit(1)
 
 
-def run_worker(main: Callable[[Link], None], prepare: Callable[[Task], bool] = lambda _: False) -> NoReturn:
-    """The body of each module that a keeper starts. `prepare` says whether a spare may be forked after it."""
+def run_worker(
+    work: Callable[[Link[TaskT]], None],
+    task_type: type[TaskT],
+    scratch: Path,
+    prepare: Callable[[TaskT], bool] | None = None,
+) -> NoReturn:
+    """Reads the task from the keeper, does the work, reports how it ended, and ends the process.
+
+    `prepare` comes first, and says whether a spare may be forked after it.
+    """
     orders, reports = _take_streams()
-    task, line, problem = _read_task(orders), spare.take_line(), None
+    task = _read_task(task_type, orders)
+    spare_line = spare.take_line()
     faulthandler.enable()
+
+    may_fork = False
+    problem: Exception | None = None
     try:
-        may_fork = prepare(task)
+        if prepare:
+            may_fork = prepare(task)
     except Exception as error:
-        may_fork, problem = False, error
-    if line:
-        with line:
-            while may_fork and spare.fork(line, (orders, reports)):
+        problem = error
+
+    if spare_line:
+        with spare_line:
+            # Only a spare that has been woken enters the loop. It then forks the next one.
+            while may_fork and spare.fork(spare_line, (orders, reports)):
                 orders, reports = _take_streams()
-                task = _read_task(orders)
-    link = StreamLink(Path(sys.argv[1]), orders, reports, task)
-    link.send(messages.Hello(protocol=messages.PROTOCOL))
+                task = _read_task(task_type, orders)
+
+    link = StreamLink(task, scratch, orders, reports)
     os.environ[SCRIPT_VARIABLE] = TAKEN
-    code = 0
+    exit_code = 0
     try:
         if problem:
             raise problem
-        main(link)
+        work(link)
     except Stopped:
         link.send(messages.Halted())
     except BaseException as error:
         traceback.print_exc()
         link.report(error)
-        code = 1
-    leave(code)
+        exit_code = 1
+    leave(exit_code)
+
+
+def script_address(port: int, token: str, scratch: Path) -> str:
+    """Returns the value of SCRIPT_VARIABLE that leads `call_back` to this rendezvous."""
+    return f"{port}:{token}:{scratch}"
+
+
+def call_back(address: str) -> StreamLink[TrainerTask]:
+    """Returns the link from a script's process to the worker that started it.
+
+    Raises ConnectionError if an earlier process has taken that link.
+    """
+    port, token, scratch = address.split(":", 2)
+    connection = rendezvous.connect(int(port), token)
+    orders = connection.makefile("rb")
+    reports = connection.makefile("wb")
+    return StreamLink(_read_task(TrainerTask, orders), Path(scratch), orders, reports)
+
+
+def leave(code: int) -> NoReturn:
+    """Ends the process at once, since an env's threads must not keep it alive."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
 
 
 def _take_streams() -> tuple[IO[bytes], IO[bytes]]:
-    """Private copies, so that nothing which an env prints or reads can touch the messages."""
-    orders, reports = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    """Returns private copies of the standard streams, so that no env's print or read touches a message."""
+    orders = os.fdopen(os.dup(0), "rb")
+    reports = os.fdopen(os.dup(1), "wb")
     with Path(os.devnull).open("r+b") as nothing:
         os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)
     return orders, reports
 
 
-def _read_task(orders: IO[bytes]) -> Task:
-    return Task.of(json.loads(orders.readline()))
-
-
-def leave(code: int) -> NoReturn:
-    """At once: an env's threads must not keep the process alive."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(code)
+def _read_task(task_type: type[TaskT], orders: IO[bytes]) -> TaskT:
+    return task_type.of(json.loads(orders.readline()))

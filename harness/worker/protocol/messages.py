@@ -1,66 +1,28 @@
 """Every message between a supervisor and its workers: JSON, one object a line, told apart by `kind`.
 
-A stored Docker run goes on in its own image, so today's supervisor talks to the workers of every release.
-That makes these messages, and the modules that a launch names, part of what is stored.
-Give a new field a default, and never rename one. Raise PROTOCOL for any other change, and teach `decode`
-the older form.
+Both ends always speak the same protocol, since a run goes on in its own image only while `version` says so.
 """
 
 import json
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, ClassVar, Self, dataclass_transform
 
-PROTOCOL = 2  # A worker that sends no Hello speaks 1.
-
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
-class _Frozen:
+class Frozen:
+    """Makes each subclass a frozen dataclass whose fields are given by keyword."""
+
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True)(cls)
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> Self:
-        """Passes over fields that this release does not know."""
+        """Makes one from its fields, and passes over other values, such as docker/server.sh sends."""
         known = fields(cls)  # type: ignore[arg-type]
         return cls(**{each.name: values[each.name] for each in known if each.name in values})
 
 
-class Task(_Frozen):
-    """What a worker is to do. Paths are as the worker sees them."""
-
-    folder: str = ""
-    config: dict[str, Any] = field(default_factory=dict)  # without the keys that have their defaults
-    code: str | None = None
-    spec: dict[str, Any] | None = None
-    probe: bool = False
-    rehearsal: str = ""  # of a restart, in the probe: "before" it or "after" it
-    command: list[str] = field(default_factory=list)  # a script's
-    # What the restart policy asks of a trainer.
-    expects_checkpoint: bool = False
-    checkpoints_at: list[int] = field(default_factory=list)
-    cut_episodes: bool = False
-    check_replay: bool = False  # all of it
-    is_mended: bool = False  # the code is newer than the checkpoint
-    stop_at: int = 0
-    only_begins: bool = False  # and leaves its untrained state as checkpoint 0, for a fork
-    evaluated: dict[str, Any] = field(default_factory=dict)
-    # Where a sidecar calls its trainer.
-    port: int = 0
-    token: str = ""
-    # For `eval` and `export`.
-    video: bool = False
-    longest_episode: int = 0  # that training has played to its end
-    format: str = ""
-    interface: dict[str, Any] | None = None
-    # For a sweep's dispatcher.
-    sweep_kind: str = ""
-    address: str | None = None
-    memory_bytes: int | None = None
-    cpus: float = 0
-    gpus: int = 0
-
-
-class Message(_Frozen):
+class Message(Frozen):
     kind: ClassVar[str]
 
     def encode(self) -> bytes:
@@ -77,18 +39,21 @@ class Order(Message):
 
 
 class Launch(Order):
+    """Tells a keeper which work to start, and how to watch it."""
+
     kind = "launch"
-    module: str
-    job: dict[str, Any]  # a Task
-    scratch: str
-    cap_bytes: int
-    enforced: bool
-    is_contained: bool = True  # so that /tmp and /dev/shm are its own
-    grace_s: float  # from a stop to a kill
-    sample_s: float
+    role: str
+    task: dict[str, Any]  # the fields of that role's task
+    sample_s: float  # between two readings of its memory
+    grace_s: float = 0  # from a stop to a kill
     turn_grace_s: float = 0  # the same, for work that goes on giving signs of life
     wants_spare: bool = False  # so that another launch may follow this one's exit
-    variables: dict[str, str] = field(default_factory=dict)  # for the work's environment, secrets included
+    variables: dict[str, str] = field(default_factory=dict, repr=False)  # for the work, secrets included
+    # A `Worker` fills these in, once its runtime has started the keeper.
+    scratch: str = ""
+    cap_bytes: int = 0
+    enforced: bool = False
+    is_contained: bool = False  # so that /tmp and /dev/shm are its own
 
 
 class Stop(Order):
@@ -126,18 +91,13 @@ class Report(Message):
     """From a worker or its keeper."""
 
     @staticmethod
-    def decode(line: bytes, protocol: int = PROTOCOL) -> "Report":
+    def decode(line: bytes) -> "Report":
+        """Returns the report on this line. Any other line is taken for output."""
         try:
             values = json.loads(line)
-            kind = _REPORTS[values.pop("kind")]
-            return kind.of({"answer": values} if protocol == 1 and kind is Finished else values)
+            return _REPORTS[values["kind"]].of(values)
         except (AttributeError, KeyError, TypeError, ValueError):  # The keeper's own error output.
             return Output(text=line.decode(errors="replace"))
-
-
-class Hello(Report):
-    kind = "hello"
-    protocol: int
 
 
 class Output(Report):
@@ -310,8 +270,13 @@ class Failed(Crashed):
 
 
 def _by_kind(base: type[Any]) -> dict[str, Any]:
-    own = {base.kind: base} if "kind" in vars(base) else {}
-    return own | {kind: each for below in base.__subclasses__() for kind, each in _by_kind(below).items()}
+    """Returns this class and those below it that have a kind of their own, by that kind."""
+    found = {}
+    if "kind" in vars(base):
+        found[base.kind] = base
+    for subclass in base.__subclasses__():
+        found |= _by_kind(subclass)
+    return found
 
 
 _ORDERS: dict[str, type[Order]] = _by_kind(Order)

@@ -1,1 +1,1 @@
-"""The modules that a keeper starts. A stored run's image has them, so their names never change."""
+"""The kinds of work. Each module has a `main(link)`, and a line in the table of `harness.worker.main`."""

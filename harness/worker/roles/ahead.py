@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from harness.config import schema
 from harness.config.agents import BuiltInConfig
-from harness.worker.protocol.messages import Task
+from harness.worker.protocol.tasks import RunTask
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def importing() -> Iterator[None]:
         gc.enable()
 
 
-def import_agent(task: Task) -> bool:
+def import_agent(task: RunTask) -> bool:
     """Says whether the process may fork now."""
     config = schema.validate(task.config)
     if config.budget.gpus:  # An import may start the GPU's driver, which a fork does not survive.

@@ -11,25 +11,32 @@ from harness.storage.folder import RunFolder
 from harness.storage.policies import Policy
 from harness.util import seeds
 from harness.worker.protocol import messages
-from harness.worker.protocol.link import Link, run_worker
-from harness.worker.roles.ahead import import_agent
+from harness.worker.protocol.link import Link
+from harness.worker.protocol.tasks import EvaluateTask
 
 
-def main(link: Link) -> None:
-    code.enter(link.task.code, link.scratch, link.task.config["env"])
-    config, folder = schema.validate(link.task.config), RunFolder(Path(link.task.folder))
+def main(link: Link[EvaluateTask]) -> None:
+    task = link.task
+    code.enter(task.code, link.scratch, task.config["env"])
+    config = schema.validate(task.config)
+    folder = RunFolder(Path(task.folder))
     pool = open_pool(config, link)
-    from harness.rl import agent as agents
+    from harness.rl import agent as agents  # With a GPU only now, while a sidecar starts.
     from harness.rl.evaluation import Evaluator, Filming
 
     agent = agents.make(config, pool.spec)
     policy = Policy.unpack(folder.start_weights.read_bytes(), "The policy")
     agent.start_from(policy.weights)
-    parts = config, agent, pool, link
-    evaluator = Filming(folder.videos, *parts) if link.task.video else Evaluator(*parts)
+
+    evaluator: Evaluator
+    if task.video:
+        evaluator = Filming(folder.videos, config, agent, pool, link)
+    else:
+        evaluator = Evaluator(config, agent, pool, link)
     evaluator.use_env_of(policy)
     evaluator.stream = seeds.Stream.TEST
-    evaluator.horizon_steps = scoring.horizon(scoring.EVAL_HORIZON_STEPS, link.task.longest_episode)
+    evaluator.horizon_steps = scoring.horizon(scoring.EVAL_HORIZON_STEPS, task.longest_episode)
+
     score = evaluator.run(0)
     if not score.returns:
         if isinstance(evaluator.last_error, CannotMakeEnv):
@@ -37,7 +44,3 @@ def main(link: Link) -> None:
         raise HarnessError("The env failed in every episode that was tried.") from evaluator.last_error
     link.send(messages.Finished(answer={"played": score.played, "failure": evaluator.last_failure}))
     pool.close()
-
-
-if __name__ == "__main__":
-    run_worker(main, import_agent)

@@ -19,15 +19,15 @@ from harness.storage.folder import RunFolder
 from harness.storage.policies import Policy
 from harness.worker.protocol import messages
 from harness.worker.protocol.heartbeat import Phase
-from harness.worker.protocol.link import Link, run_worker
-from harness.worker.roles.ahead import import_agent
+from harness.worker.protocol.link import Link
+from harness.worker.protocol.tasks import ExportTask
 
 if TYPE_CHECKING:
     from harness.rl.export_check import Episode, Play
     from harness.rl.portable import Portable
 
 
-def main(link: Link) -> None:
+def main(link: Link[ExportTask]) -> None:
     task = link.task
     code.enter(task.code, link.scratch, task.config["env"])
     config = schema.validate(task.config)
@@ -53,7 +53,7 @@ def main(link: Link) -> None:
 
 
 def play_in_env(
-    config: Config, pool: EnvPool, policy: Policy, link: Link
+    config: Config, pool: EnvPool, policy: Policy, link: Link[ExportTask]
 ) -> "tuple[Portable, list[Episode]]":
     """Gives the policy for the env's wrappers as they are, and episodes of the run's own policy there."""
     from harness.rl import export_check
@@ -86,7 +86,3 @@ def write(module: "Portable", kind: str, path: Path, config: Config, policy: Pol
         exports.write_rl_module(module, path, notes)
         return exports.read_rl_module(path)
     return export_check.in_torch(module)
-
-
-if __name__ == "__main__":
-    run_worker(main, import_agent)

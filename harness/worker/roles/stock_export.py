@@ -18,12 +18,13 @@ from harness.envs.making import make
 from harness.envs.vector.making import make_vector
 from harness.worker.protocol import messages
 from harness.worker.protocol.heartbeat import Phase
-from harness.worker.protocol.link import Link, run_worker
+from harness.worker.protocol.link import Link
+from harness.worker.protocol.tasks import ExportTask
 
 CONNECTORS = ("env_to_module_connector", "module_to_env_connector", "observation_filter")
 
 
-def main(link: Link) -> None:
+def main(link: Link[ExportTask]) -> None:
     code.enter(link.task.code, link.scratch, link.task.config["env"])
     link.heartbeat.beat(Phase.ENV_START)
     link.send(messages.Finished(answer={"between": what_lies_between(schema.validate(link.task.config))}))
@@ -79,7 +80,3 @@ def _are_taken_as_they_are(space: spaces.Space[Any], normalizes: object) -> bool
     if isinstance(space, spaces.Box) and normalizes and space.is_bounded():
         return bool(np.all(space.low == -1) and np.all(space.high == 1))
     return not np.any(getattr(space, "start", 0))
-
-
-if __name__ == "__main__":
-    run_worker(main)

@@ -13,11 +13,12 @@ from harness.storage.scoring import Episode, Score
 from harness.util import closed_ray, seeds
 from harness.worker.protocol import messages
 from harness.worker.protocol.heartbeat import Phase
-from harness.worker.protocol.link import Link, run_worker
+from harness.worker.protocol.link import Link
+from harness.worker.protocol.tasks import EvaluateTask
 from harness.worker.roles.stock import LOGICAL_CPUS
 
 
-def main(link: Link) -> None:
+def main(link: Link[EvaluateTask]) -> None:
     code.enter(link.task.code, link.scratch, link.task.config["env"])
     config = schema.validate(link.task.config).but(
         train={"envs": 1, "runners": 0}, env={"clip_reward": False}
@@ -54,7 +55,3 @@ def main(link: Link) -> None:
         raise HarnessError("The env failed in every episode that was tried.") from errors[-1]
     failure = f"{errors[-1]!s:.300}" if score.failed_episodes else None
     link.send(messages.Finished(answer={"played": score.played, "failure": failure}))
-
-
-if __name__ == "__main__":
-    run_worker(main)

@@ -10,7 +10,7 @@ from harness.envs.outcomes import Outcome, Outcomes
 from harness.envs.transport.children import Child
 
 
-class ApartHost(EnvHost):
+class IsolatedHost(EnvHost):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._children: dict[int, Child] = {}
