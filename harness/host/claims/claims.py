@@ -11,27 +11,35 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from harness.errors import Refused
 from harness.host.claims import gpus, ledger, shared_folder
 from harness.host.claims.ledger import VERSION, Ledger
 from harness.host.claims.room import Held, Waiter, served_first
 from harness.host.claims.room import Room as Room
-from harness.host.runtimes.base import Runtime
 from harness.host.slurm import allocation
 from harness.util.units import MIB, parse_bytes, show_bytes
 
 NOTED_CHANGE_BYTES = 16 * MIB
-RETRY_S, MAX_RETRY_S = 0.5, 5.0
+RETRY_S = 0.5
+MAX_RETRY_S = 5.0
 
 # Called again and again with the reason, while a demand waits. It may raise, to give up.
 Wait = Callable[[str], None]
 
 
+class Machine(Protocol):
+    """The memory of the machine that workers run on, as a runtime sees it."""
+
+    def free_bytes(self) -> int: ...
+
+    def total_bytes(self) -> int: ...
+
+
 @dataclass(frozen=True)
 class Turn:
-    """For a sweep's job, which waits for room where a single run would be refused."""
+    """Lets a sweep's job wait for room, where a single run would be refused."""
 
     most_bytes: int  # for a probe
     wait: Wait
@@ -39,6 +47,8 @@ class Turn:
 
 @dataclass(frozen=True)
 class Demand:
+    """What a run, a probe or a sweep asks to hold."""
+
     name: str
     memory_bytes: int
     gpus: int = 0
@@ -51,6 +61,8 @@ class Demand:
 
 
 class Claim:
+    """A demand that was met. It keeps its entry in the ledger up to date."""
+
     def __init__(self, path: Path, demand: Demand, gpu_ids: list[str]) -> None:
         self.gpus = tuple(gpu_ids)
         self._path = path
@@ -60,7 +72,7 @@ class Claim:
         self._write(is_reserve=demand.is_reserve, slurm_job=_slurm_job())
 
     def note_use(self, used_bytes: int) -> None:
-        """What is in use is already missing from the machine's free memory, and must not count twice."""
+        """Notes what is in use. That is already missing from the free memory, and must not count twice."""
         if abs(used_bytes - self._held.used_bytes) >= NOTED_CHANGE_BYTES:
             with suppress(OSError):
                 self._write(used_bytes=used_bytes)
@@ -70,7 +82,7 @@ class Claim:
 
     @contextmanager
     def as_reserve(self) -> Iterator[None]:
-        """While its holder needs another claim, this one cannot end."""
+        """Marks this claim as one that cannot end, for as long as its holder needs another."""
         before = self._held.is_reserve
         with suppress(OSError):
             self._write(is_reserve=True)
@@ -89,52 +101,56 @@ class Claim:
 _outer: ContextVar[Claim | None] = ContextVar("outer claim", default=None)
 
 
-def room(runtime: Runtime) -> Room:
-    """For a demand that arrives now, and does not wait."""
-    outer = _outer.get()
-    with outer.as_reserve() if outer else ExitStack(), ledger.read() as entries:
-        return _room(entries, runtime, entries.next_place, is_dependent=bool(outer))
-
-
-@contextmanager
-def hold(demand: Demand, runtime: Runtime, wait: Wait | None = None) -> Iterator[Claim]:
-    """Raises Refused if there is no room and no `wait`, or if there never can be."""
+def room(machine: Machine) -> Room:
+    """Returns the room for a demand that arrives now, and does not wait."""
     outer = _outer.get()
     with ExitStack() as held:
         if outer:
             held.enter_context(outer.as_reserve())
-        is_dependent = bool(outer) or (bool(wait) and not demand.is_reserve)
-        claim = _take(demand, runtime, wait, held, is_dependent=is_dependent)
+        entries = held.enter_context(ledger.read())
+        return _room(entries, machine, entries.next_place, is_dependent=bool(outer))
+
+
+@contextmanager
+def hold(demand: Demand, machine: Machine, wait: Wait | None = None) -> Iterator[Claim]:
+    """Holds a claim until the end. Raises Refused if there is no room and no `wait`, or never can be."""
+    outer = _outer.get()
+    with ExitStack() as held:
+        if outer:
+            held.enter_context(outer.as_reserve())
+        is_sweeps_job = wait is not None and not demand.is_reserve
+        claim = _take(demand, machine, wait, held, is_dependent=bool(outer) or is_sweeps_job)
         held.callback(_outer.set, outer)
         _outer.set(claim)
         yield claim
 
 
 def _take(
-    demand: Demand, runtime: Runtime, wait: Wait | None, held: ExitStack, *, is_dependent: bool
+    demand: Demand, machine: Machine, wait: Wait | None, held: ExitStack, *, is_dependent: bool
 ) -> Claim:
-    usable = _usable_gpus(demand)
-    if demand.needed_bytes > (limit_bytes := _limit_bytes(runtime)):
-        raise Refused(
-            f"{demand.name} needs {show_bytes(demand.needed_bytes)}, and all runs "
-            f"{'in this Slurm job' if _slurm_job() else 'on this machine'} together "
-            f"may hold {show_bytes(limit_bytes)}. Lower budget.memory."
-        )
+    """Returns a claim that lasts as long as `held`, after waiting in line if need be."""
+    usable_gpus = _usable_gpus(demand)
+    _require_within_limit(demand, machine)
     with ExitStack() as in_line:
-        ticket, place = None, 0
+        ticket = None  # this demand's entry among the waiters
+        place = 0
         while True:
             with ledger.read() as entries:
-                place = place if ticket else entries.next_place
-                now = _room(entries, runtime, place, is_dependent=is_dependent)
-                free_gpus = now.free_gpus(usable)
-                if not (problem := _shortage(demand, now, len(free_gpus))):
+                if not ticket:
+                    place = entries.next_place
+                now = _room(entries, machine, place, is_dependent=is_dependent)
+                free_gpus = now.free_gpus(usable_gpus)
+                problem = _shortage(demand, now, len(free_gpus))
+                if not problem:
                     in_line.close()
-                    return Claim(held.enter_context(entries.entry("claim")), demand, free_gpus[: demand.gpus])
+                    path = held.enter_context(entries.entry("claim"))
+                    return Claim(path, demand, free_gpus[: demand.gpus])
                 if not wait:
                     raise Refused(
                         f"{problem} Wait for room, or ask for less. With -m, a run waits by itself."
                     )
-                ticket = ticket or in_line.enter_context(entries.entry("wait"))
+                if not ticket:
+                    ticket = in_line.enter_context(entries.entry("wait"))
                 waiter = Waiter(
                     version=VERSION,
                     name=demand.name,
@@ -142,7 +158,7 @@ def _take(
                     needed_bytes=demand.needed_bytes,
                     unheld_bytes=now.unheld_bytes,
                     gpu_count=demand.gpus,
-                    usable_gpus=usable,
+                    usable_gpus=usable_gpus,
                     is_dependent=is_dependent,
                     slurm_job=_slurm_job(),
                 )
@@ -153,7 +169,9 @@ def _take(
 
 
 def _usable_gpus(demand: Demand) -> list[str]:
-    usable = [gpu.uuid for gpu in gpus.find()] if demand.gpus else []
+    if not demand.gpus:
+        return []
+    usable = [gpu.uuid for gpu in gpus.find()]
     if len(usable) < demand.gpus:
         raise Refused(
             f"{demand.name} needs {demand.gpus} GPU, and nvidia-smi lists {len(usable)} that it may use. "
@@ -162,32 +180,54 @@ def _usable_gpus(demand: Demand) -> list[str]:
     return usable
 
 
+def _require_within_limit(demand: Demand, machine: Machine) -> None:
+    limit_bytes = _limit_bytes(machine)
+    if demand.needed_bytes > limit_bytes:
+        where = "in this Slurm job" if _slurm_job() else "on this machine"
+        raise Refused(
+            f"{demand.name} needs {show_bytes(demand.needed_bytes)}, and all runs {where} together "
+            f"may hold {show_bytes(limit_bytes)}. Lower budget.memory."
+        )
+
+
 def _shortage(demand: Demand, now: Room, free_gpus: int) -> str | None:
+    """Returns words on what the demand lacks, or None if it fits."""
     if demand.needed_bytes > now.free_bytes:
-        needed, free = show_bytes(demand.needed_bytes), show_bytes(now.free_bytes)
-        return f"{demand.name} needs {needed}, and {free} is free.{now.others}"
-    return f"{demand.name} needs a GPU, and all are held.{now.others}" if free_gpus < demand.gpus else None
+        needed = show_bytes(demand.needed_bytes)
+        return f"{demand.name} needs {needed}, and {show_bytes(now.free_bytes)} is free.{now.others}"
+    if free_gpus < demand.gpus:
+        return f"{demand.name} needs a GPU, and all are held.{now.others}"
+    return None
 
 
-def _room(entries: Ledger, runtime: Runtime, place: int, *, is_dependent: bool) -> Room:
-    job = _slurm_job()
-    claims = [claim for claim in entries.claims if job in ("", claim.slurm_job)]
+def _room(entries: Ledger, machine: Machine, place: int, *, is_dependent: bool) -> Room:
+    slurm_job = _slurm_job()
+    if slurm_job:
+        claims = [claim for claim in entries.claims if claim.slurm_job == slurm_job]
+        unreadable = []
+    else:
+        claims = entries.claims
+        unreadable = entries.unreadable
     used_bytes = sum(min(claim.used_bytes, claim.memory_bytes) for claim in claims)
-    unheld_bytes = max(0, min(runtime.free_bytes() + used_bytes, _limit_bytes(runtime)))
-    earlier = [each for each in entries.waiters if each.place < place and each.slurm_job == job]
+    unheld_bytes = max(0, min(machine.free_bytes() + used_bytes, _limit_bytes(machine)))
+    earlier = [waiter for waiter in entries.waiters if waiter.place < place and waiter.slurm_job == slurm_job]
     ahead = list(served_first(earlier, claims, is_dependent=is_dependent))
-    return Room(unheld_bytes, claims, ahead, [] if job else entries.unreadable)
+    return Room(unheld_bytes, claims, ahead, unreadable)
 
 
 def _slurm_job() -> str:
-    return job.id if (job := allocation.current()) else ""
+    """Returns the id of the Slurm job that this process runs in, or an empty string."""
+    slurm_job = allocation.current()
+    return slurm_job.id if slurm_job else ""
 
 
-def _limit_bytes(runtime: Runtime) -> int:
+def _limit_bytes(machine: Machine) -> int:
+    """Returns the most that all runs may hold together."""
     try:
-        limit_bytes = parse_bytes(os.environ.get("HARNESS_MEMORY") or runtime.total_bytes())
+        limit_bytes = parse_bytes(os.environ.get("HARNESS_MEMORY") or machine.total_bytes())
     except ValueError as error:
         raise Refused(f"HARNESS_MEMORY: {error}.") from error
-    if (job := allocation.current()) and job.memory_bytes:
-        return min(limit_bytes, max(0, job.memory_bytes - allocation.SUPERVISOR_BYTES))
+    slurm_job = allocation.current()
+    if slurm_job and slurm_job.memory_bytes:
+        return min(limit_bytes, max(0, slurm_job.memory_bytes - allocation.SUPERVISOR_BYTES))
     return limit_bytes

@@ -19,43 +19,68 @@ class Gpu:
 
 
 def find() -> list[Gpu]:
-    """A card that is split with MIG counts as its parts."""
-    if (job := allocation.current()) and not job.has_gpus:
+    """Returns the GPUs that this process may use. A card that is split with MIG counts as its parts."""
+    slurm_job = allocation.current()
+    if slurm_job and not slurm_job.has_gpus:
         return []
-    if not (cards := _query("index,uuid,memory.total,driver_version,name", 5)):
+    cards = _query("index,uuid,memory.total,driver_version,name")
+    if not cards:
         return []
-    capabilities, parts = dict(_query("uuid,compute_cap", 2)), _mig_parts()  # An old driver knows neither.
-    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = None if allowed is None else list(filter(None, allowed.replace(" ", "").split(",")))
+    # An old driver knows neither of these, so they are asked for separately.
+    capabilities = dict(_query("uuid,compute_cap"))
+    mig_parts = _mig_parts()
     found = []
-    for index, uuid, mebibytes, driver, name in cards:
-        capability = float(text) if re.fullmatch(r"\d+\.\d+", text := capabilities.get(uuid, "")) else None
-        whole = [(uuid, name, int(mebibytes) * MIB if mebibytes.isdecimal() else 0)]
-        for own, own_name, size in parts.get(uuid, whole):
-            if names is None or any(_names(each, index, uuid, own) for each in names):
-                found.append(Gpu(own, own_name, size, int(driver.partition(".")[0]), capability))
+    for index, card_uuid, mebibytes, driver, card_name in cards:
+        major_version = int(driver.partition(".")[0])
+        capability = _capability(capabilities.get(card_uuid, ""))
+        card_bytes = int(mebibytes) * MIB if mebibytes.isdecimal() else 0
+        whole = [(card_uuid, card_name, card_bytes)]
+        for uuid, name, memory_bytes in mig_parts.get(card_uuid, whole):
+            if _is_visible(index, card_uuid, uuid):
+                found.append(Gpu(uuid, name, memory_bytes, major_version, capability))
     return found
 
 
-def _names(given: str, index: str, *uuids: str) -> bool:
-    """CUDA takes an index, or the first characters of a UUID."""
-    return given == index or (given[4:] != "" and any(uuid.startswith(given) for uuid in uuids))
+def _capability(text: str) -> float | None:
+    return float(text) if re.fullmatch(r"\d+\.\d+", text) else None
+
+
+def _is_visible(index: str, *uuids: str) -> bool:
+    """Says whether CUDA_VISIBLE_DEVICES allows a GPU. It takes indexes, and first characters of UUIDs."""
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if allowed is None:
+        return True
+    for name in allowed.replace(" ", "").split(","):
+        if name == index:
+            return True
+        if len(name) > len("GPU-") and any(uuid.startswith(name) for uuid in uuids):
+            return True
+    return False
 
 
 def _mig_parts() -> dict[str, list[tuple[str, str, int]]]:
+    """Returns the UUID, name and bytes of each part of a split card, by the card's UUID."""
     parts: dict[str, list[tuple[str, str, int]]] = {}
-    card = name = ""
+    card_name = ""
+    card_uuid = ""
     for line in _ask("-L"):
-        if found := re.fullmatch(r"GPU \d+: (.*) \(UUID: (\S+)\)", line):
-            name, card = found.groups()
-        elif found := re.fullmatch(r" *MIG (\S*?(\d+)gb\S*) +Device +\d+: \(UUID: (\S+)\)", line):
-            parts.setdefault(card, []).append((found[3], f"{name} MIG {found[1]}", int(found[2]) * 10**9))
+        card = re.fullmatch(r"GPU \d+: (.*) \(UUID: (\S+)\)", line)
+        if card:
+            card_name, card_uuid = card.groups()
+        part = re.fullmatch(r" *MIG (\S*?(\d+)gb\S*) +Device +\d+: \(UUID: (\S+)\)", line)
+        if part:
+            profile, gigabytes, uuid = part.groups()
+            name = f"{card_name} MIG {profile}"
+            parts.setdefault(card_uuid, []).append((uuid, name, int(gigabytes) * 10**9))
     return parts
 
 
-def _query(fields: str, count: int) -> list[list[str]]:
+def _query(fields: str) -> list[list[str]]:
+    """Returns these fields of each card. Only the last may have a comma in it."""
+    count = len(fields.split(","))
     lines = _ask(f"--query-gpu={fields}", "--format=csv,noheader,nounits")
-    return [cells for line in lines if len(cells := line.split(", ", count - 1)) == count]
+    rows = [line.split(", ", count - 1) for line in lines]
+    return [row for row in rows if len(row) == count]
 
 
 def _ask(*arguments: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Claims and waiters as files in the shared folder: `claim-*.json` and `wait-*.json`, each with a `.lock`.
 
 An entry counts for as long as its lock is held, so the files of a dead process are harmless, also where
-they cannot be removed. A claim with no `version` is the first release's, which has no line.
+they cannot be removed.
 """
 
 import os
@@ -20,8 +20,10 @@ from harness.errors import Refused
 from harness.host.claims import gpus, shared_folder
 from harness.host.claims.room import Held, Waiter
 
+# Raise this when a key of a claim changes its meaning. Of a newer claim, only the size is trusted.
 VERSION = 2
-LOCK_WAIT_S, LOCK_RETRY_S = 120.0, 0.02
+LOCK_WAIT_S = 120.0
+LOCK_RETRY_S = 0.02
 # A waiter writes its file at every try. One that has stopped, as after Ctrl-Z, is passed until it goes on.
 ASLEEP_S = 30.0
 
@@ -30,6 +32,8 @@ Kind = Literal["claim", "wait"]
 
 @dataclass
 class Ledger:
+    """The live entries of the shared folder."""
+
     folder: Path
     claims: list[Held] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
@@ -38,27 +42,23 @@ class Ledger:
 
     @contextmanager
     def entry(self, kind: Kind) -> Iterator[Path]:
-        """The path for a new entry, which is live until the end."""
+        """Gives the path for a new entry, which is live until the end."""
         path = self.folder / f"{kind}-{secrets.token_hex(8)}.json"
         with ExitStack() as ending:
             ending.callback(_remove, path)  # Windows removes no file that is open.
             ending.enter_context(FileLock(path.with_suffix(".lock"), mode=shared_folder.LOCK_MODE))
-            ending.callback(_remove, path)  # The first release must not meet another user's free lock.
             yield path
 
 
 @contextmanager
 def read() -> Iterator[Ledger]:
-    """The live entries. No other can be added until the end."""
+    """Gives the live entries. No other process can add one until the end."""
     try:
         folder = shared_folder.make()
         with _locked(folder / shared_folder.LOCK_NAME, LOCK_WAIT_S):
             ledger = Ledger(folder)
             _read_claims(ledger)
             _read_waiters(ledger)
-            # The first release counts on removing anyone's dead claim.
-            if not ledger.unreadable and all(claim.version > 1 for claim in ledger.claims):
-                shared_folder.make_sticky(folder)
             yield ledger
     except OSError as error:
         raise Refused(
@@ -70,31 +70,37 @@ def read() -> Iterator[Ledger]:
 def _read_claims(ledger: Ledger) -> None:
     for path, note, status in _live(ledger.folder, "claim"):
         with suppress(ValidationError):
-            if (claim := Held.model_validate(note)).version <= VERSION:
+            claim = Held.model_validate(note)
+            if claim.version <= VERSION:
                 ledger.claims.append(claim)
                 continue
         where = f"{str(path)!r} of user {status.st_uid}"
         try:
-            ledger.claims.append(_at_its_worst(note, f"{note.get('name', where)}"))
+            ledger.claims.append(_at_its_worst(note, str(note.get("name", where))))
         except ValidationError:
             ledger.unreadable.append(where)
 
 
 def _at_its_worst(note: dict[str, Any], name: str) -> Held:
-    """Only its size is trusted. It counts as unused, and as holding every GPU unless it lists none."""
+    """Returns a claim of which only the size is trusted.
+
+    It counts as unused, and as holding every GPU unless it lists none.
+    """
+    held_gpus = [] if note.get("gpus") == [] else [gpu.uuid for gpu in gpus.find()]
     return Held.model_validate(
         {
+            "version": VERSION,
             "name": f"{name:.200} (a newer or damaged claim)",
             "memory_bytes": note.get("memory_bytes"),
             "used_bytes": 0,
-            "gpus": [] if note.get("gpus") == [] else [gpu.uuid for gpu in gpus.find()],
+            "gpus": held_gpus,
             "is_reserve": True,
         }
     )
 
 
 def _read_waiters(ledger: Ledger) -> None:
-    """One that cannot be read is passed. It holds nothing, and may itself be waiting for us."""
+    """Adds the waiters. One that cannot be read is passed: it holds nothing, and may be waiting for us."""
     for _, note, status in _live(ledger.folder, "wait"):
         with suppress(ValidationError):
             waiter = Waiter.model_validate(note)
@@ -104,13 +110,15 @@ def _read_waiters(ledger: Ledger) -> None:
 
 
 def _live(folder: Path, kind: Kind) -> Iterator[tuple[Path, dict[str, Any], os.stat_result]]:
+    """Yields each entry whose lock is held, with its content and status, and removes the others."""
     for path in list(folder.glob(f"{kind}-*.json")):
         try:
             with _locked(path.with_suffix(".lock"), 0):
                 pass
         except TimeoutError:
             with suppress(FileNotFoundError):
-                if (note := shared_folder.read(path)) is not None:
+                note = shared_folder.read(path)
+                if note is not None:
                     yield path, note, path.lstat()
         except FileNotFoundError:
             _remove(path)
@@ -122,8 +130,9 @@ def _live(folder: Path, kind: Kind) -> Iterator[tuple[Path, dict[str, Any], os.s
 
 @contextmanager
 def _locked(path: Path, wait_s: float) -> Iterator[None]:
-    """FileLock refuses another user's file in a sticky folder."""
-    descriptor = shared_folder.open_plain(path, os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY)
+    """Holds the lock of an existing file. FileLock would refuse another user's file in a sticky folder."""
+    flags = os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY
+    descriptor = shared_folder.open_plain(path, flags)
     with ExitStack() as ending:
         ending.callback(os.close, descriptor)
         give_up = time.monotonic() + wait_s

@@ -1,4 +1,4 @@
-"""Which images unfinished runs need, so that `clean` spares them, whichever user calls it.
+"""Which images unfinished runs need, so that `clean` keeps them, whichever user calls it.
 
 Each user's cache lists that user's runs. A Docker run also leaves a note with its image in the shared
 folder until it is done, since other users may not be able to read the run itself.
@@ -18,7 +18,7 @@ from harness.util.assets import cache_dir
 
 
 def remember(folder: RunFolder, image_id: str | None) -> None:
-    """A run that is forgotten only has its image built again, so a failure here does not stop it."""
+    """Lists a run and its image. A failure is ignored, since a forgotten run's image can be built again."""
     with suppress(OSError):
         _entries().mkdir(parents=True, exist_ok=True)
         (_entries() / _key(folder)).write_bytes(os.fsencode(folder.path))
@@ -33,10 +33,17 @@ def release_image(folder: RunFolder) -> None:
 
 
 def needed_images(more: Iterable[RunFolder]) -> set[str]:
-    """Their ids. Raises OSError if the other users' notes cannot be listed."""
-    own = (RunFolder(Path(os.fsdecode(entry.read_bytes()))) for entry in _entries().glob("*"))
-    runs = [*((folder, None) for folder in (*own, *more)), *_notes().values()]
-    return {image for folder, noted in runs for image in _needs(folder, noted) if image}
+    """Returns the ids of the images that listed runs, and `more` runs, need to go on.
+
+    Raises OSError if the other users' notes cannot be listed.
+    """
+    own = [RunFolder(Path(os.fsdecode(entry.read_bytes()))) for entry in _entries().glob("*")]
+    images = []
+    for folder in [*own, *more]:
+        images += _needs(folder, None)
+    for folder, noted in _notes().values():
+        images += _needs(folder, noted)
+    return {image for image in images if image}
 
 
 def drop_notes_of_deleted_runs() -> None:
@@ -47,28 +54,35 @@ def drop_notes_of_deleted_runs() -> None:
 
 
 def _needs(folder: RunFolder, noted: str | None) -> list[str | None]:
-    """The run itself knows best, where it can be read."""
+    """Returns the images that a run needs. Where it cannot be read, that is the one in its note."""
     try:
-        if not folder.exists() or (run := record.read(folder)).state == "done":
+        if not folder.exists():
             return []
+        run = record.read(folder)
     except (OSError, HarnessError):
         return [noted]
+    if run.state == "done":
+        return []
     return [noted, run.provenance.latest.get("image")]
 
 
 def _notes() -> dict[Path, tuple[RunFolder, str]]:
+    """Returns the run and the image of each user's notes, by the note's path."""
     found = {}
     with suppress(FileNotFoundError):
         for path in shared_folder.location().iterdir():
-            match path.match("image-*.json") and shared_folder.read(path):
+            if not path.match("image-*.json"):
+                continue
+            match shared_folder.read(path):
                 case {"folder": str(folder), "image": str(image)}:
                     found[path] = RunFolder(Path(folder)), image
     return found
 
 
 def _note_of(folder: RunFolder) -> Path:
-    """With the user in its name, since another's note on the same path could not be replaced."""
-    return shared_folder.location() / f"image-{getattr(os, 'getuid', int)()}-{_key(folder)}.json"
+    """Returns the path of a run's note. It names the user, since another's note could not be replaced."""
+    user = os.getuid() if hasattr(os, "getuid") else 0
+    return shared_folder.location() / f"image-{user}-{_key(folder)}.json"
 
 
 def _key(folder: RunFolder) -> str:

@@ -16,30 +16,39 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from harness.util.units import show_bytes
 
-MAX_NAMED, MAX_NAME_CHARACTERS = 4, 300
+MAX_NAMED = 4
+MAX_NAME_CHARACTERS = 300
+
+
+def _printable(name: object) -> str:
+    """Returns a name that any user may have written, in a form that is safe to show."""
+    return "".join(character for character in str(name)[:MAX_NAME_CHARACTERS] if character.isprintable())
+
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
-Name = Annotated[
-    str,
-    BeforeValidator(lambda name: "".join(filter(str.isprintable, str(name)[:MAX_NAME_CHARACTERS]))),
-]
+Name = Annotated[str, BeforeValidator(_printable)]
 
 
 class Held(BaseModel):
-    """A claim. The first release reads its first four keys, so every version must write those."""
+    """A claim, as its file has it.
+
+    An installed harness counts a newer one's claim by `name`, `memory_bytes` and `gpus`, so keep those.
+    """
 
     model_config = ConfigDict(strict=True, frozen=True)
 
+    version: int
     name: Name
     memory_bytes: Count
     used_bytes: Count
     gpus: list[str]
-    version: int = 1
     is_reserve: bool = False
     slurm_job: str = ""
 
 
 class Waiter(BaseModel):
+    """A demand that waits in line, as its file has it."""
+
     model_config = ConfigDict(strict=True, frozen=True)
 
     version: int
@@ -62,17 +71,20 @@ class Room:
 
     @property
     def free_bytes(self) -> int:
-        return 0 if self.unreadable else max(0, self.unheld_bytes - self._held_bytes - self._awaited_bytes)
+        if self.unreadable:
+            return 0
+        return max(0, self.unheld_bytes - self._held_bytes - self._awaited_bytes)
 
     def free_gpus(self, usable: Sequence[str]) -> list[str]:
         taken = {gpu for claim in self.claims for gpu in claim.gpus}
         for waiter in self.ahead:
-            taken.update([gpu for gpu in waiter.usable_gpus if gpu not in taken][: waiter.gpu_count])
+            untaken = [gpu for gpu in waiter.usable_gpus if gpu not in taken]
+            taken.update(untaken[: waiter.gpu_count])
         return [gpu for gpu in usable if gpu not in taken]
 
     @property
     def others(self) -> str:
-        """Sentences on who has the rest, each with a space before it."""
+        """Returns sentences on who has the rest, each with a space before it."""
         text = ""
         if self.claims:
             names = sorted(claim.name for claim in self.claims)
@@ -101,13 +113,15 @@ class Room:
 def served_first(
     earlier: Sequence[Waiter], claims: Sequence[Held], *, is_dependent: bool
 ) -> Iterator[Waiter]:
-    """Those of the earlier waiters that a demand must leave room for."""
+    """Yields those of the earlier waiters that a demand must leave room for."""
     sizes = [claim.memory_bytes for claim in claims if claim.is_reserve]
     reserved_gpus = {gpu for claim in claims if claim.is_reserve for gpu in claim.gpus}
     is_held_up = False
     for waiter in sorted(earlier, key=lambda each: each.place):
-        # A dependent's own reserve outlasts it, and may be the largest.
-        if waiter.needed_bytes + waiter.is_dependent * max(sizes, default=0) > waiter.unheld_bytes:
+        least_bytes = waiter.needed_bytes
+        if waiter.is_dependent:  # Its own reserve outlasts it, and may be the largest.
+            least_bytes += max(sizes, default=0)
+        if least_bytes > waiter.unheld_bytes:
             continue
         needs_a_reserve_to_end = (
             waiter.needed_bytes + sum(sizes) > waiter.unheld_bytes
@@ -120,5 +134,7 @@ def served_first(
 
 
 def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - MAX_NAMED} more" if names[MAX_NAMED:] else ""
-    return ", ".join(names[:MAX_NAMED]) + more
+    text = ", ".join(names[:MAX_NAMED])
+    if len(names) > MAX_NAMED:
+        text += f" and {len(names) - MAX_NAMED} more"
+    return text

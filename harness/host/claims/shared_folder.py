@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 MAX_NOTE_BYTES = 2**16
-LOCK_NAME, LOCK_MODE = "ledger.lock", 0o666
-OPEN_TO_ALL = 0o777
+LOCK_NAME = "ledger.lock"
+LOCK_MODE = 0o666
+FOLDER_MODE = 0o777 | stat.S_ISVTX
 
 
 def location() -> Path:
@@ -24,33 +25,27 @@ def location() -> Path:
 
 
 def make() -> Path:
-    """The lock comes first: the first release takes it only if it belongs to a sticky folder's owner."""
-    folder, is_new = location(), False
+    """Makes the folder and the ledger's lock, where they do not exist yet, and returns the folder."""
+    folder = location()
     with suppress(FileExistsError):
         folder.mkdir(parents=True)
-        is_new = True
+        folder.chmod(FOLDER_MODE)
     with suppress(FileExistsError), (folder / LOCK_NAME).open("xb") as lock:
         _set_mode(lock.fileno(), LOCK_MODE)
-    if is_new:
-        folder.chmod(OPEN_TO_ALL | stat.S_ISVTX)
     return folder
 
 
-def make_sticky(folder: Path) -> None:
-    """Mends a folder that the first release made, if this user may."""
-    found = folder.stat()
-    if stat.S_IMODE(found.st_mode) == OPEN_TO_ALL and (folder / LOCK_NAME).lstat().st_uid == found.st_uid:
-        with suppress(PermissionError):
-            folder.chmod(OPEN_TO_ALL | stat.S_ISVTX)
-
-
 def is_unguarded(folder: Path) -> bool:
-    """Whether one user can remove another's notes."""
+    """Says whether one user can remove another's notes."""
+    if sys.platform == "win32":
+        return False
     mode = folder.stat().st_mode
-    return sys.platform != "win32" and bool(mode & (stat.S_IWGRP | stat.S_IWOTH)) and not mode & stat.S_ISVTX
+    others_can_write = bool(mode & (stat.S_IWGRP | stat.S_IWOTH))
+    return others_can_write and not mode & stat.S_ISVTX
 
 
 def open_plain(path: Path, flags: int) -> int:
+    """Returns a descriptor. Raises OSError for a link, a pipe or anything else that is no plain file."""
     descriptor = os.open(path, flags | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0))
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
@@ -59,7 +54,7 @@ def open_plain(path: Path, flags: int) -> int:
 
 
 def read(path: Path) -> dict[str, Any] | None:
-    """None if the note is gone, and empty if it cannot be read."""
+    """Returns a note, which is empty if it cannot be read, or None if it is gone."""
     try:
         with os.fdopen(open_plain(path, os.O_RDONLY), "rb") as file:
             note = json.loads(file.read(MAX_NOTE_BYTES))
@@ -71,6 +66,7 @@ def read(path: Path) -> dict[str, Any] | None:
 
 
 def write(path: Path, note: dict[str, Any]) -> None:
+    """Replaces a note in one step, and lets every user read it."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.", suffix=".tmp")
     try:
         with os.fdopen(descriptor, "w") as file:
@@ -82,7 +78,7 @@ def write(path: Path, note: dict[str, Any]) -> None:
 
 
 def remove(*paths: Path) -> None:
-    """Leaves what is not this user's to remove."""
+    """Removes those of the files that this user may remove."""
     for path in paths:
         with suppress(OSError):
             path.unlink()

@@ -4,10 +4,11 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from harness.config import requirements
 from harness.config.schema import Config
 from harness.errors import HarnessError, Refused
-from harness.host.runs import mending
 from harness.storage import policies, record
+from harness.storage.archive import project_files, snapshot
 from harness.storage.folder import Folder, RunFolder
 from harness.storage.inputs import Inputs
 from harness.storage.policies import Policy
@@ -20,14 +21,14 @@ def _to_standard_error(text: str) -> None:
 def gather(
     config: Config, folder: Folder, say: Callable[[str], None] = _to_standard_error
 ) -> tuple[Config, Inputs]:
-    """Also returns the config with those paths made absolute. It says what the archive leaves out."""
-    inputs, data = {}, data_folders(config)
-    config = config.but(env={"data": list(map(str, data))})
+    """Returns the config with its paths made absolute, and the run's inputs."""
+    inputs = {}
+    config = config.but(env={"data": [str(path) for path in data_folders(config)]})
     if config.env.code:
         code = Path(config.env.code).expanduser().resolve()
         config = config.but(env={"code": str(code)})
-        inputs[folder.code.name] = mending.archive(config, folder.path.parent, say)
-    mending.require_included(config)
+        inputs[folder.code.name] = archive(config, folder.path.parent, say)
+    require_included(config)
     if config.train.init_from:
         try:
             source, policy = _starting_policy(config.train.init_from)
@@ -38,7 +39,32 @@ def gather(
     return config, inputs
 
 
+def archive(config: Config, root: Path, say: Callable[[str], None]) -> bytes:
+    """Returns the archive of env.code, and says what it leaves out. `root` is the folder of the runs."""
+    code = Path(str(config.env.code)).expanduser().resolve()
+    made = snapshot.make(code, {root, *map(Path, config.env.data)}, config.env.include)
+    if made.notice:
+        say(made.notice)
+    return made.content
+
+
+def require_included(config: Config) -> None:
+    """Raises Refused for an entry of env.include that names nothing in any folder that is copied."""
+    lines = [*config.env.pip, *(config.env.requirements or ())]
+    packages = [requirements.local_part(line) for line in lines]
+    folders = [package[0] for package in packages if package]
+    if config.env.code:
+        folders.append(Path(config.env.code).expanduser().resolve())
+    for pattern in config.env.include:
+        if not any(project_files.matches(folder, pattern) for folder in folders):
+            raise Refused(
+                f"env.include names {pattern}, which is not in env.code. Give a path from the top of that "
+                "folder. For a folder elsewhere, use env.data."
+            )
+
+
 def data_folders(config: Config) -> list[Path]:
+    """Returns the folders of env.data as absolute paths, each once. Raises Refused if one is missing."""
     folders = list(dict.fromkeys(Path(path).expanduser().resolve() for path in config.env.data))
     for folder in folders:
         if not folder.is_dir():
@@ -47,13 +73,16 @@ def data_folders(config: Config) -> list[Path]:
 
 
 def _starting_policy(name: str) -> tuple[str, Policy]:
-    """Of RUN, RUN@STEP, a checkpoint's folder or a policy's file. Also returns that name in full."""
-    path, (run, _, step) = Path(name).expanduser().resolve(), name.rpartition("@")
+    """Returns the full name and the policy of RUN, RUN@STEP, a checkpoint's folder or a policy's file."""
+    path = Path(name).expanduser().resolve()
     if path.suffix == policies.SUFFIX and not path.is_dir():
         return str(path), policies.read(path)
-    if path.name.isdecimal() and path.parent == (folder := RunFolder(path.parent.parent)).checkpoints:
-        return str(path), policies.at(folder, int(path.name))
+    grandparent = RunFolder(path.parent.parent)
+    if path.name.isdecimal() and path.parent == grandparent.checkpoints:
+        return str(path), policies.at(grandparent, int(path.name))
+    run, _, step = name.rpartition("@")
     if run and step.isdecimal() and not path.exists():
-        envs = record.read(folder := RunFolder.open(run)).total_envs
+        folder = RunFolder.open(run)
+        envs = record.read(folder).total_envs
         return f"{folder.path}@{step}", policies.at(folder, int(step), envs)
     return str(path), policies.latest(RunFolder.open(name))

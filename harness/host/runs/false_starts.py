@@ -23,7 +23,7 @@ def marked(folder: RunFolder, command: Sequence[str]) -> Iterator[None]:
 
 
 def unmark(folder: RunFolder) -> None:
-    """For a folder that has its run.json, and so is never removed."""
+    """Takes the mark off a folder that has its run.json, and so is never removed."""
     if _mark(folder).exists():
         with durable.writing(folder.spare):
             _mark(folder).unlink()
@@ -36,9 +36,11 @@ def remove(folder: RunFolder) -> None:
         return
     with durable.writing(folder.path):
         for path in folder.path.iterdir():
-            if path.is_dir() and path != folder.spare:
+            if path == folder.spare:
+                continue
+            if path.is_dir():
                 shutil.rmtree(path)
-            elif path != folder.spare:
+            else:
                 path.unlink()
         shutil.rmtree(folder.path)
 
@@ -47,10 +49,11 @@ def explain(folder: RunFolder) -> None:
     """Raises Refused, with the command that makes the run, if the folder is a false start."""
     if _is_one(folder):
         command = _mark(folder).read_text(errors="replace")
-        name = "" if "run.name=" in command else f" {shlex.quote(f'run.name={folder.name}')}"
+        if "run.name=" not in command:
+            command += " " + shlex.quote(f"run.name={folder.name}")
         raise Refused(
             f"{folder.path} was cut short while it was being made, and has trained nothing. "
-            f"Make it again with: {command}{name}"
+            f"Make it again with: {command}"
         )
 
 

@@ -4,7 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 
 from harness.errors import HarnessError
@@ -31,6 +31,8 @@ COLUMNS = (
 
 @dataclass(frozen=True)
 class JobStatus:
+    """One row of a sweep's table."""
+
     job: str  # its folder's name
     overrides: list[str]
     state: str
@@ -49,7 +51,10 @@ class JobStatus:
 
 
 def of_job(folder: SweepFolder, entry: Entry, *, trust: bool = False) -> JobStatus:
-    """With `trust`, a job that says it is running is not asked for proof, which takes a moment."""
+    """Returns where one job stands.
+
+    With `trust`, a job that says it is running is not asked for proof, which takes a moment.
+    """
     job = folder.job(entry.number)
     found = JobStatus(
         job.name, entry.overrides, entry.verdict or "waiting", score=entry.score, cause=entry.cause
@@ -66,11 +71,13 @@ def of_job(folder: SweepFolder, entry: Entry, *, trust: bool = False) -> JobStat
         if state == "running" and not trust and not locks.is_owned(job):
             state = "stopped"
         if state != "running" and trust:
-            state, cause = "waiting", job.waiting.read_text("utf-8")
+            cause = job.waiting.read_text("utf-8")  # The file exists only while the job waits.
+            state = "waiting"
     # A job may have been resumed by itself since its verdict. Only its search changes that of a trial.
     is_overruled = state == "running" or (state == "done" and not entry.point)
     if entry.verdict and not is_overruled:
-        state, cause = entry.verdict, entry.cause
+        state = entry.verdict
+        cause = entry.cause
     return replace(
         found,
         state=state,
@@ -89,56 +96,81 @@ def of_sweep(folder: SweepFolder) -> list[JobStatus]:
 
 
 class Follower:
-    """A live sweep's jobs. Only files that have changed are read again."""
+    """Follows a live sweep's jobs, and reads again only the files that have changed."""
 
     def __init__(self, folder: SweepFolder) -> None:
         self._folder = folder
-        self._index_size, self._entries = -1, list[Entry]()
-        self._known: dict[int, tuple[object, JobStatus]] = {}
+        self._index_size = -1
+        self._entries: list[Entry] = []
+        # By each job's number: what its status was read from, and that status.
+        self._sources: dict[int, object] = {}
+        self._statuses: dict[int, JobStatus] = {}
 
     def jobs(self) -> list[JobStatus]:
-        if self._folder.index.exists() and (size := self._folder.index.stat().st_size) != self._index_size:
-            self._index_size, self._entries = size, sweeps.entries(self._folder)
+        self._refresh_entries()
         for entry in self._entries:
-            job, changed = self._folder.job(entry.number), [0, 0]
-            with suppress(OSError):
-                changed = [path.stat().st_mtime_ns for path in (job.path, job.spare)]
-            if self._known.get(entry.number, (None,))[0] != (changed, entry):
-                self._known[entry.number] = (changed, entry), of_job(self._folder, entry, trust=True)
-        return [job for _, job in self._known.values()]
+            source = (self._changed_at(entry), entry)
+            if self._sources.get(entry.number) != source:
+                self._statuses[entry.number] = of_job(self._folder, entry, trust=True)
+                self._sources[entry.number] = source
+        return list(self._statuses.values())
+
+    def _refresh_entries(self) -> None:
+        if not self._folder.index.exists():
+            return
+        size = self._folder.index.stat().st_size
+        if size != self._index_size:
+            self._entries = sweeps.entries(self._folder)
+            self._index_size = size
+
+    def _changed_at(self, entry: Entry) -> tuple[int, int]:
+        job = self._folder.job(entry.number)
+        try:
+            return job.path.stat().st_mtime_ns, job.spare.stat().st_mtime_ns
+        except OSError:
+            return 0, 0
 
 
 def tally(jobs: Iterable[JobStatus]) -> str:
+    """Returns words such as "3 done, 1 failed"."""
     counts = Counter(job.state for job in jobs)
     return ", ".join(f"{counts[state]} {state}" for state in STATES if counts[state]) or "no jobs yet"
 
 
 def shared_overrides(jobs: list[JobStatus]) -> list[str]:
-    """Those that every job has, if there are several jobs to tell apart."""
+    """Returns the overrides that every job has, if there are several jobs to tell apart."""
+    if len(jobs) < 2:
+        return []
     counts = Counter(override for job in jobs for override in set(job.overrides))
-    return [each for each in jobs[0].overrides if counts[each] == len(jobs)] if jobs[1:] else []
+    return [override for override in jobs[0].overrides if counts[override] == len(jobs)]
 
 
 def swept(each_jobs_overrides: Sequence[list[str]]) -> list[dict[str, str]]:
-    """For each job, its value of each key that the jobs differ in."""
-    given = [
-        {key.lstrip("+"): _unquoted(value) for key, _, value in (line.partition("=") for line in overrides)}
-        for overrides in each_jobs_overrides
-    ]
-    keys = [key for key in dict.fromkeys(chain(*given)) if len({each.get(key) for each in given}) > 1]
-    return [{key: each.get(key, "") for key in keys} for each in given]
+    """Returns, for each job, its value of each key that the jobs differ in."""
+    given = [_as_mapping(overrides) for overrides in each_jobs_overrides]
+    all_keys = dict.fromkeys(chain(*given))
+    keys = [key for key in all_keys if len({values.get(key) for values in given}) > 1]
+    return [{key: values.get(key, "") for key in keys} for values in given]
 
 
 def write_table(folder: SweepFolder, jobs: Sequence[JobStatus]) -> None:
+    """Writes jobs.csv, which has COLUMNS and then a column for each swept key."""
     rows = []
-    for each, values in zip(jobs, swept([job.overrides for job in jobs]), strict=True):
-        cells = (each.job, shlex.join(each.overrides), each.state, each.steps, each.recent_return, each.score)
-        rows.append(
-            dict(zip(COLUMNS, (*cells, each.peak_bytes, each.restarts, each.exact, each.cause), strict=True))
-            | values
-        )
-    durable.replace(folder.table, as_csv(list(rows[0]) if rows else COLUMNS, rows))
+    for job, swept_values in zip(jobs, swept([job.overrides for job in jobs]), strict=True):
+        cells = asdict(job) | {"overrides": shlex.join(job.overrides), "return": job.recent_return}
+        rows.append({column: cells[column] for column in COLUMNS} | swept_values)
+    columns = list(rows[0]) if rows else COLUMNS
+    durable.replace(folder.table, as_csv(columns, rows))
+
+
+def _as_mapping(overrides: list[str]) -> dict[str, str]:
+    values = {}
+    for line in overrides:
+        key, _, value = line.partition("=")
+        values[key.lstrip("+")] = _unquoted(value)
+    return values
 
 
 def _unquoted(value: str) -> str:
-    return value[1:-1] if value[1:] and value[0] == value[-1] in "'\"" else value
+    is_quoted = len(value) > 1 and value[0] in "'\"" and value[-1] == value[0]
+    return value[1:-1] if is_quoted else value

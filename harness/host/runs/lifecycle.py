@@ -5,26 +5,22 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from pathlib import Path
 
-from harness.config import compose
 from harness.config.schema import Config
 from harness.errors import HarnessError, Refused, WriteFailed
 from harness.host.claims import claims, registry
 from harness.host.plan import planner
 from harness.host.plan.planner import Planned
-from harness.host.runs import false_starts, mending, putting_aside, rerunning
-from harness.host.runs.verify import verify
+from harness.host.runs import false_starts, mending, putting_aside, reopening
 from harness.host.slurm import commands
 from harness.host.supervise.deadline import Deadline
 from harness.host.supervise.progress import Watcher
-from harness.host.supervise.supervisor import Assignment, Ending, Supervisor
+from harness.host.supervise.supervisor import Ending, Supervisor
 from harness.host.trackers import following
 from harness.storage import inputs, locks, record
-from harness.storage.checkpoints import Checkpoints
 from harness.storage.folder import Folder, RunFolder
 from harness.storage.journal import Journal
 from harness.storage.record import Provenance, Record
@@ -50,23 +46,23 @@ class Run:
         stop_at: int = 0,
         deadline: Deadline | None = None,
     ) -> Ending:
+        """Supervises the run until its end, or until `stop_if`, `stop_at` or the deadline stops it."""
         assert self.claim
-        planned, plan = self.planned, self.planned.plan
+        config = self.planned.config
         if deadline:
-            deadline.limit_s = planned.config.train.time_limit
-        assignment = Assignment(
-            folder=self.folder,
-            config=planned.config,
-            record=self.record,
-            runtime=planned.runtime,
-            caps=plan.caps,
-            claim=self.claim,
-            trainer_floor_bytes=plan.trainer_floor_bytes,
-            spec=plan.footprint.model_dump()["spec"],
-            stop_at=stop_at,
-        )
-        with following.followed(self.folder, planned.config.track, watcher.say):
-            ending = Supervisor(assignment, watcher, stop_if, deadline).run()
+            deadline.limit_s = config.train.time_limit
+        with following.followed(self.folder, config.track, watcher.say):
+            supervisor = Supervisor(
+                self.folder,
+                self.record,
+                self.planned,
+                self.claim,
+                watcher,
+                stop_if=stop_if,
+                stop_at=stop_at,
+                deadline=deadline,
+            )
+            ending = supervisor.run()
         if ending.state == "done":
             registry.release_image(self.folder)
         return ending
@@ -78,6 +74,7 @@ def now() -> str:
 
 @contextmanager
 def create(planned: Planned, command: Sequence[str], fill: Fill | None = None) -> Iterator[Run]:
+    """Claims room for a new run, makes its folder, and holds its owner's lock."""
     folder = planned.location.folder
     with claims.hold(_demand(planned), planned.runtime) as claim:
         lay_out(planned, command, fill)
@@ -133,7 +130,7 @@ def reopen(
     is_here: bool = False,
     asked: Config | None = None,
 ) -> Iterator[Run | None]:
-    """Gives None for a run that is done and intact.
+    """Takes up a stored run, and holds its owner's lock. Gives None for a run that is done and intact.
 
     With `is_here`, it trains on this machine whatever its launcher. `asked` is a command that is run again.
     """
@@ -141,74 +138,106 @@ def reopen(
         folder.stop_request.unlink(missing_ok=True)
         run = record.read(folder)
         false_starts.unmark(folder)
-        config = record.read_config(folder, run)
-        mending.settle(folder, run)
-        others, code = compose.without_code(overrides)
-        if asked:
-            config = rerunning.with_changes(config, run, asked, folder)
-            run.provenance.asked = asked.plain()
-            _mention_other_code(folder, run, config, watcher, is_a_command=True)
-        if others:
-            config = compose.amend(config, others)
-        mending.require_code_for_include(run, config, code)
-        new_code = mending.other_code(folder, run, config, code, watcher.say) if code is not None else None
-        if code and new_code:
-            mending.require_related(folder, new_code, code)
-        trained = 0 if from_start else max([run.checkpoint_step, *Checkpoints(folder).steps()])
-        if config.train.steps < min(trained, run.config["train"]["steps"]):
-            raise Refused(
-                f"train.steps={config.train.steps} is behind the run, which is at step {trained:,}."
-            )
-        is_done = run.state == "done" and not from_start and (run.end_reason or config.train.steps <= trained)
-        if is_done and new_code:
+        change = reopening.read_change(folder, run, overrides, asked, watcher.say)
+        step = 0 if from_start else reopening.trained_steps(folder, run)
+        reopening.require_not_behind(run, change.config, step)
+        is_done = not from_start and reopening.is_done(run, change.config, step)
+        if is_done and change.new_code:
             raise Refused(
                 f"{folder.name} is done, so other code has nothing to train. Raise train.steps too."
             )
-        _wait_for_last_trainer(folder, watcher)
-        if is_done and _is_intact(folder, watcher):
+        reopening.wait_for_last_trainer(folder, watcher.say)
+        if is_done and reopening.repair(folder, watcher.say):
             yield None
             return
-        if run.state == "failed" and not (code or asked):
-            _mention_other_code(folder, run, config, watcher)
-        if code:
-            config = config.but(env={"code": str(Path(code).expanduser().resolve())})
-        planned = planner.plan_again(
-            config.here() if is_here else config,
-            folder,
-            run,
-            watcher.say,
-            in_place=True,
-            turn=turn,
-            code=new_code,
-        )
-        planned.runtime.remove_leftovers(folder)
-        is_sent, summary = planned.config.launcher.is_slurm, planned.summary()
-        planned = replace(planned, config=planned.config.model_copy(update={"launcher": config.launcher}))
-        if is_sent:
-            commands.check(planned.request())
-        holding = claims.hold(_demand(planned), planned.runtime, turn.wait if turn else None)
-        with nullcontext() if is_sent else holding as claim:
+        if run.state == "failed" and not (change.code_path or asked):
+            reopening.mention_other_code(folder, run, change.config, watcher.say)
+
+        planned = _plan_again(folder, run, change, watcher, turn, is_here=is_here)
+        is_sent = planned.config.launcher.is_slurm
+        summary = planned.summary()
+        # A run that trains inside its Slurm job keeps launcher=slurm in its stored config.
+        config = planned.config.model_copy(update={"launcher": change.config.launcher})
+        planned = replace(planned, config=config)
+        with _place(planned, turn, is_sent=is_sent) as claim:
             with durable.writing(folder.path):
-                folder.make_subfolders(is_new=not trained)
-            run.state, run.plan = "stopped" if is_sent else "running", summary
+                folder.make_subfolders(is_new=step == 0)
+            run.state = "stopped" if is_sent else "running"
+            run.plan = summary
             if from_start:
                 _begin_anew(folder, run, planned, watcher)
-            if new_code:
-                run.inexact_reasons = list(dict.fromkeys(run.inexact_reasons + planned.inexact_reasons))
-                mending.adopt(folder, run, new_code, trained)
-                with closing(Journal(folder, run)) as journal:
-                    journal.event("mended", trained, sha256=run.mended[-1].after)
-                watcher.say(
-                    f"From step {trained:,} on, the run has the code that is now in {config.env.code}."
-                )
+            if change.new_code:
+                _update_code(folder, run, planned, change.new_code, step)
+                watcher.say(f"From step {step:,} on, the run has the code that is now in {change.code_path}.")
             record.write_config(folder, run, planned.config)
             registry.remember(folder, planned.runtime.image_id)
             yield Run(folder, run, planned, claim)
 
 
+def _plan_again(
+    folder: RunFolder,
+    run: Record,
+    change: reopening.Change,
+    watcher: Watcher,
+    turn: claims.Turn | None,
+    *,
+    is_here: bool,
+) -> Planned:
+    """Plans the next start, and removes the containers that the last one has left."""
+    config = change.config
+    if change.code_path:
+        config = config.but(env={"code": str(change.code_path)})
+    if is_here:
+        config = config.here()
+    planned = planner.plan_again(
+        config, folder, run, watcher.say, in_place=True, turn=turn, code=change.new_code
+    )
+    planned.runtime.remove_leftovers(folder)
+    return planned
+
+
+@contextmanager
+def _place(planned: Planned, turn: claims.Turn | None, *, is_sent: bool) -> Iterator[claims.Claim | None]:
+    """Holds the run's share of this machine. For a run that is sent, it only checks that Slurm takes it."""
+    if is_sent:
+        commands.check(planned.request())
+        yield None
+        return
+    wait = turn.wait if turn else None
+    with claims.hold(_demand(planned), planned.runtime, wait) as claim:
+        yield claim
+
+
+def _begin_anew(folder: RunFolder, run: Record, planned: Planned, watcher: Watcher) -> None:
+    """Puts the results aside, and sets the record back to that of a run that has not trained."""
+    old = putting_aside.put_aside(folder)
+    if old:
+        watcher.say(f"Its weights, tables and results are kept in {old}. Only its replay is deleted.")
+    run.steps = 0
+    run.checkpoint_step = 0
+    run.weights_sha256 = None
+    run.recent_return = None
+    run.end_reason = None
+    run.skipped = []
+    run.mended = []
+    run.errors = 0
+    run.last_error = None
+    run.inexact_reasons = planned.inexact_reasons
+    run.provenance.parents = []
+    run.provenance.begun_anew = now()
+
+
+def _update_code(folder: RunFolder, run: Record, planned: Planned, archive: bytes, step: int) -> None:
+    run.inexact_reasons = list(dict.fromkeys(run.inexact_reasons + planned.inexact_reasons))
+    mending.adopt(folder, run, archive, step)
+    with closing(Journal(folder, run)) as journal:
+        journal.event("mended", step, sha256=run.mended[-1].after)
+
+
 def detach(folder: Folder, count_starts: Callable[[], int]) -> int:
     """Hands a run or sweep that nobody owns to a supervisor with no terminal. Returns its process id."""
-    starts, output = count_starts(), folder.spare / "detached.log"
+    starts = count_starts()
+    output = folder.spare / "detached.log"
     with durable.writing(output), output.open("wb") as file:
         supervisor = subprocess.Popen(
             [sys.executable, "-m", "harness", "resume", str(folder.path)],
@@ -232,12 +261,13 @@ def in_background(folder: Folder, pid: int) -> str:
 
 
 def with_commands(words: str, folder: Folder) -> str:
+    """Returns the words, followed by the commands that show and stop this run or sweep."""
     lines = [f"  python -m harness {name} {shlex.quote(str(folder.path))}" for name in ("status", "stop")]
     return "\n".join([words, *lines])
 
 
 def stop(folder: Folder) -> bool:
-    """Asks a run's or sweep's owner to checkpoint and end, and waits for that. False if there is none."""
+    """Asks a run's or sweep's owner to checkpoint and end, and waits. Says whether there was one."""
     if not locks.is_owned(folder):
         return False
     while locks.is_owned(folder):
@@ -250,41 +280,3 @@ def stop(folder: Folder) -> bool:
 
 def _demand(planned: Planned) -> claims.Demand:
     return claims.Demand(str(planned.location.folder.path), planned.plan.memory_bytes, planned.config.gpus)
-
-
-def _wait_for_last_trainer(folder: RunFolder, watcher: Watcher) -> None:
-    try:
-        with locks.write(folder):
-            pass
-    except Refused as busy:
-        watcher.say(str(busy))
-
-
-def _is_intact(folder: RunFolder, watcher: Watcher) -> bool:
-    verdict = verify(folder, repair=True, may_give_up=False)
-    for problem in verdict.repaired:
-        watcher.say(f"Repaired: {problem}")
-    return verdict.ok
-
-
-def _mention_other_code(
-    folder: RunFolder, run: Record, config: Config, watcher: Watcher, *, is_a_command: bool = False
-) -> None:
-    remedy = f"use: python -m harness resume {shlex.quote(str(folder.path))}" if is_a_command else "add"
-    with suppress(Refused):
-        if config.env.code and mending.other_code(folder, run, config, config.env.code):
-            watcher.say(
-                f"The code in {config.env.code} has changed, and the run goes on with its own, "
-                f"older copy. To take the new code, {remedy} {shlex.quote(f'env.code={config.env.code}')}."
-            )
-
-
-def _begin_anew(folder: RunFolder, run: Record, planned: Planned, watcher: Watcher) -> None:
-    old = putting_aside.put_aside(folder)
-    if old:
-        watcher.say(f"Its weights, tables and results are kept in {old}. Only its replay is deleted.")
-    run.skipped, run.mended, run.errors, run.last_error = [], [], 0, None
-    run.steps = run.checkpoint_step = 0
-    run.provenance.parents, run.provenance.begun_anew = [], now()
-    run.weights_sha256 = run.recent_return = run.end_reason = None
-    run.inexact_reasons = planned.inexact_reasons

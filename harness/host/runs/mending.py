@@ -1,15 +1,15 @@
-"""Other code for a run that has begun. Every version is kept, with the step at which it took over."""
+"""Code updates: other code for a run that has begun. Every version is kept, with the step at which it took over."""
 
 import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 
-from harness.config import compose, requirements
+from harness.config import compose
 from harness.config.schema import Config
 from harness.errors import Corrupt, Refused
+from harness.host.plan import gathering
 from harness.storage import inputs, record
-from harness.storage.archive import project_files, snapshot
+from harness.storage.archive import snapshot
 from harness.storage.folder import RunFolder
 from harness.storage.record import Mend, Record
 from harness.util import durable
@@ -17,33 +17,10 @@ from harness.util import durable
 Say = Callable[[str], None]
 
 
-def archive(config: Config, root: Path, say: Say) -> bytes:
-    """Returns the archive of env.code, and says what it leaves out. `root` is the folder of the runs."""
-    code = Path(str(config.env.code)).expanduser().resolve()
-    made = snapshot.make(code, {root, *map(Path, config.env.data)}, config.env.include)
-    if made.notice:
-        say(made.notice)
-    return made.content
-
-
-def require_included(config: Config) -> None:
-    """Raises Refused for an entry of env.include that names nothing in any folder that is copied."""
-    packages = map(requirements.local_part, [*config.env.pip, *(config.env.requirements or ())])
-    folders = [package[0] for package in packages if package]
-    if config.env.code:
-        folders.append(Path(config.env.code).expanduser().resolve())
-    for pattern in config.env.include:
-        if not any(project_files.matches(folder, pattern) for folder in folders):
-            raise Refused(
-                f"env.include names {pattern}, which is not in env.code. Give a path from the top of that "
-                "folder. For a folder elsewhere, use env.data."
-            )
-
-
 def other_code(
     folder: RunFolder, run: Record, config: Config, code: str, say: Say = lambda _: None
 ) -> bytes | None:
-    """Returns that folder as an archive, unless the run already has just that."""
+    """Returns the folder `code` as an archive, unless the run already has just that."""
     if not (config.env.code or code):
         return None
     if not code:
@@ -51,9 +28,11 @@ def other_code(
     if not config.env.code:
         raise Refused("The run was started with no env.code, so it has no code to replace.")
     config = config.but(env={"code": code})
-    content = archive(config, folder.root, say)
-    require_included(config)
-    return None if _sha256(content) == run.provenance.inputs_sha256[folder.code.name] else content
+    content = gathering.archive(config, folder.root, say)
+    gathering.require_included(config)
+    if _sha256(content) == run.provenance.inputs_sha256[folder.code.name]:
+        return None
+    return content
 
 
 def require_code_for_include(run: Record, config: Config, code: str | None) -> None:
@@ -66,7 +45,7 @@ def require_code_for_include(run: Record, config: Config, code: str | None) -> N
 
 
 def amend_but_code(folder: RunFolder, run: Record, typed: Sequence[str]) -> Config:
-    """For a command that runs the code which the run has."""
+    """Returns the run's config with the overrides, for a command that takes no code update."""
     others, code = compose.without_code(typed)
     config = compose.amend(record.read_config(folder, run), others)
     require_code_for_include(run, config, code)
@@ -79,15 +58,19 @@ def amend_but_code(folder: RunFolder, run: Record, typed: Sequence[str]) -> Conf
 
 
 def require_related(folder: RunFolder, content: bytes, code: str) -> None:
-    if not snapshot.members(content).keys() & snapshot.members(folder.code.read_bytes()).keys():
+    """Raises Refused if the new archive shares no file name with the run's."""
+    new_names = snapshot.members(content).keys()
+    old_names = snapshot.members(folder.code.read_bytes()).keys()
+    if new_names.isdisjoint(old_names):
         raise Refused(
             f"env.code={code} has none of the files that the run's code has. Is it the right folder?"
         )
 
 
 def adopt(folder: RunFolder, run: Record, content: bytes, step: int) -> None:
-    """The record decides, so a kill at any point leaves one version or the other."""
-    before, after = run.provenance.inputs_sha256[folder.code.name], _sha256(content)
+    """Makes this archive the run's code. The record decides, so a kill leaves one version or the other."""
+    before = run.provenance.inputs_sha256[folder.code.name]
+    after = _sha256(content)
     inputs.write_code(folder.code_version(before), folder.code.read_bytes())
     inputs.write_code(folder.code_version(after), content)
     run.mended.append(Mend(step=step, before=before, after=after))
@@ -98,13 +81,35 @@ def adopt(folder: RunFolder, run: Record, content: bytes, step: int) -> None:
 
 def settle(folder: RunFolder, run: Record) -> None:
     """Brings code.zip, and a script's files in work/, up to the record."""
-    if not run.mended or (folder.code.exists() and _sha256(folder.code.read_bytes()) == run.mended[-1].after):
+    if not run.mended:
         return
-    old, new = (
-        snapshot.members(version(folder, each)) for each in (run.mended[-1].before, run.mended[-1].after)
-    )
-    for name in (old.keys() | new.keys()) if folder.work.exists() else ():
-        with durable.writing(path := folder.work / name):
+    update = run.mended[-1]
+    if folder.code.exists() and _sha256(folder.code.read_bytes()) == update.after:
+        return
+    old_archive = version(folder, update.before)
+    new_archive = version(folder, update.after)
+    if folder.work.exists():
+        _update_work_folder(folder, old_archive, new_archive)
+    inputs.write_code(folder.code, new_archive)
+
+
+def version(folder: RunFolder, sha256: str) -> bytes:
+    """Returns the archive that has this checksum, of all that the run has had."""
+    for path in (folder.code_version(sha256), folder.code):
+        with suppress(FileNotFoundError):
+            content = path.read_bytes()
+            if _sha256(content) == sha256:
+                return content
+    raise Corrupt(f"{folder.code_version(sha256)}, a version of the run's code, is missing or damaged.")
+
+
+def _update_work_folder(folder: RunFolder, old_archive: bytes, new_archive: bytes) -> None:
+    """Changes only the files that differ between the archives, so a script keeps what it has written."""
+    old = snapshot.members(old_archive)
+    new = snapshot.members(new_archive)
+    for name in old.keys() | new.keys():
+        path = folder.work / name
+        with durable.writing(path):
             if name not in new:
                 path.unlink(missing_ok=True)
             elif new[name] != old.get(name):
@@ -113,15 +118,6 @@ def settle(folder: RunFolder, run: Record) -> None:
                 path.chmod(new[name].mode)
                 for compiled in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
                     compiled.unlink()
-    inputs.write_code(folder.code, version(folder, run.mended[-1].after))
-
-
-def version(folder: RunFolder, sha256: str) -> bytes:
-    for path in (folder.code_version(sha256), folder.code):
-        with suppress(FileNotFoundError):
-            if _sha256(content := path.read_bytes()) == sha256:
-                return content
-    raise Corrupt(f"{folder.code_version(sha256)}, a version of the run's code, is missing or damaged.")
 
 
 def _sha256(content: bytes) -> str:

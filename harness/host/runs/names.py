@@ -17,7 +17,9 @@ def invent(config: Config) -> str:
 
 
 def stem(config: Config) -> str:
-    env = re.sub(r"-v\d+$", "", re.split("[:/]", config.subject)[-1].removesuffix(".py"))
+    """Returns the first part of a run's name, such as dqn-cartpole."""
+    env = re.split("[:/]", config.subject)[-1].removesuffix(".py")
+    env = re.sub(r"-v\d+$", "", env)
     env = re.sub("[^a-z0-9]", "", env.lower())[:10] or "env"
     return f"{config.agent.name}-{env}"
 
@@ -27,7 +29,9 @@ def invent_for(kind: str) -> str:
 
 
 def check(name: str) -> str:
-    if illegal := _ILLEGAL.search(name):
+    """Returns the name. Raises Refused if some system would not allow it."""
+    illegal = _ILLEGAL.search(name)
+    if illegal:
         problem = f"Windows does not allow {illegal[0]!r} in a name"
     elif _RESERVED.fullmatch(name):
         problem = "Windows keeps that name for a device"

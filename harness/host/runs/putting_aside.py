@@ -15,7 +15,8 @@ def put_aside(folder: RunFolder) -> Path | None:
 
     Only the replay is deleted, since the plan has disk for one.
     """
-    old = next(path for count in itertools.count(1) if not (path := folder.spare / f"old{count}").exists())
+    candidates = (folder.spare / f"old{count}" for count in itertools.count(1))
+    old = next(path for path in candidates if not path.exists())
     with locks.write(folder), durable.writing(old):
         results = [path for path in _results(folder) if path.exists()]
         if results:
@@ -31,7 +32,10 @@ def put_aside(folder: RunFolder) -> Path | None:
 
 
 def _results(folder: RunFolder) -> list[Path]:
-    """The checkpoints come first: without their tables, a resume after a kill would call them damaged."""
+    """Returns the paths to move, in order.
+
+    The checkpoints come first: without their tables, a resume after a kill would call them damaged.
+    """
     tables = [folder.episodes, folder.metrics]
     copies = [folder.spare_of(table) for table in tables]
     return [
@@ -39,8 +43,15 @@ def _results(folder: RunFolder) -> list[Path]:
         *tables,
         *copies,
         *(copy.with_suffix(".bad") for copy in copies),
-        *(folder.best, folder.snapshots, folder.evaluations, folder.work),
-        *(folder.tensorboard, folder.recordings, folder.videos, folder.exports, folder.path / "report"),
+        folder.best,
+        folder.snapshots,
+        folder.evaluations,
+        folder.work,
+        folder.tensorboard,
+        folder.recordings,
+        folder.videos,
+        folder.exports,
+        folder.path / "report",
     ]
 
 

@@ -19,19 +19,23 @@ PLAIN = (type(None), bool, int, float, str, np.generic)
 
 @dataclass
 class Rebasing:
+    """A three-way merge of a trained state with the change between two untrained ones."""
+
     before: State  # untrained, under the parent's settings
     after: State  # untrained, under the fork's
     # Numbers that training had moved, and that a setting now sets.
     begun_anew: list[str] = field(default_factory=list)
 
     def apply(self, trained: State) -> State:
+        """Returns the trained state under the new settings. Raises Refused if it cannot take them."""
         before = without_plain_state(self.before["weights"])
         after = without_plain_state(self.after["weights"])
         for name in before | after:
-            shapes = [each[name].shape if name in each else "absent" for each in (before, after)]
-            if shapes[0] != shapes[1]:
+            old_shape = before[name].shape if name in before else "absent"
+            new_shape = after[name].shape if name in after else "absent"
+            if old_shape != new_shape:
                 raise Refused(
-                    f"A fork keeps its networks, and {name} was {shapes[0]} and would be {shapes[1]}. "
+                    f"A fork keeps its networks, and {name} was {old_shape} and would be {new_shape}. "
                     f"{REMEDY}"
                 )
             if not (_same(before[name], after[name]) or _same(before[name], trained["weights"].get(name))):
@@ -48,7 +52,7 @@ class Rebasing:
         }
 
     def _merged_slots(self, trained: State, tracked: State) -> State:
-        """An untrained state has every attribute, and a checkpoint only those that it needs."""
+        """Merges found attributes. An untrained state has them all, and a checkpoint only those it needs."""
         before = self.before["found"]["changed"]
         after = self.after["found"]["changed"]
         prefixes = tuple(f"{name}." for name in tracked if name in self.after["tracked"])
@@ -75,7 +79,8 @@ class Rebasing:
             items = enumerate(zip(trained, before, after, strict=True))
             return type(trained)(self._merged(*each, f"{path}.{place}") for place, each in items)
         if isinstance(after, PLAIN) or isinstance(trained, PLAIN):
-            self.begun_anew += [path.lstrip(".")] * (after is not None)
+            if after is not None:
+                self.begun_anew.append(path.lstrip("."))
             return after
         if kinds == {np.ndarray} and before.shape == after.shape:
             return trained
@@ -84,31 +89,33 @@ class Rebasing:
     def _merged_dict(self, trained: State, before: State, after: State, path: str) -> State:
         merged = {key: value for key, value in trained.items() if key in after or key not in before}
         for key in after:
-            is_wrapping = "$kind" in after and key in ("state", "items", "array")
             if key not in before:
                 merged[key] = after[key]
             elif key in trained:
-                merged[key] = self._merged(
-                    trained[key], before[key], after[key], path + f".{key}" * (not is_wrapping)
-                )
+                is_wrapping = "$kind" in after and key in ("state", "items", "array")
+                inner_path = path if is_wrapping else f"{path}.{key}"
+                merged[key] = self._merged(trained[key], before[key], after[key], inner_path)
         return merged
 
 
 def reseeded(state: State, seed: int) -> State:
-    """NumPy's default generators take another course, and the global streams begin at the new seed."""
+    """Returns the state for another seed.
 
-    def visit(node: Any) -> Any:
-        if isinstance(node, dict) and isinstance(kind := node.get("bit_generator"), str) and kind == "PCG64":
+    NumPy's default generators take another course, and the global streams begin at the new seed.
+    """
+    changed = {key: _reseeded(state[key], seed) for key in ("tracked", "found", "sampler") if key in state}
+    return state | changed | {"streams": None}
+
+
+def _reseeded(node: Any, seed: int) -> Any:
+    if isinstance(node, dict):
+        kind = node.get("bit_generator")
+        if isinstance(kind, str) and kind == "PCG64":
             return np.random.PCG64([seed, node["state"]["inc"], node["state"]["state"]]).state
-        if isinstance(node, dict):
-            return {key: visit(value) for key, value in node.items()}
-        return type(node)(map(visit, node)) if isinstance(node, list | tuple) else node
-
-    return {
-        key: visit(part) if key in ("tracked", "found", "sampler") else part
-        for key, part in state.items()
-        if key != "streams"
-    }
+        return {key: _reseeded(value, seed) for key, value in node.items()}
+    if isinstance(node, list | tuple):
+        return type(node)(_reseeded(item, seed) for item in node)
+    return node
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -19,11 +19,13 @@ LAYING_OUT_S = 20.0  # A folder that has had no run.json for this long will get 
 
 
 def named(config: Config, exists: Callable[[Config], object]) -> Config:
-    """With no run.name, the settings that decide the result make one."""
+    """Returns the config with a run.name. If it has none, the settings that decide the result make one."""
     if config.run.name:
         return config
     former = config.but(run={"name": _name(format2.with_former_defaults(config))})
-    return former if exists(former) else config.but(run={"name": _name(config)})
+    if exists(former):
+        return former
+    return config.but(run={"name": _name(config)})
 
 
 def _name(config: Config) -> str:
@@ -39,7 +41,7 @@ def digest(values: Sequence[dict[str, Any]]) -> str:
 
 
 def with_changes(config: Config, run: Record, asked: Config, folder: RunFolder) -> Config:
-    """The run's config, with whatever this command asks differently from the last."""
+    """Returns the run's config, with whatever this command asks differently from the last."""
     if not run.provenance.asked:
         raise Refused(
             f"{folder.path} does not say what its command asked for, so this one cannot be compared with it. "
@@ -55,6 +57,7 @@ def with_changes(config: Config, run: Record, asked: Config, folder: RunFolder) 
 
 
 def _changed(values: Any, before: Any, now: Any) -> Any:
+    """Returns `values`, with each leaf that differs between `before` and `now` taken from `now`."""
     if not all(isinstance(each, dict) for each in (values, before, now)):
         return values if before == now else now
     return {key: _changed(value, before.get(key), now.get(key)) for key, value in values.items()}
@@ -69,10 +72,14 @@ def clear_false_start(folder: Folder) -> None:
     ours = {run.code, run.start_weights, run.config, run.spare, run.checkpoints, run.replay}
     ours |= {folder.owner_lock, run.spare_of(run.record)}
 
-    def is_ours() -> bool:
+    def is_half_made() -> bool:
+        if run.exists():
+            return False
         return all(path.with_name(path.name.removesuffix(".tmp")) in ours for path in folder.path.rglob("*"))
 
-    if not run.exists() and is_ours():
-        time.sleep(min(max(0, folder.path.stat().st_mtime + LAYING_OUT_S - time.time()), LAYING_OUT_S))
-        if not run.exists() and is_ours():
-            shutil.rmtree(folder.path)
+    if not is_half_made():
+        return
+    age_s = max(0, time.time() - folder.path.stat().st_mtime)
+    time.sleep(max(0, LAYING_OUT_S - age_s))  # Another process may be making it right now.
+    if is_half_made():
+        shutil.rmtree(folder.path)

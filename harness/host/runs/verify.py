@@ -1,6 +1,6 @@
 """Reads every stored byte of a run against its checksum. It changes nothing, unless it is asked to repair."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -9,7 +9,7 @@ from harness.host.runs import mending
 from harness.replay import format1, opening
 from harness.replay.store import Store
 from harness.storage import inputs, policies, record, tables
-from harness.storage.checkpoints import Checkpoints, summarize
+from harness.storage.checkpoints import Checkpoints, Stored, summarize
 from harness.storage.folder import RunFolder
 from harness.storage.record import Record
 from harness.storage.tables import Table
@@ -24,10 +24,12 @@ GIVEN_UP = (
 
 @dataclass
 class Verdict:
+    """What `verify` found."""
+
     problems: list[str] = field(default_factory=list)
     good_checkpoints: list[int] = field(default_factory=list)  # that a run can go on from, losing nothing
     bad_checkpoints: list[int] = field(default_factory=list)
-    repairable: list[str] = field(default_factory=list)  # those of the problems that a repair mends
+    repairable: list[str] = field(default_factory=list)  # those of the problems that can be repaired
     repaired: list[str] = field(default_factory=list)
 
     @property
@@ -35,42 +37,36 @@ class Verdict:
         return not self.problems
 
     def spoil(self, step: int) -> None:
+        """Moves a checkpoint from the good ones to the bad ones."""
         self.good_checkpoints = [each for each in self.good_checkpoints if each != step]
         self.bad_checkpoints = sorted({*self.bad_checkpoints, step})
 
     def check(self, action: Callable[[], object]) -> None:
+        """Calls the action, and takes its failure for a problem."""
         try:
             action()
         except HarnessError as error:
             self.problems.append(str(error))
 
     def note(self, problem: str, *, is_repaired: bool) -> None:
-        """For what can be mended."""
-        for listed in [self.repaired] if is_repaired else [self.problems, self.repairable]:
-            listed += [problem] * (problem not in listed)
+        """Adds a problem that can be repaired, or that has been."""
+        lists = [self.repaired] if is_repaired else [self.problems, self.repairable]
+        for listed in lists:
+            if problem not in listed:
+                listed.append(problem)
 
 
 def verify(folder: RunFolder, *, repair: bool = False, may_give_up: bool = True) -> Verdict:
-    """A repair that `may_give_up` lets the run go on without a replay of which no file is left."""
-    run, verdict = record.read(folder), Verdict()
+    """Checks all of a run's files, and with `repair` rewrites those that it can.
+
+    A repair that `may_give_up` lets the run go on without a replay of which no file is left.
+    """
+    run = record.read(folder)
+    verdict = Verdict()
     _check_record(folder, run, verdict, repair)
-    stored, good = Checkpoints(folder).all(), dict[int, State | None]()
-    if run.checkpoint_step > max((each.step for each in stored), default=0):
-        verdict.problems.append(f"The checkpoint at step {run.checkpoint_step:,} is missing.")
-    for each in stored:
-        if each.step in good or (each.is_spare and good):
-            continue
-        try:
-            state = each.read()
-        except Corrupt as error:
-            verdict.problems += [f"ckpt/{each.step}: {error}."] * (not each.is_spare)
-            continue
-        if each.is_spare and tables.lost(folder, state["tables"]):  # The run has since gone another way.
-            continue
-        if _check_tables(folder, state["tables"], verdict, repair):
-            good[each.step] = state.get("replay")
-        if each.step == run.checkpoint_step and summarize(state)["weights_sha256"] != run.weights_sha256:
-            verdict.problems.append(f"run.json's weights_sha256 is not that of ckpt/{each.step}.")
+    stored = Checkpoints(folder).all()
+    good = _check_checkpoints(folder, run, stored, verdict, repair)
+
     replays = {step: replay for step, replay in good.items() if replay}
     if replays and repair and may_give_up and opening.is_out_of_reach(folder.replay):
         opening.give_up(folder.replay)
@@ -79,11 +75,39 @@ def verify(folder: RunFolder, *, repair: bool = False, may_give_up: bool = True)
         verdict.problems.append(GIVEN_UP if opening.is_given_up(folder.replay) else OUT_OF_REACH)
     else:
         spoiled = _check_replay(folder, replays, verdict, repair)
+
     verdict.good_checkpoints = sorted(good)
-    for step in spoiled | ({each.step for each in stored if not each.is_spare} - good.keys()):
+    damaged = {checkpoint.step for checkpoint in stored if not checkpoint.is_spare} - good.keys()
+    for step in spoiled | damaged:
         verdict.spoil(step)
     verdict.problems = list(dict.fromkeys(verdict.problems))
     return verdict
+
+
+def _check_checkpoints(
+    folder: RunFolder, run: Record, stored: Sequence[Stored], verdict: Verdict, repair: bool
+) -> dict[int, State | None]:
+    """Returns the replay's state in each checkpoint that is whole and has its tables, by step."""
+    if run.checkpoint_step > max((checkpoint.step for checkpoint in stored), default=0):
+        verdict.problems.append(f"The checkpoint at step {run.checkpoint_step:,} is missing.")
+    good: dict[int, State | None] = {}
+    for checkpoint in stored:
+        step = checkpoint.step
+        if step in good or (checkpoint.is_spare and good):
+            continue
+        try:
+            state = checkpoint.read()
+        except Corrupt as error:
+            if not checkpoint.is_spare:
+                verdict.problems.append(f"ckpt/{step}: {error}.")
+            continue
+        if checkpoint.is_spare and tables.lost(folder, state["tables"]):
+            continue  # The run has since gone another way.
+        if _check_tables(folder, state["tables"], verdict, repair):
+            good[step] = state.get("replay")
+        if step == run.checkpoint_step and summarize(state)["weights_sha256"] != run.weights_sha256:
+            verdict.problems.append(f"run.json's weights_sha256 is not that of ckpt/{step}.")
+    return good
 
 
 def _check_record(folder: RunFolder, run: Record, verdict: Verdict, repair: bool) -> None:
@@ -98,17 +122,19 @@ def _check_record(folder: RunFolder, run: Record, verdict: Verdict, repair: bool
     verdict.check(lambda: policies.best(folder))
     for path in policies.snapshot_paths(folder).values():
         verdict.check(partial(policies.read, path))
-    for mend in run.mended:
-        verdict.check(partial(mending.version, folder, mend.before))
-    for sha256 in (sha256 for parent in run.provenance.parents for sha256 in parent.code_checksums):
-        verdict.check(partial(mending.version, folder, sha256))
+    for update in run.mended:
+        verdict.check(partial(mending.version, folder, update.before))
+    for parent in run.provenance.parents:
+        for sha256 in parent.code_checksums:
+            verdict.check(partial(mending.version, folder, sha256))
 
 
 def _check_tables(folder: RunFolder, states: State, verdict: Verdict, repair: bool) -> bool:
-    """Whether one copy of each is good."""
+    """Says whether each table has a good copy."""
     are_good = True
     for name, state in states.items():
-        damaged = (table := Table(folder, folder.path / name)).damaged_copies(state)
+        table = Table(folder, folder.path / name)
+        damaged = table.damaged_copies(state)
         texts = [f"{path.relative_to(folder.path)} fails its checksum." for path in damaged]
         if len(damaged) > 1:
             verdict.problems += texts
@@ -124,21 +150,27 @@ def _check_replay(folder: RunFolder, replays: dict[int, State], verdict: Verdict
     """Returns the steps of the checkpoints that have lost transitions. `replays` has the newest first."""
     spoiled: set[int] = set()
     whole: set[object] = set()  # What has lost nothing is not read again for an older checkpoint.
-    room = len(verdict.problems) + MAX_REPLAY_PROBLEMS
+    most_problems = len(verdict.problems) + MAX_REPLAY_PROBLEMS
+
+    def those_that_fit(texts: list[str]) -> list[str]:
+        return texts[: max(0, most_problems - len(verdict.problems))]
+
     for step, state in replays.items():
         if format1.is_old(state):
-            if texts := list(dict.fromkeys(format1.OldStore(folder.replay, state).problems())):
+            texts = list(dict.fromkeys(format1.OldStore(folder.replay, state).problems()))
+            if texts:
                 spoiled.add(step)
-            verdict.problems += [f"{text}." for text in texts][: max(0, room - len(verdict.problems))]
+            verdict.problems += [f"{text}." for text in those_that_fit(texts)]
             continue
         store = Store.load(folder.replay, state)
         for log, segment in store.segments():
-            if (key := (log.files.log, segment)) in whole:
+            key = (log.files.log, segment)
+            if key in whole:
                 continue
             found = store.check([(log, segment)], repair=repair)
-            for text in found.texts[: max(0, room - len(verdict.problems))]:
+            for text in those_that_fit(found.texts):
                 if found.lost:
-                    verdict.problems.append(f"{text}, and parity cannot mend all of it.")
+                    verdict.problems.append(f"{text}, and parity cannot repair all of it.")
                 else:
                     verdict.note(f"{text}.", is_repaired=repair)
             if found.lost:

@@ -21,6 +21,8 @@ _OF_A_JOB = re.compile(r"SLURM_(?!CONF|CLUSTERS$|JWT$).*|SQUEUE_.*|SCANCEL_.*")
 
 @dataclass(frozen=True)
 class Request:
+    """What a job asks of Slurm."""
+
     name: str
     log: Path
     memory_bytes: int
@@ -31,7 +33,9 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Job:
+class SlurmJob:
+    """A job in Slurm's queue."""
+
     id: str
     name: str
     state: str  # as Slurm calls it, such as PENDING
@@ -39,7 +43,7 @@ class Job:
 
 
 def call(*command: str, given: str | None = None) -> str:
-    """Raises Refused, with Slurm's own words."""
+    """Returns a Slurm command's output. Raises Refused, with Slurm's own words, if it fails."""
     return _run(command, given).stdout.strip()
 
 
@@ -66,7 +70,7 @@ def _run(command: Sequence[str], given: str | None) -> "subprocess.CompletedProc
 
 
 def submit(request: Request, command: Sequence[str], *more: str) -> str:
-    """Returns the job's id."""
+    """Sends a job, with `more` options of sbatch, and returns its id."""
     words = [*_arguments(request), *more, "/dev/stdin", *command]
     return call("sbatch", "--parsable", *words, given=SCRIPT).partition(";")[0]
 
@@ -75,27 +79,33 @@ def check(request: Request) -> None:
     """Raises Refused if Slurm would never run this."""
     try:
         said = _run(["sbatch", "--test-only", *_arguments(request), "/dev/stdin"], SCRIPT).stderr
-        if partition := re.search(r" in partition (\S+)", said):
+        partition = re.search(r" in partition (\S+)", said)
+        if partition:
             _check_time(request, partition[1])
     except Refused as refusal:
         asked = " ".join([*_resources(request), *request.options])
         raise Refused(f"{refusal} The job asks for: {asked}") from refusal
 
 
-def queue() -> dict[str, Job]:
-    """This user's jobs that have not ended, by their ids."""
+def queue() -> dict[str, SlurmJob]:
+    """Returns this user's jobs that have not ended, by their ids."""
     lines = call("squeue", "--noheader", "--array", "--all", f"--user={os.getuid()}", "--format=%i|%T|%r|%j")
     rows = (line.split("|", 3) for line in lines.splitlines() if line.count("|") >= 3)
-    return {job_id: Job(job_id, name, state, reason) for job_id, state, reason, name in rows}
+    return {job_id: SlurmJob(job_id, name, state, reason) for job_id, state, reason, name in rows}
 
 
 def cancel(job_ids: Sequence[str], *, only_pending: bool = False) -> None:
-    if job_ids:
-        call("scancel", "--quiet", *["--state=PENDING"] * only_pending, *job_ids)
+    if not job_ids:
+        return
+    options = ["--quiet"]
+    if only_pending:
+        options.append("--state=PENDING")
+    call("scancel", *options, *job_ids)
 
 
 @cache
 def settings() -> dict[str, str]:
+    """Returns the cluster's configuration."""
     return dict(re.findall(r"^(\w+) *= *(.*)", call("scontrol", "show", "config"), re.M))
 
 
@@ -104,7 +114,7 @@ def enforces_memory() -> bool:
 
 
 def _check_time(request: Request, partition: str) -> None:
-    """By default Slurm takes a job that is too long for its partition, and never starts it."""
+    """Refuses a job that is too long for its partition. By default Slurm takes it, and never starts it."""
     may_exceed = any(
         re.match(r"--(qos|reservation|time-min)|--partition=.*,", each) for each in request.options
     )
@@ -127,5 +137,8 @@ def _arguments(request: Request) -> list[str]:
 
 def _resources(request: Request) -> list[str]:
     words = [f"--mem={math.ceil(request.memory_bytes / MIB)}M", f"--cpus-per-task={request.cpus}"]
-    words += [f"--gres=gpu:{request.gpus}"] * bool(request.gpus)
-    return words + ([f"--time={math.ceil(request.time_s / 60)}"] if request.time_s else [])
+    if request.gpus:
+        words.append(f"--gres=gpu:{request.gpus}")
+    if request.time_s:
+        words.append(f"--time={math.ceil(request.time_s / 60)}")
+    return words

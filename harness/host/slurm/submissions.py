@@ -13,31 +13,32 @@ from harness.util import durable
 WAIT_S = 600.0
 WHOLE = "run"  # the note of a job that has a whole run or sweep
 
-Queue = Callable[[], dict[str, commands.Job]]
+Queue = Callable[[], dict[str, commands.SlurmJob]]
 
 
 def owner_of(folder: Folder) -> Folder:
-    """A sweep has the notes of its jobs, since a trial has no folder until it starts."""
+    """Returns the folder that keeps the notes. For a job that is its sweep, as a trial has none at first."""
     sweep = SweepFolder(folder.path.parent)
     return sweep if isinstance(folder, RunFolder) and sweep.exists() else folder
 
 
 @contextmanager
 def held(folder: Folder) -> Iterator[None]:
-    """Held while jobs are sent, so that none starts before its note, and none is sent twice."""
+    """Holds the lock under which jobs are sent, so that none starts before its note, or is sent twice."""
     owner = owner_of(folder)
     with locks.hold(owner.spare / "slurm.lock", WAIT_S, f"Another process is sending {owner.path} to Slurm."):
         yield
 
 
 def note(folder: Folder, job_id: str, job_name: str) -> None:
-    with durable.writing(path := _note_of(folder)):
+    path = _note_of(folder)
+    with durable.writing(path):
         path.parent.mkdir(exist_ok=True)
         path.write_text(f"{job_id} {job_name}")
 
 
 def forget(folder: Folder) -> None:
-    """For a run's job, or all of a sweep's, that Slurm no longer has."""
+    """Removes the note of a run's job, or those of all of a sweep's."""
     for path in list(_notes(folder)):
         with suppress(OSError):
             path.unlink()
@@ -47,24 +48,33 @@ def has_notes(folder: Folder) -> bool:
     return any(_notes(folder))
 
 
-def live(folder: Folder, ask: Queue = commands.queue) -> dict[str, commands.Job]:
-    """By the names of their notes, and without the job that asks. Raises Refused if Slurm does not answer."""
+def live(folder: Folder, ask: Queue = commands.queue) -> dict[str, commands.SlurmJob]:
+    """Returns the jobs that Slurm still has, by the names of their notes, and without the one that asks.
+
+    Raises Refused if Slurm does not answer.
+    """
     noted = {}
     for path in _notes(folder):
         with suppress(FileNotFoundError):
             noted[path.name] = path.read_text(errors="replace").partition(" ")
-    queue, own = ask() if noted else {}, allocation.current()
-    return {
-        run: queue[job_id]
-        for run, (job_id, _, name) in noted.items()
-        if job_id in queue and queue[job_id].name == name and not (own and own.id == job_id)
-    }
+    if not noted:
+        return {}
+    queue = ask()
+    own = allocation.current()
+    found = {}
+    for note_name, (job_id, _, job_name) in noted.items():
+        is_own = own is not None and own.id == job_id
+        if job_id in queue and queue[job_id].name == job_name and not is_own:
+            found[note_name] = queue[job_id]
+    return found
 
 
-def describe(job: commands.Job) -> str:
-    if job.state == "PENDING":
-        return f"Slurm job {job.id} is in the queue" + (f" ({job.reason})." if job.reason != "None" else ".")
-    return f"Slurm job {job.id} is {job.state.lower()}."
+def describe(job: commands.SlurmJob) -> str:
+    if job.state != "PENDING":
+        return f"Slurm job {job.id} is {job.state.lower()}."
+    if job.reason == "None":
+        return f"Slurm job {job.id} is in the queue."
+    return f"Slurm job {job.id} is in the queue ({job.reason})."
 
 
 def _notes(folder: Folder) -> Iterator[Path]:

@@ -1,4 +1,4 @@
-"""Sending runs to Slurm, and taking them back. `harness.host.slurm.batch` is what each job runs."""
+"""Sending runs to Slurm, and taking them back. JOB_MODULE is what each job runs."""
 
 import shlex
 import time
@@ -15,20 +15,21 @@ POLL_S = 2.0
 
 
 def submit(folder: RunFolder, request: commands.Request) -> str:
-    """Returns words for the user."""
+    """Sends a run to Slurm, unless that has it already, and returns words for the user."""
     with submissions.held(folder):
-        if words := already_sent(folder):
+        words = already_sent(folder)
+        if words:
             return words
-        job = commands.submit(request, jobs.command(JOB_MODULE, folder.path))
-        submissions.note(folder, job, request.name)
-    hint = " To train inside the job that sent it instead, stop it and add launcher=here." * bool(
-        allocation.current()
-    )
-    return lifecycle.with_commands(f"It is in Slurm's queue, as job {job}.{hint}", folder)
+        job_id = commands.submit(request, jobs.command(JOB_MODULE, folder.path))
+        submissions.note(folder, job_id, request.name)
+    words = f"It is in Slurm's queue, as job {job_id}."
+    if allocation.current():
+        words += " To train inside the job that sent it instead, stop it and add launcher=here."
+    return lifecycle.with_commands(words, folder)
 
 
 def already_sent(folder: Folder, *, is_changed: bool = False, is_leaving: bool = False) -> str | None:
-    """Words for the user, if Slurm has it now. Then nothing about it can change.
+    """Returns words for the user if Slurm has the run or sweep now, and refuses any change to it then.
 
     A run that `is_leaving` Slurm may have been copied to a machine that has none.
     """
@@ -41,8 +42,10 @@ def already_sent(folder: Folder, *, is_changed: bool = False, is_leaving: bool =
     if not found:
         submissions.forget(folder)
         return None
-    first = submissions.describe(next(iter(found.values())))
-    words = first if len(found) == 1 else f"Slurm has {len(found):,} of its jobs."
+    if len(found) == 1:
+        words = submissions.describe(next(iter(found.values())))
+    else:
+        words = f"Slurm has {len(found):,} of its jobs."
     if is_changed:
         stop = f"python -m harness stop {shlex.quote(str(folder.path))}"
         raise Refused(f"{words} To change {folder.name}, first stop it: {stop}")
@@ -50,7 +53,7 @@ def already_sent(folder: Folder, *, is_changed: bool = False, is_leaving: bool =
 
 
 def stop(folder: Folder) -> bool:
-    """Takes its jobs out of the queue, has those that run checkpoint, and waits. False if it has none."""
+    """Takes its jobs out of the queue, has those that run checkpoint, and waits. Says whether it had any."""
     try:
         found = submissions.live(folder)
     except Refused:
@@ -61,7 +64,8 @@ def stop(folder: Folder) -> bool:
     while found:
         with durable.writing(folder.stop_request):
             folder.stop_request.touch()
-        commands.cancel([job.id for job in found.values() if job.state == "PENDING"], only_pending=True)
+        pending_ids = [job.id for job in found.values() if job.state == "PENDING"]
+        commands.cancel(pending_ids, only_pending=True)
         time.sleep(POLL_S)
         found = submissions.live(folder)
     submissions.forget(folder)

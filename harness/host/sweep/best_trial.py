@@ -28,10 +28,11 @@ def write(folder: SweepFolder, sweep: SweepRecord) -> str | None:
     except NoBest:
         folder.best.unlink(missing_ok=True)
         raise
-    best = (max if scorer.search.mode == "max" else min)(finalists, key=lambda entry: entry.score or 0.0)
+    pick = max if scorer.search.mode == "max" else min
+    best = pick(finalists, key=lambda entry: entry.score or 0.0)
     job = folder.job(best.number)
     config = record.read_config(job, record.read(job)).here()
-    config = config.but(run=dict.fromkeys(("root", "name", "path_limit")) | {"if_exists": "refuse"})
+    config = config.but(run={"root": None, "name": None, "path_limit": None, "if_exists": "refuse"})
     durable.replace(folder.best, frozen.dump(config))
     again = f"python -m harness --config {shlex.quote(str(folder.best))}"
     if config.agent.uses_env_spaces:
@@ -49,7 +50,7 @@ def _require_enough_episodes(folder: SweepFolder, finalists: list[Entry], scorer
     counted = {entry.number: entry.episodes for entry in finalists if entry.episodes}
     if len(finalists) == 1 or not counted:
         return
-    number = min(counted, key=counted.__getitem__)
+    number = min(counted, key=lambda number: counted[number])
     if counted[number] < scorer.search.episodes:
         raise NoBest(
             f"No trial is named the best: the score of {folder.job(number).name} rests on {counted[number]} "
@@ -60,7 +61,10 @@ def _require_enough_episodes(folder: SweepFolder, finalists: list[Entry], scorer
 
 
 def _on_equal_terms(folder: SweepFolder, finalists: list[Entry], scorer: Scorer) -> list[Entry]:
-    """Where only some trials' episodes had no end, scores each one's best policy with all cut alike."""
+    """Returns the finalists with scores that can be compared.
+
+    Where only some trials' episodes had no end, those are the best policies' scores, with all cut alike.
+    """
     if all(scorer.are_alike(entry.cut_at, finalists[0].cut_at) for entry in finalists):
         return finalists
     scores = []
@@ -89,9 +93,8 @@ def _described(best: Entry, scorer: Scorer) -> str:
     if best.rules != sweeps.RULES:
         return f"{words} in its last row of metrics.csv"
     if best.episodes:
-        words += (
-            f" over {'an evaluation of' if scorer.is_evaluated else 'its last'} {best.episodes:,} episodes"
-        )
+        which = "an evaluation of" if scorer.is_evaluated else "its last"
+        words += f" over {which} {best.episodes:,} episodes"
     if best.cut_at:
         words += f", each cut at {best.cut_at:,} steps"
     return words

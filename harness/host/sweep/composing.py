@@ -12,7 +12,7 @@ from harness.config.compose import Sources
 from harness.config.schema import Config
 from harness.config.sweeps import SweepSettings
 from harness.errors import Refused
-from harness.host.sweep.planning import Job, refusal_of
+from harness.host.sweep.planning import SweepJob, refusal_of
 
 WHOLE_SWEEPS = ("run.", "sweep.", "search.", "launcher")
 # These say what a custom, RLlib or script agent is. In a sweep over agents, the others go without them.
@@ -25,12 +25,15 @@ OWN_FILE = (
 
 def compose_all(
     each_jobs_overrides: Sequence[list[str]], sources: Sources, say: Callable[[str], None]
-) -> tuple[list[Job], SweepSettings]:
+) -> tuple[list[SweepJob], SweepSettings]:
     """Returns the jobs and the sweep's own settings. A problem with any job refuses them all."""
     sources = replace(sources, now=datetime.now())
     agents = {line for typed in each_jobs_overrides for line in typed if line.startswith("agent=")}
-    jobs, problems = [], defaultdict(list)
-    taken, left_out = set[str](), dict[str, str]()
+    jobs = []
+    each_jobs_settings = []
+    problems = defaultdict(list)
+    taken: set[str] = set()
+    left_out: dict[str, str] = {}  # overrides that some agent does not take, each with the reason
     for number, typed in enumerate(each_jobs_overrides):
         try:
             kept, config, settings = _compose(typed, sources, left_out if len(agents) > 1 else None)
@@ -38,23 +41,28 @@ def compose_all(
             problems[str(refusal)].append(number)
             continue
         taken.update(kept)
-        jobs.append((Job([line for line in kept if not line.startswith(WHOLE_SWEEPS)], config), settings))
+        own = [line for line in kept if not line.startswith(WHOLE_SWEEPS)]
+        jobs.append(SweepJob(own, config))
+        each_jobs_settings.append(settings)
     if problems:
         raise refusal_of(problems, each_jobs_overrides)
     for line, problem in left_out.items():
         if line not in taken:
             raise Refused(f"No agent of this sweep takes {line}: {problem}")
-    _require_same_sweep(jobs)
-    _require_own_labels([job.config for job, _ in jobs])
-    return _each_once([job for job, _ in jobs], say), settings
+    _require_same_sweep(jobs, each_jobs_settings)
+    _require_own_labels([job.config for job in jobs])
+    return _each_once(jobs, say), each_jobs_settings[-1]
 
 
 def _compose(
     typed: list[str], sources: Sources, left_out: dict[str, str] | None
 ) -> tuple[list[str], Config, SweepSettings]:
-    """Also returns the overrides that the job takes. In a sweep over agents, `left_out` gets the others."""
+    """Returns the overrides that a job takes, its config and the sweep's settings.
+
+    In a sweep over agents, the overrides that only define another agent are added to `left_out`.
+    """
     try:
-        return typed, *compose.compose_for_sweep(typed, sources)
+        config, settings = compose.compose_for_sweep(typed, sources)
     except NotThisAgents as refusal:
         if left_out is None:
             raise
@@ -63,11 +71,12 @@ def _compose(
             raise Refused(f"{refusal} {OWN_FILE}") from refusal
         left_out |= dict.fromkeys(others, str(refusal))
         return _compose([line for line in typed if line not in others], sources, left_out)
+    return typed, config, settings
 
 
-def _require_same_sweep(jobs: list[tuple[Job, SweepSettings]]) -> None:
-    first = _of_the_sweep(*jobs[0])
-    for job, settings in jobs[1:]:
+def _require_same_sweep(jobs: list[SweepJob], each_jobs_settings: list[SweepSettings]) -> None:
+    first = _of_the_sweep(jobs[0], each_jobs_settings[0])
+    for job, settings in zip(jobs[1:], each_jobs_settings[1:], strict=True):
         for key, value in _of_the_sweep(job, settings).items():
             if value != first[key]:
                 raise Refused(
@@ -76,7 +85,8 @@ def _require_same_sweep(jobs: list[tuple[Job, SweepSettings]]) -> None:
                 )
 
 
-def _of_the_sweep(job: Job, settings: SweepSettings) -> dict[str, object]:
+def _of_the_sweep(job: SweepJob, settings: SweepSettings) -> dict[str, object]:
+    """Returns this job's value of each key that belongs to the whole sweep."""
     values = job.config.model_dump(
         mode="json", include={"run": True, "launcher": True, "train": {"time_limit"}}
     )
@@ -92,9 +102,9 @@ def _require_own_labels(configs: list[Config]) -> None:
             raise Refused(f"agent.label={label} would name different agents alike. {OWN_FILE}")
 
 
-def _each_once(jobs: list[Job], say: Callable[[str], None]) -> list[Job]:
+def _each_once(jobs: list[SweepJob], say: Callable[[str], None]) -> list[SweepJob]:
     """Keeps the first of the jobs that have the same config, since they would train the same weights."""
-    distinct: dict[str, Job] = {}
+    distinct: dict[str, SweepJob] = {}
     for job in jobs:
         distinct.setdefault(json.dumps(job.config.plain(), sort_keys=True), job)
     if len(distinct) < len(jobs):

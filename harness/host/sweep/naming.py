@@ -1,4 +1,4 @@
-"""The checksum of what a sweep's command asks for, by which run.if_exists=resume knows its sweep again."""
+"""A sweep's name, and the checksum of its command, by which run.if_exists=resume knows it again."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,21 @@ from typing import Any
 from harness.config import format2
 from harness.config.schema import Config
 from harness.config.sweeps import SweepSettings
-from harness.host.runs import rerunning
+from harness.host.plan import location
+from harness.host.runs import names, rerunning
+
+
+def name(kind: str, config: Config, digest: str, former_digest: str) -> str:
+    """Returns run.name, or else a name for the sweep, which a repeatable command gets again each time."""
+    if config.run.name:
+        return config.run.name
+    stem = "sweep" if kind == "multirun" else kind
+    if config.run.if_exists != "resume":
+        return names.invent_for(stem)
+    former_name = f"{stem}-{former_digest[:8]}"
+    if former_digest and location.earlier(config.but(run={"name": former_name})):
+        return former_name
+    return f"{stem}-{digest[:8]}"
 
 
 def digest(settings: SweepSettings, configs: Sequence[Config]) -> str:
@@ -30,7 +44,7 @@ def former_digest(settings: SweepSettings, configs: Sequence[Config]) -> str:
 
 
 def former_search_digest(typed: SweepSettings, resolved: SweepSettings, base: Config) -> str:
-    """`typed` and `base` are as the command gave them."""
+    """Returns the former digest of a search. `typed` and `base` are as the command gave them."""
     search = resolved.search.model_copy(update={"metric": typed.search.metric, "trials": typed.search.trials})
     grace_steps = search.grace_steps
     assert grace_steps

@@ -23,24 +23,29 @@ MAX_PROBLEMS = 8
 
 
 @dataclass(frozen=True)
-class Job:
+class SweepJob:
+    """One job of a sweep: the overrides that are its own, and its whole config."""
+
     overrides: list[str]
     config: Config
 
 
 class Planner:
-    """Jobs share one snapshot of their code, one runtime for each image, and each probe."""
+    """Plans a sweep's jobs. They share one archive of their code, a runtime for each image, and probes."""
 
     def __init__(
         self, folder: SweepFolder, where: Location, turn: claims.Turn, say: Callable[[str], None]
     ) -> None:
-        self._folder, self._where, self._turn, self._say = folder, where, turn, say
+        self._folder = folder
+        self._where = where
+        self._turn = turn
+        self._say = say
         self._gathered: dict[str, tuple[Config, Inputs]] = {}
         self._runtimes: dict[str, Runtime] = {}
         self._failures: dict[str, Refused] = {}
 
-    def plan_all(self, jobs: Sequence[Job]) -> list[Planned | EnvFailed]:
-        """An env that fails in its probe fails its own jobs. Any other problem refuses the whole sweep."""
+    def plan_all(self, jobs: Sequence[SweepJob]) -> list[Planned | EnvFailed]:
+        """Returns each job's plan, or the failure of its env. Any other problem refuses the whole sweep."""
         plans: list[Planned | EnvFailed] = []
         problems: dict[str, list[int]] = defaultdict(list)
         for number, job in enumerate(jobs):
@@ -73,7 +78,8 @@ class Planner:
             raise
 
     def check_disk(self, needed_bytes: int, jobs: int) -> None:
-        if needed_bytes > (free_bytes := self._where.free_bytes()):
+        free_bytes = self._where.free_bytes()
+        if needed_bytes > free_bytes:
             raise Refused(
                 f"Too little disk: the {jobs} jobs may need {show_bytes(needed_bytes)} together, and only "
                 f"{show_bytes(free_bytes)} is free at {self._folder.path.parent}. Use a larger disk with "
@@ -81,21 +87,24 @@ class Planner:
             )
 
     def _with_one_capacity(
-        self, jobs: Sequence[Job], plans: list[Planned | EnvFailed]
+        self, jobs: Sequence[SweepJob], plans: list[Planned | EnvFailed]
     ) -> list[Planned | EnvFailed]:
-        """Otherwise a comparison of two jobs would also compare their buffers."""
+        """Returns the plans with one automatic capacity for each agent and env, the smallest.
+
+        Otherwise a comparison of two jobs would also compare their buffers.
+        """
         groups: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)
         for number, (job, plan) in enumerate(zip(jobs, plans, strict=True)):
-            if (
-                isinstance(plan, Planned)
-                and not job.config.replay.capacity
-                and not plan.plan.footprint.fixed_capacity
-            ):
+            if not isinstance(plan, Planned):
+                continue
+            is_automatic = not (job.config.replay.capacity or plan.plan.footprint.fixed_capacity)
+            if is_automatic:
                 groups[job.config.agent.name, job.config.env.id][number] = plan.config.capacity
         for capacities in groups.values():
             smallest = min(capacities.values())
-            for number in (number for number, capacity in capacities.items() if capacity > smallest):
-                plans[number] = self.plan(number, jobs[number].config.but(replay={"capacity": smallest}))
+            for number, capacity in capacities.items():
+                if capacity > smallest:
+                    plans[number] = self.plan(number, jobs[number].config.but(replay={"capacity": smallest}))
         return plans
 
     def _gather(self, config: Config) -> tuple[Config, Inputs]:
@@ -103,9 +112,8 @@ class Planner:
             include={"env": {"code", "data", "include", "pip", "requirements"}, "train": {"init_from"}}
         )
         if key not in self._gathered:
-            self._gathered[key] = gathering.gather(
-                requirements.resolved(config, self._say), self._folder, self._say
-            )
+            resolved = requirements.resolved(config, self._say)
+            self._gathered[key] = gathering.gather(resolved, self._folder, self._say)
         found, given = self._gathered[key]
         env = {name: getattr(found.env, name) for name in ("code", "data", "pip", "requirements")}
         return config.but(env=env, train={"init_from": found.train.init_from}), given
@@ -120,11 +128,16 @@ class Planner:
 
 
 def refusal_of(problems: dict[str, list[int]], overrides: Sequence[list[str]]) -> Refused:
-    """`problems` has the numbers of the jobs that each is a problem of."""
+    """Returns one refusal for a whole sweep. `problems` maps each problem to the numbers of its jobs."""
     shared = set(overrides[0]).intersection(*overrides)
-    lines = [f"{sum(map(len, problems.values()))} of {len(overrides)} jobs cannot run, so none was started."]
+    count = sum(len(numbers) for numbers in problems.values())
+    lines = [f"{count} of {len(overrides)} jobs cannot run, so none was started."]
     for problem, numbers in list(problems.items())[:MAX_PROBLEMS]:
         own = shlex.join(each for each in overrides[numbers[0]] if each not in shared)
-        more = f" and {len(numbers) - 1} more" if numbers[1:] else ""
-        lines.append(f"Job {numbers[0]}{f' ({own:.200})' if own else ''}{more}: {problem}")
+        which = f"Job {numbers[0]}"
+        if own:
+            which += f" ({own:.200})"
+        if len(numbers) > 1:
+            which += f" and {len(numbers) - 1} more"
+        lines.append(f"{which}: {problem}")
     return Refused("\n".join(lines))

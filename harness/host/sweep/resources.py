@@ -11,12 +11,17 @@ from harness.util.units import GIB, MIB, exact_bytes, round_up, show_bytes
 
 # On what was measured before any job had run. Tune and the live view grow a little.
 MARGIN = 0.3
-LEAST_AUTO_JOB_BYTES, UNIT_BYTES = 2 * GIB, 64 * MIB
+LEAST_AUTO_JOB_BYTES = 2 * GIB
+UNIT_BYTES = 64 * MIB
 MAX_SLOTS = 1000
+# How often a job may lose its worker or its node, before it counts as failed.
+MAX_LOSSES = 20
 
 
 @dataclass(frozen=True)
 class Need:
+    """What one job needs, or what one node offers."""
+
     memory_bytes: int
     cpus: float
     gpus: int
@@ -42,8 +47,11 @@ class Pool:
 
 
 def share_out(pool: Pool, needs: Sequence[Need]) -> Resources:
-    own, worker = (round_up(size * (1 + MARGIN), MIB) for size in (pool.own_bytes, pool.worker_bytes))
-    largest, smallest = (pick(need.memory_bytes for need in needs) for pick in (max, min))
+    """Returns how many jobs can run at once, and the reserve. Raises Refused if the largest cannot run."""
+    own = round_up(pool.own_bytes * (1 + MARGIN), MIB)
+    worker = round_up(pool.worker_bytes * (1 + MARGIN), MIB)
+    largest = max(need.memory_bytes for need in needs)
+    smallest = min(need.memory_bytes for need in needs)
     for need in set(needs):
         _check_nodes(pool, need, worker)
     slots = min(len(needs), MAX_SLOTS)
@@ -75,31 +83,31 @@ def share_out(pool: Pool, needs: Sequence[Need]) -> Resources:
 
 
 def room_bytes(pool: Pool, shares: Resources) -> int:
-    """For the jobs on one machine together."""
-    if pool.is_cluster:
-        return min(
-            max(node.memory_bytes for node in pool.nodes) - shares.worker_bytes, pool.memory_bytes or 2**62
-        )
-    return (pool.memory_bytes or 0) - shares.reserve_bytes
+    """Returns the most memory that the jobs on one machine can have together."""
+    if not pool.is_cluster:
+        return (pool.memory_bytes or 0) - shares.reserve_bytes
+    on_largest_node = max(node.memory_bytes for node in pool.nodes) - shares.worker_bytes
+    if pool.memory_bytes:
+        return min(on_largest_node, pool.memory_bytes)
+    return on_largest_node
 
 
 def auto_job_bytes(pool: Pool, shares: Resources) -> int:
-    """For `budget=auto`: an equal share for each job that can run at once."""
-    at_once = (
-        min(shares.slots, int(max(node.cpus for node in pool.nodes)) or 1)
-        if pool.is_cluster
-        else shares.slots
-    )
-    return max(LEAST_AUTO_JOB_BYTES, room_bytes(pool, shares) // at_once // UNIT_BYTES * UNIT_BYTES)
+    """Returns a job's memory under `budget=auto`: an equal share for each job that can run at once."""
+    at_once = shares.slots
+    if pool.is_cluster:
+        most_cpus = int(max(node.cpus for node in pool.nodes))
+        at_once = min(at_once, max(1, most_cpus))
+    share_bytes = room_bytes(pool, shares) // at_once
+    return max(LEAST_AUTO_JOB_BYTES, share_bytes // UNIT_BYTES * UNIT_BYTES)
 
 
 def _check_nodes(pool: Pool, need: Need, worker_bytes: int) -> None:
-    """A job that wants more CPUs than this machine has takes them all."""
+    """Refuses a job that fits no node. One that wants more CPUs than this machine has takes them all."""
     fitting = [node for node in pool.nodes if node.gpus >= need.gpus]
     if pool.is_cluster:
-        fitting = [
-            n for n in fitting if n.cpus >= need.cpus and n.memory_bytes >= need.memory_bytes + worker_bytes
-        ]
+        needed_bytes = need.memory_bytes + worker_bytes
+        fitting = [node for node in fitting if node.cpus >= need.cpus and node.memory_bytes >= needed_bytes]
     if not fitting:
         offers = sorted({_describe(node) for node in pool.nodes})
         raise Refused(
@@ -112,12 +120,10 @@ def _describe(need: Need) -> str:
     return f"{show_bytes(need.memory_bytes)}, {need.cpus:g} CPUs and {need.gpus} GPUs"
 
 
-# How often a job may lose its worker or its node, before it counts as failed.
-MAX_LOSSES = 20
-
-
 @dataclass(frozen=True)
 class Placement:
+    """How the dispatcher hands a sweep's jobs to Ray."""
+
     shares: Resources
     order: dict[str, str]  # the sweep's folder, and the digest of the source that every node must have
 
@@ -127,13 +133,16 @@ class Placement:
 
     @property
     def most_handed(self) -> int:
-        """Jobs that Ray has at once. Our own Ray knows the whole budget, and can choose among several."""
+        """Returns how many jobs Ray has at once. Our own knows the whole budget, so it gets a choice."""
         return self.shares.slots * (1 if self.is_cluster else 4)
 
     def options(self, need: Need) -> dict[str, Any]:
-        """On this machine the workers are in the reserve. On a cluster each job brings its own."""
+        """Returns the resources that a job asks of Ray."""
+        memory_bytes = need.memory_bytes
+        if self.is_cluster:  # On this machine the workers are in the reserve.
+            memory_bytes += self.shares.worker_bytes
         return {
-            "memory": need.memory_bytes + self.is_cluster * self.shares.worker_bytes,
+            "memory": memory_bytes,
             "num_cpus": min(need.cpus, self.shares.cpus or need.cpus),
             "num_gpus": need.gpus,
         }

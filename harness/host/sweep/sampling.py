@@ -20,7 +20,8 @@ def next_entry(search: SearchConfig, known: list[Entry], number: int) -> Entry:
     space = search_space.dimensions(search)
     seed = int(np.random.SeedSequence([search.seed, number]).generate_state(1)[0])
     tried = {_as_text(space, entry.point) for entry in known}
-    point, generator = _proposed(search, known, seed), random.Random(seed)
+    point = _proposed(search, known, seed)
+    generator = random.Random(seed)
     for _ in range(MOST_DRAWS):
         if _as_text(space, point) not in tried:
             break
@@ -32,9 +33,8 @@ def next_entry(search: SearchConfig, known: list[Entry], number: int) -> Entry:
 def _proposed(search: SearchConfig, known: list[Entry], seed: int) -> dict[str, Any]:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=min(10, 2 + search.trials // 4))
-    study = optuna.create_study(
-        direction={"max": "maximize", "min": "minimize"}[search.mode], sampler=sampler
-    )
+    direction = "maximize" if search.mode == "max" else "minimize"
+    study = optuna.create_study(direction=direction, sampler=sampler)
     space = {key: _distribution(dimension) for key, dimension in search_space.dimensions(search).items()}
     for entry in known:
         if entry.score is not None and entry.rules == RULES:
@@ -43,7 +43,10 @@ def _proposed(search: SearchConfig, known: list[Entry], seed: int) -> dict[str, 
 
 
 def _finished(entry: Entry, space: dict[str, Any]) -> Any:
-    """Optuna ranks a pruned trial by its step first, so a score at a rung is never taken for a final one."""
+    """Returns a scored trial in Optuna's form.
+
+    Optuna ranks a pruned trial by its step first, so a score at a rung is never taken for a final one.
+    """
     if entry.is_finalist:
         return optuna.trial.create_trial(params=entry.point, distributions=space, value=entry.score)
     return optuna.trial.create_trial(

@@ -1,4 +1,4 @@
-"""A search as a Tune experiment, with Optuna choosing and ASHA's rule stopping.
+"""A search as a Tune experiment, in which Optuna chooses the points. Each trial prunes itself: see `trials`.
 
 Tune's own state is thrown away with the scratch folder. A resumed search takes what it needs from the index
 and the trials' tables.
@@ -6,7 +6,6 @@ and the trials' tables.
 
 import itertools
 import os
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,10 @@ from typing import Any
 from ray import tune
 from ray.air._internal import usage
 from ray.tune.logger import JsonLoggerCallback
-from ray.tune.schedulers import FIFOScheduler
 
-from harness.host.sweep import sampling, search_space, verdicts
+from harness.host.sweep import sampling, verdicts
 from harness.host.sweep.resources import MAX_LOSSES, Need, Placement
-from harness.host.sweep.trainable import Trial
+from harness.host.sweep.trainable import TuneTrial
 from harness.host.sweep.trial_scores import Mark, Scorer
 from harness.storage import sweeps
 from harness.storage.folder import SweepFolder
@@ -26,7 +24,7 @@ from harness.storage.sweeps import Entry
 
 TUNE_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # The one for TensorBoard would import torch.
-    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # A failed trial has no score.
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # No score goes through Tune.
     "TUNE_GLOBAL_CHECKPOINT_S": str(10**9),
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
 }
@@ -45,40 +43,35 @@ class Searcher(tune.search.Searcher):
         self._should_stop = should_stop
         self._known = {entry.number: entry for entry in sweeps.entries(folder)}
         self._unfinished = [entry for entry in self._known.values() if not entry.is_over]
-        self._live = dict[str, Entry]()
+        self._live: dict[str, Entry] = {}  # by Tune's id of the trial
 
     def suggest(self, trial_id: str) -> Any:
         if self._should_stop():
             return self.FINISHED
-        search = self._scorer.search
         if self._unfinished:
             entry = self._unfinished.pop(0)
         else:
             number = next(number for number in itertools.count() if number not in self._known)
-            entry = sampling.next_entry(search, list(self._known.values()), number)
+            entry = sampling.next_entry(self._scorer.search, list(self._known.values()), number)
             self._enter(entry)
         self._live[trial_id] = entry
-        values = search_space.values_of(search_space.dimensions(search), entry.point)
-        return {"number": entry.number, "values": values, "order": self._order}
+        return {"entry": entry.model_dump_json(), "order": self._order}
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
         entry = self._live.pop(trial_id)
         result = result or {}
-        failure, pruned_at = None, None
+        failure = verdicts.failure_of(result.get("state"), result.get("cause"))
         if error:
             failure = "Ray could not run it. See sweep.log."
-        elif result.get("state") == "failed":
-            failure = result["cause"] or "It failed."
-        elif "state" not in result and "mark" in result:
-            pruned_at = Mark(*result["mark"])
+        pruned_at = Mark(*result["pruned_at"]) if "pruned_at" in result else None
         verdict = verdicts.of_trial(self._folder, entry, self._scorer, failure, pruned_at)
         if verdict:
             self._enter(verdict)
 
     def save(self, checkpoint_path: str) -> None:
-        """The index is all the state there is."""
+        """Writes an empty file, since the index is all the state there is."""
         Path(checkpoint_path).touch()
 
     def _enter(self, entry: Entry) -> None:
@@ -86,31 +79,8 @@ class Searcher(tune.search.Searcher):
         self._known[entry.number] = entry
 
 
-class Halving(FIFOScheduler):
-    """Stops a trial that others have outdone at the same rung.
-
-    Tune's own ASHA would file a score under an earlier rung if the trial had none there.
-    """
-
-    def __init__(self, scorer: Scorer, earlier_marks: list[Mark]) -> None:
-        super().__init__()
-        self._scorer = scorer
-        self._marks: dict[int, dict[object, Mark]] = defaultdict(dict)  # by rung, and then by trial
-        for place, mark in enumerate(earlier_marks):
-            self._marks[mark.step][place] = mark
-
-    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        if "mark" not in result:
-            return self.CONTINUE
-        own = Mark(*result["mark"])
-        at_rung = self._marks[own.step]
-        at_rung.pop(trial.trial_id, None)  # A trial whose node was lost comes here again.
-        is_outdone = self._scorer.is_outdone(own, list(at_rung.values()))
-        at_rung[trial.trial_id] = own
-        return self.STOP if is_outdone and not result["has_ended"] else self.CONTINUE
-
-
 def run(folder: SweepFolder, placement: Placement, should_stop: Callable[[], bool]) -> None:
+    """Has Tune run the trials that are left, and returns once they have ended or stopped."""
     os.environ.update(TUNE_SETTINGS)
     usage.tag_callbacks = lambda callbacks: False  # It would import each installed tracker, for statistics.
     scorer = Scorer.of(sweeps.read(folder))
@@ -118,14 +88,12 @@ def run(folder: SweepFolder, placement: Placement, should_stop: Callable[[], boo
     left = scorer.search.trials - len(over)
     if left <= 0:
         return
-    earlier_marks = [mark for rung in scorer.rungs for mark in verdicts.marks_at(folder, over, scorer, rung)]
     needs = placement.options(Need.of(scorer.base))
     resources = {"CPU": needs["num_cpus"], "GPU": needs["num_gpus"], "memory": needs["memory"]}
     tune.Tuner(
-        tune.with_resources(Trial, tune.PlacementGroupFactory([resources])),
+        tune.with_resources(TuneTrial, tune.PlacementGroupFactory([resources])),
         tune_config=tune.TuneConfig(
             search_alg=Searcher(folder, scorer, placement.order, should_stop),
-            scheduler=Halving(scorer, earlier_marks),
             num_samples=left,
             max_concurrent_trials=placement.shares.slots,
             trial_dirname_creator=lambda trial: trial.trial_id,

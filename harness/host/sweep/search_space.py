@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -16,24 +17,35 @@ from harness.util import paths
 
 DEFAULT_SPACE = {"agent.lr": {"low": 1e-5, "high": 1e-2, "log": True}}
 # Trials share their caps, image, code and length.
-SEARCHABLE = ["agent.*", "env.kwargs.*", "env.frame_stack", "env.clip_reward", "env.wrappers"]
-SEARCHABLE += ["replay.capacity", "seed", "train.envs"]
+SEARCHABLE = [
+    "agent.*",
+    "env.kwargs.*",
+    "env.frame_stack",
+    "env.clip_reward",
+    "env.wrappers",
+    "replay.capacity",
+    "seed",
+    "train.envs",
+]
 DIGITS = 4
 
 Values = dict[str, Any]
 
 
 def read_space(given: Any) -> dict[str, Dimension]:
-    """From a YAML file's path, or from what such a file holds."""
+    """Returns the checked space, from a YAML file's path or from what such a file holds."""
     source = "search.space"
     if isinstance(given, str):
         paths.refuse_url(given, "search.space")
-        source, text = given, files.read_text(Path(given).expanduser())
+        source = given
+        text = files.read_text(Path(given).expanduser())
         is_mapping = isinstance(files.load(text.encode()), dict)
         # Unlike plain YAML, OmegaConf reads 1e-5 as a number.
         given = OmegaConf.to_container(OmegaConf.create(text)) if is_mapping else []
+    if given is None:
+        given = DEFAULT_SPACE
     try:
-        space = checking.validate_as(Space, {"space": DEFAULT_SPACE if given is None else given}).space
+        space = checking.validate_as(Space, {"space": given}).space
         for key in space:
             overrides.check_key(key)
             if key == "agent.name" or not any(fnmatch(key, pattern) for pattern in SEARCHABLE):
@@ -50,7 +62,15 @@ def dimensions(search: SearchConfig) -> dict[str, Dimension]:
     return checking.validate_as(Space, {"space": search.space}).space
 
 
-def count_points(space: dict[str, Dimension]) -> int:
+def distinct_trials(asked: int, space: dict[str, Dimension], say: Callable[[str], None]) -> int:
+    """Returns the number of trials, which is less than was asked for if the space has fewer points."""
+    points = _count_points(space)
+    if points < asked:
+        say(f"search.space holds {points:,} different trials, and each is trained once.")
+    return min(asked, points)
+
+
+def _count_points(space: dict[str, Dimension]) -> int:
     """Returns how many different trials the space holds, counted no further than a search's most."""
     count = 1
     for dimension in space.values():
@@ -64,27 +84,30 @@ def count_points(space: dict[str, Dimension]) -> int:
 
 
 def values_of(space: dict[str, Dimension], point: Values) -> Values:
+    """Returns the settings that a point stands for. A point has each choice as its place in the list."""
     return {key: _value(dimension, point[key]) for key, dimension in space.items()}
 
 
 def _value(dimension: Dimension, drawn: Any) -> Any:
-    """A drawn number is cut to the digits that a person would type."""
+    """Returns the choice at that place, or the drawn number cut to the digits that a person would type."""
     if dimension.choices:
         return dimension.choices[drawn]
     assert dimension.low is not None and dimension.high is not None
-    digits = DIGITS + max(0, round(math.log10(abs(drawn) / (dimension.high - dimension.low) or 1)))
-    return (
-        drawn
-        if isinstance(drawn, int)
-        else min(max(float(f"{drawn:.{digits}g}"), dimension.low), dimension.high)
-    )
+    if isinstance(drawn, int):
+        return drawn
+    # A range that is narrow beside its values, such as 0.9999 to 1, needs more digits.
+    times_the_range = abs(drawn) / (dimension.high - dimension.low)
+    digits = DIGITS + max(0, round(math.log10(times_the_range or 1)))
+    rounded = float(f"{drawn:.{digits}g}")
+    return min(max(rounded, dimension.low), dimension.high)
 
 
 def as_overrides(values: Values) -> list[str]:
-    return [
-        f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
-        for key, value in values.items()
-    ]
+    lines = []
+    for key, value in values.items():
+        text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+        lines.append(f"{key}={text}")
+    return lines
 
 
 def config_with(base: Config, values: Values) -> Config:

@@ -1,6 +1,5 @@
 """A sweep's jobs, or a search's trials, as Slurm arrays. No process of the sweep's own stays behind."""
 
-import itertools
 from collections import defaultdict
 
 from harness.config.schema import Config
@@ -22,29 +21,40 @@ Arrays = dict[Request, list[int]]  # the numbers of the jobs that ask for the sa
 
 
 def group(folder: SweepFolder, configs: dict[int, Config], *, is_search: bool) -> Arrays:
-    """Raises Refused if Slurm would never run one of them."""
+    """Groups the jobs by what they ask of Slurm. Raises Refused if Slurm would never run one of them."""
     arrays: Arrays = defaultdict(list)
     for number, config in configs.items():
         assert config.budget.memory
-        arrays[jobs.request(config, config.budget.memory + is_search * SAMPLER_BYTES, folder)].append(number)
+        memory_bytes: int = config.budget.memory
+        if is_search:
+            memory_bytes += SAMPLER_BYTES
+        arrays[jobs.request(config, memory_bytes, folder)].append(number)
     for request in arrays:
         commands.check(request)
     return arrays
 
 
 def share_out(arrays: Arrays, settings: SweepSettings, at_once: int | None, *, is_search: bool) -> Resources:
-    sweep, count = settings.sweep, sum(map(len, arrays.values()))
+    """Returns the sweep's allotment, with the most jobs that all of its limits let run at once."""
+    sweep = settings.sweep
     if sweep.address:
         raise Refused("sweep.address names a Ray cluster, so it does not go with launcher=slurm.")
-    memory_bytes, cpus = (max(getattr(each, name) for each in arrays) for name in ("memory_bytes", "cpus"))
-    if (sweep.memory or memory_bytes) < memory_bytes:
+    largest_bytes = max(request.memory_bytes for request in arrays)
+    most_cpus = max(request.cpus for request in arrays)
+    if sweep.memory and sweep.memory < largest_bytes:
         raise Refused(
-            f"sweep.memory={exact_bytes(sweep.memory or 0)} is too small: the largest job asks Slurm for "
-            f"{show_bytes(memory_bytes)}. Raise it, or set sweep.memory=auto."
+            f"sweep.memory={exact_bytes(sweep.memory)} is too small: the largest job asks Slurm for "
+            f"{show_bytes(largest_bytes)}. Raise it, or set sweep.memory=auto."
         )
-    limits = [count, at_once or (max(2, settings.search.trials // TRIALS_IN_A_ROW) if is_search else count)]
-    limits += [sweep.memory // memory_bytes] if sweep.memory else []
-    limits += [max(1, int(sweep.cpus // cpus))] if sweep.cpus else []
+    limits = [_count(arrays)]
+    if at_once:
+        limits.append(at_once)
+    elif is_search:
+        limits.append(max(2, settings.search.trials // TRIALS_IN_A_ROW))
+    if sweep.memory:
+        limits.append(sweep.memory // largest_bytes)
+    if sweep.cpus:
+        limits.append(max(1, int(sweep.cpus // most_cpus)))
     return Resources(
         memory_bytes=sweep.memory,
         cpus=None,
@@ -55,27 +65,41 @@ def share_out(arrays: Arrays, settings: SweepSettings, at_once: int | None, *, i
 
 
 def submit(folder: SweepFolder, arrays: Arrays, slots: int) -> str:
-    """The caller holds the submissions' lock. Returns words for the user."""
-    count, sent = sum(map(len, arrays.values())), list[str]()
-    size = min(LARGEST_ARRAY, int(commands.settings().get("MaxArraySize", LARGEST_ARRAY)))
+    """Sends the arrays, and returns words for the user. The caller holds the submissions' lock."""
+    count = _count(arrays)
+    is_limited = slots < count
+    # It is 0 on a cluster that allows no arrays. Each job is then sent by itself.
+    array_size = min(LARGEST_ARRAY, int(commands.settings().get("MaxArraySize", LARGEST_ARRAY)))
+    at_a_time = max(1, array_size)
     submissions.forget(folder)
+    sent_ids: list[str] = []
     for request, all_numbers in arrays.items():
-        rest = iter(all_numbers)
-        while numbers := list(itertools.islice(rest, max(1, size))):
-            more = [f"--array=0-{len(numbers) - 1}%{slots}"] * bool(size)
-            if sent and slots < count:  # Slurm limits each array by itself, so they take turns.
-                more += [f"--dependency=afterany:{sent[-1]}"]
-            try:
-                command = jobs.command(submitting.JOB_MODULE, folder.path, *numbers)
-                sent.append(commands.submit(request, command, *more))
-            except Refused as refusal:
-                raise Refused(
-                    f"{refusal} `resume` sends the rest, once those that were sent have ended."
-                ) from None
+        for first in range(0, len(all_numbers), at_a_time):
+            numbers = all_numbers[first : first + at_a_time]
+            options = []
+            if array_size:
+                options.append(f"--array=0-{len(numbers) - 1}%{slots}")
+            if sent_ids and is_limited:  # Slurm limits each array by itself, so they take turns.
+                options.append(f"--dependency=afterany:{sent_ids[-1]}")
+            sent_id = _send(folder, request, numbers, options)
+            sent_ids.append(sent_id)
             for index, number in enumerate(numbers):
-                submissions.note(
-                    folder.job(number), f"{sent[-1]}_{index}" if size else sent[-1], request.name
-                )
-    limit = f", to run {slots:,} at once" if slots < count else ""
-    words = f"Slurm has {count:,} job{'s' * (count > 1)} in its queue{limit}, under {', '.join(sent[:8])}."
+                task_id = f"{sent_id}_{index}" if array_size else sent_id
+                submissions.note(folder.job(number), task_id, request.name)
+
+    noun = "jobs" if count > 1 else "job"
+    limit = f", to run {slots:,} at once" if is_limited else ""
+    words = f"Slurm has {count:,} {noun} in its queue{limit}, under {', '.join(sent_ids[:8])}."
     return lifecycle.with_commands(f"Sweep folder: {folder.path}\n{words}", folder)
+
+
+def _send(folder: SweepFolder, request: Request, numbers: list[int], options: list[str]) -> str:
+    command = jobs.command(submitting.JOB_MODULE, folder.path, *numbers)
+    try:
+        return commands.submit(request, command, *options)
+    except Refused as refusal:
+        raise Refused(f"{refusal} `resume` sends the rest, once those that were sent have ended.") from None
+
+
+def _count(arrays: Arrays) -> int:
+    return sum(len(numbers) for numbers in arrays.values())

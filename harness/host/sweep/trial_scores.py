@@ -14,7 +14,9 @@ from harness.storage import score_columns, tables
 from harness.storage.folder import RunFolder
 from harness.storage.sweeps import SweepRecord
 
-AUTO, RETURN, EVALUATED = "auto", "return", score_columns.WHOLE
+AUTO = "auto"
+RETURN = "return"
+EVALUATED = score_columns.WHOLE
 # A score of training episodes takes in all that ended in this last share of the steps.
 RECENT_SHARE = 0.1
 
@@ -31,6 +33,8 @@ class Mark(NamedTuple):
 
 
 class Scorer:
+    """Reads the scores of one search's trials, and compares them."""
+
     def __init__(self, search: SearchConfig, base: Config) -> None:
         self.search = search
         self.base = base
@@ -46,8 +50,10 @@ class Scorer:
         return any(row["step"] >= rung for row in tables.numbers(job, job.metrics))
 
     def at_rung(self, job: RunFolder, rung: int) -> Mark | None:
-        """Returns None where there is no fair score, and the trial is then not compared at this rung."""
-        mark = self._at(job, rung) if self.has_reached(job, rung) else None
+        """Returns a trial's score at a rung, or None if it has no fair one and is not compared there."""
+        if not self.has_reached(job, rung):
+            return None
+        mark = self._at(job, rung)
         return mark if mark and self.has_enough_episodes(mark) else None
 
     def at_end(self, job: RunFolder) -> Mark | None:
@@ -61,11 +67,13 @@ class Scorer:
         return cut_at == other_cut_at or bool(self.base.eval.max_steps)
 
     def is_outdone(self, own: Mark, others: list[Mark]) -> bool:
-        """Applies ASHA's rule: of the trials that have come to a rung, one in `reduction` goes on."""
+        """Says whether ASHA's rule prunes a trial: of those that reach a rung, one in `reduction` goes on."""
         sign = 1 if self.search.mode == "max" else -1
         rivals = [sign * other.score for other in others if self.are_alike(own.cut_at, other.cut_at)]
-        cutoff = 100 * (1 - 1 / self.search.reduction)
-        return bool(rivals) and sign * own.score < float(np.percentile(rivals, cutoff))
+        if not rivals:
+            return False
+        percentile = 100 * (1 - 1 / self.search.reduction)
+        return sign * own.score < float(np.percentile(rivals, percentile))
 
     def _at(self, job: RunFolder, step: int) -> Mark | None:
         rows = []
@@ -101,8 +109,12 @@ class Scorer:
             returns, since_step = self._recent_episodes(job, rows[-1]["step"])
         if not returns:
             return Mark(logged[-1][metric], step)
-        values = returns if metric == RETURN else [row[metric] for row in logged if row["step"] > since_step]
-        return Mark(statistics.fmean(values), step, len(returns)) if values else None
+        if metric == RETURN:
+            return Mark(statistics.fmean(returns), step, len(returns))
+        values = [row[metric] for row in logged if row["step"] > since_step]
+        if not values:
+            return None
+        return Mark(statistics.fmean(values), step, len(returns))
 
     def _recent_episodes(self, job: RunFolder, step: float) -> tuple[list[float], float]:
         """Returns the returns of the latest episodes, and a step before the first of them ended."""
@@ -113,7 +125,9 @@ class Scorer:
             recent.append(episode)
             while len(recent) > self.search.episodes and recent[0]["step"] <= (1 - RECENT_SHARE) * step:
                 recent.popleft()
-        return [episode["return"] for episode in recent], recent[0]["step"] - 1 if recent else 0
+        if not recent:
+            return [], 0
+        return [episode["return"] for episode in recent], recent[0]["step"] - 1
 
 
 def is_evaluated(metric: str, base: Config) -> bool:
@@ -137,7 +151,9 @@ def reporting_enough(base: Config, search: SearchConfig) -> Config:
     most_steps_between = min(base.eval.every_steps or search.grace_steps, search.grace_steps)
     evaluations = math.ceil(base.train.steps / most_steps_between)
     episodes = max(base.eval.episodes, search.episodes)
-    best_episodes = base.eval.best_episodes and max(base.eval.best_episodes, episodes)
+    best_episodes = base.eval.best_episodes
+    if best_episodes:
+        best_episodes = max(best_episodes, episodes)
     return base.but(
         eval={
             "every_steps": base.train.steps // evaluations,

@@ -13,6 +13,13 @@ from harness.storage.sweeps import RULES, Entry, SweepRecord
 OLD_EVALUATIONS = "An earlier release evaluated it in another way, so it has no score."
 
 
+def failure_of(state: str | None, cause: str | None) -> str | None:
+    """Returns why a trial that ended in this state has failed, or None if it has not."""
+    if state != "failed":
+        return None
+    return cause or "It failed."
+
+
 def of_trial(
     folder: SweepFolder, entry: Entry, scorer: Scorer, failure: str | None, pruned_at: Mark | None
 ) -> Entry | None:
@@ -48,20 +55,10 @@ def settle(folder: SweepFolder, sweep: SweepRecord, *, scores_again: bool = Fals
     entries = sweeps.entries(folder)
     if not (scores_again or sweep.rules == RULES or any(entry.rules == RULES for entry in entries)):
         return
-    scorer, changed = Scorer.of(sweep), []
+    scorer = Scorer.of(sweep)
+    changed = []
     for entry in entries:
-        is_old = entry.score is not None and entry.rules != RULES
-        is_due = is_old or (scores_again and entry.score is not None)
-        if is_old and scorer.is_evaluated:
-            latest: Entry | None = entry.judged("pruned", OLD_EVALUATIONS)
-        elif entry.cause == OLD_EVALUATIONS or (entry.is_finalist and not is_due):
-            continue
-        elif _is_done(folder.job(entry.number)):
-            latest = of_trial(folder, entry, scorer, None, None)
-        elif is_due:
-            latest = _scored(entry, "pruned", _last_mark(folder.job(entry.number), entry, scorer))
-        else:
-            continue
+        latest = _settled(folder, entry, scorer, scores_again=scores_again)
         if latest and latest != entry:
             changed.append(latest)
     sweeps.enter(folder, changed)
@@ -73,7 +70,8 @@ def renew(folder: SweepFolder, sweep: SweepRecord, say: Callable[[str], None]) -
     Tables can be read again, and evaluations cannot. So if it goes by those, each trial that was not pruned
     is trained again under a new number.
     """
-    scorer, entries = Scorer.of(sweep), sweeps.entries(folder)
+    scorer = Scorer.of(sweep)
+    entries = sweeps.entries(folder)
     sweep.rules = RULES
     if scorer.is_evaluated:
         begun = [entry for entry in entries if folder.job(entry.number).exists()]
@@ -85,13 +83,31 @@ def renew(folder: SweepFolder, sweep: SweepRecord, say: Callable[[str], None]) -
             Entry(number=first_number + place, overrides=entry.overrides, point=entry.point)
             for place, entry in enumerate(again)
         ]
+        unscored = [entry.judged("pruned", OLD_EVALUATIONS) for entry in begun]
         sweep.write(folder)
-        sweeps.enter(folder, [*repeats, *(entry.judged("pruned", OLD_EVALUATIONS) for entry in begun)])
+        sweeps.enter(folder, repeats + unscored)
         say(f"An earlier release evaluated these trials in another way. Trials to train again: {len(again)}.")
     else:
         settle(folder, sweep)
         sweep.write(folder)
         say("The scores of the earlier trials were taken again from their tables, as those of new ones are.")
+
+
+def _settled(folder: SweepFolder, entry: Entry, scorer: Scorer, *, scores_again: bool) -> Entry | None:
+    """Returns the line that a trial's files call for, or None if its present line stands."""
+    job = folder.job(entry.number)
+    has_score = entry.score is not None
+    is_old = has_score and entry.rules != RULES
+    is_due = is_old or (scores_again and has_score)
+    if is_old and scorer.is_evaluated:
+        return entry.judged("pruned", OLD_EVALUATIONS)
+    if entry.cause == OLD_EVALUATIONS or (entry.is_finalist and not is_due):
+        return None
+    if _is_done(job):
+        return of_trial(folder, entry, scorer, failure=None, pruned_at=None)
+    if is_due:
+        return _scored(entry, "pruned", _last_mark(job, entry, scorer))
+    return None
 
 
 def _scored(entry: Entry, verdict: str | None, mark: Mark | None) -> Entry:
@@ -103,7 +119,9 @@ def _scored(entry: Entry, verdict: str | None, mark: Mark | None) -> Entry:
 def _last_mark(job: RunFolder, entry: Entry, scorer: Scorer) -> Mark | None:
     """Returns a pruned trial's score where it was stopped. An old line does not say where that was."""
     reached = [rung for rung in scorer.rungs if scorer.has_reached(job, rung)]
-    return scorer.at_rung(job, entry.step or reached[-1]) if reached else None
+    if not reached:
+        return None
+    return scorer.at_rung(job, entry.step or reached[-1])
 
 
 def _is_done(job: RunFolder) -> bool:

@@ -13,7 +13,7 @@ import pytest
 
 from bootstrap import ROOT
 from driver import Sweep, until
-from harness.host.sweep.job import Job
+from harness.host.sweep.job import RayJob
 from harness.storage import locks
 from harness.storage.folder import SweepFolder
 from harness.util import assets, closed_ray
@@ -106,7 +106,7 @@ def bare_sweep(tmp_path):
 def test_a_job_whose_old_writer_lives_asks_it_to_stop_and_waits(bare_sweep):
     folder, order = bare_sweep
     with locks.write(folder), locks.write(folder.job(0)):
-        job = Job(order, 0)
+        job = RayJob(order, 0)
         until(folder.job(0).stop_request.exists, timeout_s=30)
         time.sleep(0.5)
         assert (job.ends_within(0), locks.is_owned(folder.job(0))) == (False, False)
@@ -115,5 +115,7 @@ def test_a_job_whose_old_writer_lives_asks_it_to_stop_and_waits(bare_sweep):
 
 
 def test_a_node_that_does_not_see_the_sweeps_lock_runs_nothing(bare_sweep):
-    (job := Job(bare_sweep[1], 0)).ends_within(30)
+    _, order = bare_sweep
+    job = RayJob(order, 0)
+    job.ends_within(30)
     assert "could get two writers" in job.outcome["cause"]

@@ -8,7 +8,7 @@ import pytest
 from harness import api
 from harness.config.compose import compose_for_sweep
 from harness.host.supervise.progress import SILENT
-from harness.host.sweep import lifecycle, sampling, trial_scores, trials
+from harness.host.sweep import closing, resuming, sampling, trial_scores, trials
 from harness.host.sweep.trial_scores import Mark, Scorer
 from harness.storage import policies, record, tables
 from harness.storage.folder import SweepFolder
@@ -21,15 +21,15 @@ LUCKY_AT_LAST, STEADY = [100] * 38 + [500] * 2, [200] * 40
 
 
 def closed(search):
-    return lifecycle.close(search.folder, search.record)
+    return closing.close(search.folder, search.record)
 
 
 def prepared_for_resume(search, *overrides):
     """Does all that a resume does before it starts trials."""
     sweep = search.record
-    lifecycle._amend(search.folder, sweep, overrides, SILENT.say)
+    resuming.amend(search.folder, sweep, overrides, SILENT.say)
     sweep.write(search.folder)
-    return list(lifecycle._reopen_jobs(search.folder, sweep))
+    return list(resuming.reopen_jobs(search.folder, sweep))
 
 
 def test_two_lucky_episodes_do_not_make_the_best_trial(tmp_path):
@@ -75,11 +75,11 @@ def test_too_few_episodes_name_no_best_trial_until_the_user_accepts_them(tmp_pat
     assert "The best trial is 000" in result.message
 
 
-def test_a_trial_under_slurm_is_compared_only_over_enough_episodes(tmp_path):
+def test_a_trial_is_compared_only_over_enough_episodes(tmp_path):
     search = Search(tmp_path, BY_RETURN)
     search.add_played(0, [200] * 80)
     search.add_played(1, LUCKY_AT_LAST[20:], steps=2000, state="stopped")
-    trial = trials.LoneTrial(search.folder, 1)
+    trial = trials.Trial(search.folder, search.entries[1])
     assert not trial.is_pruned(1000)  # It has ended ten episodes.
     assert trial.is_pruned(2000)
     verdict = trial.verdict("stopped", None)
