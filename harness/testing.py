@@ -29,10 +29,17 @@ def assert_resumes_exactly(
     config_dir: PathLike | None = None,
     root: PathLike | None = None,
 ) -> None:
-    """Trains twice, and kills the second run and all its processes on the way.
+    """Checks that a config survives a kill: it trains twice, and kills the second run's processes on the way.
 
-    Raises AssertionError unless both end with the same weights and episodes. It takes local processes
-    and 2 GiB, unless the overrides say otherwise. The runs are removed, unless `root` is given.
+    Args:
+        overrides: The run's settings, as a list of `key=value` or a dict. Unless they say otherwise, it
+            takes local processes and 2 GiB.
+        steps: How many steps each run trains. Choose enough for some updates.
+        config_dir: Your own config folder. The default is ./conf.
+        root: A folder in which to keep both runs. Without one, they are removed.
+
+    Raises:
+        AssertionError: Unless both runs end with the same weights and episodes. It names the cause.
     """
     __tracebackhide__ = True
     with _root(root) as folder:
@@ -43,22 +50,23 @@ def assert_resumes_exactly(
         _require(whole.record.exact, " ".join(["The run is not exact.", *whole.record.inexact_reasons]))
         _require(whole.record.weights_sha256, "The run has no weights to compare.")
 
-        flags = [f"--config-dir={config_dir}"] * bool(config_dir)
-        step = _train_and_kill(
-            [*chosen, "run.name=killed", *flags], killed := RunFolder(folder / "killed"), steps
-        )
+        arguments = [*chosen, "run.name=killed"]
+        if config_dir:
+            arguments.append(f"--config-dir={config_dir}")
+        killed = RunFolder(folder / "killed")
+        step = _train_and_kill(arguments, killed, steps)
         again = api.resume(killed.path)
         _require(again.state == "done", f"After a kill at step {step:,}, the run failed. {again.message}")
         _compare(RunFolder(whole.path), killed, record.read(killed), step)
 
 
 def _train_and_kill(arguments: list[str], folder: RunFolder, steps: int) -> int:
-    """In its second half, so that it has learned something. Returns the step of its last checkpoint."""
+    """Kills a run in its second half, when it has learned something. Returns its last checkpoint's step."""
     __tracebackhide__ = True
     command = [sys.executable, "-m", "harness", *arguments]
     with tempfile.TemporaryFile() as said, subprocess.Popen(command, stdout=said, stderr=said) as supervisor:
         try:
-            while supervisor.poll() is None and max(Checkpoints(folder).steps(), default=0) < steps * 0.6:
+            while supervisor.poll() is None and _saved_step(folder) < steps * 0.6:
                 time.sleep(POLL_S)
         finally:
             with suppress(psutil.Error):
@@ -67,7 +75,8 @@ def _train_and_kill(arguments: list[str], folder: RunFolder, steps: int) -> int:
                 for process in (*reversed(own.children(recursive=True)), own):
                     with suppress(psutil.Error):
                         process.kill()
-        code, step = supervisor.wait(), max(Checkpoints(folder).steps(), default=0)
+        code = supervisor.wait()
+        step = _saved_step(folder)
         said.seek(0)
         _require(
             step < steps and code != 0,
@@ -77,13 +86,18 @@ def _train_and_kill(arguments: list[str], folder: RunFolder, steps: int) -> int:
     return step
 
 
+def _saved_step(folder: RunFolder) -> int:
+    return max(Checkpoints(folder).steps(), default=0)
+
+
 def _compare(whole: RunFolder, killed: RunFolder, run: Record, step: int) -> None:
     __tracebackhide__ = True
-    differences = {
-        "weights": run.weights_sha256 != record.read(whole).weights_sha256,
-        "episodes": whole.episodes.exists() and whole.episodes.read_bytes() != killed.episodes.read_bytes(),
-    }
-    other = " and ".join(name for name, differs in differences.items() if differs)
+    differing = []
+    if run.weights_sha256 != record.read(whole).weights_sha256:
+        differing.append("weights")
+    if whole.episodes.exists() and whole.episodes.read_bytes() != killed.episodes.read_bytes():
+        differing.append("episodes")
+    other = " and ".join(differing)
     advice = " ".join(run.inexact_reasons) or "Look for state that no checkpoint holds."
     _require(not other, f"After a kill at step {step:,}, the run ended with other {other}. {advice}")
     _require(run.exact, f"After a kill at step {step:,}, the run is not exact. {advice}")

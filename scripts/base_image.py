@@ -19,6 +19,7 @@ from harness.util import assets
 
 TAG = f"{image.BASE_TAG_PREFIX}bookworm"
 PACKAGES = "python3,python3-venv,ca-certificates"
+FAILURES: tuple[type[Exception], ...] = (Refused, *containers.ENGINE_ERRORS)
 
 
 def in_engine(client: DockerClient) -> str:
@@ -75,7 +76,7 @@ def main() -> None:
         else:
             engines = podman.engines() if options.engine == "auto" else [options.engine]
             print(in_engine(_first_that_answers(engines)))
-    except (Refused, *containers.ENGINE_ERRORS) as error:
+    except FAILURES as error:
         sys.exit(str(error))
 
 

@@ -1,4 +1,4 @@
-"""What the functions that start something new have in common."""
+"""The arguments that several functions of the API have in common."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +12,7 @@ PathLike = str | Path
 
 
 def sources(config_dir: PathLike | None, config_file: PathLike | None, watcher: Watcher) -> Sources:
+    """Returns where a config is composed from, and warns of the user's files that shadow ours."""
     folders = Folders.find(config_dir)
     for warning in folders.shadow_warnings():
         watcher.say(warning)
@@ -19,6 +20,15 @@ def sources(config_dir: PathLike | None, config_file: PathLike | None, watcher: 
 
 
 def command(words: Sequence[str], given: Sources) -> list[str]:
-    """The command line that does the same, for the record."""
-    flags = {"--config-dir": given.folders.users, "--config": given.file}
-    return ["python", "-m", "harness", *words, *(f"{flag}={path}" for flag, path in flags.items() if path)]
+    """Returns the command line that does the same, for the record."""
+    line = ["python", "-m", "harness", *words]
+    if given.folders.users:
+        line.append(f"--config-dir={given.folders.users}")
+    if given.file:
+        line.append(f"--config={given.file}")
+    return line
+
+
+def listed(given: PathLike | Sequence[PathLike]) -> Sequence[PathLike]:
+    """Returns one path or several as a sequence."""
+    return [given] if isinstance(given, str | Path) else given

@@ -23,16 +23,28 @@ def image(
     config_file: PathLike | None = None,
     watcher: Watcher = SILENT,
 ) -> Path:
-    """Builds the image for the run that these overrides describe. It is what `runtime.image` takes."""
+    """Builds a run's image as one file for Apptainer, which is what `runtime.image` takes.
+
+    Args:
+        overrides: The run's settings, as a list of `key=value` or a dict.
+        output: The file to write, which must not exist. The default is harness.sif.
+        config_dir: Your own config folder. The default is ./conf.
+        config_file: A whole config, which the overrides change.
+        watcher: Is told how the build goes.
+
+    Returns:
+        The file's path.
+    """
     config = compose(typed(overrides), arguments.sources(config_dir, config_file, watcher))
     target = absolute(output or "harness.sif")
     if target.exists():
         raise Refused(f"{target} exists, and a run may need it. Name another file with -o, or delete it.")
     if not target.parent.is_dir():
         raise Refused(f"There is no folder {target.parent}.")
-    image_file.program()
+    image_file.program()  # It refuses where there is no Apptainer.
     built = image_file.ensure(requirements.resolved(config, watcher.say), watcher.say)
+    draft = target.with_name(f"{target.name}.part")
     with durable.writing(target):
-        shutil.copyfile(built, draft := target.with_name(f"{target.name}.part"))
+        shutil.copyfile(built, draft)
     durable.rename(draft, target)
     return target

@@ -17,12 +17,20 @@ DEFAULT_ROOT = "runs"
 
 
 def status(path: str | Path = DEFAULT_ROOT) -> dict[str, Any] | list[dict[str, Any]]:
-    """The state of a run or a sweep, or a list with that of each one in a root."""
+    """Returns the state of a run or a sweep, or of each one in a root.
+
+    Args:
+        path: The folder of a run or a sweep, or a root that holds them.
+
+    Returns:
+        What `status --json` prints: a dict for a run or a sweep, and a list of those for a root.
+    """
     paths.refuse_url(path)
     place = Path(path).expanduser()
     if RunFolder(place).exists() or SweepFolder(place).exists():
         return states.status(folders.find(place))
-    if not (found := states.status_of_all(place)) and str(path) != DEFAULT_ROOT:
+    found = states.status_of_all(place)
+    if not found and str(path) != DEFAULT_ROOT:
         raise Refused(f"{path} is not a run folder or a sweep, and holds none.")
     return found
 
@@ -30,11 +38,17 @@ def status(path: str | Path = DEFAULT_ROOT) -> dict[str, Any] | list[dict[str, A
 def verify(path: str | Path, *, repair: bool = False) -> "Verdict":
     """Reads every stored byte of a run, or of each job of a sweep, against its checksum.
 
-    With `repair`, it mends what a second copy or the replay's parity can.
-    """
-    from harness.host.runs.verify import Verdict, verify  # With the replay store, which `status` is spared.
+    Args:
+        path: The folder of a run or a sweep.
+        repair: Also repair what a second copy or the replay's parity can.
 
-    if isinstance(folder := folders.find(path), RunFolder):
+    Returns:
+        A verdict, with `ok`, the `problems`, and which of those are `repairable` or were `repaired`.
+    """
+    from harness.host.runs.verify import Verdict, verify  # Only now: `status` needs no replay store.
+
+    folder = folders.find(path)
+    if isinstance(folder, RunFolder):
         with locks.reading(folder):
             return verify(folder, repair=repair)
     together = Verdict()
@@ -42,6 +56,7 @@ def verify(path: str | Path, *, repair: bool = False) -> "Verdict":
         for job in states.folders_in(folder.path):
             with locks.reading(job):
                 own = verify(RunFolder(job.path), repair=repair)
-            for name in ("problems", "repairable", "repaired"):
-                getattr(together, name).extend(f"{job.name}: {each}" for each in getattr(own, name))
+            together.problems.extend(f"{job.name}: {each}" for each in own.problems)
+            together.repairable.extend(f"{job.name}: {each}" for each in own.repairable)
+            together.repaired.extend(f"{job.name}: {each}" for each in own.repaired)
     return together

@@ -16,7 +16,17 @@ def plan(
     config_file: PathLike | None = None,
     watcher: Watcher = SILENT,
 ) -> Planned:
-    """Works out what fits, and trains nothing."""
+    """Works out what fits the budget, and trains nothing.
+
+    Args:
+        overrides: The run's settings, as a list of `key=value` or a dict.
+        config_dir: Your own config folder. The default is ./conf.
+        config_file: A whole config, which the overrides change.
+        watcher: Is told of the runtime, and of a build of its image.
+
+    Returns:
+        The resolved `config`, the `plan` and its `warnings`.
+    """
     config = compose(typed(overrides), arguments.sources(config_dir, config_file, watcher))
     planned = plan_new(config, watcher.say)
     if config.launcher.is_slurm:

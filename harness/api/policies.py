@@ -34,12 +34,28 @@ def evaluate(
     output: PathLike | None = None,
     watcher: Watcher = SILENT,
 ) -> evaluating.Evaluation:
-    """Plays the latest policy greedily, or the best, or that of a step. The run keeps the result.
+    """Plays a run's policy greedily, and keeps the result in the run.
 
-    Videos go to `output`, or else into the run's folder.
+    Args:
+        path: The run's folder.
+        overrides: Settings to change for these episodes, as a list of `key=value` or a dict.
+        episodes: How many episodes to play.
+        best: Play the best evaluated policy, and not the latest.
+        step: Play the checkpoint or snapshot of this step.
+        video: Film each episode, into the run's folder.
+        output: Film each episode, into this folder.
+        watcher: Is told of the runtime, and of warnings.
+
+    Returns:
+        The `mean_return` (None if an episode failed), `returns`, `lengths`, `cut_at` and `videos`.
     """
-    folder, changes = RunFolder.open(path), [f"eval.episodes={episodes}", *typed(overrides)]
-    videos = absolute(output) if output else folder.videos if video else None
+    folder = RunFolder.open(path)
+    changes = [f"eval.episodes={episodes}", *typed(overrides)]
+    videos = None
+    if output:
+        videos = absolute(output)
+    elif video:
+        videos = folder.videos
     trained = Trained.open(
         folder, changes, watcher.say, Choice(best, step), takes_stock=not videos, may_vary=True
     )
@@ -56,7 +72,20 @@ def evaluate_all(
     video: bool = False,
     watcher: Watcher = SILENT,
 ) -> evaluating_many.Evaluations:
-    """As `evaluate`, for each run of a sweep or a root, within `sweep.memory` and `sweep.cpus`."""
+    """Plays the policy of each run of a sweep or a root, within `sweep.memory` and `sweep.cpus`.
+
+    Args:
+        path: The folder of a sweep, or a root of runs.
+        overrides: Settings to change for these episodes, as a list of `key=value` or a dict.
+        episodes: How many episodes each run plays.
+        best: Play each run's best evaluated policy, and not its latest.
+        step: Play each run's checkpoint or snapshot of this step.
+        video: Film each episode, into its run's folder.
+        watcher: Is told how it goes.
+
+    Returns:
+        The `runs`, each with its `name`, and an `evaluation` or a `problem`.
+    """
     changes = [f"eval.episodes={episodes}", *typed(overrides)]
     return evaluating_many.evaluate(
         status.named([path]), changes, Choice(best, step), watcher.say, video=video
@@ -74,14 +103,29 @@ def export(
     wrapped: bool = False,
     watcher: Watcher = SILENT,
 ) -> exporting.Export:
-    """Writes a policy for the raw env, or with `wrapped` for the env under its wrappers.
+    """Writes a run's policy, with its preprocessing, in a form that needs no harness.
 
-    It holds its preprocessing, needs no harness, and is written only if it plays as the run's own does.
+    It is written only if it plays as the run's own policy does.
+
+    Args:
+        path: The run's folder.
+        overrides: Settings to change while it is made and checked, as a list of `key=value` or a dict.
+        format: "onnx", or "rlmodule" for an RLlib module.
+        best: Take the best evaluated policy, and not the latest.
+        step: Take the checkpoint or snapshot of this step.
+        output: Where to write it. The default is in the run's folder.
+        wrapped: Make a policy for the env under its wrappers, and not for the raw env.
+        watcher: Is told of the runtime, and of warnings.
+
+    Returns:
+        The export's `path`, the `step` of its policy, and the names of its `inputs`.
     """
     if format not in ("onnx", "rlmodule"):
         raise Refused(f"There is no format {format!r}. Choose onnx or rlmodule.")
-    folder, given = RunFolder.open(path), absolute(output) if output else None
-    target = exporting.destination(folder, given, format, choice := Choice(best, step))
+    folder = RunFolder.open(path)
+    given = absolute(output) if output else None
+    choice = Choice(best, step)
+    target = exporting.destination(folder, given, format, choice)
     changes = [ON_CPU, *typed(overrides)]
     trained = Trained.open(folder, changes, watcher.say, choice, takes_stock=format == "rlmodule")
     if isinstance(trained.config.agent, StockConfig):
@@ -92,9 +136,18 @@ def export(
 def load_policy(
     path: PathLike, *, best: bool = False, step: int | None = None, wrapped: bool = False
 ) -> "Actor":
-    """Gives a policy for the raw env, or with `wrapped` for the env under its wrappers.
+    """Loads a run's greedy policy into this process.
 
-    It imports torch into this process, and the run's own code if that has an agent, a module or a learner.
+    That imports torch, and the run's own code if it has an agent, a module or a learner.
+
+    Args:
+        path: The run's folder.
+        best: Take the best evaluated policy, and not the latest.
+        step: Take the checkpoint or snapshot of this step.
+        wrapped: Give a policy for the env under its wrappers, and not for the raw env.
+
+    Returns:
+        A policy with `reset()` and `act(observation, action_mask=None)`.
     """
     torch_choice.require_here(None, SILENT.say)
     from harness.rl.policy import Actor, own_code
@@ -109,5 +162,14 @@ def load_policy(
 
 
 def load_weights(path: PathLike, *, step: int | None = None) -> "dict[str, np.ndarray]":
-    """The arrays that `weights_sha256` covers, by name, from the latest checkpoint or from that step."""
-    return Choice(step=step).policy(folder := RunFolder.open(path), record.read(folder)).weights
+    """Reads a run's weights, without torch.
+
+    Args:
+        path: The run's folder.
+        step: Take the checkpoint or snapshot of this step, and not the latest checkpoint.
+
+    Returns:
+        The arrays that `weights_sha256` covers, by name.
+    """
+    folder = RunFolder.open(path)
+    return Choice(step=step).policy(folder, record.read(folder)).weights

@@ -18,9 +18,22 @@ def sweep(
     watcher: SweepWatcher = SILENT,
     detach: bool = False,
 ) -> SweepResult:
-    """One job for each combination of the overrides' values, as in `["agent=dqn,ppo", "seed=1,2,3"]`."""
+    """Trains a run for each combination of the overrides' values, under one memory budget.
+
+    Args:
+        overrides: The settings and their values, as in `["agent=dqn,ppo", "seed=1,2,3"]`. In a dict, a list
+            or a range is the values to try.
+        config_dir: Your own config folder. The default is ./conf.
+        config_file: A whole config, which the overrides change.
+        watcher: Follows the jobs.
+        detach: Return once a background process has taken the sweep over.
+
+    Returns:
+        The sweep's `path`, `state`, `message` and `exit_code`, and its table as `jobs`.
+    """
     overrides = typed(overrides, sweep=True)
-    sources, results = arguments.sources(config_dir, config_file, watcher), []
+    sources = arguments.sources(config_dir, config_file, watcher)
+    results = []
     request = lifecycle.Request(sources, arguments.command(["-m", *overrides], sources), watcher, detach)
 
     def launch(jobs: list[list[str]]) -> list[JobStatus]:
@@ -39,7 +52,18 @@ def search(
     watcher: SweepWatcher = SILENT,
     detach: bool = False,
 ) -> SweepResult:
-    """Tries `search.trials` points of `search.space`, stops poor ones early, and saves the best config."""
+    """Tries `search.trials` points of `search.space`, stops poor ones early, and saves the best config.
+
+    Args:
+        overrides: The settings, with those of `search`, as a list of `key=value` or a dict.
+        config_dir: Your own config folder. The default is ./conf.
+        config_file: A whole config, which the overrides change.
+        watcher: Follows the trials.
+        detach: Return once a background process has taken the search over.
+
+    Returns:
+        The search's `path`, `state`, `message` and `exit_code`, and its table as `jobs`.
+    """
     overrides = typed(overrides)
     sources = arguments.sources(config_dir, config_file, watcher)
     command = arguments.command(["search", *overrides], sources)

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Result:
+    """How a run has ended, or that it goes on elsewhere, in which case its state is "running"."""
+
     path: Path
     state: RunState
     message: str | None
@@ -48,28 +50,44 @@ def train(
     detach: bool = False,
     debug: bool = False,
 ) -> Result:
-    """Plans and trains a new run. With `detach`, it returns once a background process has taken it over.
+    """Plans and trains a new run. With launcher=slurm, it returns once Slurm has the job.
 
-    With `debug`, it runs in this process, with no supervisor. With launcher=slurm, it returns once Slurm
-    has the job.
+    Args:
+        overrides: The run's settings, as a list of `key=value` or a dict.
+        config_dir: Your own config folder. The default is ./conf.
+        config_file: A whole config, which the overrides change.
+        watcher: Follows the run.
+        on_plan: Is called with the plan, before the training starts.
+        detach: Return once a background process has taken the run over.
+        debug: Train in this process, with no supervisor.
+
+    Returns:
+        The run's `path`, `state`, `message` and `exit_code`, and its run.json as `record`.
     """
     deadline = Deadline()
-    sources, overrides = arguments.sources(config_dir, config_file, watcher), typed(overrides)
-    config, command = compose.compose(overrides, sources), arguments.command(overrides, sources)
+    sources = arguments.sources(config_dir, config_file, watcher)
+    overrides = typed(overrides)
+    config = compose.compose(overrides, sources)
+    command = arguments.command(overrides, sources)
     if config.launcher.at_once:
         raise Refused("launcher.at_once is a setting of a sweep. Add -m, or leave it out.")
     is_repeatable = config.run.if_exists == "resume"
     with requeued_if_interrupted(watcher.say, is_repeatable=is_repeatable):
         _clear_false_start(config)
-        if is_repeatable and (path := location.earlier(config := rerunning.named(config, location.earlier))):
-            rerunning.clear_false_start(RunFolder(path))
-            if path.exists() and debug:
-                raise Refused(f"{path} exists. Debug it with: python -m harness resume --debug {path}")
-            if path.exists():
-                return _resume(RunFolder.open(path), [], watcher, deadline, detach=detach, asked=config)
+        if is_repeatable:
+            config = rerunning.named(config, location.earlier)
+            path = location.earlier(config)
+            if path:
+                rerunning.clear_false_start(RunFolder(path))
+                if path.exists() and debug:
+                    raise Refused(f"{path} exists. Debug it with: python -m harness resume --debug {path}")
+                if path.exists():
+                    return _resume(RunFolder.open(path), [], watcher, deadline, detach=detach, asked=config)
         if debug:
-            return _debugged(*_unsupervised(detach).debug_new(config, command, watcher))
-        on_plan(planned := plan_new(config, watcher.say))
+            session, ending = _unsupervised(detach).debug_new(config, command, watcher)
+            return _debugged(session, ending)
+        planned = plan_new(config, watcher.say)
+        on_plan(planned)
         return _start(planned, command, watcher, deadline, detach=detach)
 
 
@@ -82,9 +100,24 @@ def fork(
     on_plan: Callable[[Planned], None] = lambda _: None,
     detach: bool = False,
 ) -> Result:
-    """Trains a new run from the latest checkpoint of another, or that of `step`, under changed settings."""
-    deadline, parent, overrides = Deadline(), RunFolder.open(path), typed(overrides)
-    stored, (others, code) = record.read(parent), compose.without_code(overrides)
+    """Trains a new run from a checkpoint of another, under changed settings.
+
+    Args:
+        path: The folder of the run to start from.
+        overrides: The settings to change, as a list of `key=value` or a dict.
+        step: Start from the checkpoint of this step, and not from the latest.
+        watcher: Follows the new run.
+        on_plan: Is called with the plan, before the training starts.
+        detach: Return once a background process has taken the run over.
+
+    Returns:
+        The new run's `path`, `state`, `message` and `exit_code`, and its run.json as `record`.
+    """
+    deadline = Deadline()
+    parent = RunFolder.open(path)
+    overrides = typed(overrides)
+    stored = record.read(parent)
+    (others, code) = compose.without_code(overrides)
     config = record.read_config(parent, stored).but(
         run={"root": str(parent.root), "name": None, "if_exists": "refuse"}, launcher={"at_once": None}
     )
@@ -93,21 +126,16 @@ def fork(
         raise Refused("A fork takes neither run.if_exists nor launcher.at_once. `resume` goes on with one.")
     mending.require_code_for_include(stored, config, code)
     _clear_false_start(config)
-    new_code = mending.other_code(parent, stored, config, code, watcher.say) if code is not None else None
+    new_code = None
+    if code is not None:
+        new_code = mending.other_code(parent, stored, config, code, watcher.say)
     if code:
         config = config.but(env={"code": str(Path(code).expanduser().resolve())})
     forked = forking.plan(parent, config, step, new_code, watcher.say)
-    watcher.say(f"It goes on from step {forked.state['step']:,} of {parent.path}.")
+    step = forked.state["step"]
+    watcher.say(f"It goes on from step {step:,} of {parent.path}.")
     on_plan(forked.planned)
-    command = [
-        "python",
-        "-m",
-        "harness",
-        "fork",
-        str(parent.path),
-        f"--step={forked.state['step']}",
-        *overrides,
-    ]
+    command = ["python", "-m", "harness", "fork", str(parent.path), f"--step={step}", *overrides]
     return _start(forked.planned, command, watcher, deadline, detach=detach, fill=forked.fill)
 
 
@@ -123,16 +151,27 @@ def resume(
 ) -> "Result | SweepResult":
     """Goes on with a run from its last good checkpoint, or with each unfinished job of a sweep.
 
-    With `requeue`, a Slurm job that runs out of time is requeued, and runs your whole program again.
+    Args:
+        path: The folder of a run or a sweep.
+        overrides: Settings that may change, such as a larger train.steps, as a list of `key=value` or a dict.
+        watcher: Follows the run, or the sweep's jobs.
+        from_start: Put all progress aside, and train from step 0.
+        detach: Return once a background process has taken the work over.
+        debug: Train in this process, with no supervisor.
+        requeue: Requeue a Slurm job that runs out of time, which then runs your whole program again.
+
+    Returns:
+        What `train` returns for a run, and what `sweep` returns for a sweep.
     """
     requeue = requeue and not from_start  # or each job would begin at step 0
     overrides = typed(overrides)
     false_starts.explain(RunFolder(Path(path).expanduser().resolve()))
     if debug:
-        return _debugged(
-            *_unsupervised(detach or from_start).debug_stored(RunFolder.open(path), overrides, watcher)
-        )
-    if isinstance(folder := folders.find(path), SweepFolder):
+        unsupervised = _unsupervised(detach or from_start)
+        session, ending = unsupervised.debug_stored(RunFolder.open(path), overrides, watcher)
+        return _debugged(session, ending)
+    folder = folders.find(path)
+    if isinstance(folder, SweepFolder):
         from harness.host.sweep.lifecycle import resume as resume_sweep
 
         with requeued_if_interrupted(watcher.say, is_repeatable=requeue):
@@ -146,17 +185,22 @@ def resume(
 
 
 def stop(path: PathLike) -> bool:
-    """Has a run or sweep checkpoint and end, and waits for that. False if it was not under way."""
+    """Has a run or a sweep checkpoint and end, and waits for that.
+
+    Args:
+        path: The folder of a run or a sweep.
+
+    Returns:
+        Whether it was under way.
+    """
     folder = folders.find(path)
     was_sent = submitting.stop(folder)
-    if (
-        was_sent
-        and isinstance(sweep := submissions.owner_of(folder), SweepFolder)
-        and not submissions.has_notes(sweep)
-    ):
-        from harness.host.sweep.lifecycle import close_unowned
+    if was_sent:
+        owner = submissions.owner_of(folder)
+        if isinstance(owner, SweepFolder) and not submissions.has_notes(owner):
+            from harness.host.sweep.lifecycle import close_unowned
 
-        close_unowned(sweep)
+            close_unowned(owner)
     return lifecycle.stop(folder) or was_sent
 
 
@@ -176,6 +220,7 @@ def _start(
     detach: bool,
     fill: lifecycle.Fill | None = None,
 ) -> Result:
+    """Makes a planned run's folder, and trains it here or hands it to Slurm or to a background process."""
     if planned.config.launcher.is_slurm:
         commands.check(planned.request())
         lifecycle.lay_out(planned, command, fill)
@@ -183,9 +228,9 @@ def _start(
     is_repeatable = planned.config.run.if_exists == "resume"
     with lifecycle.create(planned, command, fill) as run:
         ending = None if detach else _train(run, watcher, deadline, is_repeatable=is_repeatable)
-    return (
-        _result(run, ending, deadline if is_repeatable else None, watcher) if ending else _detach(run.folder)
-    )
+    if not ending:
+        return _detach(run.folder)
+    return _result(run, ending, deadline if is_repeatable else None, watcher)
 
 
 def _resume(
@@ -199,14 +244,14 @@ def _resume(
     requeue: bool = True,
     asked: Config | None = None,
 ) -> Result:
+    """Goes on with a stored run. `asked` is the config of a command that was run again."""
     is_changed = from_start or bool(overrides)
     if asked:
         stored = record.read(folder)
         config = record.read_config(folder, stored)
         is_changed = rerunning.with_changes(config, stored, asked, folder) != config
-    if words := submitting.already_sent(
-        folder, is_changed=is_changed, is_leaving="launcher=here" in overrides
-    ):
+    words = submitting.already_sent(folder, is_changed=is_changed, is_leaving="launcher=here" in overrides)
+    if words:
         return Result(folder.path, "running", words, 0, record.read(folder))
     with lifecycle.reopen(folder, overrides, watcher, from_start=from_start, asked=asked) as run:
         if not run:
@@ -217,7 +262,9 @@ def _resume(
             return Result(folder.path, "done", message, 0, done)
         for warning in run.planned.warnings:
             watcher.say(f"Warning: {warning}")
-        ending = _train(run, watcher, deadline, is_repeatable=requeue) if run.claim and not detach else None
+        ending = None
+        if run.claim and not detach:
+            ending = _train(run, watcher, deadline, is_repeatable=requeue)
     if ending:
         return _result(run, ending, deadline if requeue else None, watcher)
     return _detach(folder) if run.claim else _submit(run.planned)
@@ -230,7 +277,10 @@ def _train(run: lifecycle.Run, watcher: Watcher, deadline: Deadline, *, is_repea
 
 
 def _result(run: lifecycle.Run, ending: Ending, deadline: Deadline | None, watcher: Watcher) -> Result:
-    """`deadline` is None if the same command would not go on with this run."""
+    """Returns a run's result, after having its Slurm job requeued if the run can go on.
+
+    `deadline` is None if the same command would not go on with this run.
+    """
     if deadline:
         is_requeued = ending.may_go_on and deadline.go_on(run.folder, ending.has_progressed, watcher.say)
         if not is_requeued:
@@ -241,12 +291,13 @@ def _result(run: lifecycle.Run, ending: Ending, deadline: Deadline | None, watch
 
 
 def _submit(planned: Planned) -> Result:
-    words = submitting.submit(folder := planned.location.folder, planned.request())
+    folder = planned.location.folder
+    words = submitting.submit(folder, planned.request())
     return Result(folder.path, "running", words, 0, record.read(folder))
 
 
 def _unsupervised(has_other_flag: bool) -> Any:
-    """Imported only now, since it brings the trainer's code into this process."""
+    """Returns the module for --debug, imported only now, since it brings the trainer's code along."""
     if has_other_flag:
         raise Refused("--debug goes with neither --detach nor --from-start.")
     return importlib.import_module("harness.api.unsupervised")

@@ -42,18 +42,22 @@ def train(options: Namespace) -> int:
 
 def search(options: Namespace) -> int:
     with Terminal(sys.stdout) as terminal:
-        return _conclude(
-            api.search(options.overrides, watcher=terminal, detach=options.detach, **_sources(options)),
-            terminal,
-        )
+        result = api.search(options.overrides, watcher=terminal, detach=options.detach, **_sources(options))
+        return _conclude(result, terminal)
 
 
 def resume(options: Namespace) -> int:
     with Terminal(sys.stdout) as terminal:
-        flags = {"from_start": options.from_start, "detach": options.detach, "debug": options.debug}
-        return _conclude(
-            api.resume(options.run, options.overrides, watcher=terminal, requeue=True, **flags), terminal
+        result = api.resume(
+            options.run,
+            options.overrides,
+            watcher=terminal,
+            from_start=options.from_start,
+            detach=options.detach,
+            debug=options.debug,
+            requeue=True,
         )
+        return _conclude(result, terminal)
 
 
 def fork(options: Namespace) -> int:
@@ -73,8 +77,10 @@ def status(options: Namespace) -> int:
     found = api.status(options.run)
     if options.json:
         _print_json(found)
+    elif found:
+        Terminal(sys.stdout).print(tables.status(found))
     else:
-        Terminal(sys.stdout).print(tables.status(found) if found else f"There is no run in {options.run}.")
+        Terminal(sys.stdout).print(f"There is no run in {options.run}.")
     return 0
 
 
@@ -83,16 +89,25 @@ def stop(options: Namespace) -> int:
     now = api.status(options.run)
     assert isinstance(now, dict)
     where = f" at step {now['steps']:,}" if now.get("counts_steps") else ""
-    print(f"{now['name']} {'is' if was_running else 'was already'} {now['state']}{where}.")
+    verb = "is" if was_running else "was already"
+    print(f"{now['name']} {verb} {now['state']}{where}.")
     return 0
 
 
 def evaluate(options: Namespace) -> int:
-    given = {name: getattr(options, name) for name in ("episodes", "best", "step", "video")}
-    given["watcher"] = Terminal(sys.stderr)
+    given = {
+        "episodes": options.episodes,
+        "best": options.best,
+        "step": options.step,
+        "video": options.video,
+        "watcher": Terminal(sys.stderr),
+    }
     if RunFolder(Path(options.run).expanduser()).exists():
         result = api.evaluate(options.run, options.overrides, output=options.output, **given)
-        print(json.dumps(asdict(result), indent=1) if options.json else reports.evaluation(result))
+        if options.json:
+            _print_json(asdict(result))
+        else:
+            print(reports.evaluation(result))
         return result.exit_code
     if options.output:
         raise api.Refused("--output is for one run's videos. With --video alone, each run keeps its own.")
@@ -106,8 +121,16 @@ def evaluate(options: Namespace) -> int:
 
 
 def export(options: Namespace) -> int:
-    given = {name: getattr(options, name) for name in ("format", "best", "step", "wrapped", "output")}
-    done = api.export(options.run, options.overrides, watcher=Terminal(sys.stderr), **given)
+    done = api.export(
+        options.run,
+        options.overrides,
+        format=options.format,
+        best=options.best,
+        step=options.step,
+        output=options.output,
+        wrapped=options.wrapped,
+        watcher=Terminal(sys.stderr),
+    )
     print(f"The policy of step {done.step:,} is in {done.path}. It takes: {', '.join(done.inputs)}.")
     return 0
 
@@ -131,11 +154,10 @@ def pack(options: Namespace) -> int:
 
 def verify(options: Namespace) -> int:
     verdict = api.verify(options.run, repair=options.repair)
-    print(
-        json.dumps({"ok": verdict.ok, **asdict(verdict)}, indent=1)
-        if options.json
-        else reports.verdict(verdict)
-    )
+    if options.json:
+        _print_json({"ok": verdict.ok, **asdict(verdict)})
+    else:
+        print(reports.verdict(verdict))
     return 0 if verdict.ok else 1
 
 
@@ -162,7 +184,8 @@ def reproduce(options: Namespace) -> int:
 
 
 def clean(options: Namespace) -> int:
-    print("\n".join(api.clean(options.roots, dry_run=options.dry_run)) or "There is nothing to remove.")
+    lines = api.clean(options.roots, dry_run=options.dry_run)
+    print("\n".join(lines) or "There is nothing to remove.")
     return 0
 
 
@@ -187,10 +210,11 @@ def _sources(options: Namespace) -> dict[str, Any]:
 
 
 def _conclude(result: Any, terminal: Terminal) -> int:
-    """For a run's result or a sweep's."""
+    """Prints how a run or a sweep has ended, and returns its exit code."""
     terminal.end_live_view()
     if isinstance(result, api.Result):
-        Terminal(sys.stderr if result.exit_code == 1 else sys.stdout).say(reports.ending(result))
+        stream = sys.stderr if result.exit_code == 1 else sys.stdout
+        Terminal(stream).say(reports.ending(result))
     else:
         if result.state != "running":
             terminal.print(tables.jobs(result.jobs))

@@ -11,7 +11,7 @@ from harness.errors import Refused
 
 
 def step(text: str) -> int:
-    """Also as the harness prints it, or as 1e6."""
+    """Reads a step's number, also as the harness prints it, or as 1e6."""
     number = float(text.replace(",", "_"))
     if not number.is_integer() or number < 0:
         raise ValueError
@@ -61,7 +61,7 @@ FLAGS = {
     "dry-run": "only say what would go",
     "from-start": "put all progress aside, and train from step 0",
     "json": "print JSON",
-    "repair": "mend what a second copy or the replay's parity can",
+    "repair": "repair what a second copy or the replay's parity can",
     "video": "film each episode",
     "yes": "run a pack's code without asking",
 }
@@ -110,48 +110,75 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
-    first = arguments[0] if arguments else "="
-    if "=" not in first and not first.startswith(("-", "~")) and first not in COMMANDS:
-        raise Refused(f"{first!r} is neither key=value nor a command: {', '.join(COMMANDS)}.")
-    name = arguments.pop(0) if first in COMMANDS else "train"
-    purpose, takes = COMMANDS[name]
-    command = []
+    """Returns the name of the harness's command, and its options."""
+    is_named = bool(arguments) and arguments[0] in COMMANDS
+    name = "train"
+    if is_named:
+        name, *arguments = arguments
+    elif arguments and "=" not in arguments[0] and not arguments[0].startswith(("-", "~")):
+        raise Refused(f"{arguments[0]!r} is neither key=value nor a command: {', '.join(COMMANDS)}.")
+
+    users_command = []
     if name in TAKE_A_COMMAND and "--" in arguments:
-        arguments, command = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
+        dashes = arguments.index("--")
+        users_command = arguments[dashes + 1 :]
+        arguments = arguments[:dashes]
+
+    parser = _parser(name, arguments, is_named=is_named)
+    if name == "run" and not users_command and not _asks_for_help(arguments):
+        parser.error("name the command after two dashes, as in: run budget=small -- python train.py")
+    options = parser.parse_intermixed_args(arguments)
+    if users_command:
+        from harness.config.mappings import literal
+
+        for override in options.overrides:
+            if override.startswith(("agent=", "agent.path=", "agent.args=")):
+                parser.error(f"{override} does not go with a command, which is the agent")
+        options.overrides = ["agent=script", f"agent.args={literal(users_command)}", *options.overrides]
+    if name == "run":
+        name = "train"
+    return name, options
+
+
+def _parser(name: str, arguments: list[str], *, is_named: bool) -> Parser:
+    """Returns a command's parser. If the user has named no command, its help lists them all."""
+    purpose, takes = COMMANDS[name]
     program = "harness" if Path(sys.argv[0]).stem == "harness" else "python -m harness"
-    listing = "\n".join(["commands:", *(f"  {each:<10} {text}" for each, (text, _) in COMMANDS.items())])
-    wants_groups = "config" in takes.split() and {"-h", "--help"} & set(arguments)
+    if is_named:
+        program += f" {name}"
+        description = purpose
+    else:
+        lines = [f"  {each:<10} {text}" for each, (text, _) in COMMANDS.items()]
+        description = "\n".join(["commands:", *lines])
+    epilog = EXIT_CODES
+    if "config" in takes.split() and _asks_for_help(arguments):
+        epilog = f"{_groups(arguments)}\n\n{EXIT_CODES}"
     parser = Parser(
-        prog=f"{program} {name}" if first == name else program,
-        description=purpose if first == name else listing,
-        epilog=f"{_groups(arguments)}\n\n{EXIT_CODES}" if wants_groups else EXIT_CODES,
+        prog=program,
+        description=description,
+        epilog=epilog,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"harness {__version__}")
-    for flags, details in map(ARGUMENTS.__getitem__, takes.split()):
+    for argument in takes.split():
+        flags, details = ARGUMENTS[argument]
         parser.add_argument(*flags, **details)
-    if name == "run" and not command and not {"-h", "--help"} & set(arguments):
-        parser.error("name the command after two dashes, as in: run budget=small -- python train.py")
-    options = parser.parse_intermixed_args(arguments)
-    if command:
-        from harness.config.mappings import literal
+    return parser
 
-        chosen = [
-            each for each in options.overrides if each.startswith(("agent=", "agent.path=", "agent.args="))
-        ]
-        if chosen:
-            parser.error(f"{chosen[0]} does not go with a command, which is the agent")
-        options.overrides = ["agent=script", f"agent.args={literal(command)}", *options.overrides]
-    return "train" if name == "run" else name, options
+
+def _asks_for_help(arguments: list[str]) -> bool:
+    return "-h" in arguments or "--help" in arguments
 
 
 def _groups(arguments: list[str]) -> str:
+    """Returns the help's list of config groups, with the choices in the user's own config folder too."""
     early = Parser(add_help=False, allow_abbrev=False)
     early.add_argument("--config-dir")
-    folders = Folders.find(early.parse_known_args(arguments)[0].config_dir)
-    lines = [
-        f"  {'+' * (group == 'experiment') + group + '=':<13} {', '.join(folders.choices(group))}"
-        for group in GROUPS
-    ]
-    return "\n".join(["config groups:", *lines])
+    known, _ = early.parse_known_args(arguments)
+    folders = Folders.find(known.config_dir)
+    lines = ["config groups:"]
+    for group in GROUPS:
+        key = "+experiment=" if group == "experiment" else f"{group}="
+        lines.append(f"  {key:<13} {', '.join(folders.choices(group))}")
+    return "\n".join(lines)

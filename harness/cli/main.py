@@ -33,7 +33,8 @@ def main(arguments: Sequence[str]) -> int:
             name, options = grammar.parse(list(arguments))
             from harness.cli import commands
 
-            return getattr(commands, "evaluate" if name == "eval" else name)(options)
+            command = getattr(commands, "evaluate" if name == "eval" else name)
+            return command(options)
     except HarnessError as error:
         print(error, file=sys.stderr)
         return error.exit_code

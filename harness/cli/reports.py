@@ -13,11 +13,11 @@ from harness.storage.folder import SweepFolder
 from harness.util.units import show_bytes
 
 if TYPE_CHECKING:
-    from harness.api.reproduction import Reproduction
     from harness.api.tracking import Sent
     from harness.api.training import Result
     from harness.host.results.evaluating import Evaluation
     from harness.host.results.packs import Pack
+    from harness.host.results.reproducing import Reproduction
     from harness.host.runs.verify import Verdict
     from harness.host.sweep.lifecycle import SweepResult
     from harness.storage.record import Record
@@ -30,39 +30,57 @@ def ending(result: Result) -> str:
         return f"Stopped{where}. {result.message}"
     if result.message:
         return result.message
-    recent = "" if record.recent_return is None else f", return {record.recent_return:,.1f}"
-    of_simulator = f", of the simulator {record.sim_restarts}" if record.sim_restarts else ""
-    steps = f"{record.steps:,} steps{recent}, " * record.counts_steps
-    peak = f"peak memory {show_bytes(record.peak_bytes)}, " * bool(record.peak_bytes)
-    why = f"{record.end_reason}\n" if record.end_reason and record.counts_steps else ""
-    short = not record.end_reason and too_short(record.config, record.plan["footprint"], record.steps)
-    why += f"{short}\n" if short else ""
-    return (
-        f"{why}Done: {steps}{peak}"
-        f"restarts {record.restarts}{of_simulator}, {'exact' if record.exact else 'not exact'}.\n"
-        f"{_troubles(record)}The run is in {result.path}"
-    )
+    lines = []
+    if record.end_reason:
+        if record.counts_steps:
+            lines.append(record.end_reason)
+    else:
+        warning = too_short(record.config, record.plan["footprint"], record.steps)
+        if warning:
+            lines.append(warning)
+    lines.append(f"Done: {', '.join(_facts(record))}.")
+    lines += _troubles(record)
+    lines.append(f"The run is in {result.path}")
+    return "\n".join(lines)
 
 
-def _troubles(record: Record) -> str:
-    lines = [
-        f"From step {step:,} on it had mended code." for step in sorted({each.step for each in record.mended})
-    ]
-    skipped = record.skipped
-    if skipped:
+def _facts(record: Record) -> list[str]:
+    facts = []
+    if record.counts_steps:
+        facts.append(f"{record.steps:,} steps")
+        if record.recent_return is not None:
+            facts.append(f"return {record.recent_return:,.1f}")
+    if record.peak_bytes:
+        facts.append(f"peak memory {show_bytes(record.peak_bytes)}")
+    facts.append(f"restarts {record.restarts}")
+    if record.sim_restarts:
+        facts.append(f"of the simulator {record.sim_restarts}")
+    facts.append("exact" if record.exact else "not exact")
+    return facts
+
+
+def _troubles(record: Record) -> list[str]:
+    updated_at = sorted({update.step for update in record.mended})
+    lines = [f"From step {step:,} on it had mended code." for step in updated_at]
+    if record.skipped:
+        last = record.skipped[-1]
         lines.append(
-            f"Episodes skipped because the env raised: {len(skipped):,}. The last was at step "
-            f"{skipped[-1].step:,}, "
-            f"for {skipped[-1].reason}"
+            f"Episodes skipped because the env raised: {len(record.skipped):,}. "
+            f"The last was at step {last.step:,}, for {last.reason}"
         )
     if record.errors:
         lines.append(f"Errors that were raised on the way: {record.errors:,}. The last: {record.last_error}")
-    return "".join(f"{line}\n" for line in lines)
+    return lines
 
 
 def sweep_ending(result: SweepResult) -> str:
-    table = f"{job_status.tally(result.jobs).capitalize()}. The table is in {SweepFolder(result.path).table}"
-    return "\n".join(filter(None, [table * (result.state != "running"), result.message]))
+    lines = []
+    if result.state != "running":
+        tally = job_status.tally(result.jobs).capitalize()
+        lines.append(f"{tally}. The table is in {SweepFolder(result.path).table}")
+    if result.message:
+        lines.append(result.message)
+    return "\n".join(lines)
 
 
 def evaluation(result: Evaluation) -> str:
@@ -86,9 +104,10 @@ def verdict(verdict: Verdict) -> str:
 def tracking(sent: list[Sent]) -> str:
     good = Counter(each.tracker for each in sent if not each.problem)
     lines = [f"{each.name} did not reach {each.tracker}: {each.problem}." for each in sent if each.problem]
-    return "\n".join(
-        lines + [f"{name} has all of {count:,} run{'s' * (count > 1)}." for name, count in good.items()]
-    )
+    for name, count in good.items():
+        runs = "runs" if count > 1 else "run"
+        lines.append(f"{name} has all of {count:,} {runs}.")
+    return "\n".join(lines)
 
 
 def pack(made: Pack) -> str:
@@ -112,8 +131,9 @@ def reproduction(result: Reproduction) -> str:
 
     if result.difference:
         step, where = result.difference
-        is_vague = result.span_steps > 1 and where.endswith(".csv")
-        soon_after = f" or in the {result.span_steps - 1:,} after it" * is_vague
+        soon_after = ""
+        if result.span_steps > 1 and where.endswith(".csv"):
+            soon_after = f" or in the {result.span_steps - 1:,} after it"
         lines = [f"The runs differ, first at step {step:,}{soon_after}, in {where}."]
         lines += [f"The first run was not exact. {reason}" for reason in result.original_inexact_reasons]
     elif result.ending.state == "done":

@@ -16,9 +16,9 @@ from harness.storage.scoring import cut_words
 from harness.util.units import show_bytes
 
 if TYPE_CHECKING:
-    from harness.api.diagnosis import Check
     from harness.host.plan.planner import Planned
     from harness.host.results.evaluating_many import Evaluations
+    from harness.host.runtimes.diagnosis import Check
 
 COLOURS = {
     "done": "green",
@@ -46,15 +46,7 @@ def plan(planned: Planned) -> Group:
     if config.launcher.is_slurm:
         free = f"Slurm is asked for {show_bytes(plan.memory_bytes + SUPERVISOR_BYTES)}, with the supervisor's"
     row("  memory budget", plan.memory_bytes, free)
-    lines = [
-        f"Run folder: {planned.location.folder.path}",
-        f"Caps: {planned.enforcer} enforces each."
-        if planned.enforcer
-        else "Caps: nobody enforces them. The harness watches each, and ends a process that passes its own.",
-        *[f"Updates: {measured.updates}."] * bool(measured.updates),
-        *["Portable: it gives the same weights on any x86-64 CPU with AVX2."] * planned.is_portable,
-        *(f"Warning: {each}" for each in planned.warnings),
-    ]
+    lines = _remarks(planned)
     if plan.tracker_bytes:
         row("- trackers", plan.tracker_bytes, "for their senders, on the host")
     if not measured.measured:
@@ -89,12 +81,32 @@ def plan(planned: Planned) -> Group:
     row("  predicted peak", plan.predicted_peak_bytes, "without page cache or leaks")
     if plan.predicted_gpu_bytes:
         row("  GPU memory", plan.predicted_gpu_bytes, f"of {show_bytes(measured.gpu_total_bytes)}")
-    disk = f"budget.disk is {show_bytes(config.budget.disk)}" if config.budget.disk else ""
-    row("  disk, worst case", plan.disk_bytes, disk or f"{show_bytes(planned.free_disk_bytes)} is free")
+    if config.budget.disk:
+        disk = f"budget.disk is {show_bytes(config.budget.disk)}"
+    else:
+        disk = f"{show_bytes(planned.free_disk_bytes)} is free"
+    row("  disk, worst case", plan.disk_bytes, disk)
     table.add_row(
         "  longest path", str(planned.location.longest_path), f"the limit is {planned.location.path_limit}"
     )
     return Group(table, *map(_line, lines))
+
+
+def _remarks(planned: Planned) -> list[str]:
+    """Returns the lines under a plan's table."""
+    lines = [f"Run folder: {planned.location.folder.path}"]
+    if planned.enforcer:
+        lines.append(f"Caps: {planned.enforcer} enforces each.")
+    else:
+        lines.append(
+            "Caps: nobody enforces them. The harness watches each, and ends a process that passes its own."
+        )
+    if planned.plan.footprint.updates:
+        lines.append(f"Updates: {planned.plan.footprint.updates}.")
+    if planned.is_portable:
+        lines.append("Portable: it gives the same weights on any x86-64 CPU with AVX2.")
+    lines += [f"Warning: {each}" for each in planned.warnings]
+    return lines
 
 
 def status(found: dict[str, Any] | list[dict[str, Any]]) -> Group:
@@ -104,27 +116,27 @@ def status(found: dict[str, Any] | list[dict[str, Any]]) -> Group:
         return Group(jobs(own), _line(summary))
     table = _table("run", "state", "steps", "return", "restarts", "peak", "exact")
     notes = []
-    for run in found if isinstance(found, list) else [found]:
-        cells = []
-        if "jobs" in run:
-            cells = [f"{run['kind']}: {job_status.tally(JobStatus(**job) for job in run['jobs'])}"]
-        elif "steps" in run:
-            cells = [
-                f"{run['steps']:,} of {run['total_steps']:,}" if run["counts_steps"] else "-",
-                _number(run["recent_return"]),
-            ]
-            cells += [
-                str(run["restarts"]),
-                show_bytes(run["peak_bytes"]) if run["peak_bytes"] else "-",
-                "yes" if run["exact"] else "no",
-            ]
-        table.add_row(run["name"], _coloured(run["state"]), *cells)
-        notes += [
-            f"{run['name']}: {note}"
-            for note in (run["message"], run.get("end_reason"), *run.get("inexact_reasons", ()))
-            if note
-        ]
+    runs = found if isinstance(found, list) else [found]
+    for run in runs:
+        table.add_row(run["name"], _coloured(run["state"]), *_status_cells(run))
+        remarks = [run["message"], run.get("end_reason"), *run.get("inexact_reasons", ())]
+        notes += [f"{run['name']}: {note}" for note in remarks if note]
     return Group(table, *map(_line, notes))
+
+
+def _status_cells(run: dict[str, Any]) -> list[str]:
+    if "jobs" in run:
+        tally = job_status.tally(JobStatus(**job) for job in run["jobs"])
+        return [f"{run['kind']}: {tally}"]
+    if "steps" not in run:
+        return []
+    return [
+        f"{run['steps']:,} of {run['total_steps']:,}" if run["counts_steps"] else "-",
+        _number(run["recent_return"]),
+        str(run["restarts"]),
+        _peak(run["peak_bytes"]),
+        "yes" if run["exact"] else "no",
+    ]
 
 
 def jobs(all_jobs: list[JobStatus]) -> Group:
@@ -136,9 +148,10 @@ def jobs(all_jobs: list[JobStatus]) -> Group:
 
 def job_rows(shown: list[JobStatus], shared: list[str], *, fold: bool) -> Table:
     has_scores = any(job.score is not None for job in shown)
-    table = _table(
-        "job", "overrides", "state", "steps", "return", *["score"] * has_scores, "peak", "restarts"
-    )
+    headers = ["job", "overrides", "state", "steps", "return"]
+    if has_scores:
+        headers.append("score")
+    table = _table(*headers, "peak", "restarts")
     for column in table.columns[2:]:
         column.no_wrap = True
         column.justify = "right"
@@ -146,10 +159,15 @@ def job_rows(shown: list[JobStatus], shared: list[str], *, fold: bool) -> Table:
     table.columns[1].overflow = "fold"
     for job in shown:
         own = [each for each in job.overrides if each not in shared]
-        steps = f"{job.steps:,}" + (f" of {job.total_steps:,}" if job.steps < job.total_steps else "")
-        figures = [steps, _number(job.recent_return), *[_number(job.score)] * has_scores]
-        figures += [show_bytes(job.peak_bytes) if job.peak_bytes else "-", str(job.restarts)]
-        table.add_row(job.job, Text(" ".join(own)) if fold else _OneLine(own), _coloured(job.state), *figures)
+        overrides = Text(" ".join(own)) if fold else _OneLine(own)
+        steps = f"{job.steps:,}"
+        if job.steps < job.total_steps:
+            steps += f" of {job.total_steps:,}"
+        figures = [steps, _number(job.recent_return)]
+        if has_scores:
+            figures.append(_number(job.score))
+        figures += [_peak(job.peak_bytes), str(job.restarts)]
+        table.add_row(job.job, overrides, _coloured(job.state), *figures)
     return table
 
 
@@ -188,14 +206,13 @@ def checks(found: list[Check]) -> Table:
     table = _table("check", "", "")
     table.columns[2].overflow = "fold"
     for check in found:
-        table.add_row(
-            check.name, _coloured(check.verdict), "\n".join(filter(None, [check.finding, check.remedy]))
-        )
+        text = f"{check.finding}\n{check.remedy}" if check.remedy else check.finding
+        table.add_row(check.name, _coloured(check.verdict), text)
     return table
 
 
 def _is_trouble(job: JobStatus) -> bool:
-    """A stop that was asked for needs no words."""
+    """Says whether a job's end needs words. A stop that was asked for does not."""
     return job.state == "failed" or (job.state == "stopped" and not str(job.cause).startswith("Go on with"))
 
 
@@ -209,7 +226,13 @@ def _served(planned: Planned) -> str:
 
 
 def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.1f}" if abs(value) >= 1 else f"{value:.3g}"
+    if value is None:
+        return "-"
+    return f"{value:,.1f}" if abs(value) >= 1 else f"{value:.3g}"
+
+
+def _peak(peak_bytes: int | None) -> str:
+    return show_bytes(peak_bytes) if peak_bytes else "-"
 
 
 def _coloured(state: str) -> Text:

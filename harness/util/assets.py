@@ -19,16 +19,13 @@ def cache_dir() -> Path:
 
 
 def source_files() -> dict[str, bytes]:
-    """The package's source, and the agents' defaults for their subclasses, by their paths in the image."""
-    found = (
-        (PACKAGE_DIR, [*PACKAGE_DIR.rglob("*.py"), *PACKAGE_DIR.glob("kernels/*.[ch]")]),
-        (CONF_DIR.parent, (CONF_DIR / "agent").rglob("*.yaml")),
-    )
-    return {
-        f"harness/{path.relative_to(top).as_posix()}": path.read_bytes()
-        for top, paths in found
-        for path in sorted(paths)
-    }
+    """Returns the package's source, and the agents' defaults for subclasses, by their paths in the image."""
+    files = {}
+    for path in sorted([*PACKAGE_DIR.rglob("*.py"), *PACKAGE_DIR.glob("kernels/*.[ch]")]):
+        files[f"harness/{path.relative_to(PACKAGE_DIR).as_posix()}"] = path.read_bytes()
+    for path in sorted((CONF_DIR / "agent").rglob("*.yaml")):
+        files[f"harness/conf/{path.relative_to(CONF_DIR).as_posix()}"] = path.read_bytes()
+    return files
 
 
 def digest(files: dict[str, bytes]) -> str:

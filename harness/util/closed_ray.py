@@ -20,15 +20,16 @@ LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 def start(scratch: Path, cpus: int, *, gpus: int = 0, **options: Any) -> None:
-    """Call it before anything imports Ray, which reads these settings then."""
+    """Starts the closed Ray. Call it before anything imports Ray, which reads these settings then."""
     home = scratch / "home"
     home.mkdir()
     # Without this file, a starting Ray asks cloud metadata addresses which cloud it is in.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    inner = [
-        each for each in sys.path if Path.cwd() in Path(each).parents and "-packages" not in each
-    ]  # as src/
-    paths = [str(Path.cwd()), *inner, str(scratch / "defined"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    # Folders of the user's code that are on the path, such as src/.
+    inner = [each for each in sys.path if Path.cwd() in Path(each).parents and "-packages" not in each]
+    paths = [str(Path.cwd()), *inner, str(scratch / "defined")]
+    if os.environ.get("PYTHONPATH"):
+        paths.append(os.environ["PYTHONPATH"])
     for name in [name for name in os.environ if name.startswith("RAY_")]:  # They describe some other Ray.
         del os.environ[name]
     os.environ.update(
@@ -64,7 +65,7 @@ def start(scratch: Path, cpus: int, *, gpus: int = 0, **options: Any) -> None:
 
 
 def stop(scratch: Path) -> None:
-    """For a process with no keeper. It does nothing unless `start` was called with this folder."""
+    """Shuts Ray down, in a process with no keeper. It does nothing unless `start` was given this folder."""
     if (scratch / "r").exists():
         import ray
 
@@ -72,6 +73,6 @@ def stop(scratch: Path) -> None:
 
 
 def users_home() -> dict[str, str]:
-    """The variables that give a process its real home back, if a closed Ray's worker starts it."""
+    """Returns the variables that give a process its real home back, if a closed Ray's worker starts it."""
     home = os.environ.get("HARNESS_USERS_HOME")
     return {"HOME": home, "USERPROFILE": home} if home else {}

@@ -38,7 +38,7 @@ def append(path: Path, content: bytes | memoryview) -> None:
 
 
 def write_at(path: Path, offset: int, content: memoryview) -> int:
-    """Returns the size that the file had, which is 0 if it was not there."""
+    """Writes at an offset, and returns the size that the file had, which is 0 if it was not there."""
     with (
         writing(path),
         open(path, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666)) as file,
@@ -56,7 +56,7 @@ def replace(path: Path, content: bytes) -> None:
 
 
 def replace_from_reserve(path: Path, content: bytes, reserve: Path) -> None:
-    """Needs no free disk: the content takes over the blocks of a larger file, and frees the rest."""
+    """Replaces a file on a full disk: the content takes over a larger file's blocks, and frees the rest."""
     with writing(path), reserve.open("r+b") as file:
         file.write(content)
         file.truncate()
@@ -76,7 +76,7 @@ def sync_file(path: Path) -> None:
 
 
 def sync_files(paths: Collection[Path]) -> None:
-    """Side by side, so that the file system can serve them with one commit."""
+    """Syncs files side by side, so that the file system can serve them with one commit."""
     if len(paths) > 1 and threading.main_thread().is_alive():  # A script's exit handler can start no thread.
         with ThreadPoolExecutor(SYNCED_AT_ONCE) as beside:
             list(beside.map(sync_file, paths))
@@ -113,5 +113,5 @@ def _sync(descriptor: int) -> None:
     reraise=True,
 )
 def _rename(source: Path, target: Path) -> None:
-    """Windows denies a rename while a virus scanner, an indexer or a reader has the file open."""
+    """Renames, with retries: Windows denies it while a virus scanner, indexer or reader has the file open."""
     source.replace(target)

@@ -22,11 +22,15 @@ def is_network(path: Path) -> bool:
 
 
 def unshared_locks(path: Path) -> str | None:
-    """The mount option by which other machines would not see a lock here."""
-    return min(_OWN_LOCKS & set(_mount(path)[1].split(",")), default=None) if is_network(path) else None
+    """Returns the mount option by which other machines would not see a lock here, if there is one."""
+    if not is_network(path):
+        return None
+    _, options = _mount(path)
+    return min(_OWN_LOCKS & set(options.split(",")), default=None)
 
 
 def _mount(path: Path) -> tuple[str, str]:
+    """Returns the type and the options of the file system that a path is on."""
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
     nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     return (nearest.fstype, nearest.opts) if nearest else ("", "")

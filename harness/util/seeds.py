@@ -9,7 +9,7 @@ _WORD = 2**32 - 1
 
 
 class Stream(IntEnum):
-    """The numbers are part of every result: add to them, and never change one."""
+    """What a stream is for. The numbers are part of every result: add to them, and never change one."""
 
     WEIGHTS = 1
     EXPLORATION = 2
@@ -28,7 +28,7 @@ def generator(seed: int, stream: Stream) -> np.random.Generator:
 
 
 def derive(seed: int, stream: Stream, index: int = 0) -> int:
-    """A seed of 31 bits, which fits the C `int` that simulators take."""
+    """Returns a seed of 31 bits, which fits the C `int` that simulators take."""
     if index > _WORD:
         return int(np.random.SeedSequence(seed, spawn_key=(stream, index)).generate_state(1)[0] >> 1)
     # The same, at a twentieth of the cost: only the last round of SeedSequence's mixing sees the index.
@@ -50,6 +50,7 @@ def of_episode(seed: int, stream: Stream, eval_seed: int, episode: int) -> int:
 
 @lru_cache(16)
 def _before_index(seed: int, stream: Stream) -> tuple[int, int, int]:
+    """Returns the state of SeedSequence's mixing just before it takes the index in."""
     words = max(4, -(-seed.bit_length() // 32)) + 1
     salt = 0x43B0D7E5 * 0x931E8875 ** (4 * words) & _WORD
     pooled = int(np.random.SeedSequence(seed, spawn_key=(stream,)).pool[0])

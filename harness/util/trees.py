@@ -18,7 +18,10 @@ State = dict[str, Any]
 
 
 def split(tree: Any) -> tuple[Any, list[np.ndarray]]:
-    """Raises TypeError for a tree that `join` could not give back as it is."""
+    """Returns a tree's skeleton for JSON, and its arrays.
+
+    Raises TypeError for a tree that `join` could not give back as it is.
+    """
     arrays: list[np.ndarray] = []
 
     def take(tag: str, array: np.ndarray) -> dict[str, int]:
@@ -53,7 +56,7 @@ def split(tree: Any) -> tuple[Any, list[np.ndarray]]:
 
 
 def join(skeleton: Any, arrays: list[np.ndarray]) -> Any:
-    """Each array may be named once, so the tree is never larger than its parts."""
+    """Undoes `split`. Each array may be named once, so the tree is never larger than its parts."""
     unused = dict(enumerate(arrays))
 
     def visit(node: Any, depth: int) -> Any:
@@ -84,15 +87,16 @@ def join(skeleton: Any, arrays: list[np.ndarray]) -> Any:
 
 
 def copy(tree: Any) -> Any:
-    """The tree as it would come back from a checkpoint."""
+    """Returns the tree as it would come back from a checkpoint."""
     skeleton, arrays = split(tree)
     return join(skeleton, [array.copy() for array in arrays])
 
 
 def non_finite(tree: Any, path: str = "") -> Iterator[str]:
-    """The dotted names of the arrays that hold a NaN or an infinity."""
+    """Yields the dotted names of the arrays that hold a NaN or an infinity."""
     if isinstance(tree, dict | list):
-        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        children = tree.items() if isinstance(tree, dict) else enumerate(tree)
+        for key, value in children:
             yield from non_finite(value, f"{path}.{key}".lstrip("."))
     elif isinstance(tree, np.ndarray) and not np.isfinite([tree.min(initial=0), tree.max(initial=0)]).all():
         yield path

@@ -28,11 +28,12 @@ def parse_bytes(size: object) -> int:
     if not prefix and Decimal(number) < MIB:
         raise ValueError(f"{text} could mean MiB or GiB: add a unit, as in {number}GiB or {number}MiB")
     base = 1000 if suffix in ("b", "B") else 1024
-    return int(Decimal(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(Decimal(number) * base**power)
 
 
 def exact_bytes(count: int) -> str:
-    """The shortest text that reads back as exactly this size."""
+    """Returns the shortest text that reads back as exactly this size."""
     for name, unit in _UNITS:
         if count % unit == 0:
             return f"{count // unit}{name}"
@@ -41,8 +42,11 @@ def exact_bytes(count: int) -> str:
 
 def show_bytes(count: float) -> str:
     for name, unit in _UNITS:
+        if abs(count) >= 100 * unit:
+            return f"{count / unit:.0f} {name}"
         if abs(count) >= unit:
-            return f"{count / unit:.{0 if abs(count) >= 100 * unit else 2 if unit >= GIB else 1}f} {name}"
+            decimals = 2 if unit >= GIB else 1
+            return f"{count / unit:.{decimals}f} {name}"
     return f"{count:.0f} B"
 
 
@@ -68,6 +72,6 @@ def parse_clock(text: str) -> int:
 
 
 def show_duration(seconds: float) -> str:
-    """It reads back as the same."""
+    """Returns a duration as text that reads back as the same."""
     name = next((name for name, unit in _SECONDS.items() if seconds % unit == 0), "s")
     return f"{seconds / _SECONDS[name]:.15g}{name}"

@@ -18,7 +18,7 @@ from harness.job import Job
 from harness.rl.loop import Loop
 from harness.storage.folder import RunFolder
 from harness.worker.protocol.link import Link
-from harness.worker.protocol.messages import Task
+from harness.worker.protocol.tasks import TrainerTask
 
 PRESETS = ["agent=dqn env=carla_stub", "agent=ppo env=cartpole"]
 TRAILED = {"bench_cartpole": 15_000, "bench_ppo": 12_288, "bench_sac": 1500, "bench_pixels": 1500}
@@ -75,7 +75,9 @@ def _trail_share(bench: Bench, name: str, steps: int) -> float:
     with tempfile.TemporaryDirectory(dir=bench.root) as folder:
         RunFolder(Path(folder)).make_subfolders()
         loop = Loop(
-            run := Job(Link(Task(folder=folder, config=config.for_workers()), Path(folder), lambda _: None))
+            run := Job(
+                Link(TrainerTask(folder=folder, config=config.for_workers()), Path(folder), lambda _: None)
+            )
         )
         for method in ("after_turn", "saved"):
             setattr(run.trail, method, timed(getattr(run.trail, method)))

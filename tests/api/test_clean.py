@@ -6,7 +6,6 @@ import tarfile
 import pytest
 
 from harness import api
-from harness.api import cleaning as clean
 from harness.errors import Refused
 from harness.host.claims import registry
 from harness.host.runtimes import containers, image
@@ -58,8 +57,8 @@ def test_clean_removes_only_its_own_leftovers(client, tmp_path, public, monkeypa
     made = [client.containers.create(foreign.id, "none", labels=each) for each in (*labels, {})]
     try:
         with locks.own(live):
-            assert len(list(clean.clean([tmp_path], dry_run=True))) == 2
-            assert len(list(clean.clean([tmp_path]))) == 2
+            assert len(list(api.clean([tmp_path], dry_run=True))) == 2
+            assert len(list(api.clean([tmp_path]))) == 2
         left = {container.id for container in client.containers.list(all=True, ignore_removed=True)}
         assert [container.id in left for container in made] == [False, True, True]
         assert [bool(image.find(client, tag)) for tag in tags] == [False, True, True]
@@ -98,7 +97,7 @@ def test_clean_spares_the_image_of_another_users_stopped_run(images, as_user, pu
     home = public / f"home-{ALICE}"
     as_user(ALICE, lambda _: [start_run(home / state, state, ids[state]) for state in ids]).hear()
     shutil.rmtree(home / "deleted")
-    assert clean.clean([]) == [f"Removed image {image.REPOSITORY}:{name}." for name in ("done", "deleted")]
+    assert api.clean([]) == [f"Removed image {image.REPOSITORY}:{name}." for name in ("done", "deleted")]
     assert len(list(public.glob("claims/image-*"))) == 2
 
 
@@ -122,7 +121,7 @@ def test_clean_removes_no_image_when_it_cannot_see_the_others_notes(images, publ
     monkeypatch.setenv("HARNESS_CACHE", str(public / "cache"))
     images("unknown")
     (public / "claims").touch()
-    assert [line[:25] for line in clean.clean([])] == ["Images were not looked at"]
+    assert [line[:25] for line in api.clean([])] == ["Images were not looked at"]
 
 
 def test_a_run_notes_its_image_until_it_is_done(public, tmp_path, monkeypatch):

@@ -40,13 +40,25 @@ class Curve:
         return float(known[-1]) if len(known) else -math.inf
 
 
+@dataclass
+class _Sum:
+    steps: float = 0.0
+    values: float = 0.0
+    count: int = 0
+
+    @property
+    def means(self) -> tuple[float, float]:
+        return self.steps / self.count, self.values / self.count
+
+
 def is_evaluation(metric: str) -> bool:
     return metric in (score_columns.WHOLE, OLD_EVALUATIONS) or bool(score_columns.cut_at(metric))
 
 
 def of_group(group: Group) -> dict[str, Curve]:
     """Returns a curve for each column of metrics.csv."""
-    width = max(1, -(-max(run.record.steps for run in group.runs) // BINS))
+    longest = max(run.record.steps for run in group.runs)
+    width = max(1, math.ceil(longest / BINS))
     each_runs = [_of_run(run, width) for run in group.runs]
     limits = [schema.validate(run.record.config).eval.max_steps for run in group.runs]
     extremes = [each for run in group.runs for each in run.extreme_returns]
@@ -99,23 +111,21 @@ def _evaluations(
 
 
 def binned(rows: Iterable[Mapping[str, float]], width: int) -> dict[str, Binned]:
-    sums: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(lambda: [0.0, 0.0, 0]))
+    """Returns each column's mean step and mean value in each stretch of `width` steps."""
+    sums: dict[str, dict[int, _Sum]] = defaultdict(lambda: defaultdict(_Sum))
     for row in rows:
         step = row.get("step", 0)
         for name, value in row.items():
             if name != "step" and math.isfinite(value):
                 total = sums[name][int(step - 1) // width]
-                total[:] = total[0] + step, total[1] + value, total[2] + 1
-    return {
-        name: {
-            place: (steps / count, values / count) for place, (steps, values, count) in sorted(each.items())
-        }
-        for name, each in sums.items()
-    }
+                total.steps += step
+                total.values += value
+                total.count += 1
+    return {name: {place: each[place].means for place in sorted(each)} for name, each in sums.items()}
 
 
 def curve(runs: list[Binned], span: Span | None = None, gaps: Binned | None = None) -> Curve:
-    """`span` is as in `estimates.mean`. The stretches of `gaps` get no mean."""
+    """Returns the curve of these runs. `span` is as in `estimates.mean`, and `gaps` get no mean."""
     gaps = gaps or {}
     every = [*runs, gaps]
     places = sorted({place for run in every for place in run})

@@ -36,6 +36,7 @@ class Estimate:
 
 
 def mean(scores: Scores, span: Span | None = None) -> Estimate:
+    """Returns the mean over seeds. `span` holds the returns that one more seed could have."""
     sample = np.sort(np.array(scores, float))
     value = float(sample.mean())
     if len(sample) < LEAST_SEEDS:
@@ -62,7 +63,7 @@ def interquartile_mean(tasks: Sequence[Scores], spans: Sequence[Span | None] | N
     return _estimate(value, (low, high))
 
 
-def chance(ours: Sequence[Scores], theirs: Sequence[Scores]) -> Estimate:
+def probability_of_beating(ours: Sequence[Scores], theirs: Sequence[Scores]) -> Estimate:
     """Returns the probability that a run of ours beats one of theirs, on a task that is drawn at random.
 
     A tie counts half. However the scores are spread, the estimate varies no more than a share of as many

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cache
 
 from harness.config import compose
-from harness.config.sweeps import SweepSettings
 from harness.errors import HarnessError, Refused
 from harness.host.claims import claims
 from harness.host.plan.planner import auto_bytes
@@ -55,29 +54,30 @@ class _Budget:
         self._live: dict[Future[Outcome], tuple[int, float]] = {}
 
     def start(self, trained: Trained, work: Callable[[], Outcome]) -> Future[Outcome]:
-        """Waits until it fits."""
-        need = (
-            evaluating.caps(trained).total_bytes,
-            trained.config.budget.cpus or trained.config.train.threads,
-        )
-        if need[0] > self._memory_bytes:
+        """Waits until an evaluation fits beside the live ones, and starts it."""
+        memory_bytes = evaluating.caps(trained).total_bytes
+        cpus = trained.config.budget.cpus or trained.config.train.threads
+        if memory_bytes > self._memory_bytes:
             raise Refused(
-                f"Its caps come to {show_bytes(need[0])}, and sweep.memory is "
-                f"{show_bytes(self._memory_bytes)}. Set sweep.memory={exact_bytes(need[0])}, or lower "
+                f"Its caps come to {show_bytes(memory_bytes)}, and sweep.memory is "
+                f"{show_bytes(self._memory_bytes)}. Set sweep.memory={exact_bytes(memory_bytes)}, or lower "
                 "budget.memory."
             )
-        while self._live and not self._fits(need):
+        while self._live and not self._fits(memory_bytes, cpus):
             for ended in wait(self._live, return_when=FIRST_COMPLETED).done:
                 del self._live[ended]
-        self._live[future := self._threads.submit(work)] = need
+        future = self._threads.submit(work)
+        self._live[future] = (memory_bytes, cpus)
         return future
 
     def check(self) -> None:
         if self.halt.is_set():
             raise _Halted
 
-    def _fits(self, need: tuple[int, float]) -> bool:
-        memory_bytes, cpus = map(sum, zip(need, *self._live.values(), strict=True))
+    def _fits(self, memory_bytes: int, cpus: float) -> bool:
+        for their_bytes, their_cpus in self._live.values():
+            memory_bytes += their_bytes
+            cpus += their_cpus
         return memory_bytes <= self._memory_bytes and cpus <= self._cpus
 
 
@@ -89,10 +89,10 @@ def evaluate(
     *,
     video: bool,
 ) -> Evaluations:
-    """A score that a run has kept for the same policy and conditions is not played again."""
+    """Evaluates each run. A score that a run has kept for the same policy and conditions is reused."""
     own = [each for each in overrides if each.lstrip("+").startswith("sweep.")]
     for_runs = [each for each in overrides if each not in own]
-    say = cache(say)
+    say = cache(say)  # so that each thing is said once
     memory_bytes, cpus = _limits(targets, own)
     found: list[Outcome | Future[Outcome]] = []
 
@@ -114,9 +114,12 @@ def evaluate(
         return Outcome(name, str(trained.folder.path), done)
 
     def begin(name: str, folder: RunFolder) -> Outcome | Future[Outcome]:
-        if choice.step is None and (state := record.read(folder).state) != "done":
-            words = f"It is {state}, so it has no final policy. `eval` of its own folder plays its latest."
-            return Outcome(name, str(folder.path), problem=words, is_unfinished=True)
+        if choice.step is None:
+            state = record.read(folder).state
+            if state != "done":
+                words = f"It is {state}, so it has no final policy. "
+                words += "`eval` of its own folder plays its latest."
+                return Outcome(name, str(folder.path), problem=words, is_unfinished=True)
         trained = Trained.open(folder, for_runs, say, choice, takes_stock=not video, may_vary=True)
         kept = next(evaluations.read(folder, evaluating.conditions(trained).file_name), None)
         if kept and not (video or kept.failed_episodes):
@@ -141,17 +144,15 @@ def evaluate(
 
 
 def _limits(targets: Sequence[RunFolder | SweepFolder], overrides: list[str]) -> tuple[int, float]:
-    """One sweep is held to its own settings, and anything else to the defaults."""
-    is_sweep = len(targets) == 1 and isinstance(targets[0], SweepFolder)
-    settings: SweepSettings = (
-        sweeps.read(SweepFolder(targets[0].path)).checked_settings
-        if is_sweep
-        else compose.compose_for_sweep([])[1]
-    )
+    """Returns the memory and CPUs to stay within: one sweep's own, and for anything else the defaults."""
+    if len(targets) == 1 and isinstance(targets[0], SweepFolder):
+        settings = sweeps.read(targets[0]).checked_settings
+    else:
+        _, settings = compose.compose_for_sweep([])
     asked = compose.amend_sweep(settings, overrides).sweep
     if asked.address != settings.sweep.address:
         raise Refused("`eval` plays on this machine, so it takes no sweep.address.")
     here = LocalRuntime()
-    return asked.memory or auto_bytes(claims.room(here).unheld_bytes), min(
-        asked.cpus or here.cpus(), here.cpus()
-    )
+    memory_bytes = asked.memory or auto_bytes(claims.room(here).unheld_bytes)
+    cpus = min(asked.cpus or here.cpus(), here.cpus())
+    return memory_bytes, cpus

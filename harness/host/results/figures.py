@@ -1,5 +1,6 @@
 """A report's figures."""
 
+import math
 import textwrap
 from collections import Counter, defaultdict
 from itertools import chain, cycle
@@ -39,6 +40,7 @@ PANEL_COLUMNS = 3
 PANEL_IN = 1.9
 # The ten usual ones, and then their lighter shades.
 CURVE_COLOURS = [to_hex(colormaps["tab20"](place)) for place in (*range(0, 20, 2), *range(1, 20, 2))]
+PROCESS_COLOURS = ("tab:blue", "tab:orange", "tab:green", "tab:cyan")
 RESTART_COLOURS = ("tab:red", "tab:purple", "tab:brown", "tab:pink", "tab:gray", "tab:olive")
 
 Chart = list[tuple[Group, Curve]]
@@ -46,7 +48,7 @@ Colours = dict[str, str]  # by Group.agent
 
 
 def curve_colours(charts: list[list[Group]]) -> Colours:
-    """A colour for each agent in all of these figures, which no other in the same figure has."""
+    """Returns a colour for each agent in all of these figures, which no other in the same figure has."""
     agents = [{group.agent for group in groups} for groups in charts]
     chosen: Colours = {}
     for agent in sorted(set().union(*agents)):
@@ -60,23 +62,27 @@ def learning(chart: Chart, what: str, colours: Colours) -> Figure:
     labels = [_label(group, len(curve.seeds)) for group, curve in chart]
     figure, axes = _figure(sum(label.count("\n") + 1 for label in labels))
     lines = _draw(axes, chart, colours)
-    spread = f", with {CONFIDENCE:.0%} confidence over seeds" * any(curve.has_band for _, curve in chart)
-    spread = spread or ", with a thin line for each seed" * any(len(curve.seeds) > 1 for _, curve in chart)
-    axes.set(title=f"{what}{spread}", xlabel="env steps", ylabel="return")
+    title = what
+    if any(curve.has_band for _, curve in chart):
+        title += f", with {CONFIDENCE:.0%} confidence over seeds"
+    elif any(len(curve.seeds) > 1 for _, curve in chart):
+        title += ", with a thin line for each seed"
+    axes.set(title=title, xlabel="env steps", ylabel="return")
     figure.legend(lines, labels, loc="outside lower left")
     return figure
 
 
 def metrics(charts: dict[str, Chart], title: str, colours: Colours) -> Figure:
-    """A panel for each metric."""
+    """Draws a panel for each metric."""
     labels = {group.agent: _label(group, len(group.runs)) for chart in charts.values() for group, _ in chart}
-    rows = -(-len(charts) // PANEL_COLUMNS)
+    rows = math.ceil(len(charts) / PANEL_COLUMNS)
     legend_lines = sum(each.count("\n") + 1 for each in labels.values())
     figure = Figure((WIDTH_IN, 0.6 + PANEL_IN * rows + LINE_IN * legend_lines), layout="constrained")
     lines: dict[str, Any] = {}
     for place, (name, chart) in enumerate(charts.items(), 1):
         axes = figure.add_subplot(rows, min(len(charts), PANEL_COLUMNS), place)
-        lines |= dict(zip((group.agent for group, _ in chart), _draw(axes, chart, colours), strict=True))
+        for (group, _), line in zip(chart, _draw(axes, chart, colours), strict=True):
+            lines[group.agent] = line
         axes.set_title(_fit(name, 30), fontsize=10)
         axes.tick_params(labelsize=8)
     figure.suptitle(_fit(title, 80))
@@ -117,26 +123,27 @@ def _intervals(rows: list[tuple[str, Estimate, list[float], str]], title: str, w
         axes.vlines(estimate.value, place - 0.32, place + 0.32, color=colour, linewidth=2.5)
         apart = np.linspace(-0.18, 0.18, len(seeds) + 2)[1:-1]  # so that equal scores each show
         axes.plot(seeds, place + apart, "o", color=colour, markersize=4, alpha=0.7)
-    bars = f". Bars are {CONFIDENCE:.0%} intervals" * any(row[1].low is not None for row in rows)
+    if any(estimate.low is not None for _, estimate, _, _ in rows):
+        what += f". Bars are {CONFIDENCE:.0%} intervals"
     axes.set_yticks(range(len(rows)), [_fit(row[0], 36) for row in rows], fontsize=9)
-    axes.set(xlabel=_fit(what + bars, 90), ylim=(len(rows) - 0.4, -0.6))
+    axes.set(xlabel=_fit(what, 90), ylim=(len(rows) - 0.4, -0.6))
     axes.grid(visible=False, axis="y")
     figure.suptitle(_fit(title, 80))
     return figure
 
 
 def _draw(axes: Any, chart: Chart, colours: Colours) -> list[Any]:
-    """Returns the line of each mean."""
+    """Draws the curves, and returns the line of each mean."""
     lines = []
     for group, curve in chart:
         style = {"color": colours[group.agent], "marker": "o" if len(curve.steps) < 15 else None}
         lines += axes.plot(curve.steps, curve.mean, markersize=4, zorder=3, **style)
-        low = curve.low
-        high = curve.high
         if curve.has_band and len(curve.steps) == 1:
-            axes.vlines(curve.steps, low, high, color=style["color"])
+            axes.vlines(curve.steps, curve.low, curve.high, color=style["color"])
         elif curve.has_band:
-            axes.fill_between(curve.steps, low, high, color=style["color"], alpha=0.18, linewidth=0)
+            axes.fill_between(
+                curve.steps, curve.low, curve.high, color=style["color"], alpha=0.18, linewidth=0
+            )
         elif len(curve.seeds) > 1:
             axes.plot(curve.steps, curve.seeds.T, markersize=2, linewidth=0.6, alpha=0.45, **style)
     axes.set_xlim(0, None)
@@ -145,7 +152,17 @@ def _draw(axes: Any, chart: Chart, colours: Colours) -> list[Any]:
 
 
 def _label(group: Group, seeds: int) -> str:
-    return _fit(f"{group.label} ({seeds} seed{'s' * (seeds > 1)})")
+    noun = "seeds" if seeds > 1 else "seed"
+    return _fit(f"{group.label} ({seeds} {noun})")
+
+
+def _time_unit(span_s: float) -> tuple[str, int]:
+    """Returns the name of the unit that suits an axis of this length, and its seconds."""
+    if span_s > 7200:
+        return "hours", 3600
+    if span_s > 180:
+        return "minutes", 60
+    return "seconds", 1
 
 
 def memory(run: RunSummary) -> Figure | None:
@@ -156,15 +173,13 @@ def memory(run: RunSummary) -> Figure | None:
         return None
     start = min(started for each in lives.values() for started in each)
     span_s = max(life[-1].time for each in lives.values() for life in each.values()) - start
-    unit, unit_s = ("hours", 3600) if span_s > 7200 else ("minutes", 60) if span_s > 180 else ("seconds", 1)
+    unit, unit_s = _time_unit(span_s)
     figure, axes = _figure(2)
     trainer_first = sorted(lives.items(), key=lambda item: (item[0] != "trainer", item[0]))
-    for (process, each), colour in zip(
-        trainer_first, cycle(("tab:blue", "tab:orange", "tab:green", "tab:cyan"))
-    ):
+    for (process, each), colour in zip(trainer_first, cycle(PROCESS_COLOURS)):
         for number, life in enumerate(each.values()):
             times = [(sample.time - start) / unit_s for sample in life]
-            name = "_" * bool(number) + process
+            name = f"_{process}" if number else process  # The legend leaves out a name that begins with "_".
             axes.plot(times, [sample.used_bytes / MIB for sample in life], color=colour, label=name)
             caps = [sample.cap_bytes / MIB for sample in life]
             axes.plot(times, caps, color=colour, linestyle="--", linewidth=1, label=f"{name} cap")

@@ -29,7 +29,7 @@ class Group:
 
     @property
     def size(self) -> int:
-        """How many seeds were asked for, with those whose jobs never became a run."""
+        """Returns how many seeds were asked for, with those whose jobs never became a run."""
         present = {str(run.record.config["seed"]) for run in self.runs}
         return len(present.union(*(run.absent_seeds for run in self.runs)))
 
@@ -48,7 +48,7 @@ class Group:
 
     @property
     def method(self) -> str:
-        """The name that it has in every task."""
+        """Returns the name that its agent has in every task."""
         return _listed(self.kind, self.of_its_method)
 
     @property
@@ -57,37 +57,44 @@ class Group:
 
     @property
     def agent(self) -> str:
-        """The label without its env."""
+        """Returns the label without its env."""
         return _listed(self.kind, self.named)
 
 
 def groups(runs: list[RunSummary], also_by: Collection[str] = ()) -> list[Group]:
-    """A seed counts once: with a run that is done, or else its longest."""
-    found: dict[str, dict[int, RunSummary]] = defaultdict(dict)
+    """Sorts runs into groups. A seed counts once: with a run that is done, or else its longest."""
+    found: dict[str, dict[int, RunSummary]] = defaultdict(dict)  # by its settings as JSON, and by seed
     counted = {*also_by, *(key for run in runs for key in run.swept)}
     for run in sorted(runs, key=lambda each: (each.record.steps, each.state == "done")):
-        found[json.dumps(_settings(run, counted), sort_keys=True)][run.record.config["seed"]] = run
-    everyones = {key: json.loads(key) for key in found}
-    keys = sorted(found, key=lambda key: _place(everyones[key]))
-    ordered = [everyones[key] for key in keys]
-    return [
-        Group([run for _, run in sorted(found[key].items())], everyones[key], *names)
-        for key, *names in zip(keys, _named(ordered), _of_methods(ordered), strict=True)
-    ]
+        text = json.dumps(_settings(run, counted), sort_keys=True)
+        found[text][run.record.config["seed"]] = run
+    texts = sorted(found, key=lambda text: _place(json.loads(text)))
+    everyones = [json.loads(text) for text in texts]
+    each_groups_runs = [[run for _, run in sorted(found[text].items())] for text in texts]
+    columns = zip(each_groups_runs, everyones, _named(everyones), _of_methods(everyones), strict=True)
+    return [Group(own, settings, named, of_its_method) for own, settings, named, of_its_method in columns]
 
 
 def _settings(run: RunSummary, counted: Collection[str]) -> Settings:
-    own = after = _learned_under(run.record.config, run.record.provenance.inputs_sha256, counted)
+    """Returns all that makes a run one of its group: its settings, its data and where it was forked."""
+    provenance = run.record.provenance
+    own = _learned_under(run.record.config, provenance.inputs_sha256, counted)
     forks = []
-    for parent in reversed(run.record.provenance.parents):
+    after = own
+    for parent in reversed(provenance.parents):
         before = _learned_under(parent.config, parent.inputs_sha256, ())
         before["agent.label"] = after["agent.label"]
         changed = [f"{key}={value}" for key, value in before.items() if after.get(key) != value]
-        forks.append(" ".join([f"at {parent.step}", *["from"] * bool(changed), *changed]))
+        words = f"at {parent.step}"
+        if changed:
+            words += f" from {' '.join(changed)}"
+        forks.append(words)
         after = before
-    data = "+".join(f"{checksum.content:.8}" for checksum in run.record.provenance.data)
-    own = own | ({"data": data} if data else {})  # Seeds that trained on other data are another group.
-    return own | ({"forked": "; ".join(reversed(forks))} if forks else {})
+    if provenance.data:  # Seeds that trained on other data are another group.
+        own["data"] = "+".join(f"{checksum.content:.8}" for checksum in provenance.data)
+    if forks:
+        own["forked"] = "; ".join(reversed(forks))
+    return own
 
 
 def _learned_under(values: Settings, inputs_sha256: dict[str, str], counted: Collection[str]) -> Settings:
@@ -106,21 +113,24 @@ def _learned_under(values: Settings, inputs_sha256: dict[str, str], counted: Col
 
 
 def _place(settings: Settings) -> list[tuple[str, float, str]]:
-    """By env, by agent, and then with numbers in the order of their size."""
-    keys = ["env.id", "agent.name", *settings]
-    return [
-        (key, value if isinstance(value := settings[key], int | float) else 0, str(value)) for key in keys
-    ]
+    """Returns a key that sorts groups by env, by agent, and then with numbers in the order of their size."""
+    place = []
+    for key in ("env.id", "agent.name", *settings):
+        value = settings[key]
+        size = value if isinstance(value, int | float) else 0
+        place.append((key, size, str(value)))
+    return place
 
 
 def _named(everyones: list[Settings]) -> Iterator[Settings]:
-    """A setting is named unless all of its peers have it too.
+    """Yields the settings that each group is named by: those that not all of its peers have too.
 
     Each env has its own figure, and another agent's settings are no news beside its name.
     """
 
     def peers(own: Settings, key: str) -> tuple[str, str]:
-        return own["env.id"], _kind(own) if key.startswith(("agent.", "replay.")) else ""
+        is_the_agents = key.startswith(("agent.", "replay."))
+        return own["env.id"], _kind(own) if is_the_agents else ""
 
     sizes = Counter(peers(own, key) for own in everyones for key in ("", "agent."))
     having = Counter((peers(own, key), key, repr(value)) for own in everyones for key, value in own.items())
@@ -133,8 +143,9 @@ def _named(everyones: list[Settings]) -> Iterator[Settings]:
 
 
 def _of_methods(everyones: list[Settings]) -> Iterator[Settings]:
-    """A key that tells two agents of a kind apart in one task names that kind in all. Forks are another kind.
+    """Yields the settings that name each group's agent in every task.
 
+    A key that tells two agents of a kind apart in one task names that kind in all. Forks are another kind.
     Any other key may differ from task to task, as tuned settings do.
     """
 

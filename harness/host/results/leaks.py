@@ -27,7 +27,10 @@ class Leak:
 
 
 def find(samples: Iterable[Sample], planned_bytes_each: int, capacity: int) -> list[Leak]:
-    """The plan expects a trainer to grow by `planned_bytes_each` a step, until its buffer is full."""
+    """Returns each process's leak, if it has one.
+
+    The plan expects a trainer to grow by `planned_bytes_each` a step, until its buffer is full.
+    """
     lives: dict[tuple[str, float], list[Sample]] = defaultdict(list)
     for sample in samples:
         planned = planned_bytes_each * min(sample.step, capacity) if sample.process == "trainer" else 0
@@ -37,27 +40,30 @@ def find(samples: Iterable[Sample], planned_bytes_each: int, capacity: int) -> l
         rate = _steady_rate([sample for sample in life if sample.step != life[0].step])
         if rate:
             rates[process].append(rate)
-    return [
-        Leak(process, *map(statistics.median, zip(*found, strict=True))) for process, found in rates.items()
-    ]
+    leaks = []
+    for process, found in rates.items():
+        bytes_per_step = statistics.median(per_step for per_step, _ in found)
+        bytes_per_s = statistics.median(per_s for _, per_s in found)
+        leaks.append(Leak(process, bytes_per_step, bytes_per_s))
+    return leaks
 
 
 def _steady_rate(life: list[Sample]) -> tuple[float, float] | None:
-    """Bytes a step and bytes a second, from the middle of each of a life's parts."""
+    """Returns bytes a step and bytes a second, from the middles of a life's parts, if it grows steadily."""
     if len(life) < PARTS:
         return None
     parts = [life[len(life) * part // PARTS : len(life) * (part + 1) // PARTS] for part in range(PARTS)]
-    middles = [
-        [
-            statistics.median(getattr(sample, name) for sample in part)
-            for name in ("step", "time", "used_bytes")
-        ]
-        for part in parts
-    ]
-    rises = [[after - before for before, after in zip(*pair, strict=True)] for pair in pairwise(middles)]
-    if any(min(rise) <= 0 for rise in rises):
+    steps = _rises([statistics.median(sample.step for sample in part) for part in parts])
+    seconds = _rises([statistics.median(sample.time for sample in part) for part in parts])
+    sizes = _rises([statistics.median(sample.used_bytes for sample in part) for part in parts])
+    if min(*steps, *seconds, *sizes) <= 0:
         return None
-    slopes = [size / steps for steps, _, size in rises]
-    (steps, seconds, grown) = map(sum, zip(*rises, strict=True))
-    is_steady = min(slopes) >= STEADINESS * max(slopes)
-    return (grown / steps, grown / seconds) if is_steady and grown >= LEAST_GROWTH_BYTES else None
+    slopes = [size / count for size, count in zip(sizes, steps, strict=True)]
+    grown = sum(sizes)
+    if min(slopes) < STEADINESS * max(slopes) or grown < LEAST_GROWTH_BYTES:
+        return None
+    return grown / sum(steps), grown / sum(seconds)
+
+
+def _rises(values: list[float]) -> list[float]:
+    return [after - before for before, after in pairwise(values)]

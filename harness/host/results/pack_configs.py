@@ -25,7 +25,8 @@ class Places:
     def __init__(self, configs: list[Config]) -> None:
         codes = [Path(each.env.code) for each in configs if each.env.code]
         self._names: dict[Path, str] = {}
-        for path in sorted({path for each in configs for path in _paths_in(_neutral(each))} - set(codes)):
+        paths = {path for each in configs for path in _paths_in(_neutral(each))}
+        for path in sorted(paths - set(codes)):
             if not any(path.is_relative_to(known) for known in self._names):
                 inside = [path.relative_to(code).as_posix() for code in codes if path.is_relative_to(code)]
                 name = inside[0] if inside else path.name
@@ -40,6 +41,7 @@ class Places:
         self._private = [path for path in (*self._stand_ins, str(Path.home())) if Path(path).name]
 
     def concealed(self, config: Config) -> dict[str, Any]:
+        """Returns a config's values as a pack holds them, with a stand-in for each path."""
         values = _each_text(_neutral(config).plain(), self._with_stand_ins)
         for key, value in frozen.flatten(values).items():
             if self.is_named_in(str(value).encode(errors="replace")):
@@ -65,7 +67,7 @@ class Places:
 
 
 def pinned(config: Config, setting: dict[str, str]) -> Config:
-    """With the env's own packages held to the versions that the run had."""
+    """Returns the config with the env's own packages held to the versions that the run had."""
     versions = {canonicalize_name(key.removeprefix("package ")): value for key, value in setting.items()}
 
     def pin(line: str) -> str:
@@ -73,7 +75,8 @@ def pinned(config: Config, setting: dict[str, str]) -> Config:
             wanted = Requirement(line)
         except InvalidRequirement:
             return line
-        if wanted.url or not (version := versions.get(canonicalize_name(wanted.name))):
+        version = versions.get(canonicalize_name(wanted.name))
+        if wanted.url or not version:
             return line
         wanted.specifier = SpecifierSet(f"=={version}")
         return str(wanted)
@@ -83,7 +86,9 @@ def pinned(config: Config, setting: dict[str, str]) -> Config:
 
 
 def revealed(values: dict[str, Any], here: Path) -> dict[str, Any]:
-    config = _neutral(schema.validate(_each_text(values, lambda text: text.replace(HERE, str(here)))))
+    """Returns a pack's config with its paths in the folder `here`. It refuses any path outside that."""
+    values = _each_text(values, lambda text: text.replace(HERE, str(here)))
+    config = _neutral(schema.validate(values))
     packages = map(requirements.local_part, [*config.env.pip, *(config.env.requirements or ())])
     paths = [*map(Path, config.env.data), *(package[0] for package in packages if package)]
     for path in paths:
@@ -93,7 +98,7 @@ def revealed(values: dict[str, Any], here: Path) -> dict[str, Any]:
 
 
 def _neutral(config: Config) -> Config:
-    """Without the settings that say where and how it ran, and that change no weight."""
+    """Returns the config without the settings that say where and how it ran, which change no weight."""
     usual = compose.compose([])
     base = config.runtime.base_image
     return config.model_copy(
@@ -114,7 +119,8 @@ def _paths_in(config: Config) -> Iterator[Path]:
             yield local[0]
     texts: list[str] = []
     _each_text(config.but(env={"definitions": None}).plain(), texts.append)
-    for word in (word for text in texts for word in (text, text.partition("=")[2])):
+    words = [word for text in texts for word in (text, text.partition("=")[2])]
+    for word in words:
         is_own = Path(word).is_absolute() and Path(word).parent.name and not word.startswith(ON_EVERY_MACHINE)
         if is_own and os.path.exists(word):  # noqa: PTH110
             yield Path(word)

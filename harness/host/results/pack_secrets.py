@@ -93,7 +93,7 @@ def _rewritten(stretch: Stretch, new_checksums: dict[str, str]) -> Stretch:
     changed.config = secret_settings.hidden(stretch.config)
     if CODE in changed.inputs_sha256:
         changed.inputs_sha256[CODE] = new_checksums[changed.inputs_sha256[CODE]]
-    for mend in changed.mended:
-        mend.before = new_checksums[mend.before]
-        mend.after = new_checksums[mend.after]
+    for update in changed.mended:
+        update.before = new_checksums[update.before]
+        update.after = new_checksums[update.after]
     return changed

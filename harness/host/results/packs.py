@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -75,7 +76,8 @@ def write(folder: RunFolder, recipe: Recipe, path: Path, include: Sequence[str] 
     recipe = cleaned.recipe
     configs = [pack_configs.pinned(schema.validate(each.config), recipe.setting) for each in recipe.stretches]
     places = pack_configs.Places(configs)
-    steps = sorted(recipe.weights, reverse=True)[:: -(-len(recipe.weights) // MOST_WEIGHTS)]
+    stride = math.ceil(len(recipe.weights) / MOST_WEIGHTS)
+    steps = sorted(recipe.weights, reverse=True)[::stride]
     manifest = Manifest(
         format=FORMAT,
         harness=__version__,
@@ -130,7 +132,7 @@ def write(folder: RunFolder, recipe: Recipe, path: Path, include: Sequence[str] 
 
 
 def read(path: Path, data: Path) -> tuple[Recipe, bytes]:
-    """Also returns the lock. What the pack needs besides itself is looked for in `data`."""
+    """Returns a pack's recipe and its lock. What it needs besides itself is looked for in `data`."""
     size = path.stat().st_size
     if size > MAX_BYTES:
         raise Refused(f"{path} has {show_bytes(size)}, and a pack may have {show_bytes(MAX_BYTES)}.")
@@ -146,13 +148,8 @@ def read(path: Path, data: Path) -> tuple[Recipe, bytes]:
             for name, each in members.items()
             if name not in (MANIFEST, LOCK)
         }
-        for name, sha256 in (pair for each in manifest.stretches for pair in _inputs(each)):
-            if sha256 not in files or name not in (CODE, START_WEIGHTS):
-                raise ValueError(f"it lacks its {name:.40}")
-            if name == CODE:
-                _require_within(
-                    zipfile.ZipFile(io.BytesIO(files[sha256])), snapshot.MAX_BYTES, snapshot.MAX_FILES
-                )
+        for stretch in manifest.stretches:
+            _require_inputs(stretch, files)
         if manifest.stretches[-1].step not in manifest.weights:
             raise ValueError("it has no weights to compare")
         lock = members[LOCK]
@@ -169,15 +166,15 @@ def read(path: Path, data: Path) -> tuple[Recipe, bytes]:
         for each in manifest.stretches
     ]
     recipe = Recipe(
-        stretches,
-        files,
-        manifest.is_done,
-        manifest.weights,
-        lambda table: manifest.marks.get(table, ()),
-        manifest.span_steps,
-        manifest.setting,
-        manifest.inexact_reasons,
-        manifest.withheld,
+        stretches=stretches,
+        files=files,
+        is_done=manifest.is_done,
+        weights=manifest.weights,
+        marks=lambda table: manifest.marks.get(table, ()),
+        span_steps=manifest.span_steps,
+        setting=manifest.setting,
+        inexact_reasons=manifest.inexact_reasons,
+        withheld=manifest.withheld,
     )
     return recipe, lock
 
@@ -204,6 +201,15 @@ def _require_within(archive: zipfile.ZipFile, most_bytes: int, most_files: int) 
         raise ValueError("it is compressed in a way that cannot be held to a size")
 
 
+def _require_inputs(stretch: Stretch, files: dict[str, bytes]) -> None:
+    for name, sha256 in _inputs(stretch):
+        if sha256 not in files or name not in (CODE, START_WEIGHTS):
+            raise ValueError(f"it lacks its {name:.40}")
+        if name == CODE:
+            archive = zipfile.ZipFile(io.BytesIO(files[sha256]))
+            _require_within(archive, snapshot.MAX_BYTES, snapshot.MAX_FILES)
+
+
 def _inputs(stretch: Stretch) -> list[tuple[str, str]]:
     return [*stretch.inputs_sha256.items(), *((CODE, each.after) for each in stretch.mended)]
 
@@ -213,7 +219,8 @@ def _sealed(members: dict[str, bytes]) -> bytes:
     with zipfile.ZipFile(content, "w") as archive:
         archive.comment = bytes(DIGEST_CHARACTERS)
         for name, each in members.items():
-            (member := zipfile.ZipInfo(name)).external_attr = 0o644 << 16
+            member = zipfile.ZipInfo(name)
+            member.external_attr = 0o644 << 16
             archive.writestr(member, each, zipfile.ZIP_DEFLATED)
     return content.getvalue()[:-DIGEST_CHARACTERS] + _digest(content.getvalue())
 

@@ -1,6 +1,7 @@
 """What it takes to train a run again, and what the second run is held against."""
 
 import csv
+import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -55,16 +56,16 @@ class Recipe:
             sha256: mending.version(folder, sha256) for each in stretches for sha256 in each.code_checksums
         }
         weights = weights_by_step(folder) | {each.step: str(each.weights_sha256) for each in stretches}
-        span_steps = max(1, -(-own.step // most_marks)) if most_marks else 1
+        span_steps = max(1, math.ceil(own.step / most_marks)) if most_marks else 1
         return Recipe(
-            stretches,
-            files,
-            run.state == "done",
-            {step: sha256 for step, sha256 in weights.items() if step <= own.step},
-            partial(_marks, folder.path, span_steps, own.step),
-            span_steps,
-            run.provenance.setting,
-            run.inexact_reasons,
+            stretches=stretches,
+            files=files,
+            is_done=run.state == "done",
+            weights={step: sha256 for step, sha256 in weights.items() if step <= own.step},
+            marks=partial(_marks, folder.path, span_steps, own.step),
+            span_steps=span_steps,
+            setting=run.provenance.setting,
+            inexact_reasons=run.inexact_reasons,
         )
 
     @property
@@ -72,14 +73,16 @@ class Recipe:
         return self.stretches[-1].step
 
     def difference(self, again: RunFolder, last_step: int) -> tuple[int, str] | None:
-        """The first step, up to that one, at which the second run differs, and where that shows."""
+        """Returns the first step, up to that one, at which the second run differs, and where that shows."""
         ours = weights_by_step(again)
         found = [
             (step, "the weights")
             for step in ours.keys() & self.weights.keys()
             if ours[step] != self.weights[step]
         ]
-        whole = last_step if last_step >= self.last_step else last_step // self.span_steps * self.span_steps
+        whole = last_step
+        if last_step < self.last_step:  # Only whole spans can be compared.
+            whole -= last_step % self.span_steps
         for table in (again.episodes, again.metrics):
             # Metrics only date a difference: alone, they also differ with the evaluation's settings.
             if found or table == again.episodes:

@@ -59,7 +59,7 @@ class Gallery:
     folder: Path
     written: set[Path] = field(default_factory=set)
 
-    def hang(self, name: str, figure: Figure | None) -> Picture:
+    def add(self, name: str, figure: Figure | None) -> Picture:
         if not figure:
             return None
         for kind in ("png", "svg"):
@@ -69,8 +69,8 @@ class Gallery:
         source = f"data:image/svg+xml;base64,{base64.b64encode(content.getvalue()).decode()}"
         return {"name": name, "source": source, "title": figure.get_suptitle() or figure.axes[0].get_title()}
 
-    def hang_all(self, name: str, drawn: Iterator[Figure]) -> list[Picture]:
-        return [self.hang(f"{name}-{number}" if number else name, each) for number, each in enumerate(drawn)]
+    def add_all(self, name: str, drawn: Iterator[Figure]) -> list[Picture]:
+        return [self.add(f"{name}-{number}" if number else name, each) for number, each in enumerate(drawn)]
 
     def save(self, name: str, content: bytes) -> None:
         path = self.folder / name
@@ -85,8 +85,10 @@ class Gallery:
 
 
 def write(targets: Sequence[RunFolder | SweepFolder], folder: Path, scale: scores.Scale | None) -> Path:
+    """Writes the report into a folder that is empty or holds an earlier one, and returns its page."""
     page = folder / PAGE
-    if folder.is_dir() and any(folder.iterdir()) and not (page.is_file() and MARK in page.read_bytes()[:500]):
+    is_a_report = page.is_file() and MARK in page.read_bytes()[:500]
+    if folder.is_dir() and any(folder.iterdir()) and not is_a_report:
         raise Refused(f"{folder} holds other files than a report. Name a new or empty folder with --output.")
     runs, unreadable = _read(targets)
     runs, unborn = _with_absent_jobs(targets, runs)
@@ -101,22 +103,19 @@ def write(targets: Sequence[RunFolder | SweepFolder], folder: Path, scale: score
     for name, content in score_tables.files(measures, of_equal_length, unborn).items():
         gallery.save(name, content)
     # Runs that had trouble come first.
-    pictured = sorted(
-        (each for each in runs if each.record.starts), key=lambda s: not (s.leaks or s.restarts)
-    )
-    pictured = pictured[:MAX_MEMORY_FIGURES]
+    started = [run for run in runs if run.record.starts]
+    pictured = sorted(started, key=lambda run: not (run.leaks or run.restarts))[:MAX_MEMORY_FIGURES]
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings(action="ignore"):  # of missing glyphs
-        values = {
-            **_results(gallery, grouped, measures),
-            "planned": gallery.hang("planned", figures.planned_against_real(pictured)) if pictured else None,
-            "memory": [
-                (each, gallery.hang(f"memory-{number}", figures.memory(each)))
-                for number, each in enumerate(pictured)
-            ],
-        }
+        values = _results(gallery, grouped, measures)
+        values["planned"] = None
+        if pictured:
+            values["planned"] = gallery.add("planned", figures.planned_against_real(pictured))
+        values["memory"] = [
+            (run, gallery.add(f"memory-{number}", figures.memory(run))) for number, run in enumerate(pictured)
+        ]
     text = _template().render(
         values,
-        title=", ".join(target.name for target in targets[:3]) + (" and more" if targets[3:] else ""),
+        title=_title(targets),
         made=lifecycle.now(),
         runs=runs,
         unreadable=unreadable,
@@ -135,9 +134,18 @@ def write(targets: Sequence[RunFolder | SweepFolder], folder: Path, scale: score
     return page
 
 
+def _title(targets: Sequence[RunFolder | SweepFolder]) -> str:
+    names = ", ".join(target.name for target in targets[:3])
+    return f"{names} and more" if len(targets) > 3 else names
+
+
+def _sweeps(targets: Sequence[RunFolder | SweepFolder]) -> list[SweepFolder]:
+    return [target for target in targets if isinstance(target, SweepFolder)]
+
+
 def _read(targets: Sequence[RunFolder | SweepFolder]) -> tuple[list[RunSummary], list[str]]:
     swept: dict[RunFolder, dict[str, str]] = {}
-    for sweep in (each for each in targets if isinstance(each, SweepFolder)):
+    for sweep in _sweeps(targets):
         entries = list(sweeps.entries(sweep))
         values = job_status.swept([entry.overrides for entry in entries])
         swept |= {sweep.job(entry.number): each for entry, each in zip(entries, values, strict=True)}
@@ -157,7 +165,7 @@ def _with_absent_jobs(
     """Tells each run of the seeds beside it that have no run. Also returns the groups with none."""
     by_folder = {run.folder: run for run in runs}
     unborn = []
-    for sweep in (each for each in targets if isinstance(each, SweepFolder)):
+    for sweep in _sweeps(targets):
         entries = list(sweeps.entries(sweep))
         alike: dict[tuple[tuple[str, str], ...], dict[RunFolder, str]] = defaultdict(dict)
         for entry, swept in zip(entries, job_status.swept([each.overrides for each in entries]), strict=True):
@@ -176,7 +184,7 @@ def _with_absent_jobs(
 
 
 def _results(gallery: Gallery, grouped: list[Group], measures: list[scores.Measure]) -> dict[str, object]:
-    """Each env has its own figures, since returns of different envs share no scale."""
+    """Draws the figures of results. Each env has its own, since returns of different envs share no scale."""
     by_env: dict[str, dict[str, figures.Chart]] = defaultdict(lambda: defaultdict(list))
     for group in grouped:
         for metric, curve in curves.of_group(group).items():
@@ -193,20 +201,19 @@ def _results(gallery: Gallery, grouped: list[Group], measures: list[scores.Measu
     together += [[*chain(*charts.values())] for charts, _ in panels]
     colours = figures.curve_colours([[group for group, _ in chart] for chart in together])
     pictured = measures[:MAX_MEASURES_DRAWN]
-    return {
-        **{
-            name: gallery.hang_all(name, (figures.learning(*each, colours) for each in charts))
-            for name, charts in returns.items()
-        },
-        "metrics": gallery.hang_all("metrics", (figures.metrics(*each, colours) for each in panels)),
-        "scores": gallery.hang_all(
-            "scores", (figures.scores(*each, colours) for measure in pictured for each in _scores(measure))
-        ),
-        "overall": gallery.hang_all(
-            "overall", (figures.overall(each, MAX_SCORES, colours) for each in pictured if each.overall)
-        ),
-        "measures": measures,
-    }
+    values: dict[str, object] = {"measures": measures}
+    for name, titled in returns.items():
+        values[name] = gallery.add_all(
+            name, (figures.learning(chart, title, colours) for chart, title in titled)
+        )
+    values["metrics"] = gallery.add_all("metrics", (figures.metrics(*each, colours) for each in panels))
+    values["scores"] = gallery.add_all(
+        "scores", (figures.scores(*each, colours) for measure in pictured for each in _scores(measure))
+    )
+    values["overall"] = gallery.add_all(
+        "overall", (figures.overall(each, MAX_SCORES, colours) for each in pictured if each.overall)
+    )
+    return values
 
 
 def _evaluation_title(metric: str) -> str:
@@ -224,7 +231,10 @@ def _best(chart: figures.Chart, what: str) -> tuple[figures.Chart, str]:
 def _panels(
     env: str, charts: dict[str, figures.Chart], drawn: set[str]
 ) -> tuple[dict[str, figures.Chart], str]:
-    """Of the groups whose returns are drawn. The table's last metrics are kept: they are the user's own."""
+    """Returns an env's other metrics, for the groups whose returns are drawn, and their title.
+
+    If there are too many, the table's last metrics are kept: they are the user's own.
+    """
     shown = {
         metric: [each for each in chart if each[0].label in drawn] or chart[:MAX_CURVES]
         for metric, chart in list(charts.items())[-MAX_METRICS:]
@@ -243,11 +253,11 @@ def _scores(measure: scores.Measure) -> Iterator[tuple[list[scores.Score], str]]
 
 
 def _of(shown: int, count: int, which: str) -> str:
-    return f": the {which} {shown} of {count}" * (shown < count)
+    return f": the {which} {shown} of {count}" if shown < count else ""
 
 
 def _videos(grouped: list[Group]) -> Iterator[dict[str, str]]:
-    """For each group, the latest video of its first run that has one: from `eval`, or else a recording."""
+    """Yields for each group the latest video of its first run that has one: from `eval`, or a recording."""
     for group in grouped:
         found = (
             (run, path)
@@ -257,14 +267,11 @@ def _videos(grouped: list[Group]) -> Iterator[dict[str, str]]:
         )
         for run, path in found:
             with suppress(FileNotFoundError):  # A live run deletes its oldest recordings.
-                fits = path.stat().st_size <= MAX_VIDEO_BYTES
-                source = (
-                    f"data:video/mp4;base64,{base64.b64encode(path.read_bytes()).decode()}" if fits else ""
-                )
-                yield {
-                    "title": f"{group.label}: {run.name}/{path.relative_to(run.folder.path)}",
-                    "source": source,
-                }
+                source = ""
+                if path.stat().st_size <= MAX_VIDEO_BYTES:
+                    source = f"data:video/mp4;base64,{base64.b64encode(path.read_bytes()).decode()}"
+                title = f"{group.label}: {run.name}/{path.relative_to(run.folder.path)}"
+                yield {"title": title, "source": source}
                 break
 
 
@@ -275,13 +282,26 @@ def _step_of(video: Path) -> int:
 
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    environment.filters |= {"bytes": show_bytes, "command": shlex.join, "number": _number}
-    environment.globals |= {"version": __version__, "most_restarts": MAX_RESTARTS_LISTED}
-    environment.globals |= {"tally": job_status.tally, "shared_overrides": job_status.shared_overrides}
-    environment.filters |= {"shown": score_tables.shown, "seeds": score_tables.seeds_shown}
-    environment.globals |= {"key_cells": score_tables.key_cells, "scoring": scores, "estimates": estimates}
+    environment.filters |= {
+        "bytes": show_bytes,
+        "command": shlex.join,
+        "number": _number,
+        "shown": score_tables.shown,
+        "seeds": score_tables.seeds_shown,
+    }
+    environment.globals |= {
+        "version": __version__,
+        "most_restarts": MAX_RESTARTS_LISTED,
+        "tally": job_status.tally,
+        "shared_overrides": job_status.shared_overrides,
+        "key_cells": score_tables.key_cells,
+        "scoring": scores,
+        "estimates": estimates,
+    }
     return environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
 
 
 def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:,.1f}"
+    if value is None:
+        return ""
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.1f}"

@@ -13,8 +13,14 @@ from harness.storage.folder import RunFolder
 from harness.storage.journal import read_events
 from harness.storage.record import Record
 
-CAUSES = {"oom": "out of memory", "cuda_oom": "out of GPU memory", "crash": "crash", "hang": "hang"}
-CAUSES |= {"corrupt": "damaged data"}
+CAUSES = {
+    "oom": "out of memory",
+    "cuda_oom": "out of GPU memory",
+    "crash": "crash",
+    "hang": "hang",
+    "corrupt": "damaged data",
+}
+ENDINGS = {"stopped": "a stop", "failed": "a failure", "done": "its end"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class RunSummary:
 
     @cached_property
     def extreme_returns(self) -> list[float]:
-        """The lowest and the highest return of its training episodes, or nothing if it has none."""
+        """Returns the lowest and the highest return of its training episodes, or nothing if it has none."""
         extremes: list[float] = []
         for row in tables.numbers(self.folder, self.folder.episodes):
             if math.isfinite(row.get("return", math.nan)):
@@ -54,25 +60,27 @@ class RunSummary:
         hider = secret_settings.hider(stored.config)
         restarts = _restarts(list(read_events(folder)))
         restarts = [replace(restart, detail=hider.hide(restart.detail)) for restart in restarts]
-        planned = run.plan["footprint"]["heap_bytes_each"], run.plan["replay_capacity"]
-        found = leaks.find(memory_log.read(folder), *planned)
+        bytes_each = run.plan["footprint"]["heap_bytes_each"]
+        found = leaks.find(memory_log.read(folder), bytes_each, run.plan["replay_capacity"])
         return RunSummary(
             name, folder, run, status(folder)["state"], restarts, found, hider.hide_in_tree(swept)
         )
 
 
 def _restarts(events: list[dict[str, Any]]) -> list[Restart]:
-    """Each failure of a process, and each later start that no failure led to."""
+    """Returns each failure of a process, and each later start that no failure led to."""
     found = []
     reason = "its supervisor died"
     for event in events:
         kind = event["kind"]
         if "role" in event:
-            cause = f"{'simulator' if event['role'] == 'sim' else event['role']}: {CAUSES.get(kind, kind)}"
+            process = "simulator" if event["role"] == "sim" else event["role"]
+            cause = f"{process}: {CAUSES.get(kind, kind)}"
             found.append(Restart(event["time"], event["step"], cause, event["detail"]))
-            reason = "" if event["role"] == "trainer" else reason
-        elif kind in ("stopped", "failed", "done"):
-            reason = {"stopped": "a stop", "failed": "a failure", "done": "its end"}[kind]
+            if event["role"] == "trainer":
+                reason = ""
+        elif kind in ENDINGS:
+            reason = ENDINGS[kind]
         elif kind in ("start", "resume"):
             if kind == "resume" and reason:
                 found.append(Restart(event["time"], event["step"], f"resumed after {reason}", ""))

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from harness.host.results.estimates import CONFIDENCE, Estimate
 from harness.host.results.groups import NEVER_A_DIFFERENCE, Group
@@ -70,13 +70,16 @@ def files(
         for measure in measures
         for each in measure.chances
     ]
-    found = {"summary.csv": as_csv([*keys, *FIGURES], summary), "summary.tex": _latex(measures, keys)}
-    others = {"overall.csv": overall, "chances.csv": chances}
-    return found | {name: as_csv(list(rows[0]), rows) for name, rows in others.items() if rows}
+    tables = {"summary.csv": as_csv([*keys, *FIGURES], summary), "summary.tex": _latex(measures, keys)}
+    if overall:
+        tables["overall.csv"] = as_csv(list(overall[0]), overall)
+    if chances:
+        tables["chances.csv"] = as_csv(list(chances[0]), chances)
+    return tables
 
 
 def key_columns(groups: Iterable[Group]) -> list[str]:
-    """Each swept key, and any other that sets a group apart."""
+    """Returns each swept key, and any other that sets a group apart."""
     swept = dict[str, None]()
     named = dict[str, None]()
     for group in groups:
@@ -89,20 +92,24 @@ def key_columns(groups: Iterable[Group]) -> list[str]:
 def key_cells(group: Group, keys: Sequence[str]) -> dict[str, str]:
     typed = {key: value for run in group.runs for key, value in run.swept.items() if value}
     known = {"env": group.env} | typed | group.settings | {"agent": group.kind}
-    return {key: "null" if (value := known.get(key, "")) is None else str(value) for key in keys}
+    values = {key: known.get(key, "") for key in keys}
+    return {key: "null" if value is None else str(value) for key, value in values.items()}
 
 
 def shown(estimate: Estimate, places: int | None = None) -> tuple[str, str]:
-    """The value and its interval, with digits as far as the interval tells them apart."""
+    """Returns the value and its interval as text, with digits as far as the interval tells them apart."""
     if places is None:
-        spread = (estimate.high or 0) - (estimate.low or 0) or abs(estimate.value) / 10 or 1
+        width = (estimate.high or 0) - (estimate.low or 0)
+        spread = width or abs(estimate.value) / 10 or 1
         places = min(6, max(0, 1 - math.floor(math.log10(spread))))
-    interval = "" if estimate.low is None else f"[{estimate.low:z.{places}f}, {estimate.high:z.{places}f}]"
+    interval = ""
+    if estimate.low is not None:
+        interval = f"[{estimate.low:z.{places}f}, {estimate.high:z.{places}f}]"
     return f"{estimate.value:z.{places}f}", interval
 
 
 def seeds_shown(score: Score) -> str:
-    """What stands in for an interval."""
+    """Returns each seed's return as text, which stands in for an interval."""
     return ", ".join(shown(Estimate(each))[0] for each in sorted(score.returns.values()))
 
 
@@ -115,8 +122,11 @@ def _figures(score: Score) -> dict[str, object]:
 
 
 def _cells(name: str, estimate: Estimate) -> dict[str, object]:
-    figures = {key: each and float(f"{each:.10g}") for key, each in asdict(estimate).items()}
-    return {name if key == "value" else key: each for key, each in figures.items()}
+    return {name: _rounded(estimate.value), "low": _rounded(estimate.low), "high": _rounded(estimate.high)}
+
+
+def _rounded(figure: float | None) -> float | None:
+    return float(f"{figure:.10g}") if figure else figure
 
 
 def _latex(measures: list[Measure], keys: list[str]) -> bytes:
@@ -157,9 +167,10 @@ def _latex_row(score: Score, keys: list[str]) -> list[str]:
 
 
 def _tabular(measure: Measure, head: list[str], text_columns: int, rows: list[list[str]]) -> str:
-    """Any measure but the plain one is named in the table itself, since a comment is not printed."""
+    """Returns one table. Any measure but the plain one is named inside it, since a comment is not printed."""
     first, *rest = (" & ".join(cells) + r" \\" for cells in (head, *rows))
-    begin = rf"\begin{{tabular}}{{{'l' * text_columns}{'r' * (len(head) - text_columns)}}}"
+    alignment = "l" * text_columns + "r" * (len(head) - text_columns)
+    begin = rf"\begin{{tabular}}{{{alignment}}}"
     lines = [f"% {_text(measure.name)}", begin, r"\toprule", first, r"\midrule", *rest, r"\bottomrule"]
     if measure.name != FINAL:
         lines.append(rf"\multicolumn{{{len(head)}}}{{l}}{{{_text(measure.name)}}} \\")
@@ -168,7 +179,10 @@ def _tabular(measure: Measure, head: list[str], text_columns: int, rows: list[li
 
 def _text(text: str) -> str:
     escaped = "".join(LATEX.get(each, each if each.isprintable() else " ") for each in text)
-    return re.sub(r"-\{\}(?!-)", "-", escaped).replace("(", "{(}", escaped.startswith("("))
+    escaped = re.sub(r"-\{\}(?!-)", "-", escaped)
+    if escaped.startswith("("):  # A rule before it would take that for an argument.
+        return "{(}" + escaped[1:]
+    return escaped
 
 
 def _math(*figures: str) -> list[str]:

@@ -17,7 +17,7 @@ from harness.host.results.groups import Group
 from harness.host.results.seed_scores import FINAL, TRAINING, Row
 from harness.storage.scoring import cut_words
 
-MOST_COMPARED = 10  # agents whose chances against each other are given
+MOST_COMPARED = 10  # agents whose probabilities of beating each other are given
 
 Scale = dict[str, tuple[float, float]]  # by env, the returns that count as 0 and as 1
 
@@ -80,7 +80,7 @@ class Measure:
 
     @property
     def heading(self) -> str:
-        """What its means are of."""
+        """Returns what its means are of."""
         if self.kind == TRAINING:
             return "mean training return"
         return "mean cut return" if self.cut_at else "mean return"
@@ -137,7 +137,7 @@ def _measure(kind: str, scores: list[Score], scale: Scale | None) -> Measure:
     overall = [_overall(method, list(by_task.values()), scale) for method in complete]
     ranked = sorted(overall, key=lambda each: -each.interquartile_mean.value)
     chances = [
-        Chance(first.method, second.method, estimates.chance(first.scaled, second.scaled))
+        Chance(first.method, second.method, estimates.probability_of_beating(first.scaled, second.scaled))
         for first, second in combinations(ranked[:MOST_COMPARED], 2)
     ]
     incomplete = [method for method in methods if method not in complete]
@@ -145,7 +145,7 @@ def _measure(kind: str, scores: list[Score], scale: Scale | None) -> Measure:
 
 
 def _overall(method: str, tasks: list[dict[str, Score]], scale: Scale | None) -> Overall:
-    """Each task has its scores by method."""
+    """Returns one agent's scaled scores over all tasks. Each task has its scores by method."""
     scaled: list[list[float]] = []
     spans: list[Span | None] = []
     for scores in tasks:

@@ -31,12 +31,13 @@ class Row:
 
 
 def by_measure(groups: list[Group]) -> dict[str, list[Row]]:
-    """If a run that is done has not been evaluated, the end of training is given too."""
+    """Returns the rows of each measure. If a run is done and not evaluated, the end of training is one."""
     results = [[(run, list(_evaluations(run))) for run in group.runs] for group in groups]
     # A limit that cut nothing leaves no mark on a score.
-    cutting = {
-        (kind, kept.max_steps) for each in results for _, own in each for kind, kept in own if kept.cut_at
-    }
+    cutting = set()
+    for each in results:
+        for _, own in each:
+            cutting |= {(kind, kept.max_steps) for kind, kept in own if kept.cut_at}
     found: dict[str, list[tuple[Group, dict[int, Kept]]]] = defaultdict(list)
     lacks_evaluations = False
     for group, each in zip(groups, results, strict=True):
@@ -86,11 +87,13 @@ def _rows(results: list[tuple[Group, dict[int, Kept]]]) -> list[Row]:
 
 
 def _row(group: Group, by_seed: dict[int, Kept], cut_at: int | None) -> Row:
-    played = {
-        seed: (kept.returns_if_cut or kept.returns) if cut_at else kept.returns
-        for seed, kept in by_seed.items()
-        if not kept.failed_episodes
-    }
+    played = {}
+    for seed, kept in by_seed.items():
+        if kept.failed_episodes:
+            continue
+        played[seed] = kept.returns
+        if cut_at and kept.returns_if_cut:
+            played[seed] = kept.returns_if_cut
     episodes = min(map(len, played.values()), default=None)
     return Row(
         group,

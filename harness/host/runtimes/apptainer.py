@@ -9,7 +9,6 @@ import io
 import subprocess
 from pathlib import Path
 
-from harness.envs.transport.meeting import SOCKETS_VARIABLE
 from harness.errors import Refused
 from harness.host.runtimes import base, image_file
 from harness.host.runtimes.base import INSIDE, KEEPER_ARGUMENTS, PYTHON, Kind, WorkerSpec
@@ -19,6 +18,7 @@ from harness.host.slurm import allocation
 from harness.storage.folder import RunFolder
 from harness.util.units import MIB
 from harness.worker.keeper.memory import Cgroup
+from harness.worker.protocol.rendezvous import SOCKETS_VARIABLE
 
 CLOSED = ["--containall", "--no-home", "--no-eval", "--no-mount=bind-paths,cwd,hostfs", "--pwd=/tmp"]
 NO_NETWORK = ["--net", "--network=none"]

@@ -201,7 +201,7 @@ class DockerRuntime:
         return bool(self._info.get("MemoryLimit"))
 
     def _user(self) -> str | None:
-        """Returns the ids that a container runs under, or None for root, who is the user if it is rootless."""
+        """Returns the ids that a container runs under. It is None if rootless, where root is the user."""
         if sys.platform == "win32" or "name=rootless" in self._info.get("SecurityOptions", ()):
             return None
         return f"{os.getuid()}:{os.getgid()}"

@@ -18,6 +18,7 @@ from harness.host.runtimes import building, stages, torch_choice
 from harness.host.runtimes.building import BuildLog, Say
 from harness.host.runtimes.stages import Stage
 from harness.util import assets, durable
+from harness.worker.protocol import version
 
 PREFIX = "sif:"  # of such an image's id
 
@@ -168,6 +169,7 @@ def _definition(config: Config, build: str) -> str:
         f"harness.source {assets.source_digest()}",
         f"harness.extras {_extras(config)}",
         f"harness.torch {build}",
+        f"{version.IMAGE_LABEL} {version.label()}",
     ]
     return "\n".join(lines) + "\n"
 

@@ -12,6 +12,7 @@ from harness.errors import Refused
 from harness.host.runtimes import installs, torch_builds
 from harness.storage.archive import snapshot
 from harness.util import assets
+from harness.worker.protocol import version
 
 REPOSITORY = "rl-harness"
 TORCH_VARIABLE = "TORCH_SOURCE"  # uv's option that says where a CPU-only torch is
@@ -54,6 +55,7 @@ def stages(config: Config, build: str) -> list[Stage]:
     wanted.append(Stage("run", assets.source_files(), "Adding the harness's source to the image."))
 
     bodies = dict(_DOCKERFILE_STAGE.findall(_read("Dockerfile")))
+    bodies[b"run"] += f"LABEL {version.IMAGE_LABEL}={version.label()}\n".encode()
     tagged = []
     below = config.runtime.base_image
     for stage in wanted:

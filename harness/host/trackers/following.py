@@ -49,6 +49,7 @@ def require_installed(settings: TrackConfig) -> None:
 
 @contextmanager
 def followed(folder: RunFolder, settings: TrackConfig, say: Say) -> Iterator[None]:
+    """Sends a live run to its trackers during the block, and waits a while afterwards for the last points."""
     senders = [
         _Sender(Order(kind=kind, settings=settings, runs=[folder.path], linger_s=AFTER_THE_END_S), say)
         for kind in settings.kinds
@@ -57,9 +58,8 @@ def followed(folder: RunFolder, settings: TrackConfig, say: Say) -> Iterator[Non
     try:
         yield
         with suppress(HarnessError):
-            patience_s = (
-                AFTER_A_STOP_S if senders and record.read(folder).state == "stopped" else AFTER_THE_END_S
-            )
+            was_stopped = bool(senders) and record.read(folder).state == "stopped"
+            patience_s = AFTER_A_STOP_S if was_stopped else AFTER_THE_END_S
     finally:
         for sender in senders:
             sender.let_go()
@@ -72,14 +72,14 @@ def followed(folder: RunFolder, settings: TrackConfig, say: Say) -> Iterator[Non
 
 
 def send(folders: Sequence[RunFolder], settings: TrackConfig, kind: str) -> dict[Path, str | None]:
-    """Returns what went wrong for each run, or None."""
+    """Sends past runs to one tracker, and returns what went wrong for each, or None."""
     sender = _Sender(Order(kind=kind, settings=settings, runs=[each.path for each in folders]), None)
     sender.let_go()
     return sender.wait(None)
 
 
 class _Sender:
-    """A process that dies is started again."""
+    """Keeps one sending process running, and starts it again if it dies."""
 
     def __init__(self, order: Order, say: Say | None) -> None:
         self._order = order
@@ -87,18 +87,21 @@ class _Sender:
         self._is_let_go = threading.Event()
         self._lock = threading.Lock()
         self._problems: dict[Path, str | None] = dict.fromkeys(order.runs, "it did not answer in time")
-        self._is_down = self._is_over = False
+        self._is_down = False
+        self._is_over = False
         self._process: subprocess.Popen[bytes] | None = None
         self._thread = threading.Thread(target=self._keep_up, daemon=True)
         self._thread.start()
 
     def let_go(self) -> None:
+        """Tells the process to send what is left, and then to end."""
         with self._lock, suppress(OSError):
             self._is_let_go.set()
             if self._process and self._process.stdin:
                 self._process.stdin.close()
 
     def wait(self, patience_s: float | None) -> dict[Path, str | None]:
+        """Waits for the process, kills it if it takes longer, and returns each run's problem, or None."""
         try:
             self._thread.join(patience_s)
         finally:
@@ -116,7 +119,8 @@ class _Sender:
             try:
                 code = self._run_once()
             except OSError as error:
-                code = self._hear_all(f"its sender cannot be started: {error}")
+                self._hear_all(f"its sender cannot be started: {error}")
+                code = 1
             if not code or is_last or self._is_over:
                 return
             self._is_let_go.wait(RETRY_S)
@@ -137,7 +141,10 @@ class _Sender:
             assert process.stdin
             assert process.stdout
             process.stdin.write(self._order.model_dump_json().encode() + b"\n")
-            process.stdin.close() if self._is_let_go.is_set() else process.stdin.flush()
+            if self._is_let_go.is_set():
+                process.stdin.close()
+            else:
+                process.stdin.flush()
         with process:
             for line in process.stdout:
                 self._hear(Report.model_validate_json(line))
@@ -145,10 +152,10 @@ class _Sender:
             self._hear_all(f"its sender ended with {describe_exit(process.returncode)}")
         return process.returncode
 
-    def _hear_all(self, problem: str) -> int:
-        for path in [path for path, known in self._problems.items() if known]:
+    def _hear_all(self, problem: str) -> None:
+        unfinished = [path for path, known in self._problems.items() if known]
+        for path in unfinished:
             self._hear(Report(run=path, problem=problem))
-        return 1
 
     def _hear(self, report: Report) -> None:
         if report.is_complete or report.problem:
@@ -157,7 +164,10 @@ class _Sender:
         self._is_down = bool(report.problem)
         name = NAMES[self._order.kind]
         if self._say and was_down != self._is_down and not self._is_let_go.is_set():
-            trouble = (
-                f"Warning: nothing reaches {name} ({report.problem}). Training goes on, and it will catch up."
-            )
-            self._say(trouble if report.problem else f"{name} answers again.")
+            if report.problem:
+                self._say(
+                    f"Warning: nothing reaches {name} ({report.problem}). "
+                    "Training goes on, and it will catch up."
+                )
+            else:
+                self._say(f"{name} answers again.")

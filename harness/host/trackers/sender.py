@@ -76,17 +76,21 @@ def _follow(folder: RunFolder, library: Any, order: Order, ended: threading.Even
 
 
 def _state(folder: RunFolder, source: Source, *, is_live: bool) -> str:
-    """A run that still says `running` when its supervisor has let go of us has lost that supervisor."""
+    """Returns the state to close a run with."""
     state = source.record.state
-    return "stopped" if state == "running" and (is_live or not locks.is_owned(folder)) else state
+    # A run that still says `running` when its supervisor has let go of us has lost that supervisor.
+    if state == "running" and (is_live or not locks.is_owned(folder)):
+        return "stopped"
+    return state
 
 
 def _cause(error: BaseException) -> str:
-    """For a failed connection, the system's own words."""
+    """Returns an error as one short line. For a failed connection, it has the system's own words."""
     deepest = error
     while deeper := deepest.__cause__ or deepest.__context__:
         deepest = deeper
-    return " ".join(str(deepest if isinstance(deepest, OSError) else error).split())[:300].rstrip(".")
+    shown = deepest if isinstance(deepest, OSError) else error
+    return " ".join(str(shown).split())[:300].rstrip(".")
 
 
 def _await_end(ended: threading.Event, linger_s: float | None) -> None:

@@ -27,7 +27,7 @@ class Row:
 
 
 class Source:
-    """It gives each row once. To begin again, make a new one."""
+    """Reads a run for a tracker, and gives each row once. To begin again, make a new one."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -59,7 +59,7 @@ class Source:
         return found
 
     def new_rows(self) -> Iterator[Row]:
-        """Rows of one step come as one."""
+        """Yields the rows that have not been given yet. Rows of one step come as one."""
         self.record = record.read(self.folder)
         waiting = None
         self._note_checkpoints()
@@ -67,10 +67,12 @@ class Source:
             if waiting and waiting.step == step:
                 waiting.values.update(values)
             elif step > self._step:
-                yield from filter(None, [waiting])
+                if waiting:
+                    yield waiting
                 waiting = Row(step, self._time_of(step), values)
                 self._step = step
-        yield from filter(None, [waiting])
+        if waiting:
+            yield waiting
 
     def _new_lines(self, last_step: int) -> Iterator[tuple[int, dict[str, float]]]:
         for line in self._metrics.lines():
@@ -90,8 +92,10 @@ class Source:
                     self._checkpoints.append((event["step"], event["time"]))
 
     def _time_of(self, step: int) -> float:
+        if not self._checkpoints:
+            return self.began
         place = min(bisect_left(self._checkpoints, (step, 0.0)), len(self._checkpoints) - 1)
-        return self._checkpoints[place][1] if self._checkpoints else self.began
+        return self._checkpoints[place][1]
 
 
 class _Tail:
@@ -103,7 +107,7 @@ class _Tail:
         self._offset = 0
 
     def lines(self) -> Iterator[str]:
-        """A line counts as read once the next is asked for."""
+        """Yields the lines that have not been read. A line counts as read once the next is asked for."""
         with suppress(FileNotFoundError), self._path.open("rb") as file:
             first_line = file.readline().decode(errors="replace").rstrip("\r\n")
             file.seek(max(0, self._offset - 1))

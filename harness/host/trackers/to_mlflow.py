@@ -11,9 +11,9 @@ from harness.config.schema import TrackConfig
 from harness.host.trackers.source import Row, Source
 
 ID_TAG = "harness.id"
-MOST_METRICS = 1000
-MOST_PARAMS = 100
-MOST_CHARACTERS = 500  # in one request, and in a setting's value
+MOST_METRICS = 1000  # in one request
+MOST_PARAMS = 100  # in one request
+MOST_CHARACTERS = 500  # in a setting's value
 STATES = {"done": "FINISHED", "failed": "FAILED", "stopped": "KILLED", "running": "RUNNING"}
 
 
@@ -24,13 +24,16 @@ class Tracker:
         self._client = client
         known = client.get_experiment_by_name(settings.project)
         experiment = known.experiment_id if known else client.create_experiment(settings.project)
-        tags = {ID_TAG: source.id} | ({"harness.sweep": source.sweep} if source.sweep else {})
+        tags = {ID_TAG: source.id}
+        if source.sweep:
+            tags["harness.sweep"] = source.sweep
         found = client.search_runs(
             [experiment], f"tags.`{ID_TAG}` = '{source.id}'", order_by=["attributes.run_id"]
         )
-        run = (
-            found[0] if found else client.create_run(experiment, int(1000 * source.began), tags, source.name)
-        )
+        if found:
+            run = found[0]
+        else:
+            run = client.create_run(experiment, int(1000 * source.began), tags, source.name)
         self._id = run.info.run_id
         self._last_steps = {each.key: each.step for each in run.data.to_proto().metrics}
         params = (
@@ -60,6 +63,6 @@ class Tracker:
 
 
 def _name(name: str) -> str:
-    """MLflow takes few characters, and no name like an odd path. Others become `_` and their code."""
+    """Returns a name that MLflow takes. Odd characters, and those of an odd path, become `_` and a code."""
     plain = re.sub(r"[^\w./ -]|^[./]|(?<=/)[./]|/$", lambda found: f"_{ord(found[0]):x}", name)
     return plain[:250]

@@ -19,8 +19,9 @@ class Tracker:
         is_online = settings.wandb == "online"
         self._source = source
         self._scratch = tempfile.TemporaryDirectory(prefix="harness-wandb-", ignore_cleanup_errors=True)
-        for older in () if is_online else source.folder.wandb.glob(f"offline-run-*-{source.id}"):
-            shutil.rmtree(older)
+        if not is_online:
+            for older in source.folder.wandb.glob(f"offline-run-*-{source.id}"):
+                shutil.rmtree(older)
         quiet = {"console": "off", "silent": True, "x_save_requirements": False, "symlink": False}
         self._run = wandb.init(
             project=settings.project,

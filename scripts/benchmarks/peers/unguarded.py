@@ -9,13 +9,13 @@ from harness.job import Job
 from harness.rl.loop import Loop
 from harness.storage.folder import RunFolder
 from harness.worker.protocol.link import Link
-from harness.worker.protocol.messages import Task
+from harness.worker.protocol.tasks import TrainerTask
 
 
 def make_loop(config: Config, path: Path) -> Loop:
     """In the middle of a turn that never ends, so that no checkpoint falls."""
     RunFolder(path).make_subfolders()
-    loop = Loop(Job(Link(Task(folder=str(path), config=config.for_workers()), path, lambda _: None)))
+    loop = Loop(Job(Link(TrainerTask(folder=str(path), config=config.for_workers()), path, lambda _: None)))
     next(loop.run.steps())
     return loop
 

@@ -84,17 +84,19 @@ def test_an_interquartile_means_interval_has_width_and_covers_where_most_get_the
 def test_a_chances_interval_covers_normal_scores(seeds, lead, spread, tasks):
     rng = np.random.default_rng(seeds)
     found = [
-        estimates.chance(rng.normal(lead, spread, (tasks, seeds)), rng.normal(0, 1, (tasks, seeds)))
+        estimates.probability_of_beating(
+            rng.normal(lead, spread, (tasks, seeds)), rng.normal(0, 1, (tasks, seeds))
+        )
         for _ in range(TRIALS)
     ]
     assert coverage(found, stats.norm.cdf(lead / np.hypot(spread, 1))) >= 0.93
 
 
 def test_a_chances_interval_has_width_when_all_runs_tie_or_all_win():
-    tied = estimates.chance([[TOP] * 5], [[TOP] * 5])
+    tied = estimates.probability_of_beating([[TOP] * 5], [[TOP] * 5])
     assert tied.low < 0.2
     assert tied.high > 0.8
-    assert 0.5 < estimates.chance([[TOP] * 5], [[1, 2, 3, 4, 5]]).low < 0.6
+    assert 0.5 < estimates.probability_of_beating([[TOP] * 5], [[1, 2, 3, 4, 5]]).low < 0.6
 
 
 @pytest.mark.parametrize("seeds", [5, 10])

@@ -52,7 +52,7 @@ def test_the_interquartile_mean_ignores_the_outer_quarters():
 
 def test_a_chance_is_mann_and_whitneys_and_each_task_counts_alike():
     ours, theirs = [[1, 2, 3, 4, 4], [9] * 7], [[2, 4, 0, 8, 1, 1], [0] * 5]
-    found = estimates.chance(ours, theirs)
+    found = estimates.probability_of_beating(ours, theirs)
     assert found.value == pytest.approx((stats.mannwhitneyu(ours[0], theirs[0]).statistic / 30 + 1) / 2)
     assert (found.low, found.high) == pytest.approx((0.49, 0.95), abs=0.005)
 

@@ -9,7 +9,6 @@ import pytest
 
 from harness import api
 from harness.config import frozen, schema
-from harness.host.results.trained import Trained
 from harness.storage import policies, record
 from harness.storage.folder import RunFolder
 from tests.support import ENVS, harness
@@ -68,7 +67,6 @@ def test_an_old_run_gets_the_new_score_beside_its_old_one(long, tmp_path, monkey
     }
     folder.evaluations.mkdir()
     (folder.evaluations / "200-0.json").write_text(json.dumps(old | {"returns": [-2000], "lengths": [2000]}))
-    monkeypatch.delattr(Trained, "own_runtime")  # Its image would score the old way.
 
     (found,) = api.evaluate_all(tmp_path, episodes=1).runs
     assert found.evaluation.mean_return == -3000
