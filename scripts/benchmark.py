@@ -43,7 +43,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="rounds of a timed benchmark")
     options = parser.parse_args()
     chosen = [word for word in options.what if "=" not in word]
-    if unknown := set(chosen) - set(BENCHMARKS):
+    unknown = set(chosen) - set(BENCHMARKS)
+    if unknown:
         parser.error(f"no benchmark is called {unknown.pop()}")
     python = install(peers=True)
     if Path(sys.prefix).resolve() != VENV.resolve():

@@ -26,7 +26,8 @@ COMMON = ["train.log_every_steps=250", "train.retries=50", "env.timeout_s=3", "b
 COMMON += ["env.start_timeout_s=20"]  # A sidecar may be hung while it starts.
 EVALUATED = ["eval.every_steps=700", "eval.episodes=2", "eval.max_steps=40"]
 OFF_POLICY = ["agent.learning_starts=200", "agent.batch_size=32", "agent.hidden=[32,32]", *EVALUATED]
-CARTPOLE, PENDULUM = ["env=cartpole", "env.id=hog:CartPole-v1"], ["env=pendulum", "env.id=hog:Pendulum-v1"]
+CARTPOLE = ["env=cartpole", "env.id=hog:CartPole-v1"]
+PENDULUM = ["env=pendulum", "env.id=hog:Pendulum-v1"]
 PPO = ["agent.rollout_steps=384", "train.steps=8000", *EVALUATED]
 WORKLOADS = {
     "dqn": [*CARTPOLE, *OFF_POLICY, "train.envs=2", "train.steps=9000", "replay.capacity=1500"],
@@ -63,7 +64,8 @@ WORKLOADS = {
     ],
 }
 WITH_SIDECAR = ("dqn-pictures", "ppo", "td3", "dqn-overlap")
-MAX_DELAY_S, MOST_UNSTRUCK_RUNS = 0.8, 5
+MAX_DELAY_S = 0.8
+MOST_UNSTRUCK_RUNS = 5
 DISK_BYTES = 256 * 2**20
 ENDINGS = ("crash", "oom", "hang", "corrupt", "checkpoint", "stopped", "unsaved")
 
@@ -80,26 +82,33 @@ class Tally:
 def campaign(folder: Path, overrides: list[str], deck: list[str], rng: random.Random) -> Tally:
     """Starts run after run, until every fault of the deck has landed on one."""
     folder.mkdir(parents=True)
-    unbroken, tally = Run(folder / "unbroken", *overrides).start(), Tally()
+    unbroken = Run(folder / "unbroken", *overrides).start()
+    tally = Tally()
     if unbroken.wait() != 0:
         raise RuntimeError(f"The unbroken run failed:\n{unbroken.output}")
     disk = small_disk(folder / "disk", DISK_BYTES) if "full disk" in deck else nullcontext(folder)
     unstruck = 0
     with disk as root:
         while deck and not tally.wrong:
-            tally.runs, interval, left = tally.runs + 1, rng.randint(150, 500), len(deck)
+            tally.runs = tally.runs + 1
+            interval = rng.randint(150, 500)
+            left = len(deck)
             run = Run(root / f"run{tally.runs}", *overrides, f"checkpoint.every_steps={interval}")
             run.output_file = folder / f"run{tally.runs}.out"
             try:
                 _strike_until_done(run.start(), deck, rng, tally)
             finally:
                 run.end()
-            if (lost := _most_steps_lost(run)) > tally.most_steps_lost:
-                tally.most_steps_lost, tally.interval = lost, interval
-            if problem := _problem(run, unbroken):
+            lost = _most_steps_lost(run)
+            if lost > tally.most_steps_lost:
+                tally.most_steps_lost = lost
+                tally.interval = interval
+            problem = _problem(run, unbroken)
+            if problem:
                 tally.wrong.append(f"{shutil.copytree(run.path, folder / 'wrong')} {problem}")
             shutil.rmtree(run.path)
-            if (unstruck := unstruck + 1 if len(deck) == left else 0) == MOST_UNSTRUCK_RUNS:
+            unstruck = unstruck + 1 if len(deck) == left else 0
+            if unstruck == MOST_UNSTRUCK_RUNS:
                 tally.wrong.append(f"{folder.name}: {deck[-1]} landed on none of {unstruck} runs in a row")
     return tally
 
@@ -127,7 +136,8 @@ def _most_steps_lost(run: Run) -> int:
     most = reached = 0
     for event in run.events("resume", *ENDINGS):
         if event["kind"] == "resume":
-            most, reached = max(most, reached - event["step"]), event["step"]
+            most = max(most, reached - event["step"])
+            reached = event["step"]
         else:
             reached = max(reached, event["step"])
     return most
@@ -154,7 +164,8 @@ def summarize(tallies: dict[str, Tally]) -> int:
         f"The most steps that one fault cost: {worst.most_steps_lost}, with a checkpoint every "
         f"{worst.interval}."
     )
-    if wrong := [line for tally in tallies.values() for line in tally.wrong]:
+    wrong = [line for tally in tallies.values() for line in tally.wrong]
+    if wrong:
         print("FAILED:", *wrong, sep="\n  ")
         return 1
     runs = sum(tally.runs for tally in tallies.values())
@@ -190,14 +201,13 @@ def main() -> int:
     folder = Path(tempfile.mkdtemp(prefix="campaign-", dir=options.root.resolve()))
     for source in (ROOT / "scripts" / "campaign_envs", ROOT / "examples"):
         shutil.copytree(source, folder / "code", dirs_exist_ok=True)
-    cases, tallies = (
-        list(itertools.product(options.runtimes, options.workloads)),
-        read_results(options.results),
-    )
+    cases = list(itertools.product(options.runtimes, options.workloads))
+    tallies = read_results(options.results)
 
     def run_case(case: tuple[str, str]) -> None:
         runtime, workload = case
-        if (name := f"{runtime} {workload}, seed {options.seed}") in tallies and not tallies[name].wrong:
+        name = f"{runtime} {workload}, seed {options.seed}"
+        if name in tallies and not tallies[name].wrong:
             return
         overrides = [*WORKLOADS[workload], *COMMON, f"runtime={runtime}", f"seed={options.seed}"]
         overrides += [f"train.steps={options.steps}"] if options.steps else []
@@ -212,7 +222,8 @@ def main() -> int:
 
     with ThreadPoolExecutor(options.jobs) as pool:
         list(pool.map(run_case, cases))
-    if not (code := summarize(tallies)):
+    code = summarize(tallies)
+    if not code:
         shutil.rmtree(folder)
     return code
 

@@ -53,9 +53,11 @@ def main() -> int:
     parser.add_argument("checks", nargs="*", default=[""], metavar="CHECK")
     parser.add_argument("--folder", type=Path, default=Path("/var/tmp/harness-guest"), help="which is kept")
     options = parser.parse_args()
-    if not (chosen := [name for name in CHECKS if name.startswith(tuple(options.checks))]):
+    chosen = [name for name in CHECKS if name.startswith(tuple(options.checks))]
+    if not chosen:
         parser.error("no check has such a name")
-    (folder := options.folder.resolve()).mkdir(parents=True, exist_ok=True)
+    folder = options.folder.resolve()
+    folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "make.lock"):
         if not (folder / guest_machine.BASE).exists():
             guest_machine.make(folder)
@@ -77,9 +79,11 @@ def main() -> int:
 def _passes(name: str, check: Callable[[], str]) -> bool:
     began = time.monotonic()
     try:
-        verdict, found = "passed", check()
+        verdict = "passed"
+        found = check()
     except (AssertionError, RuntimeError, TimeoutError) as error:
-        verdict, found = "FAILED", str(error)
+        verdict = "FAILED"
+        found = str(error)
     print(f"{name} {verdict} in {time.monotonic() - began:,.0f} s\n{found}", flush=True)
     return verdict == "passed"
 
@@ -87,7 +91,8 @@ def _passes(name: str, check: Callable[[], str]) -> bool:
 def _unbroken_weights(folder: Path) -> str:
     """Trained once for each state of the source."""
     inputs = {"jobs": repr(guest_checks.JOBS).encode(), "source": assets.source_digest().encode()}
-    if not (kept := folder / f"weights-{assets.digest(inputs):.12}.json").exists():
+    kept = folder / f"weights-{assets.digest(inputs):.12}.json"
+    if not kept.exists():
         with tempfile.TemporaryDirectory(dir=folder) as root:
             quick = ["runtime=local", "checkpoint.every_steps=100000", f"run.root={root}"]
             runs = {name: api.train([*overrides, *quick]) for name, overrides in guest_checks.JOBS.items()}
@@ -109,16 +114,17 @@ def _bring_image(runtime: str, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     config = compose(["runtime=docker", "runtime.torch=cuda13"])
     packages, whole = (stage.tag for stage in stages.stages(config, "cuda13"))
-    if (note := folder / "image").exists() and note.read_text() == whole:
+    note = folder / "image"
+    if note.exists() and note.read_text() == whole:
         return
     if runtime == "apptainer":
-        size = (source := image_file.ensure(config, lambda _: None)).stat().st_size
+        source = image_file.ensure(config, lambda _: None)
+        size = source.stat().st_size
         script = f"head -c {size} /dev/vdb >{guest_checks.IMAGE_FILE}"
     else:
         choose.choose(config, lambda _: None)
-        subprocess.run(
-            ["docker", "save", "--output", source := folder / "image.tar", packages, whole], check=True
-        )
+        source = folder / "image.tar"
+        subprocess.run(["docker", "save", "--output", source, packages, whole], check=True)
         load = "systemctl start docker; docker load" if runtime == "docker" else as_user("podman", "load")
         script = f"{load} </dev/vdb; sync; fstrim /"
     with guest_machine.booted(folder, [source]) as guest:
@@ -129,7 +135,9 @@ def _bring_image(runtime: str, folder: Path) -> None:
 
 def _power_cuts(folder: Path, weights: str) -> str:
     """Each falls at a chance moment of a run that saves several times a second."""
-    chance, counted, lines = random.Random(0), 0, []
+    chance = random.Random(0)
+    counted = 0
+    lines = []
 
     def events(guest: Guest) -> list[dict[str, Any]]:
         with suppress(OSError, ValueError):
@@ -149,7 +157,8 @@ def _power_cuts(folder: Path, weights: str) -> str:
                 assert not ended.exists(), ended.with_suffix(".out").read_text()
                 guest.cut_power()
             first, *_, last = seen = events(guest)
-        assert first["step"] >= counted and all(each["kind"] != "corrupt" for each in seen), (counted, seen)
+        assert first["step"] >= counted, (counted, seen)
+        assert all(each["kind"] != "corrupt" for each in seen), (counted, seen)
         lines.append(f"Start {cut}: {counted:,} had been counted, and it went on from {first['step']:,}.")
         print(lines[-1], file=sys.stderr, flush=True)
         counted = last["step"]

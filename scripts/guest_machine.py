@@ -19,8 +19,11 @@ from pathlib import Path
 from bootstrap import ROOT
 from driver import until
 
-USER, UID = "tester", 1000
-MEMORY, DISK, BOOT_S = "6G", "60G", 900
+USER = "tester"
+UID = 1000
+MEMORY = "6G"
+DISK = "60G"
+BOOT_S = 900
 BASE = "base.raw"
 ACCELERATOR = os.environ.get("GUEST_ACCELERATOR", "tcg")  # kvm is far quicker, where it works
 # An emulated clock counts instructions. By the real one, so slow a machine would do little else than poll.
@@ -68,13 +71,15 @@ class Guest:
 
     def start(self, script: str) -> Path:
         """As root. Returns the path that its output and exit code will have, less their suffixes."""
-        (job := self.folder / "exchange" / secrets.token_hex(4)).with_suffix(".sh").write_text(script)
+        job = self.folder / "exchange" / secrets.token_hex(4)
+        job.with_suffix(".sh").write_text(script)
         assert self.qemu.stdin
         self.qemu.stdin.write(f"{job.name}\n".encode())
         return job
 
     def run(self, script: str, timeout_s: float = 7200) -> str:
-        code = (job := self.start(f"set -e\n{script}")).with_suffix(".code")
+        job = self.start(f"set -e\n{script}")
+        code = job.with_suffix(".code")
         until(lambda: self.qemu.poll() is not None or (code.exists() and code.read_text()), timeout_s, 1)
         output = job.with_suffix(".out").read_text(errors="replace") if code.exists() else "The guest ended."
         if not code.exists() or int(code.read_text()):
@@ -102,9 +107,8 @@ def as_user(*command: object, user: str = USER) -> str:
 def shares(folder: Path) -> dict[str, Path]:
     """Each is mounted at the same path in the guest, but for the exchange."""
     found = {"checkout": ROOT, "exchange": folder / "exchange"}
-    if (apptainer := shutil.which("apptainer")) and (home := Path(apptainer).resolve().parents[1]) != Path(
-        "/usr"
-    ):
+    apptainer = shutil.which("apptainer")
+    if apptainer and (home := Path(apptainer).resolve().parents[1]) != Path("/usr"):
         found["apptainer"] = home
     return found
 
@@ -122,7 +126,8 @@ def copy_python(folder: Path) -> None:
     """Again whenever the packages have changed."""
     changed_s = Path(sysconfig.get_path("purelib")).stat().st_mtime
     for name, path in copies().items():
-        if not (disk := folder / f"{name}.raw").exists() or disk.stat().st_mtime < changed_s:
+        disk = folder / f"{name}.raw"
+        if not disk.exists() or disk.stat().st_mtime < changed_s:
             _call(
                 "mkfs.ext4",
                 "-q",
@@ -141,7 +146,8 @@ def copy_python(folder: Path) -> None:
 
 def make(folder: Path) -> None:
     """The disk, kernel and initrd that all guests start from. This is the only step that uses the network."""
-    shutil.rmtree(root := folder / "root", ignore_errors=True)
+    root = folder / "root"
+    shutil.rmtree(root, ignore_errors=True)
     _call("mmdebstrap", "--quiet", "--variant=apt", f"--include={','.join(PACKAGES)}", "trixie", root)
     mounts = ["/dev/vda / ext4 defaults 0 1"]
     for name, path in shares(folder).items():
@@ -181,7 +187,8 @@ def booted(folder: Path, disks: Sequence[Path] = (), *, is_bare: bool = False) -
     """
     shutil.rmtree(folder / "exchange", ignore_errors=True)
     (folder / "exchange").mkdir(parents=True)
-    if not (own := folder / "disk.qcow2").exists():
+    own = folder / "disk.qcow2"
+    if not own.exists():
         _call("qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", folder.parent / BASE, own)
     (folder / "exchange").chmod(0o777)
     command = ["qemu-system-x86_64", "-accel", ACCELERATOR, "-cpu", CPU, "-m", MEMORY]

@@ -19,7 +19,8 @@ from bootstrap import ROOT
 from driver import MODULES, Run
 from harness.host.runtimes.base import KEEPER_ARGUMENTS
 
-HALF_STEPS, TIMEOUT_S = 192, 1800
+HALF_STEPS = 192
+TIMEOUT_S = 1800
 COMMON = ["runtime=local", "train.portable=true", "train.envs=2", "train.log_every_steps=96"]
 COMMON += ["budget.memory=1536MiB", "eval.every_steps=0"]
 COMMON += [f"train.timeout_s={TIMEOUT_S}", f"env.timeout_s={TIMEOUT_S}"]
@@ -55,7 +56,8 @@ def emulating(folder: Path, emulator: list[str]) -> dict[str, str]:
         f'echo "$*" >> {shlex.quote(str(folder / "started"))}',
         f'exec {shlex.join([*emulator, sys.executable])} "$@"',
     ]
-    (python := folder / "python").write_text("\n".join([*lines, ""]))
+    python = folder / "python"
+    python.write_text("\n".join([*lines, ""]))
     python.chmod(0o755)
     (folder / "sitecustomize.py").write_text(f"import sys\nsys.executable = {str(python)!r}\n")
     return {"PYTHONPATH": os.pathsep.join([str(ROOT), str(folder)])}
@@ -71,7 +73,9 @@ def finish(run: Run) -> Run:
 
 
 def check(root: Path, emulator: list[str], overrides: list[str], workload: str) -> bool:
-    folder, job, start = root / workload, [*COMMON, *WORKLOADS[workload], *overrides], time.monotonic()
+    folder = root / workload
+    job = [*COMMON, *WORKLOADS[workload], *overrides]
+    start = time.monotonic()
     whole = f"train.steps={2 * HALF_STEPS}"
     stayed = finish(Run(folder / "stayed", *job, whole).start())
     half_way = finish(Run(folder / "moved", *job, f"train.steps={HALF_STEPS}").start()).result
@@ -99,9 +103,11 @@ def main() -> None:
     options = parser.parse_args()
     overrides = [word for word in options.what if "=" in word]
     chosen = [word for word in options.what if "=" not in word] or list(WORKLOADS)
-    if unknown := set(chosen) - set(WORKLOADS):
+    unknown = set(chosen) - set(WORKLOADS)
+    if unknown:
         parser.error(f"no workload is called {unknown.pop()}")
-    if not (qemu := shutil.which(options.qemu)):
+    qemu = shutil.which(options.qemu)
+    if not qemu:
         parser.error(
             f"{options.qemu} is not installed. Debian 13 and bookworm-backports have it in qemu-user."
         )

@@ -38,21 +38,24 @@ def campaign(root, runtime, workload, kinds, *flags):
 @pytest.mark.docker
 def test_kills_hangs_and_ooms_in_containers_leave_one_result(tmp_path):
     done = campaign(tmp_path, "docker", "dqn-pictures", [name for name in FAULTS if name not in STORAGE])
-    assert (done.returncode, "PASSED: 5 faults" in done.stdout) == (0, True), done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "PASSED: 5 faults" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.slow
 def test_storage_faults_leave_one_result(tmp_path, mount_disk):
     mount_disk(2**24)  # The campaign mounts its own, and this skips if it could not.
     done = campaign(tmp_path, "local", "own-script", STORAGE, "--steps=5000")
-    assert (done.returncode, "PASSED: 7 faults" in done.stdout) == (0, True), done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "PASSED: 7 faults" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the campaign reads /proc")
 def test_the_campaign_fails_when_a_piece_of_state_is_left_out(tmp_path):
     done = campaign(tmp_path, "local", "dqn", ["kill in save"], "--forget")
-    assert (done.returncode, "does not match" in done.stdout) == (1, True), done.stdout + done.stderr
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "does not match" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the campaign reads /proc")

@@ -17,7 +17,7 @@ from driver import Run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python quick)\n(.*?)^```", re.M | re.S)
-APART = ("sweeps.md", "results.md", "tutorial.md")
+WITH_OWN_TEST = ("sweeps.md", "results.md", "tutorial.md")
 NETWORK_CALLS = "trace=connect,bind,sendto,sendmsg,sendmmsg"
 LOOPBACK = re.compile(r"(::ffff:)?127\.[\d.]+|::1")
 
@@ -25,7 +25,8 @@ LOOPBACK = re.compile(r"(::ffff:)?127\.[\d.]+|::1")
 def run_page(page, folder, prefix=(), **environment):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     for kind, text in BLOCK.findall(page.read_text()):
-        command = [*prefix, *(["sh", "-ec"] if kind == "sh" else [sys.executable, "-c"]), text]
+        interpreter = ["sh", "-ec"] if kind == "sh" else [sys.executable, "-c"]
+        command = [*prefix, *interpreter, text]
         done = subprocess.run(
             command, cwd=folder, env=os.environ | {"PATH": path} | environment, capture_output=True, text=True
         )
@@ -35,7 +36,7 @@ def run_page(page, folder, prefix=(), **environment):
 @pytest.mark.docker
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if BLOCK.search(page.read_text()) and page.name not in APART],
+    [page for page in PAGES if BLOCK.search(page.read_text()) and page.name not in WITH_OWN_TEST],
     ids=lambda page: page.name,
 )
 def test_a_pages_quick_commands_work(page, tmp_path):
@@ -46,10 +47,12 @@ def test_a_pages_quick_commands_work(page, tmp_path):
 def test_the_tutorial_survives_its_kill_and_ends_with_a_table(tmp_path):
     run_page(ROOT / "docs/tutorial.md", tmp_path)
     first, killed = (Run(tmp_path / "runs" / name) for name in ("first", "killed"))
-    assert (killed.record["restarts"], killed.result) == (1, first.result)
+    assert killed.record["restarts"] == 1
+    assert killed.result == first.result
     with (tmp_path / "runs/rates/report/summary.csv").open() as file:
         slow, fast = csv.DictReader(file)
-    assert (slow["agent.settings.lr"], float(slow["high"]) < float(fast["low"])) == ("0.001", True)
+    assert slow["agent.settings.lr"] == "0.001"
+    assert float(slow["high"]) < float(fast["low"])
 
 
 @pytest.mark.docker
@@ -58,18 +61,18 @@ def test_the_results_page_leaves_recordings_a_video_an_export_and_a_report(tmp_p
     run = tmp_path / "runs/first"
     with av.open(str(run / "videos/400-0.mp4")) as video:
         assert len({frame.to_ndarray().tobytes() for frame in video.decode(video=0)}) > 1
-    assert all(
-        list(run.glob(made))
-        for made in ("recordings/*.npz", "recordings/*.mp4", "export/best.onnx", "report/memory-0.png")
-    )
+    for made in ("recordings/*.npz", "recordings/*.mp4", "export/best.onnx", "report/memory-0.png"):
+        assert list(run.glob(made)), made
 
 
 @pytest.mark.docker
 def test_the_sweeps_pages_sweep_and_search_stay_on_loopback_and_leave_nothing_behind(
     tmp_path, closed_network
 ):
-    (home := tmp_path / "home").mkdir()
-    (work := tmp_path / "work").mkdir()
+    home = tmp_path / "home"
+    home.mkdir()
+    work = tmp_path / "work"
+    work.mkdir()
     trace = [
         "strace",
         "-f",
@@ -85,26 +88,26 @@ def test_the_sweeps_pages_sweep_and_search_stay_on_loopback_and_leave_nothing_be
     with tempfile.TemporaryDirectory(prefix="", dir="/tmp") as temporary:
         own = {"HOME": str(home), "TMPDIR": temporary, "MPLCONFIGDIR": str(tmp_path / "matplotlib")}
         run_page(ROOT / "docs/sweeps.md", work, [*closed_network, *trace], **own)
-        assert (list(Path(temporary).iterdir()), list(home.iterdir())) == ([], [])
+        assert list(Path(temporary).iterdir()) == []
+        assert list(home.iterdir()) == []
     calls = (tmp_path / "trace").read_text()
     addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', calls))
-    assert (len(addresses) > 0, [each for each in addresses if not LOOPBACK.fullmatch(each)]) == (True, [])
+    assert len(addresses) > 0
+    assert [each for each in addresses if not LOOPBACK.fullmatch(each)] == []
     assert "htons(53)" not in calls  # A name that is looked up, through a resolver on loopback.
     assert (work / "runs/grid/report/learning.png").exists()
 
 
 def test_every_link_leads_somewhere():
     for page in PAGES:
-        for target, _, anchor in (
-            link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text())
-        ):
+        for link in re.findall(r"\]\(([^)]+)\)", page.read_text()):
+            target, _, anchor = link.partition("#")
             path = page.parent / target if target else page
             assert path.exists(), (page.name, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
-                assert anchor in [
-                    re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
-                ], (page.name, anchor)
+                anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+                assert anchor in anchors, (page.name, anchor)
 
 
 def test_the_reference_of_keys_is_what_its_script_writes():

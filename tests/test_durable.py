@@ -4,7 +4,9 @@ from harness.util import durable
 
 
 def test_a_rename_is_retried_while_the_system_denies_it(tmp_path, monkeypatch):
-    target, real, denials = tmp_path / "file", Path.replace, [PermissionError(13, "in use")] * 3
+    target = tmp_path / "file"
+    real = Path.replace
+    denials = [PermissionError(13, "in use")] * 3
     target.write_bytes(b"old")
 
     def replace(source, to):

@@ -22,7 +22,8 @@ SHIPPED = {
 
 @pytest.mark.docker
 def test_the_wheel_holds_the_whole_tree_and_trains_outside_the_checkout(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+    source = tmp_path / "source"
+    site = tmp_path / "site"
     for folder in SHIPPED:
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
     expected = {
@@ -53,7 +54,8 @@ def test_the_wheel_holds_the_whole_tree_and_trains_outside_the_checkout(tmp_path
     (site / "harness/conf/budget/only_here.yaml").write_text("defaults: [small]")
     assert "only_here" in installed("--help").stdout
     done = installed("+experiment=smoke", "budget=only_here", "runtime=docker")
-    assert (done.returncode, "Done: 400 steps" in done.stdout) == (0, True), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "Done: 400 steps" in done.stdout, done.stderr
 
 
 def test_the_locks_hold_versions_that_the_project_allows():

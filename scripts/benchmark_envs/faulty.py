@@ -7,7 +7,9 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleEnv
 
-LEAK_BYTES, CRASH_STEP, NAN_STEP = 400 * 1024, 1500, 1200
+LEAK_BYTES = 400 * 1024
+CRASH_STEP = 1500
+NAN_STEP = 1200
 _steps: list[bytes] = []
 
 

@@ -22,7 +22,8 @@ class Load(gymnasium.Env[np.ndarray, Any]):
         return self.step(None)[0], {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        rng, size = self.np_random, self._size
+        rng = self.np_random
+        size = self._size
         seen = (
             rng.integers(256, size=(size, size, 3), dtype=np.uint8) if size else rng.random(128, np.float32)
         )

@@ -28,16 +28,20 @@ class Play:
     def repeated(self, steps: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         while steps:
             for observations, actions in self.episodes:
-                if taken := min(steps, len(actions)):
+                taken = min(steps, len(actions))
+                if taken:
                     yield observations[: taken + 1], actions[:taken]
                     steps -= taken
 
 
 def pong(steps: int) -> Play:
-    env, rng = make(compose(["env=atari"]).env), np.random.default_rng(0)
+    env = make(compose(["env=atari"]).env)
+    rng = np.random.default_rng(0)
     episodes: list[tuple[np.ndarray, np.ndarray]] = []
     while sum(len(actions) for _, actions in episodes) < steps:
-        seen, actions, done = [env.reset(seed=len(episodes))[0]], [], False
+        seen = [env.reset(seed=len(episodes))[0]]
+        actions = []
+        done = False
         while not done:
             actions.append(rng.integers(6))
             frame, _, terminated, truncated, _ = env.step(actions[-1])
@@ -54,12 +58,14 @@ def vectors() -> Play:
 
 class Ours:
     def __init__(self, path: Path, play: Play, capacity: int) -> None:
-        (observations, actions), self.folder = play.episodes[0], RunFolder(path)
+        (observations, actions) = play.episodes[0]
+        self.folder = RunFolder(path)
         self.folder.replay.mkdir(parents=True, exist_ok=True)
         self.folder.make_subfolders()
         seen, done = (Field(shape=each.shape[1:], dtype=each.dtype.name) for each in (observations, actions))
         layout = Layout(observation={"o": seen}, action=done, capacity=capacity, frame_stack=play.frame_stack)
-        self._store, self._play = Store(self.folder.replay, layout), play
+        self._store = Store(self.folder.replay, layout)
+        self._play = play
         self._sampler = Prioritized(np.random.default_rng(0), capacity, 0.6, 0.4)
 
     def add(self, steps: int) -> None:
@@ -74,7 +80,8 @@ class Ours:
         return self._store.read(numbers, 1, 0.99), weights
 
     def save(self) -> None:
-        step, checkpoints = self._store.window[1], Checkpoints(self.folder)
+        step = self._store.window[1]
+        checkpoints = Checkpoints(self.folder)
         state = {"step": step, "weights": {}, "agent": self._sampler.save(), "replay": self._store.save()}
         checkpoints.write(step, state)
         checkpoints.keep_only(1)
@@ -90,7 +97,8 @@ def cpprb(play: Play, steps: int) -> Any:
     """Prioritized, with each observation stored once, as its documentation advises."""
     from cpprb import PrioritizedReplayBuffer
 
-    stacked, (observations, actions) = play.frame_stack > 1, play.episodes[0]
+    stacked = play.frame_stack > 1
+    (observations, actions) = play.episodes[0]
     shape = observations.shape[1:] + ((play.frame_stack,) if stacked else ())
     fields = {"obs": {"shape": shape, "dtype": observations.dtype}, "rew": {}, "done": {}}
     fields["act"] = {"shape": actions.shape[1:] or 1}
@@ -134,6 +142,8 @@ def sb3(play: Play, steps: int) -> Any:
     buffer = ReplayBuffer(steps, seen, done, "cpu")
     for observations, actions in play.repeated(steps):  # Its own `add` would take minutes.
         rows = slice(buffer.pos, buffer.pos + len(actions))
-        buffer.observations[rows, 0], buffer.next_observations[rows, 0] = observations[:-1], observations[1:]
-        buffer.actions[rows, 0], buffer.pos = actions, rows.stop
+        buffer.observations[rows, 0] = observations[:-1]
+        buffer.next_observations[rows, 0] = observations[1:]
+        buffer.actions[rows, 0] = actions
+        buffer.pos = rows.stop
     return buffer

@@ -28,7 +28,8 @@ def start(bench: Bench) -> None:
     row("a run of ten steps, with its probe", "seconds", "the first release's", "ratio")
     with tempfile.TemporaryDirectory(dir=bench.root) as folder:
         shutil.unpack_archive(ROOT / "tests/data/release-1.tar.xz", folder, filter="data")
-        (release := Path(folder, "source", "docker")).symlink_to(ROOT / "docker")
+        release = Path(folder, "source", "docker")
+        release.symlink_to(ROOT / "docker")
         for preset in PRESETS:
             sources = {"ours": ROOT, "release": release.parent}
             found = bench.interleave(
@@ -66,7 +67,8 @@ def _trail_share(bench: Bench, name: str, steps: int) -> float:
 
     def timed(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
-            began, result = time.perf_counter(), method(*arguments)
+            began = time.perf_counter()
+            result = method(*arguments)
             spent.append(time.perf_counter() - began)
             return result
 
@@ -74,11 +76,8 @@ def _trail_share(bench: Bench, name: str, steps: int) -> float:
 
     with tempfile.TemporaryDirectory(dir=bench.root) as folder:
         RunFolder(Path(folder)).make_subfolders()
-        loop = Loop(
-            run := Job(
-                Link(TrainerTask(folder=folder, config=config.for_workers()), Path(folder), lambda _: None)
-            )
-        )
+        run = Job(Link(TrainerTask(folder=folder, config=config.for_workers()), Path(folder), lambda _: None))
+        loop = Loop(run)
         for method in ("after_turn", "saved"):
             setattr(run.trail, method, timed(getattr(run.trail, method)))
         began = time.perf_counter()

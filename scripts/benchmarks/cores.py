@@ -17,13 +17,15 @@ from harness.config.compose import compose
 from harness.host.runtimes.base import worker_environment
 from harness.worker import portable
 
-LOOK_S, READ_S = 1.0, 0.02  # between two looks for new processes, and two readings of their CPU time
+LOOK_S = 1.0
+READ_S = 0.02  # between two looks for new processes, and two readings of their CPU time
 
 
 def time_run(bench: Bench, cores: int, *overrides: str) -> Turn:
     """From the first checkpoint to the last. The CPU time of every process of the run counts."""
     used: dict[psutil.Process, float] = {}
-    readings, looked_at = [], 0.0
+    readings = []
+    looked_at = 0.0
     with bench.run(*overrides) as run:
         while run.alive:
             if time.monotonic() - looked_at >= LOOK_S:
@@ -67,7 +69,8 @@ def peer(name: str, cores: int, *overrides: str) -> Iterator[Callable[[], Turn]]
 
         def answer() -> list[str]:
             assert process.stdout
-            if not (line := process.stdout.readline()):
+            line = process.stdout.readline()
+            if not line:
                 raise RuntimeError(f"{' '.join(command)} failed:\n{said()[-2000:]}")
             return line.split()
 

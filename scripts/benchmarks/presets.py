@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks.bench import Bench, answer, finish, python, ratio, row, spread
 from bootstrap import ROOT
 
-RUNS_AT_ONCE, SEEDS, EPISODES = 2, 5, 100
+RUNS_AT_ONCE = 2
+SEEDS = 5
+EPISODES = 100
 # The RL Baselines3 Zoo's published scores, and the steps that it took for each.
 MARKS = {
     "dqn_cartpole": (500, 50_000),
@@ -36,7 +38,8 @@ BITS += ["agent.batch_size=128", "agent.lr=0.001", "agent.prioritized=false", "t
 def scores(bench: Bench, *names: str) -> None:
     for name in names or MARKS:
         means, steps = over_seeds(bench, SEEDS, f"+experiment=tuned_{name}", "eval.every_steps=0")
-        mean, error = statistics.fmean(means), statistics.stdev(means) / SEEDS**0.5
+        mean = statistics.fmean(means)
+        error = statistics.stdev(means) / SEEDS**0.5
         mark, most_steps = MARKS[name]
         verdict = "at the mark" if mean >= mark else "within its error" if mean + error >= mark else "MISSED"
         shown = ", ".join(f"{each:.4g}" for each in means)
@@ -46,14 +49,18 @@ def scores(bench: Bench, *names: str) -> None:
 def race(bench: Bench, *names: str) -> None:
     """A run is exact, so a first one finds the step at which the mark is reached, and a second is timed."""
     for name in names or RACES:
-        mark, every, ours, theirs = MARKS[name][0], RACES.get(name, 0), [], []
+        mark = MARKS[name][0]
+        every = RACES.get(name, 0)
+        ours = []
+        theirs = []
         if not every:
             raise SystemExit(f"The Zoo's settings are here only for {', '.join(RACES)}.")
         for seed in range(bench.repeats):
             preset = f"+experiment=tuned_{name}", f"seed={seed}"
             until = f"callbacks=[{{_target_: harness.rl.StopAtReturn, target: {mark}}}]"
             with bench.run(*preset, until, f"eval.every_steps={every}", f"eval.episodes={EPISODES}") as run:
-                steps, has_reached = finish(run).record["steps"], bool(run.record["end_reason"])
+                steps = finish(run).record["steps"]
+                has_reached = bool(run.record["end_reason"])
             began = time.perf_counter()
             with bench.run(*preset, "eval.every_steps=0", f"train.steps={steps}") as run:
                 first, *_, last = finish(run).events("start", "checkpoint")

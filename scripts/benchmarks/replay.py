@@ -16,8 +16,13 @@ from harness.host.runtimes.base import worker_environment
 from harness.util.units import MIB, show_bytes
 from harness.worker.keeper.memory import Spikes, read_processes
 
-PONG_PLAYED, PONG_STORED, VECTORS_STORED, LONG_RUN, NEW_STEPS = 20_000, 10**6, 200_000, 5 * 10**6, 10_000
-ROUNDS, ROUND_S = 11, 0.1
+PONG_PLAYED = 20_000
+PONG_STORED = 10**6
+VECTORS_STORED = 200_000
+LONG_RUN = 5 * 10**6
+NEW_STEPS = 10_000
+ROUNDS = 11
+ROUND_S = 0.1
 
 
 def replay(bench: Bench) -> None:
@@ -38,9 +43,11 @@ def _sizes_and_samples(
         peer(play, 100)  # So that their imports are not counted.
     with bench.folder() as folder:
         before = _heap_bytes()
-        (ours := buffers.Ours(folder, play, steps)).add(steps)
+        ours = buffers.Ours(folder, play, steps)
+        ours.add(steps)
         ours.save()
-        heap_each, stored_each = (_heap_bytes() - before) / steps, ours.folder.disk_bytes() / steps
+        heap_each = (_heap_bytes() - before) / steps
+        stored_each = ours.folder.disk_bytes() / steps
         peers = {}
         for peer in (buffers.cpprb, buffers.rllib):
             before = _heap_bytes()
@@ -74,7 +81,8 @@ def _saving(bench: Bench, play: buffers.Play) -> None:
     from stable_baselines3.common.save_util import save_to_pkl
 
     with bench.folder() as folder:
-        (ours := buffers.Ours(folder / "ours", play, LONG_RUN)).add(LONG_RUN)
+        ours = buffers.Ours(folder / "ours", play, LONG_RUN)
+        ours.add(LONG_RUN)
         save_theirs = partial(save_to_pkl, folder / "theirs.pkl", buffers.sb3(play, LONG_RUN))
         saving = _extra_bytes(ours.save)
         restoring = _extra_bytes(buffers.Ours(folder / "ours", play, LONG_RUN).restore)
@@ -97,7 +105,8 @@ def _saving(bench: Bench, play: buffers.Play) -> None:
 
 
 def _milliseconds(action: Callable[[], object], least_s: float = ROUND_S) -> float:
-    start, count = time.perf_counter(), 0
+    start = time.perf_counter()
+    count = 0
     while not count or time.perf_counter() - start < least_s:
         action()
         count += 1

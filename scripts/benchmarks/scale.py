@@ -18,14 +18,18 @@ from harness.storage.folder import RunFolder
 from harness.util.units import GIB, show_bytes
 
 DQN = ["agent=dqn", "env=cartpole", "train.envs=16", "eval.every_steps=0"]
-TURNS, TURN_STEPS = 21, 400
-SIDE, CAP_BYTES, COLD_STEPS = 168, GIB, 300
+TURNS = 21
+TURN_STEPS = 400
+SIDE = 168
+CAP_BYTES = GIB
+COLD_STEPS = 300
 
 
 def scale(bench: Bench) -> None:
     """Two trainers with full buffers take short turns in this process."""
     with bench.folder() as first, bench.folder() as second:
-        small, large = _filled(first, 10**5), _filled(second, 10**6)
+        small = _filled(first, 10**5)
+        large = _filled(second, 10**6)
         found = replace(bench, repeats=TURNS).interleave(
             {"small": partial(_rate, small), "large": partial(_rate, large)}
         )
@@ -109,5 +113,6 @@ def _rate(trainer: Loop) -> float:
 def _go_on(run: Run, steps: int, *overrides: str) -> float:
     """Steps a second from the resume to its last checkpoint."""
     finish(run.resume(f"train.steps={run.record['steps'] + steps}", *overrides))
-    start, end = run.events("resume")[-1], run.events("checkpoint")[-1]
+    start = run.events("resume")[-1]
+    end = run.events("checkpoint")[-1]
     return (end["step"] - start["step"]) / (end["time"] - start["time"])

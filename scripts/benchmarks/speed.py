@@ -32,7 +32,9 @@ LENGTHS = {"cartpole": (48000, 16000), "pixels": (1200, 600), "ppo": (61440, 204
 RLLIB_WORKLOADS = ("cartpole", "ppo", "sac", "pixels")
 PORTABLE_WORKLOADS = ("cartpole", "ppo", "sac", "td3", "pixels")
 # Of the single-file PPO. The first checkpoint starts the clock, and they fall about as often as by default.
-TURN_STEPS, WARM_TURNS, TURNS = 512, 10, 100
+TURN_STEPS = 512
+WARM_TURNS = 10
+TURNS = 100
 # Short of the first evaluation, and with five times the usual checkpoints.
 MAIN_JOB = ["agent=dqn", "env=carla_stub", "train.steps=2200", "checkpoint.every_steps=1100"]
 TWO_CORES = ["train.overlap=true"]
@@ -54,7 +56,8 @@ def pong(bench: Bench, *agents: str) -> None:
     row("workload", "steps/s", "SB3's", "ratio")
     for workload in (f"pong_{agent}" for agent in agents or ("dqn", "ppo")):
         found = _race(bench, 2, (workload,), ("sb3_tuned",))
-        ours, theirs = _by_clock(found[workload]), _by_clock(found["sb3_tuned"])
+        ours = _by_clock(found[workload])
+        theirs = _by_clock(found["sb3_tuned"])
         row(f"bench_{workload}", spread(ours), spread(theirs), ratio(ours, theirs))
 
 
@@ -136,7 +139,8 @@ def _on_one_core(
 ) -> None:
     row("workload", "steps a CPU second", "steps/s", "peer", "its steps a CPU second", "ratio")
     for workload, names in peers.items():
-        found = _race(bench, 1, ours := (workload, *variants.get(workload, ())), names)
+        ours = (workload, *variants.get(workload, ()))
+        found = _race(bench, 1, ours, names)
         theirs = {name: _by_cpu(found[name]) for name in names}
         if "sbx" in theirs:
             theirs = {"the faster of sb3 and sbx": list(map(max, theirs["sb3"], theirs["sbx"])), **theirs}

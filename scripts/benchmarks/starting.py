@@ -82,12 +82,14 @@ def _recovery_s(run: Run, *, whole: bool = False) -> float:
     """
     trainer = run.until(lambda: faults.is_training(run) and run.job("trainer"))
     assert isinstance(trainer, psutil.Process)
-    resumes, victim = len(run.events("resume")), psutil.Process(trainer.ppid()) if whole else trainer
+    resumes = len(run.events("resume"))
+    victim = psutil.Process(trainer.ppid()) if whole else trainer
     killed = time.perf_counter()
     victim.kill()
     resumed = run.until(lambda: run.events("resume")[resumes:], every_s=0.01)
     successor = run.job("trainer")
-    assert resumed and successor
+    assert resumed
+    assert successor
     assert run.until(lambda: faults.step_of(successor) > resumed[0]["step"], every_s=0.002)
     taken_s = time.perf_counter() - killed
     # Further than its predecessor came, or the supervisor would give up for lack of progress.

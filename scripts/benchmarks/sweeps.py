@@ -21,10 +21,13 @@ def twelve(bench: Bench) -> None:
         "runtime=docker",
     ]
     with bench.folder() as folder:
-        sweep, most_caps, most_together = Sweep(folder / "sweep", "-m", *FAULTY, *jobs).start(), 0, 0
+        sweep = Sweep(folder / "sweep", "-m", *FAULTY, *jobs).start()
+        most_caps = 0
+        most_together = 0
         while sweep.alive:
             caps = caps_bytes(sweep.containers())
-            most_caps, most_together = max(most_caps, caps), max(most_together, caps + _own_bytes(sweep))
+            most_caps = max(most_caps, caps)
+            most_together = max(most_together, caps + _own_bytes(sweep))
             time.sleep(0.2)
         print("".join(sweep.output.partition("job  overrides")[1:]))
         print(f"exit code {sweep.wait()}; containers left: {len(sweep.containers())}")
@@ -49,14 +52,15 @@ def launcher(bench: Bench) -> None:
         finish(run)
     for jobs in (10, 100):
         with bench.folder() as folder:
-            start, planned, alone, together = time.monotonic(), 0.0, 0, 0
+            start = time.monotonic()
+            planned = 0.0
+            alone = 0
+            together = 0
             sweep = Sweep(folder / "sweep", "-m", *TINY, f"seed=range({jobs})", *bench.overrides).start()
             while sweep.alive:
                 planned = planned or (time.monotonic() if sweep.record else 0)
-                alone, together = (
-                    max(alone, read_processes(sweep.processes()[:1]).used_bytes),
-                    max(together, _own_bytes(sweep)),
-                )
+                alone = max(alone, read_processes(sweep.processes()[:1]).used_bytes)
+                together = max(together, _own_bytes(sweep))
                 time.sleep(0.5)
             finish(sweep)
             times = (f"{seconds / jobs:.2f}" for seconds in (planned - start, time.monotonic() - planned))

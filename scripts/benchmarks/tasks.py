@@ -65,7 +65,8 @@ def learning(bench: Bench, agent: str, *overrides: str) -> None:
 
     with ThreadPoolExecutor(RUNS_AT_ONCE) as beside:  # Timing does not move a result.
         returns = list(beside.map(final_return, range(5)))
-    shown, reached = ", ".join(f"{each:.0f}" for each in returns), sum(each >= mark for each in returns)
+    shown = ", ".join(f"{each:.0f}" for each in returns)
+    reached = sum(each >= mark for each in returns)
     print(f"{' '.join([agent, *overrides])} on {env}: {shown}; {reached} of 5 reach {mark}", flush=True)
 
 
@@ -121,7 +122,8 @@ def _evaluate(run: Run, episodes: int) -> float:
 
 
 def _costs(run: Run) -> str:
-    record, plan = run.record, run.record["plan"]
+    record = run.record
+    plan = run.record["plan"]
     memory = f"peak {show_bytes(record['peak_bytes'])} (predicted {show_bytes(plan['predicted_peak_bytes'])})"
     disk = f"disk {show_bytes(RunFolder(run.path).disk_bytes())} (at worst {show_bytes(plan['disk_bytes'])})"
     faults = f"{record['restarts']} restarts, {len(run.events('oom'))} OOMs"
@@ -137,10 +139,12 @@ def _print_baselines(*, continuous: bool) -> None:
         totals = []
         for episode in range(DRIVING_EPISODES):
             env.reset(seed=seeds.derive(0, seeds.Stream.EVALUATION, episode))
-            total, done = 0.0, False
+            total = 0.0
+            done = False
             while not done:
                 _, reward, terminated, truncated, _ = env.step(policy())
-                total, done = total + float(reward), terminated or truncated
+                total = total + float(reward)
+                done = terminated or truncated
             totals.append(total)
         return statistics.fmean(totals)
 

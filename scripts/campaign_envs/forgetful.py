@@ -4,5 +4,6 @@ import numpy as np
 
 from harness.agents.base import BuiltIn
 
-_save, _fresh = BuiltIn.state_dict, np.random.default_rng(0).bit_generator.state
+_save = BuiltIn.state_dict
+_fresh = np.random.default_rng(0).bit_generator.state
 BuiltIn.state_dict = lambda self: _save(self) | {"exploration": dict(_fresh)}  # type: ignore[method-assign]

@@ -18,7 +18,8 @@ from tests.users import ALICE, BOB
 
 
 def tiny_image(client, tag):
-    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w") as archive:
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w") as archive:
         archive.addfile(tarfile.TarInfo(tag))
     client.api.import_image_from_data(content.getvalue(), *tag.split(":"))
     return client.images.get(tag)
@@ -26,7 +27,8 @@ def tiny_image(client, tag):
 
 def run_folder(path, state, image_id):
     path.mkdir()
-    (folder := RunFolder(path)).make_subfolders()
+    folder = RunFolder(path)
+    folder.make_subfolders()
     provenance = Provenance(command=[], created="", inputs_sha256={}, setting={"image": image_id})
     Record(state=state, plan={}, provenance=provenance, config={}).write(folder)
     return folder
@@ -49,16 +51,14 @@ def test_clean_removes_only_its_own_leftovers(client, tmp_path, public, monkeypa
     monkeypatch.setattr(containers, "FOLDER_LABEL", f"{ours}.folder")
     tags = [f"{ours}:of-done", f"{ours}:of-stopped", f"{ours}-foreign:latest"]
     of_done, of_stopped, foreign = (tiny_image(client, tag) for tag in tags)
-    done, live = (
-        run_folder(tmp_path / "a", "done", of_done.id),
-        run_folder(tmp_path / "b", "stopped", of_stopped.id),
-    )
+    done = run_folder(tmp_path / "a", "done", of_done.id)
+    live = run_folder(tmp_path / "b", "stopped", of_stopped.id)
     labels = [{f"{ours}.folder": str(folder.path), "harness.run": folder.name} for folder in (done, live)]
     made = [client.containers.create(foreign.id, "none", labels=each) for each in (*labels, {})]
     try:
         with locks.own(live):
-            assert len(list(api.clean([tmp_path], dry_run=True))) == 2
-            assert len(list(api.clean([tmp_path]))) == 2
+            assert len(api.clean([tmp_path], dry_run=True)) == 2
+            assert len(api.clean([tmp_path])) == 2
         left = {container.id for container in client.containers.list(all=True, ignore_removed=True)}
         assert [container.id in left for container in made] == [False, True, True]
         assert [bool(image.find(client, tag)) for tag in tags] == [False, True, True]
@@ -73,7 +73,8 @@ def test_clean_removes_only_its_own_leftovers(client, tmp_path, public, monkeypa
 @pytest.fixture
 def images(client, monkeypatch):
     """Makes tiny images, in a repository that `clean` takes for the harness's."""
-    ours, made = f"harness-test-{secrets.token_hex(4)}", []
+    ours = f"harness-test-{secrets.token_hex(4)}"
+    made = []
     monkeypatch.setattr(image, "REPOSITORY", ours)
     monkeypatch.setattr(containers, "FOLDER_LABEL", f"{ours}.folder")
 
@@ -87,11 +88,12 @@ def images(client, monkeypatch):
 
 
 def start_run(path, state, image_id):
-    registry.remember(folder := run_folder(path, state, image_id), image_id)
+    folder = run_folder(path, state, image_id)
+    registry.remember(folder, image_id)
     return folder
 
 
-def test_clean_spares_the_image_of_another_users_stopped_run(images, as_user, public, monkeypatch):
+def test_clean_keeps_the_image_of_another_users_stopped_run(images, as_user, public, monkeypatch):
     monkeypatch.setenv("HARNESS_CACHE", str(public / "cache"))
     ids = {state: images(state) for state in ("stopped", "done", "deleted")}
     home = public / f"home-{ALICE}"
@@ -99,6 +101,13 @@ def test_clean_spares_the_image_of_another_users_stopped_run(images, as_user, pu
     shutil.rmtree(home / "deleted")
     assert api.clean([]) == [f"Removed image {image.REPOSITORY}:{name}." for name in ("done", "deleted")]
     assert len(list(public.glob("claims/image-*"))) == 2
+
+
+def test_clean_keeps_a_base_that_nothing_is_built_on_yet(images, public, monkeypatch):
+    monkeypatch.setenv("HARNESS_CACHE", str(public / "cache"))
+    images("base-bookworm")
+    images("unused")
+    assert api.clean([]) == [f"Removed image {image.REPOSITORY}:unused."]
 
 
 def test_a_run_that_cannot_be_read_needs_its_image_until_it_is_done(as_user, public):
@@ -126,10 +135,13 @@ def test_clean_removes_no_image_when_it_cannot_see_the_others_notes(images, publ
 
 def test_a_run_notes_its_image_until_it_is_done(public, tmp_path, monkeypatch):
     monkeypatch.setattr(LocalRuntime, "image_id", "sha256:a")
-    (code := tmp_path / "code").mkdir()
-    (code / "main.py").write_text(f"import os\nassert os.path.exists({str(tmp_path / 'mended')!r})")
+    code = tmp_path / "code"
+    code.mkdir()
+    (code / "main.py").write_text(f"import os\nassert os.path.exists({str(tmp_path / 'fixed')!r})")
     script = ["agent=script", "agent.path=main.py", f"env.code={code}", "runtime=local", "train.retries=1"]
     failed = api.train([*script, "budget.memory=1GiB", f"run.root={tmp_path / 'runs'}"])
-    assert (failed.state, len(list(public.glob("claims/image-*")))) == ("failed", 1)
-    (tmp_path / "mended").touch()
-    assert (api.resume(failed.path).state, list(public.glob("claims/image-*"))) == ("done", [])
+    assert failed.state == "failed"
+    assert len(list(public.glob("claims/image-*"))) == 1
+    (tmp_path / "fixed").touch()
+    assert api.resume(failed.path).state == "done"
+    assert list(public.glob("claims/image-*")) == []

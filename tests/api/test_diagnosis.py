@@ -34,4 +34,5 @@ def test_each_problem_comes_with_its_remedy(tmp_path, monkeypatch):
     checks = verdicts(f"run.root={tmp_path}", "run.path_limit=60", "budget.gpus=1", "budget.memory=9TiB")
     remedies = {name: check.remedy for name, check in checks.items() if check.verdict == "problem"}
     assert list(remedies) == ["docker", "gpu", "memory", "path limit"]
-    assert ("start Docker" in remedies["docker"], "run.name" in remedies["path limit"]) == (True, True)
+    assert "start Docker" in remedies["docker"]
+    assert "run.name" in remedies["path limit"]

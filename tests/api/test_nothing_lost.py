@@ -17,7 +17,8 @@ from tests.support import ENVS, QUICK
 # Forks a run, and is killed when the checkpoint and the replay have been copied.
 KILLED_FORK = """
 import os, signal, sys
-from harness import api, forking
+from harness import api
+from harness.host.runs import forking
 forking.Fork._check = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 api.fork(sys.argv[1], sys.argv[2:])
 """
@@ -55,7 +56,8 @@ def other_gravity(original):
 
 def test_the_checksum_of_the_data_is_in_the_provenance(original):
     (checksum,) = original[1].record.provenance.data
-    assert (checksum.files, checksum.bytes) == (1, 3)
+    assert checksum.files == 1
+    assert checksum.bytes == 3
 
 
 @pytest.mark.parametrize("command", [api.resume, api.fork])
@@ -91,7 +93,8 @@ def test_from_start_keeps_all_that_was_trained_and_evaluated(run):
 
 
 def test_a_fork_that_was_killed_before_its_record_is_made_again_by_the_same_command(run):
-    overrides, child = ["train.steps=320", "run.name=child"], run.parent / "child"
+    overrides = ["train.steps=320", "run.name=child"]
+    child = run.parent / "child"
     killed = subprocess.run([sys.executable, "-c", KILLED_FORK, run, *overrides], capture_output=True)
     assert killed.returncode == -signal.SIGKILL
     assert (child / "ckpt/300").exists()
@@ -114,7 +117,8 @@ def test_a_folder_that_is_being_made_or_has_a_record_is_no_false_start(run, tmp_
 
 
 def test_a_score_on_changed_data_is_said_to_be_so_and_kept_apart(run, other_gravity):
-    watcher, said = Silent(), []
+    watcher = Silent()
+    said = []
     watcher.say = said.append
     api.evaluate(run, episodes=1, watcher=watcher)
     assert "planet have changed" in " ".join(said)

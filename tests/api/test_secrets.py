@@ -44,7 +44,8 @@ def with_secret(*folders):
 @pytest.fixture(scope="module")
 def careless(tmp_path_factory):
     """A run whose env raised once in its sidecar, with all that it said."""
-    home, said = tmp_path_factory.mktemp("careless"), []
+    home = tmp_path_factory.mktemp("careless")
+    said = []
     watcher = Silent()
     watcher.say = said.append
     own = [f"env.variables.MARKS={home}", "env.kwargs.fails=true", "env.sidecar=true", "runtime=local"]
@@ -93,7 +94,8 @@ def test_a_script_gets_both_and_the_caller_keeps_its_own_environment(tmp_path, d
 
 @pytest.mark.docker
 def test_a_container_gets_the_secret_and_its_engine_does_not(tmp_path, monkeypatch):
-    inspected, start = [], containers.DockerRuntime.start
+    inspected = []
+    start = containers.DockerRuntime.start
 
     def inspecting(runtime, spec):
         process = start(runtime, spec)
@@ -115,7 +117,8 @@ def test_an_older_run_with_a_secret_setting_opens_and_shows_it_nowhere(careless,
     run.config["env"]["kwargs"] |= {"api_key": SECRET, "server": f"http://me:{SECRET}@127.0.0.1"}
     run.provenance.asked = run.config
     run.provenance.command.append(f"env.kwargs.api_key={SECRET}")
-    run.state, run.message = "failed", f"{SECRET} was not accepted"
+    run.state = "failed"
+    run.message = f"{SECRET} was not accepted"
     run.inexact_reasons = [run.message]
     run.write(folder)
     folder.config.write_bytes(frozen.dump(schema.validate(run.config)))

@@ -16,7 +16,8 @@ NO_ENGINE = {"DOCKER_HOST": "unix:///nonexistent/docker.sock"}
 def refusal(root, *arguments, **options):
     done = harness(f"run.root={root}", *arguments, **options)
     lines = [line for line in done.stderr.splitlines() if not line.startswith("The whole log is ")]
-    assert (done.returncode, len(lines)) == (2, 1), done.stderr
+    assert done.returncode == 2, done.stderr
+    assert len(lines) == 1, done.stderr
     assert not list(root.glob("*/run.json"))
     return done.stderr
 
@@ -57,8 +58,10 @@ def test_too_small_a_budget_is_refused_with_one_that_works(tmp_path):
     )[1]
     done = harness("plan", "--json", *CARTPOLE, enough, f"run.root={tmp_path}/new")
     plan = json.loads(done.stdout)
-    assert plan["predicted_peak_bytes"] < plan["trainer_bytes"] + plan["sim_bytes"] == plan["memory_bytes"]
-    assert ("probe" in done.stderr, list(tmp_path.iterdir())) == (False, [])
+    assert plan["trainer_bytes"] + plan["sim_bytes"] == plan["memory_bytes"]
+    assert plan["predicted_peak_bytes"] < plan["memory_bytes"]
+    assert "probe" not in done.stderr
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_small_disk_and_a_read_only_one_are_refused(mount_disk):

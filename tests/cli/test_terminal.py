@@ -21,14 +21,16 @@ class Screen(io.StringIO):
 
 def test_a_terminal_gets_a_live_view(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
-    with Terminal(screen := Screen()) as terminal:
+    screen = Screen()
+    with Terminal(screen) as terminal:
         terminal.show(PROGRESS)
     for part in ("\x1b[", "step 50 of 200", "512 MiB of 1.00 GiB", "return 12.5", "restarts 2"):
         assert part in screen.getvalue()
 
 
 def test_users_text_is_not_markup():
-    Terminal(pipe := io.StringIO()).say("[bold]run[/] :smile:")
+    pipe = io.StringIO()
+    Terminal(pipe).say("[bold]run[/] :smile:")
     assert pipe.getvalue() == "[bold]run[/] :smile:\n"
 
 
@@ -43,5 +45,6 @@ def test_a_closed_pipe_does_not_end_the_run():
 @pytest.mark.parametrize(("width", "shown"), [(80, "dqn Acrobot-v1 7"), (120, "env.id=Acrobot-v1 seed=7")])
 def test_a_narrow_live_view_still_tells_jobs_apart(width, shown):
     job = JobStatus("000", ["agent=dqn", "env.id=Acrobot-v1", "seed=7"], "running", 1000, 30000, 5.0)
-    Console(file=(out := io.StringIO()), width=width).print(tables.job_rows([job], [], fold=False))
+    out = io.StringIO()
+    Console(file=out, width=width).print(tables.job_rows([job], [], fold=False))
     assert shown in out.getvalue().splitlines()[1]

@@ -58,8 +58,10 @@ def test_three_kills_and_an_oom_change_no_weight_episode_or_metric(new_run, name
         fault()
     assert run.wait() == 0, run.output
     causes = [event["kind"] for event in run.events("crash", "oom") if event["role"] == "trainer"]
-    assert (causes, run.record["exact"]) == (["crash", "crash", "oom", "crash"], True)
-    assert (run.result, api.verify(run.path).ok) == (unbroken.result, True)
+    assert causes == ["crash", "crash", "oom", "crash"]
+    assert run.record["exact"] is True
+    assert run.result == unbroken.result
+    assert api.verify(run.path).ok
     assert run.record["recent_return"] > 35  # Random play gets 22.
 
 
@@ -67,12 +69,15 @@ def test_three_kills_and_an_oom_change_no_weight_episode_or_metric(new_run, name
 def test_the_stable_baselines3_script_survives_a_kill_exactly(new_run):
     overrides = ["agent=script", "agent.path=baselines.py", *COMMON, "env=pendulum", "runtime=local"]
     overrides += ["agent.settings.width=8", "train.steps=500", "checkpoint.every_steps=130"]
-    unbroken, run = new_run(*overrides), new_run(*overrides)
+    unbroken = new_run(*overrides)
+    run = new_run(*overrides)
     assert unbroken.start().wait() == 0, unbroken.output
     assert run.start().until(lambda: run.events("checkpoint")), run.output
     run.job("trainer").children()[0].kill()
     assert run.wait() == 0, run.output
-    assert (run.record["restarts"], run.record["exact"], run.result) == (1, True, unbroken.result)
+    assert run.record["restarts"] == 1
+    assert run.record["exact"] is True
+    assert run.result == unbroken.result
     assert "train/critic_loss" in run.result[2].decode()
     assert (run.path / "work/model.zip").stat().st_size > 0
 
@@ -94,6 +99,5 @@ def test_they_import_only_what_is_public():
     }
     public = {"harness.job", "harness.rl", "harness.sb3", "harness.agents.Ppo"}
     assert {name for name in names if name.startswith("harness")} == public
-    assert not [
-        node.attr for node in nodes if isinstance(node, ast.Attribute) and node.attr[0] == "_" != node.attr[1]
-    ]
+    attributes = [node.attr for node in nodes if isinstance(node, ast.Attribute)]
+    assert [name for name in attributes if name.startswith("_") and not name.startswith("__")] == []

@@ -17,7 +17,9 @@ def train(config: Config) -> Iterator[int]:
     """Yields the steps taken, after each update."""
     torch.set_flush_denormal(True)
     env: Any = make(config.env)
-    agent, space, rng = config.plain()["agent"], env.observation_space, np.random.default_rng(0)
+    agent = config.plain()["agent"]
+    space = env.observation_space
+    rng = np.random.default_rng(0)
     device = "cuda" if config.budget.gpus else "cpu"
     online = _network(space.shape, int(env.action_space.n), agent).to(device)
     target = copy.deepcopy(online)
@@ -37,9 +39,11 @@ def train(config: Config) -> Iterator[int]:
             with torch.no_grad():
                 action = int(online(tensor(observation[None])).argmax())
         slot = (step - 1) % config.capacity
-        seen[slot], actions[slot] = observation, action
+        seen[slot] = observation
+        actions[slot] = action
         observation, rewards[slot], terminated, truncated, _ = env.step(action)
-        after[slot], alive[slot] = observation, not terminated
+        after[slot] = observation
+        alive[slot] = not terminated
         if terminated or truncated:
             observation, _ = env.reset()
         if step % agent["target_every_steps"] == 0:
@@ -62,7 +66,8 @@ def _network(shape: tuple[int, ...], actions: int, agent: dict[str, Any]) -> nn.
         side, _, depth = shape
         for channels, kernel, stride in agent["conv"]:
             layers += [nn.Conv2d(depth, channels, kernel, stride), nn.ReLU()]
-            side, depth = (side - kernel) // stride + 1, channels
+            side = (side - kernel) // stride + 1
+            depth = channels
         layers.append(nn.Flatten())
         widths = [side * side * depth, agent["conv_hidden"]]
     for inputs, outputs in pairwise(widths):

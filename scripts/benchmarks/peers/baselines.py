@@ -13,7 +13,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFram
 from harness.config.schema import Config, EnvConfig
 from harness.envs.making import make
 
-ROUND_STEPS, IMAGE_ROUND_STEPS = 100, 16
+ROUND_STEPS = 100
+IMAGE_ROUND_STEPS = 16
 
 
 def make_envs(config: Config, *, apart: bool = False) -> Any:
@@ -29,7 +30,8 @@ def has_images(envs: Any) -> bool:
 
 def make_model(library: Any, config: Config, envs: Any, **policy: Any) -> Any:
     """Their CNN is the Nature one."""
-    agent, count = config.plain()["agent"], envs.num_envs
+    agent = config.plain()["agent"]
+    count = envs.num_envs
     settings = {"learning_rate": agent["lr"], "batch_size": agent["batch_size"], "gamma": agent["gamma"]}
     if agent["name"] == "ppo":
         settings |= {"n_steps": agent["rollout_steps"] // count, "n_epochs": agent["epochs"]}

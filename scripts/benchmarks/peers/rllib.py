@@ -27,7 +27,8 @@ def settings(config: Config) -> Any:
     from ray.rllib.algorithms import DQNConfig, PPOConfig, SACConfig
     from ray.tune.registry import register_env
 
-    agent, env = config.plain()["agent"], config.env
+    agent = config.plain()["agent"]
+    env = config.env
     register_env("peer", lambda _: _make_env(env))
     model = {
         "fcnet_hiddens": agent["hidden"],

@@ -19,16 +19,20 @@ class UnitActions:
     """RLtools has only continuous actions from -1 to 1. The sign of one picks between two discrete ones."""
 
     def __init__(self, env: Any) -> None:
-        self.observation_space, self.spec, self.reset = env.observation_space, env.spec, env.reset
+        self.observation_space = env.observation_space
+        self.spec = env.spec
+        self.reset = env.reset
         self.action_space = gymnasium.spaces.Box(-1, 1, env.action_space.shape or (1,))
-        self._step, self._high = env.step, getattr(env.action_space, "high", None)
+        self._step = env.step
+        self._high = getattr(env.action_space, "high", None)
 
     def step(self, action: Any) -> Any:
         return self._step(int(action[0] > 0) if self._high is None else action * self._high)
 
 
 def train(config: Config) -> Iterator[int]:
-    agent, envs = config.plain()["agent"], config.train.total_envs
+    agent = config.plain()["agent"]
+    envs = config.train.total_envs
     settings = _settings(config)
     module = getattr(rltools, agent["name"].upper())(
         lambda: UnitActions(make(config.env)),
@@ -37,14 +41,16 @@ def train(config: Config) -> Iterator[int]:
         force_blas=True,
         **settings,
     )
-    state, each = module.State(0), settings.get("ON_POLICY_RUNNER_STEPS_PER_ENV", 1) * envs
+    state = module.State(0)
+    each = settings.get("ON_POLICY_RUNNER_STEPS_PER_ENV", 1) * envs
     for steps in count(each, each):
         state.step()
         yield steps
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    agent, envs = config.plain()["agent"], config.train.total_envs
+    agent = config.plain()["agent"]
+    envs = config.train.total_envs
     (width,) = set(agent["hidden"])
     network = {
         "HIDDEN_DIM": width,

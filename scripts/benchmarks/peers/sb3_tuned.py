@@ -20,7 +20,8 @@ def train(config: Config) -> Iterator[int]:
             for threads in (1, 2):
                 torch.set_num_threads(threads)
                 turn = take_turn(counts, step)
-                step, rates[apart, channels_last, threads] = step + turn.steps, turn.per_s
+                step = step + turn.steps
+                rates[apart, channels_last, threads] = turn.per_s
                 print(f"set-up: {_describe(apart, channels_last, threads)}: {turn.per_s:.0f} steps/s")
     apart, channels_last, threads = max(rates, key=rates.__getitem__)
     print(f"set-up: kept {_describe(apart, channels_last, threads)}", flush=True)
@@ -30,5 +31,6 @@ def train(config: Config) -> Iterator[int]:
 
 
 def _describe(apart: bool, channels_last: bool, threads: int) -> str:
-    kind, order = "SubprocVecEnv" if apart else "DummyVecEnv", "last" if channels_last else "first"
+    kind = "SubprocVecEnv" if apart else "DummyVecEnv"
+    order = "last" if channels_last else "first"
     return f"{kind}, channels {order}, threads={threads}"

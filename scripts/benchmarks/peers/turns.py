@@ -30,6 +30,7 @@ def warm_up(counts: Iterator[int], config: Config) -> int:
 
 
 def take_turn(counts: Iterator[int], first: int, least_s: float = TURN_S) -> Turn:
-    start, cpu_start = time.perf_counter(), time.process_time()
+    start = time.perf_counter()
+    cpu_start = time.process_time()
     last = next(step for step in counts if time.perf_counter() - start >= least_s)
     return Turn(last - first, time.perf_counter() - start, time.process_time() - cpu_start)

@@ -46,8 +46,11 @@ class UntilMark(BaseCallback):
     def __init__(self, env_id: str, seed: int, mark: float, every_steps: int) -> None:
         super().__init__()
         self.envs = [gymnasium.make(env_id) for _ in range(EPISODES)]
-        self.seed, self.mark, self.every_steps = seed, mark, every_steps
-        self.has_reached, self.taken_s = False, 0.0
+        self.seed = seed
+        self.mark = mark
+        self.every_steps = every_steps
+        self.has_reached = False
+        self.taken_s = 0.0
 
     def _on_step(self) -> bool:
         if self.num_timesteps % self.every_steps < self.model.n_envs:
@@ -88,7 +91,8 @@ if __name__ == "__main__":
         device="cpu",
         **settings,
     )
-    until, began = UntilMark(env_id, int(seed), float(mark), int(every_steps)), time.perf_counter()
+    until = UntilMark(env_id, int(seed), float(mark), int(every_steps))
+    began = time.perf_counter()
     model.learn(steps, until, log_interval=None)
     training_s = time.perf_counter() - began - until.taken_s
     print(json.dumps([model.num_timesteps, until.has_reached, training_s, until.taken_s]))

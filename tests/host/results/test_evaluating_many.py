@@ -16,13 +16,16 @@ def root(trained, tmp_path):
     """Three copies of a run that is done, and one that is stopped."""
     for number in range(4):
         folder = RunFolder(shutil.copytree(trained, tmp_path / "root" / str(number)))
-        (run := record.read(folder)).state = "stopped" if number == 3 else "done"
+        run = record.read(folder)
+        run.state = "stopped" if number == 3 else "done"
         folder.record.write_bytes(run.dump())
     return tmp_path / "root"
 
 
 def test_a_root_is_evaluated_within_the_budget_and_only_once(root, monkeypatch):
-    live, at_once, real = [], [], evaluating.evaluate
+    live = []
+    at_once = []
+    real = evaluating.evaluate
 
     def counted(*arguments):
         live.append(None)
@@ -34,17 +37,21 @@ def test_a_root_is_evaluated_within_the_budget_and_only_once(root, monkeypatch):
 
     monkeypatch.setattr(evaluating, "evaluate", counted)
     found = api.evaluate_all(root, ["budget.memory=1GiB", "sweep.memory=1900MiB"], episodes=2)
-    assert (at_once, found.exit_code) == ([1, 1, 1], 0)
+    assert at_once == [1, 1, 1]
+    assert found.exit_code == 0
     assert [each.name for each in found.runs if each.is_unfinished] == ["3"]
     assert api.evaluate_all(root, episodes=2) == found
     assert len(at_once) == 3
     printed = json.loads(harness("eval", root, "--episodes=2", "--json").stdout)
-    assert printed[0]["evaluation"]["returns"] == (returns := found.runs[0].evaluation.returns)
+    returns = found.runs[0].evaluation.returns
+    assert printed[0]["evaluation"]["returns"] == returns
     with (api.report(root, output=root.parent / "report").parent / "summary.csv").open() as file:
         (row,) = csv.DictReader(file)
-    assert (row["measure"], float(row["mean"])) == ("final policy", sum(returns) / 2)
+    assert row["measure"] == "final policy"
+    assert float(row["mean"]) == sum(returns) / 2
 
 
 def test_a_run_that_is_over_the_budget_is_named_with_a_remedy(root):
     found = api.evaluate_all(root, ["sweep.memory=1GiB"])
-    assert (found.exit_code, "Set sweep.memory=4GiB" in found.runs[0].problem) == (1, True)
+    assert found.exit_code == 1
+    assert "Set sweep.memory=4GiB" in found.runs[0].problem

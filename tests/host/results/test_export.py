@@ -48,12 +48,27 @@ for path in sorted(pathlib.Path(sys.argv[1]).glob("*.npz")):
 
 
 def play(trainer):
-    """One evaluation episode, as the env saw it."""
+    """Plays one evaluation episode, and returns the observations and actions as the env saw them."""
     trainer.parts.evaluator.make_env()
-    env, seen, taken = trainer.pool._clients[0]._host._envs[1].env, [], []
-    reset, step = env.reset, env.step
-    env.reset = lambda **options: (result := reset(**options), seen.append(result[0]))[0]
-    env.step = lambda action: (result := step(action), taken.append(action), seen.append(result[0]))[0]
+    env = trainer.pool._clients[0]._host._envs[1].env
+    seen = []
+    taken = []
+    reset = env.reset
+    step = env.step
+
+    def noted_reset(**options):
+        result = reset(**options)
+        seen.append(result[0])
+        return result
+
+    def noted_step(action):
+        result = step(action)
+        taken.append(action)
+        seen.append(result[0])
+        return result
+
+    env.reset = noted_reset
+    env.step = noted_step
     trainer.parts.evaluator.play(5, 40)
     return seen[:-1], np.array(taken)
 
@@ -77,16 +92,15 @@ def test_every_agents_exports_and_loaded_policy_act_as_in_evaluation(tmp_path):
         seen, expected[name] = play(trainer)
         interface = Interface(**trainer.pool.description["interface"])
         parts = trainer.config, trainer.spec, interface, policies.latest(trainer.folder)
-        actor, policy = Actor(*parts), portable(*parts)
+        actor = Actor(*parts)
+        policy = portable(*parts)
         np.testing.assert_allclose(
             [actor.act(observation) for observation in seen], expected[name], atol=1e-5
         )
         exports.write_onnx(policy, tmp_path / f"{name}.onnx", {})
         exports.write_rl_module(policy, tmp_path / name, {})
-        depth, named = (
-            trainer.config.env.frame_stack,
-            zip(policy.input_names, trainer.spec.observation.items(), strict=True),
-        )
+        depth = trainer.config.env.frame_stack
+        named = zip(policy.input_names, trainer.spec.observation.items(), strict=True)
         np.savez(
             tmp_path / name,
             **{key: stacked(seen, interface.paths[own], part, depth) for key, (own, part) in named},
@@ -99,7 +113,8 @@ def test_every_agents_exports_and_loaded_policy_act_as_in_evaluation(tmp_path):
         )
         for name, actions in expected.items():
             found = np.load(tmp_path / f"{name}.{kind}.npy")
-            assert (found.shape, found.dtype) == (actions.shape, actions.dtype)
+            assert found.shape == actions.shape
+            assert found.dtype == actions.dtype
             np.testing.assert_allclose(found, actions, atol=1e-5, err_msg=f"{name} as {kind}")
 
 
@@ -119,22 +134,19 @@ def test_an_export_takes_a_mask_and_gives_each_part_of_an_action(tmp_path, agent
         policies.latest(trainer.folder),
     )
     exports.write_onnx(portable(*parts), tmp_path / "policy.onnx", {})
-    session, actor, env = (
-        onnxruntime.InferenceSession(tmp_path / "policy.onnx"),
-        Actor(*parts),
-        Strict("observation", does),
-    )
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    actor = Actor(*parts)
+    env = Strict("observation", does)
     for bad, words in (([np.nan, 0], "has a NaN"), ([0], r"the policy takes \(2,\)")):
         with pytest.raises(ValueError, match=words):
             actor.act(env.reset()[0] | {"board": bad})
     for seed in range(20):
         seen, _ = env.reset(seed=seed)
-        env.step(action := actor.act(seen))
+        action = actor.act(seen)
+        env.step(action)
         inputs = {"observation.board": seen["board"][None], "action_mask": seen["action_mask"][None] > 0}
-        named = (
-            {f"action.{name}": each for name, each in action.items()}
-            if does == "mixed"
-            else {"action": action}
-        )
+        named = {"action": action}
+        if does == "mixed":
+            named = {f"action.{name}": each for name, each in action.items()}
         for (found,), wanted in zip(session.run(list(named), inputs), named.values(), strict=True):
             np.testing.assert_allclose(found, wanted, rtol=1e-5)

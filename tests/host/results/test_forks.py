@@ -23,7 +23,9 @@ def test_a_fork_with_no_change_is_its_parent_trained_on_and_leaves_that_alone(tr
     fork = Run(tmp_path / "fork")
     assert fork.result == Trainer(tmp_path / "whole", *CARTPOLE, "train.steps=800").train().result
     (parent,) = fork.record["provenance"]["parents"]
-    assert (parent["path"], parent["step"], contents(trained)) == (str(trained), 400, before)
+    assert parent["path"] == str(trained)
+    assert parent["step"] == 400
+    assert contents(trained) == before
 
 
 @pytest.mark.slow
@@ -37,12 +39,14 @@ def test_a_new_rate_reaches_the_users_optimizer_and_the_fork_reproduces_from_its
     ]
     parent = api.train([*own, "train.steps=80", f"run.root={tmp_path}"])
     fork = api.fork(parent.path, ["+agent.settings.lr=0.0", "train.steps=160"])
-    assert (fork.record.steps, fork.record.weights_sha256) == (160, parent.record.weights_sha256)
+    assert fork.record.steps == 160
+    assert fork.record.weights_sha256 == parent.record.weights_sha256
     assert "'updates': 4" in str(policies.checkpoint_state(RunFolder(fork.path))["tracked"])
     made = api.pack(fork.path, output=tmp_path)
     monkeypatch.chdir(tmp_path)
     again = api.reproduce(made.path, ["runtime=local"], yes=True)
-    assert (again.ending.state, again.difference) == ("done", None)
+    assert again.ending.state == "done"
+    assert again.difference is None
 
 
 def test_forks_with_other_seeds_part_ways(trained, tmp_path):
@@ -56,7 +60,8 @@ def test_a_released_run_forks_to_what_it_resumes_to(tmp_path):
     shutil.unpack_archive(ARCHIVES[0], tmp_path, filter="data")
     fork = api.fork(tmp_path / "stored", ["train.steps=250", "runtime=local"])
     resumed = api.resume(tmp_path / "stored", ["train.steps=250", "runtime=local"])
-    assert (fork.record.steps, fork.record.weights_sha256) == (250, resumed.record.weights_sha256)
+    assert fork.record.steps == 250
+    assert fork.record.weights_sha256 == resumed.record.weights_sha256
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ from scipy import stats
 from harness.host.results import curves, estimates
 
 TRIALS = 1000
-TOP, SPAN = 500.0, (9.0, 500.0)
+TOP = 500.0
+SPAN = (9.0, 500.0)
 FAILED_MEAN = 110.0
 
 
@@ -48,7 +49,8 @@ def test_seeds_that_all_but_reach_the_top_score_count_as_reaching_it():
 def test_for_scores_of_two_values_it_is_clopper_and_pearsons():
     found = estimates.mean([1, 1, 1, 1, 0])
     exact = stats.binomtest(4, 5).proportion_ci()
-    assert (found.low, found.high) == pytest.approx((exact.low, exact.high), abs=0.015)
+    assert found.low == pytest.approx(exact.low, abs=0.015)
+    assert found.high == pytest.approx(exact.high, abs=0.015)
 
 
 def test_there_is_no_interval_if_no_other_return_was_ever_seen():
@@ -81,7 +83,7 @@ def test_an_interquartile_means_interval_has_width_and_covers_where_most_get_the
 
 @pytest.mark.parametrize("seeds", [5, 10])
 @pytest.mark.parametrize(("lead", "spread", "tasks"), [(0, 1, 1), (1, 1, 1), (3, 1, 1), (2, 5, 1), (1, 1, 3)])
-def test_a_chances_interval_covers_normal_scores(seeds, lead, spread, tasks):
+def test_a_probabilitys_interval_covers_normal_scores(seeds, lead, spread, tasks):
     rng = np.random.default_rng(seeds)
     found = [
         estimates.probability_of_beating(
@@ -92,7 +94,7 @@ def test_a_chances_interval_covers_normal_scores(seeds, lead, spread, tasks):
     assert coverage(found, stats.norm.cdf(lead / np.hypot(spread, 1))) >= 0.93
 
 
-def test_a_chances_interval_has_width_when_all_runs_tie_or_all_win():
+def test_a_probabilitys_interval_has_width_when_all_runs_tie_or_all_win():
     tied = estimates.probability_of_beating([[TOP] * 5], [[TOP] * 5])
     assert tied.low < 0.2
     assert tied.high > 0.8

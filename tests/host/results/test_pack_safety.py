@@ -110,7 +110,8 @@ def test_with_no_engine_a_pack_is_refused_and_does_not_fall_back(trained, tmp_pa
 
 def test_the_question_names_each_variable_that_a_pack_would_be_given(trained, tmp_path):
     pack = changed_pack(trained, tmp_path / "a.zip", secrets=["SIM_KEY"], pip=["a @ http://127.0.0.1/${TOO}"])
-    watcher, said = Silent(), []
+    watcher = Silent()
+    said = []
     watcher.say = said.append
     with pytest.raises(api.Refused, match="nothing was run"):
         api.reproduce(pack, watcher=watcher)

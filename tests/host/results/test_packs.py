@@ -43,16 +43,20 @@ def members(content):
 
 def with_manifest(path, change):
     found = members(path.read_bytes())
-    change(manifest := json.loads(found[packs.MANIFEST]))
+    manifest = json.loads(found[packs.MANIFEST])
+    change(manifest)
     return packs._sealed(found | {packs.MANIFEST: json.dumps(manifest).encode()})
 
 
 def test_a_pack_is_small_and_names_no_folder_of_its_author(made):
     pack, _ = made
-    assert (pack.bytes < 200_000, pack.needs, pack.warnings) == (True, ["planet"], [])
+    assert pack.bytes < 200_000
+    assert pack.needs == ["planet"]
+    assert pack.warnings == []
     found = members(pack.path.read_bytes())
     (code,) = (members(each) for name, each in found.items() if name.endswith(".zip"))
-    assert (list(code), packs.LOCK in found) == (["pole.py"], True)
+    assert list(code) == ["pole.py"]
+    assert packs.LOCK in found
     private = [bytes(pack.path.parent.parent), bytes(Path.cwd()), bytes(Path.home()) + b"/"]
     assert [name for name, each in found.items() if any(path in each for path in private)] == []
 
@@ -71,10 +75,8 @@ def test_a_pack_reproduces_elsewhere_or_names_the_first_step_that_differs(
         for pair in zip(ours, theirs, strict=False)
         if len(set(pair)) > 1
     ]
-    assert (again.difference, bool(unlike)) == (
-        (unlike[0], "episodes.csv") if unlike else None,
-        gravity == "30",
-    )
+    assert again.difference == ((unlike[0], "episodes.csv") if unlike else None)
+    assert bool(unlike) == (gravity == "30")
 
 
 def test_nothing_runs_before_the_warning_is_answered(made, tmp_path, monkeypatch):
@@ -82,10 +84,13 @@ def test_nothing_runs_before_the_warning_is_answered(made, tmp_path, monkeypatch
         raise api.Refused(said[-1])
 
     monkeypatch.chdir(tmp_path)
-    (watcher := Silent()).say = (said := []).append
+    said = []
+    watcher = Silent()
+    watcher.say = said.append
     with pytest.raises(api.Refused, match="runs the code of the pack's author"):
         api.reproduce(made[0].path, data=made[0].path.parent, watcher=watcher, confirm=decline)
-    assert (len(said), list(tmp_path.iterdir())) == (1, [])
+    assert len(said) == 1
+    assert list(tmp_path.iterdir()) == []
     with pytest.raises(api.Refused, match="needs planet"):
         api.reproduce(made[0].path)
     with pytest.raises(api.Refused, match="seed would make this another run"):
@@ -95,7 +100,8 @@ def test_nothing_runs_before_the_warning_is_answered(made, tmp_path, monkeypatch
 
 
 def test_a_pack_with_any_flipped_bit_or_cut_short_is_refused(made, tmp_path):
-    path, content = tmp_path / "damaged.pack.zip", made[0].path.read_bytes()
+    path = tmp_path / "damaged.pack.zip"
+    content = made[0].path.read_bytes()
     for offset in (*range(0, len(content), 997), -1):
         path.write_bytes(content)
         flip(path, offset)
@@ -107,7 +113,8 @@ def test_a_pack_with_any_flipped_bit_or_cut_short_is_refused(made, tmp_path):
 
 
 def test_an_oversized_pack_is_refused_before_it_is_read_or_unpacked(made, tmp_path, monkeypatch):
-    with (path := tmp_path / "large.pack.zip").open("wb") as file:
+    path = tmp_path / "large.pack.zip"
+    with path.open("wb") as file:
         file.truncate(2**40)
     with pytest.raises(api.Refused, match="a pack may have 256 MiB"):
         api.reproduce(path)
@@ -127,13 +134,15 @@ def test_an_oversized_pack_is_refused_before_it_is_read_or_unpacked(made, tmp_pa
     ],
 )
 def test_a_pack_that_asks_for_what_it_may_not_is_refused(made, tmp_path, change, message):
-    (path := tmp_path / "odd.pack.zip").write_bytes(with_manifest(made[0].path, change))
+    path = tmp_path / "odd.pack.zip"
+    path.write_bytes(with_manifest(made[0].path, change))
     with pytest.raises(api.Refused, match=message):
         api.reproduce(path, data=made[0].path.parent)
 
 
 def test_a_pack_overwrites_only_a_pack(made, tmp_path):
-    (path := tmp_path / "thesis.zip").write_text("mine")
+    path = tmp_path / "thesis.zip"
+    path.write_text("mine")
     with pytest.raises(api.Refused, match="no earlier pack"):
         api.pack(made[1].path, output=path)
     assert api.pack(made[1].path, output=made[0].path) == made[0]

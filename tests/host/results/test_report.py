@@ -28,7 +28,8 @@ def test_a_steady_leak_is_named_with_its_process_and_rate():
     noise = np.random.default_rng(0).normal(0, 5 * MIB, 10_000)
     samples = [*life(lambda step: 0), *life(lambda step: 256 * KIB * step + noise[step], 200, "sim")]
     (leak,) = leaks.find(samples, 0, 0)
-    assert (leak.process, leak.bytes_per_step) == ("sim", pytest.approx(256 * KIB, rel=0.02))
+    assert leak.process == "sim"
+    assert leak.bytes_per_step == pytest.approx(256 * KIB, rel=0.02)
     assert (
         str(leaks.Leak("sim", 256 * KIB, MIB))
         == "The simulator leaks about 256 KiB a step, or 60.0 MiB a minute."
@@ -52,9 +53,11 @@ def test_a_band_is_students_interval_where_five_seeds_came_that_far():
     runs = [[(10, 1), (60, 1)], [(10, 2), (30, 8)], [(10, 3), (30, 6)], [(10, 4)], [(10, 5)]]
     rows = [[{"step": step, "x": value} for step, value in run] for run in runs]
     found = curves.curve([curves.binned(each, 1)["x"] for each in rows])
-    assert (found.steps.tolist(), found.mean.tolist()) == ([10, 30, 60], [3, 5, 1])
+    assert found.steps.tolist() == [10, 30, 60]
+    assert found.mean.tolist() == [3, 5, 1]
     margin = 2.7764 * (2.5 / 5) ** 0.5
-    assert (3 - found.low[0], found.high[0] - 3) == pytest.approx((margin, margin), rel=1e-4)
+    assert 3 - found.low[0] == pytest.approx(margin, rel=1e-4)
+    assert found.high[0] - 3 == pytest.approx(margin, rel=1e-4)
     assert np.isnan([found.low[1:], found.high[1:]]).all()
 
 
@@ -72,13 +75,12 @@ def test_a_formula_stays_text_in_the_sweeps_table(tmp_path):
     job = job_status.JobStatus(
         "000", ["+experiment=a", "b=1"], "failed", recent_return=-3.5, cause='=HYPERLINK("x")'
     )
-    job_status.write_table(folder := SweepFolder(tmp_path), [job])
+    folder = SweepFolder(tmp_path)
+    job_status.write_table(folder, [job])
     (row,) = csv.DictReader(folder.table.open(newline=""))
-    assert (row["overrides"], row["cause"], row["return"]) == (
-        "'+experiment=a b=1",
-        '\'=HYPERLINK("x")',
-        "-3.5",
-    )
+    assert row["overrides"] == "'+experiment=a b=1"
+    assert row["cause"] == '\'=HYPERLINK("x")'
+    assert row["return"] == "-3.5"
 
 
 def test_a_report_is_one_page_with_its_figures_and_overwrites_only_a_report(tmp_path):
@@ -100,17 +102,20 @@ def test_an_agent_has_one_colour_in_every_figure(tmp_path):
     # The two envs rank them in another order.
     runs = []
     for agent, env, score in [("dqn", "A", 1), ("ppo", "A", 2), ("dqn", "B", 2), ("ppo", "B", 1)]:
-        runs.append(run := made_up(tmp_path / f"{agent}{env}", f"agent={agent}", "env=gym", f"env.id={env}"))
+        run = made_up(tmp_path / f"{agent}{env}", f"agent={agent}", "env=gym", f"env.id={env}")
+        runs.append(run)
         run.folder.path.mkdir()
         run.folder.episodes.write_text(f"step,return\n1,{score}\n")
-    gallery = SimpleNamespace(hang_all=lambda _, drawn: list(drawn))
+    gallery = SimpleNamespace(add_all=lambda _, drawn: list(drawn))
     legends = [each.legends[0] for each in report._results(gallery, groups.groups(runs), [])["learning"]]
     pairs = {
         (text.get_text()[:3], line.get_color())
         for legend in legends
         for text, line in zip(legend.get_texts(), legend.get_lines(), strict=True)
     }
-    assert (len(legends), len(pairs), len({colour for _, colour in pairs})) == (2, 2, 2)
+    assert len(legends) == 2
+    assert len(pairs) == 2
+    assert len({colour for _, colour in pairs}) == 2
 
 
 def test_no_two_curves_of_a_figure_share_a_colour():

@@ -20,9 +20,11 @@ def evaluated(tmp_path):
     def add(returns, *overrides, step=100, swept=None):
         first = made_up(tmp_path, "env=gym", *overrides, swept=swept)
         for seed, each in enumerate(returns):
-            (path := tmp_path / str(len(runs))).mkdir()
+            path = tmp_path / str(len(runs))
+            path.mkdir()
             record = first.record.model_copy(update={"config": first.record.config | {"seed": seed}})
-            runs.append(run := replace(first, folder=type(first.folder)(path), record=record))
+            run = replace(first, folder=type(first.folder)(path), record=record)
+            runs.append(run)
             known = {"policy": "latest", "step": step, "weights_sha256": "", "episodes": 2, "changes": {}}
             evaluations.keep(run.folder, evaluations.Kept(**known, returns=[each - 1, each + 1], lengths=[]))
         return runs
@@ -50,11 +52,13 @@ def test_the_interquartile_mean_ignores_the_outer_quarters():
     assert estimates.interquartile_mean([[-1000, 1, 2, 3], [0, 4, 5, 1000]]).value == 2.5
 
 
-def test_a_chance_is_mann_and_whitneys_and_each_task_counts_alike():
-    ours, theirs = [[1, 2, 3, 4, 4], [9] * 7], [[2, 4, 0, 8, 1, 1], [0] * 5]
+def test_a_probability_of_beating_is_mann_and_whitneys_and_each_task_counts_alike():
+    ours = [[1, 2, 3, 4, 4], [9] * 7]
+    theirs = [[2, 4, 0, 8, 1, 1], [0] * 5]
     found = estimates.probability_of_beating(ours, theirs)
     assert found.value == pytest.approx((stats.mannwhitneyu(ours[0], theirs[0]).statistic / 30 + 1) / 2)
-    assert (found.low, found.high) == pytest.approx((0.49, 0.95), abs=0.005)
+    assert found.low == pytest.approx(0.49, abs=0.005)
+    assert found.high == pytest.approx(0.95, abs=0.005)
 
 
 def test_agents_are_compared_over_envs_on_their_own_scale_or_the_users(evaluated):
@@ -82,7 +86,9 @@ def test_agents_are_compared_over_envs_on_their_own_scale_or_the_users(evaluated
 
 def test_an_evaluation_of_an_earlier_step_is_not_the_final_score(evaluated):
     (row,) = tables(evaluated([500], "env.id=A", step=50))["summary.csv"]
-    assert (row["measure"], row["mean"], row["low"]) == ("end of training, not a score", "7.0", "")
+    assert row["measure"] == "end of training, not a score"
+    assert row["mean"] == "7.0"
+    assert row["low"] == ""
 
 
 def test_a_swept_value_stays_text_in_a_spreadsheet_and_in_latex(evaluated):
@@ -97,7 +103,8 @@ def test_a_swept_value_stays_text_in_a_spreadsheet_and_in_latex(evaluated):
 
 @pytest.mark.parametrize("text", ["A: [5, 1]", "A: 5", "- A", "A: [0, .inf]"])
 def test_a_bad_scale_is_refused_with_an_example(tmp_path, text):
-    (path := tmp_path / "scale.yaml").write_text(text)
+    path = tmp_path / "scale.yaml"
+    path.write_text(text)
     with pytest.raises(Refused, match=r"scale\.yaml: .* as in `CartPole-v1"):
         scores.read_scale(path)
 
@@ -127,7 +134,8 @@ def test_a_second_look_at_one_seed_changes_no_table(evaluated):
         }
         evaluations.keep(run.folder, evaluations.Kept(**known, returns=returns, lengths=[]))
 
-    for run in (runs := evaluated([10, 20], "env.id=A")):
+    runs = evaluated([10, 20], "env.id=A")
+    for run in runs:
         look(run, "50", 52, [5])
     before = tables(runs)
     look(runs[0], "latest", 100, [9, 11, 500])

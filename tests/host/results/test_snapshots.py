@@ -21,7 +21,8 @@ def test_a_snapshot_has_the_weights_of_a_run_that_ends_there_and_changes_nothing
 
 def test_with_three_envs_a_step_names_the_snapshot_just_after_it(tmp_path):
     Trainer(tmp_path, *CARTPOLE, "train.envs=3", "checkpoint.snapshot_every_steps=250").train()
-    assert sorted(policies.snapshot_paths(folder := RunFolder(tmp_path))) == [252, 501]
+    folder = RunFolder(tmp_path)
+    assert sorted(policies.snapshot_paths(folder)) == [252, 501]
     assert policies.at(folder, 250, envs=3).step == 252
 
 
@@ -30,7 +31,8 @@ def test_a_step_that_is_not_kept_or_is_damaged_is_refused(trained, tmp_path):
         api.evaluate(trained, step=300)
     with pytest.raises(api.Refused, match="Give one of them"):
         api.export(trained, step=200, best=True)
-    flip((copy := shutil.copytree(trained, tmp_path / "copy")) / "snapshots/250.safetensors")
+    copy = shutil.copytree(trained, tmp_path / "copy")
+    flip(copy / "snapshots/250.safetensors")
     with pytest.raises(api.HarnessError, match=r"250\.safetensors fails its checksum"):
         api.load_weights(copy, step=250)
     assert "250.safetensors" in " ".join(api.verify(copy).problems)
@@ -43,16 +45,15 @@ def test_init_from_names_a_step(trained, tmp_path, name, step):
     folder = RunFolder(tmp_path)
     _, given = gathering.gather(compose([*CARTPOLE, f"train.init_from={trained}{name}"]), folder)
     found = policies.Policy.unpack(given[folder.start_weights.name], "")
-    assert (found.step, weights_sha256(found.weights)) == (
-        step,
-        weights_sha256(api.load_weights(trained, step=step)),
-    )
+    assert found.step == step
+    assert weights_sha256(found.weights) == weights_sha256(api.load_weights(trained, step=step))
 
 
 def test_eval_plays_a_step_in_a_changed_env_and_the_report_keeps_it_apart(trained, tmp_path):
     copy = shutil.copytree(trained, tmp_path / "copy")
     found = api.evaluate(copy, ["+env.kwargs.sutton_barto_reward=true"], episodes=3, step=250)
-    assert (found.step, found.returns) == (250, [-1] * 3)
+    assert found.step == 250
+    assert found.returns == [-1] * 3
     with pytest.raises(api.Refused, match="wheels"):
         api.evaluate(copy, ["+env.kwargs.wheels=4"])
     table = (api.report(copy).parent / "summary.csv").read_text()

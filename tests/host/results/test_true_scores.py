@@ -51,7 +51,7 @@ def test_a_long_episode_is_played_to_its_end_and_a_cut_one_is_named(long):
         assert "mean cut return" in (long / "report" / name).read_text()
 
 
-def test_an_old_run_gets_the_new_score_beside_its_old_one(long, tmp_path, monkeypatch):
+def test_an_old_run_gets_the_new_score_beside_its_old_one(long, tmp_path):
     folder = RunFolder(shutil.copytree(long, tmp_path / "old", ignore=shutil.ignore_patterns("evals")))
     run = record.read(folder)
     config = schema.validate(run.config).but(env={"score": None}, eval={"max_steps": 2000})
@@ -122,4 +122,5 @@ def test_where_episodes_fail_there_is_no_score_and_the_exit_code_says_so(tmp_pat
     assert many.runs[0].evaluation.mean_return is None
     (row,) = summary(path).values()
     assert row["mean"] == ""
-    assert row["failed"] == row["left_out"] == "1"
+    assert row["failed"] == "1"
+    assert row["left_out"] == "1"

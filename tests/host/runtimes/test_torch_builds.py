@@ -78,11 +78,8 @@ def test_the_doctor_names_the_driver_or_card_that_will_not_do_and_runs_an_update
     monkeypatch.setenv("DOCKER_HOST", "unix:///nonexistent/docker.sock")
 
     def check():
-        return next(
-            each
-            for each in api.doctor(["runtime=local", "budget.gpus=1", f"run.root={tmp_path}"])
-            if each.name == "gpu"
-        )
+        checks = api.doctor(["runtime=local", "budget.gpus=1", f"run.root={tmp_path}"])
+        return next(each for each in checks if each.name == "gpu")
 
     cards("470.82", "")
     assert "driver 525 or later, and this one is 470" in check().finding
@@ -114,9 +111,9 @@ def test_with_no_gpu_the_cpu_build_is_taken_where_it_can_be_had(tmp_path, monkey
     torch = small["torch.txt"]
     assert option == f"--default-index={index}"
     assert b"\n" + torch + b" " in usual["requirements.lock"]
-    assert [
-        name for name in (b"\nnvidia-", b"\ntorch==", b"\nray==") if name in small["requirements.lock"]
-    ] == [b"\nray=="]
+    assert b"\nnvidia-" not in small["requirements.lock"]
+    assert b"\ntorch==" not in small["requirements.lock"]
+    assert b"\nray==" in small["requirements.lock"]
 
 
 def test_a_build_that_this_python_lacks_is_refused_for_a_local_run():

@@ -26,7 +26,9 @@ class Server:
     def __init__(self, folder):
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
-        self.folder, self.url, self.process = folder, f"http://127.0.0.1:{self.port}", None
+        self.folder = folder
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.process = None
 
     def start(self):
         command = [sys.executable, "-m", "mlflow", "server", f"--port={self.port}", "--workers=1"]
@@ -64,7 +66,8 @@ class Server:
 
 @pytest.fixture
 def server(tmp_path):
-    yield (made := Server(tmp_path))
+    made = Server(tmp_path)
+    yield made
     made.kill()
 
 
@@ -74,17 +77,24 @@ def points(run, name):
 
 
 def offline_points(run, name):
-    """From W&B's log: blocks of 32 KiB, with pieces that each have a header of 7 bytes."""
+    """Returns the points in W&B's log: blocks of 32 KiB, with pieces that each have a header of 7 bytes."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     (path,) = run.path.glob("wandb/offline-run-*/*.wandb")
-    content, offset, pieces, found = path.read_bytes(), 7, b"", []
+    content = path.read_bytes()
+    offset = 7
+    pieces = b""
+    found = []
     while offset + 7 <= len(content):
         _, size, kind = struct.unpack_from("<IHB", content, offset)
-        pieces, offset = pieces + content[offset + 7 : offset + 7 + size], offset + 7 + size
-        offset += -offset % 2**15 if -offset % 2**15 < 7 else 0
+        pieces += content[offset + 7 : offset + 7 + size]
+        offset += 7 + size
+        left_in_block = -offset % 2**15
+        if left_in_block < 7:
+            offset += left_in_block
         if kind in (1, 4):
-            history, pieces = Record.FromString(pieces).history, b""
+            history = Record.FromString(pieces).history
+            pieces = b""
             values = (each.value_json for each in history.item if name in (each.key, *each.nested_key))
             found += [(history.step.num, float(each)) for each in values]
     return found
@@ -95,10 +105,11 @@ def test_through_kills_and_a_server_that_is_down_each_point_arrives_once(new_run
     run = new_run(*QUICK, *settings, "runtime=local", "env=cartpole", "train.steps=100000000")
     run.overrides += ("train.log_every_steps=1000", "eval.every_steps=0")
     run.start().until(lambda: "nothing reaches MLflow" in run.output and run.record["checkpoint_step"])
-    (trainer := run.job("trainer")).suspend()  # So that the server starts sooner.
+    trainer = run.job("trainer")
+    trainer.suspend()  # So that the server starts sooner.
     server.start()
     trainer.kill()
-    assert run.until(lambda: (found := server.runs()) and server.points(found[0], "loss")), run.output
+    assert run.until(lambda: any(server.points(each, "loss") for each in server.runs())), run.output
     senders = [
         each for each in psutil.Process(run.supervisor.pid).children() if "sender" in str(each.cmdline())
     ]
@@ -107,21 +118,28 @@ def test_through_kills_and_a_server_that_is_down_each_point_arrives_once(new_run
     run.wait()
     assert run.resume(f"train.steps={run.record['checkpoint_step'] + 5000}").wait() == 0, run.output
     (sent,) = server.runs()
-    assert (len(senders), sent["info"]["status"]) == (2, "FINISHED")
+    assert len(senders) == 2
+    assert sent["info"]["status"] == "FINISHED"
     assert {"key": "agent.hidden", "value": "[16]"} in sent["data"]["params"]
-    assert server.points(sent, "loss") == offline_points(run, "loss") == points(run, "loss") != []
+    expected = points(run, "loss")
+    assert expected
+    assert server.points(sent, "loss") == expected
+    assert offline_points(run, "loss") == expected
 
     shutil.unpack_archive(ARCHIVES[0], tmp_path, filter="data")
     for _ in range(2):
         assert [each.problem for each in api.track(tmp_path / "stored", settings[:1])] == [None]
     _, past = server.runs()
-    assert server.points(past, "loss") == points(Run(tmp_path / "stored"), "loss") != []
+    expected = points(Run(tmp_path / "stored"), "loss")
+    assert expected
+    assert server.points(past, "loss") == expected
 
 
 def test_sending_to_a_server_that_is_down_fails_with_the_cause(server, tmp_path):
     shutil.unpack_archive(ARCHIVES[0], tmp_path, filter="data")
     done = harness("track", tmp_path / "stored", f"track.mlflow={server.url}")
-    assert (done.returncode, "Connection refused" in done.stdout) == (1, True)
+    assert done.returncode == 1
+    assert "Connection refused" in done.stdout
 
 
 @pytest.mark.parametrize(
