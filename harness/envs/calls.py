@@ -1,4 +1,4 @@
-"""A script's calls of an env's methods, and its reading and setting of attributes."""
+"""Carries out a script's calls of an env's methods, and its reading and setting of attributes."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +16,8 @@ OURS_TO_CALL = ("reset", "step", "close", "seed")
 
 
 class Call(NamedTuple):
+    """One call, read or write of an env's attribute, in a form that can be sent and stored."""
+
     kind: Kind
     name: str
     arguments: tuple[Any, ...]
@@ -23,7 +25,7 @@ class Call(NamedTuple):
 
     @property
     def subject(self) -> str:
-        """Tells calls apart that set different things, as set_param("mass", 1) and set_param("g", 9) do."""
+        """Returns what the call sets, so that set_param("mass", 1) and set_param("g", 9) are told apart."""
         names = [each for each in self.arguments[:-1] if isinstance(each, str)]
         return " ".join([self.kind, self.name, *names, *sorted(self.keywords)])
 
@@ -68,6 +70,7 @@ def answer(env: Any, call: Call) -> Answer:
 
 
 def value_of(answer: Answer) -> Any:
+    """Returns the value of an answer, or raises the error that it stands for."""
     outcome, value = answer
     if outcome == "missing":
         raise AttributeError(value)

@@ -11,7 +11,7 @@ from harness.errors import EnvFault
 from harness.util import trees
 from harness.util.trees import State
 
-_MOMENTS = ("mean", "var", "count")
+_MOMENTS = ("mean", "var", "count")  # of a running mean and standard deviation
 # Gymnasium's own wrappers have no get_state. These are the attributes that their reset leaves as they are.
 KEPT = {
     "NormalizeObservation": [f"obs_rms.{name}" for name in _MOMENTS],
@@ -27,7 +27,10 @@ KEPT_OF_VECTORS = {
 
 
 class Carrier:
-    """The state of a single layer is kept as that layer gives it, as it was in format 1."""
+    """Gets and sets one env's carry.
+
+    The state of a single layer is kept as that layer gives it, as it was in format 1.
+    """
 
     def __init__(self, env: Any, kept: dict[str, list[str]] = KEPT) -> None:
         layers = layers_of(env)
@@ -37,7 +40,11 @@ class Carrier:
         # Each env of a SyncVectorEnv has normalizers of its own. Evaluation takes those of the first.
         copies = copies_in(env)
         inner = _attributes(layers_of(copies[0]), KEPT, len(layers)) if copies else {}
-        self._learned = {name: each for name, each in (self._kept | inner).items() if each[1][-1] in _MOMENTS}
+        self._learned = {
+            name: (layer, path)
+            for name, (layer, path) in (self._kept | inner).items()
+            if path[-1] in _MOMENTS
+        }
 
     def get(self) -> Any:
         if not self.has_state:
@@ -55,19 +62,22 @@ class Carrier:
         return {LAYERS: own, STATISTICS: trees.copy(kept)}
 
     def moments(self) -> State:
-        """Only what the normalizers have learned, which fits any number of envs."""
+        """Returns only what the normalizers have learned, which fits any number of envs."""
         return {name: np.array(reduce(getattr, path, layer)) for name, (layer, path) in self._learned.items()}
 
     def set(self, carry: Any) -> None:
         if not (self.has_state or self._learned):
             return
-        carry = trees.copy(carry) if is_layered(carry) else {LAYERS: [trees.copy(carry)], STATISTICS: {}}
+        carry = trees.copy(carry)
+        if not is_layered(carry):
+            carry = {LAYERS: [carry], STATISTICS: {}}
         # Innermost first, so that a wrapper which also sets its env's state has the last word.
         for layer, state in reversed(list(zip(self._own, carry[LAYERS], strict=False))):
             if state is not None:
                 layer.set_state(state)
         for name, (layer, (*path, last)) in (self._kept | self._learned).items():
-            if (value := carry[STATISTICS].get(name)) is not None:
+            value = carry[STATISTICS].get(name)
+            if value is not None:
                 setattr(reduce(getattr, path, layer), last, float(value) if last == "count" else value)
 
 
@@ -83,7 +93,7 @@ def _attributes(layers: list[Any], kept: dict[str, list[str]], first_depth: int)
 
 
 def freeze_normalizers(env: Any) -> None:
-    """An evaluation plays the policy as it is, so the statistics of observations must not move."""
+    """Stops the statistics of observations from moving, since an evaluation plays the policy as it is."""
     for each in [env, *copies_in(env)]:
         for layer in layers_of(each):
             if "obs_rms" in vars(layer) and hasattr(layer, "update_running_mean"):

@@ -1,22 +1,26 @@
-"""A carry: the state of an env that outlives an episode, in the form in which it is stored."""
+"""Reads and builds a carry: the state of an env that outlives an episode, in its stored form."""
 
 from typing import Any
 
 from harness.util.trees import State
 
-# The parts of a carry: what each get_state gave, what Gymnasium's wrappers keep, and what `lasting` found.
-LAYERS, STATISTICS, FOUND = "$layers", "$statistics", "$found"
+# The parts of a carry: what each get_state gave, what Gymnasium's wrappers keep, and what `found.py` found.
+LAYERS = "$layers"
+STATISTICS = "$statistics"
+FOUND = "$found"
 
 
 def statistics(carry: Any) -> State:
-    """What Gymnasium's normalizers have learned, without which a policy sees other inputs."""
+    """Returns what Gymnasium's normalizers have learned, without which a policy sees other inputs."""
     return carry[STATISTICS] if is_layered(carry) else {}
 
 
 def with_statistics(carry: Any, learned: State) -> Any:
     if is_layered(carry):
         return carry | {STATISTICS: carry[STATISTICS] | learned}
-    return {LAYERS: own_states(carry), STATISTICS: learned} if learned else carry
+    if not learned:
+        return carry
+    return {LAYERS: own_states(carry), STATISTICS: learned}
 
 
 def own_states(carry: Any) -> list[Any]:
@@ -31,12 +35,14 @@ def found_in(carry: Any) -> Any:
 
 
 def with_found(carry: Any, found: Any) -> Any:
-    """With None, it returns a carry that leaves an env's attributes as they are."""
-    if is_layered(carry):
-        return carry | {FOUND: found} if found is not None or FOUND in carry else carry
-    if found is None:
+    """Returns the carry with this found state. With None, it leaves an env's attributes as they are."""
+    if not is_layered(carry):
+        if found is None:
+            return carry
+        return {LAYERS: own_states(carry), STATISTICS: {}, FOUND: found}
+    if found is None and FOUND not in carry:
         return carry
-    return {LAYERS: own_states(carry), STATISTICS: {}, FOUND: found}
+    return carry | {FOUND: found}
 
 
 def without_statistics(carry: Any) -> Any:
@@ -51,7 +57,7 @@ def of_saved_pool(saved: State) -> Any:
     """Returns what `EnvPool.lasting_state` gave when the pool was saved."""
     if "episodes" in saved:
         return saved["episodes"][0]["carry"]
-    return {LAYERS: [], STATISTICS: saved["moments"]} | saved.get("reached", {})
+    return {LAYERS: [], STATISTICS: saved["moments"]} | saved["reached"]
 
 
 def is_layered(carry: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What an env's wrappers do to observations and actions, as plain data that needs no Gymnasium.
+"""Describes what an env's wrappers do to observations and actions, as data that needs no Gymnasium.
 
 `wrappers.py` finds it beside the env, and `harness.rl.conversions` carries it out in torch.
 """

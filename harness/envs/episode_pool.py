@@ -24,11 +24,16 @@ MOST_SKIPS_IN_A_ROW = 20  # besides one for each env
 
 
 class EpisodePool(EnvPool):
+    """Steps envs that reset one by one, and rebuilds each episode from its seed and actions."""
+
     def __init__(self, config: Config, clients: Sequence[HostClient], link: Link) -> None:
         super().__init__(config, clients, link)
         self._episodes = Episodes(config.train.total_envs, config.env.max_rebuild_steps)
-        self._begun = self._past = self._skips_in_a_row = self._rebuilt_steps = 0
-        self._rebuilt: dict[int, int] = {}
+        self._begun = 0  # how many seeds have been used
+        self._past = 0  # a digest of all the episodes that have ended
+        self._skips_in_a_row = 0
+        self._rebuilt: dict[int, int] = {}  # for each env, the steps of its episode that were played again
+        self._rebuilt_steps = 0  # their sum
         self._is_new = False  # whether the last call made an env
         self._losses = Losses()
 
@@ -36,7 +41,8 @@ class EpisodePool(EnvPool):
         envs = list(filter(self._episodes.length, range(self._config.train.total_envs)))
         found = {env: carry.found_in(self._call_env(env, "end_episode")) for env in envs}
         for env in filter(self._episodes.length, envs):
-            self.listener.cut(self._end(env, carry.with_found(self._episodes.carries[env], found[env])), None)
+            lasting = carry.with_found(self._episodes.carries[env], found[env])
+            self.listener.cut(self._end(env, lasting), None)
 
     def call_envs(
         self,
@@ -70,12 +76,16 @@ class EpisodePool(EnvPool):
         }
 
     def load(self, state: State) -> None:
-        self._begun, self._past = state["begun"], state.get("past", 0)
+        self._begun = state["begun"]
+        self._past = state["past"]
         self._episodes.load(state["episodes"])
-        self._losses.harmless = state.get("harmless", [])
+        self._losses.harmless = state["harmless"]
 
     def _do_call(self, env: int, call: bytes, *, is_read_only: bool) -> calls.Answer:
-        """A call in an episode is played again with it. One before a reset is part of the env's carry."""
+        """Does a script's call on one env, and keeps it for a restart.
+
+        A call in an episode is played again with it. One before a reset is part of the env's carry.
+        """
         host, slot = divmod(env, self._per_host)
         while True:
             answer = self._call_env(env, "call", call)
@@ -91,7 +101,7 @@ class EpisodePool(EnvPool):
                 self.recover(host, loss)
 
     def _call_env(self, env: int, method: str, *arguments: Any) -> Any:
-        """On one env, where its episode stands."""
+        """Calls a host's method for one env, which is first brought to where its episode stands."""
         host, slot = divmod(env, self._per_host)
         while True:
             try:
@@ -107,36 +117,45 @@ class EpisodePool(EnvPool):
         self._clients[host].request("step_many", self._slots, actions)
 
     def _receive_step(self, host: int, all_actions: np.ndarray) -> Outcomes:
-        found = self._clients[host].result()  # Over a wire, it is a plain tuple.
-        outcomes = found if type(found) is Outcomes else Outcomes(*found)
-        for slot, failure in sorted(outcomes.failures.items()) if outcomes.failures else ():
-            env = host * self._per_host + slot
-            outcomes.put(slot, self._try_again(host, env, all_actions[env], failure))
+        reply = self._clients[host].result()  # Over a wire, it is a plain tuple.
+        outcomes = reply if type(reply) is Outcomes else Outcomes(*reply)
+        if outcomes.failures:
+            for slot, failure in sorted(outcomes.failures.items()):
+                env = host * self._per_host + slot
+                outcomes.put(slot, self._try_again(host, env, all_actions[env], failure))
         return outcomes
 
     def _advance(self, actions: np.ndarray, replies: list[Outcomes]) -> Step:
-        outcomes, ended = Outcomes.joined(replies), []
+        outcomes = Outcomes.joined(replies)
+        ended = []
         before = self._stacks.push_all(outcomes.observations)
         self._episodes.advance(actions, outcomes)
-        if 1 in outcomes.terminated.tobytes() or 1 in outcomes.truncated.tobytes():  # sooner than any()
+        # Looking for a byte is faster than any().
+        if 1 in outcomes.terminated.tobytes() or 1 in outcomes.truncated.tobytes():
             for env in (outcomes.terminated | outcomes.truncated).nonzero()[0].tolist():
                 self._count_end(self._episodes.seeds[env], outcomes.failures.get(env))
                 ended.append(self._end(env, outcomes.carries.get(env)))
         return Step(before, self._stacks.observations, outcomes, ended)
 
     def _try_again(self, host: int, env: int, action: np.ndarray, failure: str) -> Outcome:
-        """In a new env, so that only what always fails is skipped. That step is a truncation."""
+        """Repeats a failed step in a new env, so that only what always fails is skipped.
+
+        A step that fails again becomes a truncation.
+        """
         self._stacks.detach()
-        before, slot = self._stacks.observations, env % self._per_host
+        before = self._stacks.observations
+        slot = env % self._per_host
         self._stacks.detach()
         self._restore_found(host, [env])
-        is_back = not self._rebuild(host, [env])
-        if is_back and not (outcome := Outcome(*self._call(host, "step", slot, action))).failure:
-            return outcome
+        problems = self._rebuild(host, [env])
+        if not problems:
+            outcome = Outcome(*self._call(host, "step", slot, action))
+            if not outcome.failure:
+                return outcome
         self._require_few_skips(failure)
         self._stacks.observations = before
         last = {name: stacks[env, -1] for name, stacks in before.items()}
-        return Outcome(last, 0.0, False, True, self._episodes.carries[env], {}, failure)
+        return Outcome(last, truncated=True, carry=self._episodes.carries[env], info={}, failure=failure)
 
     def _require_few_skips(self, failure: str) -> None:
         if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW + self._config.train.total_envs:
@@ -146,12 +165,15 @@ class EpisodePool(EnvPool):
             )
 
     def _count_end(self, seed: int | None, failure: str | None) -> None:
-        self._skips_in_a_row = self._skips_in_a_row + 1 if failure else 0
         if failure:
+            self._skips_in_a_row += 1
             self.listener.skipped(seed or 0, failure)
+        else:
+            self._skips_in_a_row = 0
 
     def _bring_up(self, host: int) -> None:
-        episodes, envs = self._episodes, range(host * self._per_host, (host + 1) * self._per_host)
+        episodes = self._episodes
+        envs = range(host * self._per_host, (host + 1) * self._per_host)
         records = [carry.found_in(episodes.carries[env]) for env in envs]
         losses = self._losses.of_shared_state(records, partial(self._call, host, "find_harmless"))
         for slot, env in enumerate(envs):
@@ -176,11 +198,14 @@ class EpisodePool(EnvPool):
 
     def _restore_found(self, host: int, envs: Sequence[int]) -> None:
         for env in envs:
-            if found := carry.found_in(self._episodes.carries[env]):
-                self._link.check_stop()
-                self._link.heartbeat.set_rebuilt(self._rebuilt_steps, under_way=True)
-                if losses := self._call(host, "restore_found", env % self._per_host, found):
-                    self.listener.lost_state(losses)
+            found = carry.found_in(self._episodes.carries[env])
+            if not found:
+                continue
+            self._link.check_stop()
+            self._link.heartbeat.set_rebuilt(self._rebuilt_steps, under_way=True)
+            losses = self._call(host, "restore_found", env % self._per_host, found)
+            if losses:
+                self.listener.lost_state(losses)
         self._link.heartbeat.set_rebuilt(self._rebuilt_steps)
 
     def _begin_episodes(self, host: int) -> None:
@@ -188,31 +213,41 @@ class EpisodePool(EnvPool):
         has_failed = False  # whether the next seed has, once
         while envs:
             indices = range(self._begun, self._begun + min(len(envs), MAX_TIMED_ENVS))
-            own = [seeds.derive(self._config.seed, seeds.Stream.EPISODES, index) for index in indices]
-            done, seen, failure = self._reset(host, envs, own)
-            if count := len(done):
-                self._episodes.begin(envs[:count], self._begun + 1, own, seen)
-                self.listener.began(done, range(self._begun + 1, self._begun + 1 + count), seen, again=False)
-                envs, self._begun, has_failed = envs[count:], self._begun + count, False
-            if failure and has_failed:
+            episode_seeds = [seeds.derive(self._config.seed, seeds.Stream.EPISODES, each) for each in indices]
+            done, seen, failure = self._reset(host, envs, episode_seeds)
+            count = len(done)
+            if count:
+                first_number = self._begun + 1
+                self._episodes.begin(envs[:count], first_number, episode_seeds, seen)
+                self.listener.began(done, range(first_number, first_number + count), seen, again=False)
+                envs = envs[count:]
+                self._begun += count
+                has_failed = False
+            if failure and has_failed:  # This seed has failed twice, so it is skipped.
                 self._require_few_skips(failure)
-                self._count_end(own[0], failure)
+                self._count_end(episode_seeds[0], failure)
                 self._begun += 1
-            has_failed = bool(failure) and not has_failed
+                has_failed = False
+            else:
+                has_failed = bool(failure)
 
     def _reset(
-        self, host: int, envs: list[int], own: list[Any]
+        self, host: int, envs: list[int], episode_seeds: list[Any]
     ) -> tuple[np.ndarray, Observation, str | None]:
-        """Of as many of the envs as one call takes. Returns those, what they see, and why the next failed.
+        """Resets as many of the envs as one call takes.
 
-        A new host's first reset is alone, since it has the time for a start.
+        Returns those, what they see, and why the next failed. A new host's first reset is alone, since it has
+        the time for a start.
         """
-        envs, self._is_new = envs[: 1 if self._is_new else MAX_TIMED_ENVS], False
-        carries, chosen = [self._episodes.carries[env] for env in envs], np.array(envs)
+        envs = envs[: 1 if self._is_new else MAX_TIMED_ENVS]
+        self._is_new = False
+        carries = [self._episodes.carries[env] for env in envs]
+        chosen = np.array(envs)
         slots = chosen - host * self._per_host if host else chosen
-        seen, failure = self._call(host, "reset_many", slots, np.array(own[: len(envs)]), carries)
+        seen, failure = self._call(host, "reset_many", slots, np.array(episode_seeds[: len(envs)]), carries)
         if failure:
-            chosen = chosen[: min(map(len, seen.values()), default=0)]
+            done = min(map(len, seen.values()), default=0)
+            chosen = chosen[:done]
         if seen:
             self._stacks.begin(chosen, seen)
         return chosen, seen, failure
@@ -222,45 +257,75 @@ class EpisodePool(EnvPool):
 
         The longest begins first, so that all take their last step together, as they did the first time.
         """
-        episodes, spec = self._episodes, self.spec.actions
-        logs, problems, by_length = [], dict[int, str](), dict[int, list[int]]()
-        calls_due: dict[int, list[tuple[int, bytes]]] = {}  # by the steps that are left to play
-        ends = np.zeros(self._config.train.total_envs, int)  # of each env's actions, among all
+        episodes = self._episodes
+        problems: dict[int, str] = {}
+        logs = []
+        lengths = np.zeros(self._config.train.total_envs, int)
+        resets_due: dict[int, list[int]] = {}  # by the steps that are left to play
+        calls_due: dict[int, list[tuple[int, bytes]]] = {}  # likewise, each with its env
         for env in envs:
-            if (log := episodes.actions(env)) is None:
-                problems[env] = f"its {episodes.length(env):,} steps are more than env.max_rebuild_steps"
+            log = episodes.actions(env)
+            length = episodes.length(env)
+            if log is None:
+                problems[env] = f"its {length:,} steps are more than env.max_rebuild_steps"
                 continue
-            ends[env] = length = episodes.length(env)
             logs.append(log)
-            by_length.setdefault(length, []).append(env)
+            lengths[env] = length
+            resets_due.setdefault(length, []).append(env)
             self._note_rebuilt(env, length)
             for steps_before, call in episodes.calls.get(env, ()):
                 calls_due.setdefault(length - steps_before, []).append((env, call))
-        actions, ends = np.frombuffer(b"".join(logs), spec.dtype).reshape(-1, *spec.shape), ends.cumsum()
-        playing, digests, longest = np.zeros(0, int), list[int](), max(by_length, default=0)
+        spec = self.spec.actions
+        actions = np.frombuffer(b"".join(logs), spec.dtype).reshape(-1, *spec.shape)
+        ends = lengths.cumsum()  # of each env's actions, among all
+
+        playing = np.zeros(0, int)
+        digests: list[int] = []  # of the envs that are playing
+        longest = max(resets_due, default=0)
         self._link.heartbeat.set_rebuilt(self._rebuilt_steps, under_way=longest > 0)
         for left in range(longest, -1, -1):
-            due = by_length.get(left, [])
-            while due:
-                done, seen, failure = self._reset(host, due, [episodes.seeds[env] for env in due])
-                if len(done):
-                    self.listener.began(done, [episodes.numbers[env] for env in done], seen, again=True)
-                    playing, digests = np.append(playing, done), digests + first_digests(seen)
-                if failure:
-                    problems[due[len(done)]] = f"its reset failed with {failure}"
-                due = due[len(done) + bool(failure) :]
+            if left in resets_due:
+                begun, begun_digests = self._begin_again(host, resets_due[left], problems)
+                playing = np.append(playing, np.array(begun, int))
+                digests += begun_digests
             for env, call in calls_due.get(left, ()):
                 if env not in problems:
                     self._call(host, "call", env % self._per_host, call)
             if left and len(playing):
                 outcomes = self._play_again(host, playing, actions[ends[playing] - left])
-                digests, going = outcomes.digests(digests), ~(outcomes.terminated | outcomes.truncated)
+                digests = outcomes.digests(digests)
+                going = ~(outcomes.terminated | outcomes.truncated)
                 if not going.all():
                     problems |= dict.fromkeys(playing[~going].tolist(), NOT_THE_SAME)
-                    playing, digests = playing[going], list(compress(digests, going))
+                    playing = playing[going]
+                    digests = list(compress(digests, going))
         self._link.heartbeat.set_rebuilt(self._rebuilt_steps)
-        found = zip(playing.tolist(), digests, strict=True)
-        return problems | {env: NOT_THE_SAME for env, digest in found if digest != episodes.digests[env]}
+
+        for env, digest in zip(playing.tolist(), digests, strict=True):
+            if digest != episodes.digests[env]:
+                problems[env] = NOT_THE_SAME
+        return problems
+
+    def _begin_again(
+        self, host: int, envs: list[int], problems: dict[int, str]
+    ) -> tuple[list[int], list[int]]:
+        """Resets envs with the seeds of their episodes. Returns those that began, and their first digests.
+
+        It adds each reset that fails to `problems`.
+        """
+        begun: list[int] = []
+        digests: list[int] = []
+        while envs:
+            done, seen, failure = self._reset(host, envs, [self._episodes.seeds[env] for env in envs])
+            if len(done):
+                self.listener.began(done, [self._episodes.numbers[env] for env in done], seen, again=True)
+                begun += done.tolist()
+                digests += first_digests(seen)
+            envs = envs[len(done) :]
+            if failure:
+                problems[envs[0]] = f"its reset failed with {failure}"
+                envs = envs[1:]
+        return begun, digests
 
     def _play_again(self, host: int, envs: np.ndarray, actions: np.ndarray) -> Outcomes:
         self._link.check_stop()
@@ -278,7 +343,8 @@ class EpisodePool(EnvPool):
         self.listener.cut(self._end(env, self._episodes.carries[env]), problem)
 
     def _end(self, env: int, lasting: object) -> EndedEpisode:
-        self._past, self.is_ready = hash((self._past, self._episodes.digests[env])), False
+        self._past = hash((self._past, self._episodes.digests[env]))
+        self.is_ready = False
         if env in self._rebuilt:
             self._note_rebuilt(env, 0)
             self._link.heartbeat.set_rebuilt(self._rebuilt_steps)

@@ -1,4 +1,4 @@
-"""Goal envs: what an env would have paid for a goal that it was not given."""
+"""Asks a goal env what it would have paid for a goal that it was not given."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,13 +11,15 @@ from harness.envs.layers import copies_in, layers_of, method_of
 from harness.envs.spec import Spec
 from harness.errors import CannotMakeEnv, EnvFault, Refused
 
-ACHIEVED, DESIRED = "observation['achieved_goal']", "observation['desired_goal']"
+ACHIEVED = "observation['achieved_goal']"
+DESIRED = "observation['desired_goal']"
 
 Judgement = tuple[np.ndarray, np.ndarray | None]  # rewards, and terminations if the env names them
 
 
 def require_goal_parts(spec: Spec) -> None:
-    achieved, desired = (spec.observation.get(name) for name in (ACHIEVED, DESIRED))
+    achieved = spec.observation.get(ACHIEVED)
+    desired = spec.observation.get(DESIRED)
     if not (achieved and desired and achieved.shape == desired.shape):
         raise Refused(
             "Hindsight needs a Dict observation with achieved_goal and desired_goal, as arrays of one shape. "
@@ -26,21 +28,26 @@ def require_goal_parts(spec: Spec) -> None:
 
 
 def judge(env: Any, achieved: np.ndarray, desired: np.ndarray, *, through_wrappers: bool) -> Judgement:
+    """Returns the env's reward for each pair of goals, and its terminations if it can compute them."""
     outer_layers = layers_of(env) if copies_in(env) else []
-    env = getattr(env.unwrapped, "envs", [env])[0] if hasattr(env, "num_envs") else env  # as in SyncVectorEnv
-    if not (reward := method_of(env, "compute_reward")):
+    if hasattr(env, "num_envs"):
+        env = getattr(env.unwrapped, "envs", [env])[0]  # as in SyncVectorEnv
+    compute_reward = method_of(env, "compute_reward")
+    if not compute_reward:
         raise CannotMakeEnv(
             "Hindsight needs the env's compute_reward(achieved_goal, desired_goal, info), and it has none."
         )
-    rewards, terminated = _for_each(reward, achieved, desired), None
+    rewards = _for_each(compute_reward, achieved, desired)
     if through_wrappers:
         rewards = _as_wrappers_give(rewards, [*outer_layers, *layers_of(env)])
     rewards = rewards.astype(np.float32)
     if not np.isfinite(rewards).all():
         raise EnvFault(f"The env's compute_reward() gave {rewards[~np.isfinite(rewards)][0]}. Mend the env.")
+    terminated = None
     with suppress(NotImplementedError):
-        if ends := method_of(env, "compute_terminated"):
-            terminated = _for_each(ends, achieved, desired).astype(bool)
+        compute_terminated = method_of(env, "compute_terminated")
+        if compute_terminated:
+            terminated = _for_each(compute_terminated, achieved, desired).astype(bool)
     return rewards, terminated
 
 
@@ -49,23 +56,24 @@ def _as_wrappers_give(rewards: np.ndarray, layers: list[Any]) -> np.ndarray:
     from gymnasium import RewardWrapper
     from gymnasium.vector import VectorRewardWrapper
 
-    for layer in reversed(list(takewhile(lambda layer: not hasattr(layer, "compute_reward"), layers))):
+    above = list(takewhile(lambda layer: not hasattr(layer, "compute_reward"), layers))
+    for layer in reversed(above):
         if isinstance(layer, RewardWrapper):
             rewards = np.array([layer.reward(reward) for reward in rewards.tolist()], float)
         elif isinstance(layer, VectorRewardWrapper):
-            batches = np.resize(rewards, (-(-len(rewards) // layer.num_envs), layer.num_envs))
+            batch_count = (len(rewards) + layer.num_envs - 1) // layer.num_envs
+            batches = np.resize(rewards, (batch_count, layer.num_envs))
             rewards = np.concatenate([layer.rewards(batch) for batch in batches])[: len(rewards)]
     return rewards
 
 
 def _for_each(method: Callable[..., Any], achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
-    """In one call if the method takes a batch, and else goal by goal."""
-    count = size = len(achieved)
-    while size in (
-        1,
-        achieved[0].size,
-        *achieved.shape[1:],
-    ):  # Or one goal's numbers could pass for a batch's.
+    """Returns the method's value for each pair of goals: in one call if it takes a batch, or one by one."""
+    count = len(achieved)
+    # With a batch of one of these sizes, a result for the numbers of one goal could pass for the batch's.
+    ambiguous_sizes = (1, achieved[0].size, *achieved.shape[1:])
+    size = count
+    while size in ambiguous_sizes:
         size += 1
     with suppress(Exception):
         rows = np.arange(size) % count

@@ -1,4 +1,4 @@
-"""The envs that live in one process, by slot. The same host serves a trainer and a sidecar."""
+"""Holds the envs that live in one process, by slot. The same `EnvHost` serves a trainer and a sidecar."""
 
 import traceback
 from contextlib import suppress
@@ -32,9 +32,10 @@ ONLY_ONE = "This was not the env's first copy. If only one may exist, set train.
 
 
 class EnvHost:
-    """Many envs draw on the global random streams. Each slot gets its own, seeded at every reset.
+    """Makes, resets and steps the envs of one process. The methods in `CALLS` can be called over a wire.
 
-    Our presets draw on none, and are spared that.
+    Many envs draw on the global random streams, so each slot gets its own, seeded at every reset. Our presets
+    draw on none, and share one set.
     """
 
     CALLS: tuple[str, ...] = (
@@ -57,7 +58,8 @@ class EnvHost:
     )
 
     def __init__(self, config: Config) -> None:
-        self._config, self._index = config, 0
+        self._config = config
+        self._index = 0
         self._envs: dict[int, CheckedEnv] = {}
         self._streams: dict[int, Streams] = {}
         self._shared_streams = Streams() if config.env.is_preset else None
@@ -67,7 +69,7 @@ class EnvHost:
         self._watches: dict[int, Watch] = {}
 
     def describe(self, slot: int, host: int = 0) -> State:
-        """Makes the slot's env, if need be. `host` is this one's place among the run's."""
+        """Describes the slot's env, and makes it if need be. `host` is this one's index among the run's."""
         self._index = host
         if slot not in self._envs:
             self._make(slot, self._config.env)
@@ -83,7 +85,10 @@ class EnvHost:
         }
 
     def find_mask(self, slot: int, host: int = 0) -> None:
-        """For env.action_mask=auto in the probe, which can afford the reset that shows a mask in `info`."""
+        """Looks for a mask in the `info` of a reset, for env.action_mask=auto.
+
+        Only the probe can afford that reset.
+        """
         self._index = host
         if slot not in self._envs:
             self._make(slot, self._config.env)
@@ -97,7 +102,10 @@ class EnvHost:
         return self._restorer(slot).restore_and_check(found)
 
     def find_harmless(self, names: list[str]) -> list[str]:
-        """Of state that copies share. Ask before any env is made, since the trial makes one of its own."""
+        """Returns those names of shared state that change no episode.
+
+        Ask before any env is made, since the trial makes one of its own.
+        """
         return shared.harmless(self._config, names)
 
     def end_episode(self, slot: int) -> Any:
@@ -109,7 +117,8 @@ class EnvHost:
         return self._envs[slot].call(packed)
 
     def send_whole_info(self, slot: int) -> None:
-        self._sends_whole_info = self._envs[slot].sends_whole_info = True
+        self._envs[slot].sends_whole_info = True
+        self._sends_whole_info = True
 
     def open_camera(self, slot: int) -> int | None:
         """Makes the slot's env so that it can draw itself. Returns its frame rate, or None if it cannot."""
@@ -124,7 +133,7 @@ class EnvHost:
         return self._envs[slot].render()
 
     def reset(self, slot: int, seed: int, carry: Any) -> Observation | str:
-        """Text is a failure that may be skipped."""
+        """Returns the first observation of an episode, or as text a failure that may be skipped."""
         try:
             found = found_in(carry)
             if found is not None and found != self._envs[slot].found.current:
@@ -143,24 +152,28 @@ class EnvHost:
             return self._failed(slot, error)
 
     def reset_many(self, slots: np.ndarray, episode_seeds: np.ndarray, carries: list[Any]) -> Resets:
-        """It stops at a failure, since that moves the seeds of the rest."""
-        done, failure = [], None
+        """Resets these slots in turn. It stops at a failure, since that moves the seeds of the rest."""
+        done = []
+        failure = None
         for slot, seed, carry in zip(slots.tolist(), episode_seeds.tolist(), carries, strict=True):
-            if isinstance(observation := self.reset(slot, seed, carry), str):
+            observation = self.reset(slot, seed, carry)
+            if isinstance(observation, str):
                 failure = observation
                 break
             done.append(observation)
-        return stacked(done) if done else {}, failure
+        observations = stacked(done) if done else {}
+        return observations, failure
 
     def step_many(self, slots: np.ndarray, actions: np.ndarray) -> Outcomes:
         self._process.steps += 1
-        if len(numbers := slots.tolist()) == 1:
+        numbers = slots.tolist()
+        if len(numbers) == 1:
             return Outcomes.of_one(self.step(numbers[0], actions[0]))
         if self._envs[numbers[0]].masks or self._sends_whole_info:  # Each takes calls of its own.
             return Outcomes.of(list(map(self.step, numbers, actions)))
         envs = list(map(self._envs.__getitem__, numbers))
-        sets = None if self._shared_streams else list(map(self._streams.__getitem__, numbers))
-        return Stepping(envs, sets, lambda row, error: self._failed(numbers[row], error)).run(actions)
+        env_streams = None if self._shared_streams else list(map(self._streams.__getitem__, numbers))
+        return Stepping(envs, env_streams, lambda row, error: self._failed(numbers[row], error)).run(actions)
 
     def judge_goals(self, slot: int, achieved: np.ndarray, desired: np.ndarray) -> Judgement:
         self._streams[slot].enter()
@@ -186,11 +199,16 @@ class EnvHost:
         return Outcome(self._envs[slot].blank(), truncated=True, failure=failure)
 
     def _skippable(self, slot: int, error: Exception) -> str:
-        """Replaces the env, which may be in any state. Evaluation has its own way with failures."""
-        if hint := self._envs[slot].unused_mask():
+        """Returns the text of an error that may be skipped, and raises any other.
+
+        It replaces the env, which may be in any state. Evaluation has its own way with failures.
+        """
+        hint = self._envs[slot].unused_mask()
+        if hint:
             error.add_note(hint)
         is_training = slot < self._config.train.envs
-        if not (self._config.env.skip_failing_episodes and is_training) or isinstance(error, MemoryError):
+        may_skip = self._config.env.skip_failing_episodes and is_training
+        if not may_skip or isinstance(error, MemoryError):
             raise error
         traceback.print_exception(error)
         self._make_anew(slot)
@@ -211,10 +229,9 @@ class EnvHost:
     def _make(self, slot: int, config: EnvConfig) -> None:
         self._streams[slot] = self._shared_streams or Streams()
         self._streams[slot].seed(seeds.derive(self._config.seed, seeds.Stream.CONSTRUCTION))
+        scale_actions = not self._config.agent.uses_env_spaces
         try:
-            self._envs[slot] = self._new_env(
-                slot, config, scale_actions=not self._config.agent.uses_env_spaces
-            )
+            self._envs[slot] = self._new_env(slot, config, scale_actions=scale_actions)
         except Exception as error:
             if (slot or self._index) and self._config.train.total_envs > 1:
                 error.add_note(ONLY_ONE)
@@ -232,4 +249,5 @@ class EnvHost:
 
     def _place(self, slot: int) -> Place:
         runners = self._config.train.runners
-        return Place(worker_index=self._index + bool(runners), vector_index=slot, num_workers=runners)
+        worker_index = self._index + 1 if runners else self._index  # RLlib's runners count from 1.
+        return Place(worker_index=worker_index, vector_index=slot, num_workers=runners)

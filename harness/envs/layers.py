@@ -1,4 +1,4 @@
-"""An env and the wrappers round it, as a list of layers."""
+"""Reads an env and the wrappers round it as a list of layers."""
 
 import sys
 from typing import Any

@@ -1,4 +1,7 @@
-"""What a step gives: of one env, and of many as arrays."""
+"""Holds what a step gives, for one env and for many as arrays, and hashes it.
+
+All of this runs at every step, so a loop over the envs is a `map`, which runs in C.
+"""
 
 import struct
 from collections.abc import Iterable, Sequence
@@ -19,6 +22,8 @@ Numbers = dict[str, tuple[np.ndarray, np.ndarray]]  # for each key of `info`: va
 
 
 class Outcome(NamedTuple):
+    """What one step of one env gives."""
+
     observation: Observation
     reward: float = 0.0
     terminated: bool = False
@@ -31,7 +36,7 @@ class Outcome(NamedTuple):
 
     @property
     def score(self) -> float:
-        """What this step adds to the episode's reported return."""
+        """Returns what this step adds to the episode's reported return."""
         return self.reward if self.own_reward is None else self.own_reward
 
     @property
@@ -43,7 +48,10 @@ class Outcome(NamedTuple):
 
 
 class Outcomes(NamedTuple):
-    """Each array has a row for each env. `carries` and `failures` have only the rows they concern."""
+    """What one step of many envs gives.
+
+    Each array has a row for each env. `carries` and `failures` have only the rows that they concern.
+    """
 
     observations: Observation
     rewards: np.ndarray
@@ -62,8 +70,9 @@ class Outcomes(NamedTuple):
     @staticmethod
     def of(outcomes: Sequence[Outcome]) -> "Outcomes":
         observations, rewards, terminated, truncated, *_ = zip(*outcomes, strict=True)
-        arrays = np.array(rewards), np.array(terminated), np.array(truncated)
-        batch = Outcomes(stacked(observations), *arrays, {}, {}, {})
+        batch = Outcomes(
+            stacked(observations), np.array(rewards), np.array(terminated), np.array(truncated), {}, {}, {}
+        )
         if any(each.own_reward is not None for each in outcomes):
             batch = batch._replace(own_rewards=np.array([each.score for each in outcomes]))
         if any(each.whole_info is not None for each in outcomes):
@@ -74,11 +83,12 @@ class Outcomes(NamedTuple):
 
     @staticmethod
     def of_one(outcome: Outcome) -> "Outcomes":
-        """As `of`, in half the time. It takes over the observation."""
+        """Returns what `of` would for one outcome, in half the time. It takes over the observation."""
         observation, reward, terminated, truncated, carry, info, failure, own_reward, whole_info = outcome
         for name, part in observation.items():
             observation[name] = part[None]
-        rewards, flags = np.array([reward]), np.array([terminated, truncated])
+        rewards = np.array([reward])
+        flags = np.array([terminated, truncated])
         own_rewards = None if own_reward is None else np.array([own_reward])
         whole_infos = None if whole_info is None else [whole_info]
         batch = Outcomes(observation, rewards, flags[:1], flags[1:], {}, {}, {}, own_rewards, whole_infos)
@@ -88,11 +98,12 @@ class Outcomes(NamedTuple):
 
     @staticmethod
     def joined(batches: Sequence["Outcomes"]) -> "Outcomes":
-        """Of batches that have the same size."""
+        """Returns one batch with the rows of all these, which have the same size."""
         if len(batches) == 1:
             return batches[0]
-        size, (observations, *arrays) = len(batches[0].rewards), list(zip(*batches, strict=True))[:4]
-        rewards, terminated, truncated = map(np.concatenate, arrays)
+        size = len(batches[0].rewards)
+        observations, *columns = list(zip(*batches, strict=True))[:4]
+        rewards, terminated, truncated = map(np.concatenate, columns)
         whole = Outcomes(concatenated(observations), rewards, terminated, truncated, {}, {}, {})
         if any(batch.own_rewards is not None for batch in batches):
             whole = whole._replace(own_rewards=np.concatenate([batch.scores for batch in batches]))
@@ -100,11 +111,12 @@ class Outcomes(NamedTuple):
             infos = [info for batch in batches for info in batch.infos()]
             whole = whole._replace(whole_infos=infos)
         for place, batch in enumerate(batches):
+            start = place * size
             for key, own in batch.numbers.items():
                 for column, part in zip(whole._columns(key), own, strict=True):
-                    column[place * size : (place + 1) * size] = part
-            whole.carries.update({place * size + row: each for row, each in batch.carries.items()})
-            whole.failures.update({place * size + row: each for row, each in batch.failures.items()})
+                    column[start : start + size] = part
+            whole.carries.update({start + row: each for row, each in batch.carries.items()})
+            whole.failures.update({start + row: each for row, each in batch.failures.items()})
         return whole
 
     def row(self, row: int) -> Outcome:
@@ -117,10 +129,12 @@ class Outcomes(NamedTuple):
         )
 
     def put(self, row: int, outcome: Outcome) -> None:
-        """In place of a failure."""
+        """Replaces a row that has failed."""
         for name, part in self.observations.items():
             part[row] = outcome.observation[name]
-        self.rewards[row], self.terminated[row], self.truncated[row] = outcome[1:4]
+        self.rewards[row] = outcome.reward
+        self.terminated[row] = outcome.terminated
+        self.truncated[row] = outcome.truncated
         self.scores[row] = outcome.reward if self.own_rewards is None else outcome.score
         if self.whole_infos:
             self.whole_infos[row] = outcome.whole_info or {}
@@ -128,23 +142,26 @@ class Outcomes(NamedTuple):
         self._note(row, outcome)
 
     def infos(self) -> list[dict[str, Any]]:
-        """A dict for each env."""
+        """Returns an `info` dict for each env."""
         if self.whole_infos:
             return self.whole_infos
         if not self.numbers:
-            return [{}] if (count := len(self.rewards)) == 1 else list(map(dict.copy, repeat({}, count)))
+            count = len(self.rewards)
+            return [{}] if count == 1 else list(map(dict.copy, repeat({}, count)))
         values, given = (np.array(each).T.tolist() for each in zip(*self.numbers.values(), strict=True))
-        return list(map(dict, map(compress, map(zip, repeat(self.numbers), values), given)))
+        pairs = map(zip, repeat(self.numbers), values)  # for each env, every key with its value
+        return list(map(dict, map(compress, pairs, given)))
 
     def digests(self, before: Iterable[int]) -> list[int]:
-        """`digest` of each row."""
+        """Returns the `digest` of each row."""
         heads = map(_PACK, self.rewards.tolist(), self.terminated.tolist(), self.truncated.tolist())
         return _digests(self.observations, map(xxh3_64_intdigest, heads, before))
 
     def _note(self, row: int, outcome: Outcome) -> None:
         for key, number in (outcome.info or {}).items():
             values, given = self._columns(key)
-            values[row], given[row] = number, True
+            values[row] = number
+            given[row] = True
         if outcome.carry is not None:
             self.carries[row] = outcome.carry
         if outcome.failure:
@@ -157,7 +174,7 @@ class Outcomes(NamedTuple):
 
 
 class VectorStep(NamedTuple):
-    """Of envs that reset themselves."""
+    """One step of envs that reset themselves."""
 
     outcomes: Outcomes  # with an episode's last observation, where one has ended
     idle: np.ndarray | None  # if envs spend a step on each reset: which of them did
@@ -165,19 +182,22 @@ class VectorStep(NamedTuple):
     moments: dict[str, np.ndarray]  # what its normalizers have learned
 
     @staticmethod
-    def of(found: Any) -> "VectorStep":
-        """Over a wire, it comes as plain tuples."""
-        return found if type(found) is VectorStep else VectorStep(Outcomes(*found[0]), *found[1:])
+    def of(reply: Any) -> "VectorStep":
+        """Returns a host's reply as a step. Over a wire, it comes as plain tuples."""
+        if type(reply) is VectorStep:
+            return reply
+        return VectorStep(Outcomes(*reply[0]), *reply[1:])
 
     @staticmethod
     def joined(steps: Sequence["VectorStep"]) -> "VectorStep":
         if len(steps) == 1:
             return steps[0]
         outcomes, idle, firsts, moments = zip(*steps, strict=True)
+        firsts_given = list(filter(None, firsts))
         return VectorStep(
             Outcomes.joined(outcomes),
             None if idle[0] is None else np.concatenate(idle),
-            concatenated(some) if (some := list(filter(None, firsts))) else {},
+            concatenated(firsts_given) if firsts_given else {},
             moments[0],
         )
 
@@ -191,7 +211,7 @@ def concatenated(batches: Sequence[Observation]) -> Observation:
 
 
 def digest(observation: Observation, reward: float, terminated: bool, truncated: bool, before: int) -> int:
-    """A running hash of an episode, which tells whether playing it again gave the same."""
+    """Adds a step to an episode's running hash, which tells whether playing it again gave the same."""
     running = xxh3_64_intdigest(_PACK(reward, terminated, truncated), before)
     for part in observation.values():
         running = xxh3_64_intdigest(part.tobytes(), running)
@@ -199,14 +219,16 @@ def digest(observation: Observation, reward: float, terminated: bool, truncated:
 
 
 def first_digests(observations: Observation) -> list[int]:
-    """Of episodes that have just begun with these."""
+    """Returns the digests of episodes that have just begun with these observations."""
     return _digests(observations, repeat(_NO_STEP))
 
 
 def rows_of(array: np.ndarray) -> Iterable[Any]:
-    """The bytes of each row."""
+    """Returns the bytes of each row. Small rows are copied, which is faster than making a view of each."""
     size = array.nbytes // len(array)
-    return array if size > MAX_COPIED_ROW_BYTES else _splitter(size, len(array))(array.tobytes())
+    if size > MAX_COPIED_ROW_BYTES:
+        return array
+    return _splitter(size, len(array))(array.tobytes())
 
 
 def _digests(observations: Observation, digests: Iterable[int]) -> list[int]:

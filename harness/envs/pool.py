@@ -1,5 +1,7 @@
-"""A batch of envs that step together as arrays, wherever they live. It brings them back after a restart or a
-lost simulator, in one of two ways: see `episode_pool.py` and `vector/pool.py`.
+"""Steps a batch of envs together as arrays, wherever they live.
+
+A pool brings its envs back after a restart or a lost simulator, in one of two ways: see `episode_pool.py` and
+`vector/pool.py`.
 
 Its state changes only once a whole step has arrived, so it can be saved after any exception.
 """
@@ -31,7 +33,10 @@ _CUT_EPISODES = messages.CutEpisodes()
 
 
 class Step(NamedTuple):
-    """Observations have the shape (envs, frame stack, ...), and are never written to again."""
+    """One step of every env.
+
+    Observations have the shape (envs, frame stack, ...), and are never written to again.
+    """
 
     observations: Observation
     next_observations: Observation  # before any reset
@@ -58,23 +63,29 @@ class Listener(Protocol):
 
 
 class EnvPool(ABC):
+    """What the two kinds of pool share. Each client reaches one `EnvHost`, which has `train.envs` envs."""
+
     listener: Listener
 
     def __init__(self, config: Config, clients: Sequence[HostClient], link: Link) -> None:
-        self._config, self._clients, self._link = config, clients, link
-        self._per_host, self._slots = config.train.envs, np.arange(config.train.envs)
+        self._config = config
+        self._clients = clients
+        self._link = link
+        self._per_host = config.train.envs
+        self._slots = np.arange(config.train.envs)
         self._rows = [
             slice(host * self._per_host, (host + 1) * self._per_host) for host in range(len(clients))
         ]
-        self._up = [False] * len(clients)
+        self._up = [False] * len(clients)  # whether each host's envs are made and stand where they should
         self._told_to_cut = link.task.cut_episodes
-        self.is_ready = self._is_sent = False
+        self.is_ready = False  # whether every env is in an episode
+        self._is_sent = False
         self._wants_whole_infos = False
         self._finds_masks = link.task.probe and config.env.action_mask is None
 
     @cached_property
     def spec(self) -> Spec:
-        """The plan's, if there is one, so that an agent can be made while the envs start."""
+        """Returns the plan's spec, if there is one, so that an agent can be made while the envs start."""
         return Spec.model_validate(self._link.task.spec or self.description["spec"])
 
     @cached_property
@@ -87,7 +98,7 @@ class EnvPool(ABC):
 
     @property
     def observations(self) -> Observation:
-        """Where each episode stands, once the pool is prepared."""
+        """Returns each env's frame stack. The pool must be prepared."""
         return self._stacks.observations
 
     def prepare(self) -> None:
@@ -97,7 +108,8 @@ class EnvPool(ABC):
                 self._stacks.detach()
                 for host in range(len(self._clients)):
                     self._prepare(host)
-                self._told_to_cut, self.is_ready = False, True
+                self._told_to_cut = False
+                self.is_ready = True
         finally:
             streams.OWN.enter()
 
@@ -111,14 +123,17 @@ class EnvPool(ABC):
         self._is_sent = True
 
     def step(self, actions: np.ndarray) -> Step:
-        """One step in every env. After an episode ends, a new one begins here or in `prepare`."""
+        """Takes one step in every env. After an episode ends, a new one begins here or in `prepare`."""
         if not self._is_sent:
             self.send(actions)
-        self._is_sent, replies = False, list[Any]()
+        self._is_sent = False
+        replies: list[Any] = []
+        host = 0
         try:
-            while (host := len(replies)) < len(self._rows):
+            while host < len(self._rows):
                 try:
                     replies.append(self._receive_step(host, actions))
+                    host += 1
                 except Lost as loss:
                     self.recover(host, loss)
                     self._stacks.detach()
@@ -129,19 +144,27 @@ class EnvPool(ABC):
         return self._advance(actions, replies)
 
     def call_first(self, method: str, *arguments: Any) -> Any:
-        """On the first env, before the first `prepare` or without touching its episode."""
+        """Calls a host's method for the first env.
+
+        After the first `prepare`, the method must leave that env's episode alone.
+        """
         return self._call(0, method, 0, *arguments)
 
     def call_spare(self, method: str, *arguments: Any) -> Any:
-        """On one more env, which is not stepped with the others. After Lost, call `recover(0, loss)`."""
+        """Calls a host's method for the evaluation env, which is not stepped with the others.
+
+        After Lost, call `recover(0, loss)`.
+        """
         return self._call(0, method, self._per_host, *arguments)
 
     def send_whole_infos(self) -> None:
-        """From now on, each step's `infos` have all plain values, and not only those of env.info_keys."""
+        """Makes each later step's `infos` hold all plain values, and not only those of env.info_keys."""
         if self._wants_whole_infos or self._config.env.vector:
             return
         self._wants_whole_infos = True
-        for host in filter(self._up.__getitem__, range(len(self._clients))):
+        for host in range(len(self._clients)):
+            if not self._up[host]:
+                continue
             try:
                 for slot in self._slots.tolist():
                     self._call(host, "send_whole_info", slot)
@@ -149,8 +172,9 @@ class EnvPool(ABC):
                 self.recover(host, loss)
 
     def judge_goals(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """The first env's rewards for these goals, and its terminations if it names them."""
-        waited, self._link.stop_must_wait = self._link.stop_must_wait, True
+        """Returns the first env's rewards for these goals, and its terminations if it names them."""
+        waited = self._link.stop_must_wait
+        self._link.stop_must_wait = True
         try:
             while True:
                 try:
@@ -165,11 +189,12 @@ class EnvPool(ABC):
     def recover(self, host: int, loss: Lost) -> None:
         """Replaces a host. The next `prepare` rebuilds its episodes."""
         self._clients[host].replace(loss)
-        self._up[host] = self.is_ready = False
+        self._up[host] = False
+        self.is_ready = False
         self._link.heartbeat.set_rebuilt(0)
 
     def close(self) -> None:
-        """The work is already safe, so an env that fails to close fails nothing."""
+        """Closes every host. The work is already safe, so an env that fails to close fails nothing."""
         for client in self._clients:
             with suppress(Exception):
                 client.close()
@@ -194,15 +219,15 @@ class EnvPool(ABC):
 
     @abstractmethod
     def fingerprint(self) -> int:
-        """Of all that the envs have given so far."""
+        """Returns a hash of all that the envs have given so far."""
 
     @abstractmethod
     def statistics(self) -> State:
-        """What the first env's normalizers have learned."""
+        """Returns what the first env's normalizers have learned."""
 
     @abstractmethod
     def lasting_state(self) -> Any:
-        """The state that outlives an episode, as the first env had it before its latest reset."""
+        """Returns the state that outlives an episode, as the first env had it before its latest reset."""
 
     @abstractmethod
     def save(self) -> State: ...
@@ -215,7 +240,8 @@ class EnvPool(ABC):
         """Makes a new host's envs, and takes them to where they stood."""
 
     @abstractmethod
-    def _begin_episodes(self, host: int) -> None: ...
+    def _begin_episodes(self, host: int) -> None:
+        """Resets each of a host's envs that is in no episode."""
 
     @abstractmethod
     def _request_step(self, host: int, actions: np.ndarray) -> None: ...
@@ -224,7 +250,8 @@ class EnvPool(ABC):
     def _receive_step(self, host: int, all_actions: np.ndarray) -> Any: ...
 
     @abstractmethod
-    def _advance(self, actions: np.ndarray, replies: list[Any]) -> Step: ...
+    def _advance(self, actions: np.ndarray, replies: list[Any]) -> Step:
+        """Takes the replies of all hosts into the pool's state."""
 
     @cached_property
     def _stacks(self) -> Stacks:

@@ -1,4 +1,4 @@
-"""The env's own rewards and its own end, from under the wrappers that change them for learning."""
+"""Reads the env's own rewards and its own end, from under the wrappers that change them for learning."""
 
 from collections.abc import Callable
 from typing import Any
@@ -55,7 +55,7 @@ class Meter:
 
 
 class MeterOfCopies:
-    """The same for the envs in a SyncVectorEnv, each of which has its own wrappers."""
+    """Adds up the own rewards of the envs in a SyncVectorEnv, each of which has its own wrappers."""
 
     def __init__(self, copies: list[Any]) -> None:
         self._meters = [Meter(layers_of(env)[-1]) for env in copies]
@@ -65,7 +65,10 @@ class MeterOfCopies:
 
 
 def meter_for(env: Any) -> Meter | MeterOfCopies | None:
-    """Returns None where no wrapper can change a reward, so that such an env pays nothing for it."""
+    """Returns a meter of the env's own rewards.
+
+    It returns None where no wrapper can change a reward, so that such an env pays nothing for it.
+    """
     innermost = layers_of(env)[-1]
     if isinstance(innermost, vector.AsyncVectorEnv):
         _require_no_reward_wrapper(innermost)

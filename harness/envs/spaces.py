@@ -1,4 +1,4 @@
-"""Gymnasium's spaces as plain data, so that a sidecar can describe its env to a user's own loop."""
+"""Turns Gymnasium's spaces into plain data and back, so that a sidecar can describe its env."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,9 +6,16 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+ARRAY_SPACES: dict[str, Any] = {
+    "Box": spaces.Box,
+    "Discrete": spaces.Discrete,
+    "MultiBinary": spaces.MultiBinary,
+    "MultiDiscrete": spaces.MultiDiscrete,
+}
+
 
 def describe(space: spaces.Space[Any]) -> tuple[str, Any]:
-    """Of a space that an env's checks have accepted."""
+    """Returns a space's kind and its arguments. The env's checks must have accepted the space."""
     if isinstance(space, spaces.Dict):
         return "Dict", [(key, describe(inner)) for key, inner in space.items()]
     if isinstance(space, spaces.Tuple):
@@ -24,17 +31,20 @@ def describe(space: spaces.Space[Any]) -> tuple[str, Any]:
 
 
 def build(description: tuple[str, Any]) -> spaces.Space[Any]:
+    """Returns the space that `describe` described."""
     kind, parts = description
     if kind == "Dict":
         return spaces.Dict([(key, build(inner)) for key, inner in parts])
     if kind == "Tuple":
         return spaces.Tuple(map(build, parts))
-    simple = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box)
-    return {each.__name__: each for each in simple}[kind](**parts)
+    return ARRAY_SPACES[kind](**parts)
 
 
 def nested(space: spaces.Space[Any], parts: Iterator[np.ndarray]) -> Any:
-    """The parts come in the order of the space's leaves, less those that hold nothing."""
+    """Builds an observation of this space from its flat parts.
+
+    The parts come in the order of the space's leaves, less those that hold nothing.
+    """
     if isinstance(space, spaces.Box):
         return next(parts).copy() if space.low.size else space.low
     if isinstance(space, spaces.Dict):

@@ -1,4 +1,4 @@
-"""An env's spaces as plain data: flat, named parts that need no Gymnasium to be understood."""
+"""Describes an env's spaces as plain data: flat, named parts that need no Gymnasium."""
 
 import math
 from functools import cached_property
@@ -30,7 +30,7 @@ class Part(Field):
 
 
 class Actions(Field):
-    """As the agent sees them: choices count from 0, and bounded numbers run from -1 to 1.
+    """The actions as the agent sees them: choices count from 0, and bounded numbers run from -1 to 1.
 
     A mixed action is one float vector, with its choices first.
     """
@@ -42,42 +42,51 @@ class Actions(Field):
 
     @cached_property
     def numbers(self) -> int:
-        """How many of its entries are continuous."""
+        """Returns how many entries of an action are continuous."""
         return math.prod(self.shape) - len(self.choices)
 
     def draw(self, envs: int, rng: np.random.Generator, mask: np.ndarray | None = None) -> np.ndarray:
-        """At random, from the choices that the mask allows."""
+        """Returns a random action for each of `envs` envs, drawn with `rng` from what `mask` allows."""
         if mask is not None or self.kind == "mixed":
             chosen = self.best(rng.random((envs, sum(self.choices))), mask)
             return self.joined(chosen, rng.uniform(-1, 1, (envs, self.numbers)))
         shape = (envs, *self.shape)
-        choices = self.choices[0] if self.kind == "discrete" else self.choices
-        return (rng.integers(choices, size=shape) if choices else rng.uniform(-1, 1, shape)).astype(
-            self.dtype
-        )
+        if not self.choices:
+            return rng.uniform(-1, 1, shape).astype(self.dtype)
+        counts = self.choices[0] if self.kind == "discrete" else self.choices
+        return rng.integers(counts, size=shape).astype(self.dtype)
 
     def best(self, scores: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
-        """The allowed choice with the highest score. Both have a column for each choice of each group."""
-        scores = scores if mask is None else np.where(mask, scores, -np.inf)
+        """Returns the allowed choice with the highest score, for each row and each group of choices.
+
+        `scores` and `mask` have a column for each choice of each group.
+        """
+        if mask is not None:
+            scores = np.where(mask, scores, -np.inf)
         if self.kind == "discrete":
             return scores.argmax(axis=1)
-        return np.stack([group.argmax(axis=1) for group in np.split(scores, self.firsts[1:], axis=1)], axis=1)
+        groups = np.split(scores, self.firsts[1:], axis=1)
+        return np.stack([group.argmax(axis=1) for group in groups], axis=1)
 
     def joined(self, chosen: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """Returns whole actions, from their `chosen` choices and their continuous `numbers`."""
         return np.concatenate([chosen, numbers], axis=1, dtype=self.dtype) if self.numbers else chosen
 
     def chosen(self, actions: np.ndarray) -> np.ndarray:
-        """A column for each group of choices."""
+        """Returns the choices in `actions`, with a column for each group."""
         return actions.reshape(len(actions), -1)[:, : len(self.choices)].astype(np.int64)
 
     def are_allowed(self, actions: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        """For each row and each group of choices."""
+        """Says, for each row of `actions` and each group of choices, whether `mask` allows the choice."""
         return mask[np.arange(len(mask))[:, None], self.chosen(actions) + self.firsts]
 
     def require_allowed(self, actions: np.ndarray, stacks: Observation) -> None:
-        if (mask := mask_of(stacks)) is not None and not (
-            allowed := self.are_allowed(actions, mask).all(1)
-        ).all():
+        """Refuses `actions` if the mask in the observations `stacks` forbids any of them."""
+        mask = mask_of(stacks)
+        if mask is None:
+            return
+        allowed = self.are_allowed(actions, mask).all(1)
+        if not allowed.all():
             row = allowed.argmin()
             raise Refused(
                 f"The action {actions[row].tolist()} was chosen under the mask "
@@ -87,11 +96,13 @@ class Actions(Field):
 
     @cached_property
     def firsts(self) -> list[int]:
-        """The column at which each group of choices begins."""
+        """Returns the column at which each group of choices begins."""
         return list(accumulate(self.choices[:-1], initial=0))
 
 
 class Spec(BaseModel):
+    """An env's observations, by the name of each part, and its actions."""
+
     model_config = ConfigDict(frozen=True)
 
     observation: dict[str, Part]
@@ -99,23 +110,22 @@ class Spec(BaseModel):
 
     @property
     def inputs(self) -> dict[str, Part]:
-        """The parts that a network sees."""
+        """Returns the parts that a network sees, which are all but the mask."""
         return {name: part for name, part in self.observation.items() if name != MASK}
 
     def misfit(self, other: "Spec") -> str | None:
-        """Why a network for these spaces could not take those. Their bounds may differ."""
-        ours, theirs = (
-            {name: (part.shape, part.dtype, part.categories) for name, part in each.observation.items()}
-            for each in (self, other)
-        )
-        for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
-            before, now = (_describe(each.observation.get(name)) for each in (self, other))
-            return f"{name} was {before}, and is now {now}"
+        """Returns why a network for these spaces could not take `other`, or None. Bounds may differ."""
+        for name in self.observation | other.observation:
+            before = self.observation.get(name)
+            now = other.observation.get(name)
+            if _form(before) != _form(now):
+                return f"{name} was {_describe(before)}, and is now {_describe(now)}"
         if self.actions.model_dump(exclude={"space"}) != other.actions.model_dump(exclude={"space"}):
             return f"the actions were {self.actions.space}, and are now {other.actions.space}"
         return None
 
     def layout(self, config: Config, capacity: int, columns: dict[str, Field] | None = None) -> Layout:
+        """Returns the layout of a replay of `capacity` transitions, with these further `columns`."""
         return Layout(
             observation={name: Field(shape=p.shape, dtype=p.dtype) for name, p in self.observation.items()},
             action=Field(shape=self.actions.shape, dtype=self.actions.dtype),
@@ -126,14 +136,20 @@ class Spec(BaseModel):
         )
 
 
+def _form(part: Part | None) -> tuple[object, ...] | None:
+    return (part.shape, part.dtype, part.categories) if part else None
+
+
 def _describe(part: Part | None) -> str:
     if not part:
         return "absent"
-    return f"one of {part.categories!s:.60}" if part.categories else f"{part.dtype} of shape {part.shape}"
+    if part.categories:
+        return f"one of {part.categories!s:.60}"
+    return f"{part.dtype} of shape {part.shape}"
 
 
 def mask_of(stacks: Observation) -> np.ndarray | None:
-    """Which choices each row allows now."""
+    """Returns which choices each row of `stacks` allows now, or None for an env without a mask."""
     return stacks[MASK][:, -1] if MASK in stacks else None
 
 
@@ -149,6 +165,8 @@ class ActionPart(BaseModel):
 
 
 class NestedPart(ActionPart):
+    """One array of a Tuple or Dict action."""
+
     path: list[str | int]
     first: int  # its first column in the agent's action
     is_continuous: bool

@@ -1,4 +1,4 @@
-"""One step of many envs, in which no Python code runs for each env but the env's own.
+"""Steps many envs so that no Python code runs for each env but the env's own.
 
 The envs are called by a chain of iterators that are written in C, and the results are checked as arrays. Only
 a batch that fails this is read env by env, to name the fault.
@@ -22,27 +22,39 @@ _TAKE = attrgetter("meter.take")
 
 
 class Stepping:
+    """One step of many envs. A row is an env's index among them."""
+
     def __init__(
-        self, envs: list[CheckedEnv], sets: list[Streams] | None, fail: Callable[[int, Exception], Outcome]
+        self,
+        envs: list[CheckedEnv],
+        env_streams: list[Streams] | None,
+        fail: Callable[[int, Exception], Outcome],
     ) -> None:
-        """Presets have no `sets` of streams. `fail` is given a row and its error, and raises or stands in."""
-        self._envs, self._sets, self._fail = envs, sets, fail
-        self._results: list[Any] = []
-        self._taken: list[Any] = []  # for each env: None, its observation's parts, and its info
+        """Takes each env's random streams, which presets do not have.
+
+        `fail` is given a row and its error. It raises, or returns an outcome that stands in.
+        """
+        self._envs = envs
+        self._streams = env_streams
+        self._fail = fail
+        self._results: list[Any] = []  # what each env's step() returned
+        self._taken: list[Any] = []  # for each env: None, then copies of its observation's parts and its info
         self._failed: dict[int, Outcome] = {}
 
     def run(self, actions: np.ndarray) -> Outcomes:
-        own = self._envs[0].actions.write_each(actions)
-        while (row := len(self._taken)) < len(own):
+        env_actions = self._envs[0].actions.write_each(actions)
+        count = len(env_actions)
+        while len(self._taken) < count:
             had_torch = "torch" in sys.modules  # Its import ends the streams' turns early.
             try:
-                self._taken.extend(self._calls(row, own))
-                if len(self._taken) < len(own) and had_torch == ("torch" in sys.modules):
+                self._taken.extend(self._calls(len(self._taken), env_actions))
+                if len(self._taken) < count and had_torch == ("torch" in sys.modules):
                     raise RuntimeError("the env's step() raised StopIteration")
             except Exception as error:
                 self._note_failure(len(self._taken), error)
-        if self._failed or not (outcomes := self._together()):
-            return Outcomes.of([self._alone(row) for row in range(len(own))])
+        outcomes = None if self._failed else self._together()
+        if outcomes is None:
+            return Outcomes.of([self._alone(row) for row in range(count)])
         if self._envs[0].meter:
             outcomes = outcomes._replace(own_rewards=self._own_rewards())
         if self._envs[0].has_carry:
@@ -50,20 +62,26 @@ class Stepping:
         return outcomes
 
     def _calls(self, row: int, actions: list[Any]) -> Iterator[Any]:
-        """Copies of an env may share a buffer, so what each returns is copied before the next is called."""
-        paths, sets = self._envs[0].observations.paths, self._sets
+        """Returns an iterator that steps each env from this row on, and yields its entry of `_taken`.
+
+        Copies of an env may share a buffer, so what each returns is copied before the next is called.
+        """
+        paths = self._envs[0].observations.paths
         has_info = bool(self._envs[0].infos)
         results = map(call, map(_STEP, self._envs[row:]), actions[row:])
-        first, *branches = tee(results, 1 + len(paths) + has_info)
-        columns: list[Iterator[Any]] = [map(self._results.append, first)]
+        # One branch keeps the whole results, one picks each part of the observation, and one the info.
+        whole, *branches = tee(results, 1 + len(paths) + has_info)
+        columns: list[Iterator[Any]] = [map(self._results.append, whole)]
         for path, branch in zip(paths, branches, strict=False):
             for key in (0, *path):
                 branch = map(itemgetter(key), branch)
-            columns.append(map(np.array, branch) if sets else branch)
+            if self._streams:  # A preset's envs share no buffer.
+                branch = map(np.array, branch)
+            columns.append(branch)
         if has_info:
             columns.append(map(dict, map(itemgetter(4), branches[-1])))
         calls = zip(*columns, strict=False)
-        return streams.in_turns(sets[row:], calls) if sets else calls
+        return streams.in_turns(self._streams[row:], calls) if self._streams else calls
 
     def _note_failure(self, row: int, error: Exception) -> None:
         if len(self._results) > row:  # The env returned, and the reader can say what is wrong with that.
@@ -76,7 +94,9 @@ class Stepping:
         self._taken.append(None)
 
     def _together(self) -> Outcomes | None:
-        env, count = self._envs[0], len(self._envs)
+        """Checks all rows at once. Returns None if any is bad."""
+        env = self._envs[0]
+        count = len(self._envs)
         try:
             _, *parts = zip(*self._taken, strict=True)
             _, rewards, terminated, truncated, _ = zip(*self._results, strict=True)
@@ -102,8 +122,8 @@ class Stepping:
 
     def _add_carries(self, outcomes: Outcomes) -> None:
         for row in np.flatnonzero(outcomes.terminated | outcomes.truncated).tolist():
-            if self._sets:
-                self._sets[row].enter()
+            if self._streams:
+                self._streams[row].enter()
             try:
                 outcomes.carries[row] = self._envs[row].end_episode()
             except Exception as error:
@@ -112,12 +132,17 @@ class Stepping:
                     given[row] = False
 
     def _alone(self, row: int) -> Outcome:
+        """Checks one row by itself, so that a fault is named."""
         if row in self._failed:
             return self._failed[row]
-        env, result, (_, *parts) = self._envs[row], self._results[row], self._taken[row]
-        if self._sets:
-            self._sets[row].enter()
+        env = self._envs[row]
+        result = self._results[row]
+        _, *parts = self._taken[row]
+        if self._streams:
+            self._streams[row].enter()
         try:
-            return env.outcome((*result[:4], parts.pop(), *result[5:]) if env.infos else result, parts)
+            if env.infos:
+                result = (*result[:4], parts.pop(), *result[5:])
+            return env.outcome(result, parts)
         except Exception as error:
             return self._fail(row, error)

@@ -13,7 +13,10 @@ from harness.util.trees import State
 
 
 class Watch:
-    """Changes an env for good: its normalizers learn no more, and its actions never stick."""
+    """Records what passes under an env's wrappers.
+
+    It changes the env for good: its normalizers learn no more, and its actions never stick.
+    """
 
     def __init__(self, env: Any) -> None:
         *self._wrapping, raw = wrappers.layers(env)

@@ -60,7 +60,10 @@ OWN_CODE = "changes observations or actions with code that a policy cannot hold"
 
 
 class _CannotCarry(Exception):
-    """Its text completes a sentence that begins with a wrapper's name."""
+    """A policy cannot do what a wrapper does.
+
+    The text completes a sentence that begins with the wrapper's name.
+    """
 
 
 def layers(env: Any) -> list[Any]:
@@ -164,7 +167,10 @@ def spaces_of(env: Any) -> tuple[Any, Any]:
 
 
 def _raw_tree(space: spaces.Space[Any], path: list[Any]) -> Any:
-    """None stands for a part that is no array, such as text."""
+    """Returns a tree with a raw `Node` for each array.
+
+    None stands for a part that is no array, such as text.
+    """
     if isinstance(space, spaces.Dict):
         parts: dict[Any, Any] = space.spaces
         return {
@@ -187,7 +193,7 @@ def _map_arrays(function: Callable[[Node, list[Any]], Node], observation: Any, p
 
 
 def _numbers(**arrays: Any) -> Numbers:
-    """An infinity becomes a number that float32 and JSON both hold."""
+    """Returns the arrays as flat lists. An infinity becomes a number that float32 and JSON both hold."""
     numbers = {}
     for name, array in arrays.items():
         flat = np.clip(np.asarray(array, np.float64).ravel(), -1e38, 1e38)
@@ -200,7 +206,7 @@ def _numbers(**arrays: Any) -> Numbers:
 
 
 def _node(kind: ObservationKind, source: Node, shape: Any = None, dtype: Any = None, **arrays: Any) -> Node:
-    """The shape and the dtype are the source's unless they are given."""
+    """Returns a node with one input. Its shape and dtype are the source's unless they are given."""
     return Node(
         kind=kind,
         shape=source.shape if shape is None else tuple(map(int, shape)),
@@ -229,7 +235,7 @@ def _flattened(space: spaces.Space[Any], observation: Any) -> Node:
     return Node(kind="join", shape=(size,), dtype=dtype.name, inputs=pieces)
 
 
-def _slope(before: spaces.Box, after: spaces.Box) -> np.ndarray:
+def _scale_factor(before: spaces.Box, after: spaces.Box) -> np.ndarray:
     """Gives the factor that takes one box's bounds to the other's. It is 1 where they are not finite."""
     widths = [box.high.astype(np.float64) - box.low for box in (before, after)]
     is_bounded = np.isfinite(widths[0]) & (widths[0] > 0)
@@ -262,7 +268,7 @@ def _resize(layer: Any, observation: Node, _: int) -> Node:
 
 def _rescale(layer: Any, observation: Node, _: int) -> Node:
     before = layer.env.observation_space
-    factor = _slope(before, layer.observation_space).astype(before.dtype)
+    factor = _scale_factor(before, layer.observation_space).astype(before.dtype)
     offset = layer.func(np.zeros(before.shape, before.dtype))
     dtype = np.result_type(observation.dtype, before.dtype)
     return _node("affine", observation, dtype=dtype, factor=factor, offset=offset)
@@ -322,7 +328,7 @@ def _clip_action(layer: Any) -> ActionStep:
 def _rescale_action(layer: Any) -> ActionStep:
     before = layer.action_space
     offset = layer.func(np.zeros(before.shape, before.dtype))
-    return _action_step("affine", layer, factor=_slope(before, layer.env.action_space), offset=offset)
+    return _action_step("affine", layer, factor=_scale_factor(before, layer.env.action_space), offset=offset)
 
 
 def _discretize_action(layer: Any) -> ActionStep:

@@ -35,7 +35,10 @@ class Form:
 
 
 class Packer:
-    """`lost` collects the names of the types that have no stored form. Each such value comes back as None."""
+    """Packs and unpacks values.
+
+    `lost` collects the names of the types that have no stored form. Each such value comes back as None.
+    """
 
     def __init__(self, forms: Mapping[str, Form] | None = None) -> None:
         self.lost: set[str] = set()
@@ -72,14 +75,16 @@ class Packer:
         if not values or values[0] is None:
             return {"form": "none", "count": len(values)}
         first = values[0]
-        if plain := _plain_column(values):
+        plain = _plain_column(values)
+        if plain:
             return plain
         if depth <= MAX_DEPTH:
             for name, form in self._forms.items():
                 if isinstance(first, form.kind):
                     plain_values = form.to_plain(values)
                     return {"form": "object", "name": name, "items": self._add(plain_values, columns, depth)}
-            if nested := self._nested_column(values, columns, depth):
+            nested = self._nested_column(values, columns, depth)
+            if nested:
                 return nested
         self.lost.add(type(first).__name__)
         return {"form": "none", "count": len(values)}

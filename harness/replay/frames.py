@@ -25,7 +25,7 @@ from harness.replay.mapping import Mapping
 from harness.replay.rows import Rows
 from harness.replay.segments import Segments
 from harness.util.trees import State
-from harness.util.units import KIB, MIB
+from harness.util.units import KIB, MIB, round_up
 
 # A small read costs no system call through a map. A large one waits for the disk only once through a file.
 MAX_MAPPED_READ_BYTES = 2 * KIB
@@ -36,11 +36,13 @@ WRITTEN_BYTES = 4 * MIB  # of frames at a time
 
 class Frames:
     def __init__(self, folder: Path, prefix: str, layout: Layout, sizes: Sizes) -> None:
-        self._envs, self._per_chunk = sizes.envs, layout.frames_per_chunk
+        self._envs = sizes.envs
+        self._per_chunk = layout.frames_per_chunk
+        # Each env's chunk that is still filling.
         self._open = np.zeros((self._envs, self._per_chunk), layout.frame_dtype)
         self._open_bytes = self._open.view(np.uint8).reshape(self._envs, self._per_chunk, -1)
         self._columns = [self._open[name] for name in layout.frame_dtype.names or ()]
-        self._filled = 0
+        self._filled = 0  # how many frames each open chunk has
         self.files = Segments(folder, f"{prefix}frames", sizes.chunks)
         self._at_once = min(self._envs, max(1, WRITTEN_BYTES // self._open[0].nbytes))
         self.index = Rows(folder, f"{prefix}chunks", CHUNK_INDEX, sizes.index_rows, self._at_once)
@@ -51,69 +53,81 @@ class Frames:
 
     @property
     def count(self) -> int:
-        """Of chunks."""
+        """Returns how many chunks have been written."""
         return self.index.count
 
     def append(self, count: int, columns: Sequence[Any]) -> None:
-        """Takes a frame for each env, or several such rounds."""
+        """Adds a frame for each env, or several such rounds."""
         for start in range(0, count, self._envs):
             for column, values in zip(self._columns, columns, strict=True):
-                column[:, self._filled] = (
-                    values if count == self._envs else values[start : start + self._envs]
-                )
-            self._filled, env = (self._filled + 1) % self._per_chunk, 0
-            while not self._filled and env < self._envs:
-                room = self.files.per_segment - self.count % self.files.per_segment
-                self._write(full := self._open_bytes[env : env + min(room, self._at_once)])
-                env += len(full)
+                if count == self._envs:
+                    column[:, self._filled] = values
+                else:
+                    column[:, self._filled] = values[start : start + self._envs]
+            self._filled = (self._filled + 1) % self._per_chunk
+            if self._filled == 0:
+                self._write_open_chunks()
 
     def read(self, numbers: np.ndarray) -> np.ndarray:
-        """The records with these numbers, in the same shape. Each chunk is unpacked once."""
+        """Returns the records with these numbers, in the same shape. Each chunk is unpacked once."""
         out = np.empty(numbers.size * self._open.itemsize, np.uint8)
-        target, runs = out.data, self._runs(numbers.ravel())
-        written = int(runs[0].searchsorted(self.count))
+        runs = self._runs(numbers.ravel())
+        written = int(runs[0].searchsorted(self.count))  # The runs after these are in open chunks.
         for chunk, place, start, stop in runs[:, written:].T.tolist():
             out[place : place + stop - start] = self._open_bytes[chunk - self.count].reshape(-1)[start:stop]
-        entries, last, unpack = self.index.read(runs[0, :written]).tolist(), -1, self._decompressor.decompress
+        entries = self.index.read(runs[0, :written]).tolist()
+        target = out.data
+        unpack = self._decompressor.decompress
+        last_chunk = -1
         for entry, chunk, place, start, stop in zip(entries, *runs[:, :written].tolist(), strict=True):
-            if chunk != last:
-                last, unpacked = chunk, memoryview(unpack(self._read_chunk(chunk, *entry)))
+            if chunk != last_chunk:
+                unpacked = memoryview(unpack(self._read_chunk(chunk, *entry)))
+                last_chunk = chunk
             target[place : place + stop - start] = unpacked[start:stop]
         return out.view(self._open.dtype).reshape(numbers.shape)
 
     def flush(self) -> None:
-        """A chunk is written as soon as it is full. The open ones go into the checkpoint."""
+        """Does nothing, since a chunk is written as soon as it is full.
+
+        The open ones go into the checkpoint.
+        """
 
     def records_in(self, chunks: Span) -> Span:
-        each = self._per_chunk * self._envs
-        return chunks[0] // self._envs * each, -(-chunks[1] // self._envs) * each
+        """Returns the records of every round of chunks that these chunks are part of."""
+        start = chunks[0] // self._envs * self._envs
+        stop = round_up(chunks[1], self._envs)
+        return start * self._per_chunk, stop * self._per_chunk
 
     def check(self, segment: int, near: int | None = None, *, repair: bool) -> Iterator[Damage | None]:
-        """Reads a segment, or only the part near one chunk. It yields None as a sign of life."""
+        """Checks a segment, or only the part near one chunk. It yields None as a sign of life."""
         self.close()
         first = segment * self.files.per_segment
         end = min(self.count, first + self.files.per_segment)
         damages = [self.files.damage(segment, lane) for lane in range(LANES)]
         starts = range(first, end, CHECKED_CHUNKS)
-        for start in starts if near is None else [starts[(near - first) // CHECKED_CHUNKS]]:
+        if near is not None:
+            starts = starts[(near - first) // CHECKED_CHUNKS :][:1]
+        for start in starts:
             chunks = np.arange(start, min(end, start + CHECKED_CHUNKS))
             entries, bad = self.index.peek(chunks)  # The index reports its own damage.
-            for chunk, (where, length, digest) in zip(
-                chunks[~bad].tolist(), entries[~bad].tolist(), strict=True
-            ):
-                place = segment, (lane := where % LANES), where // LANES, length
-                is_cut = self.files.size_on_disk(segment, lane) < where // LANES + length
-                if is_cut or xxhash.xxh3_64_intdigest(self.files.read(*place).data) != digest:
-                    is_back = xxhash.xxh3_64_intdigest((content := self.files.rebuild(*place)).data) == digest
-                    if repair and is_back:
-                        self.files.write(*place[:3], content)
-                    yield replace(damages[lane], lost=None if is_back else (chunk, chunk + 1))
+            for chunk, entry in zip(chunks[~bad].tolist(), entries[~bad].tolist(), strict=True):
+                place, length, digest = entry
+                offset, lane = divmod(place, LANES)
+                is_there = self.files.size_on_disk(segment, lane) >= offset + length
+                if is_there and _has_digest(self.files.read(segment, lane, offset, length), digest):
+                    continue
+                content = self.files.rebuild(segment, lane, offset, length)
+                is_back = _has_digest(content, digest)
+                if repair and is_back:
+                    self.files.write(segment, lane, offset, content)
+                yield replace(damages[lane], lost=None if is_back else (chunk, chunk + 1))
             yield None
-        for lane in range(LANES) if repair else ():
-            self.files.fill(segment, lane)
+        if repair:
+            for lane in range(LANES):
+                self.files.fill(segment, lane)
 
     def forget(self, first: int) -> None:
-        """Takes a record's number."""
+        """Notes that no record before number `first` will be read."""
         held = len(self.files.sizes)
         self.files.forget(first // (self._per_chunk * self._envs) * self._envs)
         self.index.forget(min(self.files.sizes, default=0) * self.files.per_segment)
@@ -132,21 +146,36 @@ class Frames:
         self._maps.clear()
         self._file.cache_clear()
 
+    def _write_open_chunks(self) -> None:
+        env = 0
+        while env < self._envs:
+            room = self.files.per_segment - self.count % self.files.per_segment
+            full = self._open_bytes[env : env + min(room, self._at_once)]
+            self._write(full)
+            env += len(full)
+
     def _write(self, full: np.ndarray) -> None:
-        """Chunks that all belong in one segment."""
-        chunks, segment = list(map(self._compressor.compress, full)), self.count // self.files.per_segment
-        lengths, sizes = list(map(len, chunks)), self.files.sizes.get(segment, [0] * LANES)
-        # A heap of the lanes' ends, as places. Each chunk takes the least, and moves it on.
+        """Compresses and writes chunks that all belong in one segment.
+
+        There is a chunk for each env, so each loop over them is a `map`, which runs in C.
+        """
+        chunks = list(map(self._compressor.compress, full))
+        lengths = list(map(len, chunks))
+        segment = self.count // self.files.per_segment
+        sizes = self.files.sizes.get(segment, [0] * LANES)
+        # A place is offset * LANES + lane. `ends` is a heap of the places where the lanes end, and the next
+        # three lines do, for each length: place = heapreplace(ends, ends[0] + length * LANES)
         ends = sorted(size * LANES + lane for lane, size in enumerate(sizes))
         moved = map(add, map(getitem, repeat(ends), repeat(0)), map(mul, lengths, repeat(LANES)))
         places = list(map(heapreplace, repeat(ends), moved))
         lanes = list(map(mod, places, repeat(LANES)))
         pieces = ((lane, b"".join(compress(chunks, map(lane.__eq__, lanes)))) for lane in set(lanes))
         self.files.append(segment, ((lane, np.frombuffer(piece, np.uint8)) for lane, piece in pieces))
-        self.index.append(len(chunks), (places, lengths, list(map(xxhash.xxh3_64_intdigest, chunks))))
+        digests = list(map(xxhash.xxh3_64_intdigest, chunks))
+        self.index.append(len(chunks), (places, lengths, digests))
 
     def _runs(self, numbers: np.ndarray) -> np.ndarray:
-        """A column for each run of neighbouring frames, in the order of their chunks.
+        """Returns a column for each run of neighbouring frames, in the order of their chunks.
 
         It has the chunk, and then in bytes the place in the output, and the start and stop in the chunk.
         """
@@ -155,31 +184,43 @@ class Frames:
         begins = np.ones(len(numbers) + 1, bool)
         begins[1:-1] = (positions[1:] == 0) | (numbers[1:] - numbers[:-1] != self._envs)
         (edges,) = begins.nonzero()
-        firsts, chunks = edges[:-1], (rounds - rows) * self._envs + numbers
+        firsts = edges[:-1]
+        chunks = (rounds - rows) * self._envs + numbers
         starts = positions.take(firsts)
         runs = np.array([chunks.take(firsts), firsts, starts, starts + edges[1:] - firsts])
         runs[1:] *= self._open.itemsize
         return runs.take(runs[0].argsort(), 1)
 
-    def _read_chunk(self, chunk: int, where: int, length: int, digest: int) -> bytes | memoryview:
-        file, offset = (chunk // self.files.per_segment, where % LANES), where // LANES
+    def _read_chunk(self, chunk: int, place: int, length: int, digest: int) -> bytes | memoryview:
+        """Returns a chunk's compressed bytes, checked."""
+        file = (chunk // self.files.per_segment, place % LANES)
+        offset = place // LANES
         content: bytes | memoryview = b""
         if length <= MAX_MAPPED_READ_BYTES:
             mapping = self._maps.get(file)
-            if not mapping or not (content := mapping.content[offset : offset + length]):
+            if mapping:
+                content = mapping.content[offset : offset + length]
+            if not content:
                 content = self._mapped(file, offset)[offset : offset + length]
         if len(content) < length:
             with suppress(OSError):  # The check that follows names the cause.
-                (opened := self._file(*file)).seek(offset)
+                opened = self._file(*file)
+                opened.seek(offset)
                 content = opened.read(length)
         if xxhash.xxh3_64_intdigest(content) != digest:
             raise Unreadable(self.files.log, chunk)
         return content
 
     def _mapped(self, file: tuple[int, int], offset: int) -> bytes | memoryview:
+        """Returns what is mapped of a file. It maps the file again once that has grown enough."""
         mapping = self._maps.get(file)
-        if (not mapping or offset > REMAP_GROWTH * len(mapping.content)) and (
-            size := self.files.size_on_disk(*file)
-        ):
-            mapping = self._maps[file] = Mapping(self.files.path(*file), size)
+        if not mapping or offset > REMAP_GROWTH * len(mapping.content):
+            size = self.files.size_on_disk(*file)
+            if size:
+                mapping = Mapping(self.files.path(*file), size)
+                self._maps[file] = mapping
         return mapping.content if mapping else b""
+
+
+def _has_digest(content: np.ndarray, digest: int) -> bool:
+    return xxhash.xxh3_64_intdigest(content.data) == digest

@@ -1,4 +1,4 @@
-"""The shape of a store's records, and what they cost."""
+"""Describes a store's records, and works out what they cost."""
 
 import math
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ CHUNK_HEADER_BYTES = 64
 
 
 class Field(BaseModel):
+    """The shape and the dtype of one array of a record."""
+
     model_config = ConfigDict(frozen=True)
 
     shape: tuple[PositiveInt, ...]
@@ -34,13 +36,13 @@ class Field(BaseModel):
 
     @property
     def is_frame(self) -> bool:
-        """Frames are compressed in chunks. All else is stored as it is."""
+        """Says whether it is a frame, which is compressed in chunks. All else is stored as it is."""
         return len(self.shape) >= 2 and self.nbytes >= MIN_FRAME_BYTES
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """Of one log of observations."""
+    """The sizes of one log of observations."""
 
     envs: int  # how many are added at once
     vectors: int  # in a segment, as are the next two
@@ -50,6 +52,8 @@ class Sizes:
 
 
 class Layout(BaseModel):
+    """What a store holds for each step, and how it is cut into files."""
+
     model_config = ConfigDict(frozen=True)
 
     observation: dict[str, Field]
@@ -64,7 +68,10 @@ class Layout(BaseModel):
 
     @cached_property
     def step_dtype(self) -> np.dtype:
-        """`episode` numbers its first observation. `age` counts its earlier steps, up to 255."""
+        """Returns the record of a step.
+
+        `episode` numbers its first observation. `age` counts its earlier steps, up to 255.
+        """
         action = ("action", self.action.dtype, self.action.shape)
         own = [(f"+{name}", column.dtype, column.shape) for name, column in self.columns.items()]
         return np.dtype(
@@ -86,32 +93,42 @@ class Layout(BaseModel):
 
     @property
     def sizes(self) -> Sizes:
+        """Returns the sizes of the log of what is seen after each step."""
         return self._sizes(self.envs, 1, open_files=LANES * (SEGMENTS_PER_CAPACITY + 2))
 
     @property
     def first_sizes(self) -> Sizes:
+        """Returns the sizes of the log of each episode's first observation."""
         return self._sizes(1, STEPS_PER_FIRST, open_files=2 * LANES)
 
     def per_segment(self, record_bytes: int, steps_per_record: int = 1) -> int:
-        """How many records go in one segment. Old data is deleted a segment at a time."""
+        """Returns how many records go in one segment. Old data is deleted a segment at a time."""
         share = self.capacity // (SEGMENTS_PER_CAPACITY * steps_per_record)
         least = max(self.min_segment_records, self.min_segment_bytes // record_bytes)
         return round_up(max(share, least), LANES * block_rows(record_bytes))
 
     def bytes_per_transition(self, episode_steps: float) -> int:
-        """What is read, with no help from compression. An episode has one observation more than steps."""
+        """Returns the bytes that are read, with no help from compression.
+
+        An episode has one observation more than steps.
+        """
         return math.ceil(row_bytes(self.step_dtype) + self._observation_bytes * (1 + 1 / episode_steps))
 
     def disk_bytes(self, steps_taken: int, steps_kept: int, episode_steps: float) -> int:
-        """The most that is on disk while checkpoints from the last `steps_kept` steps can be restored."""
-        each, step_bytes = self.bytes_per_transition(episode_steps), row_bytes(self.step_dtype)
-        partly_needed = self.per_segment(step_bytes) * step_bytes
+        """Returns the most that is on disk while checkpoints of the last `steps_kept` steps are kept."""
+        transition_bytes = self.bytes_per_transition(episode_steps)
+        step_bytes = row_bytes(self.step_dtype)
+        chunk_bytes = self.frames_per_chunk * self.frame_dtype.itemsize
+        partly_needed = self.per_segment(step_bytes) * step_bytes  # the oldest segment of each log
         for sizes in (self.sizes, self.first_sizes):
-            partly_needed += sizes.vectors * row_bytes(self.vector_dtype) * bool(self.vector_dtype.itemsize)
-            if chunk_bytes := self.frames_per_chunk * self.frame_dtype.itemsize:
+            if self.vector_dtype.itemsize:
+                partly_needed += sizes.vectors * row_bytes(self.vector_dtype)
+            if chunk_bytes:
                 partly_needed += sizes.chunks * chunk_bytes + sizes.index_rows * row_bytes(CHUNK_INDEX)
-        held = (self.capacity + steps_kept + self.envs * (self.frame_stack + 2)) * each + partly_needed
-        return math.ceil(min((steps_taken + 2 * self.envs) * each, held) * (1 + 1 / LANES))
+        transitions_held = self.capacity + steps_kept + self.envs * (self.frame_stack + 2)
+        held = transitions_held * transition_bytes + partly_needed
+        written = (steps_taken + 2 * self.envs) * transition_bytes
+        return math.ceil(min(written, held) * (1 + 1 / LANES))  # with parity
 
     @property
     def _observation_bytes(self) -> float:
@@ -135,10 +152,13 @@ class Layout(BaseModel):
 
 
 def row_bytes(dtype: np.dtype) -> int:
-    """A record, padded to whole 8-byte words, and its check word."""
+    """Returns the size of a record, padded to whole 8-byte words, with its check word."""
     return round_up(dtype.itemsize, 8) + 8
 
 
 def block_rows(record_bytes: int) -> int:
-    """How many neighbouring rows lie together in a lane. One step's are mostly read with the next's."""
+    """Returns how many neighbouring rows lie together in a lane.
+
+    One step's are mostly read with the next's.
+    """
     return 8 if record_bytes <= 4 * KIB else 1

@@ -1,4 +1,4 @@
-"""Maps of files that hold no file open."""
+"""Maps files into memory, and holds none of them open."""
 
 import ctypes
 import mmap
@@ -30,13 +30,12 @@ class Mapping:
 
 @cache
 def _libc() -> ctypes.CDLL:
-    libc, address, size, number = (
-        ctypes.CDLL(None, use_errno=True),
-        ctypes.c_void_p,
-        ctypes.c_size_t,
-        ctypes.c_int,
-    )
+    libc = ctypes.CDLL(None, use_errno=True)
+    address = ctypes.c_void_p
+    size = ctypes.c_size_t
+    number = ctypes.c_int
     libc.mmap.argtypes = [address, size, number, number, number, ctypes.c_int64]
     libc.mmap.restype = ctypes.c_ssize_t
-    libc.madvise.argtypes, libc.munmap.argtypes = [address, size, number], [address, size]
+    libc.madvise.argtypes = [address, size, number]
+    libc.munmap.argtypes = [address, size]
     return libc

@@ -30,7 +30,8 @@ class RowFormat:
 
     def __init__(self, dtype: np.dtype) -> None:
         self.bytes = row_bytes(dtype)
-        self._dtype, self._strides = dtype, (self.bytes,)
+        self._dtype = dtype
+        self._strides = (self.bytes,)
         mixed = _salts(np.arange(self.bytes // 8))
         self.factors = (mixed ^ (mixed >> np.uint64(31))) * ROW_SALT | np.uint64(1)
         self.factors[-1] = 1
@@ -42,6 +43,7 @@ class RowFormat:
         return np.ndarray(len(rows) if count is None else count, self._dtype, rows, 0, self._strides)
 
     def seal(self, words: np.ndarray, numbers: np.ndarray) -> None:
+        """Writes the check word of each row."""
         words[:, -1] = _salts(numbers) - words[:, :-1] @ self.factors[:-1]
 
     def are_bad(self, words: np.ndarray, numbers: np.ndarray) -> np.ndarray:
@@ -51,37 +53,52 @@ class RowFormat:
 class _Log(ctypes.Structure):
     """`struct log` of kernels/rows.c."""
 
-    _fields_ = [
-        (name, ctypes.c_uint64)
-        for name in (
-            *("files", "tail", "factors", "salt"),
-            *("words", "lanes", "block", "per_segment", "oldest", "written", "count"),
-        )
-    ]
+    _fields_ = (
+        ("files", ctypes.c_uint64),
+        ("tail", ctypes.c_uint64),
+        ("factors", ctypes.c_uint64),
+        ("salt", ctypes.c_uint64),
+        ("words", ctypes.c_uint64),
+        ("lanes", ctypes.c_uint64),
+        ("block", ctypes.c_uint64),
+        ("per_segment", ctypes.c_uint64),
+        ("oldest", ctypes.c_uint64),
+        ("written", ctypes.c_uint64),
+        ("count", ctypes.c_uint64),
+    )
 
 
 class Rows:
-    """Blocks of a few rows go to a segment's lanes in turn. The newest rows wait in a tail."""
+    """One log of rows.
+
+    Blocks of a few rows go to a segment's lanes in turn. The newest rows wait in a tail.
+    """
 
     def __init__(self, folder: Path, log: str, dtype: np.dtype, per_segment: int, at_once: int = 1) -> None:
         self.files = Segments(folder, log, per_segment)
-        self.count = self._written = 0
+        self.count = 0
+        self._written = 0  # The rows after these are in the tail.
         self._format = RowFormat(dtype)
-        self._block, self._tail_rows = (
-            block_rows(self._format.bytes),
-            max(1, TAIL_BYTES // self._format.bytes),
-        )
-        self._tail = self._format.words(
-            np.zeros((self._tail_rows + at_once - 1) * self._format.bytes, np.uint8)
-        )
+        self._block = block_rows(self._format.bytes)
+        self._tail_rows = max(1, TAIL_BYTES // self._format.bytes)
+        tail_bytes = (self._tail_rows + at_once - 1) * self._format.bytes
+        self._tail = self._format.words(np.zeros(tail_bytes, np.uint8))
         self._columns = [self._format.records(self._tail)[name] for name in dtype.names or ()]
-        addresses = 0, self._tail.ctypes.data, self._format.factors.ctypes.data
-        self._log = _Log(*addresses, int(ROW_SALT), self._tail.shape[1], LANES, self._block, per_segment)
+        self._log = _Log(
+            tail=self._tail.ctypes.data,
+            factors=self._format.factors.ctypes.data,
+            salt=int(ROW_SALT),
+            words=self._tail.shape[1],
+            lanes=LANES,
+            block=self._block,
+            per_segment=per_segment,
+        )
         self.close()
 
     def append(self, count: int, columns: Iterable[Any]) -> None:
-        """Takes `count` values for each field."""
-        places = slice(at := self.count - self._written, at + count)
+        """Adds `count` records, given as a column of values for each field."""
+        at = self.count - self._written
+        places = slice(at, at + count)
         for column, values in zip(self._columns, columns, strict=True):
             column[places] = values
         self.count += count
@@ -89,23 +106,27 @@ class Rows:
             self.flush()
 
     def read(self, numbers: np.ndarray) -> np.ndarray:
-        """The records with these numbers, in the same shape."""
+        """Returns the records with these numbers, in the same shape."""
         records, bad = self._gather(numbers)
         if bad:
             raise Unreadable(self.files.log, numbers.item(bad.index(1)))
         return records if numbers.ndim == 1 else records.reshape(numbers.shape)
 
     def peek(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The records as they are, and which of them are bad."""
+        """Returns the records as they are, and which of them are bad."""
         records, bad = self._gather(numbers)
         return records, np.frombuffer(bad or bytes(len(numbers)), bool)
 
     def flush(self) -> None:
-        per, tail = self.files.per_segment, self._tail
+        """Writes the tail to the files."""
+        per_segment = self.files.per_segment
+        tail = self._tail
         while self._written < self.count:
-            segment = self._written // per
-            numbers = np.arange(self._written, min(self.count, (segment + 1) * per))
-            words, tail, lanes = tail[: len(numbers)], tail[len(numbers) :], numbers // self._block % LANES
+            segment = self._written // per_segment
+            numbers = np.arange(self._written, min(self.count, (segment + 1) * per_segment))
+            words = tail[: len(numbers)]
+            tail = tail[len(numbers) :]
+            lanes = numbers // self._block % LANES
             self._format.seal(words, numbers)
             pieces = ((lane, words[lanes == lane].view(np.uint8).ravel()) for lane in range(LANES))
             self.files.append(segment, ((lane, piece) for lane, piece in pieces if len(piece)))
@@ -113,29 +134,20 @@ class Rows:
             self._unmap(segment)
 
     def check(self, segment: int, near: int | None = None, *, repair: bool) -> Iterator[Damage | None]:
-        """Reads a segment, or only the part near one record. It yields None as a sign of life."""
+        """Checks a segment, or only the part near one record. It yields None as a sign of life."""
         self._unmap(segment)
-        size, stripe = self._format.bytes, LANES * self._block
+        size = self._format.bytes
         stride = max(1, CHECKED_BYTES // (size * self._block)) * self._block
-        starts = range(0, max(self.files.sizes[segment]) // size, stride)
+        starts = range(0, max(self.files.sizes[segment]) // size, stride)  # as rows of a lane
         if near is not None:
             starts = starts[near % self.files.per_segment // (LANES * stride) :][:1]
         for lane in range(LANES):
-            damage, rows = self.files.damage(segment, lane), self.files.size(segment, lane) // size
-            for start in (start for start in starts if start < rows):
-                stripes, within = np.divmod(np.arange(start, min(rows, start + stride)), self._block)
-                numbers = segment * self.files.per_segment + stripes * stripe + lane * self._block + within
-                place = segment, lane, start * size, len(numbers) * size
-                words = self._format.words(self.files.read(*place))
-                is_cut = self.files.size_on_disk(segment, lane) < (start + len(numbers)) * size
-                if not ((bad := self._format.are_bad(words, numbers)).any() or is_cut):
-                    yield None
-                    continue
-                words[bad] = self._format.words(self.files.rebuild(*place))[bad]
-                lost = numbers[self._format.are_bad(words, numbers)]
-                if repair:
-                    self.files.write(*place[:3], words)
-                yield replace(damage, lost=(int(lost[0]), int(lost[-1]) + 1) if len(lost) else None)
+            damage = self.files.damage(segment, lane)
+            rows = self.files.size(segment, lane) // size
+            for start in starts:
+                if start < rows:
+                    stop = min(rows, start + stride)
+                    yield self._check_rows(segment, lane, range(start, stop), damage, repair=repair)
 
     def forget(self, first: int) -> None:
         self.files.forget(first)
@@ -158,15 +170,38 @@ class Rows:
         self._addresses = np.zeros(0, np.uint64)
         self._unmap(max(self.files.sizes, default=0))
 
+    def _check_rows(
+        self, segment: int, lane: int, rows: range, damage: Damage, *, repair: bool
+    ) -> Damage | None:
+        """Checks some rows of one lane. If any is bad, it returns `damage` with the records that are lost."""
+        blocks, within = np.divmod(np.arange(rows.start, rows.stop), self._block)
+        numbers = segment * self.files.per_segment + (blocks * LANES + lane) * self._block + within
+        offset = rows.start * self._format.bytes
+        length = len(rows) * self._format.bytes
+        words = self._format.words(self.files.read(segment, lane, offset, length))
+        is_cut = self.files.size_on_disk(segment, lane) < offset + length
+        bad = self._format.are_bad(words, numbers)
+        if not (bad.any() or is_cut):
+            return None
+        words[bad] = self._format.words(self.files.rebuild(segment, lane, offset, length))[bad]
+        lost = numbers[self._format.are_bad(words, numbers)]
+        if repair:
+            self.files.write(segment, lane, offset, words)
+        return replace(damage, lost=(int(lost[0]), int(lost[-1]) + 1) if len(lost) else None)
+
     def _gather(self, numbers: np.ndarray) -> tuple[np.ndarray, bytes | None]:
-        """With a flag for each if any is bad. Files are mapped when they are first needed."""
-        log, count, wanted = self._log, numbers.size, numbers.astype(np.int64, copy=False).tobytes()
-        log.written, log.count = self._written, self.count
+        """Returns the records, and a flag for each if any is bad. Files are mapped when first needed."""
+        log = self._log
+        log.written = self._written
+        log.count = self.count
+        count = numbers.size
+        wanted = numbers.astype(np.int64, copy=False).tobytes()  # ctypes takes bytes faster than an array.
         rows = np.empty(count * self._format.bytes + count + 1, np.uint8)  # The flags come last.
-        arguments = log, wanted, count, ctypes.c_ubyte.from_buffer(rows.data)
-        if (bad := _kernel()(*arguments)) < 0:
+        arguments = (log, wanted, count, ctypes.c_ubyte.from_buffer(rows.data))
+        bad = _kernel()(*arguments)
+        if bad < 0:
             raise IndexError(f"The replay's {self.files.log} does not have all these records.")
-        if bad:
+        if bad:  # Most likely, their files are not mapped yet.
             flags = rows[-count - 1 : -1].view(bool)
             missed = numbers.ravel()[flags]
             segments = missed // self.files.per_segment - self._first_mapped
@@ -175,16 +210,19 @@ class Rows:
         return self._format.records(rows, count), flags.tobytes() if bad else None
 
     def _map(self, files: np.ndarray) -> None:
-        """A file that is too short gets no map, so that its rows read as bad."""
+        """Maps these files. One that is too short gets no map, so that its rows read as bad."""
         for file in set(files.tolist()) - self._maps.keys():
-            segment, lane = self._first_mapped + file // LANES, file % LANES
-            if self.files.size_on_disk(segment, lane) >= (size := self.files.size(segment, lane)):
+            segment = self._first_mapped + file // LANES
+            lane = file % LANES
+            size = self.files.size(segment, lane)
+            if self.files.size_on_disk(segment, lane) >= size:
                 self._maps[file] = Mapping(self.files.path(segment, lane), size)
                 self._addresses[file] = self._maps[file].address
 
     def _unmap(self, segment: int) -> None:
         first = (segment - self._first_mapped) * LANES
-        if (more := first + LANES - len(self._addresses)) > 0:
+        more = first + LANES - len(self._addresses)
+        if more > 0:
             self._addresses = np.pad(self._addresses, (0, more))
             self._log.files = self._addresses.ctypes.data
         self._addresses[first : first + LANES] = 0
@@ -194,14 +232,15 @@ class Rows:
 
 @cache
 def _kernel() -> Any:
-    gather, number = library.load().gather, ctypes.c_int64
+    gather = library.load().gather
+    number = ctypes.c_int64
     gather.argtypes = [ctypes.POINTER(_Log), ctypes.c_char_p, number, ctypes.POINTER(ctypes.c_ubyte)]
     gather.restype = number
     return gather
 
 
 def extremes(numbers: np.ndarray) -> tuple[int, int]:
-    """The lowest and the highest, in a third of the time that `min` and `max` take for a batch."""
+    """Returns the lowest and the highest, in a third of the time that `min` and `max` take for a batch."""
     return numbers.item(numbers.argmin()), numbers.item(numbers.argmax())
 
 

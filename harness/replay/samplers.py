@@ -1,4 +1,4 @@
-"""Which transitions of a store's window to learn from, and with what weights."""
+"""Chooses which transitions of a store's window to learn from, and with what weights."""
 
 import numpy as np
 
@@ -12,6 +12,10 @@ ALMOST_ALL = 1 - 1e-12  # Rounding must not step outside a node.
 MAX_TOP_NODES = 8192  # Up to here, summing a whole level costs less than one more step down.
 # The leaves and the nodes above them. A save or a load copies neither.
 PEAK_BYTES_PER_SLOT = 5
+MIN_ERROR = 1e-6  # It is added to each TD error, so that no transition has a priority of zero.
+# Bulk work is done in pieces, so that it needs little memory.
+NODES_AT_ONCE = 4096
+SLOTS_AT_ONCE = 2**16
 
 
 class Priorities:
@@ -29,16 +33,22 @@ class Priorities:
 
     def set(self, slots: np.ndarray, priorities: np.ndarray | float) -> None:
         self.leaves[slots] = priorities
-        self._sum_up(np.unique(slots >> BITS) if len(slots) > 8 * WIDTH else slots >> BITS)
+        parents = slots >> BITS
+        if len(slots) > 8 * WIDTH:
+            parents = np.unique(parents)
+        self._sum_up(parents)
 
     def load(self, leaves: np.ndarray) -> None:
         self.leaves[: len(leaves)] = leaves
         nodes = round_up(len(leaves), WIDTH) // WIDTH
-        for start in range(0, nodes, 4096):
-            self._sum_up(np.arange(start, min(nodes, start + 4096)))
+        for start in range(0, nodes, NODES_AT_ONCE):
+            self._sum_up(np.arange(start, min(nodes, start + NODES_AT_ONCE)))
 
     def find(self, shares: np.ndarray) -> np.ndarray:
-        """The slot at each share, from 0 up to 1, of the total priority. Never one of priority zero."""
+        """Returns the slot at each share, from 0 up to 1, of the total priority.
+
+        It is never one of priority zero.
+        """
         top = self._flat[-1]
         ends = _running_sums(top)
         mass = np.minimum(shares, ALMOST_ALL) * ends[-1]
@@ -65,24 +75,23 @@ def _running_sums(values: np.ndarray) -> np.ndarray:
     return np.add.accumulate(values.astype(np.float64, copy=False), -1)
 
 
-MIN_ERROR = 1e-6
-
-
 class Uniform:
+    """Draws every transition with the same probability."""
+
     HEAP_BYTES_EACH = 0
 
     def __init__(self, rng: np.random.Generator) -> None:
         self._rng = rng
 
     def draw(self, window: Span, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Transition numbers, and the weights that undo the draw's bias."""
+        """Returns transition numbers, and the weights that undo the draw's bias."""
         return self._rng.integers(*window, size), np.ones(size, np.float32)
 
     def update(self, numbers: np.ndarray, errors: np.ndarray) -> None:
-        """Errors do not move a uniform draw."""
+        """Does nothing, since TD errors do not move a uniform draw."""
 
     def save(self) -> State:
-        """The random stream is saved by its owner."""
+        """Returns the sampler's state. The random stream is saved by its owner."""
         return {}
 
     def load(self, state: State) -> None:
@@ -90,26 +99,30 @@ class Uniform:
 
 
 class Prioritized(Uniform):
-    """Draws in proportion to error ** alpha. A new transition gets the highest priority so far."""
+    """Draws in proportion to |TD error| ** alpha. A new transition gets the highest priority so far."""
 
     HEAP_BYTES_EACH = PEAK_BYTES_PER_SLOT
 
     def __init__(self, rng: np.random.Generator, slots: int, alpha: float, beta: float) -> None:
         super().__init__(rng)
-        self._slots, self._alpha, self._beta = slots, alpha, beta
+        self._slots = slots
+        self._alpha = alpha
+        self._beta = beta
         self._tree = Priorities(slots)
         self._highest = 1.0
         self._seen = 0
 
     def draw(self, window: Span, size: int) -> tuple[np.ndarray, np.ndarray]:
         first, end = window
-        for start in range(max(first, self._seen), end, 2**16):
-            self._tree.set(np.arange(start, min(end, start + 2**16)) % self._slots, self._highest)
+        for start in range(max(first, self._seen), end, SLOTS_AT_ONCE):
+            self._tree.set(np.arange(start, min(end, start + SLOTS_AT_ONCE)) % self._slots, self._highest)
         self._seen = end
         slots = self._tree.find((np.arange(size) + self._rng.random(size)) / size)
         priorities = self._tree.leaves.take(slots)
         weights = (priorities[priorities.argmin()] / priorities) ** self._beta
-        return first + (slots - first) % self._slots if first else slots, weights
+        if first == 0:  # The slots have not wrapped round yet.
+            return slots, weights
+        return first + (slots - first) % self._slots, weights
 
     def update(self, numbers: np.ndarray, errors: np.ndarray) -> None:
         priorities = (np.abs(errors) + MIN_ERROR) ** self._alpha
@@ -122,4 +135,5 @@ class Prioritized(Uniform):
 
     def load(self, state: State) -> None:
         self._tree.load(state["priorities"])
-        self._highest, self._seen = state["highest"], state["seen"]
+        self._highest = state["highest"]
+        self._seen = state["seen"]

@@ -27,10 +27,13 @@ CHECKED_BYTES = MIB  # of one lane at a time
 
 class Segments:
     def __init__(self, folder: Path, log: str, per_segment: int) -> None:
-        self.log, self.per_segment = log, per_segment
+        self.log = log
+        self.per_segment = per_segment
         self.first = 0  # the oldest record that is still needed
         self.sizes: dict[int, list[int]] = {}  # of each needed segment's lanes
-        self._folder, self._open, self._overhang = folder, -1, np.zeros(0, np.uint8)
+        self._folder = folder
+        self._open = -1  # the segment that is being written
+        self._overhang = np.zeros(0, np.uint8)  # its parity beyond its shortest lane
         self._holed: set[int] = set()  # segments with a file that was cut between two writes
         self._unsynced: set[Path] = set()
         self._unsynced_bytes = 0
@@ -39,9 +42,11 @@ class Segments:
         return self._folder / f"{self.log}-{segment:06d}-{'p' if lane == PARITY else lane}.bin"
 
     def size(self, segment: int, lane: int) -> int:
-        """What the file should have."""
+        """Returns the size that a file should have."""
         sizes = self.sizes[segment]
-        return sizes[lane] if lane != PARITY else min(sizes) if segment == self._open else max(sizes)
+        if lane != PARITY:
+            return sizes[lane]
+        return min(sizes) if segment == self._open else max(sizes)
 
     def size_on_disk(self, segment: int, lane: int) -> int:
         try:
@@ -50,41 +55,49 @@ class Segments:
             return 0
 
     def is_whole(self, segment: int) -> bool:
+        """Says whether each of a segment's files is there in full. It reads none of them."""
         has_all = all(
             self.size_on_disk(segment, lane) >= self.size(segment, lane) for lane in range(LANES + 1)
         )
         return has_all and segment not in self._holed
 
     def append(self, segment: int, pieces: Iterable[tuple[int, np.ndarray]]) -> None:
-        """Takes bytes for some of the lanes."""
+        """Adds bytes to some of the lanes, and keeps the parity up to date."""
         if segment != self._open:
             if len(self._overhang):
                 self._extend(self._open, PARITY, self.size(self._open, PARITY), self._overhang)
-            self._open, self._overhang, self.sizes[segment] = segment, np.zeros(0, np.uint8), [0] * LANES
-        sizes, overhang = self.sizes[segment], self._overhang
+            self._open = segment
+            self._overhang = np.zeros(0, np.uint8)
+            self.sizes[segment] = [0] * LANES
+        sizes = self.sizes[segment]
+        overhang = self._overhang
         settled = min(sizes)
         for lane, piece in pieces:
             start = sizes[lane] - settled
-            if (more := start + len(piece) - len(overhang)) > 0:
+            more = start + len(piece) - len(overhang)
+            if more > 0:
                 overhang = np.concatenate([overhang, np.zeros(more, np.uint8)])
             overhang[start : start + len(piece)] ^= piece
             self._extend(segment, lane, sizes[lane], piece)
             sizes[lane] += len(piece)
-        if done := min(sizes) - settled:
+        done = min(sizes) - settled
+        if done:
             self._extend(segment, PARITY, settled, overhang[:done])
         self._overhang = overhang[done:]
         if self._unsynced_bytes >= SYNC_BYTES:
             durable.sync_files(self.take_unsynced())
 
     def write(self, segment: int, lane: int, offset: int, content: np.ndarray) -> int:
-        """Returns the size that the file had."""
-        self._unsynced.add(path := self.path(segment, lane))
+        """Writes at an offset, and returns the size that the file had."""
+        path = self.path(segment, lane)
+        self._unsynced.add(path)
         self._unsynced_bytes += content.nbytes
         return durable.write_at(path, offset, content.data)
 
     def read(self, segment: int, lane: int, offset: int, length: int) -> np.ndarray:
-        """Zeros stand for whatever is not there, or cannot be read."""
-        content, size = np.zeros(length, np.uint8), self.size(segment, lane)
+        """Returns bytes of one file. Zeros stand for whatever is not there, or cannot be read."""
+        content = np.zeros(length, np.uint8)
+        size = self.size(segment, lane)
         try:
             with self.path(segment, lane).open("rb") as file:
                 file.seek(offset)
@@ -98,17 +111,19 @@ class Segments:
         return content
 
     def rebuild(self, segment: int, lane: int, offset: int, length: int) -> np.ndarray:
-        """What these bytes were, if the other files are right."""
+        """Returns what these bytes were, if the other files are right."""
         content = np.zeros(length, np.uint8)
         for other in {*range(LANES + 1)} - {lane}:
             content ^= self.read(segment, other, offset, length)
         return content
 
     def check_parity(self, segment: int, *, repair: bool) -> Iterator[Damage | None]:
-        """Only once the lanes are mended. It yields None as a sign of life."""
-        size, damage = self.size(segment, PARITY), self.damage(segment, PARITY)
+        """Checks a segment's parity, once its lanes are repaired. It yields None as a sign of life."""
+        size = self.size(segment, PARITY)
+        damage = self.damage(segment, PARITY)
         for offset in range(0, size, CHECKED_BYTES):
-            right = self.rebuild(segment, PARITY, offset, length := min(CHECKED_BYTES, size - offset))
+            length = min(CHECKED_BYTES, size - offset)
+            right = self.rebuild(segment, PARITY, offset, length)
             is_there = self.size_on_disk(segment, PARITY) >= offset + length
             is_right = is_there and np.array_equal(right, self.read(segment, PARITY, offset, length))
             if repair and not is_right:
@@ -120,21 +135,30 @@ class Segments:
             self._overhang = self.rebuild(segment, PARITY, size, len(self._overhang))
 
     def damage(self, segment: int, lane: int) -> Damage:
-        path, is_short = self.path(segment, lane), self.size_on_disk(segment, lane) < self.size(segment, lane)
-        problem = "is missing" if not path.exists() else "is cut short" if is_short else "fails its checksum"
+        """Returns what to report if this file turns out to be damaged."""
+        path = self.path(segment, lane)
+        if not path.exists():
+            problem = "is missing"
+        elif self.size_on_disk(segment, lane) < self.size(segment, lane):
+            problem = "is cut short"
+        else:
+            problem = "fails its checksum"
         return Damage(self.log, f"{self._folder.name}/{path.name} {problem}")
 
     def fill(self, segment: int, lane: int) -> None:
-        """Brings a file up to its size, whatever could be mended."""
-        if self.size_on_disk(segment, lane) < (size := self.size(segment, lane)):
+        """Brings a file up to its size, whatever could be repaired."""
+        size = self.size(segment, lane)
+        if self.size_on_disk(segment, lane) < size:
             self.write(segment, lane, size - 1, np.zeros(1, np.uint8))
 
     def take_unsynced(self) -> set[Path]:
-        unsynced, self._unsynced, self._unsynced_bytes = self._unsynced, set(), 0
+        unsynced = self._unsynced
+        self._unsynced = set()
+        self._unsynced_bytes = 0
         return unsynced
 
     def forget(self, first: int) -> None:
-        """No older record will be read. Its file stays until it is released."""
+        """Notes that no older record will be read. Its file stays until it is released."""
         self.first = max(self.first, first)
         oldest = min(self.first // self.per_segment, self._open)
         self.sizes = {segment: sizes for segment, sizes in self.sizes.items() if segment >= oldest}
@@ -143,7 +167,8 @@ class Segments:
         return {"first": self.first, "sizes": self.sizes, "overhang": self._overhang}
 
     def load(self, state: State) -> None:
-        self.first, self._overhang = state["first"], state["overhang"].copy()
+        self.first = state["first"]
+        self._overhang = state["overhang"].copy()
         self.sizes = {segment: list(sizes) for segment, sizes in state["sizes"].items()}
         self._open = max(self.sizes, default=-1)
 
@@ -167,9 +192,12 @@ class Segments:
             self._holed.add(segment)
 
     def _on_disk(self) -> list[tuple[Path, int, int]]:
-        pattern = re.compile(rf"{self.log}-(\d+)-([0-7p])\.bin")
-        found = filter(None, (pattern.fullmatch(path.name) for path in self._folder.iterdir()))
-        return [
-            (self._folder / each[0], int(each[1]), PARITY if each[2] == "p" else int(each[2]))
-            for each in found
-        ]
+        """Returns the path, the segment and the lane of each file of this log."""
+        pattern = re.compile(rf"{self.log}-(?P<segment>\d+)-(?P<lane>[0-7p])\.bin")
+        files = []
+        for path in self._folder.iterdir():
+            match = pattern.fullmatch(path.name)
+            if match:
+                lane = PARITY if match["lane"] == "p" else int(match["lane"])
+                files.append((path, int(match["segment"]), lane))
+        return files

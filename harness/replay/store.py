@@ -1,8 +1,8 @@
-"""Transitions on disk, each observation once. Frame stacks and n-step returns are built when read.
+"""Keeps transitions on disk, each observation once. Frame stacks and n-step returns are built when read.
 
 Envs step together, so transition `t` belongs to env `t % envs`, and is record `t` of two logs: the steps, and
 what was seen after them. A third has each episode's first observation. `save` names a range of the logs and
-copies none of it. Files are only appended to, mended, cut back to a saved state, or released when too old.
+copies none of it. Files are only appended to, repaired, cut back to a saved state, or released when too old.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -23,10 +23,11 @@ from harness.util.trees import State
 SCANNED_STEPS = 2**16
 IDLE = -1  # in place of the episode, for a step that an env spent on its reset
 MOST_PICKS = 200
-NEXT_AGE = bytes([*range(1, 256), 255])
+NEXT_AGE = bytes([*range(1, 256), 255])  # a table for bytes.translate, which adds 1 up to 255
 FAN_OUT = 8  # of the search for an episode's end
 
 T = TypeVar("T")
+Segment = tuple[Rows | Frames, int]  # a log, and the number of one of its segments
 
 
 @dataclass(frozen=True)
@@ -48,31 +49,39 @@ class Batch:
 
 @dataclass(frozen=True)
 class Findings:
+    """What a check of the store has found."""
+
     texts: list[str]  # one for each damaged file
     lost: int  # how many more transitions are gone for good
 
 
 class Store:
     def __init__(self, folder: Path, layout: Layout, origin: int = 0) -> None:
-        """`origin` is the number of the first transition that is added."""
-        self.layout, self.lost, self._folder, self._origin = layout, Spans(), folder, origin
+        """Makes an empty store. `origin` is the number of the first transition that is added."""
+        self.layout = layout
+        self.lost = Spans()
+        self._folder = folder
+        self._origin = origin
         self.on_mended: Callable[[Findings], None] = lambda _: None
         self.beat: Callable[[], None] = lambda: None
         # After a loss, what comes next must not lean on older observations.
-        self.wants_beginnings = self.has_idle = False
+        self.wants_beginnings = False
+        self.has_idle = False
         per_segment = layout.per_segment(row_bytes(layout.step_dtype))
         self._steps = Rows(folder, "steps", layout.step_dtype, per_segment, layout.envs)
         self._seen = ObservationLog(folder, "", layout, layout.sizes)
         self._firsts = ObservationLog(folder, "first-", layout, layout.first_sizes)
         self._logs = {log.files.log: log for log in (self._steps, *self._seen.logs, *self._firsts.logs)}
         self._gone = {name: Spans() for name in self._logs}  # the records behind `lost`
-        self._begun, self._episodes = 0, np.zeros(layout.envs, np.int64)
+        self._begun = 0  # how many episodes have begun
+        self._episodes = np.zeros(layout.envs, np.int64)  # the number of each env's episode
+        # The steps that each episode has taken, as two views of one buffer. Bytes count up faster than NumPy.
         self._age_bytes = bytearray(layout.envs)
         self._ages = np.frombuffer(self._age_bytes, np.uint8)
 
     @property
     def window(self) -> Span:
-        """The numbers of the transitions that can be read: the newest `capacity` of them."""
+        """Returns the numbers of the transitions that can be read: the newest `capacity` of them."""
         end = self._origin + self._steps.count
         return max(0, end - self.layout.capacity), end
 
@@ -81,9 +90,10 @@ class Store:
         self.begin_many(np.array([env]), {name: np.asarray(part)[None] for name, part in observation.items()})
 
     def begin_many(self, envs: np.ndarray, observations: Observation) -> None:
-        """As `begin`, with a row for each of these envs."""
+        """Starts an episode in each of these envs. Each array has a row for each of them."""
         self._firsts.append(observations, len(envs))
-        self._episodes[envs], self._ages[envs] = np.arange(self._begun, self._begun + len(envs)), 0
+        self._episodes[envs] = np.arange(self._begun, self._begun + len(envs))
+        self._ages[envs] = 0
         self._begun += len(envs)
 
     def add(
@@ -98,31 +108,31 @@ class Store:
         """Adds one step of every env. Each array has a row for each env. `idle` rows are never read."""
         episodes = self._episodes
         if idle is not None:
-            episodes, self.has_idle = np.where(idle, IDLE, episodes), True
+            episodes = np.where(idle, IDLE, episodes)
+            self.has_idle = True
         self._steps.append(len(self._ages), (episodes, rewards, self._ages, terminated, actions, *columns))
         self._seen.append(observations, len(self._ages))
         self._age_bytes[:] = self._age_bytes.translate(NEXT_AGE)
         self.wants_beginnings = False
 
     def read(self, numbers: np.ndarray, n_step: int, gamma: float) -> Batch:
-        """Mends whatever damage it meets."""
-        return self._mending(
-            self._read, numbers.astype(np.int64, casting="same_kind", copy=False), n_step, gamma
-        )
+        """Returns these transitions, with returns over `n_step` steps. It repairs any damage it meets."""
+        numbers = numbers.astype(np.int64, casting="same_kind", copy=False)
+        return self._repairing(self._read, numbers, n_step, gamma)
 
     def steps_left(self, batch: Batch) -> np.ndarray:
-        """How many later steps of each transition's episode are stored."""
-        return self._mending(self._steps_left, batch.numbers, batch.episodes)
+        """Returns how many later steps of each transition's episode are stored."""
+        return self._repairing(self._steps_left, batch.numbers, batch.episodes)
 
     def beginning(self) -> np.ndarray:
-        """The envs whose next step is an episode's first."""
+        """Returns the envs whose next step is an episode's first."""
         return np.flatnonzero(self._ages == 0)
 
     def save(self) -> State:
         """Puts all data safely on disk. `spans` says which records of each log this state needs."""
         for log in self._logs.values():
             log.flush()
-        self._mend([(log, segment) for log, segment in self.segments() if not log.files.is_whole(segment)])
+        self._repair([(log, segment) for log, segment in self.segments() if not log.files.is_whole(segment)])
         self._forget_old()
         self.sync()
         logs = self._logs.items()
@@ -139,41 +149,41 @@ class Store:
 
     @staticmethod
     def load(folder: Path, state: State) -> "Store":
-        """Looks at no file."""
+        """Returns the store of a saved state. It looks at no file."""
         store = Store(folder, Layout.model_validate(state["layout"]), state["origin"])
         for name, log in store._logs.items():
             log.load(state["logs"][name])
         store._begun, store._episodes[:], store._ages[:], store.wants_beginnings = state["episodes"]
         store.lost = Spans(state["lost"])
-        store.has_idle = state.get("has_idle", False)
+        store.has_idle = state["has_idle"]
         store._gone = {name: Spans(spans) for name, spans in state["gone"].items()}
         return store
 
-    def segments(self) -> list[tuple[Rows | Frames, int]]:
-        """All that this state needs, with each index before its frames."""
+    def segments(self) -> list[Segment]:
+        """Returns all segments that this state needs, with each index before its frames."""
         return [(log, segment) for log in self._logs.values() for segment in log.files.sizes]
 
-    def check(
-        self, segments: Iterable[tuple[Rows | Frames, int]], near: int | None = None, *, repair: bool
-    ) -> Findings:
-        """Reads every byte of these segments, and notes what parity cannot bring back."""
-        texts: dict[str, None] = {}
-        before = self.lost.count(self.window)
+    def check(self, segments: Iterable[Segment], near: int | None = None, *, repair: bool) -> Findings:
+        """Reads these segments, or the part `near` one record, and notes what parity cannot restore."""
+        texts = []
+        lost_at_start = self.lost.count(self.window)
         for log, segment in segments:
-            if not (damages := self._drain(log.check(segment, near, repair=repair))) or repair:
-                damages += self._drain(log.files.check_parity(segment, repair=repair) if near is None else ())
-            known = self.lost.count(self.window)
-            for records in Spans([each.lost for each in damages if each.lost]).spans:
-                if (gone := self._gone[log.files.log]).count(records) < records[1] - records[0]:
-                    gone.add(records)
-                    self.lose(self._transitions_in(log, records))
-            is_news = self.lost.count(self.window) > known
-            texts |= dict.fromkeys(each.text for each in damages if is_news or not each.lost)
-        return Findings(list(texts), self.lost.count(self.window) - before)
+            damages = self._drain(log.check(segment, near, repair=repair))
+            if near is None and (repair or not damages):  # Parity can be held only against good lanes.
+                damages += self._drain(log.files.check_parity(segment, repair=repair))
+            lost_before = self.lost.count(self.window)
+            self._note_losses(log, damages)
+            has_lost_more = self.lost.count(self.window) > lost_before
+            texts += [each.text for each in damages if has_lost_more or not each.lost]
+        return Findings(list(dict.fromkeys(texts)), self.lost.count(self.window) - lost_at_start)
 
     def lose(self, transitions: Span) -> None:
-        self.lost.add((transitions[0], min(transitions[1], end := self.window[1])))
-        self.wants_beginnings |= transitions[1] > end
+        """Notes that these transitions are gone for good."""
+        start, stop = transitions
+        _, end = self.window
+        self.lost.add((start, min(stop, end)))
+        if stop > end:
+            self.wants_beginnings = True
 
     def sync(self) -> None:
         durable.sync_files({path for log in self._logs.values() for path in log.files.take_unsynced()})
@@ -196,40 +206,57 @@ class Store:
         for log in self._logs.values():
             log.close()
 
-    def _mending(self, read: Callable[..., T], *arguments: Any) -> T:
-        met = None
+    def _note_losses(self, log: Rows | Frames, damages: list[Damage]) -> None:
+        gone = self._gone[log.files.log]
+        for records in Spans([each.lost for each in damages if each.lost]).spans:
+            if gone.count(records) < records[1] - records[0]:
+                gone.add(records)
+                self.lose(self._transitions_in(log, records))
+
+    def _repairing(self, read: Callable[..., T], *arguments: Any) -> T:
+        """Calls `read` until it meets no damage, or meets the same bad record twice in a row."""
+        last_met = None
         while True:
             try:
                 return read(*arguments)
             except Unreadable as bad:
-                if met == (met := (bad.log, bad.record)):
+                if last_met == (bad.log, bad.record):
                     raise
+                last_met = (bad.log, bad.record)
                 log = self._logs[bad.log]
                 segment = bad.record // log.files.per_segment
                 near = bad.record if log.files.is_whole(segment) else None
-                self._mend([(log, segment)], near)
+                self._repair([(log, segment)], near)
 
     def _steps_left(self, numbers: np.ndarray, episodes: np.ndarray) -> np.ndarray:
-        """Strides grow until every row has passed its episode's end, and then shrink onto it."""
-        left, stride, is_growing = np.zeros_like(numbers), 1, True
+        """Searches for each episode's end.
+
+        Strides grow until every row has passed it, and then shrink onto it.
+        """
+        left = np.zeros_like(numbers)
+        stride = 1
+        is_growing = True
         while stride:
             later = numbers[:, None] + (left[:, None] + stride * np.arange(1, FAN_OUT)) * len(self._ages)
             is_there = later < self.window[1]
             if self.lost.spans:
                 is_there &= ~self.lost.has(later)
-            is_there[is_there] = (
-                self._steps.read(later[is_there] - self._origin)["episode"] == episodes[is_there.nonzero()[0]]
-            )
+            steps = self._steps.read(later[is_there] - self._origin)
+            is_there[is_there] = steps["episode"] == episodes[is_there.nonzero()[0]]
             taken = np.logical_and.accumulate(is_there, axis=1).sum(axis=1)
-            left, is_growing = left + stride * taken, is_growing and taken.max() == FAN_OUT - 1
+            left = left + stride * taken
+            is_growing = is_growing and taken.max() == FAN_OUT - 1
             stride = stride * FAN_OUT if is_growing else stride // FAN_OUT
         return left
 
     def _read(self, numbers: np.ndarray, n_step: int, gamma: float) -> Batch:
-        numbers = self._intact(numbers) if self.lost.spans else numbers
-        numbers = self._active(numbers) if self.has_idle else numbers
+        if self.lost.spans:
+            numbers = self._intact(numbers)
+        if self.has_idle:
+            numbers = self._active(numbers)
         first, returns, n_steps, terminated = self._look_ahead(numbers, n_step, gamma)
-        records, begins = numbers - self._origin if self._origin else numbers, first["age"] == 0
+        records = numbers - self._origin if self._origin else numbers
+        begins = first["age"] == 0
         if self.layout.frame_stack == 1 and not self.layout.frame_dtype.itemsize:
             observations, next_observations = self._pairs(records, first, begins, n_steps)
         else:
@@ -250,22 +277,30 @@ class Store:
     def _pairs(
         self, records: np.ndarray, steps: np.ndarray, begins: np.ndarray, n_steps: np.ndarray
     ) -> tuple[Observation, Observation]:
-        """What `_stacks` gives for vectors that are not stacked, with half as many calls to NumPy."""
-        envs, size, (beginning,) = len(self._ages), len(records), begins.nonzero()
+        """Returns what `_stacks` would for vectors that are not stacked, with half as many calls to NumPy."""
+        envs = len(self._ages)
+        size = len(records)
+        beginning = begins.nonzero()[0]
         before = records - envs
         wanted = np.concatenate([before, before + n_steps * envs])
-        wanted[beginning] = records[beginning]
+        wanted[beginning] = records[beginning]  # Any record that exists will do, since it is replaced below.
         both = self._seen.read(wanted[:, None])
         if len(beginning):
             for name, part in self._firsts.read(steps["episode"][beginning]).items():
                 both[name][beginning, 0] = part
-        return {name: both[name][:size] for name in both}, {name: both[name][size:] for name in both}
+        observations = {name: both[name][:size] for name in both}
+        next_observations = {name: both[name][size:] for name in both}
+        return observations, next_observations
 
     def _stacks(
         self, records: np.ndarray, steps: np.ndarray, n_steps: np.ndarray | None
     ) -> tuple[Observation, Observation]:
-        """Frames are counted from the one that was acted on. After one step, two stacks share all but one."""
-        depth, ages = self.layout.frame_stack, steps["age"].astype(np.int64)[:, None]
+        """Returns the frame stacks before and after each transition. `n_steps` is None for single steps.
+
+        Frames are counted from the one that was acted on. After one step, two stacks share all but one.
+        """
+        depth = self.layout.frame_stack
+        ages = steps["age"].astype(np.int64)[:, None]
         if n_steps is None:
             frames = np.arange(1 - depth, 2)
         else:
@@ -273,16 +308,20 @@ class Store:
             frames = np.concatenate([stack, stack + n_steps[:, None]], axis=1)
         is_first = frames <= -ages
         wanted = records[:, None] + (frames - 1) * len(self._ages)
-        if len((places := is_first.nonzero())[0]):
-            wanted[places] = records[places[0]]
+        places = is_first.nonzero()
+        rows = places[0]
+        if len(rows):
+            wanted[places] = records[rows]  # Any record that exists will do, since it is replaced below.
         both = self._seen.read(wanted)
-        if len(places[0]):
-            for name, part in self._firsts.read(steps["episode"][places[0]]).items():
+        if len(rows):
+            for name, part in self._firsts.read(steps["episode"][rows]).items():
                 both[name][places] = part
-        return {name: both[name][:, :depth] for name in both}, {name: both[name][:, -depth:] for name in both}
+        observations = {name: both[name][:, :depth] for name in both}
+        next_observations = {name: both[name][:, -depth:] for name in both}
+        return observations, next_observations
 
     def _look_ahead(self, numbers: np.ndarray, n_step: int, gamma: float) -> tuple[np.ndarray, ...]:
-        """Each transition's record, and the return, length and termination of the steps from it on."""
+        """Returns each transition's record, and the return, length and termination of its n steps."""
         if n_step == 1:
             first = self._steps.read(numbers - self._origin)
             return first, first["reward"].copy(), np.ones(len(numbers), np.int64), first["terminated"].copy()
@@ -294,9 +333,11 @@ class Store:
         steps = self._steps.read(np.where(is_there, later, numbers[:, None]) - self._origin)
         unbroken = np.logical_and.accumulate(is_there & (steps["episode"] == steps["episode"][:, :1]), 1)
         returns = (steps["reward"] * unbroken * gamma**ahead).sum(axis=1).astype(np.float32)
-        return steps[:, 0], returns, unbroken.sum(axis=1), (steps["terminated"] & unbroken).any(axis=1)
+        terminated = (steps["terminated"] & unbroken).any(axis=1)
+        return steps[:, 0], returns, unbroken.sum(axis=1), terminated
 
     def _intact(self, numbers: np.ndarray) -> np.ndarray:
+        """Replaces each lost transition by one from the rest of the window."""
         first, end = self.window
         if self.lost.count(self.window) == end - first:
             raise Unreadable("steps", first)
@@ -304,7 +345,9 @@ class Store:
 
     def _active(self, numbers: np.ndarray) -> np.ndarray:
         """Replaces each idle step by one from the window, evenly, and always by the same until that moves."""
-        (first, end), numbers, places = self.window, numbers.copy(), np.arange(len(numbers))
+        first, end = self.window
+        numbers = numbers.copy()
+        places = np.arange(len(numbers))
         picks = numbers.astype(np.uint64)
         for _ in range(MOST_PICKS):
             places = places[self._steps.read(numbers[places] - self._origin)["episode"] == IDLE]
@@ -315,19 +358,22 @@ class Store:
             numbers[places] = self._intact(others) if self.lost.spans else others
         raise Unreadable("steps", first)
 
-    def _mend(self, segments: list[tuple[Rows | Frames, int]], near: int | None = None) -> None:
-        if (found := self.check(segments, near, repair=True)).texts:
+    def _repair(self, segments: list[Segment], near: int | None = None) -> None:
+        found = self.check(segments, near, repair=True)
+        if found.texts:
             self.on_mended(found)
 
     def _drain(self, checks: Iterable[Damage | None]) -> list[Damage]:
+        """Runs a check to its end, with a sign of life for each piece, and returns the damage."""
         found = []
         for damage in checks:
             self.beat()
-            found += [damage] if damage else []
+            if damage:
+                found.append(damage)
         return found
 
     def _transitions_in(self, log: Rows | Frames, records: Span) -> Span:
-        """All that may need these records."""
+        """Returns all transitions that may need these records."""
         reach = self.layout.frame_stack * len(self._ages)
         if log in self._seen.logs:
             start, stop = self._seen.observations_in(log, records)
@@ -337,7 +383,7 @@ class Store:
         return self._origin + records[0], self._origin + records[1]
 
     def _early_steps(self, episodes: Span) -> Span:
-        """From the first to the last step that has the first frame of one of these episodes in its stack."""
+        """Returns the span of the steps whose stacks have the first frame of one of these episodes."""
 
         def are_early(numbers: np.ndarray, ages: np.ndarray) -> np.ndarray:
             return (episodes[0] <= numbers) & (numbers < episodes[1]) & (ages < self.layout.frame_stack)
@@ -345,7 +391,8 @@ class Store:
         end = self._steps.count
         found = [end, end] if are_early(self._episodes, self._ages).any() else []
         for start in range(self._steps.files.first, end, SCANNED_STEPS):
-            steps, bad = self._steps.peek(numbers := np.arange(start, min(end, start + SCANNED_STEPS)))
+            numbers = np.arange(start, min(end, start + SCANNED_STEPS))
+            steps, bad = self._steps.peek(numbers)
             early = numbers[are_early(steps["episode"], steps["age"]) & ~bad]
             found += [*early[:1].tolist(), *early[-1:].tolist()]
         return (min(found), max(found) + 1) if found else (0, 0)
@@ -353,7 +400,9 @@ class Store:
     def _forget_old(self) -> None:
         self.lost = Spans(self.lost.within(self.window))
         envs = len(self._ages)
-        if (first := ((self.window[0] - self._origin) // envs - self.layout.frame_stack) * envs) >= 0:
+        first_row = (self.window[0] - self._origin) // envs - self.layout.frame_stack
+        first = first_row * envs
+        if first >= 0:
             # An episode that had begun by then has its first frame in no stack of the window.
             steps, bad = self._steps.peek(np.arange(first, first + envs))
             self._firsts.forget(int(steps["episode"][~bad].max(initial=-1)) + 1)

@@ -21,15 +21,20 @@ FRUGAL = ["env=gym", "env.id=awkward:Frugal", "env.info_keys=[left,odd]", "env.f
 
 
 def lines_outside_the_env(work):
-    """Of all Python code, whoever wrote it."""
-    count = depth = 0
+    """Counts the lines of all Python code that `work` runs outside the env, whoever wrote it."""
+    count = 0
+    depth = 0  # of calls into the env
 
     def trace(frame, event, _):
         nonlocal count, depth
-        if frame.f_code.co_filename == awkward.__file__:
-            depth += {"call": 1, "return": -1}.get(event, 0)
-        elif not depth:
-            count += 1
+        if frame.f_code.co_filename != awkward.__file__:
+            if depth == 0:
+                count += 1
+        elif event == "call":
+            depth += 1
+        elif event == "return":
+            depth -= 1
+        return trace
         return trace
 
     before = sys.gettrace()
@@ -46,15 +51,18 @@ def test_no_python_runs_for_each_env_but_the_env(tmp_path, is_script):
     def lines(envs):
         overrides = [*(SCRIPT if is_script else ["agent=ppo"]), *FRUGAL, "+env.kwargs.length=99"]
         run = Start(tmp_path / str(envs), *overrides, f"train.envs={envs}").run
-        collector, actions = run.collector(), np.zeros((envs, 2))
+        collector = run.collector()
+        actions = np.zeros((envs, 2))
         step = run.envs().step if is_script else lambda given: collector.step(collector.checked(given), {})
         run.replay()
         next(run.steps())
         collector.pool.prepare()
         return [lines_outside_the_env(lambda: step(actions)) for _ in range(48)][16:]
 
-    few, many = lines(8), lines(64)
-    assert min(lines(2)) == min(few) == min(many)
+    few = lines(8)
+    many = lines(64)
+    assert min(few) == min(lines(2))
+    assert min(many) == min(few)
     assert max(many) - max(few) < 8 * 8 * 20  # A step that writes pictures goes to at most eight lanes.
 
 
@@ -71,14 +79,17 @@ def test_no_python_runs_for_each_env_but_the_env(tmp_path, is_script):
 )
 def test_a_batch_gives_what_each_env_would_alone(env):
     together, alone = (EnvHost(compose([*env, "train.envs=3"])) for _ in range(2))
-    slots, rng, ended = np.arange(3), np.random.default_rng(0), np.ones(3, bool)
+    slots = np.arange(3)
+    rng = np.random.default_rng(0)
+    ended = np.ones(3, bool)
     for step in range(30):
         for host in (together, alone):
             for slot in np.flatnonzero(ended).tolist():
                 host.describe(slot)
                 host.reset(slot, 3 * step + slot, None)
         actions = together._envs[0].spec.actions.draw(3, rng)
-        batch, each = together.step_many(slots, actions), list(map(alone.step, slots, actions))
+        batch = together.step_many(slots, actions)
+        each = list(map(alone.step, slots, actions))
         np.testing.assert_equal(batch._replace(numbers={}), Outcomes.of(each)._replace(numbers={}))
         assert batch.infos() == [outcome.info or {} for outcome in each]
         assert batch.digests([1, 2, 3]) == [outcome.digest(1 + row) for row, outcome in enumerate(each)]
@@ -104,7 +115,8 @@ def test_a_fault_in_a_batch_is_named_as_in_one_env(env, message):
 
 
 def test_an_env_whose_data_runs_out_fails_and_is_not_stepped_again():
-    host, rest = EnvHost(compose(["env=cartpole", "train.envs=2"])), iter(())
+    host = EnvHost(compose(["env=cartpole", "train.envs=2"]))
+    rest = iter(())
     for slot in range(2):
         host.describe(slot)
         host.reset(slot, slot, None)
@@ -115,15 +127,19 @@ def test_an_env_whose_data_runs_out_fails_and_is_not_stepped_again():
 
 def test_runners_that_are_sent_their_actions_ahead_give_the_steps_of_one_process(tmp_path):
     overrides = ["agent=ppo", *FRUGAL]
-    here, there = Start(tmp_path / "a", *overrides, "train.envs=4"), Start(tmp_path / "b", *overrides)
+    here = Start(tmp_path / "a", *overrides, "train.envs=4")
+    there = Start(tmp_path / "b", *overrides)
     config = compose([*overrides, "train.envs=2", "train.runners=2"])
     runners = [RunnerClient(config, there.link) for _ in range(2)]
-    alone, rng = here.run.collector().pool, np.random.default_rng(0)
+    alone = here.run.collector().pool
+    rng = np.random.default_rng(0)
     with closing(EpisodePool(config, runners, there.link)) as pool:
         pool.listener = alone.listener
         for _ in range(30):
-            alone.prepare(), pool.prepare()
-            before, actions = trees.copy(pool.save()), pool.spec.actions.draw(4, rng)
+            alone.prepare()
+            pool.prepare()
+            before = trees.copy(pool.save())
+            actions = pool.spec.actions.draw(4, rng)
             pool.send(actions)
             assert pool.save() == before
             np.testing.assert_equal(pool.step(actions), alone.step(actions))
@@ -148,7 +164,8 @@ def test_4096_envs_resume_where_they_stood_and_no_more_are_taken(tmp_path):
 
     def collect():
         start = Start(tmp_path, *SCRIPT, *many, f"train.steps={4096 * 9}")
-        envs, _ = start.run.envs(), start.run.replay(capacity=10_000)
+        envs = start.run.envs()
+        start.run.replay(capacity=10_000)
         seen, _ = envs.reset()
         for _ in start.run.steps():
             seen, *_ = envs.step(seen[:, 0] > 0)

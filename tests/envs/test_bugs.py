@@ -1,4 +1,4 @@
-"""A bug in the env does not end the run: its episodes are skipped, or its code is mended."""
+"""A bug in the env does not end the run: its episodes are skipped, or its code is updated."""
 
 import csv
 import shutil
@@ -20,18 +20,24 @@ def test_an_episode_that_always_fails_is_skipped_and_the_run_still_has_one_resul
     unbroken = Trainer(tmp_path / "unbroken", *common).train()
     for steps in (150, 500):
         broken = Trainer(tmp_path / "broken", *common, f"train.steps={steps}").train()
-    assert (broken.result, broken.sent("inexact")) == (unbroken.result, [])
-    skipped, rows = unbroken.sent("skipped"), csv.DictReader(unbroken.folder.episodes.open())
+    assert broken.result == unbroken.result
+    assert broken.sent("inexact") == []
+    skipped = unbroken.sent("skipped")
+    rows = csv.DictReader(unbroken.folder.episodes.open())
     assert len(skipped) >= 3
     assert all(each["seed"] % 1000 < 200 for each in skipped)
     cut = [(row["return"], row["length"]) for row in rows if int(row["length"]) < 8]
-    assert cut == [("4.0", "5")] * len(skipped) * (kwargs != ["at=0"])
+    if kwargs == ["at=0"]:  # An episode whose reset fails has no row.
+        assert cut == []
+    else:
+        assert cut == [("4.0", "5")] * len(skipped)
 
 
 def test_a_failure_that_does_not_come_again_is_not_skipped(tmp_path):
     flaky = Trainer(tmp_path / "flaky", *SKIPPING, "+env.kwargs.how=once").train()
     sound = Trainer(tmp_path / "sound", *SKIPPING, "+env.kwargs.share=0").train()
-    assert (flaky.result, flaky.sent("skipped")) == (sound.result, [])
+    assert flaky.result == sound.result
+    assert flaky.sent("skipped") == []
 
 
 def test_an_env_that_fails_in_every_episode_is_not_skipped_for_ever(tmp_path):
@@ -40,35 +46,35 @@ def test_an_env_that_fails_in_every_episode_is_not_skipped_for_ever(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_failed_run_goes_on_by_skipping_and_then_with_mended_code_and_is_reproduced(new_run, tmp_path):
-    (code := tmp_path / "code").mkdir()
+def test_a_failed_run_goes_on_by_skipping_and_then_with_updated_code_and_is_reproduced(new_run, tmp_path):
+    code = tmp_path / "code"
+    code.mkdir()
     source = shutil.copy(ENVS / "awkward.py", code / "awkward.py")
     overrides = [*BUGGY, f"env.code={code}", "env.kwargs.share=0.05", "seed=2", "train.retries=1"]
     run = new_run(*overrides, "runtime=local", "budget.memory=1GiB", "checkpoint.every_steps=100")
     assert run.start().wait() == 1
-    assert all(way in run.record["message"] for way in (f"env.code={code}", "skip_failing_episodes=true"))
+    assert f"env.code={code}" in run.record["message"]
+    assert "skip_failing_episodes=true" in run.record["message"]
 
-    source.write_text(
-        source.read_text().replace(
-            "self.share, self.at, self.how = share", "self.gravity, self.share, self.at, self.how = 5, 0"
-        )
-    )
+    buggy = source.read_text()
+    assert "self.share = share" in buggy
+    source.write_text(buggy.replace("self.share = share", "self.share = 0; self.gravity = 5"))
     with pytest.raises(Refused, match="Only `resume` takes other code"):
         api.evaluate(run.path, [f"env.code={code}"])
     assert run.resume("env.skip_failing_episodes=true").wait() == 0, run.output
-    for said in (
-        "goes on with its own, older copy",
-        "Episodes skipped",
-        "Errors that were raised on the way",
-    ):
-        assert said in run.output
+    assert "goes on with its own, older copy" in run.output
+    assert "Episodes skipped" in run.output
+    assert "Errors that were raised on the way" in run.output
     skipped = run.record["skipped"]
-    assert [each["step"] for each in skipped] == [event["step"] for event in run.events("skipped")] != []
+    assert skipped
+    assert [each["step"] for each in skipped] == [event["step"] for event in run.events("skipped")]
 
-    assert (
-        run.resume(f"env.code={code}", "env.skip_failing_episodes=false", "train.steps=1500").wait() == 0
-    ), run.output
-    assert ([each["step"] for each in run.record["mended"]], run.record["exact"]) == ([500], True)
-    assert (run.record["skipped"], api.verify(run.path).ok) == (skipped, True)
+    run.resume(f"env.code={code}", "env.skip_failing_episodes=false", "train.steps=1500")
+    assert run.wait() == 0, run.output
+    assert [each["step"] for each in run.record["mended"]] == [500]
+    assert run.record["exact"]
+    assert run.record["skipped"] == skipped
+    assert api.verify(run.path).ok
     done = harness("reproduce", run.path)
-    assert (done.returncode, "The runs match" in done.stdout) == (0, True), done.stdout
+    assert done.returncode == 0, done.stdout
+    assert "The runs match" in done.stdout, done.stdout

@@ -26,12 +26,11 @@ print(json.dumps({f"{name}.{member}": str(getattr(getattr(kind, member, None), "
 
 @pytest.fixture
 def served(monkeypatch):
-    """The overrides for an env on the fake."""
+    """Starts the fake server, and gives the overrides for an env on it."""
     monkeypatch.syspath_prepend(FAKE)
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(
-            target=importlib.import_module("server").serve, args=(listener, 0), daemon=True
-        ).start()
+        serve = importlib.import_module("server").serve
+        threading.Thread(target=serve, args=(listener, 0), daemon=True).start()
         yield ["env=carla", f"env.server.address=127.0.0.1:{listener.getsockname()[1]}"]
     for name in ("carla", "server", "harness.envs.simulators.driving.carla_env"):
         del sys.modules[name]
@@ -39,7 +38,7 @@ def served(monkeypatch):
 
 @pytest.fixture
 def driven(served):
-    """An episode that steers into the next lane, and what the adapter used of the client."""
+    """Returns an episode that steers into the next lane, and what the adapter used of the client."""
     env = CheckedEnv(compose(served).env)
     env.reset(0, None)
     outcomes = [env.step(np.int64(action)) for action in [21] * 2 + [26] * 5]
@@ -88,8 +87,9 @@ def test_a_server_runs_under_its_own_cap_and_is_replaced_when_it_leaks_past_it(n
         "env.server.gpus=0",
         "env.server.memory=160MiB",
         "env.pip=[]",
+        f"env.server.command=[/opt/venv/bin/python,'{FAKE}/server.py','200']",
+        f"env.data='{FAKE}'",
     ]
-    server += [f"env.server.command=[/opt/venv/bin/python,'{FAKE}/server.py','200']", f"env.data='{FAKE}'"]
     run = new_run(
         "env=carla", f"env.code={FAKE}", *server, "train.steps=600", "budget.memory=1500MiB", "runtime=docker"
     )
@@ -98,9 +98,7 @@ def test_a_server_runs_under_its_own_cap_and_is_replaced_when_it_leaks_past_it(n
     assert run.wait() == 0, run.output
     assert caps == [160, 256, 1084]
     assert {event["role"] for event in run.events("oom", "crash", "hang")} == {"server"}
-    assert (run.events("oom")[0]["cap_bytes"], run.record["restarts"], run.record["exact"]) == (
-        160 * 2**20,
-        0,
-        False,
-    )
+    assert run.events("oom")[0]["cap_bytes"] == 160 * 2**20
+    assert run.record["restarts"] == 0
+    assert run.record["exact"] is False
     assert run.containers() == []

@@ -47,7 +47,8 @@ def test_wrappers_come_from_the_config_in_order():
     wrappers = "[{_target_: gymnasium.wrappers.ClipReward, max_reward: 0.5}, "
     wrappers += "gymnasium.wrappers.TimeAwareObservation]"
     outcome = play("CartPole-v1", f"env.wrappers={wrappers}")
-    assert (outcome.reward, outcome.observation["observation"].shape) == (0.5, (5,))
+    assert outcome.reward == 0.5
+    assert outcome.observation["observation"].shape == (5,)
 
 
 def test_lists_and_wider_types_become_the_declared_dtype_and_are_copied():

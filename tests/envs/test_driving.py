@@ -9,11 +9,14 @@ STUB = "harness.envs.driving:CarlaStub-v0"
 
 
 def metres(policy, seed=0, **kwargs):
-    env, total, done = gymnasium.make(STUB, **kwargs), 0.0, False
+    env = gymnasium.make(STUB, **kwargs)
+    total = 0.0
+    done = False
     frame, _ = env.reset(seed=seed)
     while not done:
         frame, reward, terminated, truncated, _ = env.step(policy(frame))
-        total, done = total + reward, terminated or truncated
+        total += reward
+        done = terminated or truncated
     return total
 
 
@@ -21,12 +24,14 @@ def metres(policy, seed=0, **kwargs):
 def test_the_stub_keeps_gymnasiums_contract(kwargs):
     env = gymnasium.make(STUB, **kwargs).unwrapped
     check_env(env, skip_render_check=True)
-    assert env.reset(seed=1)[0].shape == (kwargs.get("size", 64),) * 2 + (3,)
+    size = kwargs.get("size", 64)
+    assert env.reset(seed=1)[0].shape == (size, size, 3)
     assert not np.array_equal(env.reset(seed=1)[0], env.reset(seed=2)[0])
 
 
 def test_there_are_29_different_actions():
-    assert len(set(controls.CHOICES)) == controls.action_space(False).n == 29
+    assert len(set(controls.CHOICES)) == 29
+    assert controls.action_space(False).n == 29
 
 
 def test_steering_by_the_picture_goes_far_and_no_constant_action_does():

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from harness import api
+from harness.config.compose import compose
 from harness.envs.checks import trials
+from harness.envs.host import EnvHost
 from tests.inprocess import Start, Trainer
 from tests.restarts import WAYS, restarted, unbroken
 from tests.support import ENVS, QUICK
@@ -30,7 +32,7 @@ def test_state_in_a_random_place_is_carried_or_named(tmp_path, case):
     overrides = [*COMMON, *env]
     how = WAYS[case % 3]
     broken = restarted(tmp_path / "broken", overrides, rng.randrange(40, 200), how)
-    if hidden.COUNTERS[counter][3] and all(hidden.HOLDERS[each][2] for each in holders):
+    if hidden.COUNTERS[counter].is_carried and all(hidden.HOLDERS[each].is_carried for each in holders):
         assert broken.run.inexact_reasons == []
         assert broken.result == unbroken(tmp_path / "unbroken", overrides).result
     else:
@@ -67,6 +69,22 @@ def test_a_count_that_first_matters_long_after_a_restart_is_kept(tmp_path):
     broken = Trainer(tmp_path / "broken", *overrides, "train.steps=1600").train()
     assert broken.result == whole.result
     assert broken.run.inexact_reasons == []
+
+
+def test_found_state_that_names_a_class_by_its_former_module_is_restored():
+    wrapper = "env.wrappers=[rewards:Bonus]"  # With it, the stub is no preset, and is searched.
+    config = compose(["env=carla_stub", wrapper])
+    old = EnvHost(config)
+    old.describe(0)
+    old.reset(0, 1, None)
+    old.reset(0, 2, None)
+    found = old.end_episode(0)["$found"]
+    assert b"harness.envs.simulators.driving.road:Road" in found
+
+    new = EnvHost(config)
+    new.describe(0)
+    assert new.restore_found(0, found.replace(b"envs.simulators.driving", b"envs.driving")) == []
+    assert new._envs[0].env.unwrapped._car == old._envs[0].env.unwrapped._car
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,8 @@ def test_it_resumes_exactly(tmp_path, case):
     unbroken = Trainer(tmp_path / "unbroken", *common, "train.steps=500").train()
     for steps in (130, 332, 500):
         broken = Trainer(tmp_path / "broken", *common, f"train.steps={steps}").train()
-    assert (broken.result, broken.sent("inexact")) == (unbroken.result, [])
+    assert broken.result == unbroken.result
+    assert broken.sent("inexact") == []
 
 
 def test_a_random_map_follows_the_seed_and_a_generator_that_is_kept_stays_each_copys_own(tmp_path):
@@ -38,13 +39,15 @@ def test_a_random_map_follows_the_seed_and_a_generator_that_is_kept_stays_each_c
         pool.call_first("describe")
         maps.append(pool._clients[0]._host._envs[0].env.unwrapped.desc.tobytes())
     config = compose(["env=gym", "env.id=awkward:OwnNoise"]).env
-    assert (maps[0] != maps[1], make(config).noise.random() != make(config).noise.random()) == (True, True)
+    assert maps[0] != maps[1]
+    assert make(config).noise.random() != make(config).noise.random()
 
 
 def test_the_state_that_format_1_kept_goes_to_the_outermost_layer():
     env = make(compose(["env=gym", *CASES["an env's and its wrapper's"]]).env)
     Carrier(env).set({"resets": 7})
-    assert (env.resets, env.unwrapped.episodes) == (7, 0)
+    assert env.resets == 7
+    assert env.unwrapped.episodes == 0
 
 
 def test_evaluation_and_a_stored_policy_have_the_normalizers_of_training(tmp_path):
@@ -55,8 +58,8 @@ def test_evaluation_and_a_stored_policy_have_the_normalizers_of_training(tmp_pat
     assert learned["1.obs_rms.count"] > 100
     assert policies.best(trainer.folder).statistics.keys() == learned.keys()
     trainer.parts.evaluator.play(1, 1)
-    spare = trainer.pool.call_spare("describe")["carry"]["$statistics"]
-    assert spare["1.obs_rms.count"] == pytest.approx(learned["1.obs_rms.count"])
+    in_evaluation = trainer.pool.call_spare("describe")["carry"]["$statistics"]
+    assert in_evaluation["1.obs_rms.count"] == pytest.approx(learned["1.obs_rms.count"])
 
 
 @pytest.mark.slow
@@ -65,7 +68,8 @@ def test_envs_that_share_a_simulator_get_a_process_each(tmp_path):
     honest = Trainer(tmp_path / "honest", *common, "env.id=awkward:CartPoleEnv").train()
     overrides = [*common, *EVALUATED, "env.id=awkward:OneWorld", f"env.code={ENVS}", "runtime=local"]
     run = api.train([*overrides, f"run.root={tmp_path}", "budget.memory=1500MiB", "env.sidecar=true"])
-    assert (run.record.config["env"]["isolate"], run.record.exact) == (True, True)
+    assert run.record.config["env"]["isolate"]
+    assert run.record.exact
     assert run.record.weights_sha256 == honest.result[0]
 
 
@@ -75,4 +79,5 @@ def test_info_keys_take_arrays_and_tensors_and_a_key_without_a_number_is_pointed
     (row,) = csv.DictReader(trainer.folder.metrics.open())
     assert [row[f"info/{key}"] for key in ("array", "tensor", "won")] == ["2", "3", "1"]
     pair, mistyped = trainer.pool.call_first("describe")["doubts"]
-    assert (f"{np.zeros(2)!r} and not one number" in pair, "Did you mean won?" in mistyped) == (True, True)
+    assert f"{np.zeros(2)!r} and not one number" in pair
+    assert "Did you mean won?" in mistyped

@@ -19,12 +19,13 @@ LIDAR = ["env.id=styles:Lidar", "env.leave_out=mission"]
 
 
 def hosted(*overrides):
-    """From the config as it is stored."""
+    """Returns a host of the config as it is stored."""
     return EnvHost(frozen.parse(frozen.dump(compose(["env=gym", *overrides]))))
 
 
 def made(*overrides, slot=0, host=0):
-    (own := hosted(*overrides)).describe(slot, host)
+    own = hosted(*overrides)
+    own.describe(slot, host)
     return own._envs[slot]
 
 
@@ -37,7 +38,8 @@ def test_a_constructor_in_rllibs_style_gets_the_settings_and_its_place(name):
         slot=4,
         host=1,
     ).env.unwrapped
-    assert (env.settings, env.place) == ({"gain": 3, "max_episode_steps": 4}, (2, 4))
+    assert env.settings == {"gain": 3, "max_episode_steps": 4}
+    assert env.place == (2, 4)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +68,9 @@ def test_tuples_infinities_and_types_reach_the_env_typed_or_from_python(text, va
 
 def test_every_reset_gets_its_own_copy_of_the_options():
     env = made("env.id=styles:Keeping", "env.reset_options.level=(1,2)")
-    assert [(env.reset(seed, None), env.env.level)[1] for seed in (0, 1)] == [(1, 2)] * 2
+    for seed in (0, 1):
+        env.reset(seed, None)
+        assert env.env.level == (1, 2)
     with pytest.raises(AttributeError, match=r"env\.reset_options\.NAME=VALUE"):
         made("env.id=styles:Keeping").reset(0, None)
 
@@ -77,7 +81,9 @@ def test_every_reset_gets_its_own_copy_of_the_options():
 def test_parts_and_entries_are_left_out_and_clipped(clip):
     seen = made("env.id=styles:Lidar", "env.leave_out=[mission,body.speed.1]", clip).reset(0, None)
     beams, speed = seen.values()
-    assert (beams[[0, 2]].tolist(), abs(speed[0]) > 8, speed[1]) == ([8, 3], True, 0)
+    assert beams[[0, 2]].tolist() == [8, 3]
+    assert abs(speed[0]) > 8
+    assert speed[1] == 0
 
 
 @pytest.mark.parametrize(
@@ -109,7 +115,8 @@ def test_an_env_of_the_old_gym_trains_and_resumes(tmp_path, name):
         f"env.id=old_style:{name}",
         "eval.every_steps=0",
     ]
-    common += ["env.kwargs.max_episode_steps=7"] * ("-" not in name)
+    if "-" not in name:  # Only a registered id has a limit of its own.
+        common.append("env.kwargs.max_episode_steps=7")
     whole = Trainer(tmp_path / "whole", *common, "train.steps=60").train()
     Trainer(tmp_path / "halves", *common, "train.steps=30").train()
     assert Trainer(tmp_path / "halves", *common, "train.steps=60").train().result == whole.result
@@ -127,6 +134,7 @@ def test_an_env_of_which_one_may_exist_gets_a_process_or_is_told_what_to_set(tmp
         f"run.root={tmp_path}",
     ]
     planned = api.plan([*only, "train.envs=2"])
-    assert (planned.config.env.isolate, planned.warnings) == (True, [])
+    assert planned.config.env.isolate
+    assert planned.warnings == []
     with pytest.raises(HarnessError, match=r"set train\.envs=1 train\.runners=0 eval\.every_steps=0"):
         api.plan([*only, "train.envs=2", "env.isolate=true", f"env.kwargs.lock='{tmp_path}/lock'"])

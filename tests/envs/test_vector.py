@@ -40,17 +40,17 @@ def test_only_real_transitions_are_stored_and_counted(tmp_path, mode):
     ]
     recorded = ["record.every_episodes=5", "record.disk=10MiB"]
     trainer = Trainer(tmp_path, *QUICK, *own("Counting", mode), *settings, *recorded).train()
-    batch = trainer.parts.replay.read(numbers := np.arange(240), 3, 1.0)
-    (earlier, now), later = (
-        batch.observations["observation"].swapaxes(0, 1),
-        batch.next_observations["observation"],
-    )
+    numbers = np.arange(240)
+    batch = trainer.parts.replay.read(numbers, 3, 1.0)
+    earlier, now = batch.observations["observation"].swapaxes(0, 1)
+    later = batch.next_observations["observation"]
     age, length = now.T
     np.testing.assert_equal(earlier, np.maximum(now - [1, 0], 0))
     np.testing.assert_equal(later[:, 1], np.stack([age + batch.n_steps, length], 1))
     np.testing.assert_equal(batch.terminated, (age + batch.n_steps == length) & (length <= 5))
     np.testing.assert_equal(batch.begins_episode, age == 0)
-    assert ((batch.n_steps <= batch.rewards) & (batch.rewards <= 2 * batch.n_steps)).all()
+    assert (batch.rewards >= batch.n_steps).all()
+    assert (batch.rewards <= 2 * batch.n_steps).all()
 
     is_real = batch.numbers == numbers
     ends = is_real & (age + 1 == length)
@@ -79,7 +79,8 @@ def test_it_resumes_exactly(tmp_path, case):
     unbroken = Trainer(tmp_path / "unbroken", *common, "train.steps=330").train()
     for steps in (64 * 3, 330):
         broken = Trainer(tmp_path / "broken", *common, f"train.steps={steps}").train()
-    assert (broken.result, broken.sent("inexact")) == (unbroken.result, [])
+    assert broken.result == unbroken.result
+    assert broken.sent("inexact") == []
     assert len(unbroken.sent("evaluation")) == 2
 
 
@@ -99,14 +100,20 @@ def test_one_that_cannot_come_back_is_cut_and_the_run_says_why(tmp_path, name, w
 
 def test_a_script_gets_cartpoles_that_spend_no_step_on_a_reset(tmp_path):
     run = Start(tmp_path, *SCRIPT, "env=cartpole", "env.vector=true", "train.envs=4", "train.steps=400").run
-    envs, theirs, ends = run.envs(), gymnasium.make("CartPole-v1").unwrapped, 0
+    envs = run.envs()
+    theirs = gymnasium.make("CartPole-v1").unwrapped
+    ends = 0
     seen, _ = envs.reset()
     for _ in run.steps():
-        before, (seen, rewards, terminated, _, info) = seen, envs.step(actions := envs.action_space.sample())
+        before = seen
+        actions = envs.action_space.sample()
+        seen, rewards, terminated, _, info = envs.step(actions)
         for env in range(4):
-            theirs.state, theirs.steps_beyond_terminated = before[env].astype(float), None
+            theirs.state = before[env].astype(float)
+            theirs.steps_beyond_terminated = None
             expected, reward, is_over, *_ = theirs.step(actions[env])
-            assert (rewards[env], terminated[env]) == (reward, is_over)
+            assert rewards[env] == reward
+            assert terminated[env] == is_over
             assert (info["final_obs"] if is_over else seen)[env] == pytest.approx(expected, abs=1e-5)
         assert (np.abs(seen[terminated]) <= 0.05).all()
         ends += terminated.sum()
@@ -133,9 +140,13 @@ def test_atari_has_the_spaces_of_its_preset_and_resumes_exactly(tmp_path):
         return seen, start.run.collector().pool.save(), start.sent("inexact")
 
     play(tmp_path / "broken", 700)
-    np.testing.assert_equal(broken := play(tmp_path / "broken", 720), play(tmp_path / "unbroken", 720))
-    assert (broken[0].shape, broken[1]["begun"] > 2, broken[2]) == ((2, 4, 84, 84), True, [])
-    assert len({episode["length"] for episode in broken[1]["episodes"]}) == 2
+    broken = play(tmp_path / "broken", 720)
+    np.testing.assert_equal(broken, play(tmp_path / "unbroken", 720))
+    seen, pool, inexact = broken
+    assert seen.shape == (2, 4, 84, 84)
+    assert pool["begun"] > 2
+    assert inexact == []
+    assert len({episode["length"] for episode in pool["episodes"]}) == 2
 
 
 def test_a_lost_sidecar_comes_back_from_its_state(new_run, tmp_path):
@@ -145,7 +156,9 @@ def test_a_lost_sidecar_comes_back_from_its_state(new_run, tmp_path):
     assert run.until(lambda: run.events("checkpoint")), run.output
     run.keepers("sim")[0].kill()
     assert run.wait() == 0, run.output
-    assert (run.record["restarts"], run.record["sim_restarts"], run.record["exact"]) == (0, 1, True)
+    assert run.record["restarts"] == 0
+    assert run.record["sim_restarts"] == 1
+    assert run.record["exact"]
     assert run.result == Trainer(tmp_path / "alone", *overrides).train().result
 
 
@@ -167,7 +180,8 @@ def test_a_lost_sidecar_comes_back_from_its_state(new_run, tmp_path):
 )
 def test_what_cannot_work_is_refused_with_the_remedy(overrides, message):
     with pytest.raises(HarnessError, match=re.escape(message)):
-        (host := VectorHost(compose([*overrides, "train.envs=4"]))).describe(0)
+        host = VectorHost(compose([*overrides, "train.envs=4"]))
+        host.describe(0)
         host.reset_all(0, None)
         for _ in range(20):
             host.step_all(np.zeros(4, int), False)
@@ -182,10 +196,12 @@ def test_an_env_that_spends_a_step_on_each_reset_is_refused_where_that_would_sho
 
 def test_idle_steps_do_not_crowd_out_the_others_in_a_prioritized_sample(tmp_path):
     run = Start(tmp_path, *QUICK, *own("Counting"), "train.envs=4", "train.steps=200").run
-    collector, replay = run.collector(), run.replay(priorities=(1, 0))
+    collector = run.collector()
+    replay = run.replay(priorities=(1, 0))
     for _ in run.steps():
         collector.pool.prepare()
         collector.step(np.zeros(4, int), {})
     for _ in range(20):
-        replay.prioritize(batch := replay.sample(100), np.where(batch.numbers == 0, 1, 1e-4))
+        batch = replay.sample(100)
+        replay.prioritize(batch, np.where(batch.numbers == 0, 1, 1e-4))
     assert (replay.sample(100).numbers == 0).mean() > 0.9

@@ -165,9 +165,12 @@ class World(_Noted):
         self._["server"].sendall(b".")
         if not self._["server"].recv(1):
             raise RuntimeError("time-out while waiting for the simulator")
-        car, camera = self._["car"]._, self._["camera"]._
-        car["x"], car["y"] = car["x"] + car["throttle"] / 2, car["y"] + car["steer"] / 2
-        frame = self._["frame"] = self._["frame"] + 1
+        car = self._["car"]._
+        camera = self._["camera"]._
+        car["x"] += car["throttle"] / 2
+        car["y"] += car["steer"] / 2
+        self._["frame"] += 1
+        frame = self._["frame"]
         bgra = bytes([frame % 256, 2, 3, 255]) * camera["side"] ** 2
         camera["callback"](
             _made(Image, frame=frame, raw_data=bgra, width=camera["side"], height=camera["side"])

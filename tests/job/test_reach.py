@@ -104,9 +104,11 @@ def test_helper_objects_come_back_with_slots_cycles_and_late_parts(where):
         helper.record = SlottedRecord()
         helper.phase = Phase.WARM
         helper.step = helper.up
-        return {"tracked": helper, "in a dict": {"helper": helper}, "on a module": network(helper=helper)}[
-            where
-        ]
+        if where == "in a dict":
+            return {"helper": helper}
+        if where == "on a module":
+            return network(helper=helper)
+        return helper
 
     def find(it):
         return it["helper"] if isinstance(it, dict) else getattr(it, "helper", it)
@@ -160,7 +162,8 @@ def test_what_an_optimizer_and_a_scheduler_hold_beside_their_state_dicts_comes_b
         return schedule.optimizer.param_groups[0]["lr"], schedule.optimizer.skipped
 
     before, after, _ = restart(make, change)
-    assert change(after) == change(before) == (1 / 3, 2)
+    assert change(before) == (1 / 3, 2)
+    assert change(after) == (1 / 3, 2)
 
 
 class Forgetful:

@@ -37,11 +37,13 @@ class Stats:
 
 
 def restart(make, change):
-    """The objects after `change`, and a new process's after a restore."""
-    first, second = Tracked(), Tracked()
-    first.add(before := make(), {})
+    """Returns the objects after `change`, and a new process's after a restore."""
+    before = make()
+    first = Tracked()
+    first.add(before, {})
     change(**before)
-    second.add(after := make(), trees.copy(first.capture().tree))
+    after = make()
+    Tracked().add(after, trees.copy(first.capture().tree))
     return before, after
 
 
@@ -105,14 +107,18 @@ def test_containers_keep_their_type_their_identity_and_what_they_share():
 
     before, after = restart(make, change)
     assert repr(after["state"]) == repr(before["state"])
-    assert after["state"]["now"] is after["own"] is after["state"]["late"][3].mean
-    assert (after["table"][1, 2].tolist(), after["table"][0].tolist()) == ([3, 0], [0, 0])
-    assert (after["recent"].maxlen, after["recent"][0].action) == (2, 2)
+    assert after["state"]["now"] is after["own"]
+    assert after["state"]["late"][3].mean is after["own"]
+    assert after["table"][1, 2].tolist() == [3, 0]
+    assert after["table"][0].tolist() == [0, 0]
+    assert after["recent"].maxlen == 2
+    assert after["recent"][0].action == 2
 
 
 def test_a_table_of_default_dicts_comes_back_with_its_defaults():
     _, after = restart(lambda: {"q": defaultdict(lambda: defaultdict(lambda: 7))}, lambda q: q[0].update(a=1))
-    assert (after["q"][0]["a"], after["q"][0]["b"]) == (1, 7)
+    assert after["q"][0]["a"] == 1
+    assert after["q"][0]["b"] == 7
 
 
 def test_a_large_buffer_of_tuples_is_a_few_arrays():
@@ -121,13 +127,15 @@ def test_a_large_buffer_of_tuples_is_a_few_arrays():
 
     before, after = restart(lambda: {"buffer": deque(maxlen=4000)}, fill)
     assert repr(after["buffer"][-1]) == repr(before["buffer"][-1])
-    (tracked := Tracked()).add(after, {})
+    tracked = Tracked()
+    tracked.add(after, {})
     assert len(trees.split(tracked.capture().tree)[1]) == 3
 
 
 class Holder(Stateful):
     def __init__(self):
-        self.lock, self.schedule = threading.Lock(), lambda step: step
+        self.lock = threading.Lock()
+        self.schedule = lambda step: step
 
 
 @pytest.mark.parametrize(
@@ -148,19 +156,25 @@ def test_what_cannot_be_saved_is_refused_at_once_by_name(value, message):
 
 
 def test_a_network_that_is_made_during_training_is_refused_by_name():
-    (tracked := Tracked()).add({"league": (league := [])}, {})
+    league = []
+    tracked = Tracked()
+    tracked.add({"league": league}, {})
     league.append(torch.nn.Linear(1, 1))
     with pytest.raises(Refused, match=r"league\.0 cannot be saved: it was made during training"):
         tracked.capture()
 
 
 def test_what_a_later_call_tracks_is_restored_even_if_an_earlier_value_came_to_hold_it():
-    first, second, state, buffer = Tracked(), Tracked(), {}, []
+    first = Tracked()
+    second = Tracked()
+    state = {}
+    buffer = []
     first.add({"state": state}, {})
     first.add({"buffer": buffer}, {})
     buffer.append(np.ones(1))
     state["best"] = buffer
-    saved, fresh = trees.copy(first.capture().tree), {"state": {}, "buffer": []}
+    saved = trees.copy(first.capture().tree)
+    fresh = {"state": {}, "buffer": []}
     for name, value in fresh.items():
         second.add({name: value}, saved)
     assert repr(fresh) == repr({"state": state, "buffer": buffer})

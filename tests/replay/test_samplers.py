@@ -9,10 +9,12 @@ from harness.replay.samplers import Priorities, Prioritized, Uniform
 @pytest.mark.parametrize(("size", "levels"), [(5000, 1), (9001, 2), (270_001, 3)])
 @given(data=st.data(), share=st.floats(0, 1))
 def test_the_tree_finds_what_a_running_sum_would(size, levels, data, share):
-    tree, plain = Priorities(size), np.zeros(size)
+    tree = Priorities(size)
+    plain = np.zeros(size)
     assert len(tree._levels) == levels
     priorities = data.draw(st.dictionaries(st.integers(0, size - 1), st.integers(1, 1000), min_size=1))
-    slots, values = np.array(list(priorities)), np.array(list(priorities.values()), np.float32)
+    slots = np.array(list(priorities))
+    values = np.array(list(priorities.values()), np.float32)
     tree.set(slots, values)
     plain[slots] = values
     (found,) = tree.find(np.array([share]))
@@ -22,14 +24,19 @@ def test_the_tree_finds_what_a_running_sum_would(size, levels, data, share):
 
 @pytest.mark.parametrize("size", [9001, 270_001])
 def test_a_full_tree_that_was_changed_or_loaded_finds_what_a_running_sum_would(size):
-    rng, tree, loaded = np.random.default_rng(0), Priorities(size), Priorities(size)
-    plain, shares = rng.integers(0, 100, size), rng.random(1000)
+    rng = np.random.default_rng(0)
+    tree = Priorities(size)
+    loaded = Priorities(size)
+    plain = rng.integers(0, 100, size)
+    shares = rng.random(1000)
     tree.set(np.arange(size), plain)
-    plain[changed := rng.choice(size, 50, replace=False)] = 10_000
+    changed = rng.choice(size, 50, replace=False)
+    plain[changed] = 10_000
     tree.set(changed, plain[changed])
     loaded.load(tree.leaves[:size])
     expected = plain.cumsum().searchsorted(shares * plain.sum(), "right").tolist()
-    assert tree.find(shares).tolist() == loaded.find(shares).tolist() == expected
+    assert tree.find(shares).tolist() == expected
+    assert loaded.find(shares).tolist() == expected
 
 
 def test_draws_follow_the_errors_and_weights_undo_that():

@@ -29,22 +29,24 @@ class Naive:
     """Plays into a store, and keeps every episode whole in a list."""
 
     def __init__(self, folder, shape):
-        self.folder, self.store, self.rng = folder, Store(folder, shape), np.random.default_rng(0)
-        self.steps, self.episodes = [], [None] * shape.envs
+        self.folder = folder
+        self.store = Store(folder, shape)
+        self.rng = np.random.default_rng(0)
+        self.steps = []
+        self.episodes = [None] * shape.envs
 
     def observe(self):
-        fields, most = (
-            self.store.layout.observation.items(),
-            self.rng.choice([2, 256]),
-        )  # Chunks differ in size.
+        fields = self.store.layout.observation.items()
+        most = self.rng.choice([2, 256])  # Chunks differ in size.
         return {name: self.rng.integers(most, size=field.shape).astype(field.dtype) for name, field in fields}
 
     def play(self, ending=None):
-        """One step of every env, of which one may end its episode."""
+        """Takes one step in every env, of which one may end its episode."""
         ended = self.rng.integers(len(self.episodes))
         for env, episode in enumerate(self.episodes):
             if episode is None or self.store.wants_beginnings:
-                episode = self.episodes[env] = {"seen": [self.observe()], "rewards": []}
+                episode = {"seen": [self.observe()], "rewards": []}
+                self.episodes[env] = episode
                 self.store.begin(env, episode["seen"][0])
             self.steps.append((episode, len(episode["rewards"])))
             episode["seen"].append(self.observe())
@@ -71,16 +73,19 @@ class Naive:
         return found
 
     def check(self, n_step):
-        depth, numbers = self.store.layout.frame_stack, np.arange(*self.store.window)[::-1]
+        depth = self.store.layout.frame_stack
+        numbers = np.arange(*self.store.window)[::-1]
         assert numbers.tolist()[::-1] == list(range(len(self.steps)))[-self.store.layout.capacity :]
-        batch, lost = self.store.read(numbers, n_step, GAMMA), self.store.lost
+        batch = self.store.read(numbers, n_step, GAMMA)
+        lost = self.store.lost
         assert np.array_equal(batch.numbers != numbers, lost.has(numbers))
         for row, number in enumerate(batch.numbers):
             episode, at = self.steps[number]
             ahead = lost.has(number + np.arange(n_step) * len(self.episodes))
             rewards = episode["rewards"][at : at + (ahead.argmax() if ahead.any() else n_step)]
             end = at + len(rewards)
-            assert (batch.actions[row], batch.n_steps[row]) == (number, len(rewards))
+            assert batch.actions[row] == number
+            assert batch.n_steps[row] == len(rewards)
             assert batch.rewards[row] == pytest.approx(sum(r * GAMMA**k for k, r in enumerate(rewards)))
             assert batch.terminated[row] == (episode["terminated"] and end == len(episode["rewards"]))
             assert batch.begins_episode[row] == (at == 0)
@@ -92,12 +97,15 @@ class Naive:
             (id(self.steps[number][0]), own)
             for number, own in zip(batch.numbers, batch.episodes, strict=True)
         }
-        assert len(pairs) == len(dict(pairs)) == len(set(batch.episodes))
+        assert len(dict(pairs)) == len(pairs)  # Each episode has one number,
+        assert len(set(batch.episodes)) == len(pairs)  # and no two share one.
 
 
 def zero_a_block(path):
+    size = path.stat().st_size
+    start = size // 2
     with path.open("r+b") as file:
-        file.seek(start := (size := path.stat().st_size) // 2)
+        file.seek(start)
         file.write(bytes(min(4096, size - start)))
 
 
@@ -135,9 +143,8 @@ def test_the_store_gives_what_a_naive_one_would_through_crashes_and_damage(
     parts, capacity, frame_stack, envs, n_step, moves
 ):
     with tempfile.TemporaryDirectory() as name:
-        naive = Naive(
-            folder := Path(name), layout(parts, capacity=capacity, frame_stack=frame_stack, envs=envs)
-        )
+        folder = Path(name)
+        naive = Naive(folder, layout(parts, capacity=capacity, frame_stack=frame_stack, envs=envs))
         naive.play()
         for move in moves:
             if move not in SPOILERS:
@@ -162,15 +169,19 @@ def naive(tmp_path):
 
 
 @pytest.mark.parametrize("spoil", SPOILERS)
-def test_any_one_file_is_named_and_mended_to_the_byte(tmp_path, naive, spoil):
-    state, whole = naive.fill(70, 2), contents(tmp_path)
+def test_any_one_file_is_named_and_repaired_to_the_byte(tmp_path, naive, spoil):
+    state = naive.fill(70, 2)
+    whole = contents(tmp_path)
     assert len({name.rsplit("-", 2)[0] for name in whole}) == 7
     for name in sorted(whole)[list(SPOILERS).index(spoil) :: 2]:
         SPOILERS[spoil](tmp_path / name)
-        if (spoiled := contents(tmp_path)) == whole:
+        spoiled = contents(tmp_path)
+        if spoiled == whole:
             continue
         found = findings(tmp_path, state)
-        assert ([name in text for text in found.texts], found.lost) == ([True], 0)
+        assert len(found.texts) == 1
+        assert name in found.texts[0]
+        assert found.lost == 0
         assert contents(tmp_path) == spoiled
         assert naive.restart(state) == found
         assert contents(tmp_path) == whole
@@ -178,21 +189,27 @@ def test_any_one_file_is_named_and_mended_to_the_byte(tmp_path, naive, spoil):
 
 @pytest.mark.parametrize("spoil", SPOILERS)
 @pytest.mark.parametrize("log", ["steps", "vectors", "frames", "chunks", "first-vectors", "first-frames"])
-def test_damage_under_a_running_store_is_mended_when_it_is_met(tmp_path, naive, log, spoil):
+def test_damage_under_a_running_store_is_repaired_when_it_is_met(tmp_path, naive, log, spoil):
     naive.fill(60, 2)
-    naive.store.on_mended = (told := []).append
-    SPOILERS[spoil](path := min(tmp_path.glob(f"{log}-*-0.bin")))
+    told = []
+    naive.store.on_mended = told.append
+    path = min(tmp_path.glob(f"{log}-*-0.bin"))
+    SPOILERS[spoil](path)
     naive.fill(5)
     naive.check(2)
-    assert [(path.name in text, each.lost) for each in told for text in each.texts] == [(True, 0)]
+    (found,) = told
+    (text,) = found.texts
+    assert path.name in text
+    assert found.lost == 0
 
 
 @pytest.mark.parametrize("at_start", [True, False])
 @pytest.mark.parametrize("newest", [True, False])
 @pytest.mark.parametrize("log", ["steps", "vectors", "frames", "chunks", "first-vectors", "first-frames"])
-def test_what_parity_cannot_mend_is_left_out_and_the_rest_is_right(tmp_path, naive, log, newest, at_start):
+def test_what_parity_cannot_repair_is_left_out_and_the_rest_is_right(tmp_path, naive, log, newest, at_start):
     state = naive.fill(90, 1)
-    segment = (max if newest else min)(tmp_path.glob(f"{log}-*-0.bin")).name.removesuffix("0.bin")
+    first_lanes = sorted(tmp_path.glob(f"{log}-*-0.bin"))
+    segment = first_lanes[-1 if newest else 0].name.removesuffix("0.bin")
     for path in tmp_path.glob(f"{segment}[01p].bin"):
         path.unlink()
     if at_start:
@@ -218,9 +235,11 @@ def test_a_folder_with_no_file_is_waited_for_until_it_is_given_up(tmp_path, naiv
 
 
 def test_noise_stays_within_the_planned_disk(tmp_path):
-    naive = Naive(tmp_path, shape := layout(capacity=1000, frame_stack=4))
+    shape = layout(capacity=1000, frame_stack=4)
+    naive = Naive(tmp_path, shape)
     naive.observe = lambda: {"picture": naive.rng.integers(256, size=(16, 16)), "speed": np.zeros(3)}
-    states, most = [], 0
+    states = []
+    most = 0
     for _ in range(40):
         states = [*states[-1:], naive.fill(50, 10)]
         most = max(most, sum(path.stat().st_size for path in tmp_path.iterdir()))
@@ -234,9 +253,8 @@ def test_noise_stays_within_the_planned_disk(tmp_path):
 def test_parity_takes_under_fifteen_percent(tmp_path, field):
     shape = Layout(observation={"o": field}, action=Field(shape=(), dtype="int64"), capacity=2000, envs=4)
     Naive(tmp_path, shape).fill(600, 20)
-    parity, data = (
-        sum(path.stat().st_size for path in tmp_path.glob(f"*-{lane}.bin")) for lane in ("p", "[0-7]")
-    )
+    parity = sum(path.stat().st_size for path in tmp_path.glob("*-p.bin"))
+    data = sum(path.stat().st_size for path in tmp_path.glob("*-[0-7].bin"))
     assert 0.12 < parity / data < 0.15
 
 
@@ -272,7 +290,8 @@ def test_128_picture_envs_fill_and_sample_a_buffer_with_256_open_files(tmp_path)
 
 @pytest.mark.parametrize("dtype", ["int32", "uint32", "uint64"])
 def test_numbers_of_any_integer_dtype_read_the_same(tmp_path, dtype):
-    (naive := Naive(tmp_path, layout(["speed"]))).fill(20)
+    naive = Naive(tmp_path, layout(["speed"]))
+    naive.fill(20)
     naive.play()  # So that some rows are on disk, and one is not.
     numbers = np.arange(*naive.store.window)
     found, expected = (naive.store.read(each, 1, GAMMA) for each in (numbers.astype(dtype), numbers))

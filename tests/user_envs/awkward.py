@@ -79,17 +79,21 @@ class Buggy(CartPoleEnv):
 
     def __init__(self, share=0.2, at=5, how="raise"):
         super().__init__()
-        self.share, self.at, self.how = share, at, how
+        self.share = share
+        self.at = at
+        self.how = how
 
     def reset(self, *, seed=None, options=None):
         first = super().reset(seed=seed)
-        self.is_bad, self.age = seed > 100 and seed % 1000 < 1000 * self.share, 0
+        self.is_bad = seed > 100 and seed % 1000 < 1000 * self.share
+        self.age = 0
         self.strike(first[0])
         return first
 
     def step(self, action):
         self.age += 1
-        self.strike((outcome := super().step(action))[0])
+        outcome = super().step(action)
+        self.strike(outcome[0])
         return outcome
 
     def strike(self, observation):
@@ -136,5 +140,6 @@ class Frugal(gymnasium.Env):
         self.left -= 1
         self.seen["place"][:] = action[1] + np.random.normal(), random.gauss()
         self.seen["picture"][:] = random.randrange(256)
-        (info := WORLD.setdefault("info", {})).update(left=self.left, odd=self.left % 2 or None)
+        info = WORLD.setdefault("info", {})
+        info.update(left=self.left, odd=self.left % 2 or None)
         return {**self.seen, "side": 1 + self.left % 2}, action[0], self.left < 0, False, info

@@ -19,8 +19,12 @@ class Strict(gymnasium.Env):
     """It raises on a forbidden choice, and pays most for the highest, which is seldom allowed."""
 
     def __init__(self, source="info", does="one", picture=False, grouped=False, flaw=None):
-        self.source, self.does, self.grouped, self.flaw = source, does, grouped, flaw
-        self.groups, self.action_space = GROUPS[does], ACTIONS[does]
+        self.source = source
+        self.does = does
+        self.grouped = grouped
+        self.flaw = flaw
+        self.groups = GROUPS[does]
+        self.action_space = ACTIONS[does]
         self.seen = spaces.Box(0, 255, (16, 16, 1), np.uint8) if picture else spaces.Box(0, 1, (2,))
         self.observation_space = self.seen
         if source == "observation":
@@ -37,14 +41,14 @@ class Strict(gymnasium.Env):
 
     def step(self, action):
         assert self.action_space.contains(action), action
-        chosen = (
-            [action["tool"], *action["use"]]
-            if self.does == "mixed"
-            else np.ravel(action - self.action_space.start)
-        )
+        if self.does == "mixed":
+            chosen = [action["tool"], *action["use"]]
+        else:
+            chosen = np.ravel(action - self.action_space.start)
         assert all(allowed[each] for allowed, each in zip(self.allowed, chosen, strict=True)), "illegal move"
         self.left -= 1
-        (seen, info), is_cut = self.show(), self.np_random.random() < 0.5
+        seen, info = self.show()
+        is_cut = self.np_random.random() < 0.5
         return seen, float(sum(chosen)), not (self.left or is_cut), bool(is_cut and not self.left), info
 
     def show(self):
@@ -56,7 +60,9 @@ class Strict(gymnasium.Env):
         seen = (self.np_random.random(self.seen.shape) * self.seen.high).astype(self.seen.dtype)
         if self.source == "observation":
             return {"board": seen, "action_mask": self.mask()}, {}
-        return seen, {"action_mask": self.mask()} if self.source == "info" and self.left else {}
+        if self.source == "info" and self.left:
+            return seen, {"action_mask": self.mask()}
+        return seen, {}
 
     def mask(self):
         if self.grouped:
@@ -72,7 +78,8 @@ def strict_vector(num_envs, mode, **kwargs):
 class Lure(gymnasium.Env):
     """Action 1 pays in the second room, and is allowed only in an episode that begins there."""
 
-    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -84,7 +91,9 @@ class Lure(gymnasium.Env):
         return [True, self.is_open]
 
     def step(self, action):
-        was_second, self.is_second, self.is_open = self.is_second, True, False
+        was_second = self.is_second
+        self.is_second = True
+        self.is_open = False
         return np.float32([1]), float(action), was_second, False, {}
 
 
@@ -106,7 +115,8 @@ class Walk(gymnasium.Env):
     action_space = spaces.Box(-1, 1, (1,))
 
     def __init__(self, longest=9, bonus=0):
-        self.longest, self.bonus = longest, bonus
+        self.longest = longest
+        self.bonus = bonus
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

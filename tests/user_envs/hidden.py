@@ -20,7 +20,8 @@ counts = {"global": 0}
 
 
 class Stage(enum.Enum):
-    EASY, HARD = 0, 1
+    EASY = 0
+    HARD = 1
 
 
 @dataclasses.dataclass
@@ -36,25 +37,30 @@ class Slotted:
 
 
 Pair = collections.namedtuple("Pair", "item other")
+# A holder says how to put an item into it, how to get that back, and whether it can be carried.
+Holder = collections.namedtuple("Holder", "put get is_carried")
+# A counter says how to make it, how to count one more, how to read it, and whether it can be carried.
+Counter = collections.namedtuple("Counter", "make add_one read is_carried")
 
 
 def _closure(item):
     return lambda: item
 
 
-# Each holder: how to put an item into it, how to get that back, and whether it can be carried.
 HOLDERS = {
-    "list": (lambda item: [0, item], lambda held: held[1], True),
-    "dict": (lambda item: {(1, "a"): item}, lambda held: held[1, "a"], True),
-    "tuple": (lambda item: Pair(item, 1), lambda held: held.item, True),
-    "deque": (lambda item: collections.deque([item], 3), lambda held: held[0], True),
-    "default": (lambda item: collections.defaultdict(lambda: 0, a=item), lambda held: held["a"], True),
-    "dataclass": (Box, lambda held: held.item, True),
-    "slots": (Slotted, lambda held: held.item, True),
-    "namespace": (lambda item: types.SimpleNamespace(item=item), lambda held: held.item, True),
-    "closure": (_closure, lambda held: held(), False),
-    "beside a socket": (lambda item: [socket.socket(socket.AF_UNIX), item], lambda held: held[1], False),
-    "beside a large array": (lambda item: [np.zeros(2**18), item], lambda held: held[1], False),
+    "list": Holder(lambda item: [0, item], lambda held: held[1], True),
+    "dict": Holder(lambda item: {(1, "a"): item}, lambda held: held[1, "a"], True),
+    "tuple": Holder(lambda item: Pair(item, 1), lambda held: held.item, True),
+    "deque": Holder(lambda item: collections.deque([item], 3), lambda held: held[0], True),
+    "default": Holder(lambda item: collections.defaultdict(lambda: 0, a=item), lambda held: held["a"], True),
+    "dataclass": Holder(Box, lambda held: held.item, True),
+    "slots": Holder(Slotted, lambda held: held.item, True),
+    "namespace": Holder(lambda item: types.SimpleNamespace(item=item), lambda held: held.item, True),
+    "closure": Holder(_closure, lambda held: held(), False),
+    "beside a socket": Holder(
+        lambda item: [socket.socket(socket.AF_UNIX), item], lambda held: held[1], False
+    ),
+    "beside a large array": Holder(lambda item: [np.zeros(2**18), item], lambda held: held[1], False),
 }
 
 
@@ -63,34 +69,33 @@ def _add(cell, amount=1):
 
 
 def _draws(generator, fresh):
-    """How many numbers a generator has given."""
+    """Returns how many numbers a generator has given."""
     return next(
         count for count in itertools.count() if fresh.getstate() == generator.getstate() or not fresh.random()
     )
 
 
-# Each counter: how to make it, how to count one more, how to read it, and whether it can be carried.
 COUNTERS = {
-    "number": (lambda: [0], _add, lambda cell: cell[0], True),
-    "numpy number": (lambda: [np.float32(0)], _add, lambda cell: cell[0], True),
-    "array": (lambda: np.zeros(3), _add, lambda cell: cell[0], True),
-    "tensor": (lambda: torch.zeros(3), _add, lambda cell: cell[0], True),
-    "text": (lambda: [""], lambda cell: _add(cell, "x"), lambda cell: len(cell[0]), True),
-    "set": (set, lambda cell: cell.add(len(cell)), len, True),
-    "objects": (list, lambda cell: cell.append(Box(Stage.HARD)), len, True),
-    "date": (
+    "number": Counter(lambda: [0], _add, lambda cell: cell[0], True),
+    "numpy number": Counter(lambda: [np.float32(0)], _add, lambda cell: cell[0], True),
+    "array": Counter(lambda: np.zeros(3), _add, lambda cell: cell[0], True),
+    "tensor": Counter(lambda: torch.zeros(3), _add, lambda cell: cell[0], True),
+    "text": Counter(lambda: [""], lambda cell: _add(cell, "x"), lambda cell: len(cell[0]), True),
+    "set": Counter(set, lambda cell: cell.add(len(cell)), len, True),
+    "objects": Counter(list, lambda cell: cell.append(Box(Stage.HARD)), len, True),
+    "date": Counter(
         lambda: [datetime.date.min],
         lambda cell: _add(cell, datetime.timedelta(1)),
         lambda cell: cell[0].toordinal(),
         True,
     ),
-    "generator": (
+    "generator": Counter(
         lambda: random.Random(1),
         random.Random.random,
         lambda cell: _draws(cell, random.Random(1)),
         True,
     ),
-    "iterator": (itertools.count, next, lambda cell: int(repr(cell)[6:-1]), False),
+    "iterator": Counter(itertools.count, next, lambda cell: int(repr(cell)[6:-1]), False),
 }
 
 
@@ -98,22 +103,23 @@ class Hiding:
     """Counts episodes in a counter, inside each of the holders."""
 
     def hide(self, counter, holders):
-        self.counter, self.holders = counter, holders
-        self.secret = COUNTERS[counter][0]()
+        self.counter = counter
+        self.holders = holders
+        self.secret = COUNTERS[counter].make()
         for holder in holders:
-            self.secret = HOLDERS[holder][0](self.secret)
+            self.secret = HOLDERS[holder].put(self.secret)
 
     def cell(self):
         held = self.secret
         for holder in reversed(self.holders):
-            held = HOLDERS[holder][1](held)
+            held = HOLDERS[holder].get(held)
         return held
 
     def count(self):
-        COUNTERS[self.counter][1](self.cell())
+        COUNTERS[self.counter].add_one(self.cell())
 
     def factor(self):
-        return 1 if COUNTERS[self.counter][2](self.cell()) < LATE else 3
+        return 1 if COUNTERS[self.counter].read(self.cell()) < LATE else 3
 
 
 class Hidden(Sign, Hiding):
@@ -162,7 +168,8 @@ class Promoted(Sign):
     """Its reset reads a flag and clears it. The level counts at once, and is shown in the reward."""
 
     def __init__(self):
-        self.level, self.has_won = 0, False
+        self.level = 0
+        self.has_won = False
 
     def reset(self, *, seed=None, options=None):
         self.level += self.has_won
@@ -178,11 +185,14 @@ class Connected(Sign):
     """As a simulator's client: it connects at its first reset, and draws a large picture in each episode."""
 
     def __init__(self):
-        self.is_connected, self.episodes, self.canvas = False, 0, np.zeros(2**18)
+        self.is_connected = False
+        self.episodes = 0
+        self.canvas = np.zeros(2**18)
 
     def reset(self, *, seed=None, options=None):
         if not self.is_connected:
-            self.connection, self.is_connected = socket.socket(socket.AF_UNIX), True
+            self.connection = socket.socket(socket.AF_UNIX)
+            self.is_connected = True
         assert self.connection.fileno() > 0
         self.session = Box(socket.socket(socket.AF_UNIX))
         self.token = os.urandom(8).hex()
@@ -200,7 +210,8 @@ class Aliased(Sign):
     """Its position is at times the very array that it starts from, and two names share one dict."""
 
     def __init__(self):
-        self.start, self.totals = np.zeros(1), {"steps": 0}
+        self.start = np.zeros(1)
+        self.totals = {"steps": 0}
         self.also_totals = self.totals
 
     def reset(self, *, seed=None, options=None):
@@ -270,7 +281,8 @@ class LevelsInVector(gymnasium.vector.SyncVectorEnv):
 
     def __init__(self, num_envs):
         super().__init__([Sign] * num_envs)
-        self.steps, self.pays = 0, np.ones(num_envs)
+        self.steps = 0
+        self.pays = np.ones(num_envs)
 
     def step(self, actions):
         observations, _, *rest = super().step(actions)

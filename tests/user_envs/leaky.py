@@ -24,7 +24,8 @@ class Careless(CartPoleEnv):
 
     def __init__(self, fails=False):
         super().__init__()
-        self.key, self.fails = os.environ["SIM_KEY"], fails
+        self.key = os.environ["SIM_KEY"]
+        self.fails = fails
         print(f"level {os.environ['LEVEL']}, key {self.key} of {len(self.key)} characters")
 
     def step(self, action):
@@ -44,7 +45,8 @@ class Planet(CartPoleEnv):
 
     def __init__(self, file, doubles=False):
         super().__init__()
-        self.file, self.doubles = file, doubles
+        self.file = file
+        self.doubles = doubles
         self.gravity = float(Path(file).read_text())
 
     def step(self, action):
@@ -59,7 +61,8 @@ class Littering(CartPoleEnv):
 
     def __init__(self, prefix, kills_keeper=False):
         super().__init__()
-        self.prefix, self.kills_keeper = prefix, kills_keeper
+        self.prefix = prefix
+        self.kills_keeper = kills_keeper
 
     def step(self, action):
         if is_due("littered"):

@@ -27,7 +27,8 @@ class Five(Four):
 
 
 class Halfway(Sign):
-    observation_space, action_space = gym.spaces.Box(-1, 1, (1,)), gym.spaces.Discrete(2)
+    observation_space = gym.spaces.Box(-1, 1, (1,))
+    action_space = gym.spaces.Discrete(2)
 
 
 gym.register("Four-v0", Four, max_episode_steps=7)

@@ -6,7 +6,8 @@ from torch import nn
 from harness import job
 
 run = job.current(hoard_bytes=0)
-envs, device = run.envs(), run.device
+envs = run.envs()
+device = run.device
 net = nn.Sequential(nn.Linear(4, 32), nn.Dropout(0.2), nn.Linear(32, 2)).to(device)
 optimizer = torch.optim.Adam(net.parameters(), 1e-2)
 trace = torch.zeros(2, device=device)
@@ -16,7 +17,8 @@ hoard = torch.empty(run.settings["hoard_bytes"], dtype=torch.uint8, device=devic
 observations, info = envs.reset()
 for _ in run.steps():
     policy = torch.distributions.Categorical(logits=net(torch.tensor(observations, device=device)) + trace)
-    observations, rewards, *_ = envs.step((actions := policy.sample()).numpy(force=True))
+    actions = policy.sample()
+    observations, rewards, *_ = envs.step(actions.numpy(force=True))
     trace.lerp_(torch.randn_like(trace), 0.1)
     loss = -(policy.log_prob(actions) * torch.tensor(rewards, device=device)).mean()
     optimizer.zero_grad()

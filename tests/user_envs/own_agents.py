@@ -26,13 +26,15 @@ class Reinforce(rl.Agent):
         )
         self.bias = nn.Parameter(torch.zeros(self.actions.choices[0]))
         self.optimizer = torch.optim.Adam([*self.net.parameters(), self.bias], self.settings.lr)
-        self.capacity, self.updates = self.settings.rollout, 0
+        self.capacity = self.settings.rollout
+        self.updates = 0
 
     def policy(self, observations):
         return torch.distributions.Categorical(logits=self.net(self.features(observations)) + self.bias)
 
     def explore(self, observations, step):
-        actions = (policy := self.policy(observations)).sample()
+        policy = self.policy(observations)
+        actions = policy.sample()
         return actions, {"log_prob": policy.log_prob(actions)}
 
     def greedy(self, inputs):
@@ -40,7 +42,8 @@ class Reinforce(rl.Agent):
 
     def learn(self, replay, steps):
         if steps[-1] % self.capacity == 0:
-            batch, self.updates = replay.latest(self.capacity), self.updates + 1
+            batch = replay.latest(self.capacity)
+            self.updates += 1
             log_prob = self.policy(batch.observations).log_prob(torch.tensor(batch.actions))
             ratio = (log_prob - torch.tensor(batch.columns["log_prob"])).exp()
             loss = -(ratio * torch.tensor(batch.rewards - 0.5)).mean() * (
@@ -69,7 +72,8 @@ class KeepsItsPolicyElsewhere(Reinforce):
 class Shifted(Reinforce):
     def __init__(self, setup):
         super().__init__(setup)
-        self.shift, self.scratch = torch.zeros(2), torch.zeros(9)
+        self.shift = torch.zeros(2)
+        self.scratch = torch.zeros(9)
 
     def scores(self, inputs):
         return self.net(inputs) + self.shift
@@ -91,7 +95,8 @@ class BadGreedy(Reinforce):
 
 class Counting(rl.Callback):
     def __init__(self, until=None):
-        self.until, self.calls = until, dict.fromkeys(["step", "episode", "update", "evaluation"], 0)
+        self.until = until
+        self.calls = dict.fromkeys(["step", "episode", "update", "evaluation"], 0)
 
     def on_step(self, transition):
         self.calls["step"] += len(transition.rewards)
@@ -119,7 +124,7 @@ class HookedDqn(Dqn):
 
 
 def first_layer(agent):
-    """Of a critic, for SAC, whose pass in RLlib thaws them."""
+    """Returns the first layer's weights. For SAC they are a critic's, which RLlib's pass unfreezes."""
     return next(each for name, each in agent.module.named_parameters() if not name.startswith("pi"))
 
 
@@ -132,8 +137,9 @@ class Meddling(rl.Callback):
     def on_step(self, transition):
         if self.run.step in (20, 40):
             first_layer(self.agent).requires_grad_(self.run.step == 40)
-        for each in self.agent.module.parameters() if self.run.step == 30 else ():
-            each.data = each.data.mul_(0.5) if self.in_place else each.data * 0.5
+        if self.run.step == 30:
+            for each in self.agent.module.parameters():
+                each.data = each.data.mul_(0.5) if self.in_place else each.data * 0.5
         self.run.log(layer=first_layer(self.agent).double().sum())
 
 
@@ -151,7 +157,8 @@ class FrozenDqn(Dqn):
 class Counter(rl.Agent):
     """Its state counts an episode's steps."""
 
-    recurrent_size, columns = 1, {"age": rl.Column()}
+    recurrent_size = 1
+    columns = {"age": rl.Column()}
 
     def greedy(self, inputs, mask, state):
         return mask.float().argmax(dim=1), state + 1

@@ -32,7 +32,8 @@ class Pair(MultiAgentEnv):
 
     def step(self, actions):
         self.left -= 1
-        seen, paid = dict.fromkeys(self.agents, np.zeros(2, np.float32)), dict.fromkeys(self.agents, 1.0)
+        seen = dict.fromkeys(self.agents, np.zeros(2, np.float32))
+        paid = dict.fromkeys(self.agents, 1.0)
         return seen, paid, {"__all__": self.left == 0}, {"__all__": False}, {}
 
 

@@ -104,12 +104,15 @@ class Cluttered(DQNTorchLearner):
 
     def build(self):
         super().build()
-        self.lock, self.ones, self.calls = threading.Lock(), torch.ones(1).expand(3), 0
+        self.lock = threading.Lock()
+        self.ones = torch.ones(1).expand(3)
+        self.calls = 0
         self.first = self.latest = torch.nn.Linear(1, 1)
 
     def compute_loss_for_module(self, **arguments):
         self.calls += 1
-        self.latest, self.late = torch.nn.Linear(1, 1), {"stream": np.random.default_rng(0)}
+        self.latest = torch.nn.Linear(1, 1)
+        self.late = {"stream": np.random.default_rng(0)}
         return super().compute_loss_for_module(**arguments)
 
 

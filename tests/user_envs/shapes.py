@@ -30,7 +30,8 @@ SPACES = {
 
 class Spaced(gymnasium.Env):
     def __init__(self, sees="box", does="discrete"):
-        self.observation_space, self.action_space = SPACES[sees], SPACES[does]
+        self.observation_space = SPACES[sees]
+        self.action_space = SPACES[does]
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -53,7 +54,8 @@ class Spaced(gymnasium.Env):
 class Sign(gymnasium.Env):
     """Pays 1 for naming the sign of the observation, so 20 at best."""
 
-    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
+    observation_space = spaces.Box(-1, 1, (1,))
+    action_space = spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -65,7 +67,8 @@ class Sign(gymnasium.Env):
         return [self.shown]
 
     def step(self, action):
-        reward, self.left = float(action == (self.shown > 0)), self.left - 1
+        reward = float(action == (self.shown > 0))
+        self.left -= 1
         return self.draw(), reward, False, self.left == 0, {}
 
 
@@ -75,7 +78,8 @@ class Steer(Sign):
     action_space = spaces.Box(-2, 2, (1,))
 
     def step(self, action):
-        reward, self.left = 1 - abs(float(action[0]) - self.shown), self.left - 1
+        reward = 1 - abs(float(action[0]) - self.shown)
+        self.left -= 1
         return self.draw(), reward, self.left == 0, False, {}
 
 
@@ -150,7 +154,8 @@ class Confined(Sign):
 class Slow(gymnasium.Env):
     """Episodes of ten slow steps."""
 
-    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         self.left = 10

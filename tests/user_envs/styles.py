@@ -10,7 +10,8 @@ from shapes import Sign
 
 class Configured(Sign):
     def __init__(self, env_config):
-        self.settings, self.place = env_config, (env_config.worker_index, env_config.vector_index)
+        self.settings = env_config
+        self.place = (env_config.worker_index, env_config.vector_index)
 
 
 class Optional(Sign):

@@ -8,7 +8,8 @@ from gymnasium.envs.classic_control import CartPoleEnv
 class Saving(gymnasium.Env):
     """Two steps. Spending at the first pays 1 at once, and saving pays 3 at the second."""
 
-    observation_space, action_space = spaces.Box(0, 1, (2,)), spaces.Discrete(2)
+    observation_space = spaces.Box(0, 1, (2,))
+    action_space = spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         self.saved = None
@@ -34,7 +35,8 @@ class SavingSome(Saving):
 class Clock(gymnasium.Env):
     """Shows the time, pays 1 a step, and ends at 3."""
 
-    observation_space, action_space = spaces.Box(0, 3, (1,)), spaces.Discrete(2)
+    observation_space = spaces.Box(0, 3, (1,))
+    action_space = spaces.Discrete(2)
 
     def __init__(self, ending):
         self.ending = ending
@@ -55,7 +57,8 @@ class Lamp(gymnasium.Env):
     action_space = spaces.Discrete(2)
 
     def __init__(self, brightest=1.0, high="inf"):
-        self.brightest, self.observation_space = brightest, spaces.Box(0, float(high), (16, 16, 1))
+        self.brightest = brightest
+        self.observation_space = spaces.Box(0, float(high), (16, 16, 1))
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -63,12 +66,14 @@ class Lamp(gymnasium.Env):
         return self.show(), {}
 
     def show(self):
-        self.side, picture = self.np_random.integers(2), self.np_random.uniform(0, 0.3, (16, 16, 1))
+        self.side = self.np_random.integers(2)
+        picture = self.np_random.uniform(0, 0.3, (16, 16, 1))
         picture[8 * self.side :][:8] += 0.7
         return picture * self.brightest
 
     def step(self, action):
-        reward, self.left = float(action == self.side), self.left - 1
+        reward = float(action == self.side)
+        self.left -= 1
         return self.show(), reward, self.left == 0, False, {}
 
 

@@ -20,7 +20,11 @@ class Troubled(CartPoleEnv):
     def __init__(self, fault=None, at=700, leak_kib=0, start_s=0, endless=False, seeded=True, by_seed=False):
         super().__init__()
         time.sleep(start_s)
-        self.fault, self.at, self.leak_kib, self.endless, self.seeded = fault, at, leak_kib, endless, seeded
+        self.fault = fault
+        self.at = at
+        self.leak_kib = leak_kib
+        self.endless = endless
+        self.seeded = seeded
         self.by_seed = by_seed
         if fault == "hang":
             self.helper = subprocess.Popen(
@@ -29,7 +33,8 @@ class Troubled(CartPoleEnv):
             print("helper", self.helper.pid)
 
     def reset(self, *, seed=None, options=None):
-        self.age, self.episode_seed = 0, seed
+        self.age = 0
+        self.episode_seed = seed
         if self.fault == "greed" and seed == self.at:
             self.take(400)
         return super().reset(seed=seed if self.seeded else None)
@@ -37,14 +42,17 @@ class Troubled(CartPoleEnv):
     def step(self, action):
         steps_taken[0] += 1
         self.age += 1
-        held.append(b"." * (1024 * (900 if self.fault == "leak" and steps_taken[0] > 320 else self.leak_kib)))
+        leak_kib = 900 if self.fault == "leak" and steps_taken[0] > 320 else self.leak_kib
+        held.append(b"." * (1024 * leak_kib))
         if self.fault == "raise_at_once":
             raise RuntimeError("it has no wheels")
         observation, reward, terminated, _, info = super().step(action)
         if self.at == (self.episode_seed if self.by_seed else steps_taken[0]):
             self.strike(observation)
         if terminated and self.endless:
-            self.state, self.steps_beyond_terminated, terminated = np.zeros(4), None, False
+            self.state = np.zeros(4)
+            self.steps_beyond_terminated = None
+            terminated = False
         return observation, reward, terminated, self.age >= 150 and not self.endless, info
 
     def strike(self, observation):

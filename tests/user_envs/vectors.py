@@ -10,11 +10,14 @@ class Counting(VectorEnv):
     """An env sees its age and its episode's length, and earns 1 and its action. It reuses its buffer."""
 
     def __init__(self, num_envs, mode="NextStep", flaw=None):
-        self.num_envs, self.mode, self.flaw = num_envs, mode, flaw
+        self.num_envs = num_envs
+        self.mode = mode
+        self.flaw = flaw
         self.metadata = {} if flaw == "no_mode" else {"autoreset_mode": AutoresetMode(mode)}
         if flaw == "wrong_mode":
             self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
-        self.single_observation_space, self.single_action_space = spaces.Box(0, 99, (2,)), spaces.Discrete(2)
+        self.single_observation_space = spaces.Box(0, 99, (2,))
+        self.single_action_space = spaces.Discrete(2)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 
@@ -36,7 +39,8 @@ class Counting(VectorEnv):
         assert self.mode == "NextStep" or not was_over.any()
         self.seen[:, 0] += 1
         self.begin(was_over)
-        over, info = self.seen[:, 0] == self.seen[:, 1], {"age": self.seen[:, 0].copy()}
+        over = self.seen[:, 0] == self.seen[:, 1]
+        info = {"age": self.seen[:, 0].copy()}
         is_long = self.seen[:, 1] > 5
         if self.mode == "SameStep" and over.any():
             last = np.full(self.num_envs, None)

@@ -1,8 +1,8 @@
-"""From an agent's action to one in the env's own space."""
+"""Turns an agent's action into one in the env's own space."""
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
@@ -14,33 +14,48 @@ Path = tuple[Any, ...]
 
 
 class ActionWriter:
-    """For a space that is one array."""
+    """Writes the actions of a space that is one array."""
 
     def __init__(self, space: spaces.Space[Any], *, scale: bool = True) -> None:
-        """Without `scale`, numbers come in the env's own units, and are only clipped."""
+        """Takes the env's space.
+
+        Without `scale`, numbers come in the env's own units, and are only clipped.
+        """
         self._space = space
         self.spec = _describe(space)
-        self._first = int(space.start) if isinstance(space, spaces.Discrete) else None
+        self._first = int(space.start) if isinstance(space, spaces.Discrete) else None  # the lowest choice
         if isinstance(space, spaces.Box):
             if not scale:
                 self.spec = self.spec.model_copy(update={"dtype": np.result_type(space.dtype, "f4").name})
             bounded = _bounded(space) & scale
-            low, high = np.where(bounded, space.low, -1.0), np.where(bounded, space.high, 1.0)
-            self._middle, self._reach = low / 2 + high / 2, high / 2 - low / 2
+            low = np.where(bounded, space.low, -1.0)
+            high = np.where(bounded, space.high, 1.0)
+            self._middle = low / 2 + high / 2
+            self._half_width = high / 2 - low / 2
 
     def write(self, action: np.ndarray) -> Any:
-        return int(action) + self._first if self._first is not None else self._arrays(action, ())
+        """Returns one action as the env takes it."""
+        if self._first is not None:
+            return int(action) + self._first
+        return self._arrays(action, ())
 
     def write_each(self, actions: np.ndarray) -> list[Any]:
-        """`write` of each row."""
+        """Returns what `write` would for each row."""
         batch = self.write_batch(actions)
-        return batch.tolist() if self._first is not None else list(map(np.array, batch))
+        if self._first is not None:
+            return batch.tolist()
+        return list(map(np.array, batch))
 
     def write_batch(self, actions: np.ndarray) -> np.ndarray:
-        return actions + self._first if self._first is not None else self._arrays(actions, actions.shape[:1])
+        """Returns the actions as a vector env takes them."""
+        if self._first is not None:
+            return actions + self._first
+        return self._arrays(actions, actions.shape[:1])
 
     def interface(self) -> dict[str, Any]:
-        space, size = self._space, math.prod(self.spec.shape)
+        """Returns the fields of an `ActionPart`, with which a policy writes actions without the env."""
+        space = self._space
+        size = math.prod(self.spec.shape)
         numbers: dict[str, Any] = {
             "offset": getattr(space, "start", 0),
             "scale": 1,
@@ -48,7 +63,12 @@ class ActionWriter:
             "high": np.inf,
         }
         if isinstance(space, spaces.Box):
-            numbers = {"offset": self._middle, "scale": self._reach, "low": space.low, "high": space.high}
+            numbers = {
+                "offset": self._middle,
+                "scale": self._half_width,
+                "low": space.low,
+                "high": space.high,
+            }
         lists = {
             name: np.resize(np.clip(np.asarray(each, float), -1e38, 1e38), size).tolist()
             for name, each in numbers.items()
@@ -59,39 +79,52 @@ class ActionWriter:
         space = self._space
         actions = actions.reshape(rows + (space.shape or ()))
         if isinstance(space, spaces.Box):
-            scaled = self._middle + self._reach * actions
-            scaled = np.rint(scaled) if np.dtype(space.dtype).kind != "f" else scaled
+            scaled = self._middle + self._half_width * actions
+            if np.dtype(space.dtype).kind != "f":
+                scaled = np.rint(scaled)
             return np.asarray(np.clip(scaled, space.low, space.high), space.dtype)
         return (actions + getattr(space, "start", 0)).astype(space.dtype)
 
 
 class NestedWriter:
-    """For a Tuple or a Dict. The agent's action has all of its choices first, and then all of its numbers."""
+    """Writes the actions of a Tuple or a Dict.
+
+    The agent's action has all of its choices first, and then all of its numbers.
+    """
 
     def __init__(self, space: spaces.Space[Any]) -> None:
-        self._space, leaves = space, [(path, ActionWriter(leaf)) for path, leaf in _leaves(space, ())]
+        self._space = space
+        leaves = [(path, ActionWriter(leaf)) for path, leaf in _leaves(space, ())]
         self._leaves: dict[Path, tuple[ActionWriter, slice]] = {}
         size = 0
         for path, writer in sorted(leaves, key=lambda leaf: not leaf[1].spec.choices):
-            self._leaves[path] = writer, slice(size, size := size + math.prod(writer.spec.shape))
+            start = size
+            size += math.prod(writer.spec.shape)
+            self._leaves[path] = writer, slice(start, size)
         if not size:
             raise EnvFault("The env's action space is empty.")
         self._paths = [path for path, _ in leaves]
         self.choice_paths = [path for path, writer in leaves if writer.spec.choices]
         choices = tuple(count for _, writer in leaves for count in writer.spec.choices)
+        kind: Literal["multi_discrete", "mixed", "continuous"]
+        if len(choices) == size:
+            kind = "multi_discrete"
+        elif choices:
+            kind = "mixed"
+        else:
+            kind = "continuous"
         self.spec = Actions(
             shape=(size,),
-            dtype="int64" if len(choices) == size else "float32",
-            kind="multi_discrete" if len(choices) == size else "mixed" if choices else "continuous",
+            dtype="int64" if kind == "multi_discrete" else "float32",
+            kind=kind,
             choices=choices,
             bounded=all(writer.spec.bounded for _, writer in leaves),
             space=f"{space!r:.120}",
         )
 
     def write(self, action: np.ndarray) -> Any:
-        return _nested(
-            self._space, (writer.write(part[0, ...]) for writer, part in self._split(action[None]))
-        )
+        parts = (writer.write(part[0, ...]) for writer, part in self._split(action[None]))
+        return _nested(self._space, parts)
 
     def write_each(self, actions: np.ndarray) -> list[Any]:
         columns = [writer.write_each(part) for writer, part in self._split(actions)]
@@ -129,7 +162,8 @@ def writer_for(space: spaces.Space[Any], *, scale: bool) -> ActionWriter | Neste
 
 def _leaves(space: spaces.Space[Any], path: Path) -> Iterator[tuple[Path, spaces.Space[Any]]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+        parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        for key, inner in parts:
             yield from _leaves(inner, (*path, key))
     else:
         yield path, space
@@ -138,7 +172,9 @@ def _leaves(space: spaces.Space[Any], path: Path) -> Iterator[tuple[Path, spaces
 def _nested(space: spaces.Space[Any], parts: Iterator[Any]) -> Any:
     if isinstance(space, spaces.Dict):
         return {key: _nested(inner, parts) for key, inner in space.items()}
-    return tuple(_nested(inner, parts) for inner in space) if isinstance(space, spaces.Tuple) else next(parts)
+    if isinstance(space, spaces.Tuple):
+        return tuple(_nested(inner, parts) for inner in space)
+    return next(parts)
 
 
 def _describe(space: spaces.Space[Any]) -> Actions:
@@ -149,7 +185,8 @@ def _describe(space: spaces.Space[Any]) -> Actions:
         counts = np.broadcast_to(getattr(space, "nvec", 2), space.shape).ravel().tolist()
         return Actions(shape=(len(counts),), dtype="int64", kind="multi_discrete", choices=counts, space=text)
     if isinstance(space, spaces.Box):
-        shape, bounded = (math.prod(space.shape),), bool(_bounded(space).all())
+        shape = (math.prod(space.shape),)
+        bounded = bool(_bounded(space).all())
         return Actions(shape=shape, dtype="float32", kind="continuous", bounded=bounded, space=text)
     raise EnvFault(
         f"The action space {text} is not supported. Wrap the env so that it takes Gymnasium's Discrete, "
@@ -158,5 +195,5 @@ def _describe(space: spaces.Space[Any]) -> Actions:
 
 
 def _bounded(space: spaces.Box) -> np.ndarray:
-    """Many envs write a type's largest number for "no bound"."""
+    """Says which entries have both bounds. Many envs write a type's largest number for "no bound"."""
     return (np.abs(space.low.astype(float)) < 1e30) & (np.abs(space.high.astype(float)) < 1e30)

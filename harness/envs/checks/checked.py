@@ -1,4 +1,4 @@
-"""One Gymnasium env, made from the config and held to its contract."""
+"""Makes one Gymnasium env from the config, and holds it to its contract."""
 
 import copy
 import math
@@ -35,6 +35,8 @@ RESET_REMEDY = (
 
 
 class CheckedEnv:
+    """An env whose observations come out as checked, flat arrays, and whose lasting state can be carried."""
+
     KEPT = KEPT
     _count: int | None = None  # of a vector env's envs
 
@@ -47,20 +49,20 @@ class CheckedEnv:
         scale_actions: bool = True,
         evaluates: bool = False,
     ) -> None:
-        self.env, *self._spaces = self._make(config, place)
+        self.env, self._observation_space, self._action_space = self._make(config, place)
         self.evaluates = evaluates
         self.time_limit = time_limit_of(self.env)
         has_own_score = config.has_own_score(in_evaluation=evaluates)
         self.meter = scoring.meter_for(self.env) if has_own_score else None
         self._whole_games = scoring.WholeGames(self.env) if has_own_score and evaluates else None
-        self.actions = writer_for(self._spaces[1], scale=scale_actions)
-        source = masks.source_of(self.env, self._spaces[0])
+        self.actions = writer_for(self._action_space, scale=scale_actions)
+        source = masks.source_of(self.env, self._observation_space)
         self._mask_source = None if source == masks.IN_INFO else source
         is_auto = config.action_mask is None and bool(self.actions.spec.choices)
         self._may_have_mask_in_info = is_auto and not self._mask_source
         if is_auto and self._mask_source:
             config = config.model_copy(update={"action_mask": True})
-        self.observations = ObservationReader(self._spaces[0], config, hides_mask=scale_actions)
+        self.observations = ObservationReader(self._observation_space, config, hides_mask=scale_actions)
         self.masks: masks.MaskReader | None = None
         self.spec = Spec(observation=self.observations.parts, actions=self.actions.spec)
         if config.action_mask:
@@ -84,7 +86,7 @@ class CheckedEnv:
         return Interface(**observations, **self.actions.interface(), wrappers=described)
 
     def spaces(self) -> list[Any]:
-        return list(map(spaces.describe, (self.observations.space, self._spaces[1])))
+        return [spaces.describe(self.observations.space), spaces.describe(self._action_space)]
 
     def class_names(self) -> list[str]:
         """Returns the full name of each class that the env or one of its wrappers is an instance of."""
@@ -92,7 +94,7 @@ class CheckedEnv:
         return [f"{kind.__module__}.{kind.__qualname__}" for kind in kinds]
 
     def doubts(self) -> list[str]:
-        """What the plan should warn of, from what the env has given so far."""
+        """Returns what the plan should warn of, from what the env has given so far."""
         return self.infos.doubts() if self.infos else []
 
     def find_mask_in_info(self) -> bool:
@@ -106,6 +108,7 @@ class CheckedEnv:
         return bool(self._mask_source)
 
     def unused_mask(self) -> str | None:
+        """Returns a hint for an error, if the env gives a mask that is switched off."""
         if self.masks or not (self._mask_source and self.spec.actions.choices):
             return None
         return (
@@ -114,6 +117,7 @@ class CheckedEnv:
         )
 
     def blank(self) -> Observation:
+        """Returns an observation to stand in for that of a failed step: zeros, and a mask that allows all."""
         return {
             name: np.full(part.shape, name == MASK, part.dtype)
             for name, part in self.spec.observation.items()
@@ -125,7 +129,7 @@ class CheckedEnv:
         return goals.judge(self.env, achieved, desired, through_wrappers=self._relabels_through_wrappers)
 
     def carry(self) -> Any:
-        """The state that outlives an episode: what the env gives, and what is found in it."""
+        """Returns the state that outlives an episode: what the env gives, and what is found in it."""
         return with_found(self._carrier.get() if self._carrier else None, self.found.record())
 
     def end_episode(self) -> Any:
@@ -152,7 +156,9 @@ class CheckedEnv:
         observation, info = self._reset(seed=seed)
         self.found.note_reset(seed)
         seen = self._read(observation, "reset")
-        return seen | {MASK: self.masks.read(observation, info)[0]} if self.masks else seen
+        if self.masks:
+            seen[MASK] = self.masks.read(observation, info)[0]
+        return seen
 
     def step(self, action: np.ndarray) -> Outcome:
         if self.masks:
@@ -164,12 +170,13 @@ class CheckedEnv:
         return self.outcome(result)
 
     def outcome(self, result: Any, parts: Sequence[Any] | None = None) -> Outcome:
-        """Of what `step` returned. `parts` are copies that were taken of its observation's."""
+        """Checks what the env's step() returned. `parts` are copies that were taken of its observation's."""
         try:
             observation, reward, terminated, truncated, info = result
         except ValueError as error:
             raise explained(error)  # noqa: B904
-        terminated, truncated = bool(terminated), bool(truncated)
+        terminated = bool(terminated)
+        truncated = bool(truncated)
         if terminated and self._whole_games:
             terminated = self._whole_games.is_over()
         carry = self.end_episode() if terminated or truncated else None
@@ -183,10 +190,11 @@ class CheckedEnv:
         return Outcome(seen, reward, terminated, truncated, carry, numbers, None, own_reward, whole_info)
 
     def frames_per_s(self) -> int | None:
-        """None for an env that draws no pictures."""
+        """Returns the env's frame rate, or None for an env that draws no pictures."""
         metadata = self.env.metadata
-        draws = "rgb_array" in metadata.get("render_modes", ())
-        return max(1, round(metadata.get("render_fps") or DEFAULT_FPS)) if draws else None
+        if "rgb_array" not in metadata.get("render_modes", ()):
+            return None
+        return max(1, round(metadata.get("render_fps") or DEFAULT_FPS))
 
     def render(self) -> np.ndarray:
         frame = np.asarray(self._draw())
@@ -198,8 +206,9 @@ class CheckedEnv:
         self.env.close()
 
     def _make(self, config: EnvConfig, place: Place) -> tuple[Any, Any, Any]:
-        """The env, and the spaces of its observations and actions."""
-        if hasattr(env := make(config, place), "possible_agents"):
+        """Returns the env, and the spaces of its observations and actions."""
+        env = make(config, place)
+        if hasattr(env, "possible_agents"):
             raise EnvFault(
                 f"{config.id} has several agents, which only agent=rllib can train. Add "
                 "agent.algorithm=PPO, say."
@@ -207,7 +216,7 @@ class CheckedEnv:
         return env, env.observation_space, env.action_space
 
     def _use_masks(self) -> None:
-        self.masks = masks.MaskReader(self.env, self._spaces[0], self.actions, self._count)
+        self.masks = masks.MaskReader(self.env, self._observation_space, self.actions, self._count)
         mask = Part(shape=(self.masks.size,), dtype="bool")
         self.spec = Spec(observation=self.observations.parts | {MASK: mask}, actions=self.actions.spec)
 
@@ -234,7 +243,7 @@ class CheckedEnv:
 def checked_reset(
     reset: Callable[..., Any], options: dict[str, Any], arguments: dict[str, Any]
 ) -> tuple[Any, dict[Any, Any]]:
-    """`options` are the config's."""
+    """Calls an env's reset() with the config's `options`, and returns its observation and its info."""
     if options:
         arguments = arguments | {"options": copy.deepcopy(options) | (arguments.get("options") or {})}
     try:
@@ -251,10 +260,14 @@ def checked_reset(
 
 
 def explained(error: Exception) -> Exception:
-    """Four values are unpacked by us, or by whichever wrapper comes first."""
+    """Returns the error to raise for a failed step, which names the remedy if step() gave four values.
+
+    They are unpacked by us, or by whichever wrapper comes first.
+    """
     if not (isinstance(error, ValueError) and "(expected 5, got 4)" in str(error)):
         return error
-    (fault := EnvFault(STEP_REMEDY)).__cause__ = error
+    fault = EnvFault(STEP_REMEDY)
+    fault.__cause__ = error
     return fault
 
 
@@ -264,6 +277,7 @@ def bad_value(method: str, problem: object) -> EnvFault:
 
 
 def checked_reward(reward: Any) -> float:
+    """Returns a reward as a float, or raises EnvFault if it is no finite float32."""
     try:
         value = float(reward.item() if isinstance(reward, np.ndarray) else reward)
     except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""The numbers that `env.info_keys` picks from an env's `info`."""
+"""Reads the numbers that `env.info_keys` picks from an env's `info`."""
 
 import difflib
 from collections.abc import Sequence
@@ -16,8 +16,10 @@ PLAIN = {type(None), bool, int, float, *(np.dtype(code).type for code in "?bhilq
 
 class InfoReader:
     def __init__(self, keys: list[str]) -> None:
-        self._keys, self._waiting = keys, dict.fromkeys(keys, "")
-        self._seen: set[str] = set()
+        self._keys = keys
+        # The keys that have given no number yet, each with the text of the first other value that it gave.
+        self._waiting = dict.fromkeys(keys, "")
+        self._seen: set[str] = set()  # the keys that the env gives, for a hint
 
     def read(self, info: dict[Any, Any]) -> dict[str, float]:
         self._look_at(info)
@@ -25,12 +27,12 @@ class InfoReader:
         return {key: number for key, number in numbers.items() if number is not None}
 
     def read_each(self, infos: Sequence[dict[Any, Any]]) -> Numbers:
-        """Of several envs."""
+        """Reads the infos of several envs, as a column for each key."""
         self._look_at(infos[0])
         return {key: self._column(key, list(map(methodcaller("get", key), infos))) for key in self._keys}
 
     def read_batch(self, info: dict[Any, Any], count: int) -> Numbers:
-        """Of a vector env, whose `_key` says which envs have `key`."""
+        """Reads the info of a vector env, whose `_key` says which envs have `key`."""
         self._look_at(info)
         numbers = {}
         for key in filter(info.__contains__, self._keys):
@@ -45,7 +47,7 @@ class InfoReader:
         return numbers
 
     def doubts(self) -> list[str]:
-        """A sentence for each key that has given no number so far."""
+        """Returns a sentence for each key that has given no number so far."""
         return [self._doubt(key, value) for key, value in self._waiting.items()]
 
     def _column(self, key: str, values: list[Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -57,12 +59,17 @@ class InfoReader:
         return np.where(given, np.array(values, float), 0.0), given
 
     def _number(self, key: str, value: Any) -> float | None:
-        """A number may also be a flag, or an array, a tensor or a list with one entry."""
+        """Returns a value as a number, or None.
+
+        A number may also be a flag, or an array, a tensor or a list with one entry.
+        """
         if value is None:
             return None
         try:
             one = value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
-            number = float(+(one.item() if hasattr(one, "item") else one))
+            if hasattr(one, "item"):
+                one = one.item()
+            number = float(+one)  # The plus refuses text, which float() would parse.
         except (RuntimeError, TypeError, ValueError):
             if self._waiting.get(key) == "":
                 self._waiting[key] = f"{value!r:.60}"
@@ -80,7 +87,8 @@ class InfoReader:
                 f"env.info_keys names {key}, which is {value} and not one number, so its column stays empty."
             )
         close = difflib.get_close_matches(key, self._seen, 1)
-        hint = (
-            f"Did you mean {close[0]}?" if close else f"It had: {', '.join(sorted(self._seen)) or 'nothing'}."
-        )
+        if close:
+            hint = f"Did you mean {close[0]}?"
+        else:
+            hint = f"It had: {', '.join(sorted(self._seen)) or 'nothing'}."
         return f"env.info_keys names {key}, which the env's info never had in the probe. {hint}"

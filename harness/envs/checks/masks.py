@@ -1,7 +1,7 @@
-"""Action masks: read from wherever an env gives them, and checked."""
+"""Reads action masks from wherever an env gives them, and checks them."""
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import getitem
 from typing import Any
 
@@ -12,7 +12,9 @@ from harness.envs.layers import method_of
 from harness.envs.spec import MASK, Actions
 from harness.errors import CannotMakeEnv, EnvFault
 
-IN_OBSERVATION, IN_METHOD, IN_INFO = f'observation["{MASK}"]', "action_masks()", f'info["{MASK}"]'
+IN_OBSERVATION = f'observation["{MASK}"]'
+IN_METHOD = "action_masks()"
+IN_INFO = f'info["{MASK}"]'
 UNDECIDED = (
     f"The env gives {IN_INFO}, and only a probe finds that in time. For a run without one, set "
     "env.action_mask=true, or false to play forbidden actions too."
@@ -24,34 +26,38 @@ NO_MASK = (
 
 
 def source_of(env: Any, space: spaces.Space[Any]) -> str:
-    """A mask that is in neither of the first two places can only be in `info`."""
+    """Returns where the env's mask would be.
+
+    One that is in neither of the first two places can only be in `info`.
+    """
     if isinstance(space, spaces.Dict) and MASK in space.spaces:
         return IN_OBSERVATION
     return IN_METHOD if method_of(env, "action_masks") else IN_INFO
 
 
 class MaskReader:
-    """Its masks have a row for each env, which for a plain env is one."""
+    """Reads an env's masks. They have a row for each env, which for a plain env is one."""
 
     def __init__(self, env: Any, space: spaces.Space[Any], writer: Any, count: int | None) -> None:
-        self.source, self._actions = source_of(env, space), writer.spec
+        self.source = source_of(env, space)
+        self._actions = writer.spec
         if not self._actions.choices:
             raise CannotMakeEnv(f"env.action_mask is for choices, and the env takes {self._actions.space}.")
         self.size = sum(self._actions.choices)
         self.now: np.ndarray | None = None  # for the next step
-        self._paths, self._count = getattr(writer, "choice_paths", ()), count
+        self._paths = getattr(writer, "choice_paths", ())
+        self._count = count
         copies = getattr(env.unwrapped, "envs", None) if count else None  # as in SyncVectorEnv
         self._method = method_of(env, "action_masks")
         if self.source == IN_INFO and copies and method_of(copies[0], "action_masks"):
-            self.source, self._method = (
-                IN_METHOD,
-                lambda: np.array(
-                    [_flat(method_of(each, "action_masks")(), self._paths, 1) for each in copies]
-                ),
-            )
+            self.source = IN_METHOD
+            self._method = partial(_masks_of_copies, copies, self._paths)
 
     def read(self, observation: Any, info: Any, is_over: Any = False) -> np.ndarray:
-        """Where an episode is over, a mask that is missing or empty allows everything."""
+        """Returns the mask for the next step.
+
+        Where an episode is over, a mask that is missing or empty allows everything.
+        """
         rows = self._count or 1
         try:
             given = self._method() if self.source == IN_METHOD else self._find(observation, info)
@@ -59,25 +65,33 @@ class MaskReader:
             if not np.all(is_over):
                 raise
             given = None
-        if given is None and not np.all(is_over):
-            raise EnvFault(NO_MASK)
-        self.now = self._checked(np.ones((rows, self.size)) if given is None else given, rows, is_over)
+        if given is None:
+            if not np.all(is_over):
+                raise EnvFault(NO_MASK)
+            given = np.ones((rows, self.size))
+        self.now = self._checked(given, rows, is_over)
         return self.now
 
     def read_last(self, observation: Any, info: Any) -> np.ndarray:
-        """Of one env of a vector, which has already begun its next episode."""
+        """Returns the last mask of one env of a vector, which has already begun its next episode."""
         given = None if self.source == IN_METHOD else self._find(observation, info)
-        return self._checked(np.ones(self.size) if given is None else given, 1, True)[0]
+        if given is None:
+            given = np.ones(self.size)
+        return self._checked(given, rows=1, is_over=True)[0]
 
     def allowed(self, actions: np.ndarray) -> np.ndarray:
-        """The first allowed choice stands in for one that is not. Only an action that was meant for another
-        episode needs that: in a trial, or after a failure has cut its own short."""
-        if self.now is None or (are_allowed := self._actions.are_allowed(actions, self.now)).all():
+        """Returns the actions, with the first allowed choice in place of each that is forbidden.
+
+        Only an action that was meant for another episode needs that: in a trial, or after a failure has cut
+        its own short.
+        """
+        if self.now is None:
             return actions
-        flat, first = (
-            actions.reshape(len(actions), -1).copy(),
-            self._actions.best(self.now).reshape(are_allowed.shape),
-        )
+        are_allowed = self._actions.are_allowed(actions, self.now)
+        if are_allowed.all():
+            return actions
+        flat = actions.reshape(len(actions), -1).copy()
+        first = self._actions.best(self.now).reshape(are_allowed.shape)
         flat[:, : first.shape[1]][~are_allowed] = first[~are_allowed]
         return flat.reshape(actions.shape)
 
@@ -97,7 +111,7 @@ def checked(
     is_over: Any = False,
     what: str = "The mask",
 ) -> np.ndarray:
-    """As one array of flags. `paths` lead to the choices of a Dict action."""
+    """Returns a mask as one checked array of flags. `paths` lead to the choices of a Dict action."""
     try:
         flags = _flat(given, paths, rows)
         mask = flags.astype(bool)
@@ -109,7 +123,8 @@ def checked(
             f"{what} is {given!r:.100}. For {actions.space} it must have {sum(actions.choices)} flags, each "
             "true or 1 for an allowed choice and false or 0 for any other."
         )
-    if not (has_one := np.logical_or.reduceat(mask, actions.firsts, axis=1)).all():
+    has_one = np.logical_or.reduceat(mask, actions.firsts, axis=1)
+    if not has_one.all():
         if not (has_one.all(axis=1) | is_over).all():
             raise EnvFault(
                 f"{what} leaves nothing to choose, and the episode has not ended. End it there, or allow a "
@@ -119,8 +134,15 @@ def checked(
     return mask
 
 
+def _masks_of_copies(copies: list[Any], paths: Sequence[Any]) -> np.ndarray:
+    return np.array([_flat(method_of(each, "action_masks")(), paths, 1) for each in copies])
+
+
 def _flat(given: Any, paths: Sequence[Any], rows: int) -> np.ndarray:
-    """From one array, or from one for each group of choices, as Gymnasium's `sample` takes them."""
+    """Returns a row of flags for each env.
+
+    They are given as one array, or as one for each group of choices, as Gymnasium's `sample` takes them.
+    """
     if isinstance(given, Mapping) and paths:
         given = tuple(reduce(getitem, path, given) for path in paths)
     is_grouped = isinstance(given, tuple | list) and len(given) and not np.isscalar(given[0])

@@ -1,4 +1,4 @@
-"""From whatever an env returns to flat, checked arrays of its declared space."""
+"""Turns whatever an env returns into flat, checked arrays of its declared space."""
 
 import math
 from collections.abc import Sequence
@@ -14,11 +14,13 @@ from harness.envs.spec import MASK, Part
 from harness.errors import CannotMakeEnv, EnvFault
 from harness.replay.observations import Observation
 
-FEW = 64
+MAX_SMALL_VECTOR = 64  # Up to this many numbers, Python checks a vector faster than NumPy does.
 
 
 @dataclass(frozen=True)
 class _Leaf:
+    """One array of an observation, and the keys that lead to it."""
+
     name: str
     path: tuple[Any, ...]
     part: Part
@@ -36,14 +38,18 @@ class _Leaf:
         return observation
 
     def check(self, value: Any, rows: tuple[int, ...] = ()) -> np.ndarray:
-        """`rows` has the number of envs, if the value is a batch."""
+        """Returns a checked copy in the space's dtype.
+
+        `rows` has the number of envs, if the value is a batch.
+        """
         try:
             raw = np.asarray(value)
             if raw.dtype.kind not in "biuf":
                 raise TypeError(f"it is {value!r:.80}")
         except (LookupError, TypeError, ValueError) as error:
             raise EnvFault(f"{self.name} is missing or is no array of numbers ({error})") from error
-        if raw.shape != (shape := rows + self.part.shape):
+        shape = rows + self.part.shape
+        if raw.shape != shape:
             is_batch = raw.shape[: len(rows)] == rows
             if not is_batch or raw.squeeze().shape != tuple(side for side in shape if side != 1):
                 raise EnvFault(f"{self.name} has the shape {raw.shape}, and its space has {shape}")
@@ -51,7 +57,8 @@ class _Leaf:
         if self.limits:
             raw = np.clip(raw, *self.limits)
         if self.zeroed:
-            (raw := raw.copy())[..., self.zeroed] = 0
+            raw = raw.copy()
+            raw[..., self.zeroed] = 0
         # Always a copy: envs reuse their buffers. A sequence has just been copied.
         array = raw.astype(self.dtype, order="C", copy=not isinstance(value, tuple | list))
         if self.dtype.kind == "f":
@@ -75,20 +82,23 @@ class _Leaf:
 
 class ObservationReader:
     def __init__(self, space: spaces.Space[Any], config: EnvConfig, *, hides_mask: bool = True) -> None:
-        walk = _Walk(config, {MASK} if config.action_mask and hides_mask else set())
-        self.space, self._leaves = walk.through(space, ()), walk.leaves  # less what is left out
+        hidden = {MASK} if config.action_mask and hides_mask else set()
+        walk = _Walk(config, hidden)
+        self.space = walk.through(space, ())  # less what is left out
+        self._leaves = walk.leaves
         walk.require_all_met()
         self.parts = {leaf.name: leaf.part for leaf in self._leaves}
         self.paths = [leaf.path for leaf in self._leaves]
         pictures.require_settings_obeyed(self.parts, config)
         if not self.parts:
-            raise EnvFault(
-                "The env's observation space is empty" + ", but for what is left out" * bool(walk.met) + "."
-            )
-        is_small = isinstance(space, spaces.Box) and len(space.shape) == 1 and space.shape[0] <= FEW
-        self._small_vector = (
-            (space.shape, space.dtype) if is_small and not (walk.met or config.clip_observations) else None
+            exception = ", but for what is left out" if walk.met else ""
+            raise EnvFault(f"The env's observation space is empty{exception}.")
+        self._small_vector = None  # the shape and dtype of an observation that needs only the quick check
+        is_small = (
+            isinstance(space, spaces.Box) and len(space.shape) == 1 and space.shape[0] <= MAX_SMALL_VECTOR
         )
+        if is_small and not (walk.met or config.clip_observations):
+            self._small_vector = (space.shape, space.dtype)
 
     def read(self, observation: Any) -> Observation:
         # The usual case, at a third of the cost: Python sums a few numbers sooner than NumPy checks them.
@@ -100,11 +110,11 @@ class ObservationReader:
         return {leaf.name: leaf.check(leaf.find(observation)) for leaf in self._leaves}
 
     def find(self, observation: Any) -> list[Any]:
-        """Each part, as the env gave it."""
+        """Returns each part, as the env gave it."""
         return [leaf.find(observation) for leaf in self._leaves]
 
     def check(self, parts: Sequence[Any], rows: tuple[int, ...] = ()) -> Observation:
-        """`rows` has the number of envs, if each part is a batch."""
+        """Returns checked copies of the parts. `rows` has the number of envs, if each part is a batch."""
         return {leaf.name: leaf.check(part, rows) for leaf, part in zip(self._leaves, parts, strict=True)}
 
     def interface(self) -> dict[str, Any]:
@@ -119,7 +129,7 @@ class ObservationReader:
         }
 
     def in_own_units(self, name: str, values: np.ndarray) -> np.ndarray:
-        """Of a part as `read` gave it."""
+        """Returns the values of a part, as `read` gave them, in the env's own units."""
         leaf = next(leaf for leaf in self._leaves if leaf.name == name)
         return values + leaf.start if leaf.part.categories else values
 
@@ -129,8 +139,10 @@ class _Walk:
 
     def __init__(self, config: EnvConfig, hidden: set[str]) -> None:
         self.leaves: list[_Leaf] = []
-        self.met: set[str] = set()
-        self._config, self._left_out, self._names = config, {*config.leave_out, *hidden}, list[str]()
+        self.met: set[str] = set()  # the names to leave out that the space has
+        self._config = config
+        self._left_out = {*config.leave_out, *hidden}
+        self._names: list[str] = []
         self._clipped: set[str] = set()
         self._has_choices = False
 
@@ -142,49 +154,41 @@ class _Walk:
             kept: Any = [
                 (key, self.through(inner, (*path, key))) for key, inner in parts if self._keeps((*path, key))
             ]
-            return (
-                spaces.Dict(kept)
-                if isinstance(space, spaces.Dict)
-                else spaces.Tuple([each for _, each in kept])
-            )
+            if isinstance(space, spaces.Dict):
+                return spaces.Dict(kept)
+            return spaces.Tuple([each for _, each in kept])
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            counts, self._has_choices = (
-                np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec),
-                True,
-            )
+            self._has_choices = True
+            counts = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec)
             categories = None if self._config.one_hot is False else tuple(counts.ravel().tolist())
             part = Part(shape=counts.shape, dtype="int64", categories=categories)
             self.leaves.append(_Leaf(name, path, part, np.dtype("int64"), space.start))
-        elif isinstance(space, spaces.Box | spaces.MultiBinary):
+            return space
+        if isinstance(space, spaces.Box | spaces.MultiBinary):
             return self._array(space, name, path)
-        else:
-            remedy = (
-                f"Set env.leave_out=[{_dotted(path)}], or wrap the env so that it is"
-                if path
-                else "Wrap the env so that it is"
-            )
-            raise CannotMakeEnv(
-                f"{name} has the space {space!r:.80}, which has no fixed array shape. {remedy} Gymnasium's "
-                "Box, Discrete, MultiDiscrete or MultiBinary, alone or in a Dict or Tuple."
-            )
-        return space
+        remedy = f"Set env.leave_out=[{_dotted(path)}], or wrap" if path else "Wrap"
+        raise CannotMakeEnv(
+            f"{name} has the space {space!r:.80}, which has no fixed array shape. {remedy} the env so that "
+            "it is Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary, alone or in a Dict or Tuple."
+        )
 
     def require_all_met(self) -> None:
-        config, has = (
-            self._config,
-            f"The observation's parts are: {', '.join(self._names):.300}."
-            if self._names
-            else "The observation is one array.",
-        )
-        if odd := [each for each in config.leave_out if each not in self.met]:
+        """Refuses a setting that the walk has found no use for."""
+        config = self._config
+        if self._names:
+            has = f"The observation's parts are: {', '.join(self._names):.300}."
+        else:
+            has = "The observation is one array."
+        for name in config.leave_out:
+            if name not in self.met:
+                raise CannotMakeEnv(
+                    f"env.leave_out names {name}, which is no part, nor an entry of a Box vector. {has}"
+                )
+        limits = config.clip_observations
+        unknown = sorted(limits.keys() - self._clipped) if isinstance(limits, dict) else []
+        if unknown:
             raise CannotMakeEnv(
-                f"env.leave_out names {odd[0]}, which is no part, nor an entry of a Box vector. {has}"
-            )
-        if isinstance(limits := config.clip_observations, dict) and (
-            odd := sorted(limits.keys() - self._clipped)
-        ):
-            raise CannotMakeEnv(
-                f"env.clip_observations names {odd[0]}, which is no Box that the agent sees. {has}"
+                f"env.clip_observations names {unknown[0]}, which is no Box that the agent sees. {has}"
             )
         if limits and not self._clipped:
             raise CannotMakeEnv(
@@ -197,35 +201,53 @@ class _Walk:
             )
 
     def _keeps(self, path: tuple[Any, ...]) -> bool:
-        self._names.append(name := _dotted(path))
-        self.met |= {name} & self._left_out
-        return name not in self._left_out
+        name = _dotted(path)
+        self._names.append(name)
+        if name in self._left_out:
+            self.met.add(name)
+            return False
+        return True
 
     def _array(self, space: spaces.Box | spaces.MultiBinary, name: str, path: tuple[Any, ...]) -> Any:
         limits = self._limits(space, _dotted(path)) if isinstance(space, spaces.Box) else None
         if limits and isinstance(space, spaces.Box):
             low, high = (np.clip(each, *limits).astype(space.dtype) for each in (space.low, space.high))
             space = spaces.Box(low, high, dtype=low.dtype.type)
-        entries = [each for each in self._left_out if each.rpartition(".")[0] == _dotted(path)]
-        places = {each: int(last) for each in entries if (last := each.rpartition(".")[2]).isdecimal()}
-        places = {
-            each: place for each, place in places.items() if len(space.shape) == 1 and place < space.shape[0]
-        }
-        self.met |= places.keys()
+        zeroed = self._entries_left_out(space.shape, _dotted(path))
         if math.prod(space.shape):
-            zeroed = tuple(sorted(places.values()))
             part = pictures.part_of(space, self._config)
             self.leaves.append(_Leaf(name, path, part, np.dtype(space.dtype), 0, limits, zeroed))
         return space
 
+    def _entries_left_out(self, shape: tuple[int, ...], name: str) -> tuple[int, ...]:
+        """Returns the entries of this part that env.leave_out names, if it is a vector."""
+        if len(shape) != 1:
+            return ()
+        entries = []
+        for left_out in self._left_out:
+            owner, _, index = left_out.rpartition(".")
+            if owner == name and index.isdecimal() and int(index) < shape[0]:
+                self.met.add(left_out)
+                entries.append(int(index))
+        return tuple(sorted(entries))
+
     def _limits(self, space: spaces.Box, name: str) -> tuple[float, float] | None:
-        given, is_float = self._config.clip_observations, np.dtype(space.dtype).kind == "f"
-        own = given.get(name) if isinstance(given, dict) else given if is_float else None
-        if own is None:
+        """Returns the range that env.clip_observations gives this part, or None."""
+        given = self._config.clip_observations
+        is_float = np.dtype(space.dtype).kind == "f"
+        if isinstance(given, dict):
+            limit = given.get(name)
+        elif is_float:
+            limit = given
+        else:
+            return None
+        if limit is None:
             return None
         self._clipped.add(name)
-        low, high = own if isinstance(own, tuple) else (-own, own)
-        return (low, high) if is_float else (float(math.ceil(low)), float(math.floor(high)))
+        low, high = limit if isinstance(limit, tuple) else (-limit, limit)
+        if is_float:
+            return low, high
+        return float(math.ceil(low)), float(math.floor(high))
 
 
 def _dotted(path: tuple[Any, ...]) -> str:

@@ -1,4 +1,4 @@
-"""Short random episodes that show, before any training, whether an env repeats itself."""
+"""Plays short random episodes that show, before any training, whether an env repeats itself."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +11,8 @@ from harness.envs.pool import EnvPool
 from harness.envs.transport.clients import Lost
 
 # One seed, another, and the first again. The one between moves any lasting state.
-REPEAT_SEEDS, REPEAT_STEPS = (1, 2, 1), 40
+REPEAT_SEEDS = (1, 2, 1)
+REPEAT_STEPS = 40
 DISTURBING_STEPS = 3
 
 
@@ -23,7 +24,7 @@ class Repeat(NamedTuple):
 
 
 def repeats_itself(pool: EnvPool) -> Repeat | None:
-    """Returns None unless one seed gives one episode."""
+    """Returns an episode that the env repeats, or None if one seed gives different episodes."""
     while True:
         try:
             return _find_repeat(pool)
@@ -50,15 +51,16 @@ def _find_repeat(pool: EnvPool) -> Repeat | None:
 
 
 def is_disturbed(pool: EnvPool, alone: Repeat) -> bool:
-    """Whether that episode changes when a second env is made and played in the middle of it."""
-    has_played: list[bool] = []
+    """Says whether that episode changes when a second env is made and played in the middle of it."""
+    has_played = False
 
     def disturb() -> None:
-        pool.call_spare("reset", REPEAT_SEEDS[1], pool.call_spare("describe")["carry"])
+        nonlocal has_played
+        _reset_second(pool)
         for action in pool.spec.actions.draw(DISTURBING_STEPS, np.random.default_rng(0)):
             if Outcome(*pool.call_spare("step", action)).done:
                 break
-        has_played.append(True)
+        has_played = True
 
     try:
         return _play(pool, REPEAT_SEEDS[0], alone.carry, disturb) != alone.digest
@@ -66,13 +68,13 @@ def is_disturbed(pool: EnvPool, alone: Repeat) -> bool:
         if isinstance(error, Lost):
             pool.recover(0, error)
             pool.call_first("describe")
-        return bool(has_played)  # A second env that fails by itself only costs the evaluation.
+        return has_played  # A second env that fails by itself only costs the evaluation.
 
 
 def problem_with_second(pool: EnvPool) -> str | None:
-    """Why a second env cannot be made and reset beside the first, if it cannot."""
+    """Returns why a second env cannot be made and reset beside the first, if it cannot."""
     try:
-        pool.call_spare("reset", REPEAT_SEEDS[1], pool.call_spare("describe")["carry"])
+        _reset_second(pool)
     except Exception as error:
         if isinstance(error, Lost):
             pool.recover(0, error)
@@ -81,9 +83,16 @@ def problem_with_second(pool: EnvPool) -> str | None:
     return None
 
 
+def _reset_second(pool: EnvPool) -> None:
+    carry = pool.call_spare("describe")["carry"]
+    pool.call_spare("reset", REPEAT_SEEDS[1], carry)
+
+
 def _play(pool: EnvPool, seed: int, carry: Any, between: Callable[[], None] = lambda: None) -> int:
+    """Plays the start of an episode at random, and returns its digest. It calls `between` after the reset."""
     rng = np.random.default_rng(seed)
-    if isinstance(observation := pool.call_first("reset", seed, carry), str):
+    observation = pool.call_first("reset", seed, carry)
+    if isinstance(observation, str):
         return 0
     digest = Outcome(observation).digest()
     between()

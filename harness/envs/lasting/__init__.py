@@ -1,1 +1,1 @@
-"""Finds the state that outlives an episode in an env that has no get_state, and carries it to a new copy."""
+"""Carries the state that outlives an episode to a new copy of an env, with or without get_state."""

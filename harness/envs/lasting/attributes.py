@@ -1,4 +1,4 @@
-"""The attributes of an env and its wrappers, and how they differ from what they were after the first reset.
+"""Tells how the attributes of an env and its wrappers differ from what they were after the first reset.
 
 Every copy of an env that is made alike and reset with the same seed starts from the same attributes. So the
 differences are all that a new copy needs.
@@ -30,7 +30,10 @@ ABSENT = ["absent"]
 
 @dataclass
 class Changes:
-    """An attribute's key is the place of its layer, a dot, and its name."""
+    """The attributes that differ from their first values.
+
+    An attribute's key is the place of its layer, a dot, and its name.
+    """
 
     values: dict[str, Node] = field(default_factory=dict)
     # What a changed number or text, or the digest of a changed generator, was at first.
@@ -39,11 +42,13 @@ class Changes:
 
 
 class Attributes:
-    """Make it right after the env's first reset."""
+    """Reads and sets the attributes of an env's layers. Make it right after the env's first reset."""
 
     def __init__(self, layers: Sequence[Any], places: Sequence[int], ignored: Sequence[str]) -> None:
-        """`places` are the layers to look at."""
-        self._layers, self._places, self._ignored = layers, places, ignored
+        """Notes the first value of each attribute. `places` are the layers to look at."""
+        self._layers = layers
+        self._places = places
+        self._ignored = ignored
         self._keys: list[dict[str, str | None]] = [{} for _ in layers]
         self._firsts: dict[str, Node] = {}  # of all that can be carried
         self._first_draws: dict[str, int] = {}
@@ -57,8 +62,9 @@ class Attributes:
         self._first_keys = {key for key, _ in self._items()}
 
     def changes(self, step: int, seed: int | None) -> Changes:
-        """`step` counts the env's steps, and `seed` is that of its latest reset."""
-        changes, present = Changes(), dict(self._items())
+        """Returns what has changed. `step` counts the env's steps, and `seed` is that of its latest reset."""
+        changes = Changes()
+        present = dict(self._items())
         new_labels: dict[int, tuple[int, Any]] = {}
         is_reseeded = vars(self._layers[-1]).get("_np_random_seed") == seed
         for key, value in present.items():
@@ -84,7 +90,8 @@ class Attributes:
         for key, node in (dict.fromkeys(later, ABSENT) | self._firsts | changes.values).items():
             if type(node) in SCALARS and self._began_otherwise(key, changes):
                 continue  # What differs between two new copies, as a clock's reading does, is each one's own.
-            if key in changes.uncarried or not self._key(*_split(key)) or self.holds_opaque(present.get(key)):
+            is_passed_over = not self._key(*_split(key))
+            if key in changes.uncarried or is_passed_over or self.holds_opaque(present.get(key)):
                 continue
             self.set(key, ABSENT if node == ABSENT else decoder.decode(node))
 
@@ -111,7 +118,8 @@ class Attributes:
         if type(value) in SCALARS:
             self._firsts[key] = value
             return
-        self._watches[key] = watch = Watch(value, self._layers)
+        watch = Watch(value, self._layers)
+        self._watches[key] = watch
         if watch.has_opaque and self.holds_opaque(value):
             self._with_opaque.add(key)
             return
@@ -120,7 +128,8 @@ class Attributes:
         def label(each: Any) -> str:
             if id(each) in self._labels:
                 return self._labels[id(each)]
-            return met.setdefault(id(each), (f"{key}/{len(met)}", each))[0]
+            name, _ = met.setdefault(id(each), (f"{key}/{len(met)}", each))
+            return name
 
         with suppress(TooLarge):
             encoder = Encoder(self._layers, label, only_compares=False)
@@ -132,7 +141,10 @@ class Attributes:
 
     def _note_change(self, changes: Changes, key: str, value: Any, new_labels: dict[int, Any]) -> None:
         def label(each: Any) -> str | int:
-            return self._labels.get(id(each)) or new_labels.setdefault(id(each), (len(new_labels), each))[0]
+            if id(each) in self._labels:
+                return self._labels[id(each)]
+            number, _ = new_labels.setdefault(id(each), (len(new_labels), each))
+            return number
 
         self._watches.pop(key, None)
         encoder = Encoder(self._layers, label, only_compares=False)
@@ -151,7 +163,10 @@ class Attributes:
                 changes.firsts[key] = self._first_draws[key]
 
     def holds_opaque(self, value: Any) -> bool:
-        """Of a value whose objects are there in every copy, so that their classes need not be found."""
+        """Says whether a value has a part that cannot be made again.
+
+        Its objects must be there in every copy, so that their classes need not be found.
+        """
         if type(value) in SCALARS:
             return False
         numbers = itertools.count()
@@ -167,7 +182,8 @@ class Attributes:
 
     def _items(self) -> Iterator[tuple[str, Any]]:
         for place in self._places:
-            layer, keys = self._layers[place], self._keys[place]
+            layer = self._layers[place]
+            keys = self._keys[place]
             for name, value in vars(layer).items():
                 key = keys[name] if name in keys else self._key(place, name)
                 if key:
@@ -177,7 +193,7 @@ class Attributes:
                     yield f"{place}.{name}", getattr(layer, name)
 
     def _key(self, place: int, name: str) -> str | None:
-        """Returns None for an attribute that is passed over."""
+        """Returns an attribute's key, or None for one that is passed over."""
         kind = type(self._layers[place])
         is_passed_over = (
             NOT_STATE.fullmatch(name)
@@ -201,12 +217,15 @@ class Attributes:
 
 
 def is_gymnasiums(kind: type) -> bool:
-    """Of what Gymnasium's own classes keep between episodes, `carrier.KEPT` has all that matters."""
+    """Says whether a class is Gymnasium's own.
+
+    Of what those keep between episodes, `carrier.KEPT` has all that matters.
+    """
     return kind.__module__.startswith(("gymnasium.", "gym.", "shimmy.openai_gym"))
 
 
 def is_ignored(name: str, patterns: Sequence[str]) -> bool:
-    """A pattern may leave out the class or module in front."""
+    """Says whether a name fits a pattern, which may leave out the class or module in front."""
     return any(fnmatchcase(name, each) or fnmatchcase(name, f"*.{each}") for each in patterns)
 
 

@@ -12,11 +12,15 @@ import numpy as np
 
 from harness.envs.lasting.encoding import VALUES, Node, slots_of
 from harness.envs.lasting.origins import find_named
+from harness.storage import renames
 
 
 class Decoder:
-    """`originals` are the objects that the env had after its first reset, by label. They are filled in place,
-    so that whatever else refers to them sees the change."""
+    """Decodes the attributes of one env.
+
+    `originals` are the objects that the env had after its first reset, by label. They are filled in place, so
+    that whatever else refers to them sees the change.
+    """
 
     def __init__(self, layers: Sequence[Any], originals: Mapping[str, Any]) -> None:
         self._layers = layers
@@ -94,7 +98,8 @@ class Decoder:
     def _container(self, label: Any, kind: str, setting: Node) -> Any:
         if label not in self._objects:
             found = _found(kind, list | dict | set | deque | bytearray)
-            container = self._objects[label] = found.__new__(found)
+            container = found.__new__(found)
+            self._objects[label] = container
             if isinstance(container, deque):
                 deque.__init__(container, (), setting)
             if isinstance(container, defaultdict):
@@ -127,7 +132,7 @@ class Decoder:
 
 
 def _state(node: Node) -> Any:
-    """A generator's state has no object twice, so its labels mean nothing."""
+    """Decodes a generator's state. It has no object twice, so its labels mean nothing."""
     match node:
         case ["container", _, _, keys, values, _, _]:
             return dict(zip(keys, map(_state, values), strict=True))
@@ -150,8 +155,11 @@ def _new_generator(kind: str, state: Any) -> Any:
 
 
 def _found(name: str, base: Any = None) -> Any:
-    """A class that is to be called must be a subclass of `base`, so that a record can run no other code."""
-    found = find_named(name)
+    """Returns the class or function that a record names, also if its module has moved since.
+
+    A class that is to be called must be a subclass of `base`, so that a record can run no other code.
+    """
+    found = find_named(renames.today(name))
     if found is None or (base and not issubclass(found, base)):
         raise LookupError(f"{name} is not there")
     return found

@@ -27,8 +27,12 @@ from xxhash import xxh3_64
 from harness.envs.lasting.origins import find_named, is_installed, name_of, package_of
 from harness.util.units import MIB
 
-MAX_ENTRIES, MAX_BYTES = 4096, MIB  # of one attribute that is carried
-MAX_WATCHED_ENTRIES, MAX_DEPTH = 500_000, 40  # of one that is only compared
+# The limits of one attribute that is carried.
+MAX_ENTRIES = 4096
+MAX_BYTES = MIB
+# The limits of one that is only compared.
+MAX_WATCHED_ENTRIES = 500_000
+MAX_DEPTH = 40
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 # These cannot change, and are made again from the arguments that their __reduce__ gives.
@@ -63,9 +67,12 @@ class Encoder:
     def __init__(
         self, layers: Sequence[Any], label: Callable[[Any], str | int], *, only_compares: bool
     ) -> None:
-        self._layers, self._label, self._only_compares = layers, label, only_compares
+        self._layers = layers
+        self._label = label
+        self._only_compares = only_compares
         self._seen: dict[int, str | int] = {}
-        self.entries = self.array_bytes = 0
+        self.entries = 0
+        self.array_bytes = 0
         self.has_opaque = False  # a part that cannot be made again, such as a socket or an object of C
         self.generators: list[Node] = []
         # All that can change, for a quick comparison. It is None if there is more than these.
@@ -156,7 +163,8 @@ class Encoder:
             return node
         if not _is_plain_object(value):
             return self._opaque(value, _visible_parts(value), depth)
-        had_opaque, self.has_opaque = self.has_opaque, hasattr(value, "__del__")
+        had_opaque = self.has_opaque
+        self.has_opaque = hasattr(value, "__del__")
         node = ["object", label, self._class(type(value), label), self._fields(value, depth)]
         if self.has_opaque and self._is_another_librarys(value):  # It is that library's handle on something.
             node = ["opaque", type(value).__name__, []]
@@ -183,7 +191,9 @@ class Encoder:
         if slots:
             self.mutables = None
             fields = (fields or {}) | {name: getattr(value, name) for name in slots if hasattr(value, name)}
-        return [list(fields), self._each(fields.values(), depth)] if fields else [[], []]
+        if not fields:
+            return [[], []]
+        return [list(fields), self._each(fields.values(), depth)]
 
     def _opaque(self, value: Any, parts: Iterable[Any], depth: int) -> Node:
         self.has_opaque = True
@@ -195,7 +205,10 @@ class Encoder:
         return encoder.encode(state)
 
     def _class(self, kind: type, label: str | int = 0) -> str:
-        """An object that a new env has too is filled in place. Any other needs its class to be found."""
+        """Returns a class's name, and notes if it would have to be found and cannot be.
+
+        An object that a new env has too is filled in place, and needs no class.
+        """
         name = name_of(kind)
         if not isinstance(label, str) and find_named(name) is not kind:
             self.has_opaque = True
@@ -226,7 +239,7 @@ class Encoder:
 
 
 def digest_of(array: np.ndarray) -> int:
-    """Reads the array in pieces, so that a large one is never copied."""
+    """Returns an array's hash. It reads the array in pieces, so that a large one is never copied."""
     digest = xxh3_64()
     flags: Any = ["external_loop", "buffered", "zerosize_ok", "grow_inner"]
     operand_flags: Any = [["readonly", "contig"]]

@@ -1,4 +1,4 @@
-"""The state that was found in one env, as a record that a checkpoint or the wire can hold."""
+"""Records the state that was found in one env, in a form that a checkpoint or the wire can hold."""
 
 import base64
 import json
@@ -15,6 +15,8 @@ AS_MADE = b""  # the record of an env that has not been reset
 
 @dataclass
 class Record:
+    """All that a new copy needs to be like the env that was recorded."""
+
     first_seed: int | None = None  # of the env's first reset
     changes: Changes = field(default_factory=Changes)
     shared: list[str] = field(default_factory=list)  # what has changed of the state that copies share
@@ -44,8 +46,12 @@ class Process:
 
 
 class FoundState:
+    """Follows one env's resets and calls, so that it can make a `Record` at any time."""
+
     def __init__(self, env: Any, config: EnvConfig, process: Process) -> None:
-        self._layers, self._ignored, self.process = layers_of(env), config.ignore_state, process
+        self._layers = layers_of(env)
+        self._ignored = config.ignore_state
+        self.process = process
         self._places = [] if config.is_preset else _places_to_search(self._layers, config)
         self.searches = bool(self._places)
         self.attributes: Attributes | None = None
@@ -56,7 +62,8 @@ class FoundState:
         self._seed: int | None = None
 
     def note_reset(self, seed: int) -> None:
-        self._seed, self.current = seed, None
+        self._seed = seed
+        self.current = None
         if self.attributes is None:
             self.first_seed = seed
             self.attributes = Attributes(self._layers, self._places, self._ignored)
@@ -75,7 +82,7 @@ class FoundState:
         return self.attributes.changes(self.process.steps, self._seed) if self.attributes else Changes()
 
     def record(self) -> bytes | None:
-        """Returns None for an env that has nothing to record."""
+        """Returns the packed record, or None for an env that has nothing to record."""
         if not (self.searches or self.early_calls or self.latest_calls):
             return None
         if self.attributes is None and not self.early_calls:
@@ -85,7 +92,10 @@ class FoundState:
 
 
 def _places_to_search(layers: list[Any], config: EnvConfig) -> list[int]:
-    """A layer with get_state says itself what its state is. Gymnasium's may hold a function of the user's."""
+    """Returns the layers whose attributes are searched.
+
+    A layer with get_state says itself what its state is. Gymnasium's may hold a function of the user's.
+    """
     places = []
     for place, layer in enumerate(layers):
         gives_state = config.carry_state and hasattr(layer, "get_state") and hasattr(layer, "set_state")

@@ -1,4 +1,4 @@
-"""What a restart loses of the state that was found in the envs, beyond what each new env reports itself."""
+"""Names what a restart loses of the envs' found state, beyond what each new env reports itself."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""Where a class or a function comes from."""
+"""Names classes and functions, finds them again, and tells where they come from."""
 
 import functools
 import sys

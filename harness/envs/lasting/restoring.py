@@ -22,12 +22,17 @@ FAILED = "the env failed when it was given {} back"
 
 
 class Restorer:
-    """`make_anew` replaces the env, and `seed_streams` seeds the global random streams as for a reset."""
+    """Gives one env a record's state.
+
+    `make_anew` replaces the env, and `seed_streams` seeds the global random streams as for a reset.
+    """
 
     def __init__(
         self, env: CheckedEnv, make_anew: Callable[[], CheckedEnv], seed_streams: Callable[[int], None]
     ) -> None:
-        self._env, self._make_anew, self._seed_streams = env, make_anew, seed_streams
+        self._env = env
+        self._make_anew = make_anew
+        self._seed_streams = seed_streams
 
     def restore(self, content: bytes) -> None:
         record = Record.unpacked(content)
@@ -49,9 +54,13 @@ class Restorer:
         found.current = content
 
     def restore_and_check(self, content: bytes) -> list[str]:
-        """For a training env that was just made. Returns a phrase for each piece of state that is lost."""
+        """Restores a training env that was just made.
+
+        Returns a phrase for each piece of state that is lost.
+        """
         self.restore(content)
-        record, attributes = Record.unpacked(content), self._env.found.attributes
+        record = Record.unpacked(content)
+        attributes = self._env.found.attributes
         if not attributes:
             return []
         losses = [UNSEEDED.format(attributes.name(key)) for key in attributes.unseeded(record.changes)]
@@ -103,7 +112,7 @@ class Restorer:
 
 
 def _reference(value: Any) -> Callable[[], Any]:
-    """A weak one where that can be had, since an env may count on an old simulator's being freed."""
+    """Returns a weak reference where it can, since an env may count on an old simulator's being freed."""
     try:
         return weakref.ref(value)
     except TypeError:

@@ -1,5 +1,8 @@
-"""State on an env's classes and in its modules' globals. All copies in a process share it, so no restart can
-give it back. `trial.py` tries whether it changes an episode at all."""
+"""Watches the state on an env's classes and in its modules' globals.
+
+All copies in a process share it, so no restart can give it back. `trial.py` tries whether it changes an
+episode at all.
+"""
 
 import json
 import subprocess
@@ -17,13 +20,15 @@ from harness.envs.lasting.encoding import SCALARS
 from harness.envs.lasting.origins import find_named, is_installed, name_of, package_of
 from harness.envs.lasting.watch import Watch
 
-LARGE_NUMBER, LONG_LIST = 10**9, 100_000
+LARGE_NUMBER = 10**9
+LONG_LIST = 100_000
+MAX_DEPTH = 4  # of the objects in which numbers are exaggerated
 TRYING = "harness: trying: "
 MATTERS = "harness: changes an episode: "
 
 
 class SharedState:
-    """One for each process. Its names are `module:name` and `module:Class.name`."""
+    """The shared state of one process. Its names are `module:name` and `module:Class.name`."""
 
     def __init__(self, layers: Sequence[Any], ignored: Sequence[str]) -> None:
         self._owners = dict(_owners(layers))
@@ -90,7 +95,10 @@ def exaggerate(name: str) -> bool:
 
 
 def _exaggerated(value: Any, depth: int) -> Any:
-    """Changes containers in place. It raises LookupError for a value that has nothing to exaggerate."""
+    """Returns the value of a very long run, and changes containers in place.
+
+    It raises LookupError for a value that has nothing to exaggerate.
+    """
     if isinstance(value, bool | np.bool_):
         return not value
     if isinstance(value, int | float | np.number):
@@ -103,9 +111,11 @@ def _exaggerated(value: Any, depth: int) -> Any:
             value[0] = _exaggerated(value[0], depth + 1)
         value.extend([value[0]] * LONG_LIST)
         return value
+    if depth >= MAX_DEPTH:
+        raise LookupError
     entries = value if isinstance(value, dict) else getattr(value, "__dict__", {})
     numbers = {}
-    for key, entry in entries.items() if depth < 4 else ():
+    for key, entry in entries.items():
         with suppress(LookupError):
             numbers[key] = _exaggerated(entry, depth + 1)
     if not numbers:
@@ -121,8 +131,12 @@ def _owners(layers: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     modules = {kind.__module__ for kind in kinds} & sys.modules.keys()
     for module in list(modules):
         for value in vars(sys.modules[module]).values():
-            used = value.__name__ if isinstance(value, types.ModuleType) else None
-            used = value.__module__ if isinstance(value, type | types.FunctionType) else used
+            if isinstance(value, types.ModuleType):
+                used = value.__name__
+            elif isinstance(value, type | types.FunctionType):
+                used = value.__module__
+            else:
+                continue
             if used and not is_installed(used) and not used.startswith("harness"):
                 modules.add(used)
     for module in sorted(modules - {"__main__"}):
@@ -133,7 +147,6 @@ def _owners(layers: Sequence[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _is_data(name: str, value: Any) -> bool:
-    is_definition = isinstance(value, type | types.ModuleType | types.FunctionType) or hasattr(
-        type(value), "__get__"
-    )
-    return not (name.startswith("__") or is_definition)
+    is_definition = isinstance(value, type | types.ModuleType | types.FunctionType)
+    is_descriptor = hasattr(type(value), "__get__")
+    return not (name.startswith("__") or is_definition or is_descriptor)

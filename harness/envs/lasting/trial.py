@@ -14,7 +14,8 @@ from harness.envs.outcomes import Outcome
 from harness.envs.spec import Spec
 from harness.worker.protocol.link import leave
 
-SEED, MOST_STEPS = 1, 100
+SEED = 1
+MOST_STEPS = 100
 
 
 def play(host: EnvHost, spec: Spec, carry: Any) -> int:

@@ -12,9 +12,11 @@ from harness.envs.lasting.encoding import Encoder, Node, digest_of
 from harness.util.units import KIB, MIB
 
 # The time to look at one entry, as the bytes of an array that are hashed in that time.
-QUICK_ENTRY_BYTES, SLOW_ENTRY_BYTES = 64, 4 * KIB
+QUICK_ENTRY_BYTES = 64
+SLOW_ENTRY_BYTES = 4 * KIB
 # A value that costs more than FREE_BYTES is looked at once in as many steps as its cost asks for.
-FREE_BYTES, BYTES_PER_STEP = MIB, 32 * KIB
+FREE_BYTES = MIB
+BYTES_PER_STEP = 32 * KIB
 FIRST_LOOKS = 3  # These are never put off.
 
 
@@ -45,7 +47,8 @@ class Watch:
         self._is_quick = not (encoder.has_opaque or encoder.mutables is None or isinstance(value, np.ndarray))
         entry_bytes = QUICK_ENTRY_BYTES if self._is_quick else SLOW_ENTRY_BYTES
         self._cost_bytes = encoder.array_bytes + encoder.entries * entry_bytes
-        self._looks = self._last_step = 0
+        self._looks = 0
+        self._last_step = 0
         if self._is_quick:
             mutables = encoder.mutables or []
             self._value = value
@@ -59,7 +62,10 @@ class Watch:
             self._text = repr(form)  # As text, a NaN equals itself.
 
     def may_have_changed(self, value: Any, step: int) -> bool:
-        """`step` counts the env's steps. Another object with the same contents may count as a change."""
+        """Says whether the value differs from its first form, as far as this call can afford to look.
+
+        `step` counts the env's steps. Another object with the same contents may count as a change.
+        """
         if self._is_quick and value is not self._value:
             return True
         is_costly = self._cost_bytes > max(FREE_BYTES, (step - self._last_step) * BYTES_PER_STEP)

@@ -1,4 +1,4 @@
-"""A host whose training envs are one vector env, in slot 0. Any other slot has one for evaluation."""
+"""An `EnvHost` whose training envs are one vector env, in slot 0. Any other slot is for evaluation."""
 
 from contextlib import suppress
 from functools import partial
@@ -18,29 +18,32 @@ class VectorHost(EnvHost):
     CALLS = (*EnvHost.CALLS, "reset_all", "step_all", "restore")
 
     def describe(self, slot: int, host: int = 0) -> State:
-        description = super().describe(slot := slot if slot >= self._config.train.envs else 0, host)
+        slot = self._holder_of(slot)
+        description = super().describe(slot, host)
         if self._config.env.seeds_each_episode:
             return description
         env = self._enter(slot)
         return description | {"idles": env.idles, "has_state": env.has_state}
 
     def find_mask(self, slot: int, host: int = 0) -> None:
-        super().find_mask(slot if slot >= self._config.train.envs else 0, host)
+        super().find_mask(self._holder_of(slot), host)
 
     def reset_all(self, seed: int, carry: Any) -> tuple[Observation, Any]:
-        """Also returns the state that the reset began from."""
-        carry = self._enter().carry() if carry is None else carry
+        """Returns the first observations, and the state that the reset began from."""
+        if carry is None:
+            carry = self._enter().carry()
         self._streams[0].seed(seed)
         return self._enter().reset_all(seed, carry), carry
 
     def step_all(
         self, actions: np.ndarray, wants_state: bool, wants_reached: bool = False
     ) -> tuple[VectorStep, State | None, State | None]:
-        """The state is from before the step, and what the env has reached is from after it."""
+        """Returns the step, the env's state from before it, and what the env has reached after it."""
         env = self._enter()
         state = env.save() if wants_state and env.has_state else None
         step = env.step_all(actions)
-        return step, state, env.reached() if wants_reached else None
+        reached = env.reached() if wants_reached else None
+        return step, state, reached
 
     def restore(self, state: State) -> None:
         self._enter().load(state)
@@ -49,7 +52,7 @@ class VectorHost(EnvHost):
         return self._enter().reset_some(slots, episode_seeds), None
 
     def step_many(self, slots: np.ndarray, actions: np.ndarray) -> Outcomes:
-        """The envs that are left out take a step too. They are yet to be reset."""
+        """Steps these envs. Those that are left out take a step too, and are yet to be reset."""
         every = np.zeros((self._config.train.envs, *actions.shape[1:]), actions.dtype)
         every[slots] = actions
         outcomes = self._enter().step_all(every).outcomes
@@ -61,7 +64,12 @@ class VectorHost(EnvHost):
             seen, rewards[slots], terminated[slots], truncated[slots], numbers, {}, {}, own_rewards
         )
 
+    def _holder_of(self, slot: int) -> int:
+        """Returns the slot that holds this env: 0 for every training env."""
+        return slot if slot >= self._config.train.envs else 0
+
     def _enter(self, slot: int = 0) -> CheckedVector:
+        """Switches to a slot's random streams, and returns its env."""
         if not self._shared_streams:
             self._streams[slot].enter()
         env = self._envs[slot]

@@ -1,4 +1,6 @@
-"""A user's objects as plain data for a checkpoint, and back into the same objects. Nothing is pickled.
+"""Turns a user's objects into plain data for a checkpoint, and back into the same objects.
+
+Nothing is pickled.
 
 All plain state that can be reached from what is tracked is saved. It is stored in two parts. `capture` makes
 a tree of the tracked values, in which an object with a `state_dict` is what that gives. `search` then goes

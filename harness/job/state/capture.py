@@ -31,7 +31,10 @@ SKIPPED = {KIND: "skipped"}
 
 
 class Capture:
-    """`tree` is plain data. Its arrays are views where they can be, so it must be written out at once."""
+    """The tracked values as plain data, in `tree`.
+
+    Its arrays are views where they can be, so it must be written out at once.
+    """
 
     def __init__(self, *groups: dict[str, Any]) -> None:
         self.networks: dict[str, Any] = {}  # each torch module, and each parameter outside one, by its path
@@ -94,9 +97,11 @@ class Capture:
             return value
         if modules.is_tensor(value):
             return self._own_tensor(value, path)
-        if access := kinds.own_access(value):
+        access = kinds.own_access(value)
+        if access:
             return self._object(value, access, path, depth)
-        if access := kinds.generator_access(value):
+        access = kinds.generator_access(value)
+        if access:
             return self._generator(value, access, path, depth)
         if isinstance(value, dict | list | tuple | deque | set | frozenset) or kinds.is_record(value):
             return self._container(value, path, depth + 1)
@@ -130,13 +135,13 @@ class Capture:
             self.made.update(f"{path}.{name}" for name, _ in value.named_parameters(remove_duplicate=False))
             state = modules.state_of(value)
         else:
-            state = access[0]()
+            state = access.get()
         hint = STATEFUL_HINT if isinstance(value, Stateful) else self._hint
         with self._inside(hint, self._is_in_attribute):
             return {KIND: "object", "state": self._visit(state, path, depth)}
 
     def _generator(self, value: Any, access: kinds.Access, path: str, depth: int) -> State:
-        node = {KIND: "object", "state": self._visit(access[0](), path, depth)}
+        node = {KIND: "object", "state": self._visit(access.get(), path, depth)}
         if self._is_in_attribute:
             node["type"] = kinds.name_of(type(value))
         else:
@@ -179,10 +184,9 @@ class Capture:
         keys = list(value)
         node = {KIND: "mapping", "type": type_name, "keys": self._items(keys, f"{path} (a key)", depth)}
         node["items"] = self._items(list(value.values()), path, depth, keys)
-        factory = isinstance(value, defaultdict) and value.default_factory
-        if factory:  # It can make its own items again.
+        if isinstance(value, defaultdict) and value.default_factory:  # It can make its own items again.
             self.made -= {f"{path}.{key}" for key in keys}
-            self._reach(factory, f"{path}.default_factory")
+            self._reach(value.default_factory, f"{path}.default_factory")
         return node
 
     def _unknown(self, value: Any, path: str, depth: int) -> State:
@@ -190,12 +194,15 @@ class Capture:
         raise Refused(f"{path} cannot be saved: it is {what}. {REMEDY}{self._hint}")
 
     def _items(self, items: Sequence[Any], path: str, depth: int, keys: Iterable[Any] | None = None) -> Any:
-        if len(items) >= PACK_FROM and (packed := self._packed(items, path, depth)):
-            return packed
+        if len(items) >= PACK_FROM:
+            packed = self._packed(items, path, depth)
+            if packed:
+                return packed
         named = zip(range(len(items)) if keys is None else keys, items, strict=True)
         return [self._visit(item, f"{path}.{key}", depth) for key, item in named]
 
     def _packed(self, items: Sequence[Any], path: str, depth: int) -> State | None:
+        """Returns like items as one array, or as one for each column. Returns None if they are not alike."""
         first = items[0]
         types = set(map(type, items))
         if types in ({bool}, {float}) or (types == {int} and max(map(abs, items)) < 2**63):

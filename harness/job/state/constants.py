@@ -1,4 +1,4 @@
-"""Values that never change in place, such as an enum's member or a dtype. They are stored as text."""
+"""Stores as text the values that never change in place, such as an enum's member or a dtype."""
 
 import datetime
 import decimal
@@ -47,9 +47,10 @@ def describe(value: Any) -> dict[str, str] | None:
 def restore(live: Any, type_name: str, text: str) -> Any:
     """Returns the constant that was stored, or None if it cannot be made."""
     own = describe(live)
-    if own and own["type"] == type_name and (own["text"] == text or type_name in OF_THE_PROCESS):
+    is_same_type = own is not None and own["type"] == type_name
+    if own and is_same_type and (own["text"] == text or type_name in OF_THE_PROCESS):
         return live
     if type_name in PARSERS:
         return PARSERS[type_name](text)
-    kind = type(live) if own and own["type"] == type_name else kinds.find(type_name)
+    kind = type(live) if is_same_type else kinds.find(type_name)
     return kind.__members__.get(text) if isinstance(kind, enum.EnumType) else None

@@ -1,4 +1,4 @@
-"""The gradients of tracked parameters, which code may add up over several turns."""
+"""Saves and loads the gradients of tracked parameters, which code may add up over several turns."""
 
 import sys
 from typing import Any
@@ -27,9 +27,9 @@ def load(parameters: dict[str, Any], saved: State) -> None:
         if stored is None:
             parameter.grad = None
         elif isinstance(stored, dict):
-            parts = torch.tensor(stored["indices"]), torch.tensor(stored["values"])
-            parameter.grad = torch.sparse_coo_tensor(*parts, parameter.shape, check_invariants=True).to(
-                parameter
-            )
+            indices = torch.tensor(stored["indices"])
+            values = torch.tensor(stored["values"])
+            gradient = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=True)
+            parameter.grad = gradient.to(parameter)
         else:
             parameter.grad = torch.tensor(stored).to(parameter)

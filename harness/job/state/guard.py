@@ -24,6 +24,9 @@ class Guard:
     def __torch_function__(
         cls, _function: Any, _types: Any, arguments: Any = (), _keywords: Any = None
     ) -> Any:
-        next((each for each in arguments if isinstance(each, cls)), cls("It lacks a value.", None))._refuse()
+        for argument in arguments:
+            if isinstance(argument, cls):
+                argument._refuse()
+        cls("It lacks a value.", None)._refuse()
 
     __call__ = __getitem__ = __setitem__ = __iter__ = __len__ = __contains__ = __array__ = _refuse

@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import PurePath
 from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,19 +28,49 @@ CONTAINERS = {
 }
 # Objects of these packages lead out of the process, or to what the job saves by itself.
 HANDLE_PACKAGES = (
-    *("_io", "_thread", "concurrent", "logging", "multiprocessing", "socket", "subprocess", "tempfile"),
-    *("threading", "_csv", "csv", "weakref", "typing"),
-    *("matplotlib", "mlflow", "ray.util.metrics", "rich", "tensorboard", "tensorboardX", "tqdm", "wandb"),
-    *("torch.utils.tensorboard", "torch.utils.hooks", "stable_baselines3.common.logger"),
-    *("harness.config", "harness.envs", "harness.job", "harness.replay", "harness.rl.features"),
-    *("harness.storage", "harness.worker"),
+    "_csv",
+    "_io",
+    "_thread",
+    "concurrent",
+    "csv",
+    "harness.config",
+    "harness.envs",
+    "harness.job",
+    "harness.replay",
+    "harness.rl.features",
+    "harness.storage",
+    "harness.worker",
+    "logging",
+    "matplotlib",
+    "mlflow",
+    "multiprocessing",
+    "ray.util.metrics",
+    "rich",
+    "socket",
+    "stable_baselines3.common.logger",
+    "subprocess",
+    "tempfile",
+    "tensorboard",
+    "tensorboardX",
+    "threading",
+    "torch.utils.hooks",
+    "torch.utils.tensorboard",
+    "tqdm",
+    "typing",
+    "wandb",
+    "weakref",
 )
 # What these classes hold only declares their members or their fields.
 DECLARATIVE = (enum.Enum, Section, tuple)
 HEAP_TYPE = 1 << 9
 IMMUTABLE_TYPE = 1 << 8
 
-Access = tuple[Callable[[], Any], Callable[[Any], object]]
+
+class Access(NamedTuple):
+    """How to get and to set an object's state."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
 
 
 def name_of(code: Any) -> str:
@@ -126,7 +156,7 @@ def own_access(value: Any) -> Access | None:
     """Returns an object's `state_dict` and `load_state_dict`, if it has both."""
     with suppress(AttributeError, KeyError):  # A dict that offers its items as attributes raises KeyError.
         if callable(value.state_dict) and not isinstance(value, type):
-            return value.state_dict, value.load_state_dict
+            return Access(value.state_dict, value.load_state_dict)
     return None
 
 
@@ -134,11 +164,11 @@ def generator_access(value: Any) -> Access | None:
     """Returns how to get and to set the state of a random generator."""
     if isinstance(value, np.random.Generator | np.random.BitGenerator):
         bits: Any = getattr(value, "bit_generator", value)
-        return lambda: bits.state, lambda state: setattr(bits, "state", state)
+        return Access(lambda: bits.state, lambda state: setattr(bits, "state", state))
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return value.getstate, value.setstate
+        return Access(value.getstate, value.setstate)
     if isinstance(value, np.random.RandomState) or name_of(type(value)) == "torch._C:Generator":
-        return value.get_state, value.set_state
+        return Access(value.get_state, value.set_state)
     return None
 
 
@@ -154,7 +184,7 @@ def new_generator(type_name: str, state: Any) -> Any:
 
 
 def container_name(kind: type) -> str | None:
-    """Returns None if a restarted process could not make one from the name."""
+    """Returns the name of a container's class, or None if a restarted process could not make one from it."""
     if kind in CONTAINERS.values():
         return kind.__name__
     return name_of(kind) if find_container(name_of(kind)) is kind else None

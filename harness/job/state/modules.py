@@ -1,4 +1,4 @@
-"""What saving needs to know of torch's tensors and modules. It never imports torch itself."""
+"""Saves and loads torch's tensors and modules. It never imports torch itself."""
 
 import sys
 from typing import Any
@@ -27,7 +27,9 @@ def is_lazy(value: Any) -> bool:
 
 def to_array(tensor: Any) -> np.ndarray:
     """Returns a tensor's values. NumPy has no bfloat16, and a float32 holds each one exactly."""
-    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy(force=True)
+    if str(tensor.dtype) == "torch.bfloat16":
+        tensor = tensor.float()
+    return tensor.numpy(force=True)
 
 
 def state_of(module: Any) -> State:

@@ -1,4 +1,4 @@
-"""The places where Python keeps named values: objects, torch modules, classes, functions and globals."""
+"""Reads and sets the named values of objects, torch modules, classes, functions and globals."""
 
 import dis
 import inspect
@@ -13,7 +13,9 @@ from harness.job.state.stateful import Stateful, left_out
 from harness.util.trees import State
 
 BUFFER = "$buffer."  # before the name of a buffer that is in no `state_dict`
-EXTRA, FROZEN, HOOKS = "$extra", "$frozen", "$hooks"
+EXTRA = "$extra"
+FROZEN = "$frozen"
+HOOKS = "$hooks"
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # What a lazy layer holds until its first input, and what an LSTM derives from its parameters.
 TORCHS_OWN = ("_initialize_hook", "_load_hook", "_flat_weights", "_flat_weight_refs")

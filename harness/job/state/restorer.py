@@ -25,7 +25,10 @@ class NotRestored(Refused):
 
 class Restorer:
     def __init__(self, by_path: dict[str, Any], digests: dict[str, int] | None = None) -> None:
-        """A tree may refer to the objects of `by_path`. Each of those is changed only under its own path."""
+        """Takes the objects that a tree may refer to, by path.
+
+        Each of those is changed only under its own path.
+        """
         self.by_path = by_path
         self.lost: list[str] = []  # a sentence for each piece of code or constant that stays as it was
         self._digests = digests or {}
@@ -56,7 +59,10 @@ class Restorer:
         return restored
 
     def _free(self, live: Any, path: str) -> Any:
-        """Two names for one object at the start may have been two objects by the time of the checkpoint."""
+        """Returns `live`, or None if another path has restored that object already.
+
+        Two names for one object at the start may have been two objects by the time of the checkpoint.
+        """
         is_at_home = self.by_path.get(path) is live and path not in self._restored_paths
         if id(live) in self._used and not is_at_home and not isinstance(live, tuple):
             return None
@@ -64,7 +70,10 @@ class Restorer:
         return live
 
     def _note(self, path: str, value: Any) -> None:
-        """An object's `state_dict` has the object's own path, and must not take its place."""
+        """Notes the first value of a path.
+
+        An object's `state_dict` has the object's own path, and must not take its place.
+        """
         if path not in self._restored_paths:
             self._restored_paths.add(path)
             self.by_path[path] = value
@@ -129,7 +138,7 @@ class Restorer:
         if modules.is_module(live):
             modules.load(live, self.restore(modules.state_of(live), tree["state"], path))
         else:
-            access[1](self.restore(access[0](), tree["state"], path))
+            access.set(self.restore(access.get(), tree["state"], path))
         return live
 
     def _instance(self, live: Any, tree: State, path: str) -> Any:
@@ -210,7 +219,10 @@ class Restorer:
 
 
 def _code(live: Any, name: str) -> Any:
-    """Only the user's own code is found by its name, so that a stored file can call nothing else."""
+    """Returns the code of this name, or None.
+
+    Only the user's own code is found by its name, so that a stored file can call nothing else.
+    """
     if kinds.is_code(live) and kinds.name_of(live) == name:
         return live
     found = kinds.find(name)

@@ -25,6 +25,8 @@ from harness.util.trees import State
 
 @dataclass
 class Slot:
+    """One named value that a search has found, and the place that holds it."""
+
     owner_path: str
     name: str
     place: places.Attributes
@@ -56,7 +58,10 @@ class Search(Capture):
     """A capture that goes on into all that the values reach. `slots` has what it found, by path."""
 
     def __init__(self, *groups: dict[str, Any], passed_over: Iterable[Any] = ()) -> None:
-        """It does not look into the objects of `passed_over`, unless they are tracked themselves."""
+        """Searches the groups of values.
+
+        It does not look into the objects of `passed_over`, unless they are tracked themselves.
+        """
         self.slots: dict[str, Slot] = {}
         self.places: dict[str, places.Attributes] = {}
         self.digests: dict[str, int] = {}  # of the values that can be compared and not saved
@@ -94,7 +99,9 @@ class Search(Capture):
             self._owners.append((value, path, self._slot))
 
     def _open(self, owner: Any, path: str, parent: Slot | None) -> None:
-        self._slot = parent and Slot("", "", parent.place, parent.is_shared, parent.is_answered_for)
+        self._slot = None
+        if parent:  # What is found here inherits the parent's marks, and adds nothing to its referents.
+            self._slot = Slot("", "", parent.place, parent.is_shared, parent.is_answered_for)
         if isinstance(owner, type):
             self._open_class(owner)
         elif isinstance(owner, FunctionType):
@@ -174,7 +181,8 @@ class Search(Capture):
         is_inherited = bool(parent and parent.is_answered_for) and not place.is_shared
         self.places.setdefault(path, place)
         values = place.items()
-        for name in values if names is None else sorted(names & values.keys()):
+        chosen = list(values) if names is None else sorted(names & values.keys())
+        for name in chosen:
             slot = Slot(path, name, place, is_shared, place.has_own_state or is_inherited)
             if slot.path not in self._known_paths:
                 self._known_paths.add(slot.path)
@@ -183,7 +191,7 @@ class Search(Capture):
     def _fill(self, slot: Slot, value: Any) -> None:
         if slot.is_answered_for and value is not None and id(value) in self._viewed:
             return  # Its owner's `state_dict` gives the part that is in use.
-        if self.seen.get(id(value), ("",))[0] == slot.path:
+        if id(value) in self.seen and self.seen[id(value)][0] == slot.path:
             return
         self._slot = slot
         slot.referents.append(slot.place.owner)
@@ -211,7 +219,7 @@ class Search(Capture):
         return super()._same(value)
 
     def _instance(self, value: Any, path: str, depth: int) -> State:
-        """An object that is a slot's whole value gets a slot for each of its attributes."""
+        """Gives an object that is a slot's whole value a slot for each of its attributes."""
         if not (self._slot and path == self._slot.path):
             return super()._instance(value, path, depth)
         self._reach(value, path)
@@ -226,7 +234,7 @@ class Search(Capture):
             return self._unknown(tensor, path, 0)
 
     def _unknown(self, value: Any, path: str, depth: int) -> State:
-        """What cannot be saved is harmless while it does not change, which its digest shows."""
+        """Stores the digest of what cannot be saved, which is harmless as long as it does not change."""
         if not self._slot:
             return super()._unknown(value, path, depth)
         if self._slot.is_answered_for:
@@ -243,7 +251,9 @@ def _base_of(value: Any) -> Any:
     """Returns the array or the tensor that this one is a view of, or None."""
     if isinstance(value, np.ndarray):
         return value.base
-    return value._base if modules.is_tensor(value) and not modules.is_lazy(value) else None
+    if modules.is_tensor(value) and not modules.is_lazy(value):
+        return value._base
+    return None
 
 
 def _contents_of(value: Any) -> Any:

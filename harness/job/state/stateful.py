@@ -1,4 +1,4 @@
-"""How an object says which of its attributes are saved."""
+"""Lets an object say which of its attributes are saved."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ LEFT_OUT = "_left_out"
 
 
 def leave_out(owner: Any, *names: str) -> None:
-    """Keeps these attributes of a module or any other object out of checkpoints and policies."""
+    """Keeps the attributes `names` of `owner`, a module or any object, out of checkpoints and policies."""
     vars(owner)[LEFT_OUT] = left_out(owner).union(names)
 
 
@@ -19,10 +19,13 @@ def left_out(owner: Any) -> frozenset[str]:
 
 
 class Stateful:
-    """Every attribute is saved in each checkpoint."""
+    """An object that has every attribute saved in each checkpoint."""
 
     def leave_out(self, *names: str) -> None:
-        """These attributes are not saved. Use it for what never changes, or has no effect on training."""
+        """Keeps the attributes `names` out of checkpoints.
+
+        Use it for what never changes, or has no effect on training.
+        """
         leave_out(self, *names)
 
     def state_dict(self) -> State:

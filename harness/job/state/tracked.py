@@ -1,4 +1,4 @@
-"""The named objects of one job, and all that they reach."""
+"""Holds the named objects of one job, and saves and restores all that they reach."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -16,10 +16,11 @@ NUMBERS = (bool, int, float)
 
 
 class Tracked:
-    """A checkpoint has the tree of `search()`, and what `found` makes of its slots.
+    """The values that a job tracks.
 
-    That has two parts. `changed` is always restored. `numbers` are those that training left as they were,
-    which a script may have worked out at its first start only.
+    A checkpoint has the tree of `search()`, and what `found` makes of its slots. That has two parts.
+    `changed` is always restored. `numbers` are those that training left as they were, which a script may have
+    worked out at its first start only.
     """
 
     def __init__(self) -> None:

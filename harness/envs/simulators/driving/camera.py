@@ -14,7 +14,9 @@ LINE_M = 0.5
 TABLE_STEP_M = 0.1
 
 # From the lane outwards, in a plain stripe and a dark one. The last is the car.
-LANE, LINE, SHOULDER = (70, 70, 76), (240, 240, 240), (140, 130, 115)
+LANE = (70, 70, 76)
+LINE = (240, 240, 240)
+SHOULDER = (140, 130, 115)
 COLOURS = np.array(
     [LANE, LINE, SHOULDER, (50, 130, 60), LANE, LINE, SHOULDER, (30, 95, 45), (220, 40, 40)], np.uint8
 )
@@ -24,16 +26,19 @@ EDGES_M = (LANE_HALF_WIDTH_M, LANE_HALF_WIDTH_M + LINE_M, ROAD_HALF_WIDTH_M)
 class Camera:
     def __init__(self, size: int) -> None:
         centres = (np.arange(size, dtype=np.float32) + 0.5) * np.float32(VIEW_M / size)
-        self._ahead, self._right = (VIEW_M - BEHIND_M - centres)[:, None], (centres - VIEW_M / 2)[None, :]
-        self._car = (np.abs(self._ahead) <= LENGTH_M / 2) & (
-            np.abs(self._right) <= max(WIDTH_M / 2, centres[0])
-        )
+        self._ahead = (VIEW_M - BEHIND_M - centres)[:, None]
+        self._right = (centres - VIEW_M / 2)[None, :]
+        is_along_car = np.abs(self._ahead) <= LENGTH_M / 2
+        is_across_car = np.abs(self._right) <= max(WIDTH_M / 2, centres[0])
+        self._car = is_along_car & is_across_car
         self._table_x = np.arange(-VIEW_M, VIEW_M, TABLE_STEP_M)
 
     def shoot(self, road: Road, car: Car) -> np.ndarray:
+        """Returns the picture, as (size, size, 3) bytes."""
         centre, slope = road.at(car.x + self._table_x)
         stripes = ((car.x + self._table_x) // STRIPE_M % 2 * 4).astype(np.uint8)
-        cos, sin = math.cos(car.heading), math.sin(car.heading)
+        cos = math.cos(car.heading)
+        sin = math.sin(car.heading)
         rows = ((self._ahead * cos + VIEW_M - self._right * sin) / TABLE_STEP_M).astype(np.intp)
         across = self._ahead * sin + self._right * cos - (centre - car.y).astype(np.float32).take(rows)
         distance = np.abs(across) / np.hypot(1, slope).astype(np.float32).take(rows)

@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from harness.envs.simulators.driving.controls import Control
 
 WHEELBASE_M = 2.8
-LENGTH_M, WIDTH_M = 4.4, 1.9
+LENGTH_M = 4.4
+WIDTH_M = 1.9
 MAX_WHEEL_ANGLE = 0.5
 STEERING_LAG_S = 0.15
-ENGINE_M_S2, BRAKE_M_S2, ROLLING_M_S2, GRIP_M_S2 = 4.5, 8.0, 0.3, 8.0
+ENGINE_M_S2 = 4.5
+BRAKE_M_S2 = 8.0
+ROLLING_M_S2 = 0.3
+GRIP_M_S2 = 8.0
 DRAG_PER_M = 0.016
 
 

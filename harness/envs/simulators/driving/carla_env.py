@@ -19,10 +19,12 @@ from harness.envs.simulators.driving.score import Score
 from harness.errors import CannotMakeEnv
 
 PORT = 2000
-TICK_S, TICKS_PER_STEP = 0.05, 2
+TICK_S = 0.05
+TICKS_PER_STEP = 2
 SETTLING_TICKS = 10
 LEAST_ADVANCE_M = 0.01
-CALL_TIMEOUT_S, LOAD_TIMEOUT_S = 30.0, 300.0
+CALL_TIMEOUT_S = 30.0
+LOAD_TIMEOUT_S = 300.0
 CAR = "vehicle.*mkz*"
 
 
@@ -39,7 +41,8 @@ class Carla(gymnasium.Env[np.ndarray, Any]):
         self._client.get_world().apply_settings(
             carla.WorldSettings(synchronous_mode=True, fixed_delta_seconds=TICK_S)
         )
-        if town not in (towns := [path.rpartition("/")[2] for path in self._client.get_available_maps()]):
+        towns = [path.rpartition("/")[2] for path in self._client.get_available_maps()]
+        if town not in towns:
             raise CannotMakeEnv(
                 f"This CARLA has no {town}. Set env.kwargs.town to one of: {', '.join(towns)}."
             )
@@ -60,16 +63,19 @@ class Carla(gymnasium.Env[np.ndarray, Any]):
         self._car.set_transform(self._starts[int(self.np_random.integers(len(self._starts)))])
         self._car.apply_control(carla.VehicleControl(brake=1.0))
         frame = self._advance(SETTLING_TICKS)
-        self._score, self._place = Score(), self._car.get_location()
+        self._score = Score()
+        self._place = self._car.get_location()
         self._lane = self._map.get_waypoint(self._place)
         return frame, {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         self._car.apply_control(carla.VehicleControl(**controls.control(action)._asdict()))
         frame = self._advance(TICKS_PER_STEP)
-        before, self._place = self._place, self._car.get_location()
+        before = self._place
+        self._place = self._car.get_location()
         centre = self._follow_lane()
-        ahead, here = centre.get_forward_vector(), self._place
+        ahead = centre.get_forward_vector()
+        here = self._place
         along_m = (here.x - before.x) * ahead.x + (here.y - before.y) * ahead.y
         offset_m = abs((here.y - centre.location.y) * ahead.x - (here.x - centre.location.x) * ahead.y)
         return frame, *self._score.step(along_m, offset_m, self._car.get_velocity().length())
@@ -82,8 +88,12 @@ class Carla(gymnasium.Env[np.ndarray, Any]):
         self._world.apply_settings(carla.WorldSettings(synchronous_mode=False))
 
     def _follow_lane(self) -> Any:
-        """Along the lane in which the car began. The map's nearest lane would pay for weaving."""
-        here, centre = self._place, self._lane.transform
+        """Moves along the lane in which the car began, and returns its centre there.
+
+        The map's nearest lane would pay for weaving.
+        """
+        here = self._place
+        centre = self._lane.transform
         ahead = centre.get_forward_vector()
         past_m = (here.x - centre.location.x) * ahead.x + (here.y - centre.location.y) * ahead.y
         self._lane = min(
@@ -96,7 +106,8 @@ class Carla(gymnasium.Env[np.ndarray, Any]):
     def _spawn_car(self) -> Any:
         blueprint = self._world.get_blueprint_library().filter(CAR)[0]
         for start in self._starts:
-            if (car := self._world.try_spawn_actor(blueprint, start)) is not None:
+            car = self._world.try_spawn_actor(blueprint, start)
+            if car is not None:
                 return car
         raise RuntimeError("CARLA has no free spawn point for the car")
 
@@ -114,8 +125,9 @@ class Carla(gymnasium.Env[np.ndarray, Any]):
     def _advance(self, ticks: int) -> np.ndarray:
         for _ in range(ticks):
             tick = self._world.tick(CALL_TIMEOUT_S)
-        while (image := self._frames.get(timeout=CALL_TIMEOUT_S)).frame < tick:
-            pass  # Pictures arrive late, and those of earlier ticks come first.
+        image = self._frames.get(timeout=CALL_TIMEOUT_S)
+        while image.frame < tick:  # Pictures arrive late, and those of earlier ticks come first.
+            image = self._frames.get(timeout=CALL_TIMEOUT_S)
         bgra = np.frombuffer(image.raw_data, np.uint8).reshape(image.height, image.width, 4)
         return bgra[:, :, 2::-1].copy()
 

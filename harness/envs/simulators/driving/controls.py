@@ -19,7 +19,7 @@ CHOICES = (*(Control(throttle, steer) for throttle in THROTTLES for steer in STE
 
 
 def action_space(continuous: bool) -> spaces.Space[Any]:
-    """A continuous action is a pedal, which brakes below zero, and the steering."""
+    """Returns the action space. A continuous action is a pedal, which brakes below zero, and the steering."""
     return spaces.Box(-1, 1, (2,), np.float32) if continuous else spaces.Discrete(len(CHOICES))
 
 

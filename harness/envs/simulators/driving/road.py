@@ -15,7 +15,7 @@ class Road:
         self._phases = rng.uniform(0, 2 * np.pi, len(WAVES))
 
     def at(self, x: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
-        """The centre line's y and its slope."""
+        """Returns the centre line's y and its slope."""
         angles = np.multiply.outer(x, self._frequencies) + self._phases
         centre = (np.sin(angles) * (self._slopes / self._frequencies)).sum(axis=-1)
         return centre, (np.cos(angles) * self._slopes).sum(axis=-1)

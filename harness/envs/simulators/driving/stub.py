@@ -14,7 +14,8 @@ from harness.envs.simulators.driving.score import Score
 from harness.errors import CannotMakeEnv
 
 STEP_S = 0.1
-MIN_SIZE, MAX_SIZE = 16, 300
+MIN_SIZE = 16
+MAX_SIZE = 300
 
 _leaked: list[bytes] = []
 
@@ -42,7 +43,9 @@ class CarlaStub(gymnasium.Env[np.ndarray, Any]):
         self.observation_space = gymnasium.spaces.Box(0, 255, (size, size, 3), np.uint8)
         self.action_space = controls.action_space(continuous)
         self.render_mode = render_mode
-        self._camera, self._noise, self._leak_bytes = Camera(size), noise, int(leak_kib_per_step * 1024)
+        self._camera = Camera(size)
+        self._noise = noise
+        self._leak_bytes = int(leak_kib_per_step * 1024)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -56,7 +59,8 @@ class CarlaStub(gymnasium.Env[np.ndarray, Any]):
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         car = self._car
-        from_x, from_y = car.x, car.y
+        from_x = car.x
+        from_y = car.y
         car.drive(controls.control(action), STEP_S)
         centre, slope = map(float, self._road.at(car.x))
         stretch = math.hypot(1, slope)

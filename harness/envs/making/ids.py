@@ -1,9 +1,11 @@
-"""Env ids that are nearly right: in another letter case, or of a version that is not installed."""
+"""Resolves env ids: PettingZoo's, and those in another letter case or of a version that is not installed."""
 
 import importlib
 import pkgutil
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
 import gymnasium
 
@@ -11,6 +13,8 @@ from harness.config import spelling
 from harness.errors import CannotMakeEnv
 
 VERSIONED = re.compile(r"(?P<stem>.+[-_]v)(?P<version>\d+)")
+PETTINGZOO_PREFIX = "pettingzoo:"
+PETTINGZOO_MODULE = re.compile(r"(\w+\.)+\w+_v\d+")
 
 
 def registered_id(name: str) -> str:
@@ -61,3 +65,34 @@ def require_current(name: str, error: Exception) -> None:
     is_missing = isinstance(error, gymnasium.error.DeprecatedEnv | gymnasium.error.VersionNotFound)
     if instead and instead != bare and (is_dropped or is_missing):
         raise refusal(name, module + colon + instead) from error
+
+
+def pettingzoo_factory(name: str) -> Callable[..., Any] | None:
+    """Returns the constructor for `pettingzoo:classic/rps-v2`, or for a module such as `mpe2.simple_v3`.
+
+    Where an env has both forms, the parallel one is taken. It returns None for any other id.
+    """
+    if name.startswith(PETTINGZOO_PREFIX):
+        return _registered_with_pettingzoo(name.removeprefix(PETTINGZOO_PREFIX))
+    if name in gymnasium.registry:
+        return None
+    require_module(name)
+    if not PETTINGZOO_MODULE.fullmatch(name):
+        return None
+    module = importlib.import_module(name)
+    return getattr(module, "parallel_env", getattr(module, "env", None))
+
+
+def _registered_with_pettingzoo(name: str) -> Callable[..., Any]:
+    zoo = importlib.import_module("pettingzoo")
+    for kind in ("parallel", "aec"):
+        registry = getattr(zoo, f"{kind}_registry", ())
+        listed = spelling.as_listed(name, registry)
+        if listed in registry:
+            return partial(zoo.make, kind, listed)
+    known = list(getattr(zoo, "aec_registry", ()))
+    instead = newest(name, known)
+    if instead:
+        raise refusal(PETTINGZOO_PREFIX + name, PETTINGZOO_PREFIX + instead)
+    listing = ", ".join(known) or "none, so name the env's module"
+    raise CannotMakeEnv(f"PettingZoo has no id {name}. It has {listing}.")

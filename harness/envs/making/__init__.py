@@ -14,8 +14,8 @@ import numpy as np
 
 from harness.config import literals
 from harness.config.schema import EnvConfig
-from harness.envs import old_gym, pettingzoo_ids, versions
 from harness.envs.code import find
+from harness.envs.making import ids, old_gym
 from harness.errors import CannotMakeEnv
 
 VECTOR_REMEDY = "Set env.vector=true."
@@ -37,37 +37,34 @@ FIRST = Place()
 class Context(dict[str, Any]):
     """What a constructor in RLlib's style takes: env.kwargs, with the fields of a Place as attributes."""
 
-    remote = recreated_worker = False
+    remote = False
+    recreated_worker = False
 
 
 def make(config: EnvConfig, place: Place = FIRST) -> Any:
-    """`env.id` is a registered id, or `module:Name` for a class or function that needs no registering.
+    """Returns the env that a config names, in its wrappers.
 
-    An env with `possible_agents` may be PettingZoo's or RLlib's. Any other is Gymnasium's.
+    `env.id` is a registered id, or `module:Name` for a class or function that needs no registering. An env
+    with `possible_agents` may be PettingZoo's or RLlib's. Any other is Gymnasium's.
     """
     env = construct(config, lambda: _construct(config.id, decoded("env.kwargs", config.kwargs), place))
     if not hasattr(env, "possible_agents"):
-        if not isinstance(env, gymnasium.Env):
-            kind = f"{type(env).__module__}.{type(env).__name__}"
-            remedy = f" {VECTOR_REMEDY}" * isinstance(env, gymnasium.vector.VectorEnv)
-            raise CannotMakeEnv(
-                f"{config.id} gives a {kind}. An env must be a subclass of gymnasium.Env.{remedy}"
-            )
-        if not (hasattr(env, "action_space") and hasattr(env, "observation_space")):
-            raise CannotMakeEnv(f"{config.id} must set observation_space and action_space when it is made.")
+        _require_gymnasium_env(env, config.id)
         old_gym.convert_spaces(env)
     return wrapped(env, config.wrappers)
 
 
 def decoded(key: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments of the setting `key`, with the tuples, classes and the like that they name."""
     return {name: literals.decoded(each, partial(find, key)) for name, each in arguments.items()}
 
 
 def construct(config: EnvConfig, constructor: Callable[[], Any]) -> Any:
+    """Calls the env's constructor, and turns its usual errors into advice."""
     try:
         return _construct_seeded(constructor)
     except (gymnasium.error.Error, ImportError, SyntaxError, TypeError) as error:
-        versions.require_current(config.id, error)
+        ids.require_current(config.id, error)
         cause = error.__cause__ if isinstance(error.__cause__, ImportError) else error
         problem = str(cause).partition(" was raised from the environment creator")[0].rstrip(". ")
         raise CannotMakeEnv(f"Cannot make the env {config.id}: {problem}.{_advice(config, error)}") from error
@@ -85,45 +82,70 @@ def wrapped(env: Any, wrappers: Sequence[dict[str, Any]], advice: str = "") -> A
 
 
 def factory_of(name: str) -> Callable[..., Any] | None:
-    """None for a registered id."""
+    """Returns the class or function that `module:Name` names, or None for a registered id."""
     module, _, attribute = name.rpartition(":")
-    found = getattr(importlib.import_module(module), attribute, None) if module else None
+    if not module:
+        return None
+    found = getattr(importlib.import_module(module), attribute, None)
     return found if callable(found) else None
 
 
+def _require_gymnasium_env(env: Any, name: str) -> None:
+    if not isinstance(env, gymnasium.Env):
+        kind = f"{type(env).__module__}.{type(env).__name__}"
+        message = f"{name} gives a {kind}. An env must be a subclass of gymnasium.Env."
+        if isinstance(env, gymnasium.vector.VectorEnv):
+            message += f" {VECTOR_REMEDY}"
+        raise CannotMakeEnv(message)
+    if not (hasattr(env, "action_space") and hasattr(env, "observation_space")):
+        raise CannotMakeEnv(f"{name} must set observation_space and action_space when it is made.")
+
+
 def _construct_seeded(constructor: Callable[[], Any]) -> Any:
-    """What a constructor draws from an unseeded NumPy generator, as FrozenLake does for a random map, comes
-    from the run's seed. A generator that the env keeps gets fresh entropy, or all copies would draw alike."""
-    source, given = random.Random(hash(random.getstate()[1])), set()
+    """Calls a constructor so that what it draws from an unseeded NumPy generator comes from the run's seed.
+
+    FrozenLake draws a random map that way. A generator that the env keeps gets fresh entropy afterwards, or
+    all copies would draw alike.
+    """
+    source = random.Random(hash(random.getstate()[1]))
+    given = set()
 
     def seeded_bits(count: int) -> int:
-        given.add(bits := source.getrandbits(count))
+        bits = source.getrandbits(count)
+        given.add(bits)
         return bits
 
     entropy: Any = np.random.bit_generator
-    unseeded, entropy.randbits = entropy.randbits, seeded_bits
+    unseeded = entropy.randbits
+    entropy.randbits = seeded_bits
     try:
         env = constructor()
     finally:
         entropy.randbits = unseeded
-    for kept in getattr(getattr(env, "unwrapped", None), "__dict__", {}).values():
-        bits = kept.bit_generator if isinstance(kept, np.random.Generator) else None
-        if bits and any(getattr(bits.seed_seq, "entropy", None) is each for each in given):
+    attributes = getattr(getattr(env, "unwrapped", None), "__dict__", {})
+    for kept in attributes.values():
+        if not isinstance(kept, np.random.Generator):
+            continue
+        bits = kept.bit_generator
+        if any(getattr(bits.seed_seq, "entropy", None) is each for each in given):
             bits.state = type(bits)().state
     return env
 
 
 def _construct(name: str, arguments: dict[str, Any], place: Place) -> Any:
     given_limit = {key: each for key, each in arguments.items() if key == "max_episode_steps"}
-    if factory := pettingzoo_ids.factory_of(name) or factory_of(name) or old_gym.factory_of(name):
+    factory = ids.pettingzoo_factory(name) or factory_of(name) or old_gym.factory_of(name)
+    if factory:
         limit = arguments.pop("max_episode_steps", getattr(factory, "max_episode_steps", None))
         env = _call(factory, place, given_limit, **arguments)
         if limit and not isinstance(env, gymnasium.Env) and hasattr(env, "possible_agents"):
             raise CannotMakeEnv(f"{name} takes no max_episode_steps. Use its own limit, such as max_cycles.")
         return gymnasium.wrappers.TimeLimit(env, limit) if limit else env
-    name = versions.registered_id(name)
+    name = ids.registered_id(name)
     made: Any = name
-    if (spec := gymnasium.registry.get(name.rpartition(":")[2])) and (entry := spec.entry_point):
+    spec = gymnasium.registry.get(name.rpartition(":")[2])
+    if spec and spec.entry_point:
+        entry = spec.entry_point
         factory = entry if callable(entry) else gymnasium.envs.registration.load_env_creator(entry)
         own = {key: each for key, each in (spec.kwargs | arguments).items() if key not in FOR_MAKE}
         if old_gym.is_old(factory) or _context_name(factory, own):
@@ -132,17 +154,21 @@ def _construct(name: str, arguments: dict[str, Any], place: Place) -> Any:
 
 
 def _call(factory: Callable[..., Any], place: Place, given_limit: dict[str, Any], /, **arguments: Any) -> Any:
-    if name := _context_name(factory, arguments):
-        named = inspect.signature(factory).parameters
-        context = Context(given_limit | (arguments.pop(name, None) or {}))
-        context.update({key: arguments.pop(key) for key in list(arguments) if key not in named})
-        vars(context).update(place._asdict())
-        return old_gym.adapted(factory(context, **arguments))
-    return old_gym.adapted(factory(**arguments))
+    """Calls an env's constructor, with a `Context` if it takes its settings in RLlib's style."""
+    name = _context_name(factory, arguments)
+    if not name:
+        return old_gym.adapted(factory(**arguments))
+    named = inspect.signature(factory).parameters
+    context = Context(given_limit | (arguments.pop(name, None) or {}))
+    for key in list(arguments):
+        if key not in named:
+            context[key] = arguments.pop(key)
+    vars(context).update(place._asdict())
+    return old_gym.adapted(factory(context, **arguments))
 
 
 def _context_name(factory: Callable[..., Any], arguments: dict[str, Any]) -> str | None:
-    """That of a first parameter which takes all the settings as one dict."""
+    """Returns the name of a first parameter that takes all the settings as one dict, if there is one."""
     try:
         signature = inspect.signature(factory)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Envs and spaces of the old `gym` package, through Shimmy. None of it runs unless `gym` is imported."""
+"""Adapts envs and spaces of the old `gym` package through Shimmy, if `gym` has been imported."""
 
 import inspect
 import pkgutil
@@ -19,13 +19,15 @@ def is_old(kind: Any) -> bool:
 
 
 def factory_of(name: str) -> Callable[..., Any] | None:
-    """For an id that only `gym` has registered. Its own `make` cannot wrap an env from before 0.26."""
+    """Returns the constructor for an id that only `gym` has registered, and None for any other.
+
+    `gym.make` itself cannot wrap an env from before 0.26.
+    """
     bare = name.rpartition(":")[2]
-    if (
-        "gym" not in sys.modules
-        or bare in gymnasium.registry
-        or not (spec := sys.modules["gym"].envs.registry.get(bare))
-    ):
+    if "gym" not in sys.modules or bare in gymnasium.registry:
+        return None
+    spec = sys.modules["gym"].envs.registry.get(bare)
+    if not spec:
         return None
     kind = spec.entry_point if callable(spec.entry_point) else pkgutil.resolve_name(spec.entry_point)
 
@@ -37,6 +39,7 @@ def factory_of(name: str) -> Callable[..., Any] | None:
 
 
 def adapted(env: Any) -> Any:
+    """Returns an env of the old package as a Gymnasium env, and any other as it is."""
     if not is_old(type(env)):
         return env
     import shimmy
@@ -52,11 +55,12 @@ def adapted(env: Any) -> Any:
 
 
 def convert_spaces(env: Any) -> None:
-    """Of a Gymnasium env that kept its old spaces."""
-    for name in ("observation_space", "action_space") if "gym" in sys.modules else ():
-        if not isinstance(space := getattr(env, name), gymnasium.Space) and isinstance(
-            space, sys.modules["gym"].Space
-        ):
+    """Replaces the spaces of a Gymnasium env that kept those of the old package."""
+    if "gym" not in sys.modules:
+        return
+    for name in ("observation_space", "action_space"):
+        space = getattr(env, name)
+        if isinstance(space, sys.modules["gym"].Space) and not isinstance(space, gymnasium.Space):
             from shimmy.openai_gym_compatibility import _convert_space
 
             setattr(env, name, _convert_space(space))
