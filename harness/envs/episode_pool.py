@@ -19,6 +19,7 @@ from harness.replay.observations import Observation
 from harness.util import seeds, trees
 from harness.util.trees import State
 from harness.worker.protocol.link import Link
+from harness.worker.protocol.tasks import PoolTask
 
 MOST_SKIPS_IN_A_ROW = 20  # besides one for each env
 
@@ -26,7 +27,7 @@ MOST_SKIPS_IN_A_ROW = 20  # besides one for each env
 class EpisodePool(EnvPool):
     """Steps envs that reset one by one, and rebuilds each episode from its seed and actions."""
 
-    def __init__(self, config: Config, clients: Sequence[HostClient], link: Link) -> None:
+    def __init__(self, config: Config, clients: Sequence[HostClient], link: Link[PoolTask]) -> None:
         super().__init__(config, clients, link)
         self._episodes = Episodes(config.train.total_envs, config.env.max_rebuild_steps)
         self._begun = 0  # how many seeds have been used

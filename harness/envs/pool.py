@@ -26,6 +26,7 @@ from harness.util import streams
 from harness.util.trees import State
 from harness.worker.protocol import messages
 from harness.worker.protocol.link import Link
+from harness.worker.protocol.tasks import PoolTask
 
 NOT_THE_SAME = "the same seed and actions did not give the same episode"
 KEPT_DYING = "the env kept dying while it was played again"
@@ -67,7 +68,7 @@ class EnvPool(ABC):
 
     listener: Listener
 
-    def __init__(self, config: Config, clients: Sequence[HostClient], link: Link) -> None:
+    def __init__(self, config: Config, clients: Sequence[HostClient], link: Link[PoolTask]) -> None:
         self._config = config
         self._clients = clients
         self._link = link

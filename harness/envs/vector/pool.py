@@ -24,6 +24,7 @@ from harness.util import seeds
 from harness.util.trees import State
 from harness.util.units import MIB, show_bytes
 from harness.worker.protocol.link import Link
+from harness.worker.protocol.tasks import PoolTask
 
 STATE_EVERY_STEPS = 64
 MAX_TAPE_BYTES = 16 * MIB  # of all hosts together
@@ -52,7 +53,7 @@ class Tape:
 class VectorPool(EnvPool):
     """Steps vector envs, and brings each host's back as a whole from its tape."""
 
-    def __init__(self, config: Config, clients: Sequence[HostClient], link: Link) -> None:
+    def __init__(self, config: Config, clients: Sequence[HostClient], link: Link[PoolTask]) -> None:
         super().__init__(config, clients, link)
         self._tapes = [Tape() for _ in clients]
         self._returns = np.zeros(config.train.total_envs)
