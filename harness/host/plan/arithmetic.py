@@ -17,21 +17,33 @@ from harness.util.units import GIB, MIB, exact_bytes, round_up, show_bytes
 MARGIN = 0.05
 LOOSE_MARGIN = 0.10  # on a checkpoint's size and on GPU memory, which no benchmark holds to the real ones
 # Page cache for the library code that a process runs. With less, it rereads that code from disk.
-TRAINER_LIBRARY_BYTES, SIM_LIBRARY_BYTES = 160 * MIB, 32 * MIB
+TRAINER_LIBRARY_BYTES = 160 * MIB
+SIM_LIBRARY_BYTES = 32 * MIB
 # A simulator's use moves with its episodes, and the probe sees few of them.
-SIM_HEADROOM, MIN_SIM_BYTES, SIM_UNIT_BYTES = 1.5, 256 * MIB, 128 * MIB
+SIM_HEADROOM = 1.5
+MIN_SIM_BYTES = 256 * MIB
+SIM_UNIT_BYTES = 128 * MIB
 # For a Slurm job with budget=auto.
-JOB_MARGIN, MOST_JOB_BYTES, JOB_UNIT_BYTES = 0.25, 16 * GIB, 256 * MIB
+JOB_MARGIN = 0.25
+MOST_JOB_BYTES = 16 * GIB
+JOB_UNIT_BYTES = 256 * MIB
+
 TRACKER_BYTES = {"mlflow": 192 * MIB, "wandb": 128 * MIB}  # Their senders were seen to take 180 and 96 MiB.
 COPIES_OF_ACTIONS = 2.125  # one in buffers that grow by an eighth, and one while a checkpoint is written
 MIN_CAPACITY = 1000
 LEAST_SCRIPT_BYTES = 128 * MIB
 MOST_RECORD_BYTES = GIB  # with record.disk=auto
-EPISODE_ROW_BYTES, METRICS_ROW_BYTES, EVENT_BYTES, BLOCK_BYTES = 48, 256, 256, 4096
+EPISODE_ROW_BYTES = 48
+METRICS_ROW_BYTES = 256
+EVENT_BYTES = 256
+BLOCK_BYTES = 4096
 
 
 class Plan(BaseModel):
-    """`trainer_bytes` and `sim_bytes` are the caps. With `tracker_bytes`, they add up to `memory_bytes`."""
+    """What a run gets, and what it is predicted to use.
+
+    `trainer_bytes` and `sim_bytes` are the caps. With `tracker_bytes`, they add up to `memory_bytes`.
+    """
 
     replay_capacity: int
     bytes_per_transition: int
@@ -63,46 +75,52 @@ class Plan(BaseModel):
 
 
 def compute(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
+    """Shares `memory_bytes` out, and sizes the replay. Raises Refused if the run cannot fit."""
     if not footprint.measured:
         return _unmeasured(config, footprint, memory_bytes)
     sims = config.train.hosts if config.env.sidecar else 0
     server_bytes = config.env.own_server.memory if config.env.own_server else 0
-    sim_bytes = server_bytes + (sims * _sim_cap(config, footprint) if sims else 0)
-    trainer_bytes = memory_bytes - sim_bytes - (tracker_bytes := _tracker_bytes(config))
+    sim_bytes = server_bytes
+    if sims:
+        sim_bytes += sims * _sim_cap(config, footprint)
+    tracker_bytes = _tracker_bytes(config)
+    trainer_bytes = memory_bytes - sim_bytes - tracker_bytes
 
     working = _with_margin(footprint.trainer_bytes) + footprint.growth_bytes
     working += int(COPIES_OF_ACTIONS * _actions_bytes(config, footprint))
     room = trainer_bytes - working - TRAINER_LIBRARY_BYTES
-    each = footprint.heap_bytes_each + 2 * footprint.heap_bytes_each_slot
-    if layout := footprint.layout(config, 1):
-        each += layout.bytes_per_transition(footprint.episode_steps)
+    transition_bytes = footprint.heap_bytes_each + 2 * footprint.heap_bytes_each_slot
+    layout = footprint.layout(config, 1)
+    if layout:
+        transition_bytes += layout.bytes_per_transition(footprint.episode_steps)
 
-    # A capacity that is given is served from disk, and needs room only for its part on the heap.
-    given, ceiling = footprint.fixed_capacity or config.replay.capacity, config.agent.max_capacity
-    least_room = _heap_bytes(config, footprint, given) if given else min(MIN_CAPACITY, ceiling) * each
+    given = footprint.fixed_capacity or config.replay.capacity
+    ceiling = config.agent.max_capacity
+    if given:  # It is served from disk, and needs room only for its part on the heap.
+        least_room = _heap_bytes(config, footprint, given)
+    else:
+        least_room = min(MIN_CAPACITY, ceiling) * transition_bytes
     if room < least_room:
         raise Refused(_too_small(memory_bytes, working, least_room, sim_bytes, tracker_bytes))
 
-    in_ram = room // each if each else ceiling
+    in_ram = room // transition_bytes if transition_bytes else ceiling
     # A tracker must not change the result, so it takes nothing from a replay that can lie on disk.
-    most = (room + tracker_bytes) // each if layout else in_ram
-    capacity = given or (ceiling if most >= ceiling else _round_down(most))
+    most = (room + tracker_bytes) // transition_bytes if layout else in_ram
+    if given:
+        capacity = given
+    elif most >= ceiling:
+        capacity = ceiling
+    else:
+        capacity = _round_down(most)
+
     held = min(capacity, config.train.steps)
     predicted_trainer = working + _heap_bytes(config, footprint, capacity)
     predicted_sims = sims * _with_margin(footprint.sim_bytes) + _with_margin(footprint.server_bytes)
-    disk_bytes, gpu_bytes = (
-        _disk_bytes(config, footprint, capacity),
-        _with_margin(footprint.gpu_bytes, LOOSE_MARGIN),
-    )
-    if gpu_bytes > footprint.gpu_total_bytes:
-        raise Refused(
-            f"The run needs {show_bytes(gpu_bytes)} of GPU memory with its margin, and the GPU has "
-            f"{show_bytes(footprint.gpu_total_bytes)}. Free it of other programs, or lower agent.batch_size."
-        )
+    disk_bytes = _disk_bytes(config, footprint, capacity)
     record_bytes = _record_bytes(config, disk_bytes)
     return Plan(
         replay_capacity=capacity,
-        bytes_per_transition=each,
+        bytes_per_transition=transition_bytes,
         trainer_bytes=trainer_bytes,
         sim_bytes=sim_bytes,
         predicted_peak_bytes=predicted_trainer + predicted_sims,
@@ -115,33 +133,42 @@ def compute(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
         transitions_held=held,
         disk_bytes=disk_bytes + record_bytes,
         record_bytes=record_bytes,
-        predicted_gpu_bytes=gpu_bytes,
+        predicted_gpu_bytes=_gpu_bytes(footprint),
         tracker_bytes=tracker_bytes,
         footprint=footprint,
     )
 
 
 def for_a_job(config: Config, footprint: Footprint) -> Plan:
-    """For budget.memory=auto, where the memory is not there to be taken and must be asked for."""
+    """Returns the plan of a Slurm job with budget.memory=auto, which asks for little more than it needs."""
     if not footprint.measured:
         raise Refused(
             "A script without harness.job is not measured, so Slurm needs a size for budget.memory."
         )
     roomy = compute(config, footprint, MOST_JOB_BYTES)
     trainer_bytes = roomy.trainer_floor_bytes + roomy.transitions_held * roomy.bytes_per_transition
-    needed_bytes = round_up(
-        _with_margin(trainer_bytes, JOB_MARGIN) + roomy.sim_bytes + roomy.tracker_bytes, JOB_UNIT_BYTES
-    )
-    return compute(
-        config.but(replay={"capacity": roomy.replay_capacity}), footprint, min(needed_bytes, MOST_JOB_BYTES)
-    )
+    needed_bytes = _with_margin(trainer_bytes, JOB_MARGIN) + roomy.sim_bytes + roomy.tracker_bytes
+    asked_bytes = min(round_up(needed_bytes, JOB_UNIT_BYTES), MOST_JOB_BYTES)
+    return compute(config.but(replay={"capacity": roomy.replay_capacity}), footprint, asked_bytes)
+
+
+def _gpu_bytes(footprint: Footprint) -> int:
+    """Returns the GPU memory with its margin. Raises Refused if the GPU has less."""
+    gpu_bytes = _with_margin(footprint.gpu_bytes, LOOSE_MARGIN)
+    if gpu_bytes > footprint.gpu_total_bytes:
+        raise Refused(
+            f"The run needs {show_bytes(gpu_bytes)} of GPU memory with its margin, and the GPU has "
+            f"{show_bytes(footprint.gpu_total_bytes)}. Free it of other programs, or lower agent.batch_size."
+        )
+    return gpu_bytes
 
 
 def _actions_bytes(config: Config, footprint: Footprint) -> int:
     """Returns the most that the actions of unfinished episodes can take. The probe sees only their start."""
     if not (footprint.spec and config.env.seeds_each_episode):
         return 0
-    envs, actions = config.train.total_envs, footprint.spec.actions
+    envs = config.train.total_envs
+    actions = footprint.spec.actions
     longest = min(config.env.max_rebuild_steps, math.ceil(config.train.steps / envs))
     if footprint.time_limit is not None:
         longest = min(longest, footprint.time_limit)
@@ -165,48 +192,61 @@ def _slots(capacity: int) -> int:
 
 
 def _unmeasured(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
-    """The trainer gets the whole budget, and nothing is predicted."""
-    if memory_bytes < (least_bytes := LEAST_SCRIPT_BYTES + (tracker_bytes := _tracker_bytes(config))):
+    """Returns a plan in which the trainer gets the whole budget, and nothing is predicted."""
+    tracker_bytes = _tracker_bytes(config)
+    least_bytes = LEAST_SCRIPT_BYTES + tracker_bytes
+    if memory_bytes < least_bytes:
         raise Refused(
             f"budget.memory={exact_bytes(memory_bytes)} is too small: a script shares it with two small "
             f"processes of the harness. Set budget.memory={exact_bytes(least_bytes)} or more."
         )
-    capacity, disk_bytes = (
-        config.replay.capacity or config.agent.max_capacity,
-        _disk_bytes(config, footprint, 1),
+    disk_bytes = _disk_bytes(config, footprint, 1)
+    return Plan(
+        replay_capacity=config.replay.capacity or config.agent.max_capacity,
+        bytes_per_transition=0,
+        trainer_bytes=memory_bytes - tracker_bytes,
+        sim_bytes=0,
+        predicted_peak_bytes=0,
+        memory_bytes=memory_bytes,
+        sims=0,
+        server_bytes=0,
+        predicted_trainer_bytes=0,
+        replay_room_bytes=0,
+        capacity_in_ram=0,
+        transitions_held=0,
+        disk_bytes=disk_bytes,
+        record_bytes=_record_bytes(config, disk_bytes),
+        tracker_bytes=tracker_bytes,
+        footprint=footprint,
     )
-    zeros = ["bytes_per_transition", "sim_bytes", "predicted_peak_bytes", "sims", "server_bytes"]
-    zeros += ["predicted_trainer_bytes", "replay_room_bytes", "capacity_in_ram", "transitions_held"]
-    known = {"replay_capacity": capacity, "trainer_bytes": memory_bytes - tracker_bytes}
-    known |= {"memory_bytes": memory_bytes, "tracker_bytes": tracker_bytes}
-    known |= {"disk_bytes": disk_bytes, "record_bytes": _record_bytes(config, disk_bytes)}
-    return Plan.model_validate({**dict.fromkeys(zeros, 0), **known, "footprint": footprint})
 
 
 def check_disk(plan: Plan, config: Config, free_bytes: int, already_bytes: int, where: object) -> None:
-    """`already_bytes` is what a resumed run has on disk."""
-    limit = config.budget.disk
-    if limit and plan.disk_bytes > limit:
-        has, remedy = f"budget.disk is {show_bytes(limit)}", f"Set budget.disk={_typed(plan.disk_bytes, MIB)}"
-    elif plan.disk_bytes - already_bytes > free_bytes:
+    """Raises Refused if the run may outgrow budget.disk or the disk. `already_bytes` is what it has there."""
+    limit_bytes = config.budget.disk
+    missing_bytes = plan.disk_bytes - already_bytes - free_bytes
+    if limit_bytes and plan.disk_bytes > limit_bytes:
+        has = f"budget.disk is {show_bytes(limit_bytes)}"
+        remedy = f"Set budget.disk={_typed(plan.disk_bytes, MIB)}"
+    elif missing_bytes > 0:
         has = f"only {show_bytes(free_bytes)} is free at {where}"
-        has += f", beside the {show_bytes(already_bytes)} that it holds" if already_bytes else ""
-        remedy = f"Free {show_bytes(plan.disk_bytes - already_bytes - free_bytes)}, or use a larger disk"
-        remedy += "" if already_bytes else " with run.root"
+        remedy = f"Free {show_bytes(missing_bytes)}, or use a larger disk"
+        if already_bytes:
+            has += f", beside the {show_bytes(already_bytes)} that it holds"
+        else:
+            remedy += " with run.root"
     else:
         return
-    smaller = (
-        "checkpoint.keep or checkpoint.every_steps" if already_bytes else "replay.capacity or train.steps"
-    )
-    snapshots = ""
-    if every_steps := config.checkpoint.snapshot_every_steps:
-        count = _snapshots(config, every_steps)
-        snapshots = f" It also keeps {count:,} snapshots, by checkpoint.snapshot_every_steps."
+    if already_bytes:
+        remedy += ", or lower checkpoint.keep or checkpoint.every_steps."
+    else:
+        remedy += ", or lower replay.capacity or train.steps."
+    if config.checkpoint.snapshot_every_steps:
+        remedy += f" It also keeps {_snapshots(config):,} snapshots, by checkpoint.snapshot_every_steps."
     raise Refused(
         f"Too little disk: the run may need {show_bytes(plan.disk_bytes)}, and {has}. That is "
         f"{plan.transitions_held:,} transitions of {show_bytes(plan.bytes_per_transition)} uncompressed, and "
-        f"{config.checkpoint.keep + 1} checkpoints with their replay. {remedy}, or lower {smaller}."
-        f"{snapshots}"
+        f"{config.checkpoint.keep + 1} checkpoints with their replay. {remedy}"
     )
 
 
@@ -215,10 +255,12 @@ def _tracker_bytes(config: Config) -> int:
 
 
 def _sim_cap(config: Config, footprint: Footprint) -> int:
-    if not (asked := config.budget.sim_memory):
+    asked = config.budget.sim_memory
+    if not asked:
         roomy = footprint.sim_bytes * SIM_HEADROOM + SIM_LIBRARY_BYTES
         return max(MIN_SIM_BYTES, round_up(roomy, SIM_UNIT_BYTES))
-    if asked < (needed := _with_margin(footprint.sim_bytes) + SIM_LIBRARY_BYTES):
+    needed = _with_margin(footprint.sim_bytes) + SIM_LIBRARY_BYTES
+    if asked < needed:
         raise Refused(
             f"budget.sim_memory={exact_bytes(asked)} is too small: the simulator took "
             f"{show_bytes(footprint.sim_bytes)} in the probe, and needs {show_bytes(needed)} with its margin "
@@ -228,51 +270,69 @@ def _sim_cap(config: Config, footprint: Footprint) -> int:
 
 
 def _disk_bytes(config: Config, footprint: Footprint, capacity: int) -> int:
-    steps, keep, every = config.train.steps, config.checkpoint.keep, config.checkpoint.every_steps
-    replay, checkpoint = 0, _with_margin(footprint.checkpoint_bytes, LOOSE_MARGIN) + footprint.growth_bytes
-    if layout := footprint.layout(config, capacity):
-        replay = layout.disk_bytes(steps, keep * max(every, layout.envs), footprint.episode_steps)
+    """Returns the most that the run's folder can take, without its recordings."""
+    steps = config.train.steps
+    keep = config.checkpoint.keep
+    every_steps = config.checkpoint.every_steps
+
+    replay = 0
+    checkpoint = _with_margin(footprint.checkpoint_bytes, LOOSE_MARGIN) + footprint.growth_bytes
+    layout = footprint.layout(config, capacity)
+    if layout:
+        replay = layout.disk_bytes(steps, keep * max(every_steps, layout.envs), footprint.episode_steps)
         checkpoint += min(capacity, steps) * footprint.heap_bytes_each
     checkpoint += _saved_buffer_bytes(config, footprint, capacity) + _actions_bytes(config, footprint)
+
     checkpoints = (keep + 2) * checkpoint  # One more while it is written, and room for the best policy.
     if config.eval_every_steps and not config.agent.own_loop:
         # A contest for the best puts the agent's state aside, and may keep the policy that it displaces.
         checkpoints += footprint.checkpoint_bytes + footprint.policy_bytes
-    if snapshot_every := config.checkpoint.snapshot_every_steps:
-        checkpoints += _snapshots(config, snapshot_every) * round_up(
-            footprint.policy_bytes or footprint.checkpoint_bytes, BLOCK_BYTES
-        )
+    snapshot = round_up(footprint.policy_bytes or footprint.checkpoint_bytes, BLOCK_BYTES)
+    checkpoints += _snapshots(config) * snapshot
+
     rows = steps / footprint.episode_steps * EPISODE_ROW_BYTES
     rows += steps / config.train.log_every_steps * METRICS_ROW_BYTES
-    records = 3 * rows + steps / every * EVENT_BYTES + 2 * LOG_BYTES + RESERVE_BYTES + MIB
-    return int(
-        replay
-        + checkpoints
-        + records
-        + footprint.input_bytes * (2 if isinstance(config.agent, ScriptConfig) else 1)
-    )
+    records = 3 * rows + steps / every_steps * EVENT_BYTES + 2 * LOG_BYTES + RESERVE_BYTES + MIB
+    inputs = footprint.input_bytes
+    if isinstance(config.agent, ScriptConfig):  # Its code is also unpacked into work/.
+        inputs *= 2
+    return int(replay + checkpoints + records + inputs)
 
 
-def _snapshots(config: Config, every_steps: int) -> int:
+def _snapshots(config: Config) -> int:
+    """Returns how many snapshots the run keeps by its end."""
+    every_steps = config.checkpoint.snapshot_every_steps
+    if not every_steps:
+        return 0
     return config.train.steps // max(every_steps, config.train.total_envs) + 1
 
 
 def _record_bytes(config: Config, others_bytes: int) -> int:
+    """Returns the disk that recordings may take. With `auto`, that is what budget.disk leaves."""
     if not config.record.is_on:
         return 0
-    left = (config.budget.disk - others_bytes) // MIB * MIB if config.budget.disk else MOST_RECORD_BYTES
-    return config.record.disk or max(MIB, min(left, MOST_RECORD_BYTES))
+    if config.record.disk:
+        return config.record.disk
+    if not config.budget.disk:
+        return MOST_RECORD_BYTES
+    left_bytes = (config.budget.disk - others_bytes) // MIB * MIB
+    return max(MIB, min(left_bytes, MOST_RECORD_BYTES))
 
 
 def _too_small(memory_bytes: int, working: int, least_room: int, sim_bytes: int, tracker_bytes: int) -> str:
     needed = working + TRAINER_LIBRARY_BYTES + least_room + sim_bytes + tracker_bytes
-    parts = f"the trainer {show_bytes(working)} + its libraries {show_bytes(TRAINER_LIBRARY_BYTES)}"
-    parts += f" + the least replay {show_bytes(least_room)}"
-    parts += f" + the simulator {show_bytes(sim_bytes)}" if sim_bytes else ""
-    parts += f" + trackers {show_bytes(tracker_bytes)}" if tracker_bytes else ""
+    parts = [
+        f"the trainer {show_bytes(working)}",
+        f"its libraries {show_bytes(TRAINER_LIBRARY_BYTES)}",
+        f"the least replay {show_bytes(least_room)}",
+    ]
+    if sim_bytes:
+        parts.append(f"the simulator {show_bytes(sim_bytes)}")
+    if tracker_bytes:
+        parts.append(f"trackers {show_bytes(tracker_bytes)}")
     return (
         f"budget.memory={exact_bytes(memory_bytes)} is too small. This run needs {show_bytes(needed)}: "
-        f"{parts}. Set budget.memory={_typed(needed)} or more."
+        f"{' + '.join(parts)}. Set budget.memory={_typed(needed)} or more."
     )
 
 
@@ -281,10 +341,11 @@ def _with_margin(measured_bytes: int, margin: float = MARGIN) -> int:
 
 
 def _round_down(count: int) -> int:
-    """To 1, 2 or 5 times a power of ten, so that noise in the probe rarely moves it."""
+    """Rounds down to 1, 2 or 5 times a power of ten, so that noise in the probe rarely moves it."""
     power = 10 ** (len(str(count)) - 1)
     return max(step * power for step in (1, 2, 5) if step * power <= count)
 
 
 def _typed(needed_bytes: int, unit: int = 64 * MIB) -> str:
+    """Returns a size that is enough, as a user would type it."""
     return exact_bytes(round_up(needed_bytes, unit))

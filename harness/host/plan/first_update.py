@@ -7,21 +7,26 @@ from harness.util.units import round_up
 
 
 def too_short(config: Mapping[str, Any], footprint: Mapping[str, Any], steps: int) -> str | None:
-    """A warning if so. The config and the footprint are in their stored form."""
-    agent, train = config["agent"], config["train"]
-    # The probe gives settings only for a subclass of one of ours.
-    prefix, settings = (
-        ("agent.settings.", agent["settings"]) if footprint.get("settings") else ("agent.", agent)
-    )
+    """Returns a warning if nothing is learned in `steps`. The config and footprint are in stored form."""
+    train = config["train"]
+    settings = config["agent"]
+    prefix = "agent."
+    if footprint.get("settings"):  # The probe gives those only for a subclass of one of our agents.
+        settings = settings["settings"]
+        prefix = "agent.settings."
+
     envs = train["envs"] * max(1, train["runners"])
-    if (key := "rollout_steps") in settings:
+    if "rollout_steps" in settings:
+        key = "rollout_steps"
         first = round_up(settings[key], envs)
-    elif (key := "learning_starts") in settings:
+    elif "learning_starts" in settings:
+        key = "learning_starts"
         turn_start = max(1, round_up(settings[key], envs) - envs + 1)
         first = round_up(round_up(turn_start, settings["update_every_steps"]), envs)
     else:
         return None
-    first += envs * train.get("overlap", False)  # It learns from each step during the next.
+    if train.get("overlap"):  # It learns from each step during the next.
+        first += envs
     if round_up(steps, envs) >= first:
         return None
     return (

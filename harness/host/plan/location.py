@@ -44,13 +44,14 @@ class Location:
 
 
 def choose(config: Config, job: str = "") -> Location:
-    """For a new run, or for that job of a new sweep. It creates nothing."""
+    """Returns the place for a new run, or for that job of a new sweep. It creates nothing."""
     name = names.check(config.run.name) if config.run.name else names.invent(config)
     if config.run.root:
         location = check(RunFolder(Path(config.run.root).expanduser().resolve() / name / job), config)
     else:
         location = _default_or_shorter(Path(name, job), config)
-    if os.path.lexists(path := location.folder.path.parent if job else location.folder.path):
+    path = location.folder.path.parent if job else location.folder.path
+    if os.path.lexists(path):
         raise Refused(
             f"{path} already exists. Pick another run.name, or go on with: python -m harness resume {path}"
         )
@@ -58,7 +59,7 @@ def choose(config: Config, job: str = "") -> Location:
 
 
 def earlier(config: Config) -> Path | None:
-    """Where a run or a sweep of this run.name already is, if anywhere."""
+    """Returns where a run or a sweep of this run.name already is, if anywhere."""
     path = Path(config.run.root or "runs").expanduser().resolve() / names.check(str(config.run.name))
     if not (config.run.root or path.exists()):
         with suppress(Refused):
@@ -67,28 +68,34 @@ def earlier(config: Config) -> Path | None:
 
 
 def check(folder: RunFolder, config: Config) -> Location:
+    """Returns this folder as a location. Raises Refused if a run cannot live there."""
     limit = config.run.path_limit or PATH_LIMITS.get(sys.platform, POSIX_PATH_LIMIT)
     _check_suitable(folder.path, limit)
     _check_writable(folder.path)
-    warnings = []
-    if option := filesystems.unshared_locks(folder.path):
-        problem = f"{folder.path.parent} is mounted with {option}, so other machines do not see its locks."
+    risk = _risk(folder.path, config)
+    warnings = [f"{risk} A local run.root is safer."] if risk else []
+    return Location(folder, limit, warnings)
+
+
+def _risk(path: Path, config: Config) -> str | None:
+    """Returns what is risky about a network or a synced folder. Under Slurm, unshared locks are refused."""
+    option = filesystems.unshared_locks(path)
+    if option:
+        problem = f"{path.parent} is mounted with {option}, so other machines do not see its locks."
         if config.launcher.is_slurm:
             raise Refused(
                 f"{problem} A run there could get two writers. Set run.root to other shared storage."
             )
-        warnings.append(f"{problem} While a run trains, only this machine can stop or resume it.")
-    elif filesystems.is_network(folder.path):
-        if not (config.launcher.is_slurm or allocation.current()):
-            kind = filesystems.kind(folder.path)
-            warnings.append(
-                f"{folder.path.parent} is a network folder ({kind}). Replay is read at every update."
-            )
-    elif service := SYNCED.search(str(folder.path.parent)):
-        warnings.append(
-            f"{folder.path.parent} looks like a synced folder ({service[0]}), which can lock files."
-        )
-    return Location(folder, limit, [f"{warning} A local run.root is safer." for warning in warnings])
+        return f"{problem} While a run trains, only this machine can stop or resume it."
+    if filesystems.is_network(path):
+        if config.launcher.is_slurm or allocation.current():
+            return None
+        kind = filesystems.kind(path)
+        return f"{path.parent} is a network folder ({kind}). Replay is read at every update."
+    service = SYNCED.search(str(path.parent))
+    if service:
+        return f"{path.parent} looks like a synced folder ({service[0]}), which can lock files."
+    return None
 
 
 class _Unsuitable(Refused):
@@ -100,6 +107,7 @@ class TooLong(_Unsuitable):
 
 
 def _default_or_shorter(name: Path, config: Config) -> Location:
+    """Returns a place in ./runs or, if that is unsuitable, in the first other root that will do."""
     try:
         return check(RunFolder((Path.cwd() / "runs").resolve() / name), config)
     except _Unsuitable as problem:
@@ -115,17 +123,19 @@ def _default_or_shorter(name: Path, config: Config) -> Location:
 
 
 def _check_suitable(path: Path, limit: int) -> None:
-    if (longest := _longest_path(path)) >= limit:
+    longest = _longest_path(path)
+    if longest >= limit:
         most = limit - 1 - (longest - _length(path.parent))
-        remedy = (
-            f"Set run.root to a path of at most {most} characters" if most > 1 else "Raise run.path_limit"
-        )
+        remedy = "Raise run.path_limit"
+        if most > 1:
+            remedy = f"Set run.root to a path of at most {most} characters"
         raise TooLong(
             f"The run root is too long: its {_length(path.parent)} characters, the name's {len(path.name)} "
             f"and the files inside make a path of {longest}, and the limit is {limit} with its closing zero. "
             f"{remedy}, or shorten run.name."
         )
-    if (kind := filesystems.kind(path)) in filesystems.MEMORY_BACKED:
+    kind = filesystems.kind(path)
+    if kind in filesystems.MEMORY_BACKED:
         raise _Unsuitable(
             f"{path.parent} is in memory ({kind}), so replay data there would count against the memory cap "
             "and vanish at a reboot. Set run.root to a folder on a disk."
@@ -155,4 +165,7 @@ def _longest_path(path: Path) -> int:
 
 
 def _length(path: Path) -> int:
-    return len(str(path).encode("utf-16-le")) // 2 if sys.platform == "win32" else len(os.fsencode(path))
+    """Returns a path's length as the system counts it: in UTF-16 units on Windows, and elsewhere in bytes."""
+    if sys.platform == "win32":
+        return len(str(path).encode("utf-16-le")) // 2
+    return len(os.fsencode(path))

@@ -1,5 +1,6 @@
 """Asks the machine and the probe, cheapest question first, and resolves every `auto` in a config."""
 
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,15 +10,15 @@ from typing import Any
 
 import psutil
 
-from harness.config import effects, requirements, schema, scripts
-from harness.config.agents import CustomConfig, PpoConfig
-from harness.config.schema import NO_ENV, Config
+from harness.config import requirements, schema, scripts
+from harness.config.agents import CustomConfig
+from harness.config.schema import Config
 from harness.envs.spec import MASK
 from harness.errors import Refused
 from harness.host.claims import claims
 from harness.host.plan import (
     arithmetic,
-    first_update,
+    cautions,
     footprint,
     gathering,
     jobs,
@@ -41,27 +42,17 @@ from harness.storage.record import Record
 from harness.util.units import GIB, MIB, exact_bytes, show_bytes
 from harness.worker import portable
 
-AUTO_SHARE_OF_FREE, AUTO_UNIT_BYTES = 0.75, 256 * MIB
+AUTO_SHARE_OF_FREE = 0.75
+AUTO_UNIT_BYTES = 256 * MIB
 SERVER_COMPANY_BYTES = GIB  # the least that a trainer and a sidecar could do with
-LEAST_STEPS_EACH, USUAL_STEPS_EACH = 4, 32  # of an env, in a rollout
-UNREPEATABLE = (
-    "The env gave two different episodes for one seed and the same actions. It ignores its seed, or has "
-    "state that outlives an episode and no get_state and set_state."
-)
-
-PLAIN_SCRIPT = (
-    "The script does not use harness.job, so a restart keeps only what the script saves and loads itself."
-)
-UNKNOWN = (
-    "The plan cannot know the script's memory, its disk or the paths that it writes, since a script without "
-    "harness.job is not probed. It gets the whole budget as its cap."
-)
 
 Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class Planned:
+    """A run that is known to fit, with all that its start needs."""
+
     config: Config  # with no `auto` left
     plan: Plan
     location: Location
@@ -73,76 +64,30 @@ class Planned:
     asked: Config | None = None  # as it was before planning
 
     def request(self) -> commands.Request:
+        """Returns what the run would ask of Slurm."""
         return jobs.request(self.config, self.plan.memory_bytes, self.location.folder)
 
     @property
     def enforcer(self) -> str | None:
-        """Who has the kernel hold each worker to its cap."""
+        """Returns who has the kernel hold each worker to its cap, if anyone does."""
         if self.config.launcher.is_slurm and self.runtime.kind in ("local", "apptainer"):
             return "Slurm" if commands.enforces_memory() else None
         return self.runtime.enforcer
 
     @property
     def inexact_reasons(self) -> list[str]:
-        agent, found = self.config.agent, self.plan.footprint
-        if known := agent.inexact_reason or (PLAIN_SCRIPT if self._is_plain_script else None):
-            return [known]
-        return found.inexact_reasons if found.repeatable else [UNREPEATABLE]
+        return cautions.inexact_reasons(self.config, self.plan.footprint)
 
     @property
     def is_portable(self) -> bool:
         return bool(portable.variables(self.config.is_portable)) and not self.inexact_reasons
 
     @property
-    def _is_plain_script(self) -> bool:
-        return getattr(self.config.agent, "uses_job", None) is False
-
-    @property
     def warnings(self) -> list[str]:
-        env, is_local = self.config.env, self.runtime.kind == "local"
-        notes: dict[str, object] = {
-            "The network is open, for env.network or env.server.address.": env.opens_network,
-            "budget.cpus is enforced only in Docker.": self.config.budget.cpus
-            and self.runtime.kind in ("local", "apptainer")
-            and not self.config.launcher.is_slurm,
-            "env.apt is installed only in an image.": is_local and env.apt,
-            "A server holds one world, so there is no evaluation during training.": env.server,
-        }
-        if is_local and (missing := requirements.unmet_here(env.requirements or [])):
-            notes[f"The project requires {', '.join(missing)}, which only an image would install."] = True
-        if spec := self.plan.footprint.spec:
-            are_images = [bool(part.image) for part in spec.inputs.values()]
-            notes |= dict.fromkeys(
-                effects.warnings(
-                    self.config.agent, has_images=any(are_images), has_vectors=not all(are_images)
-                ),
-                True,
-            )
-        if self._is_plain_script:
-            notes[UNKNOWN] = True
-        elif (
-            self.plan.footprint.measured
-            and self.config.agent.uses_env_spaces
-            and not self.plan.footprint.spec
-        ):
-            notes[f"The script does not call run.envs(), so the harness makes no {env.id}."] = (
-                env.id != NO_ENV
-            )
-        if short := first_update.too_short(
-            self.config.plain(), vars(self.plan.footprint), self.config.train.steps
-        ):
-            notes[short] = True
-        if isinstance(agent := self.config.agent, PpoConfig):
-            each = -(-agent.rollout_steps // (envs := self.config.train.total_envs))
-            notes[
-                f"A rollout has only {each} of each env's steps, so PPO "
-                f"looks no further ahead than that. Try agent.rollout_steps={USUAL_STEPS_EACH * envs}."
-            ] = envs > 1 and each < LEAST_STEPS_EACH
-        notes |= dict.fromkeys(self.plan.footprint.notes, True)
-        inexact = [f"The run will not be exact. {reason}" for reason in self.inexact_reasons]
-        return [*self.location.warnings, *inexact, *(note for note, holds in notes.items() if holds)]
+        return self.location.warnings + cautions.warnings(self.config, self.plan.footprint, self.runtime.kind)
 
     def summary(self) -> dict[str, Any]:
+        """Returns the plan as run.json stores it."""
         return self.plan.model_dump(mode="json") | {
             "runtime": self.runtime.kind,
             "caps_enforced": bool(self.enforcer),
@@ -159,16 +104,22 @@ class Planned:
 
 
 def plan_new(config: Config, say: Say) -> Planned:
-    where, asked = location.choose(config), config
+    """Plans a new run. It creates nothing in the run's folder."""
+    asked = config
+    where = location.choose(config)
     config, given = gathering.gather(requirements.resolved(config, say), where.folder, say)
     planned = plan_with(config, where, choose.choose(config, say), given, say)
-    if config.replay.capacity not in (None, kept := planned.config.capacity):
+    kept = planned.config.capacity
+    if config.replay.capacity not in (None, kept):
         say(f"The agent keeps {kept:,} steps, such as one rollout, whatever replay.capacity says.")
     return replace(planned, asked=asked)
 
 
 def plan_unsupervised(config: Config, *, snapshot: bool) -> Planned:
-    """For a run in the caller's own process: it has no cap, so nothing is probed."""
+    """Plans a run in the caller's own process. It has no cap, so nothing is probed.
+
+    With `snapshot`, the run keeps an archive of env.code.
+    """
     if config.launcher.is_slurm or config.train.time_limit:
         raise Refused("launcher=slurm and train.time_limit need a supervisor, which this run would not have.")
     if config.track.kinds:
@@ -176,15 +127,26 @@ def plan_unsupervised(config: Config, *, snapshot: bool) -> Planned:
             "track.* needs a supervisor. Afterwards, `python -m harness track RUN` can send this run."
         )
     torch_choice.require_here(config, lambda text: print(text, file=sys.stderr))
-    where, asked = location.choose(config), config
-    config, given = gathering.gather(config if snapshot else config.but(env={"code": None}), where.folder)
-    config = scripts.settle(config, given.get(where.folder.code.name)) if snapshot else config
+    asked = config
+    where = location.choose(config)
+    if snapshot:
+        config, given = gathering.gather(config, where.folder)
+        config = scripts.settle(config, given.get(where.folder.code.name))
+    else:
+        config, given = gathering.gather(config.but(env={"code": None}), where.folder)
     obedience.check(config, has_an_image=False)
-    plan = arithmetic.compute(
-        config, footprint.unmeasured(given), config.budget.memory or psutil.virtual_memory().total
-    )
+    memory_bytes = config.budget.memory or psutil.virtual_memory().total
+    plan = arithmetic.compute(config, footprint.unmeasured(given), memory_bytes)
     return Planned(
-        _resolved(config, plan, where), plan, where, LocalRuntime(), given, 0, where.free_bytes(), None, asked
+        config=_resolved(config, plan, where),
+        plan=plan,
+        location=where,
+        runtime=LocalRuntime(),
+        inputs=given,
+        free_memory_bytes=0,
+        free_disk_bytes=where.free_bytes(),
+        slowdown=None,
+        asked=asked,
     )
 
 
@@ -198,29 +160,35 @@ def plan_again(
     turn: claims.Turn | None = None,
     code: bytes | None = None,
 ) -> Planned:
-    """For a run that exists: in its own folder, to go on, or in a new one. Both use its inputs and image.
+    """Plans a stored run with its inputs and image: `in_place` to go on, or else in a new folder.
 
     Other `code` is probed as a new run's would be.
     """
     where = location.check(folder, config) if in_place else location.choose(config)
-    given = inputs.read(folder, record.provenance.inputs_sha256) | ({folder.code.name: code} if code else {})
+    given = inputs.read(folder, record.provenance.inputs_sha256)
+    if code:
+        given = given | {folder.code.name: code}
     gathering.data_folders(config)
     setting = record.provenance.latest if in_place else record.provenance.setting
-    runtime, before = runtime_of(config, record, setting, say), schema.validate(record.config)
-    gains_an_env = config.eval_every_steps and not (before.eval_every_steps or config.env.is_preset)
-    same_processes = _processes(config) == _processes(before) and not gains_an_env
+    runtime = runtime_of(config, record, setting, say)
     stored = Footprint.model_validate(record.plan["footprint"])
-    known = stored if same_processes and stored.measured and not code else None
+    known = None
+    if stored.measured and not code and _has_same_processes(config, schema.validate(record.config)):
+        known = stored
     planned = plan_with(config, where, runtime, given, say, turn=turn, known=known)
-    if (
-        code
-        and stored.measured
-        and (planned.plan.footprint.spec, planned.plan.footprint.columns) != (stored.spec, stored.columns)
-    ):
-        raise Refused(
-            "The new code has other spaces or stored columns than the run. Start a new run with it."
-        )
+    if code and stored.measured:
+        found = planned.plan.footprint
+        if found.spec != stored.spec or found.columns != stored.columns:
+            raise Refused(
+                "The new code has other spaces or stored columns than the run. Start a new run with it."
+            )
     return planned
+
+
+def _has_same_processes(config: Config, before: Config) -> bool:
+    """Says whether the footprint that was measured under `before` still holds."""
+    gains_an_env = config.eval_every_steps and not (before.eval_every_steps or config.env.is_preset)
+    return _processes(config) == _processes(before) and not gains_an_env
 
 
 def _processes(config: Config) -> object:
@@ -238,10 +206,12 @@ def _image_settings(config: Config) -> object:
 
 
 def runtime_of(config: Config, record: Record, setting: dict[str, str], say: Say) -> Runtime:
-    """With the image that `setting` records, unless the config has since asked for another."""
+    """Returns a runtime with the image that `setting` records, unless the config now asks for another."""
+    image = setting.get("image", "none")
     is_same = _image_settings(config) == _image_settings(schema.validate(record.config))
-    image = setting.get("image", "none") if is_same else "none"
-    return choose.choose(config, say, None if image == "none" else image)
+    if image == "none" or not is_same:
+        return choose.choose(config, say, None)
+    return choose.choose(config, say, image)
 
 
 def plan_with(
@@ -254,27 +224,72 @@ def plan_with(
     turn: claims.Turn | None = None,
     known: Footprint | None = None,
 ) -> Planned:
-    """What is free on the machine now does not refuse a run that has a `turn`, or goes to Slurm."""
+    """Probes the run, unless its footprint is `known`, and works out its caps, capacity and disk.
+
+    What is free on the machine now does not refuse a run that has a `turn`, or goes to Slurm.
+    """
     following.require_installed(config.track)
     config = scripts.settle(config, given.get(where.folder.code.name))
     obedience.check(config, has_an_image=runtime.kind != "local")
-    room, is_sent = claims.room(runtime), config.launcher.is_slurm
-    most = arithmetic.MOST_JOB_BYTES if is_sent else max(auto_bytes(room.free_bytes), AUTO_UNIT_BYTES)
-    memory = config.budget.memory or most
+    room = claims.room(runtime)
+    is_sent = config.launcher.is_slurm
+    memory_bytes = _budget_bytes(config, room)
     if not (turn or is_sent):
-        _check_machine(config, memory, room, runtime)
-    if (server := config.env.own_server) and memory < server.memory + SERVER_COMPANY_BYTES:
+        _check_machine(config, memory_bytes, room, runtime)
+    _check_server(config, memory_bytes)
+
+    found = known or _measure(config, where, runtime, given, say, turn)
+    config = _with_findings(config, found, say)
+    if is_sent and not config.budget.memory:
+        plan = arithmetic.for_a_job(config, found)
+    else:
+        plan = arithmetic.compute(config, found, memory_bytes)
+    free_disk_bytes = where.free_bytes()
+    arithmetic.check_disk(plan, config, free_disk_bytes, where.folder.disk_bytes(), where.folder.path.parent)
+
+    image = config.runtime.image
+    if image:
+        image = str(Path(image).expanduser().resolve())
+    resolved = _resolved(config, plan, where).but(
+        budget={"memory": plan.memory_bytes, "sim_memory": plan.caps.sim_bytes or None},
+        runtime={"kind": runtime.kind, "image": image},
+    )
+    slower = slowdown.predict(resolved, plan, where.nearest_existing)
+    return Planned(resolved, plan, where, runtime, given, room.free_bytes, free_disk_bytes, slower)
+
+
+def _budget_bytes(config: Config, room: claims.Room) -> int:
+    """Returns budget.memory or, for `auto`, the most that the run may get."""
+    if config.budget.memory:
+        return config.budget.memory
+    if config.launcher.is_slurm:
+        return arithmetic.MOST_JOB_BYTES
+    return max(auto_bytes(room.free_bytes), AUTO_UNIT_BYTES)
+
+
+def _check_server(config: Config, memory_bytes: int) -> None:
+    server = config.env.own_server
+    if server and memory_bytes < server.memory + SERVER_COMPANY_BYTES:
         raise Refused(
-            f"budget.memory={exact_bytes(memory)} leaves too little beside env.server.memory="
+            f"budget.memory={exact_bytes(memory_bytes)} leaves too little beside env.server.memory="
             f"{exact_bytes(server.memory)}. Set budget.memory={exact_bytes(server.memory + 4 * GIB)}."
         )
 
-    as_a_job = partial(probe_job.measure, config, given, where.nearest_existing, say)
-    # A login node need not have the memory that a job will get.
-    probed = config.but(budget={"memory": None}) if is_sent else config
-    found = known or footprint.measure(
-        probed, runtime, given, say, turn, as_a_job if is_sent and config.gpus else None
-    )
+
+def _measure(
+    config: Config, where: Location, runtime: Runtime, given: Inputs, say: Say, turn: claims.Turn | None
+) -> Footprint:
+    if not config.launcher.is_slurm:
+        return footprint.measure(config, runtime, given, say, turn)
+    # A login node need not have the memory that a job will get, and has no GPU.
+    as_slurm_job = None
+    if config.gpus:
+        as_slurm_job = partial(probe_job.measure, config, given, where.nearest_existing, say)
+    return footprint.measure(config.but(budget={"memory": None}), runtime, given, say, turn, as_slurm_job)
+
+
+def _with_findings(config: Config, found: Footprint, say: Say) -> Config:
+    """Returns the config with the settings that the probe's findings call for, and tells the user."""
     if config.env.sidecar and not found.spec:
         say("It makes its own envs, so they run in the trainer's container, with no sidecar.")
         config = config.but(env={"sidecar": False})
@@ -292,17 +307,7 @@ def plan_with(
             say("The env gives an action mask, so only the actions that it allows are played.")
     if found.settings and isinstance(config.agent, CustomConfig):
         config = config.but(agent={"settings": found.settings | config.agent.settings})
-    is_asked_for = is_sent and not config.budget.memory
-    plan = arithmetic.for_a_job(config, found) if is_asked_for else arithmetic.compute(config, found, memory)
-    free_disk = where.free_bytes()
-    arithmetic.check_disk(plan, config, free_disk, where.folder.disk_bytes(), where.folder.path.parent)
-    image = config.runtime.image
-    resolved = _resolved(config, plan, where).but(
-        budget={"memory": plan.memory_bytes, "sim_memory": plan.caps.sim_bytes or None},
-        runtime={"kind": runtime.kind, "image": image and str(Path(image).expanduser().resolve())},
-    )
-    slower = slowdown.predict(resolved, plan, where.nearest_existing)
-    return Planned(resolved, plan, where, runtime, given, room.free_bytes, free_disk, slower)
+    return config
 
 
 def _resolved(config: Config, plan: Plan, where: Location) -> Config:
@@ -318,18 +323,25 @@ def _resolved(config: Config, plan: Plan, where: Location) -> Config:
 
 
 def auto_bytes(free_bytes: int) -> int:
+    """Returns the share of this much free memory that an `auto` budget takes."""
     return int(free_bytes * AUTO_SHARE_OF_FREE) // AUTO_UNIT_BYTES * AUTO_UNIT_BYTES
 
 
 def _check_machine(config: Config, memory_bytes: int, room: claims.Room, runtime: Runtime) -> None:
     if memory_bytes > room.free_bytes:
-        remedy = "Wait for those, add -m to wait in line" if room.others else "Close other programs"
-        if not room.others and allocation.current():
-            remedy = f"Ask Slurm for --mem={-(-(memory_bytes + allocation.SUPERVISOR_BYTES) // MIB)}M"
-        lower = f", or set budget.memory={exact_bytes(fits)}" if (fits := auto_bytes(room.free_bytes)) else ""
+        if room.others:
+            remedy = "Wait for those, add -m to wait in line"
+        elif allocation.current():
+            mebibytes = math.ceil((memory_bytes + allocation.SUPERVISOR_BYTES) / MIB)
+            remedy = f"Ask Slurm for --mem={mebibytes}M"
+        else:
+            remedy = "Close other programs"
+        fitting_bytes = auto_bytes(room.free_bytes)
+        if fitting_bytes:
+            remedy += f", or set budget.memory={exact_bytes(fitting_bytes)}"
         raise Refused(
             f"budget.memory={exact_bytes(memory_bytes)} is more than the {show_bytes(room.free_bytes)} "
-            f"that is free for {runtime.kind} runs now.{room.others} {remedy}{lower}."
+            f"that is free for {runtime.kind} runs now.{room.others} {remedy}."
         )
     check_cpus(config, runtime.cpus())
 

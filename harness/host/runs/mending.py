@@ -1,4 +1,4 @@
-"""Code updates: other code for a run that has begun. Every version is kept, with the step at which it took over."""
+"""Code updates for a run that has begun. Every version is kept, with the step at which it took over."""
 
 import hashlib
 from collections.abc import Callable, Sequence
