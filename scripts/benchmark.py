@@ -8,7 +8,7 @@ import importlib
 import sys
 from pathlib import Path
 
-from bootstrap import ROOT, VENV, become, install
+from bootstrap import ROOT, VENV, become, install, offer_base_image
 
 AGENTS = ("dqn", "ppo", "sac", "td3")
 WORKLOADS = ("cartpole", "ppo", "ppo_many", "sac", "sac_small", "td3", "pixels")
@@ -47,6 +47,7 @@ def main() -> None:
     if unknown:
         parser.error(f"no benchmark is called {unknown.pop()}")
     python = install(peers=True)
+    offer_base_image()
     if Path(sys.prefix).resolve() != VENV.resolve():
         become(python, *sys.argv)
 
@@ -54,8 +55,10 @@ def main() -> None:
 
     options.root.mkdir(parents=True, exist_ok=True)
     bench = Bench(options.root.resolve(), [word for word in options.what if "=" in word], options.repeats)
-    for module, function, *arguments in map(BENCHMARKS.__getitem__, chosen):
-        getattr(importlib.import_module(f"benchmarks.{module}"), function)(bench, *arguments)
+    for name in chosen:
+        module, function, *arguments = BENCHMARKS[name]
+        benchmark = getattr(importlib.import_module(f"benchmarks.{module}"), function)
+        benchmark(bench, *arguments)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ It needs Linux, and root for the small disks that it fills.
 import argparse
 import itertools
 import json
+import math
 import random
 import shutil
 import sys
@@ -18,7 +19,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bootstrap import ROOT
+from bootstrap import ROOT, offer_base_image
 from driver import Run, small_disk
 from faults import FAULTS, is_training
 
@@ -90,7 +91,7 @@ def campaign(folder: Path, overrides: list[str], deck: list[str], rng: random.Ra
     unstruck = 0
     with disk as root:
         while deck and not tally.wrong:
-            tally.runs = tally.runs + 1
+            tally.runs += 1
             interval = rng.randint(150, 500)
             left = len(deck)
             run = Run(root / f"run{tally.runs}", *overrides, f"checkpoint.every_steps={interval}")
@@ -114,7 +115,7 @@ def campaign(folder: Path, overrides: list[str], deck: list[str], rng: random.Ra
 
 
 def _strike_until_done(run: Run, deck: list[str], rng: random.Random, tally: Tally) -> None:
-    """From the first checkpoint on, since a run has nothing to go on from before it."""
+    """Strikes a run from its first checkpoint on, since it has nothing to go on from before that."""
     while len(deck) > 0 and run.until(lambda: bool(run.record.get("checkpoint_step")) and is_training(run)):
         time.sleep(rng.uniform(0, MAX_DELAY_S))
         if FAULTS[deck[-1]](run, rng):
@@ -132,8 +133,9 @@ def _problem(run: Run, unbroken: Run) -> str | None:
 
 
 def _most_steps_lost(run: Run) -> int:
-    """From where a trainer stood when it ended, back to where the next one went on."""
-    most = reached = 0
+    """Returns the longest way from where a trainer ended back to where the next one went on."""
+    most = 0
+    reached = 0
     for event in run.events("resume", *ENDINGS):
         if event["kind"] == "resume":
             most = max(most, reached - event["step"])
@@ -144,7 +146,7 @@ def _most_steps_lost(run: Run) -> int:
 
 
 def deal(count: int, names: list[str], rng: random.Random) -> list[str]:
-    """Every kind equally often, in a random order."""
+    """Returns a deck of faults, with every kind equally often, in a random order."""
     deck = list(itertools.islice(itertools.cycle(rng.sample(names, len(names))), count))
     rng.shuffle(deck)
     return deck
@@ -174,8 +176,13 @@ def summarize(tallies: dict[str, Tally]) -> int:
 
 
 def read_results(path: Path | None) -> dict[str, Tally]:
-    rows = map(json.loads, path.read_text().splitlines()) if path and path.exists() else ()
-    return {case: Tally(**own | {"landed": Counter(own["landed"])}) for case, own in rows}
+    tallies = {}
+    if path and path.exists():
+        for line in path.read_text().splitlines():
+            case, fields = json.loads(line)
+            fields["landed"] = Counter(fields["landed"])
+            tallies[case] = Tally(**fields)
+    return tallies
 
 
 def parse() -> argparse.Namespace:
@@ -197,6 +204,7 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     options = parse()
+    offer_base_image()
     options.root.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="campaign-", dir=options.root.resolve()))
     for source in (ROOT / "scripts" / "campaign_envs", ROOT / "examples"):
@@ -210,11 +218,14 @@ def main() -> int:
         if name in tallies and not tallies[name].wrong:
             return
         overrides = [*WORKLOADS[workload], *COMMON, f"runtime={runtime}", f"seed={options.seed}"]
-        overrides += [f"train.steps={options.steps}"] if options.steps else []
-        overrides += [f"env.code={folder / 'code'}"]
-        overrides += ["env.id=forgetful:CartPole-v1"] if options.forget and workload == "dqn" else []
+        overrides.append(f"env.code={folder / 'code'}")
+        if options.steps:
+            overrides.append(f"train.steps={options.steps}")
+        if options.forget and workload == "dqn":
+            overrides.append("env.id=forgetful:CartPole-v1")
         kinds = [kind for kind in options.kinds if workload in WITH_SIDECAR or "sidecar" not in kind]
-        deck = deal(-(-options.faults // len(cases)), kinds, rng := random.Random(name))
+        rng = random.Random(name)
+        deck = deal(math.ceil(options.faults / len(cases)), kinds, rng)
         tallies[name] = campaign(folder / f"{runtime}-{workload}", overrides, deck, rng)
         if options.results:
             with options.results.open("a") as file:

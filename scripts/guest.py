@@ -19,7 +19,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from bootstrap import PYTHON, ROOT, become, install
+from bootstrap import PYTHON, ROOT, become, install, offer_base_image
 
 if __name__ == "__main__" and Path(sys.prefix).resolve() != PYTHON.parent.parent.resolve():
     become(install(dev=True), *sys.argv)
@@ -56,6 +56,7 @@ def main() -> int:
     chosen = [name for name in CHECKS if name.startswith(tuple(options.checks))]
     if not chosen:
         parser.error("no check has such a name")
+    offer_base_image()
     folder = options.folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "make.lock"):
@@ -79,8 +80,8 @@ def main() -> int:
 def _passes(name: str, check: Callable[[], str]) -> bool:
     began = time.monotonic()
     try:
-        verdict = "passed"
         found = check()
+        verdict = "passed"
     except (AssertionError, RuntimeError, TimeoutError) as error:
         verdict = "FAILED"
         found = str(error)
@@ -89,7 +90,7 @@ def _passes(name: str, check: Callable[[], str]) -> bool:
 
 
 def _unbroken_weights(folder: Path) -> str:
-    """Trained once for each state of the source."""
+    """Returns the weights of each job's unbroken run as JSON. They are trained once for each source."""
     inputs = {"jobs": repr(guest_checks.JOBS).encode(), "source": assets.source_digest().encode()}
     kept = folder / f"weights-{assets.digest(inputs):.12}.json"
     if not kept.exists():
@@ -101,14 +102,16 @@ def _unbroken_weights(folder: Path) -> str:
 
 
 def _check(guest: Guest, runtime: str, check: str) -> str:
-    if runtime == "docker" or check == "nfs":
-        guest.run(NFS_SERVER if check == "nfs" else "systemctl start docker")
+    if check == "nfs":
+        guest.run(NFS_SERVER)
+    elif runtime == "docker":
+        guest.run("systemctl start docker")
     user = "root" if check in ("slurm", "nfs") else guest_machine.USER
     return guest.run(_in_guest(check, runtime, user=user), 4 * guest_checks.WAIT_S)
 
 
 def _bring_image(runtime: str, folder: Path) -> None:
-    """The host builds it, since the guest has no network. The guest keeps it until the source changes."""
+    """Builds the image here and copies it into the guest, which has no network, unless it has today's."""
     if runtime == "local":
         return
     folder.mkdir(exist_ok=True)
@@ -134,8 +137,8 @@ def _bring_image(runtime: str, folder: Path) -> None:
 
 
 def _power_cuts(folder: Path, weights: str) -> str:
-    """Each falls at a chance moment of a run that saves several times a second."""
-    chance = random.Random(0)
+    """Cuts the power at random moments of a run that saves several times a second."""
+    rng = random.Random(0)
     counted = 0
     lines = []
 
@@ -153,10 +156,11 @@ def _power_cuts(folder: Path, weights: str) -> str:
             else:
                 ended = guest.start(_in_guest("until_the_cut")).with_suffix(".code")
                 until(lambda: events(guest)[2:] or ended.exists(), guest_checks.WAIT_S)  # noqa: B023
-                time.sleep(chance.uniform(0, 4))
+                time.sleep(rng.uniform(0, 4))
                 assert not ended.exists(), ended.with_suffix(".out").read_text()
                 guest.cut_power()
-            first, *_, last = seen = events(guest)
+            seen = events(guest)
+            first, *_, last = seen
         assert first["step"] >= counted, (counted, seen)
         assert all(each["kind"] != "corrupt" for each in seen), (counted, seen)
         lines.append(f"Start {cut}: {counted:,} had been counted, and it went on from {first['step']:,}.")

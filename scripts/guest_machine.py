@@ -70,7 +70,7 @@ class Guest:
     qemu: "subprocess.Popen[bytes]"
 
     def start(self, script: str) -> Path:
-        """As root. Returns the path that its output and exit code will have, less their suffixes."""
+        """Starts a script as root. Returns the path of its output and its exit code, less their suffixes."""
         job = self.folder / "exchange" / secrets.token_hex(4)
         job.with_suffix(".sh").write_text(script)
         assert self.qemu.stdin
@@ -87,13 +87,13 @@ class Guest:
         return output
 
     def cut_power(self) -> None:
-        """All that the guest's kernel has not handed to its disk is lost."""
+        """Kills the guest, which loses all that its kernel has not handed to its disk."""
         self.qemu.kill()
         self.qemu.wait()
 
 
 def as_user(*command: object, user: str = USER) -> str:
-    """A line for a script. The user's own systemd runs, as after a login."""
+    """Returns a line for a script that runs a command as that user, whose systemd runs as after a login."""
     uid = UID if user == USER else 0
     variables = [
         f"XDG_RUNTIME_DIR=/run/user/{uid}",
@@ -105,16 +105,18 @@ def as_user(*command: object, user: str = USER) -> str:
 
 
 def shares(folder: Path) -> dict[str, Path]:
-    """Each is mounted at the same path in the guest, but for the exchange."""
+    """Returns the folders that the guest mounts, each at the same path there, but for the exchange."""
     found = {"checkout": ROOT, "exchange": folder / "exchange"}
     apptainer = shutil.which("apptainer")
-    if apptainer and (home := Path(apptainer).resolve().parents[1]) != Path("/usr"):
-        found["apptainer"] = home
+    if apptainer:
+        home = Path(apptainer).resolve().parents[1]
+        if home != Path("/usr"):
+            found["apptainer"] = home
     return found
 
 
 def copies() -> dict[str, Path]:
-    """The guest has these on disks, since an import over 9p takes it minutes."""
+    """Returns the folders that the guest has on disks, since an import over 9p takes it minutes."""
     if sys.base_prefix == "/usr":
         sys.exit(
             "The guest runs this machine's Python, so that must have a folder of its own, as pyenv's has."
@@ -123,7 +125,7 @@ def copies() -> dict[str, Path]:
 
 
 def copy_python(folder: Path) -> None:
-    """Again whenever the packages have changed."""
+    """Copies this Python and its packages onto disks, and again whenever the packages have changed."""
     changed_s = Path(sysconfig.get_path("purelib")).stat().st_mtime
     for name, path in copies().items():
         disk = folder / f"{name}.raw"
@@ -145,15 +147,18 @@ def copy_python(folder: Path) -> None:
 
 
 def make(folder: Path) -> None:
-    """The disk, kernel and initrd that all guests start from. This is the only step that uses the network."""
+    """Makes the disk, kernel and initrd that all guests start from. Only this step uses the network."""
     root = folder / "root"
     shutil.rmtree(root, ignore_errors=True)
     _call("mmdebstrap", "--quiet", "--variant=apt", f"--include={','.join(PACKAGES)}", "trixie", root)
     mounts = ["/dev/vda / ext4 defaults 0 1"]
     for name, path in shares(folder).items():
-        inside, options = (
-            (Path("/exchange"), "cache=none") if name == "exchange" else (path, "ro,cache=loose")
-        )
+        if name == "exchange":
+            inside = Path("/exchange")
+            options = "cache=none"
+        else:
+            inside = path
+            options = "ro,cache=loose"
         (root / inside.relative_to("/")).mkdir(parents=True, exist_ok=True)
         mounts.append(f"{name} {inside} 9p trans=virtio,msize=1048576,{options} 0 0")
         if name == "apptainer" and path != Path("/opt/apptainer"):
@@ -161,9 +166,16 @@ def make(folder: Path) -> None:
     for name, path in copies().items():
         (root / path.relative_to("/")).mkdir(parents=True, exist_ok=True)
         mounts.append(f"LABEL={name} {path} ext4 ro 0 0")
-    files = {"etc/fstab": "\n".join([*mounts, ""]), "etc/hostname": "guest\n", "usr/local/bin/agent": AGENT}
-    files |= {"etc/hosts": "127.0.0.1 localhost guest\n", "etc/systemd/system/agent.service": SERVICE}
-    for name, text in (files | {f"var/lib/systemd/linger/{USER}": "", "etc/resolv.conf": ""}).items():
+    files = {
+        "etc/fstab": "\n".join([*mounts, ""]),
+        "etc/hostname": "guest\n",
+        "etc/hosts": "127.0.0.1 localhost guest\n",
+        "etc/resolv.conf": "",
+        "etc/systemd/system/agent.service": SERVICE,
+        "usr/local/bin/agent": AGENT,
+        f"var/lib/systemd/linger/{USER}": "",
+    }
+    for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
     for name in ("root", "usr/local/bin/agent"):  # A Python may lie under the first.
@@ -181,7 +193,7 @@ def make(folder: Path) -> None:
 
 @contextmanager
 def booted(folder: Path, disks: Sequence[Path] = (), *, is_bare: bool = False) -> Iterator[Guest]:
-    """`folder` lies in the one that `make` filled, and keeps what this guest changes on the disk.
+    """Boots a guest. `folder` lies in the one that `make` filled, and keeps what it changes on the disk.
 
     `disks` are files that it can read as /dev/vdb and so on. A bare guest has no systemd, and boots fast.
     """
@@ -192,11 +204,15 @@ def booted(folder: Path, disks: Sequence[Path] = (), *, is_bare: bool = False) -
         _call("qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", folder.parent / BASE, own)
     (folder / "exchange").chmod(0o777)
     command = ["qemu-system-x86_64", "-accel", ACCELERATOR, "-cpu", CPU, "-m", MEMORY]
-    command += [] if disks else PACE  # Counting makes a large copy several times slower.
+    if not disks:  # Counting makes a large copy several times slower.
+        command += PACE
     command += ["-nic", "none", "-display", "none", "-no-reboot"]
     command += ["-serial", f"file:{folder}/console.log", "-serial", "stdio", "-monitor", "none"]
     command += ["-kernel", f"{folder.parent}/vmlinuz", "-initrd", f"{folder.parent}/initrd.img"]
-    command += ["-append", KERNEL_OPTIONS + " init=/usr/local/bin/agent" * is_bare]
+    kernel_options = KERNEL_OPTIONS
+    if is_bare:
+        kernel_options += " init=/usr/local/bin/agent"
+    command += ["-append", kernel_options]
     command += ["-drive", f"file={own},format=qcow2,if=virtio,discard=unmap"]
     for disk in (*disks, *(folder.parent / f"{name}.raw" for name in copies())):
         command += ["-drive", f"file={disk},format=raw,if=virtio,readonly=on"]

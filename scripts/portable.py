@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from bootstrap import ROOT
-from driver import MODULES, Run
+from driver import WORKER_MODULE, Run
 from harness.host.runtimes.base import KEEPER_ARGUMENTS
 
 HALF_STEPS = 192
@@ -45,7 +45,7 @@ WORKLOADS = {
 
 
 def emulating(folder: Path, emulator: list[str]) -> dict[str, str]:
-    """Variables under which the harness emulates each Python that it starts, and notes it in `started`.
+    """Returns variables under which the harness emulates each Python that it starts, noted in `started`.
 
     Keepers are left out: they compute nothing, and their watching would take most of the time.
     """
@@ -86,7 +86,7 @@ def check(root: Path, emulator: list[str], overrides: list[str], workload: str) 
         problems.append("it says that it is not exact")
     if moved.result[0] == half_way[0]:
         problems.append("it learned nothing after the move")
-    if MODULES["trainer"] not in (folder / "cpu" / "started").read_text():
+    if f"{WORKER_MODULE} trainer" not in (folder / "cpu" / "started").read_text():
         problems.append("its trainer was not emulated")
     verdict = ", ".join(problems) or f"the same, with weights {moved.result[0][:16]}"
     print(f"{workload}: {verdict} ({time.monotonic() - start:.0f} s)", flush=True)

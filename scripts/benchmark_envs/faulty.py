@@ -19,7 +19,7 @@ class Faulty(CartPoleEnv):
         self._fault = fault
 
     def step(self, action: Any) -> Any:
-        _steps.append(b"x" * LEAK_BYTES * (self._fault == "leak"))
+        _steps.append(b"x" * LEAK_BYTES if self._fault == "leak" else b"")
         observation, *rest = super().step(action)
         if self._fault == "crash" and len(_steps) == CRASH_STEP:
             os.abort()

@@ -12,10 +12,12 @@ class Load(gymnasium.Env[np.ndarray, Any]):
 
     def __init__(self, size: int | None = None) -> None:
         self._size = size
-        self.observation_space = (
-            spaces.Box(0, 255, (size, size, 3), np.uint8) if size else spaces.Box(0, 1, (128,))
-        )
-        self.action_space = spaces.Discrete(29) if size else spaces.Box(-1, 1, (6,))
+        if size:
+            self.observation_space = spaces.Box(0, 255, (size, size, 3), np.uint8)
+            self.action_space = spaces.Discrete(29)
+        else:
+            self.observation_space = spaces.Box(0, 1, (128,))
+            self.action_space = spaces.Box(-1, 1, (6,))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
@@ -24,9 +26,11 @@ class Load(gymnasium.Env[np.ndarray, Any]):
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         rng = self.np_random
         size = self._size
-        seen = (
-            rng.integers(256, size=(size, size, 3), dtype=np.uint8) if size else rng.random(128, np.float32)
-        )
+        seen: np.ndarray
+        if size:
+            seen = rng.integers(256, size=(size, size, 3), dtype=np.uint8)
+        else:
+            seen = rng.random(128, np.float32)
         return seen, rng.random(), False, False, {}
 
 

@@ -89,13 +89,14 @@ def with_restart(run: Run) -> Run:
 
 
 def on_gpu(bench: Bench) -> None:
-    """For a machine with one GPU, which nothing else uses."""
+    """Measures the same on a machine with one GPU, which nothing else uses."""
     row("case", "predicted, MiB", "real, MiB", "over", "predicted on the GPU", "real", "over")
     for steps, case in GPU_CASES:
         with bench.run(*_overrides(steps, case), *ON_GPU) as run:
             used_bytes = 0
             while run.alive:
-                used_bytes = max(used_bytes, _gpu_used_bytes() if run.events("start") else 0)
+                if run.events("start"):
+                    used_bytes = max(used_bytes, _gpu_used_bytes())
                 time.sleep(READ_GPU_S)
             plan = finish(run).record["plan"]
             in_ram = _beside(plan["predicted_peak_bytes"], run.record["peak_bytes"])
@@ -103,11 +104,13 @@ def on_gpu(bench: Bench) -> None:
 
 
 def _overrides(steps: int, case: str) -> list[str]:
-    """Every run learns, checkpoints three times, and evaluates twice."""
+    """Returns a case's overrides. Every run learns, checkpoints three times, and evaluates twice."""
     usual = [f"train.steps={steps}", f"checkpoint.every_steps={steps // 3}"]
     usual += [f"eval.every_steps={steps // 2}", "eval.episodes=2", "eval.max_steps=200"]
-    usual += ["agent.learning_starts=200"] * ("ppo" not in case and "rllib" not in case)
-    return [*LOADS * ("loads:" in case), *case.split(), *usual]
+    if "ppo" not in case and "rllib" not in case:
+        usual.append("agent.learning_starts=200")
+    loads = LOADS if "loads:" in case else []
+    return [*loads, *case.split(), *usual]
 
 
 def _beside(predicted_bytes: int, real_bytes: int) -> list[str]:

@@ -48,7 +48,7 @@ class Bench:
             return steps_per_s(finish(run))
 
     def interleave(self, contenders: Mapping[str, Callable[[], T]]) -> dict[str, list[T]]:
-        """Each takes a turn in every round, so that a slow spell of the machine falls on all."""
+        """Measures each contender in every round, so that a slow spell of the machine falls on all."""
         found: dict[str, list[T]] = {name: [] for name in contenders}
         for _ in range(self.repeats):
             for name, measure in contenders.items():
@@ -63,7 +63,7 @@ def finish(run: Run) -> Run:
 
 
 def steps_per_s(run: Run) -> float:
-    """From the first checkpoint to the last, so with the cost of every checkpoint between."""
+    """Returns the rate from the first checkpoint to the last, so with the cost of every one between."""
     first, *_, last = run.events("checkpoint")
     return (last["step"] - first["step"]) / (last["time"] - first["time"])
 
@@ -73,7 +73,7 @@ def answer(*arguments: object) -> Any:
 
 
 def python(*arguments: object, environment: dict[str, str] | None = None) -> str:
-    """The output of a Python process that can import the harness and these scripts."""
+    """Returns the output of a Python process that can import the harness and these scripts."""
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(
         command, capture_output=True, text=True, env=os.environ | PATHS | (environment or {})
@@ -88,7 +88,7 @@ def spread(values: Sequence[float], digits: int = 0) -> str:
 
 
 def ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
-    """Round by round."""
+    """Returns the spread of the ratios, which are taken round by round."""
     return spread([our / their for our, their in zip(ours, theirs, strict=True)], 2)
 
 

@@ -20,7 +20,7 @@ from harness.storage.folder import RunFolder
 
 @dataclass(frozen=True)
 class Play:
-    """Each episode is its observations and its actions, which are one fewer."""
+    """Episodes to store. Each is its observations and its actions, which are one fewer."""
 
     episodes: list[tuple[np.ndarray, np.ndarray]]
     frame_stack: int
@@ -58,12 +58,16 @@ def vectors() -> Play:
 
 class Ours:
     def __init__(self, path: Path, play: Play, capacity: int) -> None:
-        (observations, actions) = play.episodes[0]
+        observations, actions = play.episodes[0]
         self.folder = RunFolder(path)
         self.folder.replay.mkdir(parents=True, exist_ok=True)
         self.folder.make_subfolders()
-        seen, done = (Field(shape=each.shape[1:], dtype=each.dtype.name) for each in (observations, actions))
-        layout = Layout(observation={"o": seen}, action=done, capacity=capacity, frame_stack=play.frame_stack)
+        layout = Layout(
+            observation={"o": Field(shape=observations.shape[1:], dtype=observations.dtype.name)},
+            action=Field(shape=actions.shape[1:], dtype=actions.dtype.name),
+            capacity=capacity,
+            frame_stack=play.frame_stack,
+        )
         self._store = Store(self.folder.replay, layout)
         self._play = play
         self._sampler = Prioritized(np.random.default_rng(0), capacity, 0.6, 0.4)
@@ -94,12 +98,14 @@ class Ours:
 
 
 def cpprb(play: Play, steps: int) -> Any:
-    """Prioritized, with each observation stored once, as its documentation advises."""
+    """Fills cpprb's prioritized buffer, with each observation stored once, as its documentation advises."""
     from cpprb import PrioritizedReplayBuffer
 
     stacked = play.frame_stack > 1
-    (observations, actions) = play.episodes[0]
-    shape = observations.shape[1:] + ((play.frame_stack,) if stacked else ())
+    observations, actions = play.episodes[0]
+    shape = observations.shape[1:]
+    if stacked:
+        shape += (play.frame_stack,)
     fields = {"obs": {"shape": shape, "dtype": observations.dtype}, "rew": {}, "done": {}}
     fields["act"] = {"shape": actions.shape[1:] or 1}
     buffer = PrioritizedReplayBuffer(steps, fields, next_of="obs", stack_compress="obs" if stacked else None)
@@ -114,7 +120,7 @@ def cpprb(play: Play, steps: int) -> Any:
 
 
 def rllib(play: Play, steps: int) -> Any:
-    """Prioritized, with single frames. A sample looks back for the rest of its stack."""
+    """Fills RLlib's prioritized buffer with single frames. A sample looks back for the rest of its stack."""
     import harness.agents  # noqa: F401  # It keeps Ray quiet.
 
     # isort: split
@@ -134,12 +140,13 @@ def rllib(play: Play, steps: int) -> Any:
 
 
 def sb3(play: Play, steps: int) -> Any:
-    """Uniform, for vectors."""
+    """Fills Stable-Baselines3's uniform buffer, with vectors."""
     from stable_baselines3.common.buffers import ReplayBuffer
 
     observations, actions = play.episodes[0]
-    seen, done = (gymnasium.spaces.Box(0, 1, each.shape[1:]) for each in (observations, actions))
-    buffer = ReplayBuffer(steps, seen, done, "cpu")
+    observation_space = gymnasium.spaces.Box(0, 1, observations.shape[1:])
+    action_space = gymnasium.spaces.Box(0, 1, actions.shape[1:])
+    buffer = ReplayBuffer(steps, observation_space, action_space, "cpu")
     for observations, actions in play.repeated(steps):  # Its own `add` would take minutes.
         rows = slice(buffer.pos, buffer.pos + len(actions))
         buffer.observations[rows, 0] = observations[:-1]

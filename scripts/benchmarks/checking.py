@@ -59,7 +59,7 @@ def _start_s(bench: Bench, preset: str, source: Path) -> float:
 
 
 def _trail_share(bench: Bench, name: str, steps: int) -> float:
-    """Timed call by call, since the machine drifts by more than the trail costs."""
+    """Returns the trail's share of the time, timed call by call: the machine drifts by more than it costs."""
     config = compose(
         [f"+experiment={name}", f"train.steps={steps}", "replay.capacity=20000", *bench.overrides]
     )

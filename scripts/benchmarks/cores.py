@@ -22,7 +22,7 @@ READ_S = 0.02  # between two looks for new processes, and two readings of their 
 
 
 def time_run(bench: Bench, cores: int, *overrides: str) -> Turn:
-    """From the first checkpoint to the last. The CPU time of every process of the run counts."""
+    """Times a run from its first checkpoint to its last. The CPU time of all its processes counts."""
     used: dict[psutil.Process, float] = {}
     readings = []
     looked_at = 0.0

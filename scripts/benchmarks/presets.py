@@ -4,6 +4,7 @@ import json
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from benchmarks.bench import Bench, answer, finish, python, ratio, row, spread
 from bootstrap import ROOT
@@ -41,40 +42,68 @@ def scores(bench: Bench, *names: str) -> None:
         mean = statistics.fmean(means)
         error = statistics.stdev(means) / SEEDS**0.5
         mark, most_steps = MARKS[name]
-        verdict = "at the mark" if mean >= mark else "within its error" if mean + error >= mark else "MISSED"
+        if mean >= mark:
+            verdict = "at the mark"
+        elif mean + error >= mark:
+            verdict = "within its error"
+        else:
+            verdict = "MISSED"
         shown = ", ".join(f"{each:.4g}" for each in means)
         row(name, f"{steps:,} of {most_steps:,}", mark, f"{mean:.4g} ± {error:.2g}", shown, verdict)
 
 
+class Attempt(NamedTuple):
+    """One seed's way to the mark."""
+
+    steps: int
+    has_reached: bool
+    training_s: float
+    whole_s: float  # with the start, and without evaluations
+
+
 def race(bench: Bench, *names: str) -> None:
-    """A run is exact, so a first one finds the step at which the mark is reached, and a second is timed."""
+    """Times the harness and Stable-Baselines3 until each reaches the Zoo's mark."""
     for name in names or RACES:
-        mark = MARKS[name][0]
-        every = RACES.get(name, 0)
+        if name not in RACES:
+            raise SystemExit(f"The Zoo's settings are here only for {', '.join(RACES)}.")
         ours = []
         theirs = []
-        if not every:
-            raise SystemExit(f"The Zoo's settings are here only for {', '.join(RACES)}.")
         for seed in range(bench.repeats):
-            preset = f"+experiment=tuned_{name}", f"seed={seed}"
-            until = f"callbacks=[{{_target_: harness.rl.StopAtReturn, target: {mark}}}]"
-            with bench.run(*preset, until, f"eval.every_steps={every}", f"eval.episodes={EPISODES}") as run:
-                steps = finish(run).record["steps"]
-                has_reached = bool(run.record["end_reason"])
-            began = time.perf_counter()
-            with bench.run(*preset, "eval.every_steps=0", f"train.steps={steps}") as run:
-                first, *_, last = finish(run).events("start", "checkpoint")
-                ours.append((steps, has_reached, last["time"] - first["time"], time.perf_counter() - began))
-            began = time.perf_counter()
-            *found, evaluating_s = json.loads(python("-m", "benchmarks.peers.zoo", name, seed, mark, every))
-            theirs.append((*found, time.perf_counter() - began - evaluating_s))
+            ours.append(_our_attempt(bench, name, seed))
+            theirs.append(_their_attempt(name, seed))
         cells = []
-        for results in (ours, theirs):
-            cells += [", ".join(f"{each[0]:,}{'' if each[1] else ' (never)'}" for each in results)]
-            cells += [spread([each[2] for each in results], 1)]
-        row(
-            name, *cells, *(ratio(*([each[at] for each in side] for side in (ours, theirs))) for at in (2, 3))
-        )
+        for attempts in (ours, theirs):
+            cells.append(", ".join(map(_steps_shown, attempts)))
+            cells.append(spread([each.training_s for each in attempts], 1))
+        cells.append(ratio([each.training_s for each in ours], [each.training_s for each in theirs]))
+        cells.append(ratio([each.whole_s for each in ours], [each.whole_s for each in theirs]))
+        row(name, *cells)
+
+
+def _our_attempt(bench: Bench, name: str, seed: int) -> Attempt:
+    """Finds the step at which a run reaches the mark, and times a second run, which is the same, to there."""
+    mark, _ = MARKS[name]
+    preset = [f"+experiment=tuned_{name}", f"seed={seed}"]
+    until = f"callbacks=[{{_target_: harness.rl.StopAtReturn, target: {mark}}}]"
+    with bench.run(*preset, until, f"eval.every_steps={RACES[name]}", f"eval.episodes={EPISODES}") as run:
+        steps = finish(run).record["steps"]
+        has_reached = bool(run.record["end_reason"])
+    began = time.perf_counter()
+    with bench.run(*preset, "eval.every_steps=0", f"train.steps={steps}") as run:
+        first, *_, last = finish(run).events("start", "checkpoint")
+        return Attempt(steps, has_reached, last["time"] - first["time"], time.perf_counter() - began)
+
+
+def _their_attempt(name: str, seed: int) -> Attempt:
+    mark, _ = MARKS[name]
+    began = time.perf_counter()
+    output = python("-m", "benchmarks.peers.zoo", name, seed, mark, RACES[name])
+    steps, has_reached, training_s, evaluating_s = json.loads(output)
+    return Attempt(steps, has_reached, training_s, time.perf_counter() - began - evaluating_s)
+
+
+def _steps_shown(attempt: Attempt) -> str:
+    return f"{attempt.steps:,}" if attempt.has_reached else f"{attempt.steps:,} (never)"
 
 
 def puzzles(bench: Bench) -> None:
@@ -93,7 +122,7 @@ def puzzles(bench: Bench) -> None:
 def over_seeds(
     bench: Bench, count: int, *overrides: str, episodes: int = EPISODES
 ) -> tuple[list[float], int]:
-    """The last policy's mean return for each seed from 0, and a run's steps."""
+    """Returns the last policy's mean return for each seed from 0, and a run's steps."""
 
     def score(seed: int) -> tuple[float, int]:
         with bench.run(*overrides, f"seed={seed}") as run:

@@ -120,7 +120,7 @@ def _heap_bytes() -> int:
 
 
 def _extra_bytes(action: Callable[[], Any]) -> int:
-    """The peak above what is held afterwards, by the kernel's own mark. That counts mapped files too."""
+    """Returns the peak above what is held afterwards, by the kernel's mark, which counts mapped files too."""
     us = [psutil.Process()]
     look = partial(Spikes().around, partial(read_processes, us), us)
     _heap_bytes()

@@ -26,7 +26,7 @@ COLD_STEPS = 300
 
 
 def scale(bench: Bench) -> None:
-    """Two trainers with full buffers take short turns in this process."""
+    """Times two trainers with full buffers, which take short turns in this process."""
     with bench.folder() as first, bench.folder() as second:
         small = _filled(first, 10**5)
         large = _filled(second, 10**6)
@@ -38,7 +38,7 @@ def scale(bench: Bench) -> None:
 
 
 def heap(bench: Bench) -> None:
-    """A million steps through a buffer of 50,000."""
+    """Measures the heap over a million steps through a buffer of 50,000."""
     load = [
         "replay.capacity=50000",
         "train.steps=1e6",
@@ -55,7 +55,7 @@ def heap(bench: Bench) -> None:
 
 
 def cold(bench: Bench) -> None:
-    """Random pictures: one run under a small cap from a cold cache, and under a large one."""
+    """Times one run on random pictures, under a small cap from a cold cache, and under a large one."""
     capacity = 4 * CAP_BYTES // (SIDE * SIDE * 3)
     load = [
         *LOADS,
@@ -74,9 +74,11 @@ def cold(bench: Bench) -> None:
 
         def rate(*, in_ram: bool) -> float:
             evict(run.path / "replay")
-            for path in (run.path / "replay").iterdir() if in_ram else ():
+            if not in_ram:
+                return _go_on(run, COLD_STEPS, f"budget.memory={CAP_BYTES}")
+            for path in (run.path / "replay").iterdir():
                 path.read_bytes()
-            return _go_on(run, COLD_STEPS, f"budget.memory={8 * CAP_BYTES if in_ram else CAP_BYTES}")
+            return _go_on(run, COLD_STEPS, f"budget.memory={8 * CAP_BYTES}")
 
         found = bench.interleave({"warm": partial(rate, in_ram=True), "cold": partial(rate, in_ram=False)})
         stored = show_bytes(RunFolder(run.path).disk_bytes())
@@ -91,7 +93,7 @@ def cold(bench: Bench) -> None:
 
 
 def _filled(path: Path, capacity: int) -> Loop:
-    """With random transitions, which is ten times as quick as playing them."""
+    """Returns a trainer whose buffer has random transitions, which is ten times as quick as playing them."""
     trainer = make_loop(
         compose([*DQN[:2], f"replay.capacity={capacity}", "agent.normalize_observations=false"]), path
     )
@@ -111,7 +113,7 @@ def _rate(trainer: Loop) -> float:
 
 
 def _go_on(run: Run, steps: int, *overrides: str) -> float:
-    """Steps a second from the resume to its last checkpoint."""
+    """Resumes the run, and returns the steps a second from then to its last checkpoint."""
     finish(run.resume(f"train.steps={run.record['steps'] + steps}", *overrides))
     start = run.events("resume")[-1]
     end = run.events("checkpoint")[-1]

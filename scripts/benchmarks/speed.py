@@ -52,7 +52,7 @@ def rllib(bench: Bench) -> None:
 
 
 def pong(bench: Bench, *agents: str) -> None:
-    """On two cores, by the clock."""
+    """Times Pong on two cores, by the clock."""
     row("workload", "steps/s", "SB3's", "ratio")
     for workload in (f"pong_{agent}" for agent in agents or ("dqn", "ppo")):
         found = _race(bench, 2, (workload,), ("sb3_tuned",))
@@ -62,7 +62,7 @@ def pong(bench: Bench, *agents: str) -> None:
 
 
 def gpu(bench: Bench, *workloads: str) -> None:
-    """All contenders learn on the GPU. They are timed by the clock, since waiting for it takes CPU time."""
+    """Times all contenders on the GPU, by the clock, since waiting for it takes CPU time."""
     row("workload", "steps/s", "SB3's", "ratio", "SBX's", "ratio")
     for workload in workloads or GPU_STRETCHES:
         stretch = GPU_STRETCHES[workload]
@@ -78,7 +78,7 @@ def gpu(bench: Bench, *workloads: str) -> None:
 
 
 def safety(bench: Bench) -> None:
-    """The main job's loop alone on one core, the whole job there, and the whole job on two."""
+    """Times the main job's loop alone on one core, the whole job there, and the whole job on two."""
 
     def unguarded() -> Turn:
         with cores.peer("unguarded", 1, *MAIN_JOB, *bench.overrides) as take_turn:
@@ -109,7 +109,7 @@ def portable(bench: Bench, *workloads: str) -> None:
 
 
 def script(bench: Bench) -> None:
-    """examples/ppo.py as a user runs it, beside the same file without the harness, over the same steps."""
+    """Times examples/ppo.py as a user runs it, and the same file without the harness, over the same steps."""
     ours = [
         "agent=script",
         "agent.path=ppo.py",
@@ -124,7 +124,7 @@ def script(bench: Bench) -> None:
 
 
 def _plain_ppo_rate() -> float:
-    """It prints a line at the end of each turn."""
+    """Returns the steps a second of the PPO without the harness, which prints a line after each turn."""
     threads = {name: value for name, value in worker_environment(1).items() if name.endswith("_THREADS")}
     command = [sys.executable, str(ROOT / "scripts/benchmarks/peers/plain_ppo.py")]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | threads) as plain:
@@ -153,7 +153,7 @@ def _on_one_core(
 
 
 def _race(bench: Bench, count: int, ours: tuple[str, ...], peers: tuple[str, ...]) -> dict[str, list[Turn]]:
-    """On `count` cores. The peers take their sizes from the first of our workloads."""
+    """Times each contender on `count` cores. The peers take their sizes from the first of our workloads."""
     contenders: dict[str, Callable[[], Turn]] = {
         name: partial(cores.time_run, bench, count, *_experiment(name)) for name in ours
     }
@@ -165,8 +165,11 @@ def _race(bench: Bench, count: int, ours: tuple[str, ...], peers: tuple[str, ...
 
 
 def _experiment(workload: str) -> list[str]:
-    lengths = zip(("train.steps", "checkpoint.every_steps"), LENGTHS.get(workload, ()), strict=False)
-    return [f"+experiment=bench_{workload}", *(f"{key}={steps}" for key, steps in lengths)]
+    overrides = [f"+experiment=bench_{workload}"]
+    if workload in LENGTHS:
+        steps, every_steps = LENGTHS[workload]
+        overrides += [f"train.steps={steps}", f"checkpoint.every_steps={every_steps}"]
+    return overrides
 
 
 def _by_clock(turns: list[Turn]) -> list[float]:

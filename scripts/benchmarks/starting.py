@@ -16,10 +16,10 @@ FILL += [
     f"checkpoint.every_steps={MILLION + 64}",
     f"train.steps={10 * MILLION}",
 ]
-STOCK_START = """
+RLLIB_START = """
 import tempfile, pathlib, time
 from benchmarks.peers import rllib
-from harness import closed_ray
+from harness.util import closed_ray
 from harness.config.compose import compose
 config = compose(["+experiment=bench_cartpole"])
 with tempfile.TemporaryDirectory(prefix="peer-") as scratch:
@@ -37,12 +37,9 @@ def starting(bench: Bench) -> None:
         commands: dict[str, list[object]] = {
             "--help": [],
             "status": [run.path],
-            "plan": ["env=cartpole", f"run.root={run.path.parent}"],
+            "plan": ["env=cartpole", f"run.root={run.path.parent}", *bench.overrides],
         }
-        timed = {
-            name: partial(_seconds, "-m", "harness", name, *rest, *bench.overrides * (name == "plan"))
-            for name, rest in commands.items()
-        }
+        timed = {name: partial(_seconds, "-m", "harness", name, *rest) for name, rest in commands.items()}
         found = bench.interleave(timed | {"rllib": partial(_seconds, "-c", "import ray.rllib")})
     for name in commands:
         row(
@@ -61,7 +58,7 @@ def recovery(bench: Bench) -> None:
             "the trainer": partial(_recovery_s, run),
             "its whole worker": partial(_recovery_s, run, whole=True),
         }
-        found = bench.interleave({**kills, "rllib": partial(_stock_start_s, run)})
+        found = bench.interleave({**kills, "rllib": partial(_rllib_start_s, run)})
         run.supervisor.terminate()  # Were it killed, its trainer would save as the folder is removed.
         run.wait()
     for name in kills:
@@ -76,7 +73,7 @@ def _seconds(*arguments: object) -> float:
 
 
 def _recovery_s(run: Run, *, whole: bool = False) -> float:
-    """Until the step count moves on from the checkpoint, so with the episodes under way played again.
+    """Times a restart until the step count passes the checkpoint, so with its episodes played again.
 
     `whole` kills the keeper, which in Docker is the container, and so leaves no spare.
     """
@@ -97,12 +94,12 @@ def _recovery_s(run: Run, *, whole: bool = False) -> float:
     return taken_s
 
 
-def _stock_start_s(run: Run) -> float:
-    """With our trainer held still meanwhile."""
+def _rllib_start_s(run: Run) -> float:
+    """Times RLlib's start, with our trainer held still meanwhile."""
     trainer = run.until(lambda: run.job("trainer"))
     assert trainer
     trainer.suspend()
     try:
-        return float(python("-c", STOCK_START).split()[-1])
+        return float(python("-c", RLLIB_START).split()[-1])
     finally:
         trainer.resume()

@@ -13,7 +13,7 @@ TINY = ["env=cartpole", "train.steps=10", "agent.hidden=[8]", "budget.memory=1Gi
 
 
 def twelve(bench: Bench) -> None:
-    """Three seeds of a sound, a leaking, a crashing and a failing env, with room for three at once."""
+    """Sweeps three seeds of a sound, a leaking, a crashing and a failing env, with room for three at once."""
     jobs = [
         "seed=0,1,2",
         "env.kwargs.fault=none,leak,crash,bad_value",
@@ -58,7 +58,8 @@ def launcher(bench: Bench) -> None:
             together = 0
             sweep = Sweep(folder / "sweep", "-m", *TINY, f"seed=range({jobs})", *bench.overrides).start()
             while sweep.alive:
-                planned = planned or (time.monotonic() if sweep.record else 0)
+                if not planned and sweep.record:
+                    planned = time.monotonic()
                 alone = max(alone, read_processes(sweep.processes()[:1]).used_bytes)
                 together = max(together, _own_bytes(sweep))
                 time.sleep(0.5)

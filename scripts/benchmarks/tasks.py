@@ -35,7 +35,7 @@ OTHERS_ENVS = {
 
 
 def main(bench: Bench) -> None:
-    """The main command with its defaults, timed with its probe, beside the car with no learning."""
+    """Times the main command with its defaults and probe, and scores it beside the car with no learning."""
     for seed in range(bench.repeats):
         _drive(bench, "agent=dqn", "env=carla_stub", f"seed={seed}")
     _print_baselines(continuous=False)
@@ -47,7 +47,7 @@ def driving(bench: Bench) -> None:
 
 
 def pictures(bench: Bench) -> None:
-    """SAC and TD3 at the wheel."""
+    """Scores SAC and TD3 at the wheel."""
     for agent in ("sac", "td3"):
         preset = f"+experiment={agent}_driving", "eval.every_steps=0"
         means, steps = over_seeds(bench, bench.repeats, *preset, episodes=DRIVING_EPISODES)
@@ -71,13 +71,13 @@ def learning(bench: Bench, agent: str, *overrides: str) -> None:
 
 
 def overlap(bench: Bench, *agents: str) -> None:
-    """What each agent learns with overlap and without, from the same seeds."""
+    """Shows what each agent learns with overlap and without, from the same seeds."""
     for agent, on in product(agents or MARKS, ("false", "true")):
         learning(bench, agent, f"train.overlap={on}")
 
 
 def laptop(bench: Bench) -> None:
-    """50,000 steps of four stacked 300x300 frames under 3 GiB, then 400 steps of learning on them."""
+    """Stores 50,000 steps of four stacked 300x300 frames under 3 GiB, then learns on them for 400 steps."""
     load = ["env.kwargs.size=300", "env.frame_stack=4", "budget.memory=3GiB", "replay.capacity=50000"]
     load += ["agent.learning_starts=50000", "train.steps=50400", "eval.every_steps=0"]
     for name, env in {
@@ -89,7 +89,7 @@ def laptop(bench: Bench) -> None:
 
 
 def wide(bench: Bench) -> None:
-    """TD3 with five million steps of replay under 2 GiB: killed while it learns, resumed and verified."""
+    """Kills TD3 as it learns from five million steps of replay under 2 GiB, then resumes and verifies it."""
     load = ["agent=td3", *LOADS, "env.id=loads:Wide-v0", "budget.memory=2GiB", "replay.capacity=5e6"]
     load += ["agent.learning_starts=5e6", "train.steps=5004000", "checkpoint.every_steps=250050"]
     with bench.run(*load, "eval.every_steps=0") as run:
@@ -103,7 +103,7 @@ def wide(bench: Bench) -> None:
 
 
 def others(bench: Bench) -> None:
-    """Envs from other projects, in containers, from a config alone."""
+    """Trains on envs from other projects, in containers, from a config alone."""
     for name, overrides in OTHERS_ENVS.items():
         with bench.run(*overrides, "runtime=docker", "train.steps=1100") as run:
             print(f"{name}: {_costs(finish(run))}; exact: {run.record['exact']}")
@@ -123,7 +123,7 @@ def _evaluate(run: Run, episodes: int) -> float:
 
 def _costs(run: Run) -> str:
     record = run.record
-    plan = run.record["plan"]
+    plan = record["plan"]
     memory = f"peak {show_bytes(record['peak_bytes'])} (predicted {show_bytes(plan['predicted_peak_bytes'])})"
     disk = f"disk {show_bytes(RunFolder(run.path).disk_bytes())} (at worst {show_bytes(plan['disk_bytes'])})"
     faults = f"{record['restarts']} restarts, {len(run.events('oom'))} OOMs"
@@ -131,7 +131,7 @@ def _costs(run: Run) -> str:
 
 
 def _print_baselines(*, continuous: bool) -> None:
-    """On the roads that `eval` uses for seed 0."""
+    """Prints how far random play and the best constant action drive, on the roads of seed 0's evaluation."""
     env = gymnasium.make("harness.envs.driving:CarlaStub-v0", size=16, continuous=continuous)
     env.action_space.seed(0)
 
@@ -143,7 +143,7 @@ def _print_baselines(*, continuous: bool) -> None:
             done = False
             while not done:
                 _, reward, terminated, truncated, _ = env.step(policy())
-                total = total + float(reward)
+                total += float(reward)
                 done = terminated or truncated
             totals.append(total)
         return statistics.fmean(totals)

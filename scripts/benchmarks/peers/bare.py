@@ -24,8 +24,11 @@ def train(config: Config) -> Iterator[int]:
     online = _network(space.shape, int(env.action_space.n), agent).to(device)
     target = copy.deepcopy(online)
     optimizer = torch.optim.Adam(online.parameters(), agent["lr"], fused=True)
-    seen, after = (np.zeros((config.capacity, *space.shape), space.dtype) for _ in range(2))
-    actions, rewards, alive = (np.zeros(config.capacity, dtype) for dtype in ("i8", "f4", "f4"))
+    seen = np.zeros((config.capacity, *space.shape), space.dtype)
+    after = np.zeros((config.capacity, *space.shape), space.dtype)
+    actions = np.zeros(config.capacity, np.int64)
+    rewards = np.zeros(config.capacity, np.float32)
+    alive = np.zeros(config.capacity, np.float32)
 
     def tensor(array: np.ndarray) -> torch.Tensor:
         moved = torch.from_numpy(array).to(device)

@@ -17,10 +17,10 @@ ROUND_STEPS = 100
 IMAGE_ROUND_STEPS = 16
 
 
-def make_envs(config: Config, *, apart: bool = False) -> Any:
-    """With no Monitor, which would cost them time."""
+def make_envs(config: Config, *, isolated: bool = False) -> Any:
+    """Returns their vector env, with no Monitor, which would cost them time."""
     makers = [partial(_make_env, config.env)] * config.train.total_envs
-    envs = SubprocVecEnv(makers, "fork") if apart else DummyVecEnv(makers)
+    envs = SubprocVecEnv(makers, "fork") if isolated else DummyVecEnv(makers)
     return VecFrameStack(envs, config.env.frame_stack) if config.env.frame_stack > 1 else envs
 
 
@@ -29,7 +29,7 @@ def has_images(envs: Any) -> bool:
 
 
 def make_model(library: Any, config: Config, envs: Any, **policy: Any) -> Any:
-    """Their CNN is the Nature one."""
+    """Returns that library's agent, with the config's settings. Their CNN is the Nature one."""
     agent = config.plain()["agent"]
     count = envs.num_envs
     settings = {"learning_rate": agent["lr"], "batch_size": agent["batch_size"], "gamma": agent["gamma"]}
@@ -64,7 +64,7 @@ def learn(model: Any) -> Iterator[int]:
 
 
 def _make_env(config: EnvConfig) -> Any:
-    """A grey frame gets a channel, first, so that they need not transpose it."""
+    """Returns one env. A grey frame gets a channel, first, so that they need not transpose it."""
     env = make(config.model_copy(update={"vector": False}))  # They take no Gymnasium VectorEnv.
     shape = env.observation_space.shape or ()
     return gymnasium.wrappers.ReshapeObservation(env, (1, *shape)) if len(shape) == 2 else env

@@ -5,14 +5,8 @@ import torch
 from torch import nn
 from torch.distributions import Categorical
 
-ROLLOUT = 128
-EPOCHS = 4
-MINIBATCHES = 4
-LR = 1e-3
-GAMMA = 0.99
-LAMBDA = 0.95
-CLIP = 0.2
-ENTROPY = 0.01
+ROLLOUT, EPOCHS, MINIBATCHES = 128, 4, 4
+LR, GAMMA, LAMBDA, CLIP, ENTROPY = 1e-3, 0.99, 0.95, 0.2, 0.01
 
 
 def mlp(inputs: int, outputs: int) -> nn.Module:
@@ -39,16 +33,13 @@ for _ in range(10**6):
             seen[t] = torch.from_numpy(observation)
             policy = Categorical(logits=net["actor"](seen[t]))
             actions[t] = policy.sample()
-            log_probs[t] = policy.log_prob(actions[t])
-            values[t] = net["critic"](seen[t])[:, 0]
+            log_probs[t], values[t] = policy.log_prob(actions[t]), net["critic"](seen[t])[:, 0]
             observation, reward, terminated, truncated, info = envs.step(actions[t].numpy())
-            rewards[t] = torch.from_numpy(reward)
-            dones[t] = torch.from_numpy(terminated | truncated)
+            rewards[t], dones[t] = torch.from_numpy(reward), torch.from_numpy(terminated | truncated)
             for env in (truncated & ~terminated).nonzero()[0]:  # Only time ran out, so a future was left.
                 rewards[t, env] += GAMMA * net["critic"](torch.tensor(info["final_obs"][env]).float())[0]
 
-        later_value = net["critic"](torch.tensor(observation).float())[:, 0]
-        later = torch.zeros(())
+        later_value, later = net["critic"](torch.tensor(observation).float())[:, 0], torch.zeros(())
         for t in reversed(range(ROLLOUT)):
             future = GAMMA * (1 - dones[t]) * (later_value + LAMBDA * later)
             advantages[t] = later = rewards[t] + future - values[t]

@@ -60,7 +60,7 @@ def settings(config: Config) -> Any:
 
 
 def _make_env(config: EnvConfig) -> Any:
-    """RLlib's CNN takes floats."""
+    """Returns the env, with its pictures as floats, which RLlib's CNN takes."""
     env = make(config)
     if env.observation_space.dtype != np.uint8:
         return env

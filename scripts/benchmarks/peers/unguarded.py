@@ -13,7 +13,7 @@ from harness.worker.protocol.tasks import TrainerTask
 
 
 def make_loop(config: Config, path: Path) -> Loop:
-    """In the middle of a turn that never ends, so that no checkpoint falls."""
+    """Returns a loop in the middle of a turn that never ends, so that no checkpoint falls."""
     RunFolder(path).make_subfolders()
     loop = Loop(Job(Link(TrainerTask(folder=str(path), config=config.for_workers()), path, lambda _: None)))
     next(loop.run.steps())
@@ -21,7 +21,7 @@ def make_loop(config: Config, path: Path) -> Loop:
 
 
 def advance(loop: Loop, steps: int) -> int:
-    """Returns the step that it has reached."""
+    """Trains for that many steps, and returns the step that it has reached."""
     end = loop.run.step + steps
     while loop.run.step < end:
         for _ in loop.agent.learn(loop.replay, loop.collect(loop.agent.explore)):

@@ -41,7 +41,7 @@ ZOO: dict[str, tuple[str, int, int, dict[str, Any]]] = {
 
 
 class UntilMark(BaseCallback):
-    """It plays the episodes that the harness's evaluation plays for this seed."""
+    """Stops at the mark. It plays the episodes that the harness's evaluation plays for this seed."""
 
     def __init__(self, env_id: str, seed: int, mark: float, every_steps: int) -> None:
         super().__init__()
