@@ -27,7 +27,7 @@ def is_possible() -> bool:
 
 
 def variables(is_portable: bool) -> dict[str, str]:
-    """On another CPU they would have the libraries run instructions that it lacks."""
+    """Returns the variables to set: none on a CPU that lacks the instructions which they ask for."""
     return VARIABLES if is_portable and is_possible() else {}
 
 
@@ -36,7 +36,7 @@ def is_in_effect() -> bool:
 
 
 def take_effect(is_portable: bool) -> None:
-    """For a run in this very process. If that is the command line's, it starts anew with the variables."""
+    """Starts the command line's process anew with the variables, for a run in this very process."""
     if may_start_anew and variables(is_portable) and not is_in_effect() and os.name != "nt":
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | VARIABLES)
 

@@ -19,13 +19,15 @@ ARITHMETIC_CHANGES: set[str] = set()
 def setting(
     threads: int, gpus: int = 0, *, convolves: bool = False, only_draws: bool = False
 ) -> dict[str, str]:
+    """Returns what this process runs on. The supervisor compares it from one start of a run to the next."""
     packages = dict(_packages())
     found = {
         "python": platform.python_version(),
         "system": f"{sys.platform} {platform.machine()}",
         "cpu": _cpu_name(),
     }
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch:
         found["cpu_features"] = torch.backends.cpu.get_cpu_capability()
         if gpus:
             found["gpu"] = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
@@ -42,10 +44,11 @@ def setting(
 
 
 def _packages() -> Iterator[tuple[str, str]]:
-    """From each one's first lines, since parsing their whole descriptions would slow every start."""
+    """Yields each package's name and version. Parsing their whole descriptions would slow every start."""
     for each in importlib.metadata.distributions():
         text = each.read_text("METADATA") or each.read_text("PKG-INFO") or ""
-        name, version = (re.search(rf"^{key}: *(\S+)", text, re.M) for key in ("Name", "Version"))
+        name = re.search(r"^Name: *(\S+)", text, re.M)
+        version = re.search(r"^Version: *(\S+)", text, re.M)
         if name and version:
             yield name[1].lower(), version[1]
 

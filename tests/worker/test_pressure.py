@@ -1,4 +1,5 @@
-from harness.worker.keeper.memory import Pressure, Reading
+from harness.worker.keeper.memory import Reading
+from harness.worker.keeper.pressure import Pressure
 
 
 def verdicts(readings, enforced=True):
@@ -7,14 +8,8 @@ def verdicts(readings, enforced=True):
 
 
 def test_nearing_the_cap_asks_for_two_checkpoints_and_no_more():
-    assert verdicts(map(Reading, [50, 86, 87, 96, 50, 97])) == [
-        None,
-        "checkpoint",
-        None,
-        "checkpoint",
-        None,
-        None,
-    ]
+    readings = [Reading(used_bytes) for used_bytes in (50, 86, 87, 96, 50, 97)]
+    assert verdicts(readings) == [None, "checkpoint", None, "checkpoint", None, None]
 
 
 def test_a_kernel_kill_of_any_process_is_an_oom():

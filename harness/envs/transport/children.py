@@ -27,17 +27,22 @@ class ChildEnded(RuntimeError):
 
 
 class Child:
-    """It starts at once, and is first waited for when it is called."""
+    """A process that serves a host. It starts at once, and is first waited for when it is called."""
 
     def __init__(self, config: Config) -> None:
-        self._listener = listener = Listener()
+        self._listener = Listener()
         self._channel: Channel | None = None
-        start = {"port": listener.port, "token": listener.new_token(), "path": sys.path}
+        start = {
+            "port": self._listener.port,
+            "token": self._listener.new_token(),
+            "path": sys.path,
+            "config": config.plain(),
+        }
         command = [sys.executable, "-P", "-m", "harness.envs.transport.serving"]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE)
         assert self._process.stdin
         with suppress(BrokenPipeError), self._process.stdin as pipe:
-            pipe.write(json.dumps(start | {"config": config.plain()}).encode())
+            pipe.write(json.dumps(start).encode())
 
     def request(self, method: str, *arguments: Any) -> None:
         with suppress(ChildEnded, ConnectionError):  # `result` finds that out again.
@@ -65,12 +70,15 @@ class Child:
         self._process.wait()
 
     def _require_life(self) -> None:
-        if (code := self._process.poll()) is not None:
+        code = self._process.poll()
+        if code is not None:
             raise ChildEnded(code)
 
 
 def unwrap(reply: dict[str, Any]) -> Any:
-    """A call's result, or its error."""
-    if name := reply.get("error"):
-        raise (KINDS.get(name) or type(name, (RuntimeError,), {}))(reply["message"])
+    """Returns a call's result, or raises its error."""
+    name = reply.get("error")
+    if name:
+        kind = KINDS.get(name) or type(name, (RuntimeError,), {})
+        raise kind(reply["message"])
     return reply["result"]

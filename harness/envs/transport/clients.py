@@ -20,7 +20,7 @@ RESETS = ("reset", "reset_many", "reset_all", "restore")
 
 
 class RunnerDied(BaseException):
-    """No handler of an env's own errors should catch this."""
+    """A runner's process has died. No handler of an env's own errors should catch this."""
 
 
 class Lost(Exception):
@@ -50,7 +50,7 @@ def call(client: HostClient, method: str, *arguments: Any) -> Any:
 
 
 class Patience:
-    """Making an env and its first reset get the time for a start. All else gets the time for a step."""
+    """Tells which calls get the time for a start, and not for a step: making an env, and its first reset."""
 
     def __init__(self) -> None:
         self._starting = True
@@ -65,14 +65,15 @@ class Patience:
 
 
 class LocalClient:
-    """A failure here is the trainer's own, so the supervisor sees it."""
+    """A host in the trainer's own process. A failure here is the trainer's, so the supervisor sees it."""
 
     def __init__(self, config: Config, link: Link[Task]) -> None:
-        from harness.envs.transport.serving import (
-            make_host,  # A trainer with a sidecar never needs the env's imports.
-        )
+        # A trainer with a sidecar never needs the env's imports.
+        from harness.envs.transport.serving import make_host
 
-        self._host, self._heartbeat, self._patience = make_host(config), link.heartbeat, Patience()
+        self._host = make_host(config)
+        self._heartbeat = link.heartbeat
+        self._patience = Patience()
 
     def request(self, method: str, *arguments: Any) -> None:
         self._call = method, arguments
@@ -96,7 +97,9 @@ class RunnerClient:
     """A child of the trainer, which shares its cap and its fate: if it dies or hangs, both start again."""
 
     def __init__(self, config: Config, link: Link[Task]) -> None:
-        self._child, self._heartbeat, self._patience = Child(config), link.heartbeat, Patience()
+        self._child = Child(config)
+        self._heartbeat = link.heartbeat
+        self._patience = Patience()
 
     def request(self, method: str, *arguments: Any) -> None:
         self._phase = self._patience.phase(method)
@@ -125,23 +128,30 @@ class SidecarClient:
     """Listens, and asks the supervisor for a sidecar that will call with a secret token."""
 
     def __init__(self, config: Config, link: Link[Task], index: int) -> None:
-        self._env, self._link, self._index = config.env, link, index
+        self._env = config.env
+        self._link = link
+        self._index = index
         self._envs = config.train.envs
         self._listener = Listener()
         self._channel: Channel | None = None
         self._ask_for_sidecar(None)
 
     def request(self, method: str, *arguments: Any) -> None:
-        starting = self._patience.is_start(method)
-        envs = len(arguments[0]) if method.endswith("_many") else self._envs if self._env.vector else 1
-        self._limit_s = self._env.start_timeout_s if starting else self._env.batch_timeout_s(envs)
+        if self._patience.is_start(method):
+            self._limit_s = self._env.start_timeout_s
+        elif method.endswith("_many"):
+            self._limit_s = self._env.batch_timeout_s(len(arguments[0]))
+        else:
+            self._limit_s = self._env.batch_timeout_s(self._envs if self._env.vector else 1)
         self._waited_s = 0.0
         self._loss: Lost | None = None
         try:
             self._channel = self._channel or self._accept()
             self._channel.send([method, *arguments])
-        except (Lost, OSError) as error:
-            self._loss = error if isinstance(error, Lost) else Lost()
+        except Lost as loss:
+            self._loss = loss
+        except OSError:
+            self._loss = Lost()
 
     def result(self) -> Any:
         if self._loss or not self._channel:
@@ -168,15 +178,20 @@ class SidecarClient:
         self._listener.close()
 
     def _ask_for_sidecar(self, hung_s: float | None) -> None:
-        token, port, self._patience = self._listener.new_token(), self._listener.port, Patience()
-        self._gone, where = SimGone(subject=token), self._link.heartbeat.read()
+        token = self._listener.new_token()
+        port = self._listener.port
+        self._patience = Patience()
+        self._gone = SimGone(subject=token)
+        where = self._link.heartbeat.read()
         self._link.send(SimWanted(index=self._index, port=port, token=token, hung_s=hung_s, **where))
 
     def _accept(self) -> Channel:
-        (connection := self._listener.accept(self._waiting)).settimeout(TICK_S)
+        connection = self._listener.accept(self._waiting)
+        connection.settimeout(TICK_S)
         return Channel(connection, self._waiting)
 
     def _waiting(self) -> None:
+        """Counts one tick of a wait for the sidecar. Raises Lost if that has gone or hung, or Stopped."""
         self._link.heartbeat.beat(Phase.WORKING)
         self._link.check_stop()
         if self._link.take(self._gone):

@@ -54,8 +54,8 @@ class IsolatedHost(EnvHost):
         return Outcomes.of([Outcome(*self._children[slot].result()) for slot in slots.tolist()])
 
     def drop(self, slot: int) -> None:
-        if child := self._children.pop(slot, None):
-            child.close()
+        if slot in self._children:
+            self._children.pop(slot).close()
 
     def close(self) -> None:
         for slot in list(self._children):

@@ -21,18 +21,22 @@ from harness.worker.protocol.link import leave
 def make_host(config: Config) -> EnvHost:
     if config.env.vector:
         return VectorHost(config)
-    return IsolatedHost(config) if config.env.isolate else EnvHost(config)
+    if config.env.isolate:
+        return IsolatedHost(config)
+    return EnvHost(config)
 
 
 def serve(config: Config, port: int, token: str, *, reports_errors: bool) -> None:
-    """Until the caller goes. Without `reports_errors`, all but an EnvFault are left to end the process."""
-    host, channel = make_host(config), Channel(rendezvous.connect(port, token), is_host=True)
+    """Answers calls until the caller goes. Without `reports_errors`, all but an EnvFault end the process."""
+    host = make_host(config)
+    channel = Channel(rendezvous.connect(port, token), is_host=True)
     reported = Exception if reports_errors else EnvFault
     while True:
         try:
             method, *arguments = channel.receive()
         except ConnectionError:
-            return host.close()
+            host.close()
+            return
         if method not in host.CALLS:
             raise KeyError(method)
         try:
@@ -44,14 +48,17 @@ def serve(config: Config, port: int, token: str, *, reports_errors: bool) -> Non
                 channel.send(reply)
             except EnvFault as too_large:
                 channel.send(_describe(too_large))
-        del reply, arguments
+        del reply, arguments  # Their arrays need not last through the next call.
 
 
 def _describe(error: Exception) -> dict[str, str]:
+    """Prints an error, and returns the reply that carries it."""
     traceback.print_exception(error)
     message = str(error) if isinstance(error, HarnessError) else f"{error!s:.600}"
-    known = (name for name, kind in reversed(KINDS.items()) if isinstance(error, kind))
-    return {"error": next(known, type(error).__name__), "message": message}
+    for name, kind in reversed(KINDS.items()):
+        if isinstance(error, kind):
+            return {"error": name, "message": message}
+    return {"error": type(error).__name__, "message": message}
 
 
 if __name__ == "__main__":

@@ -25,25 +25,28 @@ _DESCRIPTOR = struct.Struct("i")
 
 class Outbox:
     def __init__(self) -> None:
-        self._file, self._size = -1, 0
+        self._file = -1
+        self._size = 0
 
     def put(self, pieces: list[Any], size: int) -> int | None:
-        """Returns the file's descriptor, if it is a new one that the reader must be sent."""
-        if is_new := size > self._size:
+        """Writes the pieces. Returns the file's descriptor, if it is new and must be sent to the reader."""
+        is_new = size > self._size
+        if is_new:
             self.close()
-            # With room to spare, which takes no pages until it is written.
-            self._file, self._size = (
-                os.memfd_create("harness", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING),
-                2 * size,
-            )
+            self._file = os.memfd_create("harness", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            self._size = 2 * size  # The extra room takes no pages until it is written.
             os.ftruncate(self._file, self._size)
             fcntl.fcntl(self._file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
         offset = 0
-        for piece in filter(lambda piece: memoryview(piece).nbytes, pieces):
-            rest = memoryview(piece).cast("B")
+        for piece in pieces:
+            view = memoryview(piece)
+            if not view.nbytes:  # An empty array cannot be cast.
+                continue
+            rest = view.cast("B")
             while rest:
                 written = os.pwrite(self._file, rest, offset)
-                rest, offset = rest[written:], offset + written
+                rest = rest[written:]
+                offset += written
         return self._file if is_new else None
 
     def close(self) -> None:
@@ -57,7 +60,7 @@ class Inbox:
         self._content: mmap.mmap | bytes = b""
 
     def receive(self, connection: socket.socket, buffer: memoryview) -> int:
-        """As `recv_into`. It takes up a file that comes with the bytes."""
+        """Receives as `recv_into` does, and maps a file that comes with the bytes."""
         room = socket.CMSG_LEN(_DESCRIPTOR.size)
         received, extras, _, _ = connection.recvmsg_into([buffer], room, socket.MSG_CMSG_CLOEXEC)
         for _, kind, content in extras:
@@ -66,7 +69,7 @@ class Inbox:
         return received
 
     def take(self, size: int) -> np.ndarray:
-        """A copy, which the host can no longer change."""
+        """Returns a copy of the first bytes, which the host can no longer change."""
         if size > len(self._content):
             raise Corrupt("The sidecar's wire carried a message that is larger than its shared memory.")
         return np.frombuffer(self._content, np.uint8, size).copy()

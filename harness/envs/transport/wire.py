@@ -22,7 +22,8 @@ from harness.util.units import KIB, MIB, round_up, show_bytes
 
 MAX_HEADER_BYTES = 4 * MIB
 MAX_BODY_BYTES = 512 * MIB
-MIN_SHARED_BYTES = MAX_KEPT_HEADER_BYTES = 4 * KIB
+MIN_SHARED_BYTES = 4 * KIB
+MAX_KEPT_HEADER_BYTES = 4 * KIB
 _LENGTHS = struct.Struct("<II")
 _IS_SHARED = 1 << 31  # in the body's length
 
@@ -38,10 +39,13 @@ def decode(read: Read, read_shared: Read | None = None) -> Any:
     header_bytes, body_bytes = _LENGTHS.unpack(read(_LENGTHS.size).data)
     read_body = read
     if read_shared and body_bytes & _IS_SHARED:
-        read_body, body_bytes = read_shared, body_bytes - _IS_SHARED
-    if problem := _too_large(header_bytes, body_bytes):
+        read_body = read_shared
+        body_bytes -= _IS_SHARED
+    problem = _too_large(header_bytes, body_bytes)
+    if problem:
         raise Corrupt(f"The sidecar's wire carried {problem}.")
-    header, body = read(header_bytes), read_body(body_bytes)
+    header = read(header_bytes)
+    body = read_body(body_bytes)
     try:
         parse = _parse if header_bytes > MAX_KEPT_HEADER_BYTES else _parse_again
         skeleton, places = parse(header.tobytes(), body_bytes)
@@ -54,7 +58,8 @@ def decode_bytes(message: bytes) -> Any:
     stream = io.BytesIO(message)
 
     def read(count: int) -> np.ndarray:
-        if len(content := stream.read(count)) < count:
+        content = stream.read(count)
+        if len(content) < count:
             raise Corrupt("The sidecar's wire carried a message that is cut short.")
         return np.frombuffer(content, np.uint8)
 
@@ -62,29 +67,38 @@ def decode_bytes(message: bytes) -> Any:
 
 
 class Channel:
-    """`waiting` is called each time the socket's timeout passes, and may raise to give up."""
+    """Sends and receives messages over one socket.
+
+    `waiting` is called each time the socket's timeout passes, and may raise to give up.
+    """
 
     def __init__(
         self, connection: socket.socket, waiting: Callable[[], None] = lambda: None, *, is_host: bool = False
     ) -> None:
-        if is_tcp := connection.family == socket.AF_INET:
+        is_tcp = connection.family == socket.AF_INET
+        if is_tcp:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.connection, self._waiting = connection, waiting
+        self.connection = connection
+        self._waiting = waiting
         shares = IS_OFFERED and not is_tcp
         self._outbox = Outbox() if shares and is_host else None
         self._inbox = Inbox() if shares and not is_host else None
 
     def send(self, tree: Any) -> None:
-        """A host answers each call once, so its last answer has been read by now."""
         header, body, body_bytes = _pieces(tree)
-        is_shared = self._outbox and body_bytes >= MIN_SHARED_BYTES
-        lengths = _LENGTHS.pack(len(header), body_bytes | (_IS_SHARED if is_shared else 0))
-        rest = memoryview(b"".join([lengths, header, *(() if is_shared else body)]))
-        if self._outbox and is_shared and (file := self._outbox.put(body, body_bytes)) is not None:
-            rest = rest[socket.send_fds(self.connection, [rest], [file]) :]
+        if self._outbox and body_bytes >= MIN_SHARED_BYTES:
+            rest = memoryview(_LENGTHS.pack(len(header), body_bytes | _IS_SHARED) + header)
+            # A host answers each call once, so its last answer has been read and may be written over.
+            new_file = self._outbox.put(body, body_bytes)
+            if new_file is not None:
+                sent = socket.send_fds(self.connection, [rest], [new_file])
+                rest = rest[sent:]
+        else:
+            rest = memoryview(b"".join([_LENGTHS.pack(len(header), body_bytes), header, *body]))
         while rest:
             try:
-                rest = rest[self.connection.send(rest) :]
+                sent = self.connection.send(rest)
+                rest = rest[sent:]
             except TimeoutError:
                 self._waiting()
 
@@ -93,15 +107,20 @@ class Channel:
 
     def close(self) -> None:
         self.connection.close()
-        if box := self._inbox or self._outbox:
-            box.close()
+        if self._inbox:
+            self._inbox.close()
+        if self._outbox:
+            self._outbox.close()
 
     def _read(self, count: int) -> np.ndarray:
         content = np.empty(count, np.uint8)  # Pages are only taken as bytes arrive.
-        rest, inbox = content.data, self._inbox
+        rest = content.data
         while rest:
             try:
-                received = inbox.receive(self.connection, rest) if inbox else self.connection.recv_into(rest)
+                if self._inbox:
+                    received = self._inbox.receive(self.connection, rest)
+                else:
+                    received = self.connection.recv_into(rest)
             except TimeoutError:
                 self._waiting()
                 continue
@@ -112,9 +131,10 @@ class Channel:
 
 
 def _parse(header: bytes, body_bytes: int) -> tuple[Any, list[tuple[list[int], np.dtype, int]]]:
-    """The skeleton, and each array's shape, dtype and offset."""
+    """Returns the skeleton, and each array's shape, dtype and offset."""
     skeleton, descriptions = json.loads(header)
-    places, offset = [], 0
+    places = []
+    offset = 0
     for dtype, shape in descriptions:
         if len(shape) > 32 or not all(type(side) is int and 0 <= side < 2**32 for side in shape):
             raise ValueError("an impossible shape")
@@ -129,15 +149,19 @@ _parse_again = lru_cache(8)(_parse)  # Nearly every step has the header of the o
 
 
 def _pieces(tree: Any) -> tuple[bytes, list[Any], int]:
-    """The header, the body's pieces, and their size."""
+    """Returns the header, the body's pieces, and their size."""
     skeleton, arrays = trees.split(tree)
     header = json.dumps([skeleton, [(array.dtype.str, array.shape) for array in arrays]]).encode()
     body: list[Any] = []
     body_bytes = 0
     for array in arrays:
-        body += [array.data, bytes(padding)] if (padding := -array.nbytes % 8) else [array.data]
+        body.append(array.data)
+        padding = -array.nbytes % 8
+        if padding:
+            body.append(bytes(padding))
         body_bytes += array.nbytes + padding
-    if problem := _too_large(len(header), body_bytes):
+    problem = _too_large(len(header), body_bytes)
+    if problem:
         raise EnvFault(
             f"The env gives {problem}. Shrink it, spread the envs over more train.runners, or do without "
             "runners and env.sidecar."

@@ -12,7 +12,8 @@ from harness.worker import portable
 
 KEEPER_ARGUMENTS = ["-P", "-m", "harness.worker.keeper.main"]
 # How things are inside an image.
-INSIDE, PYTHON = RunFolder(Path("/mnt/run")), "/opt/venv/bin/python"
+INSIDE = RunFolder(Path("/mnt/run"))
+PYTHON = "/opt/venv/bin/python"
 IMAGE_VARIABLES = {"PYTHONPATH": "/opt/app", "HOME": "/tmp", "USER": "harness"}
 
 
@@ -22,7 +23,7 @@ class Process(Protocol):
     scratch: str
 
     def read(self) -> Iterator[bytes]:
-        """Its output, in pieces of any size, until it is gone."""
+        """Yields its output, in pieces of any size, until it is gone."""
 
     def write(self, content: bytes) -> None: ...
 
@@ -51,9 +52,10 @@ class WorkerSpec:
 
     @property
     def environment(self) -> dict[str, str]:
-        # WSL2 shows a container every GPU, whichever it was given.
-        gpus = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)} if self.gpus else {}
-        return worker_environment(self.threads) | portable.variables(self.is_portable) | gpus
+        variables = worker_environment(self.threads) | portable.variables(self.is_portable)
+        if self.gpus:  # WSL2 shows a container every GPU, whichever it was given.
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
+        return variables
 
 
 @dataclass(frozen=True)
@@ -64,23 +66,28 @@ class Bind:
 
 
 def binds(spec: WorkerSpec) -> list[Bind]:
-    """What a container sees of the host's files."""
-    own = {
-        "write": [Bind(str(spec.folder.path), INSIDE.path.as_posix(), is_writable=True)],
-        "code": [Bind(str(spec.folder.code), INSIDE.code.as_posix())],
-    }
-    return [*own.get(spec.access, []), *(Bind(path, in_container(path)) for path in spec.data)]
+    """Returns what a container sees of the host's files."""
+    found = []
+    if spec.access == "write":
+        found.append(Bind(str(spec.folder.path), INSIDE.path.as_posix(), is_writable=True))
+    elif spec.access == "code":
+        found.append(Bind(str(spec.folder.code), INSIDE.code.as_posix()))
+    for path in spec.data:
+        found.append(Bind(path, in_container(path)))
+    return found
 
 
 def in_container(path: str) -> str:
-    """The same path, but that Windows' D:\\data is /mnt/d/data."""
-    if path.startswith("/") or not (windows := PureWindowsPath(path)).drive:
+    """Returns a host's path inside a container: the same, but that Windows' D:\\data is /mnt/d/data."""
+    windows = PureWindowsPath(path)
+    if path.startswith("/") or not windows.drive:
         return path
-    return "/".join(["/mnt", windows.drive.strip(":\\").replace("\\", "/").lower(), *windows.parts[1:]])
+    drive = windows.drive.strip(":\\").replace("\\", "/").lower()
+    return "/".join(["/mnt", drive, *windows.parts[1:]])
 
 
 def worker_environment(threads: int) -> dict[str, str]:
-    """The same in every runtime and role, since thread counts and hash order can change a result."""
+    """Returns the variables of every runtime and role. Thread counts and hash order can change a result."""
     return {
         "OMP_NUM_THREADS": str(threads),
         "MKL_NUM_THREADS": str(threads),
@@ -106,13 +113,13 @@ class Runtime(Protocol):
     enforcer: str | None  # who has the kernel hold each worker to its cap
 
     def start(self, spec: WorkerSpec) -> Process:
-        """Raises HarnessError if it cannot."""
+        """Starts a keeper within these limits, or raises HarnessError."""
 
     def inside(self, folder: RunFolder) -> RunFolder:
-        """The folder as a worker sees it."""
+        """Returns the folder as a worker sees it."""
 
     def free_bytes(self) -> int:
-        """The memory that workers could take now, without pushing anything else out."""
+        """Returns the memory that workers could take now, without pushing anything else out."""
 
     def total_bytes(self) -> int: ...
 

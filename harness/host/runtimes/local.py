@@ -28,7 +28,9 @@ STEP_END_S = 30.0
 
 def short_temp_folder() -> str:
     usual = tempfile.gettempdir()
-    return usual if len(usual) <= MAX_TEMP_CHARACTERS or sys.platform == "win32" else "/tmp"
+    if len(usual) <= MAX_TEMP_CHARACTERS or sys.platform == "win32":
+        return usual
+    return "/tmp"
 
 
 def temp_folder() -> str:
@@ -39,8 +41,10 @@ class LocalProcess:
     def __init__(
         self, command: list[str], variables: dict[str, str], temp: str, scratch: str, step: list[str]
     ) -> None:
-        """`temp` is removed at the end, and `step` is the srun command to run under, if any."""
-        self.temp, self.scratch, self._is_step = temp, scratch, bool(step)
+        """Starts a keeper. `temp` is removed at the end, and `step` is any srun command to run under."""
+        self.temp = temp
+        self.scratch = scratch
+        self._is_step = bool(step)
         dropped = DROPPED_VARIABLES if step else ()
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
         self._keeper = subprocess.Popen(
@@ -66,7 +70,7 @@ class LocalProcess:
         self._keeper.stdin.write(content)
 
     def resize(self, cap_bytes: int) -> None:
-        """The keeper is told, and it is all there is."""
+        """Does nothing, since only the keeper holds the cap, and it is told."""
 
     def end(self) -> None:
         assert self._keeper.stdin
@@ -96,11 +100,13 @@ class LocalRuntime:
     _steps: Steps | None = None
 
     def __init__(self, steps: Steps | None = None) -> None:
-        self._steps, self.enforcer = steps, "Slurm" if steps else None
+        self._steps = steps
+        self.enforcer = "Slurm" if steps else None
 
     def start(self, spec: WorkerSpec) -> LocalProcess:
         try:
-            return self._start(spec, self._steps.prefix(spec.role, spec.cap_bytes) if self._steps else [])
+            step = self._steps.prefix(spec.role, spec.cap_bytes) if self._steps else []
+            return self._start(spec, step)
         except OSError as error:
             raise HarnessError(f"A process could not be started: {error}") from error
 
@@ -108,15 +114,12 @@ class LocalRuntime:
         paths = [str(PACKAGE_DIR.parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         python_path = os.pathsep.join(str(Path(path).absolute()) for path in paths if path)
         variables = closed_ray.users_home() | spec.environment | {"PYTHONPATH": python_path}
-        # Slurm sets a step's GPUs itself, so ours must come after.
-        own_gpus = ["env", f"CUDA_VISIBLE_DEVICES={','.join(spec.gpus)}"] if step and spec.gpus else []
-        command = [
-            sys.executable,
-            *KEEPER_ARGUMENTS,
-            spec.role,
-            spec.folder.name,
-        ]  # The last two are for `ps`.
-        return LocalProcess([*own_gpus, *command], variables, temp := temp_folder(), temp, step)
+        # The role and the name are only for `ps`.
+        command = [sys.executable, *KEEPER_ARGUMENTS, spec.role, spec.folder.name]
+        if step and spec.gpus:  # Slurm sets a step's GPUs itself, so ours must come after.
+            command = ["env", f"CUDA_VISIBLE_DEVICES={','.join(spec.gpus)}", *command]
+        temp = temp_folder()
+        return LocalProcess(command, variables, temp, temp, step)
 
     def inside(self, folder: RunFolder) -> RunFolder:
         return folder
@@ -131,4 +134,4 @@ class LocalRuntime:
         return machine.cpus()
 
     def remove_leftovers(self, folder: RunFolder) -> None:
-        """A keeper ends by itself when its lifeline breaks."""
+        """Does nothing, since a keeper ends by itself when its lifeline breaks."""

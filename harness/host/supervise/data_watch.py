@@ -12,7 +12,7 @@ from harness.worker.protocol import messages
 def check(
     folder: RunFolder, record: Record, report: Callable[[messages.Report], None], say: Callable[[str], None]
 ) -> None:
-    """It is called before each trainer starts, and when the run is done."""
+    """Compares the data with its noted checksums, before each trainer starts and when the run is done."""
     folders = record.config["env"]["data"]
     now = data_checksums.of_folders(folders)
     changes = data_checksums.changes(folders, record.provenance.data, now)

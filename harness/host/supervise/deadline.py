@@ -12,19 +12,22 @@ from harness.storage.folder import Folder
 from harness.util.units import show_duration
 
 # A run begins to stop this long before its job ends.
-MARGIN_SHARE, LEAST_MARGIN_S, MOST_MARGIN_S = 0.1, 15.0, 660.0
+MARGIN_SHARE = 0.1
+LEAST_MARGIN_S = 15.0
+MOST_MARGIN_S = 660.0
 MOST_IDLE_JOBS = 3
 
 Say = Callable[[str], None]
 
 
 class Deadline:
-    """Its clock starts when it is made."""
+    """Tells a command when its time is up. Its clock starts when it is made."""
 
     def __init__(self) -> None:
         self.limit_s: float | None = None  # set once the config is known
         self.reason: str | None = None  # once it has passed
-        self._began, self._job = time.monotonic(), allocation.current()
+        self._began = time.monotonic()
+        self._job = allocation.current()
         self._margin_s: float | None = None
         self._job_due = 0.0 if self._job else math.inf
 
@@ -33,7 +36,9 @@ class Deadline:
             self.reason = self.reason or f"It reached train.time_limit, {show_duration(self.limit_s)}."
         # Slurm is asked at the start and again at the end, since the limit may have been raised.
         if not self.reason and self._job and time.monotonic() >= self._job_due:
-            left_s = math.inf if (found := self._job.seconds_left()) is None else found
+            left_s = self._job.seconds_left()
+            if left_s is None:
+                left_s = math.inf
             self._margin_s = self._margin_s or min(max(MARGIN_SHARE * left_s, LEAST_MARGIN_S), MOST_MARGIN_S)
             self._job_due = time.monotonic() + left_s - self._margin_s
             if left_s <= self._margin_s + 1:
@@ -41,13 +46,16 @@ class Deadline:
         return bool(self.reason)
 
     def note_job(self, folder: Folder) -> None:
-        """For a user's own batch script, so that `status` and `stop` find its job while that is requeued."""
+        """Notes a user's own batch job, so that `status` and `stop` find it while it is requeued."""
+        if not self._job:
+            return
         with suppress(HarnessError):
-            if self._job and (name := self._job.batch_name()):
+            name = self._job.batch_name()
+            if name:
                 submissions.note(folder, self._job.id, name)
 
     def go_on(self, folder: Folder, has_progressed: bool, say: Say) -> bool:
-        """After a stop that no person asked for. Says whether the job was requeued."""
+        """Requeues the Slurm job after a stop that no person asked for, and says whether it did."""
         if not self._job:
             return False
         with suppress(OSError):
@@ -64,12 +72,15 @@ class Deadline:
 
 
 def requeue(say: Say) -> bool:
-    """Slurm ends this process soon after, and runs the job's script again."""
+    """Asks Slurm to end this process and run the job's script again, and says whether it will."""
     try:
-        if (job := allocation.current()) and job.is_requeued():
+        job = allocation.current()
+        if not job:
+            return False
+        if job.is_requeued():
             say(f"Slurm has requeued job {job.id}.")
             return True
-        if not (job and job.may_be_requeued()):
+        if not job.may_be_requeued():
             return False
         say(f"Requeueing Slurm job {job.id}.")
         with on_stop_signals(lambda _: None):  # Slurm's own may come before its answer.
@@ -82,7 +93,7 @@ def requeue(say: Say) -> bool:
 
 @contextmanager
 def requeued_if_interrupted(say: Say, *, is_repeatable: bool = True) -> Iterator[None]:
-    """For a signal that comes while a command still plans."""
+    """Requeues the Slurm job if a signal comes in the block, where a command still plans."""
     try:
         yield
     except Interrupted:

@@ -3,23 +3,29 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 from harness.util.assets import PACKAGE_DIR
 
-OUTPUT_LINES, MESSAGE_LINES, MOST_FRAMES, LIBRARY_FRAMES, LINE_CHARACTERS = 10, 12, 12, 3, 300
+OUTPUT_LINES = 10
+MESSAGE_LINES = 12
+MOST_FRAMES = 12
+LIBRARY_FRAMES = 3
+SOURCE_LINES = 8  # of one frame
+LINE_CHARACTERS = 300
 # With more lines after it, a traceback is of some earlier error that the process survived.
 STALE_LINES = 40
-TRACEBACK, STACKS = "Traceback (most recent call last):", "Fatal Python error:"
+TRACEBACK = "Traceback (most recent call last):"
+STACKS = "Fatal Python error:"
 
 _FRAME = re.compile(r'  File "(.*)", line \d+')
 _LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|[/\\]lib[/\\]python3|[/\\]Lib[/\\]|^<frozen")
 _CHAINED = ("The above exception was the direct cause", "During handling of the above exception")
-_OURS = (f"{PACKAGE_DIR}", "/opt/app/harness/")
-
+_HARNESS_FOLDERS = (str(PACKAGE_DIR), "/opt/app/harness/")
 _NOISE = "DeprecationWarning: `RLModule(config="  # RLlib says this of its own modules, at every start.
 
-Frame = list[str]
+Frame = list[str]  # its "File" line, and its source
+Block = list[str]  # one exception of a traceback, without the heading
 
 
 @dataclass(frozen=True)
@@ -29,67 +35,104 @@ class Excerpt:
     error: str | None = None  # the line that names the last exception
 
     def text(self, whose: str) -> str:
-        parts = {f"Traceback of {whose}:": self.traceback, f"Last output of {whose}:": self.output}
-        return "\n".join(
-            line
-            for title, lines in parts.items()
-            if lines
-            for line in (title, *(f"  {each:.{LINE_CHARACTERS}}" for each in lines))
-        )
+        lines = []
+        for title, part in (("Traceback", self.traceback), ("Last output", self.output)):
+            if part:
+                lines.append(f"{title} of {whose}:")
+                lines += [f"  {line:.{LINE_CHARACTERS}}" for line in part]
+        return "\n".join(lines)
 
 
 def of(tail: Sequence[str], *, ended_by_error: bool = True, only_own_frames: bool = False) -> Excerpt:
-    """Where none of the frames is the user's, a library's last ones stand in, unless `only_own_frames`."""
+    """Returns the user's part of a worker's last lines.
+
+    Where none of the frames is the user's, a library's last ones stand in, unless `only_own_frames`.
+    """
     lines = [line.rpartition("\r")[2].expandtabs() for line in tail if _NOISE not in line]
-    dumps = [at for at, line in enumerate(lines) if STACKS in line]
-    starts = [at for at, line in enumerate(lines) if line.endswith(TRACEBACK)]
-    if ended_by_error and dumps:
-        frames = [frame for frame in _frames(lines[dumps[0] :]) if _is_own(frame)]
-        return Excerpt(
-            [line[2:] for frame in frames[MOST_FRAMES - 1 :: -1] for line in frame], _last(lines[: dumps[0]])
-        )
-    if not (ended_by_error and starts) or len(_after_frames(lines[starts[-1] + 1 :])) > STALE_LINES:
-        return Excerpt([], _last(lines))
-    first = len(starts) - 1
-    while first and lines[starts[first] - 2].startswith(_CHAINED):
-        first -= 1
-    blocks = [
-        lines[at + 1 : end] for at, end in zip(starts[first:], [*starts[first + 1 :], None], strict=True)
-    ]
+    if not ended_by_error:
+        return Excerpt([], _last_output(lines))
+    for at, line in enumerate(lines):
+        if STACKS in line:
+            return Excerpt(_own_stacks(lines[at:]), _last_output(lines[:at]))
+
+    starts = _starts_of_last_chain(lines)
+    if not starts:
+        return Excerpt([], _last_output(lines))
+    ends = [*starts[1:], len(lines)]
+    blocks = [lines[start + 1 : end] for start, end in zip(starts, ends, strict=True)]
+    last_message = _after_frames(blocks[-1])
+    if len(last_message) > STALE_LINES:
+        return Excerpt([], _last_output(lines))
+
     has_own = any(_is_own(frame) for block in blocks for frame in _frames(block))
-    shown = [line for block in blocks if has_own or not only_own_frames for line in _shorten(block, has_own)]
-    return Excerpt(shown, _last(lines[: starts[first]]), next(iter(_after_frames(blocks[-1])), None))
+    shown = []
+    if has_own or not only_own_frames:
+        for block in blocks:
+            shown += _shorten(block, has_own)
+    error = last_message[0] if last_message else None
+    return Excerpt(shown, _last_output(lines[: starts[0]]), error)
 
 
-def _shorten(block: list[str], has_own: bool) -> list[str]:
-    """One exception: the user's frames, the library's frame that raised it, and its message."""
+def _own_stacks(dump: list[str]) -> list[str]:
+    """Returns the user's frames in a fault handler's dump, turned into the order of a traceback."""
+    frames = [frame for frame in _frames(dump) if _is_own(frame)]
+    return _unindented(frames[:MOST_FRAMES][::-1])
+
+
+def _starts_of_last_chain(lines: list[str]) -> list[int]:
+    """Returns the line at which the last traceback begins, after those of the exceptions that led to it."""
+    starts = [at for at, line in enumerate(lines) if line.endswith(TRACEBACK)]
+    first = len(starts) - 1
+    while first > 0 and lines[starts[first] - 2].startswith(_CHAINED):
+        first -= 1
+    return starts[first:]
+
+
+def _shorten(block: Block, has_own: bool) -> list[str]:
+    """Returns of one exception the user's frames, the library's frames that raised it, and its message."""
     frames = _frames(block)
     kept = [frame for frame in frames if _is_own(frame)][-MOST_FRAMES:]
-    deepest = list(takewhile(lambda frame: not (_is_own(frame) or _is_ours(frame)), reversed(frames)))
-    kept += deepest[: bool(kept) if has_own else LIBRARY_FRAMES][::-1]
+    deepest_first = list(takewhile(_is_librarys, reversed(frames)))
+    if not has_own:
+        kept += reversed(deepest_first[:LIBRARY_FRAMES])
+    elif kept:
+        kept += deepest_first[:1]
+    if not kept:
+        return []
     message = [line for line in _after_frames(block) if line and not line.startswith(_CHAINED)]
-    return [*(line[2:] for frame in kept for line in frame), *message[:MESSAGE_LINES]] if kept else []
+    return _unindented(kept) + message[:MESSAGE_LINES]
 
 
 def _frames(lines: list[str]) -> list[Frame]:
-    return [
-        [line, *takewhile(lambda later: later.startswith("    "), lines[at + 1 : at + 9])]
-        for at, line in enumerate(lines)
-        if _FRAME.match(line)
-    ]
+    frames = []
+    for at, line in enumerate(lines):
+        if _FRAME.match(line):
+            following = lines[at + 1 : at + 1 + SOURCE_LINES]
+            frames.append([line, *takewhile(lambda later: later.startswith("    "), following)])
+    return frames
 
 
-def _after_frames(block: list[str]) -> list[str]:
-    return block[len(list(takewhile(lambda line: line.startswith("  ") or not line, block))) :]
+def _unindented(frames: list[Frame]) -> list[str]:
+    return [line[2:] for frame in frames for line in frame]
 
 
-def _is_ours(frame: Frame) -> bool:
-    return frame[0].removeprefix('  File "').startswith(_OURS)
+def _after_frames(block: Block) -> list[str]:
+    return list(dropwhile(lambda line: line.startswith("  ") or not line, block))
+
+
+def _path(frame: Frame) -> str:
+    """Returns the frame's first line from where its file's path begins."""
+    return frame[0].removeprefix('  File "')
+
+
+def _is_librarys(frame: Frame) -> bool:
+    return not _path(frame).startswith(_HARNESS_FOLDERS) and bool(_LIBRARY.search(_path(frame)))
 
 
 def _is_own(frame: Frame) -> bool:
-    return not (_is_ours(frame) or _LIBRARY.search(frame[0].removeprefix('  File "')))
+    """Says whether a frame is the user's, and neither the harness's nor a library's."""
+    return not _path(frame).startswith(_HARNESS_FOLDERS) and not _LIBRARY.search(_path(frame))
 
 
-def _last(lines: list[str]) -> list[str]:
+def _last_output(lines: list[str]) -> list[str]:
     return [line for line in lines if line.strip()][-OUTPUT_LINES:]

@@ -36,14 +36,20 @@ class Failure:
             "hang": "hung",
             "corrupt": "read damaged data",
         }[self.cause]
-        return f"{NAMES[self.role]} {what}" + (f" ({self.detail})" if self.detail else "")
+        text = f"{NAMES[self.role]} {what}"
+        if self.detail:
+            text += f" ({self.detail})"
+        return text
 
     def with_evidence(self, summary: str, log: object) -> str:
+        """Returns the summary, followed by the excerpt and the place of the whole log."""
         return "\n".join(filter(None, [summary, self.excerpt, f"The whole log is {log}"]))
 
 
-def cause_of(crash: Crashed | None) -> Cause:
-    """For work that ended on an exception, or with no word."""
-    if _CUDA_OOM.search(crash.message if crash else ""):
+def cause_of(crash: Crashed) -> Cause:
+    """Returns the cause of death of work that ended on an exception."""
+    if _CUDA_OOM.search(crash.message):
         return "cuda_oom"
-    return "corrupt" if crash and crash.error in ("Damaged", "Unreadable") else "crash"
+    if crash.error in ("Damaged", "Unreadable"):
+        return "corrupt"
+    return "crash"

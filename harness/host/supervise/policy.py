@@ -26,7 +26,10 @@ LIFETIME_SHARE = 0.8
 # A process that first had to play this many steps again may have been worn out by them.
 LONG_REBUILD_STEPS = 500
 # A script that writes a new file at each start would seem to make progress for ever.
-SHORT_LIFE_S, MOST_SHORT_LIVES = 60.0, 20
+SHORT_LIFE_S = 60.0
+MOST_SHORT_LIVES = 20
+# An episode of an evaluation is left out once it has taken this many trainers down.
+MAX_DEATHS = 2
 
 
 @dataclass(frozen=True)
@@ -59,83 +62,103 @@ class Decision:
 
 
 def decide(history: History, failure: Failure, now: Situation) -> Decision:
+    """Returns how to go on after a failure that counts against the run, or why to give up."""
     if now.work_changed:
-        short_lives = history.short_lives + 1 if now.lived_s < SHORT_LIFE_S else 0
-        again = Decision(History(now.checkpoint_step, failure.step, 0, short_lives), now.caps)
-        if short_lives <= max(MOST_SHORT_LIVES, now.retries):
-            return again
-        why = f"{short_lives} tries that each changed work/ and ended within {SHORT_LIFE_S:g} s"
-        return replace(again, give_up=_diagnose(failure, now, why))
+        return _decide_for_changed_work(history, failure, now)
     progressed = now.checkpoint_step > history.checkpoint_step or failure.step > history.highest_step
     if progressed:
         history = History(now.checkpoint_step, failure.step, 0, history.short_lives)
     else:
         history = replace(history, tries_without_progress=history.tries_without_progress + 1)
+    tries = history.tries_without_progress
     again = retry(history, failure, now)
-    fresh = replace(history, tries_without_progress=0)
 
-    if not progressed and (failure.role, failure.cause) == ("sim", "oom") and (grown := _grow_sims(now)):
-        return replace(again, history=fresh, caps=grown)
-    if history.tries_without_progress < now.retries:
+    if not progressed and failure.role == "sim" and failure.cause == "oom":
+        grown = _grow_sims(now)
+        if grown:
+            return replace(again, history=replace(history, tries_without_progress=0), caps=grown)
+    if tries < now.retries:
         return again
     blames_rebuild = failure.rebuilding or failure.rebuilt_steps >= LONG_REBUILD_STEPS
-    if (
-        blames_rebuild or (now.may_skip and failure.in_env)
-    ) and history.tries_without_progress == now.retries:
+    blames_episode = now.may_skip and failure.in_env
+    if tries == now.retries and (blames_rebuild or blames_episode):
         return replace(again, cut_episodes=True)
-    return replace(
-        again, give_up=_diagnose(failure, now, f"{history.tries_without_progress + 1} tries with no progress")
-    )
+    return replace(again, give_up=_diagnose(failure, now, f"{tries + 1} tries with no progress"))
 
 
 def retry(history: History, failure: Failure, now: Situation) -> Decision:
     return Decision(history, now.caps, _checkpoints_at(failure, now))
 
 
+def _decide_for_changed_work(history: History, failure: Failure, now: Situation) -> Decision:
+    """Decides for a script whose only sign of progress is a change in its working folder."""
+    short_lives = history.short_lives + 1 if now.lived_s < SHORT_LIFE_S else 0
+    again = Decision(History(now.checkpoint_step, failure.step, 0, short_lives), now.caps)
+    if short_lives <= max(MOST_SHORT_LIVES, now.retries):
+        return again
+    tries = f"{short_lives} tries that each changed work/ and ended within {SHORT_LIFE_S:g} s"
+    return replace(again, give_up=_diagnose(failure, now, tries))
+
+
 def _checkpoints_at(failure: Failure, now: Situation) -> tuple[int, ...]:
+    """Returns the steps at which the next trainer should save, in case it dies as this one did."""
     if failure.role != "trainer":
         return ()
     before_wearing_out = now.checkpoint_step + int(LIFETIME_SHARE * (failure.step - now.start_step))
-    return tuple(
-        sorted(step for step in {failure.step - 1, before_wearing_out} if step > now.checkpoint_step)
-    )
+    steps = sorted({failure.step - 1, before_wearing_out})
+    return tuple(step for step in steps if step > now.checkpoint_step)
 
 
 def _grow_sims(now: Situation) -> Caps | None:
-    """Doubles each sidecar's cap, as far as the trainer can spare. The total stays the same."""
+    """Doubles each sidecar's cap, as far as the trainer has memory to give. The total stays the same."""
     caps = now.caps
-    spare = (caps.trainer_bytes - now.trainer_floor_bytes) // caps.sims // MIB * MIB
-    if (extra := min(caps.sim_bytes, spare)) <= 0:
+    available = (caps.trainer_bytes - now.trainer_floor_bytes) // caps.sims // MIB * MIB
+    extra = min(caps.sim_bytes, available)
+    if extra <= 0:
         return None
-    return replace(
-        caps, trainer_bytes=caps.trainer_bytes - extra * caps.sims, sim_bytes=caps.sim_bytes + extra
-    )
+    trainer_bytes = caps.trainer_bytes - extra * caps.sims
+    return replace(caps, trainer_bytes=trainer_bytes, sim_bytes=caps.sim_bytes + extra)
 
 
 def _diagnose(failure: Failure, now: Situation, tries: str) -> str:
-    budget = now.caps.total_bytes
-    remedies = {
-        "oom": f"It needs more than budget.memory={exact_bytes(budget)} leaves it. Make it use less, "
-        f"or raise that, say to budget.memory={exact_bytes(2 * budget)}.",
-        "cuda_oom": "More budget.memory would not help. Free the GPU of other programs, or start a run with "
-        "a smaller agent.batch_size or network.",
-        "hang": "If it is only slow, raise env.timeout_s (a step), env.start_timeout_s (the env's start) "
-        "or train.timeout_s (an update).",
-        "crash": "",
-        "corrupt": "New data keeps going bad, so check the disk.",
-    }
-    if failure.role == "server":
-        remedies["oom"] = "Raise env.server.memory, and budget.memory with it."
-    where = f" at step {failure.step:,}"
-    if now.work_changed is not None:
-        where, remedies["hang"] = "", "If it only waits for long, raise train.timeout_s."
-        remedies["oom"] += (
-            " It gets past a leak only if it saves into its working folder, and loads that at its start."
-        )
-    return f"Gave up{where} after {tries}: {failure}. {remedies[failure.cause]}".rstrip()
+    where = f" at step {failure.step:,}" if now.work_changed is None else ""
+    return f"Gave up{where} after {tries}: {failure}. {_remedy(failure, now)}".rstrip()
 
 
-MAX_DEATHS = 2
+def _remedy(failure: Failure, now: Situation) -> str:
+    is_plain_script = now.work_changed is not None
+    match failure.cause:
+        case "oom":
+            budget = now.caps.total_bytes
+            if failure.role == "server":
+                remedy = "Raise env.server.memory, and budget.memory with it."
+            else:
+                remedy = (
+                    f"It needs more than budget.memory={exact_bytes(budget)} leaves it. Make it use less, "
+                    f"or raise that, say to budget.memory={exact_bytes(2 * budget)}."
+                )
+            if is_plain_script:
+                remedy += (
+                    " It gets past a leak only if it saves into its working folder, and loads that at its "
+                    "start."
+                )
+            return remedy
+        case "cuda_oom":
+            return (
+                "More budget.memory would not help. Free the GPU of other programs, or start a run with "
+                "a smaller agent.batch_size or network."
+            )
+        case "hang" if is_plain_script:
+            return "If it only waits for long, raise train.timeout_s."
+        case "hang":
+            return (
+                "If it is only slow, raise env.timeout_s (a step), env.start_timeout_s (the env's start) "
+                "or train.timeout_s (an update)."
+            )
+        case "corrupt":
+            return "New data keeps going bad, so check the disk."
+        case _:
+            return ""
 
 
 class EvalRetries:
@@ -152,7 +175,7 @@ class EvalRetries:
             self.notes[key] = report.played
 
     def excuse(self, failure: Failure) -> bool:
-        """Whether evaluation is to blame, so that the failure does not count against the run."""
+        """Says whether evaluation is to blame, so that the failure does not count against the run."""
         if failure.eval_episode is None:
             return False
         key = self._key(failure.step, failure.eval_episode)
@@ -162,6 +185,9 @@ class EvalRetries:
         return True
 
     def _key(self, step: int, episode: int) -> str:
+        """Returns an episode's key in the notes. A later evaluation first clears those of the one before."""
         if step > self._step:
-            self._step, self.notes, self._deaths = step, {}, Counter()
+            self._step = step
+            self.notes = {}
+            self._deaths = Counter()
         return f"{step}:{episode}"

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from harness.host.runs.job_status import JobStatus
-from harness.util.units import show_bytes
 
 
 @dataclass(frozen=True)
@@ -23,21 +22,6 @@ class Progress:
     restarts: int
     sim_restarts: int
     training: bool  # false while a trainer starts
-
-
-class Step(str):
-    """How far a long task has come. It is said often, and a terminal draws it as one bar."""
-
-    done_bytes: int
-    total_bytes: int
-
-    def __new__(cls, task: str, done_bytes: int, total_bytes: int) -> "Step":
-        fetched = f": {show_bytes(done_bytes)} of {show_bytes(total_bytes)} fetched" * (
-            done_bytes < total_bytes
-        )
-        step = super().__new__(cls, task + fetched)
-        step.done_bytes, step.total_bytes = done_bytes, total_bytes
-        return step
 
 
 class Watcher(Protocol):

@@ -22,14 +22,17 @@ DECISIVE = (
     "package gymnasium",
 )
 MAX_REASONS = 10
-MAX_SKIPS, MOST_SKIPS_SAID = 1000, 3  # The events have them all.
+MAX_SKIPS = 1000  # in the record. The events have them all.
+MOST_SKIPS_SAID = 3
 MAX_NAMED_CHANGES = 12
 
 
 class RecordUpdater:
     def __init__(self, journal: Journal, watcher: Watcher, image_id: str | None) -> None:
         self.start_step: int | None = None  # None until the present trainer has restored
-        self._journal, self._record, self._watcher = journal, journal.record, watcher
+        self._journal = journal
+        self._record = journal.record
+        self._say = watcher.say
         self._image = {"image": image_id or "none"}
         self._last_failure = ""
 
@@ -40,30 +43,22 @@ class RecordUpdater:
         self._journal.save()
 
     def report(self, report: Report) -> None:
-        record, event, say = self._record, self._journal.event, self._watcher.say
+        event = self._journal.event
         match report:
             case messages.Progressed():
-                record.recent_return = report.recent_return
-                return
+                self._record.recent_return = report.recent_return
+                return  # It comes often, and the next save takes it along.
             case messages.Setting():
                 self._compare_setting(self._image | report.setting)
-            case messages.Corrupted(step=step, reason=reason):
-                event("corrupt", step, reason=reason)
-                say(f"Passing over the checkpoint at step {step:,}: {reason}.")
+            case messages.Corrupted():
+                event("corrupt", report.step, reason=report.reason)
+                self._say(f"Passing over the checkpoint at step {report.step:,}: {report.reason}.")
             case messages.Evaluated():
                 event(report.kind, **vars(report))
             case messages.EpisodeLeftOut():
-                event(report.kind, **vars(report))
-                say(
-                    f"A policy has no score at step {report.step:,}, since an episode failed: {report.reason}"
-                )
-                say(f"The whole log is {self._journal.log_path}")
+                self._episode_left_out(report)
             case messages.Repaired():
-                event(report.kind, **vars(report))
-                outcome = (
-                    f"{report.lost:,} transitions are lost" if report.lost else "It is mended from parity"
-                )
-                say(f"{', and '.join(report.files)}. {outcome}.")
+                self._repaired(report)
             case messages.Skipped():
                 self._skipped(report)
             case messages.Inexact():
@@ -79,50 +74,77 @@ class RecordUpdater:
                     weights_sha256=report.weights_sha256,
                 )
             case messages.Restored():
-                self._at_checkpoint(report)
-                self.start_step = report.step
-                record.skipped = [each for each in record.skipped if each.step <= report.step]
-                for each in record.mended:
-                    each.step = min(each.step, report.step)
-                for reason in report.inexact_reasons:
-                    self._not_exact(reason)
-                event("resume" if record.restarts else "start", report.step)
-                if record.restarts:
-                    say(
-                        f"Going on from step {report.step:,}."
-                        if record.counts_steps
-                        else "Starting the script again."
-                    )
+                self._restored(report)
             case messages.Finished():
-                record.end_reason = report.answer.get("end_reason", record.end_reason)
+                self._record.end_reason = report.answer.get("end_reason", self._record.end_reason)
             case _:
                 return
         self._journal.save()
 
     def failure(self, failure: Failure) -> None:
-        fields = {"role": failure.role, "cap_bytes": failure.cap_bytes, "detail": failure.detail}
-        self._journal.event(failure.cause, failure.step, **fields)
-        text = (
-            f"At step {failure.step:,} {failure}." if self._record.counts_steps else f"T{str(failure)[1:]}."
+        """Notes a failure and tells the user, with its evidence unless it is the same as the last."""
+        self._journal.event(
+            failure.cause, failure.step, role=failure.role, cap_bytes=failure.cap_bytes, detail=failure.detail
         )
+        words = str(failure)
+        if self._record.counts_steps:
+            text = f"At step {failure.step:,} {words}."
+        else:
+            text = f"{words[0].upper()}{words[1:]}."
         if failure.raised:
-            self._record.errors, self._record.last_error = self._record.errors + 1, text
-        is_news, self._last_failure = str(failure) != self._last_failure, str(failure)
-        self._watcher.say(failure.with_evidence(text, self._journal.log_path) if is_news else text)
+            self._record.errors += 1
+            self._record.last_error = text
+        if words != self._last_failure:
+            text = failure.with_evidence(text, self._journal.log_path)
+        self._last_failure = words
+        self._say(text)
 
     def close(self, state: RunState, message: str | None) -> None:
         record = self._record
-        record.state, record.message = state, message
+        record.state = state
+        record.message = message
         if state == "stopped":
             record.steps = record.checkpoint_step
         self._journal.event(state, record.steps, message=message)
         self._journal.close()
 
+    def _restored(self, restored: messages.Restored) -> None:
+        record = self._record
+        step = restored.step
+        self._at_checkpoint(restored)
+        self.start_step = step
+        record.skipped = [skip for skip in record.skipped if skip.step <= step]
+        for code_update in record.mended:
+            code_update.step = min(code_update.step, step)
+        for reason in restored.inexact_reasons:
+            self._not_exact(reason)
+        self._journal.event("resume" if record.restarts else "start", step)
+        if record.restarts and record.counts_steps:
+            self._say(f"Going on from step {step:,}.")
+        elif record.restarts:
+            self._say("Starting the script again.")
+
     def _at_checkpoint(self, saved: messages.Saved) -> None:
         record = self._record
-        record.steps = record.checkpoint_step = saved.step
-        record.weights_sha256, record.recent_return = saved.weights_sha256, saved.recent_return
+        record.steps = saved.step
+        record.checkpoint_step = saved.step
+        record.weights_sha256 = saved.weights_sha256
+        record.recent_return = saved.recent_return
         record.end_reason = saved.end_reason
+
+    def _episode_left_out(self, left_out: messages.EpisodeLeftOut) -> None:
+        self._journal.event(left_out.kind, **vars(left_out))
+        step = left_out.step
+        self._say(f"A policy has no score at step {step:,}, since an episode failed: {left_out.reason}")
+        self._say(f"The whole log is {self._journal.log_path}")
+
+    def _repaired(self, repaired: messages.Repaired) -> None:
+        self._journal.event(repaired.kind, **vars(repaired))
+        files = ", and ".join(repaired.files)
+        if repaired.lost:
+            self._say(f"{files}. {repaired.lost:,} transitions are lost.")
+        else:
+            self._say(f"{files}. It is mended from parity.")
 
     def _skipped(self, skip: messages.Skipped) -> None:
         skipped = self._record.skipped
@@ -130,9 +152,7 @@ class RecordUpdater:
             return
         self._journal.event(skip.kind, **vars(skip))
         if len(skipped) < MOST_SKIPS_SAID:
-            self._watcher.say(
-                f"At step {skip.step:,} an episode is skipped, in which the env raised {skip.reason}"
-            )
+            self._say(f"At step {skip.step:,} an episode is skipped, in which the env raised {skip.reason}")
         if len(skipped) < MAX_SKIPS:
             skipped.append(Skip(**vars(skip)))
 
@@ -140,33 +160,48 @@ class RecordUpdater:
         reasons = self._record.inexact_reasons
         if reason not in reasons and len(reasons) < MAX_REASONS:
             reasons.append(reason)
-            self._watcher.say(f"This run is not exact. {reason}")
+            self._say(f"This run is not exact. {reason}")
 
     def _compare_setting(self, setting: dict[str, str]) -> None:
+        """Notes what a trainer runs on, and ends the run's exactness if a change can move its weights."""
         provenance = self._record.provenance
         provenance.setting = provenance.setting or setting
-        is_measured = "numerics" in provenance.latest and "numerics" in setting
-        if changes := differences(provenance.latest, setting):
+        changes = differences(provenance.latest, setting)
+        if changes:
             self._journal.event("changed", self._record.checkpoint_step, changes=changes)
-            self._watcher.say(f"Changed since the last start: {name_changes(changes)}.")
+            self._say(f"Changed since the last start: {name_changes(changes)}.")
             decisive = {key: change for key, change in changes.items() if key in DECISIVE}
-            if is_measured:
+            if "numerics" in provenance.latest and "numerics" in setting:
                 decisive.pop("cpu", None)  # A name says less than the numbers do.
             if decisive and self._record.checkpoint_step:
                 self._not_exact(f"It went on after a change of {name_changes(decisive)}.")
-        provenance.changed = {key: new for key, (_, new) in differences(provenance.setting, setting).items()}
+        since_first_start = differences(provenance.setting, setting)
+        provenance.changed = {key: new for key, (_, new) in since_first_start.items()}
         if "numerics" in setting and "numerics" not in provenance.setting:
             provenance.changed["numerics"] = setting["numerics"]
 
 
 def differences(before: dict[str, str], after: dict[str, str]) -> dict[str, tuple[str, str]]:
-    pairs = {key: (before.get(key, "none"), after.get(key, "none")) for key in before | after}
-    if "none" in pairs.get("numerics", ()):  # Format 1 did not note it.
-        del pairs["numerics"]
-    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+    """Returns the old and the new value of each key in which two settings differ."""
+    found = {}
+    for key in before | after:
+        old = before.get(key, "none")
+        new = after.get(key, "none")
+        if key == "numerics" and "none" in (old, new):  # Format 1 did not note it.
+            continue
+        if old != new:
+            found[key] = (old, new)
+    return found
 
 
 def name_changes(changes: dict[str, tuple[str, str]]) -> str:
+    """Returns the changes in words, with the packages that cannot move a weight last."""
     keys = sorted(changes, key=lambda key: key.startswith("package ") and key not in DECISIVE)
-    named = [f"{key} from {changes[key][0]:.48} to {changes[key][1]:.48}" for key in keys[:MAX_NAMED_CHANGES]]
-    return ", ".join(named) + (f" and {len(keys) - len(named)} more packages" if keys[len(named) :] else "")
+    named = []
+    for key in keys[:MAX_NAMED_CHANGES]:
+        old, new = changes[key]
+        named.append(f"{key} from {old:.48} to {new:.48}")
+    text = ", ".join(named)
+    if len(keys) > len(named):
+        text += f" and {len(keys) - len(named)} more packages"
+    return text

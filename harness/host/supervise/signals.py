@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from harness.host.slurm import allocation
 
 WARNINGS = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+FROM_SCHEDULERS = [*WARNINGS, signal.SIGTERM]
 
 
 class Stops:
@@ -18,30 +19,38 @@ class Stops:
 
     @property
     def is_from_a_terminal(self) -> bool:
-        return any(number not in (*WARNINGS, signal.SIGTERM) for number in self.numbers)
+        return any(number not in FROM_SCHEDULERS for number in self.numbers)
 
     @property
     def hint(self) -> str:
-        return " A second Ctrl-C stops at once." * (signal.SIGINT in self.numbers)
+        return " A second Ctrl-C stops at once." if signal.SIGINT in self.numbers else ""
 
     @property
     def is_urgent(self) -> bool:
-        """A person's second request means at once. A scheduler repeats itself, and leaves time to save."""
-        patient = [*WARNINGS, *[signal.SIGTERM] * bool(self.numbers and allocation.current())]
-        return sum(number not in patient for number in self.numbers) > 1
+        """Says whether a person has asked twice. A scheduler repeats itself, and leaves time to save."""
+        if len(self.numbers) < 2:
+            return False
+        patient = FROM_SCHEDULERS if allocation.current() else WARNINGS
+        requests = [number for number in self.numbers if number not in patient]
+        return len(requests) > 1
 
 
 class Interrupted(KeyboardInterrupt):
-    """By something else than a terminal, before there was anything to save."""
+    """A signal came from elsewhere than a terminal, before there was anything to save."""
 
 
 def interrupt(number: int) -> None:
-    raise Interrupted if number in (*WARNINGS, signal.SIGTERM) else KeyboardInterrupt
+    if number in FROM_SCHEDULERS:
+        raise Interrupted
+    raise KeyboardInterrupt
 
 
 @contextmanager
 def on_stop_signals(action: Callable[[int], None]) -> Iterator[None]:
-    """A SIGHUP that `nohup` ignores stays ignored. Off the main thread, this does nothing."""
+    """Calls `action` with the number of each stop signal that comes in the block.
+
+    A SIGHUP that `nohup` ignores stays ignored. Off the main thread, this does nothing.
+    """
     numbers = [signal.SIGINT, signal.SIGTERM, *WARNINGS]
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)

@@ -11,7 +11,7 @@ from typing import Any, Self
 from harness.errors import HarnessError
 from harness.host.runtimes.base import Process, Runtime, WorkerSpec
 from harness.util.secret_values import Hider
-from harness.worker.keeper.memory import NEAR_CAP_SHARE
+from harness.worker.keeper.pressure import NEAR_CAP_SHARE
 from harness.worker.protocol import messages
 from harness.worker.protocol.messages import Launch, Order, Report
 

@@ -23,29 +23,44 @@ from typing import IO, Any
 import psutil
 
 from harness.worker.keeper import memory, process_tree, shm_files, spare
-from harness.worker.keeper.memory import Pressure
+from harness.worker.keeper.pressure import Pressure
 from harness.worker.keeper.spare import Spares, Woken
 from harness.worker.protocol import messages
 from harness.worker.protocol.heartbeat import Heartbeat, Phase
-from harness.worker.protocol.messages import Order, Report
+from harness.worker.protocol.messages import Launch, Order, Report
 
-HEARTBEAT_S = 0.2
-COUNT_S = 0.5  # between two searches for new processes, which read all of /proc
-# On a slow machine, or one with thousands of processes, a look is followed by a rest this many times as long.
-REST_AFTER_COUNT, REST_AFTER_READING = 20, 10
-MAX_SAVE_S = 600.0
-MAX_BACKLOG, MAX_WAIT_S = 2000, 1.0
 ENTRY_POINT = "harness.worker.main"
 # What these roles leave in /dev/shm may be a result, or belong to the runs of a sweep.
 KEEP_THEIR_SHM_FILES = ("script", "dispatcher")
-STACKS_S, ALL_STACKS_S, SETTLING_S = 0.3, 1.5, 3.0
+
+VITALS_S = 0.2  # between two reports of the work's vitals
+SEARCH_S = 0.5  # between two searches for new processes, which read all of /proc
+# On a slow machine, or one with thousands of processes, a look is followed by a rest this many times as long.
+REST_AFTER_SEARCH = 20
+REST_AFTER_READING = 10
+SETTLING_S = 3.0
+MAX_SAVE_S = 600.0
+# From a stop to a kill, in the phases where the launch has no say.
+GRACES_S: dict[int, float] = {
+    Phase.STARTING: 0,
+    Phase.ENV_START: 1,
+    Phase.SAVING: MAX_SAVE_S,
+    Phase.ITERATING: MAX_SAVE_S,
+}
+MAX_BACKLOG = 2000  # of lines that the supervisor has not read
+MAX_WAIT_S = 1.0  # for the supervisor to read
+# The time for one hung process to print its stacks, and for all of them.
+STACKS_S = 0.3
+ALL_STACKS_S = 1.5
 
 
 class Keeper:
-    def __init__(self, launch: messages.Launch) -> None:
+    def __init__(self, launch: Launch) -> None:
         self._scratch = Path(launch.scratch)
-        in_memory = [self._scratch.parent, Path("/dev/shm")] if launch.is_contained else []
-        self._spares = Spares(in_memory) if launch.wants_spare and sys.platform == "linux" else None
+        self._spares: Spares | None = None
+        if launch.wants_spare and sys.platform == "linux":
+            in_memory = [self._scratch.parent, Path("/dev/shm")] if launch.is_contained else []
+            self._spares = Spares(in_memory)
         self._scratch.mkdir(exist_ok=True)
         self._cgroup = memory.Cgroup.own() if launch.enforced else None
         self._outbox: queue.Queue[bytes | None] = queue.Queue()
@@ -54,12 +69,16 @@ class Keeper:
         self._begin(launch, self._start)
 
     def run(self) -> None:
-        for name in process_tree.STOP_SIGNALS:
-            signal.signal(name, lambda *_: self._orders.put(messages.Stop()))
-        _thread(self._read_orders)
-        sender = _thread(self._send)
+        for number in process_tree.STOP_SIGNALS:
+            signal.signal(number, lambda *_: self._orders.put(messages.Stop()))
+        _start_thread(self._read_orders)
+        sender = _start_thread(self._send)
         try:
-            while self._follow() and self._spares and (launch := self._next_launch()):
+            while self._follow():
+                launch = self._next_launch()
+                if not launch:
+                    break
+                assert self._spares
                 self._begin(launch, self._spares.wake)
         finally:
             process_tree.kill_all()
@@ -67,113 +86,153 @@ class Keeper:
         self._outbox.put(None)
         sender.join(60)
 
-    def _begin(self, launch: messages.Launch, start: Callable[[], "subprocess.Popen[bytes] | Woken"]) -> None:
+    @property
+    def _spare_pid(self) -> int:
+        return self._spares.pid if self._spares else 0
+
+    def _begin(self, launch: Launch, start: Callable[[], "subprocess.Popen[bytes] | Woken"]) -> None:
+        """Starts the work of one launch, in a new process or in the spare, and gives it its task."""
         self._launch = launch
+        self._is_probe = bool(launch.task.get("probe"))
         self._heartbeat = Heartbeat(self._scratch, create=True)
         self._pressure = Pressure(launch.cap_bytes, launch.enforced)
         self._stop_since: float | None = None
-        self._beats, self._alive_at, self._was_killed, self._is_talking = 0, 0.0, False, True
+        self._beats = 0
+        self._alive_at = 0.0
+        self._settles_at = 0.0
+        self._was_killed = False
+        self._is_talking = True
         shares_shm = sys.platform == "linux" and not launch.is_contained
         is_watched = shares_shm and launch.role not in KEEP_THEIR_SHM_FILES
         self._shm = shm_files.Watch(self._scratch) if is_watched else None
-        self._job, self._settles_at = start(), 0.0
-        with suppress(OSError):  # The kernel should pick the job, and leave the keeper to report it.
-            Path(f"/proc/{self._job.pid}/oom_score_adj").write_text("1000")
-        self._tell_job(json.dumps(launch.task).encode() + b"\n")
+
+        self._work = start()
+        with suppress(OSError):  # The kernel should pick the work, and leave the keeper to report it.
+            Path(f"/proc/{self._work.pid}/oom_score_adj").write_text("1000")
+        self._tell_work(json.dumps(launch.task).encode() + b"\n")
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        command = [sys.executable, "-P", "-m", ENTRY_POINT, self._launch.role, str(self._scratch)]
-        options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         environment = os.environ | self._launch.variables
         if self._shm and self._launch.role == "sidecar":
             environment[shm_files.NOTES_VARIABLE] = str(self._scratch)
+        descriptors = []
         if self._spares:
-            line = self._spares.far_end.fileno()
-            options["pass_fds"] = [line]
-            environment[spare.VARIABLE] = str(line)
-        return subprocess.Popen(command, cwd=self._scratch, env=environment, **options)
+            descriptors.append(self._spares.far_end.fileno())
+            environment[spare.VARIABLE] = str(descriptors[0])
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", ENTRY_POINT, self._launch.role, str(self._scratch)],
+            cwd=self._scratch,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            pass_fds=descriptors,
+        )
 
     def _follow(self) -> bool:
-        """One job, to the report of its exit. Says whether a spare is ready to take its place."""
-        relays = [_thread(self._relay_messages, self._job.stdout), _thread(self._relay_log, self._job.stderr)]
+        """Follows the work to the report of its exit, and says whether a spare is ready to take its place."""
+        relays = [
+            _start_thread(self._relay_messages, self._work.stdout),
+            _start_thread(self._relay_log, self._work.stderr),
+        ]
         out_of_memory = self._watch()
-        ended_by_itself = self._job.poll() is not None and not (
-            out_of_memory or self._stop_since or self._was_killed
-        )
+
+        was_ended = out_of_memory or self._stop_since or self._was_killed
+        ended_by_itself = self._work.poll() is not None and not was_ended
         spares = self._spares if ended_by_itself else None
         if self._shm:
-            self._shm.look(process_tree.living(keep_pid=self._job.pid))
-        process_tree.kill_all(keep_pid=self._job.pid, spare_pid=spares.pid if spares else 0)
+            self._shm.look(process_tree.living(keep_pid=self._work.pid))
+        process_tree.kill_all(keep_pid=self._work.pid, spare_pid=spares.pid if spares else 0)
         shm_files.remove(self._scratch)
         for relay in relays:
             relay.join(2)
         is_clean = _empty(self._scratch) and not any(relay.is_alive() for relay in relays)
         has_spare = bool(spares and is_clean and spares.is_ready())
-        code, vitals = self._job.wait(), self._vitals(0)
-        self._outbox.put(
-            messages.Exited(code=code, oom=out_of_memory, has_spare=has_spare, **vitals).encode()
-        )
+
+        code = self._work.wait()
+        exited = messages.Exited(code=code, oom=out_of_memory, has_spare=has_spare, **self._vitals(0))
+        self._outbox.put(exited.encode())
         return has_spare
 
-    def _next_launch(self) -> messages.Launch | None:
-        """Passes over orders that were meant for the job that has ended."""
-        while not isinstance(order := self._orders.get(), messages.Launch):
+    def _next_launch(self) -> Launch | None:
+        """Waits for a launch, or returns None at an order to end. Other orders were for the work before."""
+        while True:
+            order = self._orders.get()
+            if isinstance(order, Launch):
+                return order
             if isinstance(order, messages.Stop | messages.Kill):
                 return None
-        return order
 
     def _watch(self) -> bool:
-        """Returns when the job has ended or must end, and says whether memory was the cause."""
-        processes, spikes, heartbeat_due, count_due = [], memory.Spikes(), 0.0, 0.0
+        """Returns when the work has ended or must end, and says whether memory was the cause."""
+        processes: list[psutil.Process] = []
+        spikes = memory.Spikes()
+        vitals_due = 0.0
+        search_due = 0.0
         counted_spare_pid = 0
         costs_s = deque([0.0], maxlen=3)  # of the last readings, of which one now and then is slow
         while True:
-            now, ended = time.monotonic(), self._job.poll() is not None
+            now = time.monotonic()
+            has_ended = self._work.poll() is not None
+
             # A short probe could end between two searches, and the plan would then lack its spare's memory.
-            spare_pid = self._spares.pid if self._spares else 0
-            if now >= count_due or spare_pid != counted_spare_pid:
+            spare_pid = self._spare_pid
+            if now >= search_due or spare_pid != counted_spare_pid:
                 counted_spare_pid = spare_pid
                 began_s = time.thread_time()
-                processes = [psutil.Process(), *process_tree.living(keep_pid=self._job.pid)]
+                processes = [psutil.Process(), *process_tree.living(keep_pid=self._work.pid)]
                 if self._shm:
                     self._shm.look(processes[1:])
-                count_due = now + max(COUNT_S, REST_AFTER_COUNT * (time.thread_time() - began_s))
+                search_due = now + max(SEARCH_S, REST_AFTER_SEARCH * (time.thread_time() - began_s))
+
             began_s = time.thread_time()
             reading, spike_bytes = spikes.around(partial(self._read, processes, now), processes[1:])
             verdict = self._pressure.judge(reading, now, spike_bytes)
-            if ended or verdict == "oom" or self._stop_overdue(now):
+            if has_ended or verdict == "oom" or self._is_stop_overdue(now):
                 return verdict == "oom"
             if verdict == "checkpoint":
-                self._tell_job(messages.SaveNow().encode())
-            if now >= heartbeat_due:
+                self._tell_work(messages.SaveNow().encode())
+            if now >= vitals_due:
                 self._offer(messages.Vitals(**self._vitals(reading.used_bytes)))
-                heartbeat_due = now + HEARTBEAT_S
-            may_rest = self._pressure.is_calm and self._is_talking and not self._launch.task.get("probe")
+                vitals_due = now + VITALS_S
             costs_s.append(time.thread_time() - began_s)
-            rest_s = min(HEARTBEAT_S, max(self._launch.sample_s, REST_AFTER_READING * min(costs_s)))
-            try:
-                order = self._orders.get(timeout=HEARTBEAT_S if may_rest else rest_s)
-            except queue.Empty:
-                continue
-            if order is None:
-                continue
+
+            order = self._rest(reading_s=min(costs_s))
             if isinstance(order, messages.Kill):
                 self._was_killed = True  # The spare may be dying too, and still look ready.
                 if order.show_stacks:
-                    idle = self._spares.pid if self._spares else 0
-                    _show_stacks([each for each in process_tree.living(self._job.pid) if each.pid != idle])
+                    living = process_tree.living(keep_pid=self._work.pid)
+                    _show_stacks([process for process in living if process.pid != self._spare_pid])
                 return False
-            self._obey(order)
+            if order:
+                self._obey(order)
+
+    def _rest(self, reading_s: float) -> Order | None:
+        """Waits until the next reading is due, or returns an order that comes before."""
+        if self._pressure.is_calm and self._is_talking and not self._is_probe:
+            rest_s = VITALS_S
+        else:
+            rest_s = min(VITALS_S, max(self._launch.sample_s, REST_AFTER_READING * reading_s))
+        try:
+            return self._orders.get(timeout=rest_s)
+        except queue.Empty:
+            return None
 
     def _read(self, processes: list[psutil.Process], now: float) -> memory.Reading:
-        return self._cgroup.read() if self._cgroup else memory.read_processes(processes, self._settled(now))
+        if self._cgroup:
+            return self._cgroup.read()
+        return memory.read_processes(processes, self._settled_pids(now))
 
-    def _settled(self, now: float) -> tuple[int, ...]:
-        """None in a probe, or in a trainer's first seconds of work, when it copies pages from its spare."""
+    def _settled_pids(self, now: float) -> tuple[int, ...]:
+        """Returns the processes whose common pages now seldom change.
+
+        There are none in a probe, or in a trainer's first seconds, when it copies pages from its spare.
+        """
         if self._heartbeat.read()["phase"] in (Phase.STARTING, Phase.ENV_START):
             self._settles_at = now + SETTLING_S
-        is_settled = now >= self._settles_at and not self._launch.task.get("probe")
-        return (os.getpid(), self._job.pid, self._spares.pid) if self._spares and is_settled else ()
+        if not self._spares or self._is_probe or now < self._settles_at:
+            return ()
+        return os.getpid(), self._work.pid, self._spares.pid
 
     def _obey(self, order: Order) -> None:
         if isinstance(order, messages.SetCap):
@@ -182,32 +241,35 @@ class Keeper:
         if isinstance(order, messages.Stop):
             self._stop_since = self._stop_since or time.monotonic()
             self._offer(messages.Stopping())
-        self._tell_job(order.encode())
+        self._tell_work(order.encode())
 
-    def _stop_overdue(self, now: float) -> bool:
+    def _is_stop_overdue(self, now: float) -> bool:
         if self._stop_since is None:
             return False
-        graces: dict[int, float] = {Phase.STARTING: 0, Phase.ENV_START: 1}
-        graces |= dict.fromkeys((Phase.SAVING, Phase.ITERATING), MAX_SAVE_S)
         position = self._heartbeat.read()
         if position["beats"] != self._beats:
-            self._beats, self._alive_at = position["beats"], now
-        grace_s, waited_s = graces.get(position["phase"], self._launch.grace_s), now - self._stop_since
-        is_working = position["phase"] not in graces and now - self._alive_at < grace_s
-        return waited_s >= max(grace_s, self._launch.turn_grace_s * is_working)
+            self._beats = position["beats"]
+            self._alive_at = now
+        if position["phase"] in GRACES_S:
+            grace_s = GRACES_S[position["phase"]]
+        elif now - self._alive_at < self._launch.grace_s:  # It still works, towards the end of its turn.
+            grace_s = max(self._launch.grace_s, self._launch.turn_grace_s)
+        else:
+            grace_s = self._launch.grace_s
+        return now - self._stop_since >= grace_s
 
     def _vitals(self, used_bytes: int) -> dict[str, int]:
         sizes = {"used_bytes": used_bytes, "peak_bytes": self._pressure.peak_bytes}
         return sizes | self._heartbeat.read()
 
-    def _tell_job(self, line: bytes) -> None:
-        assert self._job.stdin
+    def _tell_work(self, line: bytes) -> None:
+        assert self._work.stdin
         with suppress(OSError):
-            self._job.stdin.write(line)
-            self._job.stdin.flush()
+            self._work.stdin.write(line)
+            self._work.stdin.flush()
 
     def _offer(self, message: Report) -> None:
-        """Dropped if the supervisor is not reading, which must neither block the watch nor fill memory."""
+        """Sends a report, or drops it if the supervisor is not reading, which must not fill the memory."""
         if self._outbox.qsize() < MAX_BACKLOG:
             self._outbox.put(message.encode())
 
@@ -215,7 +277,7 @@ class Keeper:
         with suppress(OSError, ValueError):
             for line in sys.stdin.buffer:
                 self._orders.put(Order.decode(line))
-        self._orders.put(messages.Stop())
+        self._orders.put(messages.Stop())  # The lifeline has broken.
 
     def _relay_messages(self, stream: IO[bytes]) -> None:
         for line in stream:
@@ -225,13 +287,19 @@ class Keeper:
         self._orders.put(None)
 
     def _relay_log(self, stream: IO[bytes]) -> None:
-        """A burst of output waits for a supervisor that reads. One that has stopped is not waited for."""
-        is_read = True
+        """Passes the output on. A burst waits for a supervisor that reads, but not for one that stopped."""
+        is_reading = True
         while line := stream.readline(2000):
-            give_up = time.monotonic() + is_read * MAX_WAIT_S
-            while not (is_read := self._outbox.qsize() < MAX_BACKLOG // 2) and time.monotonic() < give_up:
-                time.sleep(0.01)
+            is_reading = self._has_room_within(MAX_WAIT_S if is_reading else 0)
             self._offer(messages.Output(text=line.decode(errors="replace").rstrip()))
+
+    def _has_room_within(self, wait_s: float) -> bool:
+        give_up = time.monotonic() + wait_s
+        while self._outbox.qsize() >= MAX_BACKLOG // 2:
+            if time.monotonic() >= give_up:
+                return False
+            time.sleep(0.01)
+        return True
 
     def _send(self) -> None:
         with suppress(OSError):
@@ -241,16 +309,20 @@ class Keeper:
 
 
 def _empty(folder: Path) -> bool:
-    """The folder itself stays, since a spare works in it."""
-    with suppress(OSError):
+    """Empties a folder, and says whether it could. The folder itself stays, since a spare works in it."""
+    try:
         for path in folder.iterdir():
-            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-        return True
-    return False
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+    except OSError:
+        return False
+    return True
 
 
 def _show_stacks(processes: list[psutil.Process]) -> None:
-    """Python's fault handler prints where each thread stands when its process is aborted.
+    """Aborts each process, so that Python's fault handler prints where each of its threads stands.
 
     They share one pipe, so they take turns. The others are held still, or they would react to the first end.
     """
@@ -271,7 +343,7 @@ def _show_stacks(processes: list[psutil.Process]) -> None:
     time.sleep(STACKS_S)
 
 
-def _thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:
+def _start_thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:
     thread = threading.Thread(target=target, args=arguments, daemon=True)
     thread.start()
     return thread
@@ -279,6 +351,7 @@ def _thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:
 
 if __name__ == "__main__":
     process_tree.release_stop_signals()  # A sweep's Ray passes them on blocked.
-    if first_line := sys.stdin.buffer.readline():
-        Keeper(messages.Launch.of(json.loads(first_line))).run()
+    first_line = sys.stdin.buffer.readline()
+    if first_line:
+        Keeper(Launch.of(json.loads(first_line))).run()
     os._exit(0)  # A thread is still reading the lifeline.

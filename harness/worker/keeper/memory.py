@@ -1,17 +1,17 @@
-"""A worker's memory that the kernel cannot reclaim, without the page cache, and what its level calls for."""
+"""Measures a worker's memory that the kernel cannot reclaim, which leaves out the page cache."""
 
 import re
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import psutil
 
-CGROUP_ROOT, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
 V1_NO_LIMIT = 2**62
 _SIZE_LINE = re.compile(rb"\n(Rss\w+|Pss_\w+|VmRSS|VmHWM|VmSize):\s+(\d+)")
 FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/PID/stat
@@ -19,6 +19,8 @@ COUNTING_SHARE = 0.1  # of the time, at most, goes to counting the same processe
 SPARE_COUNTING_SHARE = 0.005  # the same, for a trainer and its spare, whose common pages soon settle
 LITTLE_SHARED_BYTES = 2**20
 LEAST_UNMAPPED_BYTES = 4 * 2**20  # Less may be the kernel's reclaiming a library's pages.
+
+Sizes = dict[bytes, int]  # of one process, in bytes, by their names in /proc
 
 
 @dataclass(frozen=True)
@@ -35,21 +37,25 @@ class Cgroup:
 
     @staticmethod
     def at(path: str = "", root: Path = CGROUP_ROOT) -> "Cgroup":
-        """With no path, the top of the tree, which inside a container is the container's own."""
+        """Returns the cgroup at a path. Inside a container, the top of the tree is the container's own."""
         is_v2 = (root / "cgroup.controllers").exists()
-        return Cgroup((root if is_v2 else root / "memory") / path.lstrip("/"), is_v2)
+        top = root if is_v2 else root / "memory"
+        return Cgroup(top / path.lstrip("/"), is_v2)
 
     @staticmethod
     def above(membership: Path = MEMBERSHIP, root: Path = CGROUP_ROOT) -> Iterator["Cgroup"]:
-        """This process's cgroup and those that hold it, innermost first. Some may be out of sight."""
-        for line in membership.read_text().splitlines() if membership.exists() else ():
+        """Yields this process's cgroup and those that hold it, innermost first. Some may be out of sight."""
+        if not membership.exists():
+            return
+        for line in membership.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if "memory" in controllers.split(",") or (not controllers and Cgroup.at(root=root).is_v2):
-                yield from (Cgroup.at(str(level), root) for level in (Path(path), *Path(path).parents))
+                for level in (Path(path), *Path(path).parents):
+                    yield Cgroup.at(str(level), root)
 
     @staticmethod
     def limited(membership: Path = MEMBERSHIP, root: Path = CGROUP_ROOT) -> Iterator["Cgroup"]:
-        """Those of `above` that have a memory limit."""
+        """Yields those of `above` that have a memory limit."""
         for cgroup in Cgroup.above(membership, root):
             with suppress(OSError):
                 if cgroup.limit_bytes():
@@ -57,7 +63,7 @@ class Cgroup:
 
     @staticmethod
     def own() -> "Cgroup":
-        """Where a worker's cap is set: its container's, or its Slurm step's."""
+        """Returns the cgroup in which a worker's cap is set: its container's, or its Slurm step's."""
         return next(Cgroup.limited(), Cgroup.at())
 
     def read(self) -> Reading:
@@ -69,8 +75,11 @@ class Cgroup:
         return Reading(stat["total_rss"] + stat["total_shmem"], kills, stat["total_pgmajfault"])
 
     def limit_bytes(self) -> int | None:
-        limit = (self.folder / ("memory.max" if self.is_v2 else "memory.limit_in_bytes")).read_text()
-        return None if limit.startswith("max") or int(limit) >= V1_NO_LIMIT else int(limit)
+        name = "memory.max" if self.is_v2 else "memory.limit_in_bytes"
+        limit = (self.folder / name).read_text()
+        if limit.startswith("max") or int(limit) >= V1_NO_LIMIT:
+            return None
+        return int(limit)
 
     def _table(self, name: str) -> dict[str, int]:
         words = (self.folder / name).read_text().split()
@@ -78,21 +87,22 @@ class Cgroup:
 
 
 class Spikes:
-    """Memory that a process took and gave back between two readings.
+    """Finds memory that a process took and gave back between two readings.
 
     Linux marks each process's highest resident size, and lets the mark be reset. Mapped files count in it.
     """
 
     def __init__(self) -> None:
-        self._sizes: dict[int, dict[bytes, int]] = {}  # of each process, at the last reading
+        self._sizes: dict[int, Sizes] = {}  # of each process, at the last reading
 
     def around(self, read: Callable[[], Reading], processes: Iterable[psutil.Process]) -> tuple[Reading, int]:
-        """A reading, and by how much the largest spike since the last one was above it.
+        """Returns a reading, and by how much the largest spike since the last one was above it.
 
         A process may free memory just after it was read. Its size is taken before too, so that counts once.
         """
         pids = [process.pid for process in processes] if sys.platform == "linux" else []
-        earlier, reading = _each(pids, "status"), read()
+        earlier = _sizes_of_each(pids, "status")
+        reading = read()
         before = self._sizes
         self._sizes = {}
         largest = 0
@@ -107,7 +117,7 @@ class Spikes:
         return reading, largest
 
 
-def _unmapped_bytes(before: dict[bytes, int], now: dict[bytes, int]) -> int:
+def _unmapped_bytes(before: Sizes, now: Sizes) -> int:
     """Returns how much of a process's mark may be files that it has unmapped since the last reading.
 
     It may have read such a file to its end first, so all of the file's addresses count.
@@ -119,7 +129,7 @@ def _unmapped_bytes(before: dict[bytes, int], now: dict[bytes, int]) -> int:
 
 
 class SharedPages:
-    """Linux processes' memory, in which a page that several of them map counts once.
+    """Measures Linux processes' memory, in which a page that several of them map counts once.
 
     Resident sizes are quick to read, and are right unless there is a fork or shared memory. Then the kernel
     must count each process's share of every page, which takes long for a large one, and so is done now and
@@ -129,32 +139,43 @@ class SharedPages:
     def __init__(self) -> None:
         self._sharers: set[int] = set()
         self._beyond_anon: dict[int, int] = {}  # each process's share at the last count, less its RssAnon
-        self._counted_s = self._counting_s = 0.0  # when the last count was, and how long it took
+        self._counted_s = 0.0  # when the last count was
+        self._counting_s = 0.0  # how long it took
 
     def used_bytes(self, pids: list[int], now_s: float, settled: Collection[int] = ()) -> int:
-        """`settled` are the keeper, its trainer and that one's spare."""
-        sizes = _each(pids, "status")
+        """Returns what these processes use together. `settled` are a keeper, its trainer and its spare."""
+        sizes = _sizes_of_each(pids, "status")
         sharers = _sharers(sizes)
         is_settled = all(pid in settled and sizes[pid][b"RssShmem"] < LITTLE_SHARED_BYTES for pid in sharers)
-        due_s = self._counted_s + self._counting_s / (SPARE_COUNTING_SHARE if is_settled else COUNTING_SHARE)
-        if sharers and (sharers - self._sharers or now_s >= due_s):
-            started_s = time.thread_time()
-            shares = _each(sharers, "smaps_rollup")
-            self._counted_s, self._counting_s = now_s, time.thread_time() - started_s
-            # Again, since a process that ended meanwhile has left its share to those counted after it.
-            sizes = _each(pids, "status")
-            self._beyond_anon = {
-                pid: share[b"Pss_Anon"] + share[b"Pss_Shmem"] - sizes[pid][b"RssAnon"]
-                for pid, share in shares.items()
-                if pid in sizes
-            }
-        elif not sharers:
+        time_share = SPARE_COUNTING_SHARE if is_settled else COUNTING_SHARE
+        is_due = now_s >= self._counted_s + self._counting_s / time_share
+        if not sharers:
             self._beyond_anon = {}
+        elif is_due or sharers - self._sharers:
+            sizes = self._count(pids, sharers, now_s)
         self._sharers = sharers
-        return sum(
-            max(0, size[b"RssAnon"] + min(size[b"RssShmem"], self._beyond_anon.get(pid, size[b"RssShmem"])))
-            for pid, size in sizes.items()
-        )
+
+        used_bytes = 0
+        for pid, size in sizes.items():
+            shared_bytes = size[b"RssShmem"]
+            beyond_anon = min(shared_bytes, self._beyond_anon.get(pid, shared_bytes))
+            used_bytes += max(0, size[b"RssAnon"] + beyond_anon)
+        return used_bytes
+
+    def _count(self, pids: list[int], sharers: set[int], now_s: float) -> dict[int, Sizes]:
+        """Has the kernel count the sharers' pages, and returns all the processes' sizes after that."""
+        started_s = time.thread_time()
+        shares = _sizes_of_each(sharers, "smaps_rollup")
+        self._counted_s = now_s
+        self._counting_s = time.thread_time() - started_s
+        # Again, since a process that ended meanwhile has left its share to those counted after it.
+        sizes = _sizes_of_each(pids, "status")
+        self._beyond_anon = {
+            pid: share[b"Pss_Anon"] + share[b"Pss_Shmem"] - sizes[pid][b"RssAnon"]
+            for pid, share in shares.items()
+            if pid in sizes
+        }
+        return sizes
 
 
 _shared_pages = SharedPages()
@@ -171,69 +192,31 @@ def read_processes(processes: Iterable[psutil.Process], settled: Collection[int]
     return Reading(used)
 
 
-def _sharers(sizes: dict[int, dict[bytes, int]]) -> set[int]:
-    """Those that may have pages in common."""
+def _sharers(sizes: dict[int, Sizes]) -> set[int]:
+    """Returns the processes that may have pages in common."""
     forks = set()
     for pid in sizes:
         with suppress(OSError):
             fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-            if int(fields[6]) & FORKED_WITHOUT_EXEC:
-                forks |= {pid, int(fields[1])}  # and its parent
+            parent = int(fields[1])
+            flags = int(fields[6])
+            if flags & FORKED_WITHOUT_EXEC:
+                forks |= {pid, parent}
     found = {pid for pid, size in sizes.items() if pid in forks or size[b"RssShmem"]}
     return found if len(found) > 1 else set()
 
 
-def _each(pids: Iterable[int], table: str) -> dict[int, dict[bytes, int]]:
-    """Leaves out a process that has ended, or whose table does not tell anonymous memory apart."""
+def _sizes_of_each(pids: Iterable[int], table: str) -> dict[int, Sizes]:
+    """Returns the sizes of each process that is still there, and whose table shows its anonymous memory."""
     found = {}
     for pid in pids:
         with suppress(OSError):
-            if (sizes := _sizes(pid, table)).keys() & {b"RssAnon", b"Pss_Anon"}:
+            sizes = _sizes(pid, table)
+            if b"RssAnon" in sizes or b"Pss_Anon" in sizes:
                 found[pid] = sizes
     return found
 
 
-def _sizes(pid: int, table: str = "status") -> dict[bytes, int]:
+def _sizes(pid: int, table: str = "status") -> Sizes:
     lines = _SIZE_LINE.findall(Path(f"/proc/{pid}/{table}").read_bytes())
     return {name: 1024 * int(kib) for name, kib in lines}
-
-
-CHECKPOINT_SHARES = (0.85, 0.95)
-NEAR_CAP_SHARE = 0.9
-# Close to its cap, a job can evict and reread its own libraries for minutes before the kernel kills it.
-STALL_S = 5.0
-STALL_FAULTS_PER_S = 20
-# Under an enforced cap, a level that is this low and has moved so little for so long is read less often.
-CALM_SHARE, CALM_BYTES, CALM_S = 0.75, 8 * 2**20, 1.0
-
-
-@dataclass
-class Pressure:
-    cap_bytes: int
-    enforced: bool
-    peak_bytes: int = 0
-    is_calm: bool = False
-    _level: tuple[float, int] | None = None  # since when it has stood where
-    _warnings: list[float] = field(default_factory=lambda: list(CHECKPOINT_SHARES))
-    _near_since: tuple[float, int] | None = None
-
-    def judge(
-        self, reading: Reading, now_s: float, spike_bytes: int = 0
-    ) -> Literal["checkpoint", "oom"] | None:
-        self.peak_bytes = max(self.peak_bytes, reading.used_bytes + spike_bytes)
-        share = reading.used_bytes / self.cap_bytes
-        if not self._level or abs(reading.used_bytes - self._level[1]) > CALM_BYTES:
-            self._level = now_s, reading.used_bytes
-        self.is_calm = self.enforced and share < CALM_SHARE and now_s - self._level[0] >= CALM_S
-        if reading.oom_kills or share > 1:  # Slurm cannot lower a step's limit, so that is watched too.
-            return "oom"
-        if share < NEAR_CAP_SHARE or not self._near_since:
-            self._near_since = (now_s, reading.major_faults) if share >= NEAR_CAP_SHARE else None
-        elif now_s - self._near_since[0] >= STALL_S:
-            if reading.major_faults - self._near_since[1] >= STALL_FAULTS_PER_S * STALL_S:
-                return "oom"
-            self._near_since = None
-        if self._warnings and share >= self._warnings[0]:
-            self._warnings = [later for later in self._warnings if later > share]
-            return "checkpoint"
-        return None

@@ -23,7 +23,7 @@ def adopt_orphans() -> None:
 
 @contextmanager
 def stop_signals_held() -> Iterator[None]:
-    """The processes that are started in here never get them, and this one keeps its handlers."""
+    """Keeps the stop signals from processes that start in the block. This one keeps its handlers."""
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -41,7 +41,7 @@ def release_stop_signals() -> None:
 
 
 def living(keep_pid: int = 0) -> list[psutil.Process]:
-    """Also reaps dead orphans. The exit code of `keep_pid` is left for its owner."""
+    """Returns the living descendants, and reaps dead orphans. `keep_pid` is left for its owner to reap."""
     found = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
@@ -53,8 +53,10 @@ def living(keep_pid: int = 0) -> list[psutil.Process]:
 
 
 def kill_all(keep_pid: int = 0, spare_pid: int = 0) -> None:
+    """Kills every descendant but the spare. `keep_pid` is killed too, and left for its owner to reap."""
     for _ in range(100):  # Again and again, since one may fork while another is killed.
-        if not (processes := [each for each in living(keep_pid) if each.pid != spare_pid]):
+        processes = [each for each in living(keep_pid) if each.pid != spare_pid]
+        if not processes:
             return
         for process in processes:
             with suppress(psutil.Error):

@@ -27,7 +27,8 @@ class Notes:
     """An empty file for each name, in the worker's scratch folder, so that the notes outlive any kill."""
 
     def __init__(self, scratch: Path) -> None:
-        self._made, self._joined = scratch / "shm" / "made", scratch / "shm" / "joined"
+        self._made = scratch / "shm" / "made"
+        self._joined = scratch / "shm" / "joined"
 
     def add_made(self, name: str) -> None:
         _touch(self._made / quote(name, safe=""))
@@ -53,10 +54,11 @@ class Notes:
 
 
 class Watch:
-    """The keeper's part. It is made before the work starts."""
+    """Notes for the keeper what the work's processes hold. It is made before the work starts."""
 
     def __init__(self, scratch: Path) -> None:
-        self._notes, self._before = Notes(scratch), _inodes()
+        self._notes = Notes(scratch)
+        self._before = _inodes()
 
     def look(self, processes: Iterable[psutil.Process]) -> None:
         """Notes the new files that these processes hold for writing."""
@@ -77,7 +79,8 @@ def note_own_files() -> None:
     """Has this process note each file that its Python code makes, if its keeper has asked for that."""
     if NOTES_VARIABLE not in os.environ:
         return
-    notes, before = Notes(Path(os.environ[NOTES_VARIABLE])), _inodes()
+    notes = Notes(Path(os.environ[NOTES_VARIABLE]))
+    before = _inodes()
 
     def note(event: str, arguments: tuple[Any, ...]) -> None:
         if event not in _EVENTS:

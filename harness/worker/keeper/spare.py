@@ -18,13 +18,13 @@ STREAMS = 3
 
 
 def take_line() -> socket.socket | None:
-    """In the work's own process. None if the keeper wants no spare."""
+    """Returns the work's end of the line to the keeper, or None if the keeper wants no spare."""
     number = os.environ.pop(VARIABLE, None)
     return socket.socket(fileno=int(number)) if number else None
 
 
 def fork(line: socket.socket, streams: Iterable[IO[bytes]]) -> bool:
-    """False in the caller. True in the spare, once it is woken and has new standard streams."""
+    """Forks a spare. Returns False in the caller, and True in the spare once it is woken with new streams."""
     try:
         pid = os.fork()
     except OSError:
@@ -53,15 +53,16 @@ class Woken:
     def __init__(self, pid: int, line: socket.socket) -> None:
         self.pid = pid
         self._code: int | None = None
-        (their_input, own_input), (own_output, their_output), (own_errors, their_errors) = (
-            os.pipe() for _ in range(STREAMS)
-        )
+        their_input, own_input = os.pipe()
+        own_output, their_output = os.pipe()
+        own_errors, their_errors = os.pipe()
         with suppress(OSError):  # It has just died, which `poll` will tell.
             socket.send_fds(line, [b"!"], [their_input, their_output, their_errors])
         for descriptor in (their_input, their_output, their_errors):
             os.close(descriptor)
         self.stdin = os.fdopen(own_input, "wb")
-        self.stdout, self.stderr = os.fdopen(own_output, "rb"), os.fdopen(own_errors, "rb")
+        self.stdout = os.fdopen(own_output, "rb")
+        self.stderr = os.fdopen(own_errors, "rb")
 
     def poll(self) -> int | None:
         return self._reap(os.WNOHANG)
@@ -70,8 +71,10 @@ class Woken:
         return self._reap(0) or 0
 
     def _reap(self, options: int) -> int | None:
-        if self._code is None and (found := os.waitpid(self.pid, options))[0]:
-            self._code = os.waitstatus_to_exitcode(found[1])
+        if self._code is None:
+            ended_pid, status = os.waitpid(self.pid, options)
+            if ended_pid:
+                self._code = os.waitstatus_to_exitcode(status)
         return self._code
 
 
@@ -87,22 +90,31 @@ class Spares:
 
     @property
     def pid(self) -> int:
-        """0 until there is one."""
+        """Returns the spare's process id, or 0 until there is one."""
         if not self._pid:
             with suppress(OSError, ValueError):
                 self._pid = int(self._line.recv(32))
         return self._pid
 
     def is_ready(self) -> bool:
-        """After its trainer has been reaped. Files that were left behind call for a new container."""
-        with suppress(psutil.Error, OSError):
-            new = [path for folder, old in self._before.items() for path in set(folder.iterdir()) - old]
-            if self.pid and not any(not each.is_dir() for path in new for each in (path, *path.rglob("*"))):
-                spare = psutil.Process(self.pid)
-                is_waiting = spare.status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED)
-                return is_waiting and spare.ppid() == os.getpid()
-        return False
+        """Says whether the spare can take over from its trainer, which must have been reaped."""
+        try:
+            if not self.pid or self._are_files_left():  # Those call for a new container.
+                return False
+            spare = psutil.Process(self.pid)
+            is_waiting = spare.status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED)
+            return is_waiting and spare.ppid() == os.getpid()
+        except (psutil.Error, OSError):
+            return False
 
     def wake(self) -> Woken:
-        pid, self._pid = self.pid, 0
-        return Woken(pid, self._line)
+        woken = Woken(self.pid, self._line)
+        self._pid = 0
+        return woken
+
+    def _are_files_left(self) -> bool:
+        for folder, before in self._before.items():
+            for new in set(folder.iterdir()) - before:
+                if not new.is_dir() or any(not path.is_dir() for path in new.rglob("*")):
+                    return True
+        return False

@@ -4,6 +4,7 @@ import mmap
 from enum import IntEnum
 from pathlib import Path
 
+# The cells, in order. The setters index them by number, since they run at every step.
 FIELDS = ("step", "beats", "phase", "rebuilt_steps", "rebuilding", "evaluating")
 
 
@@ -13,7 +14,7 @@ class Phase(IntEnum):
     ENV_START = 2
     ENV = 3
     SAVING = 4
-    ITERATING = 5  # inside a stock algorithm, which gives no sign of life until it returns
+    ITERATING = 5  # inside RLlib's own loop, which gives no sign of life until it returns
     CLOSING = 6  # after the last turn, where a user's code may take any time
 
 
@@ -33,11 +34,12 @@ class Heartbeat:
         self._cells[0] = step
 
     def set_rebuilt(self, steps: int, *, under_way: bool = False) -> None:
-        """`steps` were played again to rebuild the episodes that are still going."""
-        self._cells[3], self._cells[4] = steps, under_way
+        """Notes that `steps` were played again to rebuild the episodes that are still going."""
+        self._cells[3] = steps
+        self._cells[4] = under_way
 
     def set_evaluating(self, episode: int) -> None:
-        """Counts from 1. Zero is training."""
+        """Notes which episode of an evaluation is being played, counted from 1. Zero means training."""
         self._cells[5] = episode
 
     def read(self) -> dict[str, int]:

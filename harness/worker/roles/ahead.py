@@ -13,7 +13,7 @@ from harness.worker.protocol.tasks import RunTask
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Imports make little garbage, and the search for it takes a quarter of their time."""
+    """Pauses the garbage collector, whose searches take a quarter of the time of imports and find little."""
     gc.disable()
     try:
         yield
@@ -23,7 +23,7 @@ def importing() -> Iterator[None]:
 
 
 def import_agent(task: RunTask) -> bool:
-    """Says whether the process may fork now."""
+    """Imports what the task's agent needs, and says whether the process may fork now."""
     config = schema.validate(task.config)
     if config.budget.gpus:  # An import may start the GPU's driver, which a fork does not survive.
         return False

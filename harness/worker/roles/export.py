@@ -1,8 +1,4 @@
-"""The worker behind `export RUN`. It writes the policy, and plays what it wrote beside the run's own.
-
-A task with an interface is for that interface, and makes no env. A task with no format writes nothing, and
-checks the policy that `load_policy` would give.
-"""
+"""The worker behind `export RUN`. It writes the policy, and plays what it wrote beside the run's own."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -55,7 +51,7 @@ def main(link: Link[ExportTask]) -> None:
 def play_in_env(
     config: Config, pool: EnvPool, policy: Policy, link: Link[ExportTask]
 ) -> "tuple[Portable, list[Episode]]":
-    """Gives the policy for the env's wrappers as they are, and episodes of the run's own policy there."""
+    """Returns the policy for the env's wrappers as they are, and episodes of the run's own policy there."""
     from harness.rl import export_check
     from harness.rl.evaluation import EnvFailed, Evaluator
     from harness.rl.policy import portable, trained_agent
@@ -64,11 +60,13 @@ def play_in_env(
     evaluator.use_env_of(policy)
     try:
         evaluator.make_env()
-        module = portable(config, pool.spec, Interface(**pool.call_spare("describe")["interface"]), policy)
+        interface = Interface(**pool.call_spare("describe")["interface"])
+        module = portable(config, pool.spec, interface, policy)
         return module, export_check.play_in_env(module, evaluator, pool, config.seed)
     except (EnvFailed, Lost) as error:
-        kind = CannotMakeEnv if isinstance(error.__cause__, CannotMakeEnv) else EnvFault
-        raise kind(str(error)) from error
+        if isinstance(error.__cause__, CannotMakeEnv):
+            raise CannotMakeEnv(str(error)) from error
+        raise EnvFault(str(error)) from error
     finally:
         pool.close()
 

@@ -20,9 +20,8 @@ from harness.worker.roles.stock import LOGICAL_CPUS
 
 def main(link: Link[EvaluateTask]) -> None:
     code.enter(link.task.code, link.scratch, link.task.config["env"])
-    config = schema.validate(link.task.config).but(
-        train={"envs": 1, "runners": 0}, env={"clip_reward": False}
-    )
+    config = schema.validate(link.task.config)
+    config = config.but(train={"envs": 1, "runners": 0}, env={"clip_reward": False})
     closed_ray.start(link.scratch, LOGICAL_CPUS, gpus=config.budget.gpus)
     from harness.agents.rllib.algorithm import Stock
 
@@ -35,7 +34,7 @@ def main(link: Link[EvaluateTask]) -> None:
     errors: list[Exception] = []
 
     def play(episode: int, max_steps: int | None) -> Episode | None:
-        """Returns None if the episode fails twice."""
+        """Plays one episode, and returns None if it fails twice."""
         seed = seeds.of_episode(config.seed, seeds.Stream.TEST, config.eval.seed, episode)
         for _ in range(2):
             beat()

@@ -27,7 +27,8 @@ CONNECTORS = ("env_to_module_connector", "module_to_env_connector", "observation
 def main(link: Link[ExportTask]) -> None:
     code.enter(link.task.code, link.scratch, link.task.config["env"])
     link.heartbeat.beat(Phase.ENV_START)
-    link.send(messages.Finished(answer={"between": what_lies_between(schema.validate(link.task.config))}))
+    between = what_lies_between(schema.validate(link.task.config))
+    link.send(messages.Finished(answer={"between": between}))
 
 
 def what_lies_between(config: Config) -> list[str]:
@@ -38,7 +39,8 @@ def what_lies_between(config: Config) -> list[str]:
     if config.env.frame_stack > 1:
         found.append("env.frame_stack")
     found += [f"env.{key}" for key in ("leave_out", "clip_observations") if getattr(config.env, key)]
-    with closing(make_vector(config.env, 1) if config.env.vector else make(config.env)) as env:
+    env: Any = make_vector(config.env, 1) if config.env.vector else make(config.env)
+    with closing(env):
         if hasattr(env, "possible_agents"):
             found += [str(each["_target_"]) for each in config.env.wrappers]
         else:
@@ -73,7 +75,10 @@ def _is_float_vector(space: spaces.Space[Any]) -> bool:
 
 
 def _are_taken_as_they_are(space: spaces.Space[Any], normalizes: object) -> bool:
-    """RLlib's modules count choices from 0, and by default give bounded numbers from -1 to 1."""
+    """Says whether a module's actions fit this space unchanged.
+
+    RLlib's modules count choices from 0, and by default give bounded numbers from -1 to 1.
+    """
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = space.values() if isinstance(space, spaces.Dict) else space
         return all(_are_taken_as_they_are(part, normalizes) for part in parts)
