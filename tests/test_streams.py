@@ -3,10 +3,12 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.errors import Refused
 from harness.util import seeds, streams
 
 
@@ -36,13 +38,21 @@ def test_what_is_drawn_while_they_are_borrowed_leaves_no_trace():
     assert (first, np.random.normal(), draws()) == expected
 
 
+@pytest.mark.parametrize("shift", [-4, 4, 4096], ids=["earlier", "later", "outside the object"])
+def test_a_generator_whose_state_lies_elsewhere_is_refused_and_left_as_it_was(shift):
+    generator = random.Random(0)
+    with pytest.raises(Refused, match=r"does not keep the state of random\.Random where"):
+        streams._memory_of(generator, object.__basicsize__ + shift)
+    assert generator.getstate() == random.Random(0).getstate()
+
+
 def test_the_job_imports_no_torch():
     program = "import sys, harness.job; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
 
 
 LATE_TORCH = """
-from harness import streams
+from harness.util import streams
 streams.OWN.seed(7)
 sets, found = [streams.Streams() for _ in range(3)], []
 for seed, each in enumerate(sets):

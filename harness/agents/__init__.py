@@ -1,6 +1,7 @@
 """DQN, PPO, SAC and TD3, over RLlib's modules and losses. Each can be subclassed: see docs/own-agent.md."""
 
 import importlib
+import importlib.util
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -17,8 +18,12 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
-    """Each is imported at its first use, with its part of RLlib."""
-    if name not in ("Dqn", "Ppo", "Sac", "Td3"):
+    """Returns the agent class of this name, from the module with that name in lower case.
+
+    Each is imported only at its first use, with its part of RLlib.
+    """
+    module = f"{__name__}.{name.lower()}"
+    if not (name.isalnum() and name.istitle() and importlib.util.find_spec(module)):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     import_rllib()
-    return getattr(importlib.import_module(f"{__name__}.{name.lower()}"), name)
+    return getattr(importlib.import_module(module), name)

@@ -17,7 +17,7 @@ from harness.agents.distributions import masked
 from harness.agents.encoders import AnyObservation
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
-from harness.agents.updates.dqn import CompiledDqn
+from harness.agents.updates.dqn import CompiledDqn, TorchDqn
 from harness.config.agents import DqnConfig
 from harness.config.values import due, value_at
 from harness.envs.spec import mask_of
@@ -35,13 +35,18 @@ class Catalog(AnyObservation, DQNCatalog):
 
 
 class Dqn(OffPolicy):
+    """Deep Q-learning, with epsilon-greedy exploration."""
+
     class Settings(DqnConfig):
         """Their defaults are in conf/agent/dqn.yaml."""
 
     DEFAULTS = "dqn"
-    settings: DqnConfig
+    TORCH_UPDATES = TorchDqn
+    COMPILED_UPDATES = CompiledDqn
     METRICS = ("loss", "q_mean", "q_max", "td_error", "grad_norm", "epsilon")
     ACTION_KINDS = ("discrete", "multi_discrete")
+
+    settings: DqnConfig
 
     def __init__(self, setup: Setup) -> None:
         settings = setup.settings
@@ -55,54 +60,58 @@ class Dqn(OffPolicy):
         self.made()
 
     def action_space(self) -> spaces.Space[Any]:
-        """There is a Q-value for each combination of choices."""
-        if (count := math.prod(self.actions.choices)) > MOST_COMBINATIONS and self.actions.shape:
+        """Returns a space with one action for each combination of choices."""
+        count = math.prod(self.actions.choices)
+        if count > MOST_COMBINATIONS and self.actions.shape:
             raise Refused(
                 "agent=dqn needs a Q-value for each combination of choices, and takes "
                 f"{MOST_COMBINATIONS:,}. {self.actions.space} has more. Use agent=ppo."
             )
         return spaces.Discrete(count)
 
-    def compile(self) -> CompiledDqn:
-        return CompiledDqn(self)
-
     def random_actions(self, observations: Observation) -> np.ndarray:
-        return (
-            self.actions.draw(self.envs, self.exploration)
-            if self._draws_plainly
-            else self._choose(observations, 1)
-        )
+        if self._draws_plainly:
+            return self.actions.draw(self.envs, self.exploration)
+        return self._epsilon_greedy(observations, 1)
 
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
-        epsilon, rng = value_at(self.settings.epsilon, step), self.exploration
+        epsilon = value_at(self.settings.epsilon, step)
         if not self._draws_plainly:
-            return self._choose(observations, epsilon)
-        if self.envs == 1:  # The same draws, with no arrays.
-            return self.actions.draw(1, rng) if rng.random() < epsilon else self.exploit_in_play(observations)
-        if not (drawing := np.count_nonzero(at_random := rng.random(self.envs) < epsilon)):
+            return self._epsilon_greedy(observations, epsilon)
+        rng = self.exploration
+        if self.envs == 1:  # These are the same draws as below, with no arrays.
+            if rng.random() < epsilon:
+                return self.actions.draw(1, rng)
+            return self.exploit_in_play(observations)
+        is_random = rng.random(self.envs) < epsilon
+        random_count = np.count_nonzero(is_random)
+        if not random_count:
             return self.exploit_in_play(observations)
         drawn = self.actions.draw(self.envs, rng)
-        return (
-            drawn if drawing == self.envs else np.where(at_random, drawn, self.exploit_in_play(observations))
-        )
+        if random_count == self.envs:
+            return drawn
+        return np.where(is_random, drawn, self.exploit_in_play(observations))
 
     def best_actions(self, outputs: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-        best = (outputs if mask is None else np.where(self._of_outputs(mask), outputs, -np.inf)).argmax(1)
+        if mask is not None:
+            outputs = np.where(self._output_mask(mask), outputs, -np.inf)
+        best = outputs.argmax(1)
         return self._combinations[best] if self.actions.shape else best
 
     def greedy(self, inputs: Inputs, mask: torch.Tensor | None = None) -> torch.Tensor:
-        best = masked(self._q_values(inputs), self._of_outputs(mask)).argmax(dim=1)
-        return torch.tensor(self._combinations, device=best.device)[best] if self.actions.shape else best
+        q_values = self.module.compute_q_values({"obs": inputs})["qf_preds"]
+        best = masked(q_values, self._output_mask(mask)).argmax(dim=1)
+        if not self.actions.shape:
+            return best
+        return torch.tensor(self._combinations, device=best.device)[best]
 
     def action_columns(self, batch: Batch) -> dict[str, np.ndarray]:
         actions: Any = batch.actions
-        columns = {
-            "actions": np.ravel_multi_index(actions.T, self.actions.choices)
-            if self.actions.shape
-            else actions
-        }
+        if self.actions.shape:
+            actions = np.ravel_multi_index(actions.T, self.actions.choices)
+        columns = {"actions": actions}
         if self.has_masks:
-            columns["new_action_mask"] = self._of_outputs(mask_of(batch.next_observations)).copy()
+            columns["new_action_mask"] = self._output_mask(mask_of(batch.next_observations)).copy()
         return columns
 
     def learn(self, replay: Replay, steps: range) -> Iterator[Metrics]:
@@ -112,38 +121,21 @@ class Dqn(OffPolicy):
             self.loss.move_targets()
 
     def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:
-        fit = self.compiled.fit if self.compiled else self._fit_through_rllib
-        metrics, errors = fit(batch, value_at(self.settings.lr, step))
-        return metrics | {"epsilon": value_at(self.settings.epsilon, step)}, errors
+        metrics, td_errors = self.updater.fit(batch, value_at(self.settings.lr, step))
+        return metrics | {"epsilon": value_at(self.settings.epsilon, step)}, td_errors
 
-    def _fit_through_rllib(self, batch: dict[str, Any], lr: float) -> tuple[Metrics, np.ndarray]:
-        with torch.no_grad():
-            outputs = {
-                "qf_target_next_preds": self.module.forward_target({"obs": batch["new_obs"]})["qf_preds"]
-            }
-            if self.settings.double:
-                outputs["qf_next_preds"] = self._q_values(batch["new_obs"])
-            ranks = "qf_next_preds" if self.settings.double else "qf_target_next_preds"
-            outputs[ranks] = masked(outputs[ranks], batch.get("new_action_mask"))
-        loss = self.loss(batch, outputs | {"qf_preds": self._q_values(batch["obs"])})
-        return {
-            "grad_norm": self.optimizers["q"].minimize(loss, lr),
-            "loss": loss.item(),
-            **self.loss.numbers(q_mean="qf_mean", q_max="qf_max", td_error="td_error_mean"),
-        }, self.logged_errors()
-
-    def _choose(self, observations: Observation, epsilon: float) -> np.ndarray:
+    def _epsilon_greedy(self, observations: Observation, epsilon: float) -> np.ndarray:
+        """Returns actions under a mask, with correlated noise, or with several groups of choices."""
+        # An env's first draw says whether it explores, and the highest of the others then chooses.
         draws = self.noise.held(self.exploration.random((self.envs, 1 + sum(self.actions.choices))))
-        actions, is_greedy = self.actions.best(draws[:, 1:], mask_of(observations)), draws[:, 0] >= epsilon
+        actions = self.actions.best(draws[:, 1:], mask_of(observations))
+        is_greedy = draws[:, 0] >= epsilon
         if is_greedy.any():
             actions[is_greedy] = self.exploit_in_play(observations)[is_greedy]
         return actions
 
-    def _of_outputs(self, mask: Any) -> Any:
-        """From a mask of choices, as an array or a tensor, to one of Q-values."""
+    def _output_mask(self, mask: Any) -> Any:
+        """Turns a mask of choices, as an array or a tensor, into one of Q-values."""
         if mask is None or not self.actions.shape:
             return mask
         return reduce(and_, (mask[:, columns.tolist()] for columns in self._mask_columns.T))
-
-    def _q_values(self, inputs: Any) -> torch.Tensor:
-        return self.module.compute_q_values({"obs": inputs})["qf_preds"]

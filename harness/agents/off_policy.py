@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.agents.base import BuiltIn
 from harness.config.agents import OffPolicyConfig
-from harness.config.values import due
+from harness.config.values import due, value_at
 from harness.job import Batch, Hindsight, Replay
 from harness.replay.observations import Observation
 from harness.replay.samplers import Prioritized, Uniform
@@ -23,27 +23,28 @@ class OffPolicy(BuiltIn):
 
     def __init__(self, setup: Setup, rllib_config: Any) -> None:
         super().__init__(setup, rllib_config)
-        config, settings = setup.config, self.settings
+        settings = self.settings
         self._sampler = Uniform(self.sampling)
         if settings.prioritized:
             self._sampler = Prioritized(
-                self.sampling, config.capacity, settings.priority_alpha, settings.priority_beta
+                self.sampling, setup.config.capacity, settings.priority_alpha, settings.priority_beta
             )
-        self._hindsight = (
-            Hindsight(settings.hindsight, settings.hindsight_share) if settings.hindsight else None
-        )
+        self._hindsight: Hindsight | None = None
+        if settings.hindsight:
+            self._hindsight = Hindsight(settings.hindsight, settings.hindsight_share)
         self.heap_bytes_per_transition = self._sampler.HEAP_BYTES_EACH
-        self._drawn = np.empty(0, np.int64)  # for an update that lags, and whose errors are still to come
+        self._drawn = np.empty(0, np.int64)  # for an update that lags, and whose TD errors are still to come
 
     @abstractmethod
-    def noisy_actions(self, observations: Observation, step: int) -> np.ndarray: ...
+    def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
+        """Returns the actions to explore with, once learning has started."""
 
-    @abstractmethod
     def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:
-        """One gradient step on a batch in RLlib's form. Also returns each transition's TD error."""
+        """Takes one gradient step on `batch`, which is in RLlib's form, with the schedules at `step`.
 
-    def logged_errors(self) -> np.ndarray:
-        return self.loss.logged["td_error"].numpy(force=True) if self.settings.prioritized else np.empty(0)
+        Returns the metrics, and each transition's TD error.
+        """
+        return self.updater.fit(batch, value_at(self.settings.lr, step))
 
     def explore(self, observations: Observation, step: int) -> np.ndarray:
         if step < self.settings.learning_starts:
@@ -56,16 +57,17 @@ class OffPolicy(BuiltIn):
         return self.actions.draw(self.envs, self.exploration)
 
     def action_columns(self, batch: Batch) -> dict[str, np.ndarray]:
-        """What a batch in RLlib's form has of its actions."""
+        """Returns what a batch in RLlib's form has of its actions."""
         return {"actions": batch.actions}
 
     def learn(self, replay: Replay, steps: range) -> Iterator[Metrics]:
         self.normalizers.catch_up(replay, NORMALIZE_EVERY_STEPS)
-        if steps[-1] >= self.settings.learning_starts:
-            for left in range(
-                due(steps, self.settings.update_every_steps) * self.settings.updates_at_once, 0, -1
-            ):
-                yield self._update(replay, steps[-1], is_last=left == 1)
+        step = steps[-1]
+        if step < self.settings.learning_starts:
+            return
+        count = due(steps, self.settings.update_every_steps) * self.settings.updates_at_once
+        for number in range(count):
+            yield self._update(replay, step, is_last=number == count - 1)
 
     def rehearse(self, replay: Replay) -> Iterator[Metrics]:
         yield self._update(replay, 0, is_last=True)
@@ -76,10 +78,10 @@ class OffPolicy(BuiltIn):
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self._sampler.load(state["sampler"])
-        self._drawn = state.get("drawn", self._drawn)
+        self._drawn = state["drawn"]
 
     def _update(self, replay: Replay, step: int, *, is_last: bool) -> Metrics:
-        """`is_last` says that the envs are played next."""
+        """Draws a batch and fits it. `is_last` says that the envs are played next."""
         numbers, weights = self._sampler.draw(replay.window, self.settings.batch_size)
         batch = replay.read(numbers, self.settings.n_step, self.settings.gamma, self._hindsight)
         columns = {
@@ -92,9 +94,13 @@ class OffPolicy(BuiltIn):
         inputs = {"obs": self.inputs(batch.observations), "new_obs": self.inputs(batch.next_observations)}
         self.seed_torch()
         if self.lags:
-            (self.compiled.publish if is_last else self.compiled.wait)()
+            if is_last:
+                self.updater.publish()
+            else:
+                self.updater.wait()
+            # `fit` returns the TD errors of the batch before.
             numbers, self._drawn = self._drawn, numbers
-        metrics, errors = self.fit(inputs | self.tensors(columns), step)
+        metrics, td_errors = self.fit(inputs | self.tensors(columns), step)
         if len(numbers):
-            self._sampler.update(numbers, errors)
+            self._sampler.update(numbers, td_errors)
         return metrics | self.loss.users_numbers(self.METRICS)

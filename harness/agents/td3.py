@@ -1,5 +1,4 @@
-"""TD3, which RLlib dropped, as a module and a learner in its manner: twin critics, a delayed actor and
-a smoothed target."""
+"""TD3, which RLlib dropped, as a module and a learner in its manner."""
 
 from typing import Any
 
@@ -18,18 +17,19 @@ from harness.agents.adam import Adam
 from harness.agents.encoders import AnyObservation, WithAction
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
-from harness.agents.updates.td3 import CompiledTd3
+from harness.agents.updates.td3 import CompiledTd3, TorchTd3
 from harness.config.agents import Td3Config
 from harness.config.values import value_at
 from harness.replay.observations import Observation
-from harness.rl.agent import Metrics, Setup
+from harness.rl.agent import Setup
 from harness.rl.features import Inputs
 
 
 class Network(torch.nn.Module):
     def __init__(self, encoder: torch.nn.Module, width: int, outputs: int) -> None:
         super().__init__()
-        self.encoder, self.head = encoder, torch.nn.Linear(width, outputs)
+        self.encoder = encoder
+        self.head = torch.nn.Linear(width, outputs)
 
     def forward(self, observations: Any, actions: torch.Tensor | None = None) -> torch.Tensor:
         return self.head(self.encoder({"obs": observations, "actions": actions})[ENCODER_OUT])
@@ -49,13 +49,14 @@ class Td3Module(TorchRLModule, TargetNetworkAPI):
         self.critics = torch.nn.ModuleList(self.catalog.build_critic() for _ in range(2))
 
     def make_target_networks(self) -> None:
-        self.target_actor, self.target_critics = map(make_target_network, (self.actor, self.critics))
+        self.target_actor = make_target_network(self.actor)
+        self.target_critics = make_target_network(self.critics)
 
     def get_target_network_pairs(self) -> list[tuple[Any, Any]]:
         return [(self.actor, self.target_actor), (self.critics, self.target_critics)]
 
     def forward_target(self, batch: dict[str, Any]) -> torch.Tensor:
-        """The lower of the two targets' values, for the target actor's action with clipped noise."""
+        """Returns the lower of the two targets' values, for the target actor's action with clipped noise."""
         actions = self.smooth(torch.tanh(self.target_actor(batch["obs"])))
         return torch.minimum(*(critic(batch["obs"], actions) for critic in self.target_critics)).squeeze(-1)
 
@@ -78,7 +79,7 @@ class Td3Module(TorchRLModule, TargetNetworkAPI):
 
 
 class Td3Learner(TorchLearner):
-    """Its loss is the critics'. The actor has no gradient in it, and takes its own step when that is due."""
+    """Gives the critics' loss. The actor has no gradient in it, and takes its own step when that is due."""
 
     def build(self) -> None:
         super().build()
@@ -108,14 +109,19 @@ class Td3AlgorithmConfig(AlgorithmConfig):
 
 
 class Td3(OffPolicy):
+    """Twin delayed DDPG: twin critics, a delayed actor and a smoothed target."""
+
     class Settings(Td3Config):
         """Their defaults are in conf/agent/td3.yaml."""
 
     DEFAULTS = "td3"
-    settings: Td3Config
+    TORCH_UPDATES = TorchTd3
+    COMPILED_UPDATES = CompiledTd3
     METRICS = ("critic_loss", "actor_loss", "q_mean", "td_error", "grad_norm")
     ACTION_KINDS = ("continuous",)
     NEEDS_BOUNDS = True
+
+    settings: Td3Config
 
     def __init__(self, setup: Setup) -> None:
         settings = setup.settings
@@ -128,9 +134,6 @@ class Td3(OffPolicy):
         }
         self.made()
 
-    def compile(self) -> CompiledTd3:
-        return CompiledTd3(self)
-
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
         actions = self.exploit_in_play(observations)
         noise = self.noise.normal(actions.shape)
@@ -141,23 +144,3 @@ class Td3(OffPolicy):
 
     def greedy(self, inputs: Inputs) -> torch.Tensor:
         return self.module._forward_inference({"obs": inputs})["actions"]
-
-    def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:
-        lr = value_at(self.settings.lr, step)
-        if self.compiled:
-            return self.compiled.fit(batch, lr)
-        metrics, errors = self.fit_critics(batch, lr)
-        if self.optimizers["critics"].updates % self.settings.policy_delay == 0:
-            metrics["actor_loss"] = self.fit_actor(batch, lr)
-            self.loss.move_targets(self.settings.tau)
-        return metrics, errors
-
-    def fit_critics(self, batch: dict[str, Any], lr: float) -> tuple[Metrics, np.ndarray]:
-        loss = self.loss(batch, self.module._forward_train(batch))
-        metrics = {"grad_norm": self.optimizers["critics"].minimize(loss, lr), "critic_loss": loss.item()}
-        return metrics | self.loss.numbers(q_mean="qf_mean", td_error="td_error_mean"), self.logged_errors()
-
-    def fit_actor(self, batch: dict[str, Any], lr: float) -> float:
-        loss = self.loss.learner.compute_actor_loss(self.module, batch)
-        self.optimizers["actor"].minimize(loss, lr)
-        return loss.item()

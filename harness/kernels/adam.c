@@ -40,7 +40,7 @@ EXPORTED void clipping(const struct clipping *p, i64 task) {
 
 struct adam {
     float *values, *means, *squares;
-    const float *slopes;
+    const float *gradients;
     i64 count;
     const float *factor, *norm, *rates; /* The rates are the step's size, and the squares' correction. */
     double epsilon, tiny;
@@ -49,27 +49,27 @@ struct adam {
 /* Leaves all as it is if learning has diverged. */
 EXPORTED void adam(const struct adam *p, i64 task) {
     float *restrict values = p->values, *restrict means = p->means, *restrict squares = p->squares;
-    const float *restrict slopes = p->slopes;
+    const float *restrict gradients = p->gradients;
     float factor = *p->factor, size = p->rates[0], correction = p->rates[1], epsilon = p->epsilon, tiny = p->tiny;
     if (!__builtin_isfinite(*p->norm)) return;
     FOR_CHUNK(i, p->count) {
-        float slope = slopes[i] * factor;
-        float mean = multiply_add(slope - means[i], 0.1f, means[i]);
-        float square = multiply_add(slope * slope, 0.001f, 0.999f * squares[i]);
+        float gradient = gradients[i] * factor;
+        float mean = multiply_add(gradient - means[i], 0.1f, means[i]);
+        float square = multiply_add(gradient * gradient, 0.001f, 0.999f * squares[i]);
         means[i] = magnitude(mean) < tiny ? 0 : mean;
         squares[i] = square < tiny ? 0 : square;
         values[i] -= size * mean / multiply_add(__builtin_sqrtf(square), correction, epsilon);
     }
 }
 
-struct follow {
+struct polyak {
     float *target;
     const float *values;
     i64 count;
     double share;
 };
 
-EXPORTED void follow(const struct follow *p, i64 task) {
+EXPORTED void polyak(const struct polyak *p, i64 task) {
     float *restrict target = p->target, share = p->share;
     const float *restrict values = p->values;
     FOR_CHUNK(i, p->count) target[i] = multiply_add(values[i] - target[i], share, target[i]);

@@ -1,31 +1,31 @@
-/* What a layer does besides its product. A slope is the loss's gradient at an array. */
+/* What a layer does besides its product. A gradient is that of the loss, with respect to an array. */
 
 #include "numbers.h"
 
 struct activation {
-    float *values, *slopes;
+    float *values, *gradients;
     i64 count;
 };
 
 /* Adding zero keeps the compiler from a masked store, which takes AMD's CPUs five times as long. */
-EXPORTED void relu(const struct activation *p, i64 task) {
+EXPORTED void relu_forward(const struct activation *p, i64 task) {
     float *x = p->values;
     FOR_CHUNK(i, p->count) x[i] = (x[i] < 0 ? 0 : x[i]) + 0.0f;
 }
 
-EXPORTED void relu_back(const struct activation *p, i64 task) {
-    float *restrict y = p->values, *restrict slopes = p->slopes;
-    FOR_CHUNK(i, p->count) slopes[i] = (y[i] <= 0 ? 0 : slopes[i]) + 0.0f;
+EXPORTED void relu_backward(const struct activation *p, i64 task) {
+    float *restrict y = p->values, *restrict gradients = p->gradients;
+    FOR_CHUNK(i, p->count) gradients[i] = (y[i] <= 0 ? 0 : gradients[i]) + 0.0f;
 }
 
-EXPORTED void squash(const struct activation *p, i64 task) {
+EXPORTED void tanh_forward(const struct activation *p, i64 task) {
     float *x = p->values;
     FOR_CHUNK(i, p->count) x[i] = hyperbolic_tangent(x[i]);
 }
 
-EXPORTED void squash_back(const struct activation *p, i64 task) {
-    float *restrict y = p->values, *restrict slopes = p->slopes;
-    FOR_CHUNK(i, p->count) slopes[i] *= 1 - y[i] * y[i];
+EXPORTED void tanh_backward(const struct activation *p, i64 task) {
+    float *restrict y = p->values, *restrict gradients = p->gradients;
+    FOR_CHUNK(i, p->count) gradients[i] *= 1 - y[i] * y[i];
 }
 
 struct fill {
@@ -110,24 +110,24 @@ EXPORTED void layer_norm(const struct layer_norm *p, i64 task) {
     }
 }
 
-struct layer_norm_back {
+struct layer_norm_backward {
     const float *standard, *factors, *gain;
     i64 rows, columns;
-    float *slopes, *gain_slopes, *bias_slopes; /* The last two may be null. */
+    float *gradients, *gain_gradients, *bias_gradients; /* The last two may be null. */
 };
 
-EXPORTED void layer_norm_back(const struct layer_norm_back *p, i64 task) {
-    float *restrict gain_slopes = p->gain_slopes, *restrict bias_slopes = p->bias_slopes;
+EXPORTED void layer_norm_backward(const struct layer_norm_backward *p, i64 task) {
+    float *restrict gain_gradients = p->gain_gradients, *restrict bias_gradients = p->bias_gradients;
     for (i64 i = 0, n = p->columns; i < p->rows; i++) {
-        float *restrict slopes = p->slopes + i * n;
+        float *restrict gradients = p->gradients + i * n;
         const float *restrict standard = p->standard + i * n, *restrict gain = p->gain, factor = p->factors[i];
-        for (i64 j = 0; gain_slopes && j < n; j++) {
-            gain_slopes[j] = (i ? gain_slopes[j] : 0) + slopes[j] * standard[j];
-            bias_slopes[j] = (i ? bias_slopes[j] : 0) + slopes[j];
+        for (i64 j = 0; gain_gradients && j < n; j++) {
+            gain_gradients[j] = (i ? gain_gradients[j] : 0) + gradients[j] * standard[j];
+            bias_gradients[j] = (i ? bias_gradients[j] : 0) + gradients[j];
         }
-        for (i64 j = 0; j < n; j++) slopes[j] *= gain[j];
-        float mean = row_sum(slopes, 0, n) / n, along = row_sum(slopes, standard, n) / n;
-        for (i64 j = 0; j < n; j++) slopes[j] = (slopes[j] - mean - standard[j] * along) * factor;
+        for (i64 j = 0; j < n; j++) gradients[j] *= gain[j];
+        float mean = row_sum(gradients, 0, n) / n, along = row_sum(gradients, standard, n) / n;
+        for (i64 j = 0; j < n; j++) gradients[j] = (gradients[j] - mean - standard[j] * along) * factor;
     }
 }
 

@@ -52,12 +52,14 @@ static void pack(const float *b, i64 down, i64 across, i64 depth, i64 width, flo
     i64 done_depth = 0, done_width = 0;
     for (i64 k = 0; width < WIDTH && k < 2 * depth; k++) ((lanes *)panel)[k] = (lanes){0};
     if (across == 1) {
-        done_depth = depth, done_width = width / 8 * 8;
+        done_depth = depth;
+        done_width = width / 8 * 8;
         for (i64 k = 0; k < depth; k++)
             for (i64 j = 0; j < WIDTH; j += 8)
                 if (j < done_width) *(eight *)(panel + k * WIDTH + j) = *(const eight *)(b + k * down + j);
     } else if (down == 1) {
-        done_depth = depth / 4 * 4, done_width = width / 8 * 8;
+        done_depth = depth / 4 * 4;
+        done_width = width / 8 * 8;
         for (i64 j = 0; j < done_width; j += 8)
             for (i64 k = 0; k < done_depth; k += 4) {
                 eight turned[4];

@@ -1,4 +1,4 @@
-/* The losses of DQN, SAC and TD3, each with its slopes and with the numbers that it reports. */
+/* The losses of DQN, SAC and TD3, each with its gradients and with the numbers that it reports. */
 
 #include "numbers.h"
 
@@ -8,7 +8,7 @@ struct batch {
     const i64 *n_steps;
     const _Bool *terminated;
     double gamma;
-    float *errors;
+    float *td_errors;
 };
 
 INLINE float bootstrap(const struct batch *b, i64 i, float next_value) {
@@ -17,11 +17,11 @@ INLINE float bootstrap(const struct batch *b, i64 i, float next_value) {
     return b->rewards[i] + (b->terminated[i] ? 0 : (float)discount * next_value);
 }
 
-/* Returns the slope of this row's share of the weighted mean, and adds that share to `loss`. */
+/* Returns the gradient of this row's share of the weighted mean, and adds that share to `loss`. */
 INLINE float huber(const struct batch *b, i64 i, float error, double *loss) {
-    float clipped = clamp(error, -1, 1), slope = clipped * b->weights[i] / b->rows;
-    *loss += slope * (error - clipped / 2);
-    return slope;
+    float clipped = clamp(error, -1, 1), gradient = clipped * b->weights[i] / b->rows;
+    *loss += gradient * (error - clipped / 2);
+    return gradient;
 }
 
 struct heads {
@@ -39,7 +39,7 @@ INLINE float q_value(struct heads q, i64 i, i64 choices, i64 action) {
 
 struct dqn_loss {
     struct batch batch;
-    struct heads now, next, slopes;
+    struct heads now, next, gradients;
     const float *next_ranks;
     const i64 *actions;
     i64 choices;
@@ -55,87 +55,95 @@ EXPORTED void dqn_loss(const struct dqn_loss *p, i64 task) {
             if (p->next_ranks[i * choices + j] > p->next_ranks[i * choices + best]) best = j;
         float value = q_value(p->now, i, choices, action);
         float error = value - bootstrap(&p->batch, i, q_value(p->next, i, choices, best));
-        float slope = huber(&p->batch, i, error, &loss), shared = p->slopes.value ? slope / choices : 0;
-        for (i64 j = 0; j < choices; j++) p->slopes.advantages[i * choices + j] = (j == action ? slope : 0) - shared;
-        if (p->slopes.value) p->slopes.value[i] = slope;
-        errors += p->batch.errors[i] = magnitude(error);
+        float gradient = huber(&p->batch, i, error, &loss), shared = p->gradients.value ? gradient / choices : 0;
+        for (i64 j = 0; j < choices; j++)
+            p->gradients.advantages[i * choices + j] = (j == action ? gradient : 0) - shared;
+        if (p->gradients.value) p->gradients.value[i] = gradient;
+        errors += p->batch.td_errors[i] = magnitude(error);
         values += value;
         if (!i || value > *p->q_max) *p->q_max = value;
     }
-    *p->loss = loss, *p->q_mean = values / rows, *p->td_error = errors / rows;
+    *p->loss = loss;
+    *p->q_mean = values / rows;
+    *p->td_error = errors / rows;
 }
 
 static const float LOWEST_LOG_DEVIATION = -5, HIGHEST_LOG_DEVIATION = 2;
 
-struct squashed {
+/* Actions drawn from a Gaussian, and then put through tanh. */
+struct tanh_gaussian {
     const float *logits, *noise; /* A row of logits has the means, and then the log deviations. */
     i64 rows, size;
-    float *actions, *log_chances;
+    float *actions, *log_probs;
 };
 
-EXPORTED void sac_draw(const struct squashed *p, i64 task) {
+EXPORTED void sac_draw(const struct tanh_gaussian *p, i64 task) {
     for (i64 i = 0, size = p->size; i < p->rows; i++) {
         float sum = 0;
         for (i64 j = 0; j < size; j++) {
             const float *logits = p->logits + 2 * i * size, noise = p->noise[i * size + j];
             float log_deviation = clamp(logits[size + j], LOWEST_LOG_DEVIATION, HIGHEST_LOG_DEVIATION);
             float drawn = logits[j] + exponential(log_deviation) * noise, far = magnitude(drawn);
-            float log_squeeze = 2 * (0.693147181f - far - logarithm(1 + exponential(-2 * far)));
+            float log_tanh_derivative = 2 * (0.693147181f - far - logarithm(1 + exponential(-2 * far)));
             p->actions[i * size + j] = hyperbolic_tangent(drawn);
-            sum += -noise * noise / 2 - log_deviation - 0.918938533f - log_squeeze;
+            sum += -noise * noise / 2 - log_deviation - 0.918938533f - log_tanh_derivative;
         }
-        p->log_chances[i] = sum;
+        p->log_probs[i] = sum;
     }
 }
 
 struct sac_loss {
     struct batch batch;
     const float *taken[2], *chosen[2], *next[2]; /* each critic's values, for those actions */
-    float *taken_slopes[2], *chosen_slopes[2];
-    const float *log_chances, *next_log_chances, *log_alpha;
+    float *taken_gradients[2], *chosen_gradients[2];
+    const float *log_probs, *next_log_probs, *log_alpha;
     double target_entropy;
-    float *alpha_slope, *critic_loss, *actor_loss, *q_mean, *td_error, *entropy, *alpha;
+    float *alpha_gradient, *critic_loss, *actor_loss, *q_mean, *td_error, *entropy, *alpha;
 };
 
 EXPORTED void sac_loss(const struct sac_loss *p, i64 task) {
     i64 rows = p->batch.rows;
     float alpha = *p->alpha = exponential(*p->log_alpha);
-    double losses[2] = {0, 0}, values = 0, errors = 0, log_chances = 0;
+    double losses[2] = {0, 0}, values = 0, errors = 0, log_probs = 0;
     for (i64 i = 0; i < rows; i++) {
-        float next_value = lower(p->next[0][i], p->next[1][i]) - alpha * p->next_log_chances[i];
+        float next_value = lower(p->next[0][i], p->next[1][i]) - alpha * p->next_log_probs[i];
         float target = bootstrap(&p->batch, i, next_value), error = 0;
         int lowest = p->chosen[1][i] < p->chosen[0][i];
         for (int critic = 0; critic < 2; critic++) {
-            p->taken_slopes[critic][i] = huber(&p->batch, i, p->taken[critic][i] - target, losses + critic);
-            p->chosen_slopes[critic][i] = critic == lowest ? -1.0f / rows : 0;
+            p->taken_gradients[critic][i] = huber(&p->batch, i, p->taken[critic][i] - target, losses + critic);
+            p->chosen_gradients[critic][i] = critic == lowest ? -1.0f / rows : 0;
             error += magnitude(p->taken[critic][i] - target) / 2;
         }
-        errors += p->batch.errors[i] = error;
-        values += p->chosen[lowest][i], log_chances += p->log_chances[i];
+        errors += p->batch.td_errors[i] = error;
+        values += p->chosen[lowest][i];
+        log_probs += p->log_probs[i];
     }
-    *p->alpha_slope = -log_chances / rows - p->target_entropy;
-    *p->critic_loss = losses[0], *p->actor_loss = (alpha * log_chances - values) / rows;
-    *p->q_mean = values / rows, *p->td_error = errors / rows, *p->entropy = -log_chances / rows;
+    *p->alpha_gradient = -log_probs / rows - p->target_entropy;
+    *p->critic_loss = losses[0];
+    *p->actor_loss = (alpha * log_probs - values) / rows;
+    *p->q_mean = values / rows;
+    *p->td_error = errors / rows;
+    *p->entropy = -log_probs / rows;
 }
 
-struct sac_draw_back {
-    struct squashed draw;
-    const float *action_slopes, *alpha;
-    float *slopes;
+struct sac_draw_backward {
+    struct tanh_gaussian draw;
+    const float *action_gradients, *alpha;
+    float *gradients;
 };
 
-EXPORTED void sac_draw_back(const struct sac_draw_back *p, i64 task) {
-    struct squashed d = p->draw;
-    float chance_slope = *p->alpha / d.rows;
+EXPORTED void sac_draw_backward(const struct sac_draw_backward *p, i64 task) {
+    struct tanh_gaussian d = p->draw;
+    float log_prob_gradient = *p->alpha / d.rows;
     for (i64 i = 0; i < d.rows; i++)
         for (i64 j = 0; j < d.size; j++) {
             i64 at = i * d.size + j, mean = at + i * d.size;
             float action = d.actions[at], log_deviation = d.logits[mean + d.size];
-            float slope = p->action_slopes[at] * (1 - action * action) + chance_slope * 2 * action;
+            float gradient = p->action_gradients[at] * (1 - action * action) + log_prob_gradient * 2 * action;
             int is_clamped = log_deviation < LOWEST_LOG_DEVIATION || log_deviation > HIGHEST_LOG_DEVIATION;
-            p->slopes[mean] = slope;
-            p->slopes[mean + d.size] =
-                is_clamped ? 0 : slope * exponential(log_deviation) * d.noise[at] - chance_slope;
+            p->gradients[mean] = gradient;
+            p->gradients[mean + d.size] =
+                is_clamped ? 0 : gradient * exponential(log_deviation) * d.noise[at] - log_prob_gradient;
         }
 }
 
@@ -154,7 +162,7 @@ EXPORTED void td3_smooth(const struct td3_smooth *p, i64 task) {
 struct td3_loss {
     struct batch batch;
     const float *taken[2], *next[2];
-    float *slopes[2], *critic_loss, *q_mean, *td_error;
+    float *gradients[2], *critic_loss, *q_mean, *td_error;
 };
 
 EXPORTED void td3_loss(const struct td3_loss *p, i64 task) {
@@ -164,22 +172,29 @@ EXPORTED void td3_loss(const struct td3_loss *p, i64 task) {
         float target = bootstrap(&p->batch, i, lower(p->next[0][i], p->next[1][i])), mean_error = 0;
         for (int critic = 0; critic < 2; critic++) {
             float error = p->taken[critic][i] - target, weighted = p->batch.weights[i] * error / rows;
-            p->slopes[critic][i] = 2 * weighted;
-            loss += weighted * error, values += p->taken[critic][i], mean_error += magnitude(error) / 2;
+            p->gradients[critic][i] = 2 * weighted;
+            loss += weighted * error;
+            values += p->taken[critic][i];
+            mean_error += magnitude(error) / 2;
         }
-        errors += p->batch.errors[i] = mean_error;
+        errors += p->batch.td_errors[i] = mean_error;
     }
-    *p->critic_loss = loss, *p->q_mean = values / (2 * rows), *p->td_error = errors / rows;
+    *p->critic_loss = loss;
+    *p->q_mean = values / (2 * rows);
+    *p->td_error = errors / rows;
 }
 
 struct td3_actor_loss {
     const float *values;
     i64 rows;
-    float *slopes, *loss;
+    float *gradients, *loss;
 };
 
 EXPORTED void td3_actor_loss(const struct td3_actor_loss *p, i64 task) {
     double sum = 0;
-    for (i64 i = 0; i < p->rows; i++) sum += p->values[i], p->slopes[i] = -1.0f / p->rows;
+    for (i64 i = 0; i < p->rows; i++) {
+        sum += p->values[i];
+        p->gradients[i] = -1.0f / p->rows;
+    }
     *p->loss = -sum / p->rows;
 }

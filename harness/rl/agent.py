@@ -206,12 +206,11 @@ class Agent(Stateful, ABC):
         return self._attributes().weights() | arrays | self.features.scale_weights()
 
     def state_dict(self) -> State:
-        scales = {name: scale.save() for name, scale in self.features.scales.items()}
-        return super().state_dict() | {"features": scales}
+        return super().state_dict() | {"features": self.features.save_scales()}
 
     def load_state_dict(self, state: State) -> None:
-        for name, scale in self.features.scales.items():
-            scale.load(state.get("features", {}).get(name))
+        # A migration cannot add this key, since a subclass may keep this state anywhere in its own.
+        self.features.load_scales(state.get("features", {}))
         super().load_state_dict({name: each for name, each in state.items() if name != "features"})
 
     def start_from(self, weights: Weights) -> None:
@@ -317,7 +316,8 @@ def overrides(agent: Agent, method: str) -> bool:
 def make(config: Config, spec: Spec) -> Agent:
     config = config.but(env={"action_mask": MASK in spec.observation})
     assert isinstance(config.agent, BuiltInConfig | CustomConfig)
-    kind, named = find("agent.target", config.agent.target), f"agent.target={config.agent.target}"
+    kind = _find_class(config.agent)
+    named = f"agent.target={config.agent.target}"
     if not (isinstance(kind, type) and issubclass(kind, Agent)):
         raise Refused(f"{named} must be a subclass of harness.rl.Agent.")
     seeding.catch_up()
@@ -333,6 +333,14 @@ def make(config: Config, spec: Spec) -> Agent:
         agent.recurrent_state = torch.zeros(agent.envs, agent.recurrent_size, device=agent.device)
     agent.note_untrained_state(_blank_observation(spec, config.env.frame_stack))
     return agent
+
+
+def _find_class(config: BuiltInConfig | CustomConfig) -> Any:
+    if isinstance(config, CustomConfig):
+        return find("agent.target", config.target)
+    # Importing RLlib draws from `random`. A worker does that before it seeds the streams, and others after.
+    with streams.borrowed():
+        return find("agent.target", config.target)
 
 
 def _blank_observation(spec: Spec, frame_stack: int) -> Observation:
@@ -355,10 +363,7 @@ def _require_argument(agent: Agent, name: str, cause: object) -> None:
 def _settings(kind: type[Agent], config: CustomConfig) -> Section:
     if not (isinstance(kind.Settings, type) and issubclass(kind.Settings, Section)):
         raise Refused(f"{kind.__name__}.Settings must be a subclass of harness.rl.Settings.")
-    fields = kind.Settings.model_fields
-    lacking = {name for name, field in fields.items() if field.is_required()}
-    if "compiled" in fields and fields["compiled"].default is None:  # That default is for older runs only.
-        lacking.add("compiled")
+    lacking = {name for name, field in kind.Settings.model_fields.items() if field.is_required()}
     defaults = {name: value for name, value in kind.default_settings().items() if name in lacking}
     if "max_capacity" in defaults and "max_capacity" in config.settings:
         raise Refused("The plan reads agent.max_capacity. Set that in place of agent.settings.max_capacity.")

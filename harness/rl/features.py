@@ -15,6 +15,7 @@ from harness.kernels import pictures
 from harness.replay.observations import Observation
 from harness.rl import batch_memory
 from harness.rl.scales import Scale
+from harness.util.trees import State
 
 CLIP = 10.0
 # In a policy, these come before the name of a part that is not scaled by its bounds.
@@ -108,6 +109,17 @@ class Features:
         if not isinstance(observations, dict):
             observations = self._from_array(observations)
         return self._inputs(observations, for_kernels=False)
+
+    def save_scales(self) -> State:
+        return {name: scale.save() for name, scale in self.scales.items()}
+
+    def load_scales(self, stored: State) -> None:
+        """Restores the scales. A part with none stored was trained with the factor that its bounds give."""
+        for name, scale in self.scales.items():
+            if name in stored:
+                scale.load(stored[name])
+            else:
+                scale.fix(scale.declared)
 
     def scale_weights(self) -> dict[str, np.ndarray]:
         """Gives what a policy holds of the scales: those that the bounds do not tell."""

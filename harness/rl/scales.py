@@ -62,13 +62,7 @@ class Scale:
             "seen": self._seen,
         }
 
-    def load(self, state: State | None) -> None:
-        """The oldest checkpoints have no state, and their weights were trained with the declared factor."""
-        if not state:
-            self.fix(self.declared, 0.0)
-            return
-        if "_peak" in state:  # This form is of a run with no env.picture_scale, which needs no more.
-            state = state | {"offset": 0.0, "range": [0.0, state["_peak"]], "seen": state["_seen"]}
+    def load(self, state: State) -> None:
         self.factor = state["factor"]
         self.offset = state["offset"]
         self.is_fixed = self._keeps_bounds or state["is_fixed"]

@@ -5,6 +5,7 @@ The training code has one set, `OWN`, and each env has another. So neither moves
 
 import ctypes
 import random
+import struct
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,23 +16,50 @@ from typing import Any, TypeVar
 import numpy as np
 import wrapt
 
+from harness.errors import Refused
 from harness.util.trees import State
-
-_PYTHON: Any = random._inst
-_NUMPY: Any = np.random
-# CPython's generator is an index and 624 words, right after the object's head. Copying them takes a
-# hundredth of the time of getstate and setstate, and sets take turns at every step of every env.
-_PYTHON_WORDS = memoryview((ctypes.c_char * 2500).from_address(id(_PYTHON) + object.__basicsize__)).cast("B")
-_torch_generator: Any = None
-_turns: list["Streams"] = []
 
 T = TypeVar("T")
 
+# CPython's generator is an index and 624 words, right after the object's head.
+_STATE_LAYOUT = struct.Struct("=i624I")
+
+
+def _memory_of(generator: random.Random, offset: int = object.__basicsize__) -> memoryview:
+    """Returns the generator's state in place, for reading and writing, once it is seen to be there.
+
+    Copying that memory takes a hundredth of the time of `getstate` and `setstate`, and sets take turns at
+    every step of every env.
+    """
+    is_inside = offset + _STATE_LAYOUT.size <= type(generator).__basicsize__
+    if sys.implementation.name == "cpython" and is_inside:
+        memory = memoryview((ctypes.c_char * _STATE_LAYOUT.size).from_address(id(generator) + offset)).cast(
+            "B"
+        )
+        index, *words = _STATE_LAYOUT.unpack(memory)
+        if generator.getstate()[1] == (*words, index):
+            return memory
+    raise Refused(
+        f"This Python ({sys.implementation.name} {sys.version.split()[0]}) does not keep the state of "
+        "random.Random where the harness expects it, so envs cannot have random streams of their own. Use a "
+        "version of CPython that the README names."
+    )
+
+
+_PYTHON: Any = random._inst
+_NUMPY: Any = np.random
+_PYTHON_WORDS = _memory_of(_PYTHON)
+_torch_generator: Any = None
+_turns: list["Streams"] = []
+
 
 class Streams:
+    """One set of the three global streams."""
+
     def __init__(self) -> None:
         self._numpy = np.random.MT19937(0)
-        self._python, self._gauss = bytes(_PYTHON_WORDS), None
+        self._python = bytes(_PYTHON_WORDS)
+        self._gauss: float | None = None
         self._torch: Any = None
         self._seed: int | None = None
 
@@ -40,7 +68,9 @@ class Streams:
         global _current
         if _current is not self:
             _current._keep()
-            _current, _PYTHON_WORDS[:], _PYTHON.gauss_next = self, self._python, self._gauss
+            _current = self
+            _PYTHON_WORDS[:] = self._python
+            _PYTHON.gauss_next = self._gauss
             if _torch_generator is not None:
                 self._enter_torch()
             _NUMPY.set_bit_generator(self._numpy)
@@ -48,16 +78,19 @@ class Streams:
             _NUMPY.set_bit_generator(_NUMPY.get_bit_generator())
 
     def seed(self, seed: int) -> None:
-        """Also enters them. A torch that is imported later is seeded then."""
+        """Enters these streams and seeds them. A torch that is imported later is seeded then."""
         self.enter()
-        self._seed, self._torch = seed, None
+        self._seed = seed
+        self._torch = None
         random.seed(seed)
         np.random.seed(seed)
         if _torch_generator:
             self._enter_torch()
 
     def _keep(self) -> None:
-        self._numpy, self._python = _NUMPY.get_bit_generator(), _PYTHON_WORDS.tobytes()
+        """Takes the state of the global streams, before another set enters."""
+        self._numpy = _NUMPY.get_bit_generator()
+        self._python = _PYTHON_WORDS.tobytes()
         self._gauss = _PYTHON.gauss_next
         if _torch_generator is not None:
             self._torch = _torch_generator.get_state()
@@ -69,7 +102,8 @@ class Streams:
             _torch_generator.manual_seed(self._seed)
 
 
-OWN = _current = Streams()
+OWN = Streams()
+_current = OWN
 
 
 def is_own_turn() -> bool:
@@ -79,6 +113,9 @@ def is_own_turn() -> bool:
 
 def in_turns(sets: list[Streams], work: Iterator[T]) -> Iterator[T]:
     """Takes one item of `work` in each set, as `enter` would, with no Python code run between two.
+
+    So it is a chain of iterators written in C: for each set, `zip` takes one item from each of `entering`,
+    then from `work`, and then from each of `leaving`.
 
     It ends early if an item imports torch. Call it again for the rest.
     """
@@ -111,7 +148,7 @@ def in_turns(sets: list[Streams], work: Iterator[T]) -> Iterator[T]:
 
 
 def save() -> State:
-    """Of the present set, with the GPU's stream if torch has begun to use one."""
+    """Returns the state of the present set, with the GPU's stream if torch has begun to use one."""
     version, words, gauss = random.getstate()
     state: State = {
         "python": (version, np.array(words, np.uint32), gauss),
@@ -119,7 +156,8 @@ def save() -> State:
     }
     if _torch_generator:
         state["torch"] = _torch_generator.get_state().numpy()
-        if (cuda := sys.modules["torch"].cuda).is_initialized():
+        cuda = sys.modules["torch"].cuda
+        if cuda.is_initialized():
             state["cuda"] = cuda.get_rng_state().numpy()
     return state
 
@@ -137,7 +175,7 @@ def load(state: State) -> None:
 
 @contextmanager
 def borrowed() -> Iterator[None]:
-    """Whatever is drawn inside, the streams go on afterwards as if nothing had been."""
+    """Undoes whatever is drawn inside it, so that the streams go on as if nothing had been."""
     state = save()
     try:
         yield

@@ -57,7 +57,8 @@ def test_updates_give_the_weights_metrics_and_errors_of_those_through_rllib(tmp_
         Trainer(tmp_path / each, *case, *SMALL, *more, f"agent.compiled={each}").parts.agent
         for each in ("true", "false")
     )
-    assert compiled.compiled and not general.compiled
+    assert compiled.updater.IS_COMPILED
+    assert not general.updater.IS_COMPILED
     for seed, size in enumerate([16, 16, 5, 33]):
         reported = []
         for agent in (compiled, general):

@@ -59,7 +59,8 @@ def test_masked_updates_through_rllib_are_the_compiled_ones(tmp_path, case):
 def test_a_target_takes_only_the_actions_that_the_next_state_allows(tmp_path, more):
     settings = ["agent.n_step=1", "agent.lr=0.01", "agent.epsilon=1", "agent.target_every_steps=50", *more]
     agent = Trainer(tmp_path, *strict("dqn", "Lure"), *settings, "train.steps=1500").train().parts.agent
-    values = agent._q_values(agent.features({"observation": np.float32([[[0]], [[1]]])})).detach()
+    inputs = agent.features({"observation": np.float32([[[0]], [[1]]])})
+    values = agent.module.compute_q_values({"obs": inputs})["qf_preds"].detach()
     assert (values[0, 0].item(), values[1, 1].item()) == pytest.approx((0, 1), abs=0.1)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from harness.agents.noise import Noise
-from harness.config import checking, defaults, effects, peer_names, schema
+from harness.config import checking, effects, peer_names, schema
 from harness.config.compose import compose
 from harness.errors import Refused
 from tests.agents.batches import random_batch
@@ -156,27 +156,13 @@ def test_a_setting_that_would_do_nothing_is_refused_with_ours(tmp_path, typed, w
         Trainer(tmp_path, "env=cartpole", *typed.split())
 
 
-def test_a_key_that_was_always_accepted_only_gets_a_warning():
-    settings = compose(
-        ["agent=sac", "agent.priority_beta=1", "agent.conv_hidden=8", "agent.hidden=[8]"]
-    ).agent
+def test_a_key_that_does_nothing_in_this_env_only_gets_a_warning():
+    settings = compose(["agent=sac", "agent.conv_hidden=8", "agent.hidden=[8]"]).agent
     assert list(effects.warnings(settings, has_images=False, has_vectors=True)) == [
         "agent.conv_hidden does nothing, since the env has no pictures.",
-        "agent.priority_beta does nothing, since agent.prioritized is false.",
     ]
 
 
 def test_every_answer_to_a_peers_name_is_a_key():
     named = {key for text in peer_names.ANSWERS for key in re.findall(r"\b[a-z]+\.[a-z_]+", text)}
     assert named - set(checking.known_keys(schema.Config)) == set()
-
-
-@pytest.mark.parametrize("agent", ["dqn", "ppo", "sac", "td3"])
-def test_a_run_from_before_a_key_has_the_default_that_a_new_one_has(agent):
-    today = compose([f"agent={agent}"]).agent
-    older = {
-        key: value
-        for key, value in defaults.of_agent(agent).items()
-        if type(today).model_fields[key].is_required()
-    }
-    assert type(today)(**older, compiled="auto") == today

@@ -2,6 +2,7 @@ import ctypes
 import shutil
 import subprocess
 import threading
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -80,7 +81,7 @@ def test_a_program_that_has_begun_ends_without_its_caller():
     program, values, pause = Program(), np.zeros(100_000, np.float32), threading.Event()
     program.add_each("fill", values.size, values, values.size, 1.0)
     for _ in range(20):
-        program.add_each("follow", values.size, values, np.zeros_like(values), values.size, 0.5)
+        program.add_each("polyak", values.size, values, np.zeros_like(values), values.size, 0.5)
     threads.pool(1).begin(program)
     while not (values == 2.0**-20).all():
         pause.wait(0.01)
@@ -88,11 +89,25 @@ def test_a_program_that_has_begun_ends_without_its_caller():
     assert (values == 2.0**-20).all()
 
 
+@pytest.mark.parametrize("kind", [float, np.float64, np.float32, np.float16])
+def test_any_float_reaches_a_kernel_as_a_double(kind):
+    values = np.zeros(3, np.float32)
+    program = Program()
+    program.add("fill", values, np.int32(values.size), kind(2.5))
+    program.run()
+    assert values.tolist() == [2.5, 2.5, 2.5]
+
+
+def test_a_number_of_another_kind_is_not_cut_to_an_integer():
+    with pytest.raises(TypeError, match="not a Fraction"):
+        Program().add("fill", np.zeros(3, np.float32), 3, Fraction(5, 2))
+
+
 def test_tanh_is_within_a_few_roundings_and_keeps_what_is_no_number():
     given = np.concatenate([np.geomspace(1e-20, 50, 4000), [0, np.inf, np.nan]]).astype(np.float32)
     values, program = np.concatenate([given, -given]), Program()
     expected = np.tanh(values.astype(float))
-    program.add_each("squash", values.size, values, None, values.size)
+    program.add_each("tanh_forward", values.size, values, None, values.size)
     program.run()
     np.testing.assert_allclose(values, expected, rtol=4e-7)
 

@@ -90,7 +90,7 @@ def test_ppo_plays_each_rollout_with_the_weights_from_before_the_last_ones_updat
         (96, slice(93, None)),
     ]:  # Step 193 is chosen before it is learned from.
         agent = Trainer(tmp_path / str(steps), *common, f"train.steps={steps}").train().parts.agent
-        logits = agent.compiled.outputs(agent.features(stored.observations), exploring=False)
+        logits = agent.updater.outputs(agent.features(stored.observations), exploring=False)
         assert np.array_equal(logits[rows], stored.columns["logits"][rows])
 
 

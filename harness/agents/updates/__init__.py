@@ -1,4 +1,6 @@
-"""The default networks and losses as programs of `harness.kernels`: one call for a whole update.
+"""How our agents update their networks: in torch through RLlib's module and loss, or compiled.
 
-The weights are still the RLlib module's own, and a test holds each update here to the stock Learner's.
+Each agent has one `Updates` object, and `choice.py` decides which. The module named after an agent has both
+of its kinds. A compiled update is a program of `harness.kernels`, so that one call does all of it. Its
+weights are still the RLlib module's own, and a test holds both kinds to the updates of RLlib's Learner.
 """

@@ -1,164 +1,113 @@
-"""What the four compiled agents share: their programs for each batch size, and an update that runs behind."""
+"""What an agent asks of its updates, and what the updates in torch share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
 
-from harness.agents.adam import require_finite
-from harness.agents.updates.descent import Descent
-from harness.agents.updates.graph import Graph, Numbers, Seen, own_numbers
-from harness.kernels import threads
-from harness.kernels.program import Memory
+from harness.agents.adam import Adam
+from harness.agents.changes import Changes
+from harness.agents.learners import Loss
+from harness.replay.observations import Observation
 from harness.rl.agent import Metrics
-from harness.rl.features import Inputs
+from harness.rl.features import Features, Inputs
 from harness.util.trees import State
-
-if TYPE_CHECKING:
-    from harness.agents.base import BuiltIn
-
-KEPT_PROGRAMS = 16
 
 Result = tuple[Metrics, np.ndarray]  # with each row's TD error, where there is one
 
 
-class Compiled(ABC):
-    """If the agent lags, an update goes on in another thread after `fit` has returned. The envs are then
-    played by a copy of the weights, which changes only in `publish`, so timing never moves a result."""
+class AgentParts(Protocol):
+    """What updates use of their agent."""
 
-    def __init__(self, agent: "BuiltIn") -> None:
-        self.module, self.settings, self.actions = agent.module, agent.settings, agent.actions
-        self.descents = {name: Descent(optimizer) for name, optimizer in agent.optimizers.items()}
-        self._shapes, self.lags, self.has_masks = agent.features.shapes, agent.lags, agent.has_masks
-        self._pool = threads.pool(agent.threads - 1 + agent.lags)
-        self._running: Graph | None = None
-        self._result = _nothing()
-        played = [each for network in self.actor() for each in network.parameters()] if agent.lags else []
-        self._copies: dict[torch.Tensor, np.ndarray] = {each: own_numbers(each).copy() for each in played}
-        self._originals = list(map(own_numbers, played))
-        self._learning_memory = Memory()
-        self._acting = self._programs(self._build_acting, Memory(), own_numbers)
-        self._playing = self._programs(self._build_acting, Memory(), self._copies.__getitem__)
-        self._updates = self.learning_programs(self.build_update)
+    METRICS: ClassVar[tuple[str, ...]]
+
+    settings: Any
+    actions: Any
+    envs: int
+    device: torch.device
+    recurrent_size: int
+    features: Features
+    module: Any
+    loss: Loss
+    optimizers: dict[str, Adam]
+    has_masks: bool
+    lags: bool
+    threads: int
+
+    def acting(self) -> AbstractContextManager[None]: ...
+
+    def inputs(self, observations: Observation) -> Inputs: ...
+
+    def tensors(self, columns: dict[str, np.ndarray]) -> dict[str, Any]: ...
+
+
+class Updates(ABC):
+    """Runs an agent's networks forwards to act, and takes its gradient steps."""
+
+    IS_COMPILED: ClassVar[bool]
 
     @abstractmethod
-    def actor(self) -> Iterable[torch.nn.Module]:
-        """The networks that choose actions."""
+    def describe(self) -> str:
+        """Returns how the updates are done and why, for the plan."""
 
     @abstractmethod
-    def build_outputs(self, graph: Graph, seen: Seen) -> np.ndarray:
-        """The actor's, from which the agent chooses."""
+    def fit(self, batch: dict[str, Any], lr: float, *more: Any, **named: Any) -> Any:
+        """Takes one gradient step on a batch in RLlib's form. An agent may pass more scheduled values."""
 
     @abstractmethod
-    def build_update(self, graph: Graph, *variant: Any) -> None: ...
-
     def outputs(self, inputs: Inputs, *, exploring: bool) -> np.ndarray:
-        """They hold until the next call."""
-        if not (is_copy := exploring and self.lags) and self._running:
-            self.wait()
-        programs = self._playing if is_copy else self._acting
-        if type(inputs) is np.ndarray:  # One vector, which is all that the program is fed.
-            (graph := programs(len(inputs))).inputs[0][2][...] = inputs
-            self._pool.run(graph)
-        else:
-            (graph := programs(_rows(inputs))).feed({"obs": inputs})
-            self._pool.run(graph)
-            graph.unbind()
-        return graph.outputs["outputs"]
+        """Returns the actor's outputs, from which the agent chooses. They hold until the next call."""
 
-    def forget_updates(self) -> None:
-        """Once other parameters are frozen."""
-        self.wait()
-        self._updates = self.learning_programs(self.build_update)
+    @abstractmethod
+    def follow(self, changes: Changes) -> None:
+        """Takes in what the user's code has done to the layers, or refuses it."""
 
-    def publish(self) -> None:
-        self.wait()
-        for copy, original in zip(self._copies.values(), self._originals, strict=True):
-            copy[:] = original
+    # Only an agent that lags calls the rest, and only compiled updates can lag.
 
     def wait(self) -> None:
-        if graph := self._running:
-            self._pool.finish()
-            self._running = None
-            self._collect(graph)
+        """Returns once no update is running behind."""
+        raise NotImplementedError
+
+    def publish(self) -> None:
+        """Waits, and then copies the weights to those that play the envs."""
+        raise NotImplementedError
 
     def save(self) -> State:
-        self.wait()
-        return {"played": list(self._copies.values()), "result": self._result}
+        """Returns the weights that play the envs, and the result that `fit` has yet to return."""
+        raise NotImplementedError
 
     def load(self, state: State) -> None:
-        self.wait()
-        for copy, saved in zip(self._copies.values(), state["played"], strict=True):
-            copy[:] = saved
-        self._result = state["result"]
-
-    def seen(self, graph: Graph, name: str) -> Seen:
-        return graph.seen(name, self._shapes)
-
-    def learning_programs(self, build: Callable[..., None]) -> Callable[..., Graph]:
-        """They share their memory, so run one only after `wait`."""
-        return self._programs(build, self._learning_memory, own_numbers)
-
-    def run(self, programs: Callable[..., Graph], batch: dict[str, Any]) -> dict[str, np.ndarray]:
-        self.wait()
-        (graph := programs(_rows(batch["obs"]))).feed(batch)
-        self._pool.run(graph)
-        graph.unbind()
-        return {name: output.copy() for name, output in graph.outputs.items()}
-
-    def update(self, batch: dict[str, Any], lr: float, stepping: Iterable[str], *variant: Any) -> Result:
-        """`stepping` names the optimizers. If the agent lags, this returns the update before."""
-        self.wait()
-        (graph := self._updates(_rows(batch["obs"]), *variant)).feed(batch)
-        for name in stepping:
-            self.descents[name].prepare(lr)
-        if self.lags:
-            self._pool.begin(graph)
-            self._running = graph
-        else:
-            self._pool.run(graph)
-            self._collect(graph)
-        result, self._result = self._result, _nothing()
-        return result
-
-    def transitions(self, graph: Graph) -> tuple[Any, ...]:
-        """The start of a value loss's arguments: its `struct batch`."""
-        graph.outputs["errors"] = errors = graph.empty(graph.rows)
-        numbers = graph.given("rewards"), graph.given("weights"), graph.given("n_step", dtype=np.int64)
-        return (
-            graph.rows,
-            *numbers,
-            graph.given("terminateds", dtype=bool),
-            float(self.settings.gamma),
-            errors,
-        )
-
-    def _collect(self, graph: Graph) -> None:
-        graph.unbind()
-        for descent in self.descents.values():
-            require_finite(descent.norm.item())
-        metrics = {name: output.item() for name, output in graph.outputs.items() if name != "errors"}
-        self._result = metrics, np.array(graph.outputs.get("errors", ()), np.float32)
-
-    def _build_acting(self, graph: Graph) -> None:
-        graph.outputs["outputs"] = self.build_outputs(graph, self.seen(graph, "obs"))
-
-    @staticmethod
-    def _programs(build: Callable[..., None], memory: Memory, weights: Numbers) -> Callable[..., Graph]:
-        @lru_cache(KEPT_PROGRAMS)
-        def program(rows: int, *variant: Any) -> Graph:
-            build(graph := Graph(rows, memory, weights), *variant)
-            return graph
-
-        return program
+        raise NotImplementedError
 
 
-def _nothing() -> Result:
-    return {}, np.empty(0, np.float32)
+class TorchUpdates(Updates):
+    """Updates through RLlib's module and loss. A subclass has `fit`.
 
+    The agent's parts are read at each call, since the user's code may replace them at any time.
+    """
 
-def _rows(inputs: Inputs) -> int:
-    return (next(iter(inputs.values())) if isinstance(inputs, dict) else inputs).shape[0]
+    IS_COMPILED = False
+
+    def __init__(self, agent: AgentParts, why_not_compiled: str) -> None:
+        self.agent = agent
+        self._why_not_compiled = why_not_compiled
+
+    def describe(self) -> str:
+        return f"RLlib's module and loss in torch, since {self._why_not_compiled}"
+
+    def outputs(self, inputs: Inputs, *, exploring: bool) -> np.ndarray:
+        """Returns the inputs of the action distribution. An agent with none acts through its `greedy`."""
+        with self.agent.acting():
+            outputs = self.agent.module._forward_inference({"obs": inputs})
+        return outputs["action_dist_inputs"].numpy(force=True).copy()
+
+    def follow(self, changes: Changes) -> None:
+        """Does nothing, since torch runs the layers as they are."""
+
+    def td_errors(self) -> np.ndarray:
+        """Returns each row's TD error in the last loss, if the replay is prioritized."""
+        if not self.agent.settings.prioritized:
+            return np.empty(0)
+        return self.agent.loss.logged["td_error"].numpy(force=True)

@@ -1,48 +1,81 @@
-"""DQN's Q-values and update."""
+"""DQN's update, in torch and compiled."""
 
 from typing import Any
 
 import numpy as np
 import torch
 
-from harness.agents.updates.base import Compiled, Result
-from harness.agents.updates.graph import Graph, Node, Seen
+from harness.agents.distributions import masked
+from harness.agents.updates.base import Result, TorchUpdates
+from harness.agents.updates.compiled import CompiledUpdates
+from harness.agents.updates.graph import Graph, Node, ObservationNodes
 
 
-class CompiledDqn(Compiled):
+class TorchDqn(TorchUpdates):
+    def fit(self, batch: dict[str, Any], lr: float) -> Result:
+        module = self.agent.module
+        next_inputs = {"obs": batch["new_obs"]}
+        with torch.no_grad():
+            outputs = {"qf_target_next_preds": module.forward_target(next_inputs)["qf_preds"]}
+            ranking = "qf_target_next_preds"  # the Q-values that choose the next action
+            if self.agent.settings.double:
+                ranking = "qf_next_preds"
+                outputs[ranking] = module.compute_q_values(next_inputs)["qf_preds"]
+            outputs[ranking] = masked(outputs[ranking], batch.get("new_action_mask"))
+        outputs["qf_preds"] = module.compute_q_values({"obs": batch["obs"]})["qf_preds"]
+        loss = self.agent.loss(batch, outputs)
+        grad_norm = self.agent.optimizers["q"].minimize(loss, lr)
+        metrics = {"grad_norm": grad_norm, "loss": loss.item()}
+        metrics |= self.agent.loss.numbers(q_mean="qf_mean", q_max="qf_max", td_error="td_error_mean")
+        return metrics, self.td_errors()
+
+
+class CompiledDqn(CompiledUpdates):
     def actor(self) -> list[torch.nn.Module]:
         return [self.module.encoder, self.module.af]
 
-    def build_outputs(self, graph: Graph, seen: Seen) -> np.ndarray:
-        """The advantages, which are in the same order as the Q-values."""
-        return graph.chain(self.module.af, graph.encode(self.module.encoder, seen)).values
+    def build_outputs(self, graph: Graph, observation: ObservationNodes) -> np.ndarray:
+        """Adds only the advantages, which are in the same order as the Q-values."""
+        return graph.chain(self.module.af, graph.encode(self.module.encoder, observation)).values
 
     def fit(self, batch: dict[str, Any], lr: float) -> Result:
         return self.update(batch, lr, ["q"])
 
     def build_update(self, graph: Graph, *_: Any) -> None:
-        descent, later = self.descents["q"], self.seen(graph, "new_obs")
-        targets = self._heads(graph, later, "_target_")
-        ranks = self.build_outputs(graph, later) if self.settings.double else targets[0].values
+        step = self.optimizer_steps["q"]
+        next_observation = self.observation(graph, "new_obs")
+        targets = self._heads(graph, next_observation, "_target_")
+        # The values that choose the next action.
+        ranking = self.build_outputs(graph, next_observation) if self.settings.double else targets[0].values
         if self.has_masks:
-            graph.copy(ranks, ranks := graph.empty(*ranks.shape))
-            graph.forbid(ranks, "new_action_mask")
-        slopes = graph.slopes_like(*self._heads(graph, self.seen(graph, "obs")))
-        heads = [[each.values for each in slopes], [each.values for each in targets], slopes.values()]
+            unmasked = ranking
+            ranking = graph.empty(*unmasked.shape)
+            graph.copy(unmasked, ranking)
+            graph.forbid(ranking, "new_action_mask")
+        heads = self._heads(graph, self.observation(graph, "obs"))
+        gradients = graph.empty_gradients(*heads)
         graph.add(
             "dqn_loss",
             *self.transitions(graph),
-            *(array for arrays in heads for array in [*arrays, None][:2]),
-            ranks,
-            graph.given("actions", dtype=np.int64),
-            ranks.shape[1],
-            *graph.reported("loss", "q_mean", "q_max", "td_error"),
+            *_struct_heads([each.values for each in heads]),
+            *_struct_heads([each.values for each in targets]),
+            *_struct_heads([gradients[each] for each in heads]),
+            ranking,
+            graph.input("actions", dtype=np.int64),
+            ranking.shape[1],
+            *graph.metrics("loss", "q_mean", "q_max", "td_error"),
         )
-        graph.learn(slopes, descent.gradient)
-        descent.step(graph)
-        graph.outputs["grad_norm"] = descent.norm
+        graph.backward(gradients, step.gradient)
+        step.add_to(graph)
+        graph.outputs["grad_norm"] = step.norm
 
-    def _heads(self, graph: Graph, seen: Seen, prefix: str = "") -> list[Node]:
-        encoded = graph.encode(getattr(self.module, f"{prefix}encoder"), seen)
+    def _heads(self, graph: Graph, observation: ObservationNodes, prefix: str = "") -> list[Node]:
+        """Returns the advantages, and then the value if the network is dueling."""
+        encoded = graph.encode(getattr(self.module, f"{prefix}encoder"), observation)
         names = ("af", "vf") if self.settings.dueling else ("af",)
         return [graph.chain(getattr(self.module, prefix + name), encoded) for name in names]
+
+
+def _struct_heads(arrays: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray | None]:
+    """Returns the two fields of a `struct heads`. Without dueling, its value is a null pointer."""
+    return arrays[0], arrays[1] if len(arrays) > 1 else None

@@ -11,202 +11,311 @@ from torch import nn
 
 from harness.agents.distributions import FORBIDDEN
 from harness.agents.encoders import Joined, WithAction
+from harness.errors import Refused
 from harness.job.replay import as_array
 from harness.kernels.program import Memory, Program, steps
 
-ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "squash"}
+# Each has the kernels NAME_forward and NAME_backward.
+ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "tanh"}
+# The containers of these packages only run their layers in order. Any other may do what it likes with them.
+OWN_PACKAGES = ("ray.rllib.core.models.", "harness.agents.")
 
 # A parameter's numbers, or those of its gradient or of a copy, as one vector in the order of its memory.
 Numbers = Callable[[torch.Tensor], np.ndarray]
 
 
 def own_numbers(tensor: torch.Tensor) -> np.ndarray:
+    """Returns the tensor's memory as a vector."""
     return tensor.detach().as_strided((tensor.numel(),), (1,)).numpy()
+
+
+@dataclass
+class Block:
+    """A linear layer or a convolution, with what follows it."""
+
+    layer: Any
+    norm: Any = None  # a LayerNorm before the activation
+    activation: str | None = None
 
 
 @dataclass(eq=False)
 class Node:
-    """An input, or a layer's output. A picture has its channels last."""
+    """An input, or a block's output. A picture has its channels last."""
 
     values: np.ndarray
     layer: Any = None
     activation: str | None = None
     inputs: tuple["Node", ...] = ()  # A linear layer takes several as if they were joined.
-    norm: Any = None  # a LayerNorm before the activation
-    standardized: tuple[Any, ...] = ()  # the start of that norm's struct
+    norm: Any = None
+    norm_fields: tuple[Any, ...] = ()  # with which both of that norm's structs begin
 
     def follows(self, other: "Node") -> bool:
+        """Says whether this is the other node, or is computed from it."""
         return self is other or any(each.follows(other) for each in self.inputs)
 
 
-Seen = dict[str, Node]  # the parts of an observation, named as in Features
+ObservationNodes = dict[str, Node]  # the parts of an observation, named as in Features
+Gradients = dict[Node, np.ndarray]  # of the loss, with respect to each node's values
 
 
 class Graph(Program):
+    """A program for batches with this many rows. `weights` says where it reads each parameter."""
+
     def __init__(self, rows: int, memory: Memory, weights: Numbers = own_numbers) -> None:
         super().__init__(memory)
-        self.rows, self.weights = rows, weights
+        self.rows = rows
+        self.weights = weights
         self.outputs: dict[str, np.ndarray] = {}
+        # Each input's name in the batch, its name among an observation's parts, and its array.
         self.inputs: list[tuple[str, str, np.ndarray]] = []
         self._nodes: dict[object, Node] = {}
 
-    def given(self, name: str, *shape: int, dtype: Any = np.float32) -> np.ndarray:
-        """An input with a row for each of the batch's."""
-        self.inputs.append((name, "", self.empty(self.rows, *shape, dtype=dtype)))
-        return self.inputs[-1][2]
+    def input(self, name: str, *shape: int, dtype: Any = np.float32) -> np.ndarray:
+        """Returns the array into which `feed` copies the batch's column of this name."""
+        array = self.empty(self.rows, *shape, dtype=dtype)
+        self.inputs.append((name, "", array))
+        return array
 
-    def seen(self, name: str, shapes: Mapping[str, tuple[int, ...]]) -> Seen:
-        """Pictures are read where they are, and all else is copied in."""
-        found = {}
+    def observation(self, name: str, shapes: Mapping[str, tuple[int, ...]]) -> ObservationNodes:
+        """Returns an input for each part of an observation. Pictures are read in place, and not copied."""
+        nodes = {}
         for part, shape in shapes.items():
-            found[part] = Node((self.placeholder if len(shape) == 3 else self.empty)(self.rows, *shape))
-            self.inputs.append((name, part, found[part].values))
-        return found
+            is_picture = len(shape) == 3
+            array = self.placeholder(self.rows, *shape) if is_picture else self.empty(self.rows, *shape)
+            self.inputs.append((name, part, array))
+            nodes[part] = Node(array)
+        return nodes
 
-    def reported(self, *names: str) -> list[np.ndarray]:
-        """A place for each of these single numbers."""
+    def metrics(self, *names: str) -> list[np.ndarray]:
+        """Returns an output of one number for each name."""
         self.outputs |= {name: self.empty(1) for name in names}
         return [self.outputs[name] for name in names]
 
     def feed(self, batch: Mapping[str, Any]) -> None:
-        for name, part, place in self.inputs:
-            if type(given := batch[name]) is not np.ndarray:
+        """Gives the inputs their values for the next run."""
+        for name, part, array in self.inputs:
+            given = batch[name]
+            if type(given) is not np.ndarray:
                 given = as_array(given[part] if isinstance(given, dict) else given)
-            if place.ndim == 4:
-                self.bind(place, given)
+            if array.ndim == 4:
+                self.bind(array, given)
             else:
-                place[...] = given
+                array[...] = given
 
-    def encode(self, encoder: nn.Module, seen: Seen, *actions: Node) -> Node:
+    def encode(self, encoder: nn.Module, observation: ObservationNodes, *actions: Node) -> Node:
+        """Adds the forward pass of one of the encoders in `harness.agents.encoders`."""
         if isinstance(encoder, WithAction):
-            observed = [self.encode(encoder.observation, seen)] if encoder.observation else seen.values()
-            return self.chain(encoder.joint, *observed, *actions)
+            if encoder.observation:
+                return self.chain(encoder.joint, self.encode(encoder.observation, observation), *actions)
+            return self.chain(encoder.joint, *observation.values(), *actions)
         if isinstance(encoder, Joined):
-            named = zip(encoder.config.parts, encoder.parts, strict=True)
-            parts = [self.chain(part, *([seen[name]] if name else seen.values())) for name, part in named]
-            return self._layer(encoder.join, "relu", encoder.norm, tuple(parts))
-        return self.chain(encoder, *seen.values())
+            encoded = []
+            for name, part in zip(encoder.config.parts, encoder.parts, strict=True):
+                inputs = [observation[name]] if name else list(observation.values())
+                encoded.append(self.chain(part, *inputs))
+            return self._forward(Block(encoder.join, encoder.norm, "relu"), tuple(encoded))
+        return self.chain(encoder, *observation.values())
 
     def chain(self, network: nn.Module, *inputs: Node, then: str | None = None) -> Node:
-        """Through layers that follow one another. `then` is an activation for the last."""
-        layers: list[list[Any]] = []
-        for part in network.modules():
-            if isinstance(part, nn.Linear | nn.Conv2d):
-                layers.append([part, then, None])
-            elif isinstance(part, nn.LayerNorm):
-                layers[-1][2] = part
-            elif type(part) in ACTIVATIONS:
-                layers[-1][1] = ACTIVATIONS[type(part)]
-        for layer, activation, norm in layers:
-            inputs = (self._layer(layer, activation, norm, inputs),)
+        """Adds the forward pass of layers that follow one another. `then` is an activation for the last.
+
+        It refuses a layer that the kernels do not have.
+        """
+        blocks = _blocks(network)
+        if then:
+            assert not blocks[-1].activation
+            blocks[-1].activation = then
+        for block in blocks:
+            inputs = (self._forward(block, inputs),)
         return inputs[0]
 
     def forbid(self, scores: np.ndarray, mask: str) -> None:
         """Gives the lowest score to each choice that the input of this name does not allow."""
-        allowed = self.given(mask, scores.shape[1], dtype=bool)
+        allowed = self.input(mask, scores.shape[1], dtype=bool)
         self.add("forbid", scores, allowed, steps(scores)[0], *scores.shape, FORBIDDEN)
 
     def weights_changed(self) -> None:
-        """So that no pass from before is used again."""
+        """Forgets the forward passes so far, so that none of them is used again."""
         self._nodes.clear()
 
-    def slopes_like(self, *nodes: Node) -> dict[Node, np.ndarray]:
+    def empty_gradients(self, *nodes: Node) -> Gradients:
+        """Returns an array for each node's gradient, for a loss to fill."""
         return {node: self.empty(*node.values.shape) for node in nodes}
 
-    def learn(self, slopes: dict[Node, np.ndarray], gradients: Numbers) -> None:
-        """From these outputs' slopes to the gradient of each layer that leads to them."""
-        for node, slope in self._back(dict(slopes), lambda each: each.layer, gradients):
-            flat = slope.reshape(-1, slope.shape[-1])
-            gradient = gradients(node.layer.weight).reshape(flat.shape[1], -1)
-            self.column_sums(flat, gradients(node.layer.bias))
+    def backward(self, gradients: Gradients, parameter_gradients: Numbers) -> None:
+        """Adds the backward pass from these outputs to the parameters of each layer that leads to them."""
+        passed = self._backpropagate(dict(gradients), lambda node: node.layer, parameter_gradients)
+        for node, gradient in passed:
+            flat = gradient.reshape(-1, gradient.shape[-1])
+            weight_gradient = parameter_gradients(node.layer.weight).reshape(flat.shape[1], -1)
+            self.column_sums(flat, parameter_gradients(node.layer.bias))
             if isinstance(node.layer, nn.Conv2d):
                 patches = _patches(node.inputs[0].values, node.layer).transpose(3, 4, 5, 0, 1, 2)
-                turned = self.empty(*patches.shape[:3], len(gradient))
-                self.long_product(patches, flat, turned)
-                self.copy(turned.reshape(gradient.shape[::-1]).T, gradient)
+                transposed = self.empty(*patches.shape[:3], len(weight_gradient))
+                self.long_product(patches, flat, transposed)
+                self.copy(transposed.reshape(weight_gradient.shape[::-1]).T, weight_gradient)
             else:
-                for each, columns in _joined(node.inputs):
-                    self.product(flat.T, each.values.reshape(self.rows, -1), gradient[:, columns])
+                for each, columns in _with_columns(node.inputs):
+                    self.product(flat.T, each.values.reshape(self.rows, -1), weight_gradient[:, columns])
 
-    def slope_at(self, wanted: Node, slopes: dict[Node, np.ndarray]) -> np.ndarray:
-        """From these outputs' slopes to an earlier node's, leaving the gradients as they are."""
-        list(self._back(slopes := dict(slopes), lambda each: each.follows(wanted), until=wanted))
-        return slopes[wanted]
+    def gradient_at(self, wanted: Node, gradients: Gradients) -> np.ndarray:
+        """Adds the backward pass from these outputs to an earlier node. No parameter's gradient changes."""
+        gradients = dict(gradients)
+        for _ in self._backpropagate(gradients, lambda node: node.follows(wanted), until=wanted):
+            pass
+        return gradients[wanted]
 
-    def _layer(self, layer: Any, activation: str | None, norm: Any, inputs: tuple[Node, ...]) -> Node:
-        if (layer, inputs) not in self._nodes:
-            weight, bias = self._matrix(layer), self.weights(layer.bias)
-            if isinstance(layer, nn.Conv2d):
-                patches = _patches(inputs[0].values, layer)
-                self.product(patches, weight.T, values := self.empty(*patches.shape[:3], len(weight)), bias)
-            else:
-                values = self.empty(self.rows, len(weight))
-                for each, columns in _joined(inputs):
-                    flat = each.values.reshape(self.rows, -1)
-                    self.product(flat, weight[:, columns].T, values, bias, adds=columns.start > 0)
-            kept: tuple[Any, ...] = ()
-            if norm:
-                kept = (
-                    self.empty(*values.shape),
-                    self.empty(self.rows),
-                    self.weights(norm.weight),
-                    *values.shape,
-                )
-                self.add("layer_norm", *kept, values, self.weights(norm.bias), norm.eps)
-            if activation:
-                self.add_each(activation, values.size, values, None, values.size)
-            self._nodes[layer, inputs] = Node(values, layer, activation, inputs, norm, kept)
-        return self._nodes[layer, inputs]
+    def _forward(self, block: Block, inputs: tuple[Node, ...]) -> Node:
+        """Adds a block's forward pass, unless the graph has it for these inputs already."""
+        key = block.layer, inputs
+        if key in self._nodes:
+            return self._nodes[key]
+        values = self._affine(block.layer, inputs)
+        norm_fields: tuple[Any, ...] = ()
+        if block.norm:
+            standardized = self.empty(*values.shape)
+            factors = self.empty(self.rows)
+            norm_fields = standardized, factors, self.weights(block.norm.weight), *values.shape
+            self.add("layer_norm", *norm_fields, values, self.weights(block.norm.bias), float(block.norm.eps))
+        if block.activation:
+            self.add_each(f"{block.activation}_forward", values.size, values, None, values.size)
+        self._nodes[key] = Node(values, block.layer, block.activation, inputs, block.norm, norm_fields)
+        return self._nodes[key]
 
-    def _back(
+    def _affine(self, layer: Any, inputs: tuple[Node, ...]) -> np.ndarray:
+        """Adds the product of a linear layer or a convolution, and returns where its result will be."""
+        weight = self._matrix(layer)
+        bias = self.weights(layer.bias)
+        if isinstance(layer, nn.Conv2d):
+            patches = _patches(inputs[0].values, layer)
+            values = self.empty(*patches.shape[:3], len(weight))
+            self.product(patches, weight.T, values, bias)
+            return values
+        values = self.empty(self.rows, len(weight))
+        for each, columns in _with_columns(inputs):
+            flat = each.values.reshape(self.rows, -1)
+            self.product(flat, weight[:, columns].T, values, bias, adds=columns.start > 0)
+        return values
+
+    def _backpropagate(
         self,
-        slopes: dict[Node, np.ndarray],
-        needs: Callable[[Node], object],
-        gradients: Numbers | None = None,
+        gradients: Gradients,
+        needs_gradient: Callable[[Node], object],
+        parameter_gradients: Numbers | None = None,
         until: Node | None = None,
     ) -> Iterator[tuple[Node, np.ndarray]]:
-        """Adds to `slopes` the nodes that need one. Yields each layer, and the slope of its product."""
-        for node in (each for each in reversed(self._nodes.values()) if each in slopes and each is not until):
-            slope, weight = slopes[node], self._matrix(node.layer)
-            if node.activation:
-                self.add_each(f"{node.activation}_back", slope.size, node.values, slope, slope.size)
-            if norm := node.norm:
-                own = map(gradients, (norm.weight, norm.bias)) if gradients else (None, None)
-                self.add("layer_norm_back", *node.standardized, slope, *own)
-            yield node, slope
-            for each, columns in (pair for pair in _joined(node.inputs) if needs(pair[0])):
-                if not (adds := each in slopes):
-                    slopes |= self.slopes_like(each)
-                if isinstance(node.layer, nn.Conv2d):
-                    self._convolve_back(node.layer, slope, slopes[each])
-                else:
-                    self.product(slope, weight[:, columns], slopes[each].reshape(self.rows, -1), adds=adds)
+        """Goes back through the nodes, and adds to `gradients` those that need one.
 
-    def _convolve_back(self, layer: Any, slope: np.ndarray, input_slope: np.ndarray) -> None:
-        """In pieces of the kernel that are no wider than its stride, so that no piece overlaps itself."""
-        self.add_each("fill", input_slope.size, input_slope, input_slope.size, 0.0)
-        patches, (height, width), stride = _patches(input_slope, layer), layer.kernel_size, layer.stride[1]
-        weight, channels = self._matrix(layer).reshape(layer.out_channels, height, -1), layer.in_channels
+        It yields each node with the gradient at its layer's product, before the norm and the activation.
+        """
+        for node in reversed(self._nodes.values()):
+            if node not in gradients or node is until:
+                continue
+            gradient = gradients[node]
+            if node.activation:
+                kernel = f"{node.activation}_backward"
+                self.add_each(kernel, gradient.size, node.values, gradient, gradient.size)
+            if node.norm:
+                gain_gradient = parameter_gradients(node.norm.weight) if parameter_gradients else None
+                bias_gradient = parameter_gradients(node.norm.bias) if parameter_gradients else None
+                self.add("layer_norm_backward", *node.norm_fields, gradient, gain_gradient, bias_gradient)
+            yield node, gradient
+            for each, columns in _with_columns(node.inputs):
+                if not needs_gradient(each):
+                    continue
+                has_gradient = each in gradients
+                if not has_gradient:
+                    gradients |= self.empty_gradients(each)
+                if isinstance(node.layer, nn.Conv2d):
+                    self._convolve_backward(node.layer, gradient, gradients[each])
+                else:
+                    flat = gradients[each].reshape(self.rows, -1)
+                    self.product(gradient, self._matrix(node.layer)[:, columns], flat, adds=has_gradient)
+
+    def _convolve_backward(self, layer: Any, gradient: np.ndarray, input_gradient: np.ndarray) -> None:
+        """Adds the gradient at a convolution's input.
+
+        It takes the kernel in pieces that are no wider than the stride, so that no piece overlaps itself.
+        """
+        self.add_each("fill", input_gradient.size, input_gradient, input_gradient.size, 0.0)
+        height, width = layer.kernel_size
+        weight = self._matrix(layer).reshape(layer.out_channels, height, -1)
+        patches = _patches(input_gradient, layer)
         lines = patches.reshape(*patches.shape[:4], -1)
-        pieces = [slice(at, at + stride * channels) for at in range(0, width * channels, stride * channels)]
-        pairs = [(weight[:, row, piece], lines[..., row, piece]) for row in range(height) for piece in pieces]
-        self.add_products(slope, pairs)
+        piece_size = layer.stride[1] * layer.in_channels
+        pairs = []
+        for row in range(height):
+            for start in range(0, width * layer.in_channels, piece_size):
+                piece = slice(start, start + piece_size)
+                pairs.append((weight[:, row, piece], lines[..., row, piece]))
+        self.add_products(gradient, pairs)
 
     def _matrix(self, layer: Any) -> np.ndarray:
+        """Returns the layer's weight, with a row for each output."""
         assert layer.weight.movedim(1, -1).is_contiguous()
         return self.weights(layer.weight).reshape(len(layer.weight), -1)
 
 
-def _joined(inputs: tuple[Node, ...]) -> Iterator[tuple[Node, slice]]:
+def _blocks(network: nn.Module) -> list[Block]:
+    """Returns the network's layers as blocks. It refuses all that the kernels would compute otherwise."""
+    blocks: list[Block] = []
+    for layer in _layers(network):
+        kind = type(layer)
+        is_open = bool(blocks) and not blocks[-1].activation  # The last block can still take a layer.
+        if _is_plain_affine(layer):
+            blocks.append(Block(layer))
+        elif is_open and _is_plain_norm(layer) and blocks[-1].layer.weight.ndim == 2 and not blocks[-1].norm:
+            blocks[-1].norm = layer
+        elif is_open and kind in ACTIVATIONS:
+            blocks[-1].activation = ACTIVATIONS[kind]
+        elif kind not in (nn.Flatten, nn.Identity):  # A linear layer flattens its inputs by itself.
+            raise Refused(
+                f"Compiled updates cannot run {kind.__name__}({layer.extra_repr()}) where the network has "
+                "it. Set agent.compiled=false."
+            )
+    return blocks
+
+
+def _layers(network: nn.Module) -> Iterator[nn.Module]:
+    """Yields the layers of containers in order. Any other module counts as a layer, whatever it holds."""
+    kind = type(network)
+    is_container = kind is nn.Sequential or (kind.__module__.startswith(OWN_PACKAGES) and network._modules)
+    if not is_container:
+        yield network
+        return
+    for child in network._modules.values():  # `children` would skip a layer that comes twice.
+        if child is not None:
+            yield from _layers(child)
+
+
+def _is_plain_affine(layer: nn.Module) -> bool:
+    if type(layer) is nn.Conv2d:
+        is_dense = layer.padding == (0, 0) and layer.dilation == (1, 1) and layer.groups == 1
+        return is_dense and layer.bias is not None
+    return type(layer) is nn.Linear and layer.bias is not None
+
+
+def _is_plain_norm(layer: nn.Module) -> bool:
+    return type(layer) is nn.LayerNorm and len(layer.normalized_shape) == 1 and layer.bias is not None
+
+
+def _with_columns(inputs: tuple[Node, ...]) -> Iterator[tuple[Node, slice]]:
+    """Yields each input of a layer, with the columns of the weight that take it."""
     start = 0
     for each in inputs:
-        yield each, slice(start, start := start + each.values.size // len(each.values))
+        width = each.values.size // len(each.values)
+        yield each, slice(start, start + width)
+        start += width
 
 
 def _patches(pictures: np.ndarray, layer: Any) -> np.ndarray:
-    """A view: picture, the output's row and column, and then the kernel's row, column and channel."""
-    (count, *sides, channels), (whole, down, across, deep) = pictures.shape, pictures.strides
-    each_axis = zip(sides, layer.kernel_size, layer.stride, strict=True)
-    outputs = [(side - kernel) // stride + 1 for side, kernel, stride in each_axis]
-    strides = whole, down * layer.stride[0], across * layer.stride[1], down, across, deep
-    return as_strided(pictures, (count, *outputs, *layer.kernel_size, channels), strides)
+    """Returns a view by picture, the output's row and column, and the kernel's row, column and channel."""
+    count, height, width, channels = pictures.shape
+    whole, down, across, deep = pictures.strides
+    kernel_height, kernel_width = layer.kernel_size
+    row_stride, column_stride = layer.stride
+    rows = (height - kernel_height) // row_stride + 1
+    columns = (width - kernel_width) // column_stride + 1
+    shape = count, rows, columns, kernel_height, kernel_width, channels
+    strides = whole, down * row_stride, across * column_stride, down, across, deep
+    return as_strided(pictures, shape, strides)

@@ -1,76 +1,123 @@
-"""SAC's actor and update."""
+"""SAC's update, in torch and compiled."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from ray.rllib.core import DEFAULT_MODULE_ID
 
-from harness.agents.updates.base import Compiled, Result
-from harness.agents.updates.descent import move_targets
-from harness.agents.updates.graph import Graph, Node, Seen, own_numbers
-
-if TYPE_CHECKING:
-    from harness.agents.base import BuiltIn
+from harness.agents.updates.base import AgentParts, Result, TorchUpdates
+from harness.agents.updates.compiled import CompiledUpdates
+from harness.agents.updates.graph import Graph, Node, ObservationNodes, own_numbers
+from harness.agents.updates.optimizer_step import move_targets
 
 
-class CompiledSac(Compiled):
-    def __init__(self, agent: "BuiltIn", log_alpha: torch.Tensor, target_entropy: float) -> None:
+class TorchSac(TorchUpdates):
+    def fit(self, batch: dict[str, Any], lr: float) -> Result:
+        loss = self.agent.loss
+        optimizer = self.agent.optimizers["all"]
+        frozen = [each for each in optimizer.parameters if not each.requires_grad]
+        outputs = self.agent.module._forward_train(batch)
+        for parameter in frozen:  # RLlib's pass ends by thawing the critics.
+            parameter.requires_grad_(False)
+        grad_norm = optimizer.minimize(loss(batch, outputs), lr)
+        loss.move_targets(self.agent.settings.tau)
+        metrics = loss.numbers(critic_loss="qf_loss", actor_loss="policy_loss", alpha="alpha_value")
+        metrics |= loss.numbers(q_mean="qf_mean", td_error="td_error_mean", entropy="logps")
+        metrics["grad_norm"] = grad_norm
+        metrics["entropy"] = -metrics.get("entropy", 0.0)  # RLlib logs the mean log probability.
+        return metrics, self.td_errors()
+
+
+class Draw(NamedTuple):
+    """The fields of a `struct tanh_gaussian`."""
+
+    logits: np.ndarray
+    noise: np.ndarray
+    rows: int
+    size: int
+    actions: np.ndarray
+    log_probs: np.ndarray
+
+
+class CompiledSac(CompiledUpdates):
+    def __init__(self, agent: AgentParts) -> None:
         super().__init__(agent)
-        self._log_alpha, self._target_entropy = log_alpha, target_entropy
+        learner = agent.loss.learner
+        self._log_alpha = learner.curr_log_alpha[DEFAULT_MODULE_ID]
+        self._target_entropy = learner.target_entropy[DEFAULT_MODULE_ID].item()
 
     def actor(self) -> list[torch.nn.Module]:
         return [self.module.pi_encoder, self.module.pi]
 
-    def build_outputs(self, graph: Graph, seen: Seen) -> np.ndarray:
-        return self._logits(graph, seen).values
+    def build_outputs(self, graph: Graph, observation: ObservationNodes) -> np.ndarray:
+        return self._logits(graph, observation).values
 
     def fit(self, batch: dict[str, Any], lr: float) -> Result:
         noises = {name: torch.randn(batch["actions"].shape) for name in ("noise", "next_noise")}
         return self.update(batch | noises, lr, ["all"])
 
     def build_update(self, graph: Graph, *_: Any) -> None:
-        descent, now, later = self.descents["all"], self.seen(graph, "obs"), self.seen(graph, "new_obs")
-        next_draw = self._draw(graph, self._logits(graph, later), "next_noise")
-        next_values = self._critics(graph, later, Node(next_draw[-2]), "target_")
-        draw = self._draw(graph, logits := self._logits(graph, now), "noise")
-        chosen = graph.slopes_like(*self._critics(graph, now, actions := Node(draw[-2])))
-        taken = graph.slopes_like(
-            *self._critics(graph, now, Node(graph.given("actions", *self.actions.shape)))
-        )
+        step = self.optimizer_steps["all"]
+        observation = self.observation(graph, "obs")
+        next_observation = self.observation(graph, "new_obs")
+
+        next_draw = self._draw(graph, self._logits(graph, next_observation), "next_noise")
+        next_values = self._critics(graph, next_observation, Node(next_draw.actions), "target_")
+
+        # The actor learns from the values of the actions that it draws now.
+        logits = self._logits(graph, observation)
+        draw = self._draw(graph, logits, "noise")
+        drawn_actions = Node(draw.actions)
+        drawn_values = self._critics(graph, observation, drawn_actions)
+        drawn_gradients = graph.empty_gradients(*drawn_values)
+
+        # The critics learn from those of the actions that were taken.
+        taken_actions = Node(graph.input("actions", *self.actions.shape))
+        taken_values = self._critics(graph, observation, taken_actions)
+        taken_gradients = graph.empty_gradients(*taken_values)
+
         graph.add(
             "sac_loss",
             *self.transitions(graph),
-            *(each.values for each in (*taken, *chosen, *next_values)),
-            *taken.values(),
-            *chosen.values(),
-            draw[-1],
-            next_draw[-1],
+            *(each.values for each in (*taken_values, *drawn_values, *next_values)),
+            *taken_gradients.values(),
+            *drawn_gradients.values(),
+            draw.log_probs,
+            next_draw.log_probs,
             own_numbers(self._log_alpha),
             float(self._target_entropy),
-            descent.gradient(self._log_alpha),
-            *graph.reported("critic_loss", "actor_loss", "q_mean", "td_error", "entropy", "alpha"),
+            step.gradient(self._log_alpha),
+            *graph.metrics("critic_loss", "actor_loss", "q_mean", "td_error", "entropy", "alpha"),
         )
-        graph.learn(taken, descent.gradient)
-        action_slopes, slopes = graph.slope_at(actions, chosen), graph.slopes_like(logits)
-        graph.add("sac_draw_back", *draw, action_slopes, graph.outputs["alpha"], slopes[logits])
-        graph.learn(slopes, descent.gradient)
-        descent.step(graph)
+        graph.backward(taken_gradients, step.gradient)
+        action_gradient = graph.gradient_at(drawn_actions, drawn_gradients)
+        logit_gradients = graph.empty_gradients(logits)
+        graph.add(
+            "sac_draw_backward", *draw, action_gradient, graph.outputs["alpha"], logit_gradients[logits]
+        )
+        graph.backward(logit_gradients, step.gradient)
+        step.add_to(graph)
         move_targets(graph, self.module, self.settings.tau)
-        graph.outputs["grad_norm"] = descent.norm
+        graph.outputs["grad_norm"] = step.norm
 
-    def _logits(self, graph: Graph, seen: Seen) -> Node:
-        return graph.chain(self.module.pi, graph.encode(self.module.pi_encoder, seen))
+    def _logits(self, graph: Graph, observation: ObservationNodes) -> Node:
+        return graph.chain(self.module.pi, graph.encode(self.module.pi_encoder, observation))
 
-    def _draw(self, graph: Graph, logits: Node, noise: str) -> tuple[Any, ...]:
-        """Returns its `struct squashed`, which ends with the actions and their log chances."""
-        rows, (size,) = graph.rows, self.actions.shape
-        draw = logits.values, graph.given(noise, size), rows, size, graph.empty(rows, size), graph.empty(rows)
+    def _draw(self, graph: Graph, logits: Node, noise_name: str) -> Draw:
+        (size,) = self.actions.shape
+        noise = graph.input(noise_name, size)
+        actions = graph.empty(graph.rows, size)
+        log_probs = graph.empty(graph.rows)
+        draw = Draw(logits.values, noise, graph.rows, size, actions, log_probs)
         graph.add("sac_draw", *draw)
         return draw
 
-    def _critics(self, graph: Graph, seen: Seen, actions: Node, prefix: str = "") -> list[Node]:
-        names = f"{prefix}qf", f"{prefix}qf_twin"
-        encoded = (graph.encode(getattr(self.module, f"{name}_encoder"), seen, actions) for name in names)
-        return [
-            graph.chain(getattr(self.module, name), each) for name, each in zip(names, encoded, strict=True)
-        ]
+    def _critics(
+        self, graph: Graph, observation: ObservationNodes, actions: Node, prefix: str = ""
+    ) -> list[Node]:
+        values = []
+        for name in (f"{prefix}qf", f"{prefix}qf_twin"):
+            encoded = graph.encode(getattr(self.module, f"{name}_encoder"), observation, actions)
+            values.append(graph.chain(getattr(self.module, name), encoded))
+        return values

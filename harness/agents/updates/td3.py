@@ -1,64 +1,93 @@
-"""TD3's actor and its update, with and without the actor's step."""
+"""TD3's update, in torch and compiled. The actor and the targets move only in some updates."""
 
 from typing import Any
 
 import numpy as np
 import torch
 
-from harness.agents.updates.base import Compiled, Result
-from harness.agents.updates.descent import move_targets
-from harness.agents.updates.graph import Graph, Node, Seen
+from harness.agents.updates.base import Result, TorchUpdates
+from harness.agents.updates.compiled import CompiledUpdates
+from harness.agents.updates.graph import Graph, Node, ObservationNodes
+from harness.agents.updates.optimizer_step import move_targets
 
 
-class CompiledTd3(Compiled):
+class TorchTd3(TorchUpdates):
+    def fit(self, batch: dict[str, Any], lr: float) -> Result:
+        agent = self.agent
+        critic_loss = agent.loss(batch, agent.module._forward_train(batch))
+        grad_norm = agent.optimizers["critics"].minimize(critic_loss, lr)
+        metrics = {"grad_norm": grad_norm, "critic_loss": critic_loss.item()}
+        metrics |= agent.loss.numbers(q_mean="qf_mean", td_error="td_error_mean")
+        td_errors = self.td_errors()
+        if agent.optimizers["critics"].updates % agent.settings.policy_delay == 0:
+            actor_loss = agent.loss.learner.compute_actor_loss(agent.module, batch)
+            agent.optimizers["actor"].minimize(actor_loss, lr)
+            metrics["actor_loss"] = actor_loss.item()
+            agent.loss.move_targets(agent.settings.tau)
+        return metrics, td_errors
+
+
+class CompiledTd3(CompiledUpdates):
     def actor(self) -> list[torch.nn.Module]:
         return [self.module.actor]
 
-    def build_outputs(self, graph: Graph, seen: Seen) -> np.ndarray:
-        return _actions(graph, self.module.actor, seen).values
+    def build_outputs(self, graph: Graph, observation: ObservationNodes) -> np.ndarray:
+        return _actions(graph, self.module.actor, observation).values
 
     def fit(self, batch: dict[str, Any], lr: float) -> Result:
-        moves_actor = (self.descents["critics"].optimizer.updates + 1) % self.settings.policy_delay == 0
-        stepping = ["critics", "actor"] if moves_actor else ["critics"]
-        return self.update(batch | {"noise": torch.randn(batch["actions"].shape)}, lr, stepping, moves_actor)
+        number = self.optimizer_steps["critics"].optimizer.updates + 1
+        moves_actor = number % self.settings.policy_delay == 0
+        optimizers = ["critics", "actor"] if moves_actor else ["critics"]
+        noise = torch.randn(batch["actions"].shape)
+        return self.update(batch | {"noise": noise}, lr, optimizers, moves_actor)
 
     def build_update(self, graph: Graph, *variant: Any) -> None:
-        module, settings, descent = self.module, self.settings, self.descents["critics"]
-        now, later = self.seen(graph, "obs"), self.seen(graph, "new_obs")
-        smoothed, noise = (
-            _actions(graph, module.target_actor, later),
-            graph.given("noise", *self.actions.shape),
-        )
-        smoothing = float(settings.target_noise), float(settings.target_noise_clip)
-        graph.add("td3_smooth", smoothed.values, noise, noise.size, *smoothing)
-        next_values = [_value(graph, critic, later, smoothed) for critic in module.target_critics]
-        taken = Node(graph.given("actions", *self.actions.shape))
-        slopes = graph.slopes_like(*(_value(graph, critic, now, taken) for critic in module.critics))
+        (moves_actor,) = variant
+        observation = self.observation(graph, "obs")
+        self._build_critics_step(graph, observation, self.observation(graph, "new_obs"))
+        if moves_actor:
+            self._build_actors_step(graph, observation)
+            move_targets(graph, self.module, self.settings.tau)
+
+    def _build_critics_step(
+        self, graph: Graph, observation: ObservationNodes, next_observation: ObservationNodes
+    ) -> None:
+        module = self.module
+        step = self.optimizer_steps["critics"]
+        next_actions = _actions(graph, module.target_actor, next_observation)
+        noise = graph.input("noise", *self.actions.shape)
+        deviation = float(self.settings.target_noise)
+        clip = float(self.settings.target_noise_clip)
+        graph.add("td3_smooth", next_actions.values, noise, noise.size, deviation, clip)
+        next_values = [_value(graph, each, next_observation, next_actions) for each in module.target_critics]
+
+        actions = Node(graph.input("actions", *self.actions.shape))
+        values = [_value(graph, each, observation, actions) for each in module.critics]
+        gradients = graph.empty_gradients(*values)
         graph.add(
             "td3_loss",
             *self.transitions(graph),
-            *(each.values for each in (*slopes, *next_values)),
-            *slopes.values(),
-            *graph.reported("critic_loss", "q_mean", "td_error"),
+            *(each.values for each in (*values, *next_values)),
+            *gradients.values(),
+            *graph.metrics("critic_loss", "q_mean", "td_error"),
         )
-        graph.learn(slopes, descent.gradient)
-        descent.step(graph)
-        graph.outputs["grad_norm"] = descent.norm
-        if variant[0]:
-            self._build_actors_step(graph, now)
+        graph.backward(gradients, step.gradient)
+        step.add_to(graph)
+        graph.outputs["grad_norm"] = step.norm
 
-    def _build_actors_step(self, graph: Graph, now: Seen) -> None:
-        actions, descent = _actions(graph, self.module.actor, now), self.descents["actor"]
-        slopes = graph.slopes_like(value := _value(graph, self.module.critics[0], now, actions))
-        graph.add("td3_actor_loss", value.values, graph.rows, slopes[value], *graph.reported("actor_loss"))
-        graph.learn({actions: graph.slope_at(actions, slopes)}, descent.gradient)
-        descent.step(graph)
-        move_targets(graph, self.module, self.settings.tau)
-
-
-def _actions(graph: Graph, actor: Any, seen: Seen) -> Node:
-    return graph.chain(actor.head, graph.encode(actor.encoder, seen), then="squash")
+    def _build_actors_step(self, graph: Graph, observation: ObservationNodes) -> None:
+        step = self.optimizer_steps["actor"]
+        actions = _actions(graph, self.module.actor, observation)
+        value = _value(graph, self.module.critics[0], observation, actions)
+        gradients = graph.empty_gradients(value)
+        graph.add("td3_actor_loss", value.values, graph.rows, gradients[value], *graph.metrics("actor_loss"))
+        graph.backward({actions: graph.gradient_at(actions, gradients)}, step.gradient)
+        step.add_to(graph)
 
 
-def _value(graph: Graph, critic: Any, seen: Seen, actions: Node) -> Node:
-    return graph.chain(critic.head, graph.encode(critic.encoder, seen, actions))
+def _actions(graph: Graph, actor: Any, observation: ObservationNodes) -> Node:
+    return graph.chain(actor.head, graph.encode(actor.encoder, observation), then="tanh")
+
+
+def _value(graph: Graph, critic: Any, observation: ObservationNodes, actions: Node) -> Node:
+    return graph.chain(critic.head, graph.encode(critic.encoder, observation, actions))
