@@ -2,5 +2,4 @@
 kind: auto # set it with runtime=...
 base_image: python:3.12-slim-bookworm # the image that ours is built on
 torch: auto # the build of torch; auto goes by budget.gpus and the driver
-cpu_torch: false # true is the same as torch: cpu; a URL also names a mirror of PyTorch's index
 image: null # a file from `harness image`, for Apptainer

@@ -2,11 +2,12 @@
 
 import json
 import shlex
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import BeforeValidator, Field, JsonValue
 
 from harness.config import literals
+from harness.config.facts import Fact
 from harness.config.values import (
     Amount,
     Auto,
@@ -23,60 +24,47 @@ from harness.config.values import (
 )
 
 BatchSize = Annotated[Positive, Field(le=2**20)]
+MaxCapacity = Annotated[Capacity, Fact.SAME_FOOTPRINT]
+OwnSettings = Annotated[dict[str, JsonValue], Fact.OPEN]
 Sides = Positive | tuple[Positive, Positive]  # of a kernel or a stride: both alike, or a height and a width
 
 
 class Trainee(Section):
     """What the host must know of a kind of agent before it can probe it. The probe tells the rest."""
 
-    trainer_module: ClassVar[str] = "harness.worker.roles.training"
-    probe_module: ClassVar[str] = "harness.worker.roles.probe"
     # Why the harness's own loop, and so its evaluation, callbacks and policy files, are not for this kind.
     own_loop: ClassVar[str | None] = None
     no_policy: ClassVar[str | None] = None
     inexact_reason: ClassVar[str | None] = None
     uses_env_spaces: ClassVar[bool] = False  # in place of the flat, scaled form that agents see
 
-    label: Text | None = None  # its name in tables and figures
+    # Its name in tables and figures. Every agent has this key, so no file in conf/ does.
+    label: Annotated[Text | None, Fact.RESUMABLE, Fact.HOST_ONLY, Fact.SAME_FOOTPRINT, Fact.TEXT] = None
 
 
 class BuiltInConfig(Trainee):
-    """For DQN, PPO, SAC and TD3."""
+    """The settings that DQN, PPO, SAC and TD3 share."""
 
     name: str
-    lr: Schedule[Amount]
-    gamma: Share
+    lr: Annotated[Schedule[Amount], Fact.SAME_FOOTPRINT]
+    gamma: Annotated[Share, Fact.SAME_FOOTPRINT]
     batch_size: BatchSize
-    grad_clip: Amount
+    grad_clip: Annotated[Amount, Fact.SAME_FOOTPRINT]
     normalize_observations: bool
     normalize_rewards: bool
-    hidden: Annotated[list[Positive], Field(min_length=1)]
+    hidden: Annotated[list[Positive], Field(min_length=1), Fact.LIST]
     activation: Literal["relu", "tanh", "elu", "silu"]
-    conv: Annotated[list[tuple[Positive, Sides, Sides]], Field(min_length=1)]
+    conv: Annotated[list[tuple[Positive, Sides, Sides]], Field(min_length=1), Fact.LIST]
     conv_hidden: Positive
-    module: Text | None
-    learner: Text | None
-    model: dict[str, JsonValue]
-    # A run from before this key has None. It is compiled only where its old arithmetic is gone in any case.
-    compiled: Literal["auto"] | bool | None = None
-    adam_eps: Amount = 1e-8
-    layer_norm: bool = False
-    orthogonal_init: bool = False
-    noise_correlation: Annotated[Share, Field(lt=1)] = 0.0
-
-    @property
-    def why_not_compiled(self) -> str | None:
-        """As far as these settings tell."""
-        reasons = {
-            "agent.compiled is false": self.compiled is False,
-            "agent.module is your own": self.module,
-            "agent.learner is your own": self.learner,
-            "agent.model changes the networks": self.model,
-            f"agent.activation is {self.activation}, and not relu or tanh": self.activation
-            not in ("relu", "tanh"),
-            "the networks are recurrent": getattr(self, "recurrent", None),
-        }
-        return next((reason for reason, holds in reasons.items() if holds), None)
+    module: Annotated[Text | None, Fact.TEXT]
+    learner: Annotated[Text | None, Fact.TEXT]
+    model: OwnSettings
+    # With None, a stored run is compiled only where the arithmetic that it began with is gone in any case.
+    compiled: Literal["auto"] | bool | None
+    adam_eps: Annotated[Amount, Fact.SAME_FOOTPRINT]
+    layer_norm: bool
+    orthogonal_init: bool
+    noise_correlation: Annotated[Share, Field(lt=1)]
 
     @property
     def target(self) -> str:
@@ -103,59 +91,58 @@ def why_not_compiled(settings: BuiltInConfig, gpus: int) -> str | None:
 
 
 class OffPolicyConfig(BuiltInConfig):
-    learning_starts: Count
-    update_every_steps: Positive
+    learning_starts: Annotated[Count, Fact.SAME_FOOTPRINT]
+    update_every_steps: Annotated[Positive, Fact.SAME_FOOTPRINT]
     n_step: Annotated[Positive, Field(le=100)]
     prioritized: bool
-    priority_alpha: Share
-    priority_beta: Share
-    max_capacity: Capacity
-    updates_at_once: Annotated[Positive, Field(le=10**6)] = 1
-    hindsight: Option[Literal["future", "final"]] = None
-    hindsight_share: Annotated[Share, Field(gt=0)] = 0.8
+    priority_alpha: Annotated[Share, Fact.SAME_FOOTPRINT]
+    priority_beta: Annotated[Share, Fact.SAME_FOOTPRINT]
+    max_capacity: MaxCapacity
+    updates_at_once: Annotated[Positive, Field(le=10**6), Fact.SAME_FOOTPRINT]
+    hindsight: Option[Literal["future", "final"]]
+    hindsight_share: Annotated[Share, Field(gt=0), Fact.SAME_FOOTPRINT]
 
 
 class DqnConfig(OffPolicyConfig):
     name: Literal["dqn"]
-    target_every_steps: Positive
+    target_every_steps: Annotated[Positive, Fact.SAME_FOOTPRINT]
     double: bool
     dueling: bool
-    epsilon: Schedule[Share]
+    epsilon: Annotated[Schedule[Share], Fact.SAME_FOOTPRINT]
 
 
 class SacConfig(OffPolicyConfig):
     name: Literal["sac"]
-    tau: Share
-    initial_alpha: Amount
-    target_entropy: float | None
-    adam_eps: Amount = 1e-7  # as in RLlib
-    learn_alpha: bool = True
+    tau: Annotated[Share, Fact.SAME_FOOTPRINT]
+    initial_alpha: Annotated[Amount, Fact.SAME_FOOTPRINT]
+    target_entropy: Annotated[float | None, Fact.SAME_FOOTPRINT]
+    learn_alpha: bool
 
 
 class Td3Config(OffPolicyConfig):
     name: Literal["td3"]
-    tau: Share
+    tau: Annotated[Share, Fact.SAME_FOOTPRINT]
     policy_delay: Positive
-    exploration_noise: Schedule[Weight]
-    target_noise: Weight
-    target_noise_clip: Weight
+    exploration_noise: Annotated[Schedule[Weight], Fact.SAME_FOOTPRINT]
+    target_noise: Annotated[Weight, Fact.SAME_FOOTPRINT]
+    target_noise_clip: Annotated[Weight, Fact.SAME_FOOTPRINT]
 
 
 class PpoConfig(BuiltInConfig):
     name: Literal["ppo"]
     rollout_steps: Capacity
-    epochs: Positive
-    gae_lambda: Share
-    clip: Schedule[Amount]
-    value_coeff: Weight
-    entropy_coeff: Schedule[Weight]
-    value_clip: Option[Amount] = None
-    target_kl: Option[Amount] = None
-    normalize_advantages: Option[Literal["rollout", "minibatch"]] = "rollout"
-    initial_log_std: Annotated[Number, Field(gt=-20, lt=20)] = 0.0
-    recurrent: Option[Literal["lstm", "gru"]] = None
-    recurrent_size: Annotated[Positive, Field(le=2**13)] = 64
-    sequence_steps: Positive = 16
+    epochs: Annotated[Positive, Fact.SAME_FOOTPRINT]
+    gae_lambda: Annotated[Share, Fact.SAME_FOOTPRINT]
+    clip: Annotated[Schedule[Amount], Fact.SAME_FOOTPRINT]
+    value_coeff: Annotated[Weight, Fact.SAME_FOOTPRINT]
+    entropy_coeff: Annotated[Schedule[Weight], Fact.SAME_FOOTPRINT]
+    value_clip: Option[Amount]
+    target_kl: Annotated[Option[Amount], Fact.SAME_FOOTPRINT]
+    normalize_advantages: Option[Literal["rollout", "minibatch"]]
+    initial_log_std: Annotated[Number, Field(gt=-20, lt=20)]
+    recurrent: Option[Literal["lstm", "gru"]]
+    recurrent_size: Annotated[Positive, Field(le=2**13)]
+    sequence_steps: Positive
 
     @property
     def max_capacity(self) -> int:
@@ -164,15 +151,17 @@ class PpoConfig(BuiltInConfig):
 
 class CustomConfig(Trainee):
     name: Literal["custom"]
-    target: Text
-    settings: dict[str, JsonValue]
-    max_capacity: Capacity
+    target: Annotated[Text, Fact.TEXT]
+    settings: OwnSettings
+    max_capacity: MaxCapacity
 
 
 def _words(given: Any) -> Any:
     if isinstance(given, str):
         return shlex.split(given)
-    return list(map(as_word, given)) if isinstance(given, list) else given
+    if isinstance(given, list):
+        return [as_word(each) for each in given]
+    return given
 
 
 def as_word(value: Any) -> str:
@@ -180,7 +169,6 @@ def as_word(value: Any) -> str:
 
 
 class ScriptConfig(Trainee):
-    trainer_module = probe_module = "harness.worker.roles.script"
     own_loop = "agent=script runs a loop of its own"
     no_policy = (
         "Only the script knows how its networks act. What it saved is in the run's work/, and "
@@ -189,15 +177,14 @@ class ScriptConfig(Trainee):
     uses_env_spaces = True
 
     name: Literal["script"]
-    path: Text | None
-    args: Annotated[list[str], BeforeValidator(_words)]
-    settings: dict[str, JsonValue]
-    uses_job: Auto[bool]
-    max_capacity: Capacity
+    path: Annotated[Text | None, Fact.PATH, Fact.TEXT]
+    args: Annotated[list[str], BeforeValidator(_words), Fact.LIST]
+    settings: OwnSettings
+    uses_job: Annotated[Auto[bool], Fact.FIXED_IN_FORK]
+    max_capacity: MaxCapacity
 
 
 class StockConfig(Trainee):
-    trainer_module = probe_module = "harness.worker.roles.stock"
     own_loop = "agent=rllib runs RLlib's own loop"
     no_policy = (
         "agent=rllib has only the policies of its checkpoints, in RLlib's own form. `eval RUN` plays one, "
@@ -215,10 +202,14 @@ class StockConfig(Trainee):
     )
 
     name: Literal["rllib"]
-    algorithm: Text
-    lr: Amount | None
-    config: Annotated[dict[str, JsonValue], BeforeValidator(literals.encoded)]
-    max_capacity: Capacity
+    algorithm: Annotated[Text, Fact.TEXT]
+    lr: Annotated[Amount | None, Fact.SAME_FOOTPRINT]
+    config: Annotated[dict[str, JsonValue], BeforeValidator(literals.encoded), Fact.OPEN, Fact.ARGUMENTS]
+    max_capacity: MaxCapacity
 
 
 AgentConfig = DqnConfig | PpoConfig | SacConfig | Td3Config | CustomConfig | ScriptConfig | StockConfig
+# Each of those by its `name`.
+KINDS: dict[str, type[Trainee]] = {
+    get_args(kind.model_fields["name"].annotation)[0]: kind for kind in get_args(AgentConfig)
+}

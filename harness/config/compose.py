@@ -17,20 +17,21 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from harness.config import (
     checking,
+    defaults,
     definitions,
     effects,
-    files,
     frozen,
+    keys,
     literals,
     model_keys,
     overrides,
-    path_keys,
     schema,
     scripts,
     secret_settings,
     shadows,
     source,
 )
+from harness.config.files import WholeConfig
 from harness.config.folders import GROUPS, Folders
 from harness.config.schema import Config
 from harness.config.sweeps import SweepSettings
@@ -42,9 +43,15 @@ SWEEP_SECTIONS = ("sweep", "search")
 
 @dataclass(frozen=True)
 class Sources:
+    """Where a config's values come from, beside its overrides."""
+
     folders: Folders = field(default_factory=Folders)
-    file: Path | None = None  # a whole config, in place of the defaults
+    whole: WholeConfig | None = None
     now: datetime | None = None  # for `${now:...}`, where several configs must agree on it
+
+    @property
+    def file(self) -> Path | None:
+        return self.whole.path if self.whole else None
 
     @property
     def hydra_overrides(self) -> list[str]:
@@ -55,6 +62,7 @@ OURS_ALONE = Sources()
 
 
 def compose(typed: Sequence[str], sources: Sources = OURS_ALONE) -> Config:
+    """Returns the checked config of a new run."""
     for line in typed:
         if line.lstrip("+~ ").startswith(tuple(f"{section}." for section in SWEEP_SECTIONS)):
             raise Refused(f"{line} is a setting of a sweep. Add -m, or use `python -m harness search`.")
@@ -62,44 +70,47 @@ def compose(typed: Sequence[str], sources: Sources = OURS_ALONE) -> Config:
 
 
 def compose_for_sweep(typed: Sequence[str], sources: Sources = OURS_ALONE) -> tuple[Config, SweepSettings]:
+    """Returns the checked config of a new run, and the settings of the sweep that it is part of."""
     with plain_errors():
         parsed = [overrides.parse(line, sources.folders) for line in typed]
-        if sources.file:
-            defaults = _compose([], sources, groups=())
-            base = {section: defaults[section] for section in SWEEP_SECTIONS} | _whole_config(sources.file)
+        if sources.whole:
+            usual = _compose([], sources, groups=())
+            base = {section: usual[section] for section in SWEEP_SECTIONS} | sources.whole.values
             values = _apply(base, parsed, sources)
         else:
             values = _compose(parsed, sources)
         settings = {section: values.pop(section, None) for section in SWEEP_SECTIONS}
-        return scripts.with_code(checked(schema.validate(values))), checking.validate_as(
-            SweepSettings, settings
-        )
+        config = scripts.with_code(checked(schema.validate(values)))
+        return config, checking.validate_as(SweepSettings, settings)
 
 
 def checked(config: Config) -> Config:
-    """For a new run. These checks are not in the schema, which stored runs must pass too."""
-    path_keys.refuse_urls(config)
+    """Makes the checks that only a new run must pass, and embeds the classes that it names from Python."""
+    keys.refuse_urls(config)
     config = definitions.embed(config)
     secret_settings.refuse(config.plain())
     model_keys.check(config.agent)
     effects.check(config.agent, config)
-    if not config.track.kinds and config.track != schema.TrackConfig():
+    effects.check_priorities(config.agent)
+    if not config.track.kinds and config.track != config.default_section("track"):
         raise Refused("track.project would do nothing. Add track.mlflow=URL or track.wandb=online.")
     return config
 
 
 def amend(config: Config, typed: Sequence[str]) -> Config:
     """Applies overrides to a run's config, and refuses any that would change its result."""
-    frozen.require_same_result(config, amended := changed(config, typed), "The command")
+    amended = changed(config, typed)
+    frozen.require_same_result(config, amended, "The command")
     return amended
 
 
 def changed(config: Config, typed: Sequence[str]) -> Config:
+    """Applies any overrides to a run's config."""
     with plain_errors():
         sources = Sources(Folders.find())
         parsed = [overrides.parse(line, sources.folders) for line in typed]
         amended = schema.validate(_apply(config.plain(), parsed, sources))
-    path_keys.refuse_urls(amended)
+    keys.refuse_urls(amended)
     secret_settings.refuse(amended.plain(), stored=config.plain())
     if amended.env.requirements is None:  # `auto` stands for what the plan found then.
         amended = amended.but(env={"requirements": config.env.requirements})
@@ -107,10 +118,11 @@ def changed(config: Config, typed: Sequence[str]) -> Config:
 
 
 def without_code(typed: Sequence[str]) -> tuple[list[str], str | None]:
-    """The other overrides, and the folder that `env.code` is set to."""
+    """Returns the other overrides, and the folder that `env.code` is set to."""
     with plain_errors():
         parsed = [overrides.parse(line, Folders.find()) for line in typed]
-    others, folder = [], None
+    others = []
+    folder = None
     for line, override in zip(typed, parsed, strict=True):
         if override.key_or_group == "env.code" and not override.is_delete():
             folder = str(override.value() or "")
@@ -121,40 +133,30 @@ def without_code(typed: Sequence[str]) -> tuple[list[str], str | None]:
 
 
 def amend_sweep(settings: SweepSettings, typed: Sequence[str]) -> SweepSettings:
+    """Applies overrides to a sweep's settings, and refuses any that would make it another search."""
     with plain_errors():
         parsed = [overrides.parse(line, Folders()) for line in typed]
         amended = checking.validate_as(
             SweepSettings, _apply(settings.model_dump(mode="json"), parsed, OURS_ALONE)
         )
-    before, after = settings.search, amended.search
+    before = settings.search
+    after = amended.search
     allowed = {"trials": max(before.trials, after.trials), "episodes": min(before.episodes, after.episodes)}
     if after != before.model_copy(update=allowed):
         raise Refused("Of search.*, a resumed search may only raise search.trials, or lower search.episodes.")
     return amended
 
 
-def _whole_config(path: Path) -> dict[str, Any]:
-    text = files.read_text(path)
-    keys = [key.split(".") for key in overrides.PATH_KEYS]
-    values = files.with_numbers_as_typed(files.load(text.encode()), text, keys)
-    needed = [name for name, section in Config.model_fields.items() if section.is_required()]
-    if not isinstance(values, dict) or set(needed) - set(values):
-        raise Refused(
-            f"{path} is not a whole config, with {', '.join(needed)}. "
-            "Put a part of one in conf/experiment/NAME.yaml, and choose it with +experiment=NAME."
-        )
-    return values
-
-
 def _apply(values: dict[str, Any], parsed: list[Override], sources: Sources) -> dict[str, Any]:
-    """Choosing from a group replaces that whole section."""
+    """Returns a whole config's values with the overrides. A choice from a group replaces its section."""
     changes = OmegaConf.create()
     for override in parsed:
         if override.is_delete() or override.key_or_group == "experiment":
             raise Refused(f"{override.input_line} cannot be applied to a config that is already whole.")
         if override.key_or_group not in GROUPS:
             OmegaConf.update(changes, override.key_or_group, override.value())
-    if choices := [override for override in parsed if override.key_or_group in GROUPS]:
+    choices = [override for override in parsed if override.key_or_group in GROUPS]
+    if choices:
         groups = [override.key_or_group for override in choices]
         chosen = _compose(choices, sources, groups=groups)
         values = values | {group: chosen[group] for group in groups}
@@ -175,7 +177,8 @@ def _compose(parsed: list[Override], sources: Sources, *, groups: Sequence[str] 
     with hydra.initialize_config_dir(str(assets.CONF_DIR), version_base="1.3"):
         shadows.refuse(sources.folders, lines, groups)
         composed = hydra.compose("config", lines)
-    return _resolved(composed, sources, complete=groups is None)
+    deleted = [override.key_or_group for override in parsed if override.is_delete()]
+    return defaults.filled(_resolved(composed, sources, complete=groups is None), deleted)
 
 
 def _resolved(config: Any, sources: Sources, *, complete: bool) -> Any:
@@ -190,6 +193,7 @@ def _resolved(config: Any, sources: Sources, *, complete: bool) -> Any:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
+    """Turns the errors of Hydra, OmegaConf and YAML into refusals of one line."""
     try:
         yield
     except MissingMandatoryValue as error:

@@ -1,36 +1,63 @@
-"""Settings of our agents that would do nothing, given the others."""
+"""Finds the settings of our agents that would do nothing, given the others or the env."""
 
+import math
 from collections.abc import Iterator
+from typing import Any
 
 from harness.config import defaults
 from harness.config.agents import BuiltInConfig, OffPolicyConfig, PpoConfig, SacConfig, Trainee
 from harness.config.schema import Config
 from harness.errors import Refused
 
+PRIORITY_KEYS = ("priority_alpha", "priority_beta")
+
 
 def check(settings: Trainee, config: Config, prefix: str = "agent.") -> None:
+    """Raises Refused if a key is set that the other settings leave without effect."""
     if not isinstance(settings, BuiltInConfig):
         return
-    fields = type(settings).model_fields
-    for key, reason in _idle(settings, config, prefix):
-        if (value := getattr(settings, key)) != (None if fields[key].is_required() else fields[key].default):
-            raise Refused(f"{prefix}{key}={value} would do nothing, since {reason}.")
+    for key, reason in _idle_by_settings(settings, config, prefix):
+        _refuse_if_set(settings, key, reason, prefix)
     if isinstance(settings, OffPolicyConfig) and settings.hindsight and config.train.overlap:
         raise Refused(
             f"{prefix}hindsight asks the env for rewards between its steps, so it takes no train.overlap."
         )
 
 
+def check_priorities(settings: Trainee) -> None:
+    """Does the same for the keys of prioritized replay. A stored run may have them, so it is spared this."""
+    if isinstance(settings, BuiltInConfig):
+        for key, reason in _idle_priorities(settings).items():
+            _refuse_if_set(settings, key, reason, "agent.")
+
+
 def warnings(settings: Trainee, *, has_images: bool, has_vectors: bool) -> Iterator[str]:
-    """Names each idle key that is set. One experiment may set them for several envs, so they are allowed."""
+    """Names each key that is set and does nothing on this env. One experiment may serve several envs."""
     given = settings.model_dump(mode="json")
-    for key, reason in idle_keys(settings, has_images=has_images, has_vectors=has_vectors).items():
+    for key, reason in _idle_on_env(settings, has_images, has_vectors).items():
         if given[key] != defaults.of_agent(given["name"])[key]:
             yield f"agent.{key} does nothing, since {reason}."
 
 
 def idle_keys(settings: Trainee, *, has_images: bool, has_vectors: bool) -> dict[str, str]:
     """Returns each key that is for a part which this agent lacks on this env, with the reason."""
+    return _idle_on_env(settings, has_images, has_vectors) | _idle_priorities(settings)
+
+
+def _refuse_if_set(settings: BuiltInConfig, key: str, reason: str, prefix: str) -> None:
+    value = getattr(settings, key)
+    if value != _default(settings, key):
+        raise Refused(f"{prefix}{key}={value} would do nothing, since {reason}.")
+
+
+def _default(settings: BuiltInConfig, key: str) -> Any:
+    field = type(settings).model_fields[key]
+    if field.is_required():
+        return defaults.of_agent(settings.name)[key]
+    return field.default  # A user's subclass has given it one.
+
+
+def _idle_on_env(settings: Trainee, has_images: bool, has_vectors: bool) -> dict[str, str]:
     idle: dict[str, str] = {}
     if not isinstance(settings, BuiltInConfig) or settings.module:
         return idle
@@ -38,28 +65,33 @@ def idle_keys(settings: Trainee, *, has_images: bool, has_vectors: bool) -> dict
         idle |= dict.fromkeys(("conv", "conv_hidden"), "the env has no pictures")
     if not has_vectors:
         idle |= dict.fromkeys(("hidden", "activation"), "the env has only pictures")
-    if isinstance(settings, OffPolicyConfig) and not settings.prioritized:
-        idle |= dict.fromkeys(("priority_alpha", "priority_beta"), "agent.prioritized is false")
     return idle
 
 
-def _idle(settings: BuiltInConfig, config: Config, prefix: str) -> Iterator[tuple[str, str]]:
-    """Each key that has no effect, and why."""
+def _idle_priorities(settings: Trainee) -> dict[str, str]:
+    if isinstance(settings, OffPolicyConfig) and not settings.prioritized:
+        return dict.fromkeys(PRIORITY_KEYS, "agent.prioritized is false")
+    return {}
+
+
+def _idle_by_settings(settings: BuiltInConfig, config: Config, prefix: str) -> Iterator[tuple[str, str]]:
+    """Yields each key that has no effect, and why."""
     if isinstance(settings, OffPolicyConfig) and not settings.hindsight:
         yield "hindsight_share", f"{prefix}hindsight is not set"
     if isinstance(settings, SacConfig) and not settings.learn_alpha:
         yield "target_entropy", f"{prefix}learn_alpha is false"
     if not isinstance(settings, PpoConfig):
         return
-    steps_each = -(-settings.rollout_steps // config.train.total_envs)
+
+    steps_each = math.ceil(settings.rollout_steps / config.train.total_envs)
     if not settings.recurrent:
-        yield from ((key, f"{prefix}recurrent is not set") for key in ("recurrent_size", "sequence_steps"))
+        for key in ("recurrent_size", "sequence_steps"):
+            yield key, f"{prefix}recurrent is not set"
     elif settings.sequence_steps > settings.batch_size:
-        yield (
-            "sequence_steps",
-            f"a sequence is no longer than {prefix}batch_size={settings.batch_size}. Raise that",
-        )
+        reason = f"a sequence is no longer than {prefix}batch_size={settings.batch_size}. Raise that"
+        yield "sequence_steps", reason
     elif settings.sequence_steps > steps_each:
         yield "sequence_steps", f"a rollout has {steps_each} steps of each env. Raise {prefix}rollout_steps"
     if settings.epochs == 1 and settings.batch_size >= steps_each * config.train.total_envs:
-        yield from ((key, "each rollout has only one update") for key in ("target_kl", "value_clip"))
+        for key in ("target_kl", "value_clip"):
+            yield key, "each rollout has only one update"

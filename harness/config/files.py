@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,30 @@ import yaml
 from harness.errors import Refused
 from harness.util.units import MIB
 
-MAX_BYTES, MAX_DEPTH = MIB, 32
+MAX_BYTES = MIB
+MAX_DEPTH = 32
 _NO_BREAK_SPACE = re.compile(rb"^ *(?:[\w.]+:|-)?\xc2\xa0", re.M)  # in an indent, or after a key or a dash
 
 
+@dataclass(frozen=True)
+class WholeConfig:
+    """A file that stands in place of the defaults, as `storage.configs.read_whole` gives it."""
+
+    path: Path
+    values: dict[str, Any]
+
+
 def read_bytes(path: Path) -> bytes:
-    """Enough of a file to tell whether it is too large."""
+    """Returns enough of a file to tell whether it is too large."""
     with path.open("rb") as file:
         return file.read(MAX_BYTES + 1)
 
 
 def read_text(path: Path) -> str:
-    """The text of a file that `load` would take."""
+    """Returns the text of a file that `load` would take."""
     try:
-        text = (content := read_bytes(path)).decode("utf-8-sig")
+        content = read_bytes(path)
+        text = content.decode("utf-8-sig")
         load(content)
     except OSError as error:
         raise Refused(f"{path} cannot be read: {error.strerror}.") from error
@@ -37,19 +48,15 @@ def read_text(path: Path) -> str:
 
 
 def load(content: bytes) -> Any:
+    """Returns the values of a YAML file, or raises Refused."""
     if len(content) > MAX_BYTES:
         raise Refused("It is larger than 1 MiB.")
-    if odd := _NO_BREAK_SPACE.search(content):
+    odd = _NO_BREAK_SPACE.search(content)
+    if odd:
         line = content.count(b"\n", 0, odd.end()) + 1
         raise Refused(f"At line {line} is a no-break space, as from a web page. Type a plain space there.")
     try:
-        depth = 0
-        for event in yaml.parse(content):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
-                assert event.start_mark
-                what = f"over {MAX_DEPTH} levels of nesting" if depth > MAX_DEPTH else "an alias"
-                raise Refused(f"At line {event.start_mark.line + 1} it has {what}, which a config may not.")
+        _refuse_nesting_and_aliases(content)
         return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         assert error.problem_mark
@@ -65,21 +72,37 @@ def load(content: bytes) -> Any:
 
 
 def with_numbers_as_typed(values: Any, text: str, paths: Iterable[list[str]]) -> Any:
-    """At those paths, that is. YAML makes 14,400 of `4:00:00`, and 83 of `0123`."""
+    """Puts the typed text back at these paths. YAML makes 14,400 of `4:00:00`, and 83 of `0123`."""
     all_typed = yaml.load(text, yaml.BaseLoader)
     for *sections, key in paths:
-        read, typed = values, all_typed
+        read = values
+        typed = all_typed
         with suppress(KeyError, TypeError):
             for name in sections:
-                read, typed = read[name], typed[name]
+                read = read[name]
+                typed = typed[name]
             if type(read[key]) in (int, float):
                 read[key] = typed[key]
     return values
 
 
+def _refuse_nesting_and_aliases(content: bytes) -> None:
+    """Guards against a small file that would take endless time or memory to load."""
+    depth = 0
+    for event in yaml.parse(content):
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
+        if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
+            assert event.start_mark
+            what = f"over {MAX_DEPTH} levels of nesting" if depth > MAX_DEPTH else "an alias"
+            raise Refused(f"At line {event.start_mark.line + 1} it has {what}, which a config may not.")
+
+
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        """PyYAML would let the later of two equal keys win in silence."""
+        """Refuses a key that is set twice, where PyYAML would let the later one win in silence."""
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:

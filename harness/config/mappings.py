@@ -5,51 +5,50 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-from hydra.core.override_parser.types import Quote, QuotedString
-
-from harness.config import definitions, literals
+from harness.config import definitions, keys, literals
+from harness.config.facts import Fact
 from harness.config.folders import GROUPS
-from harness.config.overrides import ARGUMENT_KEYS, MAX_BRACKETS, OPEN_KEYS
+from harness.config.overrides import MAX_BRACKETS, quoted
 from harness.errors import Refused
 
 Overrides = Sequence[str] | Mapping[str, Any]
 
-# How deep each of these is nested by itself. In a sweep, one more level is a list of values to try.
-LIST_KEYS = dict.fromkeys(("callbacks", "env.wrappers", "env.info_keys", "env.data", "env.pip", "env.apt"), 1)
-LIST_KEYS |= {"env.server.command": 1, "agent.args": 1, "agent.hidden": 1, "agent.conv": 2}
-LIST_KEYS |= {"env.leave_out": 1, "env.clip_observations": 1, "env.requirements": 1}
+# A class that is given for a group stands for this choice, with the class in this key.
 FOR_A_CLASS = {"env": ("gym", "env.id"), "agent": ("custom", "agent.target")}
 _PLAIN_KEY = re.compile(r"[\w.-]+")
 
 
 def typed(given: Overrides, *, sweep: bool = False) -> Sequence[str]:
+    """Returns the overrides as lines. In a `sweep`, a list holds the values to try."""
     if isinstance(given, str):
         raise Refused(f"Overrides are a dict, or a list of texts, as in {given.split()}.")
     if not isinstance(given, Mapping):
         return given
-    writer, values = _Writer(), dict(_flat(given, ""))
+    values = dict(_flat(given, ""))
     for group, (choice, key) in FOR_A_CLASS.items():
-        if any(map(callable, own if isinstance(own := values.get(group), list) else [own])):
+        own = values.get(group)
+        candidates = own if isinstance(own, list) else [own]
+        if any(map(callable, candidates)):
             values |= {group: choice, key: own}
+    writer = _Writer()
     lines = [writer.line(key, value, sweep) for key, value in values.items()]
-    if "env.code" not in values and (folder := definitions.code_folder(writer.homes)):
-        lines.append(f"env.code={literal(folder)}")
+    if "env.code" not in values:
+        folder = definitions.code_folder(writer.homes)
+        if folder:
+            lines.append(f"env.code={literal(folder)}")
     return lines
 
 
 def literal(value: Any) -> str:
-    """In Hydra's grammar, with text that stays text."""
+    """Returns the value in Hydra's grammar, with text that stays text."""
     return _Writer().value(value, "")
 
 
 def _flat(given: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in given.items():
         key = f"{prefix}{name}"
-        is_whole = (
-            key == "search.space"
-            or key in LIST_KEYS
-            or key.startswith(tuple(f"{each}." for each in OPEN_KEYS))
-        )
+        is_in_open_key = keys.has(key.rpartition(".")[0], Fact.OPEN)
+        is_whole = key == "search.space" or _takes_a_list(key) or is_in_open_key
         if isinstance(value, Mapping) and value and not is_whole:
             yield from _flat(value, f"{key}.")
         else:
@@ -57,30 +56,38 @@ def _flat(given: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 class _Writer:
+    """Writes values in Hydra's grammar, and notes the folders of the classes that it meets."""
+
     def __init__(self) -> None:
         self.homes: set[Path] = set()
 
     def line(self, key: str, value: Any, sweep: bool) -> str:
-        is_several = isinstance(value, list | tuple | range) and _is_nested_further(key, value)
-        values = value if sweep and is_several else [value]
-        is_group = key.lstrip("+") in GROUPS
-        return f"{key}={','.join(str(each) if is_group else self.value(each, key) for each in values)}"
+        is_swept = sweep and isinstance(value, list | tuple | range) and _is_nested_further(key, value)
+        values = value if is_swept else [value]
+        if key.lstrip("+") in GROUPS:
+            texts = [str(each) for each in values]
+        else:
+            texts = [self.value(each, key) for each in values]
+        return f"{key}={','.join(texts)}"
 
     def value(self, value: Any, key: str, depth: int = 0) -> str:
         if depth > MAX_BRACKETS:
             raise Refused(f"{key} may have {MAX_BRACKETS} levels of lists and dicts.")
-        is_argument = key.lstrip("+").startswith(ARGUMENT_KEYS) and (depth or key not in LIST_KEYS)
+        is_the_keys_own_list = depth == 0 and _takes_a_list(key)
+        is_argument = keys.has(key.lstrip("+"), Fact.ARGUMENTS) and not is_the_keys_own_list
         if _is_array(value) and is_argument:
             return self.value({literals.ARRAY: value.tolist(), literals.DTYPE: str(value.dtype)}, key, depth)
-        value = value.tolist() if hasattr(value, "tolist") and not callable(value) else value
-        if value is None or isinstance(value, bool):
-            return {None: "null", True: "true", False: "false"}[value]
+        if hasattr(value, "tolist") and not callable(value):
+            value = value.tolist()
+        if value is None:
+            return "null"
+        if isinstance(value, bool):
+            return "true" if value else "false"
         if isinstance(value, int | float):
             return repr(value)
         if isinstance(value, str | PurePath):
             # OmegaConf would read ${...} as a reference, and the backslashes before one as escapes.
-            text = re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value))
-            return QuotedString(text, Quote.single).with_quotes()
+            return quoted(re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value)))
         if isinstance(value, tuple) and is_argument:
             return self.value({literals.TUPLE: list(value)}, key, depth)
         if hasattr(value, "itemsize") and is_argument and not callable(value):  # a NumPy dtype
@@ -90,16 +97,26 @@ class _Writer:
         if isinstance(value, Mapping) and all(_PLAIN_KEY.fullmatch(str(name)) for name in value):
             pairs = (f"{name}:{self.value(each, key, depth + 1)}" for name, each in value.items())
             return "{" + ",".join(pairs) + "}"
-        if not (callable(value) and hasattr(value, "__qualname__")):
+        name = self._name_of(value, key)
+        if is_argument and not key.endswith("wrappers"):
+            return self.value({literals.OBJECT: name}, key)
+        return self.value(name, key)
+
+    def _name_of(self, definition: Any, key: str) -> str:
+        if not (callable(definition) and hasattr(definition, "__qualname__")):
             raise Refused(
-                f"{key} is given a {type(value).__name__}, which a config cannot hold. Give numbers, text, "
-                "lists, dicts with plain keys, or a class, with its arguments as settings."
+                f"{key} is given a {type(definition).__name__}, which a config cannot hold. Give numbers, "
+                "text, lists, dicts with plain keys, or a class, with its arguments as settings."
             )
-        name = definitions.name_of(value)
-        self.homes |= set(filter(None, [definitions.home_of(value.__module__)]))
-        return self.value(
-            {literals.OBJECT: name} if is_argument and not key.endswith("wrappers") else name, key
-        )
+        name = definitions.name_of(definition)
+        home = definitions.home_of(definition.__module__)
+        if home:
+            self.homes.add(home)
+        return name
+
+
+def _takes_a_list(key: str) -> bool:
+    return key in keys.having(Fact.LIST)
 
 
 def _is_array(value: Any) -> bool:
@@ -111,8 +128,12 @@ def _is_nested_further(key: str, value: Sequence[Any]) -> bool:
     """Says whether a list has more levels than one value of this key has."""
     if key == "agent.conv":  # A layer may hold pairs, and always begins with a number.
         return any(_depth(each[:1]) > 1 for each in value if _depth(each))
-    return _depth(value) > LIST_KEYS.get(key, 0)
+    own_depth = 1 if _takes_a_list(key) else 0
+    return _depth(value) > own_depth
 
 
 def _depth(value: Any) -> int:
-    return 1 + max(map(_depth, value[:2]), default=0) if isinstance(value, list | tuple | range) else 0
+    """Returns how many levels of lists a value has, going by the first two items of each."""
+    if not isinstance(value, list | tuple | range):
+        return 0
+    return 1 + max(map(_depth, value[:2]), default=0)

@@ -1,57 +1,43 @@
 """From `key=value` as people type it to an override that Hydra reads the way that they meant."""
 
 import re
-from functools import cache
 from itertools import islice
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from harness.config import checking, literals, schema, spelling, sweeps
+from harness.config import checking, keys, literals, spelling
+from harness.config.facts import Fact
 from harness.config.folders import GROUPS, Folders
 from harness.errors import Refused
 
 MAX_CHARACTERS = 8192
 MAX_BRACKETS = 16
-# Taken as typed, so that `run.name=007` and a path with brackets or accents need no quotes.
-PATH_KEYS = ["run.root", "run.name", "search.space", "sweep.address", "runtime.image"]
-PATH_KEYS += ["launcher.partition", "launcher.account", "launcher.time", "train.time_limit"]
-PATH_KEYS += ["track.mlflow", "track.project"]
-# The same, but that in a multirun a comma separates their values.
-TEXT_KEYS = ["env.id", "env.code", "env.server.address", "env.server.image", "train.init_from"]
-TEXT_KEYS += ["runtime.base_image", "agent.module", "agent.learner", "agent.algorithm", "search.metric"]
-TEXT_KEYS += ["agent.path", "agent.target", "agent.label"]
-TEXT_KEYS += ["budget.memory", "budget.sim_memory", "budget.disk", "env.server.memory", "sweep.memory"]
-# These take any key below them, with no `+`.
-OPEN_KEYS: tuple[str, ...] = ("env.kwargs", "agent.settings", "agent.model", "agent.config", "search.space")
-OPEN_KEYS += ("env.reset_options", "env.clip_observations", "env.variables")
-# These are given to the user's env or to RLlib, which may need a tuple or an array.
-ARGUMENT_KEYS = ("env.kwargs", "env.reset_options", "env.wrappers", "agent.config")
-
 # These only work with further settings, so a glob passes over them.
 NOT_GLOBBED = {"agent": ["custom", "script"], "env": ["none"]}
 
 
 def parse(typed: str, folders: Folders, *, multirun: bool = False) -> Override:
+    """Returns one checked override. Only with `multirun` may it name several values."""
     if len(typed) > MAX_CHARACTERS or _bracket_depth(typed) > MAX_BRACKETS:
         raise Refused(
             f"{typed[:40]}...: an override may have {MAX_CHARACTERS} characters "
             f"and {MAX_BRACKETS} levels of brackets."
         )
     prefixed, equals, value = (part.strip() for part in typed.partition("="))
-    key, deletes = prefixed.lstrip("+~"), prefixed.startswith("~")
+    key = prefixed.lstrip("+~")
+    deletes = prefixed.startswith("~")
     if not (equals or deletes):
         raise Refused(f"{typed!r} is not of the form key=value. Put quotes round a value that has a space.")
     if not _is_left_to_the_agent(key):
         check_key(key)
-    if not deletes:  # The schema, not Hydra, says whether this agent has that setting.
-        prefixed = f"+{key}" if key == "experiment" else key if key in GROUPS else f"++{key}"
+    if not deletes:
+        prefixed = _with_prefix(key)
     if key in GROUPS:
         value = _respelled(value, folders.choices(key))
     try:
-        line = f"{prefixed}{equals}{_quoted(key, value, multirun)}"
-        (override,) = OverridesParser.create().parse_overrides([line])
+        override = _parsed(f"{prefixed}{equals}{_in_hydras_grammar(key, value, multirun)}")
     except HydraException as error:
         raise Refused(f"Cannot read {typed}. For text, write \"{key}='...'\".") from error
     if override.is_sweep_override() and not multirun:
@@ -59,34 +45,27 @@ def parse(typed: str, folders: Folders, *, multirun: bool = False) -> Override:
             f"{typed} names several values, and a run takes one. Add -m to sweep over them. "
             "Write numbers without commas."
         )
-    if key in NOT_GLOBBED and isinstance(glob := override.value(), Glob):
-        include, exclude = (
-            ",".join(map(str, some)) for some in (glob.include, glob.exclude + NOT_GLOBBED[key])
-        )
-        (override,) = OverridesParser.create().parse_overrides([f"{key}=glob([{include}],[{exclude}])"])
+    if key in NOT_GLOBBED:
+        override = _with_narrower_glob(key, override)
     if key in GROUPS and not deletes and not override.is_sweep_override():
         _check_choice(key, str(override.value()), folders)
     return override
 
 
 def check_key(key: str) -> None:
-    if key not in _known_keys() and ".".join(key.split(".")[:2]) not in OPEN_KEYS:
+    """Raises Refused unless some config has this key."""
+    if key not in _known_keys() and not keys.has(key, Fact.OPEN):
         raise Refused(checking.unknown_key(key, _known_keys()))
 
 
-def _is_left_to_the_agent(key: str) -> bool:
-    """The schema knows which agent is chosen, and so which settings to offer for a wrong one."""
-    return key.startswith("agent.") and ".".join(key.split(".")[:2]) not in _known_keys()
-
-
 def is_setting(word: str) -> bool:
-    """Whether a script's argument is meant for us: key=value, with a key that begins as one of ours does."""
+    """Says whether a script's argument is meant for us: key=value, with a key that begins as ours do."""
     key, equals, _ = word.lstrip("+").partition("=")
     return bool(equals) and key.partition(".")[0] in _known_keys()
 
 
 def count_values(override: Override, folders: Folders, most: int) -> int:
-    """How many jobs an override asks for, counted no further than `most`."""
+    """Returns how many jobs an override asks for, counted no further than `most`."""
     key = override.key_or_group
     if not override.is_sweep_override():
         return 1
@@ -99,23 +78,64 @@ def count_values(override: Override, folders: Folders, most: int) -> int:
     if override.value_type and override.value_type.name == "GLOB_CHOICE_SWEEP":
         return len(folders.choices(key))
     values = list(islice(override.sweep_string_iterator(), most))
-    for value in values if key in GROUPS else ():
-        _check_choice(key, value, folders)
+    if key in GROUPS:
+        for value in values:
+            _check_choice(key, value, folders)
     return len(values)
 
 
 def as_typed(line: str) -> str:
-    """One of Hydra's overrides in the shortest form that `parse` reads as the same."""
+    """Returns one of Hydra's overrides in the shortest form that `parse` reads as the same."""
     key, equals, value = line.partition("=")
     key = key.lstrip("+")
-    if key in PATH_KEYS + TEXT_KEYS and value[:1] == "'" and not {*value[1:-1]} & {*"'\"\\,"}:
-        value = value[1:-1] if value[1:-1].strip() == value[1:-1] not in ("", "null") else value
+    is_text = key in keys.having(Fact.VERBATIM) or key in keys.having(Fact.TEXT)
+    if is_text and value.startswith("'") and _needs_no_quotes(value[1:-1]):
+        value = value[1:-1]
     return f"{key}{equals}{value}"
 
 
-@cache
+def quoted(text: str) -> str:
+    """Returns a text in quotes, as Hydra's grammar has them."""
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _needs_no_quotes(text: str) -> bool:
+    return text == text.strip() and text not in ("", "null") and not _has_any(text, "'\"\\,")
+
+
+def _has_any(text: str, characters: str) -> bool:
+    return any(character in text for character in characters)
+
+
 def _known_keys() -> list[str]:
-    return [*checking.known_keys(schema.Config), *checking.known_keys(sweeps.SweepSettings), "experiment"]
+    return [*keys.known(), "experiment"]
+
+
+def _is_left_to_the_agent(key: str) -> bool:
+    """Says whether the schema should refuse the key, since it knows which agent's settings to offer."""
+    return key.startswith("agent.") and ".".join(key.split(".")[:2]) not in _known_keys()
+
+
+def _with_prefix(key: str) -> str:
+    if key == "experiment":
+        return f"+{key}"
+    if key in GROUPS:
+        return key
+    return f"++{key}"  # The schema, not Hydra, says whether this agent has that setting.
+
+
+def _parsed(line: str) -> Override:
+    (override,) = OverridesParser.create().parse_overrides([line])
+    return override
+
+
+def _with_narrower_glob(group: str, override: Override) -> Override:
+    glob = override.value()
+    if not isinstance(glob, Glob):
+        return override
+    include = ",".join(map(str, glob.include))
+    exclude = ",".join(map(str, glob.exclude + NOT_GLOBBED[group]))
+    return _parsed(f"{group}=glob([{include}],[{exclude}])")
 
 
 def _respelled(value: str, choices: list[str]) -> str:
@@ -123,57 +143,69 @@ def _respelled(value: str, choices: list[str]) -> str:
     return re.sub(r"[\w./-]++(?!\()", lambda name: spelling.as_listed(name[0], choices), value)
 
 
-def _quoted(key: str, value: str, multirun: bool) -> str:
-    if key.startswith(ARGUMENT_KEYS):
+def _in_hydras_grammar(key: str, value: str, multirun: bool) -> str:
+    if keys.has(key, Fact.ARGUMENTS):
         return literals.in_hydras_grammar(value)
-    if key in ("env.pip", "env.apt") and not {*value} & {*"'\"$"} and not value.startswith("choice("):
+    if key in ("env.pip", "env.apt") and not _has_any(value, "'\"$") and not value.startswith("choice("):
         return _package_lists(value)
-    if key == "launcher.options" and not {*value} & {*"'\""}:
-        words = re.split(
-            r",\s*(?=-)", value.removeprefix("[").removesuffix("]") if value[:1] == "[" else value
-        )
-        return (
-            f"[{','.join(QuotedString(word.strip(), Quote.single).with_quotes() for word in words if word)}]"
-        )
+    if key == "launcher.options" and not _has_any(value, "'\""):
+        return _sbatch_options(value)
     is_grammar = value.startswith(("'", '"')) or (key == "search.space" and value.startswith("{"))
     if key == "agent.args" and not value.startswith(("[", "choice(")) and not is_grammar:
-        return QuotedString(value, Quote.single).with_quotes()
-    is_text = key in TEXT_KEYS or key.startswith("env.variables.")
-    if not (is_text or key in PATH_KEYS):
+        return quoted(value)
+    is_text = key in keys.having(Fact.TEXT) or key.startswith("env.variables.")
+    if not (is_text or key in keys.having(Fact.VERBATIM)):
         return literals.with_lists_for_tuples(value)
     if is_grammar or (multirun and value.startswith("choice(")):
         return value
-    pieces = [piece.strip() for piece in value.split(",")] if multirun and is_text else [value]
-    return ",".join(
-        piece if piece in ("", "null") else QuotedString(piece, Quote.single).with_quotes()
-        for piece in pieces
-    )
+    pieces = [value]
+    if multirun and is_text:
+        pieces = [piece.strip() for piece in value.split(",")]
+    return ",".join(piece if piece in ("", "null") else quoted(piece) for piece in pieces)
+
+
+def _sbatch_options(value: str) -> str:
+    """Quotes each option, whose own value may have commas and brackets."""
+    if value.startswith("["):
+        value = value.removeprefix("[").removesuffix("]")
+    options = [quoted(word.strip()) for word in re.split(r",\s*(?=-)", value) if word]
+    return f"[{','.join(options)}]"
 
 
 def _package_lists(value: str) -> str:
-    """Quotes each package, which may have extras in brackets, or a comma between two bounds."""
-    lists = re.split(r"(?<=\])\s*,\s*(?=\[)", value) if value.startswith("[") else [f"[{value}]"]
+    """Quotes each package of one list or several. Without brackets, a comma separates a sweep's values."""
+    if not value.startswith("["):
+        return _packages(value)
+    lists = re.split(r"(?<=\])\s*,\s*(?=\[)", value)
     if not all(each.endswith("]") for each in lists):
         return value
-    packages = [re.split(r",(?![^\[\]]*\]|\s*[<>=!~][=\s\d])", each[1:-1]) for each in lists]
-    quoted = (
-        ",".join(QuotedString(name.strip(), Quote.single).with_quotes() for name in names if name.strip())
-        for names in packages
-    )
-    return ",".join(f"[{each}]" if value.startswith("[") else each for each in quoted)
+    return ",".join(f"[{_packages(each[1:-1])}]" for each in lists)
+
+
+def _packages(text: str) -> str:
+    """Quotes each package, which may have extras in brackets, or a comma between two bounds."""
+    names = re.split(r",(?![^\[\]]*\]|\s*[<>=!~][=\s\d])", text)
+    return ",".join(quoted(name.strip()) for name in names if name.strip())
 
 
 def _check_choice(group: str, name: str, folders: Folders) -> None:
-    if name not in (choices := folders.choices(group)):
-        own = f" Your own go in {folders.users or './conf'}/{group}/, as NAME.yaml."
-        if group == "env" and re.search(r"[-_]v\d+$|:", name):
-            own = f" For an env's id, write env=gym env.id={name}."
-        raise Refused(f"There is no {group}={name}. Choose from: {', '.join(choices)}.{own}")
+    choices = folders.choices(group)
+    if name in choices:
+        return
+    if group == "env" and re.search(r"[-_]v\d+$|:", name):
+        advice = f"For an env's id, write env=gym env.id={name}."
+    else:
+        advice = f"Your own go in {folders.users or './conf'}/{group}/, as NAME.yaml."
+    raise Refused(f"There is no {group}={name}. Choose from: {', '.join(choices)}. {advice}")
 
 
 def _bracket_depth(text: str) -> int:
-    depth = deepest = 0
+    depth = 0
+    deepest = 0
     for character in text:
-        depth = max(0, depth + (character in "[{(") - (character in "]})"))
-        deepest = max(deepest, depth)
+        if character in "[{(":
+            depth += 1
+            deepest = max(deepest, depth)
+        elif character in "]})" and depth:
+            depth -= 1
     return deepest

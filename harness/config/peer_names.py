@@ -76,6 +76,7 @@ ANSWERS = {
     "eval.every_steps": "eval_freq evaluation_interval",
     "eval.episodes": "n_eval_episodes",
     "budget.gpus": "device cuda num_gpus",
+    "runtime.torch=cpu, and for a mirror of PyTorch's index, the variable HARNESS_TORCH_INDEX": "cpu_torch",
 }
 # Names that have no setting of ours, and why none is needed.
 NOT_NEEDED = {
@@ -87,11 +88,15 @@ NOT_NEEDED = {
 
 
 def answer(name: str, known: list[str], agent_prefix: str) -> str | None:
-    """`known` has the keys that may be offered, and `agent_prefix` is where the agent's stand."""
+    """Returns what to use in place of a peer's name, or None.
+
+    `known` has the keys that may be offered, and `agent_prefix` is where the agent's stand.
+    """
     for text, names in ANSWERS.items():
+        if name not in names.split():
+            continue
         own = text.replace("agent.", agent_prefix)
-        if name in names.split() and (
-            not text.startswith("agent.") or re.split(r"[ ,]|(?<=model)\.", own)[0] in known
-        ):
+        first_key = re.split(r"[ ,]|(?<=model)\.", own)[0]
+        if first_key in known or not text.startswith("agent."):
             return own
     return None

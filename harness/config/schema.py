@@ -1,13 +1,26 @@
-"""What a config may hold. The defaults and their meanings are in conf/."""
+"""What a config may hold: each key's type and facts. The defaults and their meanings are in conf/.
+
+To add a key, give it a field here or in `agents`, and a line with its default and a comment in conf/. Then
+run scripts/key_reference.py. A stored run gets that default, unless `storage/configs.py` says otherwise.
+"""
 
 import re
+from functools import cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
-from harness.config import literals
-from harness.config.agents import AgentConfig, BuiltInConfig, ScriptConfig, StockConfig
+from harness.config import defaults, literals
+from harness.config.agents import (
+    KINDS,
+    AgentConfig,
+    BuiltInConfig,
+    ScriptConfig,
+    StockConfig,
+    why_not_compiled,
+)
 from harness.config.checking import validate_as
+from harness.config.facts import Fact
 from harness.config.values import (
     Amount,
     Auto,
@@ -36,21 +49,25 @@ def _like(pattern: str, what: str) -> AfterValidator:
 
 
 def _wrapper(value: Any) -> Any:
-    value = {"_target_": value} if isinstance(value, str) else value
+    if isinstance(value, str):
+        return {"_target_": value}
     if not (isinstance(value, dict) and isinstance(value.get("_target_"), str)):
         raise ValueError("must be a class's full name, or {_target_: that name, and its arguments}")
     return value
 
 
 def _dotted(value: Any) -> Any:
+    """Turns `{a: {b: 1}}` into `{a.b: 1}`."""
     if not isinstance(value, dict):
         return value
-    inner = {str(name): _dotted(each) for name, each in value.items()}
-    return {
-        f"{name}.{rest}" if rest else name: limit
-        for name, each in inner.items()
-        for rest, limit in (each if isinstance(each, dict) else {"": each}).items()
-    }
+    flat = {}
+    for name, each in value.items():
+        if not isinstance(each, dict):
+            flat[str(name)] = each
+            continue
+        for rest, limit in _dotted(each).items():
+            flat[f"{name}.{rest}" if rest else str(name)] = limit
+    return flat
 
 
 def _ordered(given: Any) -> Any:
@@ -61,7 +78,12 @@ def _ordered(given: Any) -> Any:
 
 
 def _from_flag(value: Any) -> Any:
-    return None if value is True else [] if value is False else value
+    """Reads true as auto, and false as an empty list."""
+    if value is True:
+        return None
+    if value is False:
+        return []
+    return value
 
 
 def _as_text(value: Any) -> Any:
@@ -82,10 +104,11 @@ def _server(url: str) -> str:
 
 
 def _sbatch_option(text: str) -> str:
-    if not (found := re.fullmatch(r"--([a-z][a-z-]*)(=.*)?", text)):
+    found = re.fullmatch(r"--([a-z][a-z-]*)(=.*)?", text)
+    if not found:
         raise ValueError("must be a long option of sbatch in one word, such as --qos=long")
-    if remedy := OWN_SBATCH_OPTIONS.get(found[1]):
-        raise ValueError(remedy)
+    if found[1] in OWN_SBATCH_OPTIONS:
+        raise ValueError(OWN_SBATCH_OPTIONS[found[1]])
     return text
 
 
@@ -105,16 +128,11 @@ OWN_SBATCH_OPTIONS = {
         "the harness could not follow a job with that option",
     ),
 }
-# These stay with the supervisor. A run's older image may not know them.
-HOST_KEYS: dict[str, Any] = {
-    "agent": {"label"},
-    "launcher": True,
-    "track": True,
-    "env": {"include", "not_secret"},
-    "train": {"time_limit"},
-    "run": {"if_exists"},
-    "runtime": {"torch", "image"},
-}
+Requirement = Annotated[str, _like(REQUIREMENT, "a requirement such as mujoco==3.3.0, or a path")]
+ProjectRequirement = Annotated[str, _like(REQUIREMENT, "a requirement")]
+DebianPackage = Annotated[str, _like(r"[a-z0-9][A-Za-z0-9+.:~=-]*", "a Debian package's name")]
+Episodes = Annotated[Positive, Field(le=100_000)]
+
 MAX_ENVS = 4096
 MAX_TIMED_ENVS = 128  # or a hang among thousands would go unseen for days
 # The envs and wrappers of our presets, whose restarts our own tests cover.
@@ -126,55 +144,67 @@ PRESET_WRAPPER = "gymnasium.wrappers.AtariPreprocessing"
 class ServerConfig(Section):
     """A simulator that is a program of its own, as CARLA is."""
 
-    address: Annotated[str, _like(r"\S+:\d{1,5}", "HOST:PORT")] | None
-    image: Text | None
-    command: list[str]
-    memory: Size
+    address: Annotated[Annotated[str, _like(r"\S+:\d{1,5}", "HOST:PORT")] | None, Fact.TEXT]
+    image: Annotated[Text | None, Fact.TEXT]
+    command: Annotated[list[str], Fact.LIST]
+    memory: Annotated[Size, Fact.RESUMABLE, Fact.TEXT]
     gpus: Count
 
 
 class EnvConfig(Section):
-    id: Text
-    kwargs: Arguments
-    wrappers: Annotated[Targets, BeforeValidator(literals.encoded)]
-    frame_stack: Annotated[Positive, Field(le=64)]
-    clip_reward: bool
-    info_keys: Several[Text]
-    code: Text | None
-    data: Several[Text]
-    pip: Several[Annotated[str, _like(REQUIREMENT, "a requirement such as mujoco==3.3.0, or a path")]]
-    apt: Several[Annotated[str, _like(r"[a-z0-9][A-Za-z0-9+.:~=-]*", "a Debian package's name")]]
-    sidecar: bool
+    id: Annotated[Text, Fact.FIXED_IN_FORK, Fact.TEXT]
+    kwargs: Annotated[Arguments, Fact.SEARCHABLE, Fact.OPEN, Fact.ARGUMENTS]
+    wrappers: Annotated[
+        Targets,
+        BeforeValidator(literals.encoded),
+        Fact.FIXED_IN_FORK,
+        Fact.SEARCHABLE,
+        Fact.ARGUMENTS,
+        Fact.LIST,
+    ]
+    frame_stack: Annotated[Positive, Field(le=64), Fact.FIXED_IN_FORK, Fact.SEARCHABLE]
+    clip_reward: Annotated[bool, Fact.SEARCHABLE]
+    info_keys: Annotated[Several[Text], Fact.LIST]
+    code: Annotated[Text | None, Fact.SAME_FOOTPRINT, Fact.PATH, Fact.TEXT]
+    data: Annotated[Several[Text], Fact.PATH, Fact.LIST]
+    pip: Annotated[Several[Requirement], Fact.LIST]
+    apt: Annotated[Several[DebianPackage], Fact.LIST]
+    sidecar: Annotated[bool, Fact.RESUMABLE]
     server: ServerConfig | None
-    network: bool
-    timeout_s: Amount
-    start_timeout_s: Amount
-    max_rebuild_steps: Count
-    carry_state: bool
-    isolate: Auto[bool] = None
-    skip_failing_episodes: bool = False
-    ignore_state: Several[Text] = Field(default_factory=list)
-    vector: bool = False
-    score: Literal["own", "wrapped"] | None = None  # A run from before this key has None.
-    action_mask: Auto[bool] = False
-    reset_options: Arguments = Field(default_factory=dict)
-    leave_out: Annotated[list[Text], BeforeValidator(_as_texts)] = Field(default_factory=list)
+    network: Annotated[bool, Fact.RESUMABLE]
+    timeout_s: Annotated[Amount, Fact.RESUMABLE, Fact.SAME_FOOTPRINT]
+    start_timeout_s: Annotated[Amount, Fact.RESUMABLE, Fact.SAME_FOOTPRINT]
+    max_rebuild_steps: Annotated[Count, Fact.RESUMABLE, Fact.SAME_FOOTPRINT]
+    carry_state: Annotated[bool, Fact.FIXED_IN_FORK]
+    isolate: Annotated[Auto[bool], Fact.RESUMABLE]
+    skip_failing_episodes: Annotated[bool, Fact.RESUMABLE]
+    ignore_state: Annotated[Several[Text], Fact.RESUMABLE, Fact.LIST]
+    vector: Annotated[bool, Fact.FIXED_IN_FORK]
+    score: Literal["own", "wrapped"] | None  # None, in a stored run, is `own` in evaluation alone.
+    action_mask: Annotated[Auto[bool], Fact.FIXED_IN_FORK]
+    reset_options: Annotated[Arguments, Fact.OPEN, Fact.ARGUMENTS]
+    leave_out: Annotated[list[Text], BeforeValidator(_as_texts), Fact.FIXED_IN_FORK, Fact.LIST]
     clip_observations: Annotated[
-        Limits | dict[str, Limits] | None, BeforeValidator(_dotted), AfterValidator(_ordered)
-    ] = None
-    one_hot: Auto[bool] = None
-    # A run from before these two keys has None, and reads and scales its pictures as it began to.
-    channels: Literal["auto", "first", "last"] | None = None
-    picture_scale: Literal["auto", "bounds"] | None = None
-    # Those of the project in `code`, which the plan fills in. A run from before this key has none.
-    requirements: Annotated[
-        Auto[list[Annotated[str, _like(REQUIREMENT, "a requirement")]]], BeforeValidator(_from_flag)
-    ] = Field(default_factory=list)
-    definitions: str | None = None  # the source of classes that were given from Python
-    include: Several[Text] = Field(default_factory=list)
-    variables: Variables = Field(default_factory=dict)
-    secrets: Several[Name] = Field(default_factory=list)
-    not_secret: Several[Text] = Field(default_factory=list)
+        Limits | dict[str, Limits] | None,
+        BeforeValidator(_dotted),
+        AfterValidator(_ordered),
+        Fact.OPEN,
+        Fact.LIST,
+    ]
+    one_hot: Annotated[Auto[bool], Fact.FIXED_IN_FORK]
+    # With None in these two, a stored run reads and scales its pictures as it began to.
+    channels: Literal["auto", "first", "last"] | None
+    picture_scale: Literal["auto", "bounds"] | None
+    # The plan fills in those of the project in `code`.
+    requirements: Annotated[Auto[list[ProjectRequirement]], BeforeValidator(_from_flag), Fact.LIST]
+    # The source of classes that were given from Python. Nobody types it, so conf/ does not have it.
+    definitions: Annotated[str | None, Fact.NO_SECRET] = None
+    include: Annotated[
+        Several[Text], Fact.RESUMABLE, Fact.HOST_ONLY, Fact.NOT_PACKED, Fact.NO_SECRET, Fact.LIST
+    ]
+    variables: Annotated[Variables, Fact.OPEN]
+    secrets: Annotated[Several[Name], Fact.NO_SECRET, Fact.LIST]
+    not_secret: Annotated[Several[Text], Fact.RESUMABLE, Fact.HOST_ONLY, Fact.NO_SECRET, Fact.LIST]
 
     @model_validator(mode="after")
     def _has_each_variable_once(self) -> Self:
@@ -196,7 +226,7 @@ class EnvConfig(Section):
 
     @property
     def seeds_each_episode(self) -> bool:
-        """Of vector envs, only ale-py's is known to begin one env's episode from that env's seed alone."""
+        """Says whether an episode follows from its own env's seed. Of vector envs, only ale-py's do so."""
         is_atari = self.is_preset and self.id.startswith(ATARI)
         return not self.vector or (is_atari and not self.kwargs.get("episodic_life"))
 
@@ -205,7 +235,7 @@ class EnvConfig(Section):
         return self.score == "own" or (self.score is None and in_evaluation)
 
     def batch_timeout_s(self, envs: int) -> float:
-        """For a step or a reset of so many."""
+        """Returns the time that a step or a reset of so many envs may take."""
         return self.timeout_s * min(envs, MAX_TIMED_ENVS)
 
     @property
@@ -214,37 +244,34 @@ class EnvConfig(Section):
 
 
 class BudgetConfig(Section):
-    memory: Auto[Size]
-    sim_memory: Auto[Size]
-    disk: Auto[Size]
-    cpus: Auto[Annotated[Amount, Field(ge=0.01)]]
+    memory: Annotated[Auto[Size], Fact.SAME_FOOTPRINT, Fact.TEXT]
+    sim_memory: Annotated[Auto[Size], Fact.SAME_FOOTPRINT, Fact.TEXT]
+    disk: Annotated[Auto[Size], Fact.SAME_FOOTPRINT, Fact.NOT_PACKED, Fact.TEXT]
+    cpus: Annotated[Auto[Annotated[Amount, Field(ge=0.01)]], Fact.SAME_FOOTPRINT, Fact.NOT_PACKED]
     gpus: Annotated[Count, Field(le=1)]
 
 
 class RuntimeConfig(Section):
     kind: Literal["auto", "docker", "podman", "apptainer", "local"]
-    base_image: Text
-    cpu_torch: bool | Annotated[str, _like(r"https?://\S+", "true, false or a package index's URL")] = False
-    # A run from before this key has None, which is the lock's own build.
-    torch: Literal["auto", "cpu", "cuda13", "cuda12.8", "cuda12.6"] | None = None
-    image: Text | None = None
+    base_image: Annotated[Text, Fact.TEXT]
+    # None, in a stored run, is the lock's own build.
+    torch: Annotated[Literal["auto", "cpu", "cuda13", "cuda12.8", "cuda12.6"] | None, Fact.HOST_ONLY]
+    image: Annotated[Text | None, Fact.HOST_ONLY, Fact.PATH, Fact.VERBATIM]
 
     @model_validator(mode="after")
     def _is_obeyed(self) -> Self:
         if self.image and self.kind not in ("auto", "apptainer"):
             raise ValueError("runtime.image is a file for runtime=apptainer")
-        if self.cpu_torch and self.torch not in (None, "auto", "cpu"):
-            raise ValueError(f"runtime.torch={self.torch} needs runtime.cpu_torch=false")
         return self
 
 
 class LauncherConfig(Section):
-    kind: Literal["here", "slurm"] = "here"
-    partition: Annotated[Text | None, BeforeValidator(_as_text)] = None
-    account: Annotated[Text | None, BeforeValidator(_as_text)] = None
-    time: Duration | None = None
-    at_once: Auto[Positive] = None
-    options: Several[Annotated[str, AfterValidator(_sbatch_option)]] = Field(default_factory=list)
+    kind: Literal["here", "slurm"]
+    partition: Annotated[Text | None, BeforeValidator(_as_text), Fact.VERBATIM]
+    account: Annotated[Text | None, BeforeValidator(_as_text), Fact.VERBATIM]
+    time: Annotated[Duration | None, Fact.VERBATIM]
+    at_once: Auto[Positive]
+    options: Annotated[Several[Annotated[str, AfterValidator(_sbatch_option)]], Fact.LIST]
 
     @model_validator(mode="after")
     def _is_obeyed(self) -> Self:
@@ -261,18 +288,20 @@ class LauncherConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: Positive
-    envs: Annotated[Positive, Field(le=MAX_ENVS)]
+    steps: Annotated[Positive, Fact.RESUMABLE, Fact.SAME_FOOTPRINT]
+    envs: Annotated[Positive, Field(le=MAX_ENVS), Fact.SEARCHABLE]
     runners: Annotated[Count, Field(le=64)]
     threads: Annotated[Positive, Field(le=1024)]
-    init_from: Text | None
-    log_every_steps: Positive
-    timeout_s: Annotated[Amount, Field(ge=1)]
-    retries: Positive
-    overlap: bool = False
-    portable: Auto[bool] = False
-    time_limit: Duration | None = None
-    mix_seeds: bool = False
+    init_from: Annotated[Text | None, Fact.SAME_FOOTPRINT, Fact.FIXED_IN_FORK, Fact.PATH, Fact.TEXT]
+    log_every_steps: Annotated[Positive, Fact.SAME_FOOTPRINT]
+    timeout_s: Annotated[Amount, Field(ge=1), Fact.RESUMABLE, Fact.SAME_FOOTPRINT]
+    retries: Annotated[Positive, Fact.RESUMABLE, Fact.SAME_FOOTPRINT]
+    overlap: Annotated[bool, Fact.FIXED_IN_FORK]
+    portable: Auto[bool]
+    time_limit: Annotated[
+        Duration | None, Fact.RESUMABLE, Fact.HOST_ONLY, Fact.SAME_FOOTPRINT, Fact.NOT_PACKED, Fact.VERBATIM
+    ]
+    mix_seeds: bool
 
     @property
     def hosts(self) -> int:
@@ -286,11 +315,11 @@ class TrainConfig(Section):
 
 class EvalConfig(Section):
     every_steps: Count
-    episodes: Annotated[Positive, Field(le=100_000)]
+    episodes: Episodes
     max_steps: Auto[Positive]
-    seed: Annotated[Count, Field(lt=2**32)] = 0
-    env_state: Literal["trained", "latest", "initial"] = "trained"
-    best_episodes: Auto[Annotated[Positive, Field(le=100_000)]] = None
+    seed: Annotated[Count, Field(lt=2**32)]
+    env_state: Literal["trained", "latest", "initial"]
+    best_episodes: Auto[Episodes]
 
     @model_validator(mode="after")
     def _is_obeyed(self) -> Self:
@@ -300,20 +329,20 @@ class EvalConfig(Section):
 
 
 class ReplayConfig(Section):
-    capacity: Auto[Capacity]
+    capacity: Annotated[Auto[Capacity], Fact.SAME_FOOTPRINT, Fact.FIXED_IN_FORK, Fact.SEARCHABLE]
 
 
 class CheckpointConfig(Section):
     every_steps: Positive
-    every_s: Weight = 600
+    every_s: Weight
     keep: Positive
-    snapshot_every_steps: Count = 0
+    snapshot_every_steps: Count
 
 
 class RecordConfig(Section):
-    every_episodes: Count = 0
-    above_return: float | None = None
-    disk: Auto[Size] = None
+    every_episodes: Count
+    above_return: float | None
+    disk: Auto[Size]
 
     @property
     def is_on(self) -> bool:
@@ -321,13 +350,14 @@ class RecordConfig(Section):
 
 
 class TrackConfig(Section):
-    mlflow: Option[Annotated[str, AfterValidator(_server)]] = None
-    wandb: Option[Literal["online", "offline"]] = None
-    project: Annotated[Text, Field(max_length=128), BeforeValidator(_as_text)] = "harness"
+    mlflow: Annotated[Option[Annotated[str, AfterValidator(_server)]], Fact.VERBATIM]
+    wandb: Option[Literal["online", "offline"]]
+    project: Annotated[Text, Field(max_length=128), BeforeValidator(_as_text), Fact.VERBATIM]
 
     @model_validator(mode="after")
     def _is_obeyed(self) -> Self:
-        if self.wandb and (odd := re.search(r"[/\\#?%:]", self.project)):
+        odd = re.search(r"[/\\#?%:]", self.project)
+        if self.wandb and odd:
             raise ValueError(f"W&B takes no {odd[0]} in track.project")
         return self
 
@@ -337,40 +367,53 @@ class TrackConfig(Section):
 
 
 class RunConfig(Section):
-    root: Auto[Text]
-    name: Auto[Text]
-    path_limit: Auto[Positive]
-    if_exists: Literal["refuse", "resume"] = "refuse"
+    root: Annotated[Auto[Text], Fact.PATH, Fact.VERBATIM]
+    name: Annotated[Auto[Text], Fact.VERBATIM]
+    path_limit: Annotated[Auto[Positive], Fact.RESUMABLE]
+    if_exists: Annotated[Literal["refuse", "resume"], Fact.RESUMABLE, Fact.HOST_ONLY]
 
 
 class Config(Section):
-    agent: Annotated[AgentConfig, Field(discriminator="name")]
+    agent: Annotated[AgentConfig, Field(discriminator="name"), Fact.SEARCHABLE]
     env: EnvConfig
-    budget: BudgetConfig
-    runtime: RuntimeConfig
-    launcher: LauncherConfig = Field(default_factory=LauncherConfig)
-    seed: Count
+    budget: Annotated[BudgetConfig, Fact.RESUMABLE]
+    runtime: Annotated[RuntimeConfig, Fact.RESUMABLE, Fact.SAME_FOOTPRINT, Fact.NOT_PACKED]
+    launcher: Annotated[LauncherConfig, Fact.RESUMABLE, Fact.HOST_ONLY, Fact.SAME_FOOTPRINT, Fact.NOT_PACKED]
+    seed: Annotated[Count, Fact.SAME_FOOTPRINT, Fact.SEARCHABLE]
     train: TrainConfig
-    eval: EvalConfig
+    # The probe's cache also notes whether evaluation, snapshots and recording are on at all.
+    eval: Annotated[EvalConfig, Fact.RESUMABLE, Fact.SAME_FOOTPRINT]
     replay: ReplayConfig
-    checkpoint: CheckpointConfig
-    record: RecordConfig = Field(default_factory=RecordConfig)
-    track: TrackConfig = Field(default_factory=TrackConfig)
-    callbacks: Targets = Field(default_factory=list)
-    run: RunConfig
+    checkpoint: Annotated[CheckpointConfig, Fact.RESUMABLE, Fact.SAME_FOOTPRINT]
+    record: Annotated[RecordConfig, Fact.RESUMABLE, Fact.SAME_FOOTPRINT, Fact.NOT_PACKED]
+    track: Annotated[TrackConfig, Fact.RESUMABLE, Fact.HOST_ONLY, Fact.SAME_FOOTPRINT, Fact.NOT_PACKED]
+    callbacks: Annotated[Targets, Fact.LIST]
+    run: Annotated[RunConfig, Fact.SAME_FOOTPRINT, Fact.NOT_PACKED, Fact.NO_SECRET]
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         if self.train.total_envs > MAX_ENVS:
             raise ValueError(f"train.envs times train.runners may be at most {MAX_ENVS:,}")
-        if isinstance(self.agent, StockConfig) and self.env.own_server:
+        if isinstance(self.agent, StockConfig):
+            self._check_rllib(self.agent)
+        self._check_agent()
+        self._check_gpu()
+        self._check_envs()
+        return self
+
+    def _check_rllib(self, agent: StockConfig) -> None:
+        if self.env.own_server:
             raise ValueError("agent=rllib takes a server only by env.server.address")
-        if isinstance(self.agent, StockConfig) and self.record.is_on:
+        if self.record.is_on:
             raise ValueError("agent=rllib plays its own episodes, which cannot be recorded")
-        if isinstance(self.agent, StockConfig) and self.checkpoint.snapshot_every_steps:
+        if self.checkpoint.snapshot_every_steps:
             raise ValueError(
                 "agent=rllib plays only from whole checkpoints. For snapshots, raise checkpoint.keep"
             )
+        if self.env.action_mask:
+            raise ValueError(agent.no_masks)
+
+    def _check_agent(self) -> None:
         if self.agent.own_loop and self.callbacks:
             raise ValueError(f"{self.agent.own_loop}, so it takes no callbacks")
         if isinstance(self.agent, ScriptConfig):
@@ -387,28 +430,28 @@ class Config(Section):
                 "train.overlap=true needs the envs in another process, unless the agent is dqn, ppo, sac or "
                 "td3 itself, with compiled updates. Set env.sidecar=true or train.runners=1"
             )
-        if self.env.action_mask and isinstance(self.agent, StockConfig):
-            raise ValueError(self.agent.no_masks)
         if self.env.one_hot is not None and self.agent.uses_env_spaces:
             raise ValueError(
                 "a script gets observations as the env gives them, so env.one_hot would do nothing"
             )
+
+    def _check_gpu(self) -> None:
         if self.budget.gpus and self.train.portable:
             raise ValueError("train.portable=true is for CPUs, so it needs budget.gpus=0")
+        if self.budget.gpus and self.runtime.torch == "cpu":
+            raise ValueError("budget.gpus=1 needs a CUDA build of torch. Set runtime.torch=auto")
+
+    def _check_envs(self) -> None:
         if self.env.vector and (self.env.isolate or self.env.skip_failing_episodes):
             raise ValueError(
                 "the envs of env.vector=true share one process and fail together, so it takes neither "
                 "env.isolate=true nor env.skip_failing_episodes=true"
             )
-        if self.budget.gpus and self.runtime.cpu_torch:
-            raise ValueError("budget.gpus=1 needs runtime.cpu_torch=false")
-        if self.budget.gpus and self.runtime.torch == "cpu":
-            raise ValueError("budget.gpus=1 needs a CUDA build of torch. Set runtime.torch=auto")
         if self.env.server and self.train.total_envs > 1:
             raise ValueError("a server holds one world, so train.envs and train.runners may be at most 1")
-        if (server := self.env.own_server) and not (server.image and self.env.sidecar):
+        server = self.env.own_server
+        if server and not (server.image and self.env.sidecar):
             raise ValueError("env.server needs an address, or else an image and env.sidecar=true")
-        return self
 
     @property
     def capacity(self) -> int:
@@ -417,29 +460,30 @@ class Config(Section):
 
     @property
     def gpus(self) -> int:
-        """A trainer and a server share theirs."""
+        """The number of GPUs that the run needs. A trainer and a server share theirs."""
         return max(self.budget.gpus, self.env.own_server.gpus if self.env.own_server else 0)
 
     @property
     def cpus(self) -> float:
-        """That it keeps busy."""
+        """The number of CPUs that the run keeps busy."""
         return self.budget.cpus or self.train.threads + max(0, self.train.runners - 1)
 
     @property
     def is_compiled(self) -> bool:
-        """Whether one of our four agents, as it is, updates in our own kernels."""
+        """Says whether one of our four agents, as it is, updates in our own kernels."""
         agent = self.agent
-        is_asked = isinstance(agent, BuiltInConfig) and agent.compiled and not agent.why_not_compiled
-        return bool(is_asked) and not self.budget.gpus
+        if not isinstance(agent, BuiltInConfig) or agent.compiled is None:
+            return False
+        return why_not_compiled(agent, self.budget.gpus) is None
 
     @property
     def is_portable(self) -> bool:
-        """`auto` is true where that costs next to nothing."""
+        """Says whether any x86-64 CPU gives the same weights. `auto` is true where that is nearly free."""
         return self.is_compiled if self.train.portable is None else self.train.portable
 
     @property
     def eval_every_steps(self) -> int:
-        """Evaluation needs a second env, and a server has no room for one."""
+        """The steps between evaluations. It is 0 with a server, which has no room for a second env."""
         return 0 if self.env.server else self.eval.every_steps
 
     @property
@@ -451,37 +495,61 @@ class Config(Section):
 
     @property
     def logs_own_names(self) -> bool:
-        """Whether a user's code may add columns to metrics.csv that the probe has not seen."""
+        """Says whether a user's code may add columns to metrics.csv that the probe has not seen."""
         is_built_in = isinstance(self.agent, BuiltInConfig) and not self.agent.learner
         return bool(self.callbacks) or not (is_built_in or isinstance(self.agent, StockConfig))
 
     @property
     def has_foreign_code(self) -> bool:
-        """Whether training runs code that is not ours, which may have state that a checkpoint misses."""
+        """Says whether training runs code that is not ours, which may have state that a checkpoint misses."""
         is_built_in = isinstance(self.agent, BuiltInConfig) and not (self.agent.module or self.agent.learner)
         are_ours = all(str(each["_target_"]).startswith("harness.") for each in self.callbacks)
         return not (is_built_in and are_ours and self.env.is_preset)
 
-    def for_workers(self) -> dict[str, Any]:
-        """A key that a later release added has a default, and a run's older image may not know it."""
-        values = self.model_dump(mode="json", exclude_defaults=True, exclude=HOST_KEYS)
-        return (
-            values | {"runtime": values["runtime"] | {"kind": "docker"}}
-            if self.runtime.kind == "podman"
-            else values
-        )
-
     def plain(self) -> dict[str, Any]:
+        """Returns the values as JSON holds them."""
         return self.model_dump(mode="json")
 
+    def for_workers(self) -> dict[str, Any]:
+        """Returns the whole config's plain values, with the default in each key that only the host reads."""
+        return self.with_defaults(Fact.HOST_ONLY).plain()
+
     def here(self) -> "Config":
-        """For work on this machine, wherever the run is sent to train."""
-        return self.model_copy(update={"launcher": LauncherConfig()})
+        """Returns a copy for work on this machine, wherever the run is sent to train."""
+        return self.with_default_section("launcher")
+
+    def default_section(self, section: str) -> Section:
+        return default_section(section, self.agent.name)
+
+    def with_default_section(self, section: str) -> "Config":
+        return self.model_copy(update={section: self.default_section(section)})
+
+    def with_defaults(self, fact: Fact) -> "Config":
+        """Returns a copy in which each key with this fact has its default."""
+        config = self
+        for section, field in Config.model_fields.items():
+            if fact in field.metadata:
+                config = config.with_default_section(section)
+                continue
+            inner = getattr(type(getattr(self, section)), "model_fields", {})
+            names = [name for name in inner if fact in inner[name].metadata]
+            if names:
+                usual = self.default_section(section)
+                config = config.but(**{section: {name: getattr(usual, name) for name in names}})
+        return config
 
     def but(self, **sections: dict[str, Any]) -> "Config":
-        """A copy with some values replaced, as in `config.but(train={"steps": 10})`."""
+        """Returns a copy with some values replaced, as in `config.but(train={"steps": 10})`."""
         changed = {name: getattr(self, name).model_copy(update=values) for name, values in sections.items()}
         return self.model_copy(update=changed)
+
+
+@cache
+def default_section(section: str, agent_name: str) -> Section:
+    """Returns a section as conf/ has it, where a key that has no default holds `???`."""
+    kind: Any = KINDS[agent_name] if section == "agent" else Config.model_fields[section].annotation
+    usual: Section = kind.model_validate(defaults.of_section(section, agent_name))
+    return usual
 
 
 def validate(values: Any) -> Config:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
+from harness.config import keys
+from harness.config.facts import Fact
 from harness.errors import Refused
 from harness.util.secret_values import MIN_CHARACTERS, Hider
 
-# These hold names, paths or source code, in which a word such as `token` means nothing.
-NOT_SEARCHED = ("env.secrets", "env.not_secret", "env.include", "env.definitions", "run")
 PIP_KEYS = ("env.pip", "env.requirements")
 
 # How the name of a secret ends, once it is in lower case with underscores.
@@ -42,10 +42,10 @@ _OPTION = re.compile(rf"(?<!\S)(?=--?([\w.-]+) +(?!-){_VALUE})")
 
 def find(values: dict[str, Any]) -> dict[str, list[str]]:
     """Returns the secrets in a plain config, by the key that holds them."""
-    passed_over = (*NOT_SEARCHED, *values.get("env", {}).get("not_secret", ()))
+    passed_over = (*keys.having(Fact.NO_SECRET), *values.get("env", {}).get("not_secret", ()))
     found: dict[str, list[str]] = {}
     for key, secret in _in_tree(values, ""):
-        if not any(_is_within(key, other) for other in passed_over):
+        if not any(keys.is_within(key, other) for other in passed_over):
             found.setdefault(key, []).append(secret)
     return found
 
@@ -77,9 +77,10 @@ def hidden(values: dict[str, Any]) -> dict[str, Any]:
             return {name: visit(value, _joined(key, name)) for name, value in node.items()}
         if isinstance(node, list):
             return [visit(item, key) for item in node]
-        if key in found and str(node) != Hider(found[key]).hide(str(node)):
-            return Hider(found[key]).hide(str(node))
-        return node
+        if key not in found:
+            return node
+        text = Hider(found[key]).hide(str(node))
+        return node if text == str(node) else text
 
     return visit(values, "")
 
@@ -147,13 +148,7 @@ def _remedy(key: str) -> str:
         return (
             "Write ${NAME} in its place, and set that variable. Unlike env.secrets, only the build gets it."
         )
-    if key == "runtime.cpu_torch":
-        return "Put that URL into the variable HARNESS_TORCH_INDEX."
     return "Put it into an environment variable, name that in env.secrets=[NAME], and read it in your code."
-
-
-def _is_within(key: str, other: str) -> bool:
-    return key == other or key.startswith(f"{other}.")
 
 
 def _joined(key: str, name: str) -> str:

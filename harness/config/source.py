@@ -5,17 +5,17 @@ from typing import Any
 
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.sources_registry import SourcesRegistry
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
-from harness.config import files, hydra_keys, overrides, spelling
+from harness.config import files, hydra_keys, keys, overrides, spelling
+from harness.config.facts import Fact
 from harness.config.folders import GROUPS, Folders
 from harness.errors import Refused
 
 
 class UsersFolder(FileConfigSource):
-    """Hydra's own reader misses the `# @package` line after a BOM, and names no file for a bad byte."""
+    """Reads the user's files. Hydra's reader misses `# @package` after a BOM, and names no file in errors."""
 
     @staticmethod
     def scheme() -> str:
@@ -30,7 +30,7 @@ class UsersFolder(FileConfigSource):
         if config_path.startswith("experiment/"):
             header["package"] = header["package"] or "_global_"
         group = f"{config_path.partition('/')[0]}."
-        paths = [key.removeprefix(group).split(".") for key in overrides.PATH_KEYS]
+        paths = [key.removeprefix(group).split(".") for key in keys.having(Fact.VERBATIM)]
         values = files.with_numbers_as_typed(OmegaConf.to_container(OmegaConf.create(text)), text, paths)
         hydra_keys.check_file(path, values, header["package"])
         _respell_choices(values.get("defaults"), Folders(Path(self.path)))
@@ -39,14 +39,18 @@ class UsersFolder(FileConfigSource):
 
 def _respell_choices(defaults: Any, folders: Folders) -> None:
     """Spells each choice in a defaults list, such as `override /agent: PPO`, as its file is named."""
-    for entry in defaults if isinstance(defaults, list) else ():
-        for key, choice in entry.items() if isinstance(entry, dict) else ():
+    if not isinstance(defaults, list):
+        return
+    for entry in defaults:
+        if not isinstance(entry, dict):
+            continue
+        for key, choice in entry.items():
             group = str(key).rpartition("/")[2]
             if group in GROUPS and isinstance(choice, str):
                 entry[key] = spelling.as_listed(choice, folders.choices(group))
 
 
 def search_path(folder: Path) -> str:
-    """The override that puts the folder behind the harness's own."""
+    """Returns the override that puts the folder behind the harness's own."""
     SourcesRegistry.instance().register(UsersFolder)
-    return f"hydra.searchpath=[{QuotedString(f'users://{folder}', Quote.single).with_quotes()}]"
+    return f"hydra.searchpath=[{overrides.quoted(f'users://{folder}')}]"

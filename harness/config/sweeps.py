@@ -4,19 +4,20 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
+from harness.config.facts import Fact
 from harness.config.values import Amount, Auto, Count, Positive, Section, Size, Text
 
 MAX_JOBS = 10_000
 
 
 class SweepConfig(Section):
-    memory: Auto[Size]
+    memory: Annotated[Auto[Size], Fact.TEXT]
     cpus: Auto[Amount]
-    address: Text | None
+    address: Annotated[Text | None, Fact.VERBATIM]
 
 
 class Dimension(Section):
-    """Either `choices`, or `low` and `high`. If both ends are whole numbers, so is every value."""
+    """One key's range: `choices`, or `low` and `high`. If both ends are whole numbers, so is every value."""
 
     choices: Annotated[list[JsonValue], Field(min_length=1)] | None = None
     low: int | float | None = None
@@ -48,13 +49,16 @@ class Dimension(Section):
 
 
 def _dotted(space: Any, prefix: str = "") -> Any:
-    """`agent: {lr: ...}` and `agent.lr: ...` are the same."""
+    """Turns `agent: {lr: ...}` into `agent.lr: ...`."""
     if not isinstance(space, dict):
         return space
     flat: dict[str, Any] = {}
     for key, value in space.items():
         is_section = isinstance(value, dict) and value and not {"low", "high", "choices"} & set(value)
-        flat |= _dotted(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
+        if is_section:
+            flat |= _dotted(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
@@ -63,10 +67,11 @@ class Space(Section):
 
 
 class SearchConfig(Section):
-    space: JsonValue  # a `Space`'s, a YAML file that holds one, or None for the default
+    # It is a `Space`'s value, a YAML file that holds one, or None for the default.
+    space: Annotated[JsonValue, Fact.VERBATIM, Fact.OPEN]
     trials: Annotated[Positive, Field(le=MAX_JOBS)]
-    metric: Text
-    episodes: Annotated[Positive, Field(le=100_000)] = 20
+    metric: Annotated[Text, Fact.TEXT]
+    episodes: Annotated[Positive, Field(le=100_000)]
     mode: Literal["max", "min"]
     grace_steps: Auto[Positive]
     reduction: Annotated[Amount, Field(ge=1.5)]

@@ -9,10 +9,12 @@ from pydantic import BaseModel, computed_field
 from harness.config import files, frozen, schema, secret_settings
 from harness.config.schema import Config
 from harness.errors import Corrupt, Refused
-from harness.storage import data_checksums
+from harness.storage import configs, data_checksums
+from harness.storage.configs import StoredConfig
 from harness.storage.data_checksums import DataChecksum
 from harness.storage.folder import CODE, FORMAT, RunFolder, require_format
 from harness.util import durable
+from harness.util.secret_values import Hider
 from harness.util.units import MIB
 
 MAX_BYTES = 8 * MIB
@@ -21,7 +23,7 @@ RunState = Literal["running", "done", "stopped", "failed"]
 
 
 class Mend(BaseModel):
-    """From this step on the run has other code. The checksums are of the archives."""
+    """A code update: from this step on the run has other code. The checksums are of the archives."""
 
     step: int
     before: str
@@ -33,14 +35,14 @@ class Stretch(BaseModel):
 
     step: int
     weights_sha256: str | None
-    config: dict[str, Any]
+    config: StoredConfig
     inputs_sha256: dict[str, str]  # at its first start
     mended: list[Mend]
     data: list[DataChecksum] = []  # of each folder of env.data
 
     @property
     def code_checksums(self) -> list[str]:
-        """Of each version of its code, the oldest first."""
+        """The checksum of each version of its code, the oldest first."""
         first = [sha256 for name, sha256 in self.inputs_sha256.items() if name == CODE]
         return first + [each.after for each in self.mended]
 
@@ -59,7 +61,7 @@ class Provenance(BaseModel):
     # The same at the latest start, where it differs.
     changed: dict[str, str] = {}
     # The config before it was planned, which run.if_exists=resume compares a later command with.
-    asked: dict[str, Any] | None = None
+    asked: StoredConfig | None = None
     parents: list[Parent] = []  # of a fork: its parent last, after that one's own
     begun_anew: str | None = None  # the time of the last --from-start
 
@@ -93,7 +95,7 @@ class Record(BaseModel):
     peaks: dict[str, int] = {}
     plan: dict[str, Any]
     provenance: Provenance
-    config: dict[str, Any]
+    config: StoredConfig
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -112,7 +114,7 @@ class Record(BaseModel):
 
     @property
     def counts_steps(self) -> bool:
-        """A script that does not use harness.job has none to count."""
+        """Says whether the run has steps. A script that does not use harness.job has none."""
         return self.config["agent"].get("uses_job") is not False
 
     @property
@@ -121,18 +123,23 @@ class Record(BaseModel):
 
     @property
     def is_newly_mended(self) -> bool:
-        """Whether its code or, as a fork, its settings are newer than its checkpoint."""
+        """Says whether its code or, as a fork, its settings are newer than its checkpoint."""
         changed_at = [each.step for each in self.mended] + [each.step for each in self.provenance.parents]
         return any(step >= self.checkpoint_step for step in changed_at)
 
     def stretch(self, step: int, weights_sha256: str | None) -> Stretch:
-        env = self.config["env"] | ({"skip_failing_episodes": True} if self.skipped else {})
+        """Returns what it takes to train this run again, as far as that step."""
+        env = dict(self.config["env"])
+        if self.skipped:
+            env["skip_failing_episodes"] = True
+        first_inputs = dict(self.provenance.inputs_sha256)
+        if self.mended:
+            first_inputs[CODE] = self.mended[0].before
         return Stretch(
             step=step,
             weights_sha256=weights_sha256,
             config=self.config | {"env": env},
-            inputs_sha256=self.provenance.inputs_sha256
-            | ({CODE: self.mended[0].before} if self.mended else {}),
+            inputs_sha256=first_inputs,
             mended=[each for each in self.mended if each.step < step],
             data=self.provenance.data,
         )
@@ -146,13 +153,18 @@ class Record(BaseModel):
 
     def without_secrets(self) -> "Record":
         """Returns a copy to show or to send. A run from an earlier release may have a secret in a setting."""
-        configs = [self.config, *(parent.config for parent in self.provenance.parents)]
+        all_configs = [self.config, *(parent.config for parent in self.provenance.parents)]
+        hiders = [secret_settings.hider(each) for each in all_configs]
+        # The command may have a URL with a token in a key that no config has any longer.
+        hiders.append(
+            Hider([each for word in self.provenance.command for each in secret_settings.in_urls(word)])
+        )
         shown = self.model_copy(deep=True)
         shown.config = secret_settings.hidden(self.config)
         shown.provenance.asked = self.provenance.asked and secret_settings.hidden(self.provenance.asked)
         for parent in shown.provenance.parents:
             parent.config = secret_settings.hidden(parent.config)
-        for hider in filter(None, map(secret_settings.hider, configs)):
+        for hider in filter(None, hiders):
             shown.provenance.command = hider.hide_in_tree(shown.provenance.command)
             shown.plan["warnings"] = hider.hide_in_tree(shown.plan.get("warnings", []))
             shown.inexact_reasons = hider.hide_in_tree(shown.inexact_reasons)
@@ -174,6 +186,7 @@ class Record(BaseModel):
 
 
 def read(folder: RunFolder) -> Record:
+    """Returns the run's record, from its second copy if the first is damaged."""
     try:
         return parse(folder.record)
     except Corrupt as damage:
@@ -194,10 +207,10 @@ def parse(path: Path) -> Record:
 
 
 def read_config(folder: RunFolder, record: Record) -> Config:
-    """config.yaml may have been edited, but only in ways that leave the result alone."""
+    """Returns the config in config.yaml, which may be edited only in ways that leave the result alone."""
     recorded = schema.validate(record.config)
     try:
-        config = frozen.parse(files.read_bytes(folder.config))
+        config = configs.parse(files.read_bytes(folder.config))
         frozen.require_same_result(recorded, config, "It")
     except FileNotFoundError:
         return recorded
@@ -214,5 +227,5 @@ def write_config(folder: RunFolder, record: Record, config: Config) -> None:
 
 
 def edit_config(folder: RunFolder, config: Config) -> None:
-    """As a user would. The run's next start takes the change up."""
+    """Changes config.yaml alone, as a user would. The run's next start takes the change up."""
     durable.replace(folder.config, frozen.dump(config))

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, JsonValue
 
 from harness.config import checking
 from harness.config.sweeps import SweepSettings
 from harness.errors import Corrupt
+from harness.storage.configs import StoredConfig, StoredSweepSettings
 from harness.storage.folder import FORMAT, SweepFolder, require_format
 from harness.storage.journal import append_lines, read_lines
 from harness.storage.record import RunState
@@ -36,12 +37,12 @@ class SweepRecord(BaseModel):
     command: list[str]
     created: str
     starts: int = 0
-    settings: dict[str, Any]
+    settings: StoredSweepSettings
     allotment: Resources
     own_peak_bytes: int = 0  # With runtime=local, that has the jobs in it.
     scratch: str | None = None  # Ray's temporary folder, while there is one
     # What a search's trials start from.
-    base_config: dict[str, Any] | None = None
+    base_config: StoredConfig | None = None
     inputs_sha256: dict[str, str] = {}
     asked_sha256: str | None = None  # of all its settings, for run.if_exists=resume
     rules: int = 1  # by which a search scores its trials
@@ -104,7 +105,7 @@ def enter(folder: SweepFolder, entries: Iterable[Entry]) -> None:
 
 
 def entries(folder: SweepFolder) -> list[Entry]:
-    """A job's last line counts."""
+    """Returns each job's last line in the index, in the order of their numbers."""
     try:
         latest = {entry.number: entry for entry in map(Entry.model_validate, read_lines(folder.index))}
     except ValueError as error:

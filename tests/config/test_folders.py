@@ -6,6 +6,7 @@ from harness.config import frozen
 from harness.config.compose import Sources, compose
 from harness.config.folders import Folders
 from harness.errors import Refused
+from harness.storage import configs
 
 EXPERIMENT = "# @package _global_\n# Größe\ndefaults:\n  - override /agent: ppo\nseed: 3\nrun:\n  name: été\n"
 
@@ -68,5 +69,6 @@ def test_an_own_env_builds_on_ours_and_a_shadowed_one_is_named(save):
 def test_a_whole_config_trains_as_it_is_and_its_text_is_never_interpolated(tmp_path):
     config = compose(["agent=sac", "env=pendulum"]).but(env={"kwargs": {"a": "${oc.env:HOME}"}})
     (tmp_path / "best.yaml").write_bytes(frozen.dump(config))
-    assert compose([], Sources(file=tmp_path / "best.yaml")) == config
-    assert compose(["runtime=local", "seed=4"], Sources(file=tmp_path / "best.yaml")).runtime.kind == "local"
+    sources = Sources(whole=configs.read_whole(tmp_path / "best.yaml"))
+    assert compose([], sources) == config
+    assert compose(["runtime=local", "seed=4"], sources).runtime.kind == "local"
