@@ -8,7 +8,6 @@ import pdb
 import re
 import runpy
 import shlex
-import subprocess
 import sys
 import tempfile
 import traceback
@@ -56,12 +55,16 @@ class Session:
         self, folder: RunFolder, config: Config, scratch: Path, code: Path | None, watcher: Watcher
     ) -> None:
         os.environ.update(variables.for_worker(config.env.variables, config.env.secrets))
-        self.folder, self.config, self.record = folder, config, record.read(folder)
-        self.record.state, self.record.message = "running", None
+        self.folder = folder
+        self.config = config
+        self.record = record.read(folder)
+        self.record.state = "running"
+        self.record.message = None
         record.write_config(folder, self.record, config)
         folder.stop_request.unlink(missing_ok=True)
         self._updater = RecordUpdater(Journal(folder, self.record), watcher, None)
-        self._say, self._hider = watcher.say, secret_settings.hider(config.plain())
+        self._say = watcher.say
+        self._hider = secret_settings.hider(config.plain())
         self._check_data()
         self._updater.trainer_started()
         task = TrainerTask(
@@ -75,7 +78,7 @@ class Session:
         self.link = Link(task, scratch, self._report)
 
     def close(self, error: BaseException | None) -> Ending:
-        ending = Ending("done")
+        """Notes how the run ended, and returns that."""
         if isinstance(error, Stopped | KeyboardInterrupt):
             ending = Ending("stopped", f"Go on with: {self._go_on()}", interrupted=True)
         elif error:
@@ -84,43 +87,45 @@ class Session:
             ending = Ending("failed", f"The run failed at step {step:,}. {self._hider.hide(what)}")
         else:
             self._check_data()
+            ending = Ending("done")
         self._updater.close(ending.state, ending.message)
         self.folder.stop_request.unlink(missing_ok=True)
         return ending
 
     def _report(self, report: messages.Report) -> None:
-        if isinstance(report, messages.Progressed):
-            self.link.stop_asked |= self.folder.stop_request.exists()
+        if isinstance(report, messages.Progressed) and self.folder.stop_request.exists():
+            self.link.stop_asked = True
         self._updater.report(without_secrets(report, self._hider))
 
     def _check_data(self) -> None:
         data_watch.check(self.folder, self.record, self._updater.report, self._say)
 
     def _go_on(self) -> str:
-        if self.link.task.command and not self.config.env.code:
-            return shlex.join(
-                [
-                    *self.link.task.command[:2],
-                    f"run.root={self.config.run.root}",
-                    f"run.name={self.folder.name}",
-                ]
-            )
+        """Returns the command that goes on with this run."""
+        command = self.link.task.command
+        if command and not self.config.env.code:
+            place = [f"run.root={self.config.run.root}", f"run.name={self.folder.name}"]
+            return shlex.join([*command[:2], *place])
         return f"python -m harness resume {shlex.quote(str(self.folder.path))}"
 
 
 def debug_new(config: Config, command: Sequence[str], watcher: Watcher) -> tuple[Session, Ending]:
-    """With the user's files where they are, so that an editor's breakpoints hold."""
+    """Trains a new run here, with the user's files where they are, so that an editor's breakpoints hold."""
     _require_fit(config)
     portable.take_effect(config.is_portable)
-    lifecycle.lay_out(planned := planner.plan_unsupervised(config, snapshot=True), command)
-    with locks.own(folder := planned.location.folder):
+    planned = planner.plan_unsupervised(config, snapshot=True)
+    lifecycle.lay_out(planned, command)
+    folder = planned.location.folder
+    with locks.own(folder):
         own = planned.config.env.code
         return _debug(folder, planned.config, Path(own) if own else None, watcher)
 
 
 def debug_stored(folder: RunFolder, typed: Sequence[str], watcher: Watcher) -> tuple[Session, Ending]:
+    """Goes on with a stored run here, with the code of its archive."""
     with locks.own(folder):
-        config = mending.amend_but_code(folder, run := record.read(folder), typed)
+        run = record.read(folder)
+        config = mending.amend_but_code(folder, run, typed)
         _require_fit(config)
         torch_choice.require_here(config, watcher.say)
         portable.take_effect(config.is_portable)
@@ -130,7 +135,7 @@ def debug_stored(folder: RunFolder, typed: Sequence[str], watcher: Watcher) -> t
 
 
 def start_script() -> None:
-    """For `job.current()` under plain python. Arguments of the form key=value are the config."""
+    """Makes or opens the run of a script under plain python. Its key=value arguments are the config."""
     typed = [word for word in sys.argv[1:] if overrides.is_setting(word)]
     sys.argv[1:] = [word for word in sys.argv[1:] if word not in typed]
     ours = [
@@ -139,7 +144,8 @@ def start_script() -> None:
         "agent.uses_job=true",
         f"agent.path={Path(sys.argv[0]).name or '-'}",
     ]
-    config, held = compose.compose([*ours, *typed], Sources(Folders.find())), ExitStack()
+    config = compose.compose([*ours, *typed], Sources(Folders.find()))
+    held = ExitStack()
     folder = RunFolder(Path(config.run.root or "runs", config.run.name or "").expanduser().resolve())
     if config.run.name and folder.exists():
         held.enter_context(locks.own(folder))
@@ -151,7 +157,8 @@ def start_script() -> None:
         planned = planner.plan_unsupervised(config, snapshot=False)
         own_words = Hider(secret_settings.in_words(sys.argv[1:])).hide_in_tree(sys.argv[1:])
         lifecycle.lay_out(planned, ["python", sys.argv[0], *typed, *own_words])
-        held.enter_context(locks.own(folder := planned.location.folder))
+        folder = planned.location.folder
+        held.enter_context(locks.own(folder))
         config = planned.config
     held.enter_context(locks.write(folder))
     session = Session(folder, config, held.enter_context(_scratch()), None, _Printer())
@@ -159,12 +166,15 @@ def start_script() -> None:
 
     def end(error: BaseException | None = None) -> None:
         with held:
-            if run := joining.joined():
-                error = error or (Stopped() if run.was_stopped else None)
+            run = joining.joined()
+            if run:
+                if run.was_stopped and not error:
+                    error = Stopped()
                 if not error:
                     run.close()
                 run.close_envs()
-            if (ending := session.close(error)).state == "stopped":
+            ending = session.close(error)
+            if ending.state == "stopped":
                 print(f"Stopped. {ending.message}", file=sys.stderr)
 
     joining.at_the_end(end, end)
@@ -199,7 +209,7 @@ def _debug(
 
 def _run_script(link: Link, folder: RunFolder) -> None:
     program, *words = link.task.command
-    runs_here = bool(_PYTHON.fullmatch(program) and words) and (words[0] == "-m" or words[0][:1] != "-")
+    runs_here = _is_plain_python(program, words)
     uses_job = link.task.config["agent"]["uses_job"]
     with locks.write(folder):
         script.prepare_work(link, folder)
@@ -211,10 +221,15 @@ def _run_script(link: Link, folder: RunFolder) -> None:
         sys.path[:0] = code.import_roots(folder.work)
         code.define(link.task.config["env"].get("definitions"), link.scratch)
         os.environ[SCRIPT_VARIABLE] = TAKEN if uses_job else NOT_EXPECTED
-        if not (run := joining.adopt(link if uses_job else None)):
+        run = joining.adopt(link if uses_job else None)
+        if not run:
             script.announce(link)
         try:
-            exit_code = _run_python(words) if runs_here else _wait(script.start(link, folder, NOT_EXPECTED))
+            if runs_here:
+                exit_code = _run_python(words)
+            else:
+                with script.start(link, folder, NOT_EXPECTED) as process:
+                    exit_code = process.wait()
             if run and run.was_stopped:
                 raise Stopped
             if exit_code:
@@ -227,14 +242,23 @@ def _run_script(link: Link, folder: RunFolder) -> None:
         link.send(messages.Finished(answer={} if run else {"end_reason": script.EXITED}))
 
 
+def _is_plain_python(program: str, words: list[str]) -> bool:
+    """Says whether a command is `python FILE` or `python -m MODULE`, with no options for Python itself."""
+    if not (_PYTHON.fullmatch(program) and words):
+        return False
+    return words[0] == "-m" or not words[0].startswith("-")
+
+
 def _run_python(words: list[str]) -> int:
-    is_module = words[0] == "-m"
-    sys.argv = words[is_module:]
+    """Does in this process what `python WORDS` would, and returns the exit code."""
     try:
-        if is_module:
+        if words[0] == "-m":
+            sys.argv = words[1:]
             runpy.run_module(words[1], run_name="__main__", alter_sys=True)
         else:
-            sys.path.insert(0, str((path := Path(words[0]).resolve()).parent))
+            sys.argv = words
+            path = Path(words[0]).resolve()
+            sys.path.insert(0, str(path.parent))
             runpy.run_path(str(path), run_name="__main__")
     except SystemExit as ending:
         if isinstance(ending.code, str):
@@ -243,14 +267,9 @@ def _run_python(words: list[str]) -> int:
     return 0
 
 
-def _wait(process: subprocess.Popen[bytes]) -> int:
-    with process:
-        return process.wait()
-
-
 @contextmanager
 def _scratch() -> Iterator[Path]:
-    """Short, since Ray makes sockets in it."""
+    """Gives a temporary folder whose path is short, since Ray makes sockets in it."""
     with tempfile.TemporaryDirectory(
         prefix="harness-", dir=short_temp_folder(), ignore_cleanup_errors=True
     ) as path:
@@ -259,13 +278,17 @@ def _scratch() -> Iterator[Path]:
 
 @contextmanager
 def _as_before() -> Iterator[None]:
-    path, arguments, environment = list(sys.path), sys.argv, dict(os.environ)
+    """Puts back after the block what a run changes in its process."""
+    path = list(sys.path)
+    arguments = sys.argv
+    environment = dict(os.environ)
     try:
         with chdir(Path.cwd()):
             yield
     finally:
         seeding.mix_with(None)
-        sys.path[:], sys.argv = path, arguments
+        sys.path[:] = path
+        sys.argv = arguments
         os.environ.clear()
         os.environ.update(environment)
 

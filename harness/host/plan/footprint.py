@@ -17,6 +17,7 @@ from harness.errors import HarnessError, Refused
 from harness.host.claims import claims
 from harness.host.runtimes.base import Runtime
 from harness.host.supervise import one_off
+from harness.host.supervise.failure import Failure
 from harness.host.supervise.policy import Caps
 from harness.replay.layout import Field, Layout
 from harness.storage import data_checksums
@@ -58,7 +59,7 @@ class EnvFailed(Refused):
 
 
 class Footprint(BaseModel):
-    spec: Spec | None  # None if the envs are not ours to step: a stock algorithm's, or a script's own
+    spec: Spec | None  # None if the envs are not ours to step: RLlib's, or a script's own
     trainer_bytes: int
     sim_bytes: int
     server_bytes: int
@@ -68,14 +69,13 @@ class Footprint(BaseModel):
     episode_steps: float
     repeatable: bool
     interface: Interface | None = None
-    heap_bytes_each_slot: int = 0  # of a stock buffer's capacity, rounded up to a power of two, full or not
-    # What each transition and each slot of a stock buffer adds to a checkpoint.
+    heap_bytes_each_slot: int = 0  # of an RLlib buffer's capacity, rounded up to a power of 2, full or not
+    # What each transition and each slot of an RLlib buffer adds to a checkpoint.
     saved_bytes_each: int = 0
     saved_bytes_each_slot: int = 0
     policy_bytes: int = 0
-    time_limit: int | None = (
-        0  # the env's most steps in an episode: None if it has no limit, and 0 if unknown
-    )
+    # The env's most steps in an episode: None if it has no limit, and 0 if that is unknown.
+    time_limit: int | None = 0
     gpu_bytes: int = 0
     gpu_total_bytes: int = 0
     metrics: list[str] = []  # the columns of metrics.csv
@@ -96,20 +96,26 @@ class Footprint(BaseModel):
     updates: str | None = None  # how an agent in our loop learns, and why so
 
     def layout(self, config: Config, capacity: int) -> Layout | None:
-        return self.spec.layout(config, capacity, self.columns) if self.spec and self.stores_steps else None
+        """Returns the layout of the run's replay, or None if it has none of ours."""
+        if not (self.spec and self.stores_steps):
+            return None
+        return self.spec.layout(config, capacity, self.columns)
 
 
 def unmeasured(inputs: Inputs) -> Footprint:
-    sizes = dict.fromkeys(
-        ("trainer_bytes", "sim_bytes", "server_bytes", "heap_bytes_each", "checkpoint_bytes"), 0
+    """Returns the footprint of a run that cannot be probed."""
+    return Footprint(
+        spec=None,
+        trainer_bytes=0,
+        sim_bytes=0,
+        server_bytes=0,
+        heap_bytes_each=0,
+        checkpoint_bytes=0,
+        input_bytes=_input_bytes(inputs),
+        episode_steps=1000,
+        repeatable=True,
+        measured=False,
     )
-    found = {
-        "spec": None,
-        "input_bytes": sum(map(len, inputs.values())),
-        "episode_steps": 1000,
-        "repeatable": True,
-    }
-    return Footprint.model_validate(sizes | found | {"measured": False})
 
 
 def measure(
@@ -120,33 +126,18 @@ def measure(
     turn: claims.Turn | None = None,
     elsewhere: Callable[[], Footprint] | None = None,
 ) -> Footprint:
-    """`elsewhere` measures in place of this machine."""
+    """Returns the footprint from the cache, or from a probe. `elsewhere` probes in this machine's place."""
     if getattr(config.agent, "uses_job", None) is False:  # It has no place at which a probe could end it.
         return unmeasured(inputs)
     cached = assets.cache_dir() / "probes" / f"{_key(config, runtime, inputs)}.json"
     with suppress(OSError, ValueError):
         return Footprint.model_validate_json(cached.read_bytes())
+
     if elsewhere:
-        return _remembered(elsewhere(), cached)
-    say("Measuring the env and one update in a short probe.")
-    free_bytes = int(claims.room(runtime).free_bytes * SHARE_OF_FREE) // MIB * MIB
-    most = turn.most_bytes if turn else max(free_bytes, config.budget.memory or 0)
-    for total_bytes in totals_to_try(config, most):
-        with one_off.scratch_folder("probe", inputs) as folder:
-            try:
-                footprint = _probe(config, runtime, folder, _caps(config, total_bytes), turn)
-            except one_off.OneOffFailed as error:
-                if error.failure.cause == "oom" and total_bytes < most:
-                    continue
-                archive = inputs.get(folder.code.name)
-                advice = snapshot.advice(Path(str(config.env.code)), archive, str(error)) if archive else ""
-                raise _refusal(error, total_bytes, advice) from error
-            footprint.input_bytes = sum(map(len, inputs.values()))
-            break
-    return _remembered(footprint, cached)
-
-
-def _remembered(footprint: Footprint, cached: Path) -> Footprint:
+        footprint = elsewhere()
+    else:
+        say("Measuring the env and one update in a short probe.")
+        footprint = _measure_here(config, runtime, inputs, turn)
     with suppress(HarnessError, OSError):  # It is only measured again.
         cached.parent.mkdir(parents=True, exist_ok=True)
         durable.replace(cached, footprint.model_dump_json().encode())
@@ -154,38 +145,105 @@ def _remembered(footprint: Footprint, cached: Path) -> Footprint:
 
 
 def totals_to_try(config: Config, most_bytes: int) -> list[int]:
-    """More than the budget only if that fails, so that a refusal can name the budget that would work."""
-    least = LEAST_CAPS_BYTES + (config.env.own_server.memory if config.env.own_server else 0)
-    return sorted({min(most_bytes, max(config.budget.memory or 0, least)), most_bytes})
+    """Returns the memory for each try: the budget, then the most, so a refusal can name one that works."""
+    least_bytes = LEAST_CAPS_BYTES + _server_bytes(config)
+    first_bytes = min(most_bytes, max(config.budget.memory or 0, least_bytes))
+    return sorted({first_bytes, most_bytes})
 
 
 def for_probe(config: Config) -> Config:
-    # The user's own code may wait for its replay to reach some size before it learns.
-    least = max(CAPACITY, 2 * config.train.total_envs)
-    capacity = config.replay.capacity or config.agent.max_capacity if _is_users(config) else least
+    """Returns the config as the probe runs it."""
+    if _is_users(config):  # The user's own code may wait for its replay to reach some size before it learns.
+        capacity = config.replay.capacity or config.agent.max_capacity
+    else:
+        capacity = max(CAPACITY, 2 * config.train.total_envs)
     small = config.but(replay={"capacity": capacity}, budget={"cpus": None}).model_copy(update={"seed": 0})
     if config.record.is_on:  # Every episode, so that the probe meets the video's encoder.
         small = small.but(record={"every_episodes": 1, "disk": GIB})
     return small
 
 
+def _measure_here(config: Config, runtime: Runtime, inputs: Inputs, turn: claims.Turn | None) -> Footprint:
+    if turn:
+        most_bytes = turn.most_bytes
+    else:
+        free_bytes = int(claims.room(runtime).free_bytes * SHARE_OF_FREE) // MIB * MIB
+        most_bytes = max(free_bytes, config.budget.memory or 0)
+    for total_bytes in totals_to_try(config, most_bytes):
+        with one_off.scratch_folder("probe", inputs) as folder:
+            try:
+                footprint = _probe(config, runtime, folder, _caps(config, total_bytes), turn)
+                break
+            except one_off.OneOffFailed as error:
+                if error.failure.cause == "oom" and total_bytes < most_bytes:
+                    continue
+                archive = inputs.get(folder.code.name)
+                advice = snapshot.advice(Path(str(config.env.code)), archive, str(error)) if archive else ""
+                raise _refusal(error, total_bytes, advice) from error
+    footprint.input_bytes = _input_bytes(inputs)
+    return footprint
+
+
 def _probe(
     config: Config, runtime: Runtime, folder: RunFolder, caps: Caps, turn: claims.Turn | None
 ) -> Footprint:
-    rehearsal = "before" if config.has_foreign_code and not config.agent.inexact_reason else ""
+    """Probes, and probes again with isolated envs or with no evaluation if the env turns out to need that."""
     with one_off.series(runtime, for_probe(config), folder, caps, turn.wait if turn else None) as ask:
-        found = _ask(ask, config, rehearsal)
-    if isinstance(found, Footprint):
-        return found
+        answer = _first_answer(ask, config)
+        found = answer.fields
+        if "isolate" not in found and "why_no_evaluation" not in found:
+            footprint = _footprint_of(answer)
+            if found.get("is_rehearsed"):
+                _restart(footprint, ask, config)
+            return footprint
+
     if found.get("isolate"):
-        again = _probe(config.but(env={"isolate": True}), runtime, folder, caps, turn)
+        isolated = _probe(config.but(env={"isolate": True}), runtime, folder, caps, turn)
         # Where a process for each does not help, the one env that is left needs none.
-        is_alone = again.why_no_evaluation and config.train.total_envs == 1
+        is_alone = isolated.why_no_evaluation and config.train.total_envs == 1
         if not is_alone:
-            return again.model_copy(update=found)
-        found = {"why_no_evaluation": again.why_no_evaluation}
+            return isolated.model_copy(update=found)
+        found = {"why_no_evaluation": isolated.why_no_evaluation}
     _refuse_callbacks_on_evaluation(config, found["why_no_evaluation"])
-    return _probe(config.but(eval={"every_steps": 0}), runtime, folder, caps, turn).model_copy(update=found)
+    unevaluated = _probe(config.but(eval={"every_steps": 0}), runtime, folder, caps, turn)
+    return unevaluated.model_copy(update=found)
+
+
+def _first_answer(ask: one_off.Ask, config: Config) -> one_off.Answer:
+    """Returns what the probe's first process measures, even if that then fails in its rehearsal."""
+    rehearses = config.has_foreign_code and not config.agent.inexact_reason
+    try:
+        return ask(TrainerTask(probe=True, rehearsal="before" if rehearses else ""))
+    except one_off.OneOffFailed as error:
+        is_trainers_oom = error.failure.cause == "oom" and error.failure.role == "trainer"
+        if not error.measured or error.error == "Refused" or is_trainers_oom:
+            raise
+        fields = error.measured.fields
+        fields["notes"] = [*fields.get("notes", ()), NOT_REHEARSED.format(error.summary, error.log)]
+        return error.measured
+
+
+def _footprint_of(answer: one_off.Answer) -> Footprint:
+    sizes = {"input_bytes": 0}
+    for role in ("trainer", "sim", "server"):
+        peaks = [peak for name, peak in answer.peaks.items() if name.startswith(role)]
+        sizes[f"{role}_bytes"] = max(peaks, default=0)
+    return Footprint.model_validate(answer.fields | sizes)
+
+
+def _restart(footprint: Footprint, ask: one_off.Ask, config: Config) -> None:
+    """Adds to the footprint what a second process finds, which goes on from the probe's checkpoint."""
+    try:
+        found = ask(TrainerTask(probe=True, rehearsal="after")).fields
+    except one_off.OneOffFailed as error:
+        if _is_users(config) and error.failure.raised and not error.failure.in_env:
+            cause = error.summary.rstrip(".")
+            summary = f"The run could not go on after a restart, which the probe tried: {cause}."
+            raise Refused(error.failure.with_evidence(summary, error.log)) from error
+        footprint.notes.append(NOT_REHEARSED.format(error.summary, error.log))
+    else:
+        footprint.inexact_reasons += found["inexact_reasons"]
+        footprint.notes += found["notes"]
 
 
 def _refuse_callbacks_on_evaluation(config: Config, cause: str) -> None:
@@ -195,88 +253,65 @@ def _refuse_callbacks_on_evaluation(config: Config, cause: str) -> None:
             raise Refused(f"{name} needs evaluations during training, and {cause}. Leave it out.")
 
 
-def _ask(ask: one_off.Ask, config: Config, rehearsal: str) -> Footprint | dict[str, Any]:
-    """Returns only the probe's finding if that calls for another probe: isolated, or with no evaluation."""
-    try:
-        answer = ask(TrainerTask(probe=True, rehearsal=rehearsal))
-    except one_off.OneOffFailed as error:
-        if (
-            not error.measured
-            or error.error == "Refused"
-            or (error.failure.cause, error.failure.role) == ("oom", "trainer")
-        ):
-            raise
-        answer = error.measured
-        answer.fields["notes"] = [
-            *answer.fields.get("notes", ()),
-            NOT_REHEARSED.format(error.summary, error.log),
-        ]
-    if answer.fields.keys() & {"isolate", "why_no_evaluation"}:
-        return answer.fields
-    found = {"input_bytes": 0}
-    for role in ("trainer", "sim", "server"):
-        found[f"{role}_bytes"] = max(
-            (v for name, v in answer.peaks.items() if name.startswith(role)), default=0
-        )
-    footprint = Footprint.model_validate(answer.fields | found)
-    if answer.fields.get("is_rehearsed"):
-        _restart(footprint, ask, config)
-    return footprint
-
-
-def _restart(footprint: Footprint, ask: one_off.Ask, config: Config) -> None:
-    """Adds to the footprint what a second process finds, which goes on from the probe's checkpoint."""
-    try:
-        found = ask(TrainerTask(probe=True, rehearsal="after")).fields
-    except one_off.OneOffFailed as error:
-        if _is_users(config) and error.failure.raised and not error.failure.in_env:
-            summary = (
-                "The run could not go on after a restart, which the probe tried: "
-                f"{error.summary.rstrip('.')}."
-            )
-            raise Refused(error.failure.with_evidence(summary, error.log)) from error
-        footprint.notes.append(NOT_REHEARSED.format(error.summary, error.log))
-    else:
-        footprint.inexact_reasons += found["inexact_reasons"]
-        footprint.notes += found["notes"]
-
-
 def _is_users(config: Config) -> bool:
     return isinstance(config.agent, CustomConfig | ScriptConfig)
 
 
-def _caps(config: Config, total: int) -> Caps:
+def _input_bytes(inputs: Inputs) -> int:
+    return sum(len(content) for content in inputs.values())
+
+
+def _server_bytes(config: Config) -> int:
+    return config.env.own_server.memory if config.env.own_server else 0
+
+
+def _caps(config: Config, total_bytes: int) -> Caps:
+    """Shares the probe's memory out. The sidecars get a third of what the server leaves, or their budget."""
     if not config.env.sidecar:
-        return Caps(total, 0, 0)
-    sims, server = config.train.hosts, config.env.own_server.memory if config.env.own_server else 0
-    total -= server
-    each = total // 3 // sims // MIB * MIB
-    if config.budget.sim_memory and each < config.budget.sim_memory < total // sims:
-        each = config.budget.sim_memory
-    return Caps(total - sims * each, each, sims, server)
+        return Caps(total_bytes, 0, 0)
+    sims = config.train.hosts
+    server_bytes = _server_bytes(config)
+    rest_bytes = total_bytes - server_bytes
+    sim_bytes = rest_bytes // 3 // sims // MIB * MIB
+    if config.budget.sim_memory and sim_bytes < config.budget.sim_memory < rest_bytes // sims:
+        sim_bytes = config.budget.sim_memory
+    return Caps(rest_bytes - sims * sim_bytes, sim_bytes, sims, server_bytes)
 
 
 def _refusal(error: one_off.OneOffFailed, total_bytes: int, advice: str) -> Refused:
+    """Returns the error for a probe that failed. `advice` is about a file that the archive leaves out."""
+    failure = error.failure
     if error.error:
-        summary = error.summary.partition(" In Docker, list")[0] + advice if advice else error.summary
+        summary = error.summary
+        if advice:
+            summary = summary.partition(" In Docker, list")[0] + advice
         kind = Refused if error.error in ("Refused", "CannotMakeEnv") else EnvFailed
-        return kind(error.failure.with_evidence(summary, error.log))
-    remedies = {
-        "oom": " Close other programs, or lower agent.batch_size, env.frame_stack or the observation's size.",
-        "cuda_oom": " Free the GPU of other programs, or lower agent.batch_size or the network's size.",
-        "hang": " If it is only slow, raise env.timeout_s, env.start_timeout_s or train.timeout_s.",
-    }
-    if error.failure.raised and error.failure.in_env:
-        remedies["crash"] = " If only a few episodes fail, env.skip_failing_episodes=true gets past them."
-    if hint := re.search(
-        r"The env gives an action mask.*|If reset\(\) needs options.*", error.failure.excerpt
-    ):
-        remedies["crash"] = f" {hint[0]}"
-    if error.failure.role == "sim":
-        remedies["oom"] = " Close other programs, or give it more with budget.sim_memory and budget.memory."
-    room = f", which had {show_bytes(total_bytes)} in all" if error.failure.cause == "oom" else ""
-    summary = f"In the probe{room}, {error.summary}.{advice or remedies.get(error.failure.cause, '')}"
-    return EnvFailed(error.failure.with_evidence(summary, error.log))
+        return kind(failure.with_evidence(summary, error.log))
+    room = f", which had {show_bytes(total_bytes)} in all" if failure.cause == "oom" else ""
+    summary = f"In the probe{room}, {error.summary}.{advice or _remedy(failure)}"
+    return EnvFailed(failure.with_evidence(summary, error.log))
+
+
+def _remedy(failure: Failure) -> str:
+    """Returns a sentence to append, with its leading space, or nothing."""
+    match failure.cause:
+        case "oom" if failure.role == "sim":
+            return " Close other programs, or give it more with budget.sim_memory and budget.memory."
+        case "oom":
+            return (
+                " Close other programs, or lower agent.batch_size, env.frame_stack or the observation's size."
+            )
+        case "cuda_oom":
+            return " Free the GPU of other programs, or lower agent.batch_size or the network's size."
+        case "hang":
+            return " If it is only slow, raise env.timeout_s, env.start_timeout_s or train.timeout_s."
+        case "crash":
+            hint = re.search(r"The env gives an action mask.*|If reset\(\) needs options.*", failure.excerpt)
+            if hint:
+                return f" {hint[0]}"
+            if failure.raised and failure.in_env:
+                return " If only a few episodes fail, env.skip_failing_episodes=true gets past them."
+    return ""
 
 
 def _key(config: Config, runtime: Runtime, inputs: Inputs) -> str:

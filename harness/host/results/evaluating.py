@@ -17,7 +17,7 @@ from harness.storage.evaluations import Conditions, Kept
 from harness.storage.folder import RunFolder
 from harness.storage.scoring import Score
 from harness.util import durable
-from harness.util.units import exact_bytes
+from harness.util.units import MIB, exact_bytes
 from harness.worker.protocol.tasks import EvaluateTask
 
 
@@ -55,7 +55,7 @@ class Evaluation:
         return 1 if self.failed_episodes else 0
 
     def describe(self) -> str:
-        """Gives the score in a sentence, or says why there is none."""
+        """Returns the score in a sentence, or says why there is none."""
         policy = f"the policy of step {self.step:,}"
         if self.mean_return is None:
             tried = self.episodes + self.failed_episodes
@@ -86,34 +86,38 @@ def conditions(trained: Trained) -> Conditions:
 
 
 def caps(trained: Trained) -> Caps:
-    """The run's own, unless the command has another budget."""
-    config, budget = trained.config, trained.config.budget
+    """Returns the run's own caps, unless the command has another budget."""
+    config = trained.config
+    budget = config.budget
     if isinstance(config.agent, StockConfig):
         return Caps(budget.memory or trained.record.plan["trainer_bytes"], 0, 0)
     plan = trained.plan
-    if config.env.sidecar and not plan.sims:
-        raise Refused("The run was planned without a sidecar, so it is evaluated without one.")
-    sim_bytes = (budget.sim_memory or plan.caps.sim_bytes) * config.env.sidecar
+    sims = 0
+    sim_bytes = 0
+    if config.env.sidecar:
+        if not plan.sims:
+            raise Refused("The run was planned without a sidecar, so it is evaluated without one.")
+        sims = 1
+        sim_bytes = budget.sim_memory or plan.caps.sim_bytes
     memory_bytes = budget.memory or plan.memory_bytes
-    if memory_bytes < (
-        least := min(plan.memory_bytes, plan.trainer_floor_bytes + sim_bytes + plan.server_bytes)
-    ):
+    least_bytes = min(plan.memory_bytes, plan.trainer_floor_bytes + sim_bytes + plan.server_bytes)
+    if memory_bytes < least_bytes:
         raise Refused(
-            f"budget.memory={exact_bytes(memory_bytes)} is too small. Set it to {least // 2**20 + 1}MiB."
+            f"budget.memory={exact_bytes(memory_bytes)} is too small. Set it to {least_bytes // MIB + 1}MiB."
         )
-    return Caps(
-        memory_bytes - sim_bytes - plan.server_bytes, sim_bytes, int(config.env.sidecar), plan.server_bytes
-    )
+    return Caps(memory_bytes - sim_bytes - plan.server_bytes, sim_bytes, sims, plan.server_bytes)
 
 
 def evaluate(
     trained: Trained, videos: Path | None, wait: claims.Wait | None = None, tick: one_off.Tick = lambda: None
 ) -> Evaluation:
-    config, given = trained.config, trained.job_inputs()
+    """Plays the policy in a worker and keeps the result. With `videos`, each episode is filmed into there."""
+    config = trained.config
+    given = trained.job_inputs()
     longest_episode = _longest_episode(trained.folder)
     if isinstance(config.agent, StockConfig):
         task = EvaluateTask(longest_episode=longest_episode)
-        given = given | {ARCHIVE: trained.stock_archive()}
+        given = given | {ARCHIVE: trained.rllib_archive()}
     else:
         task = EvaluateTask(spec=trained.spec, video=bool(videos), longest_episode=longest_episode)
         config = config.but(train={"envs": config.train.total_envs, "runners": 0})
@@ -123,6 +127,7 @@ def evaluate(
             videos.mkdir(parents=True, exist_ok=True)
     is_varied = any(key.startswith("env.") for key in trained.changes)
     runtime = trained.runtime()
+
     with one_off.scratch_folder("eval", given) as scratch:
         scratch.videos.mkdir()
         try:
@@ -132,6 +137,7 @@ def evaluate(
                 raise Refused(str(failed)) from failed
             raise
         filmed = _collect(scratch, videos, trained.policy.step) if videos else []
+
     score = Score.of(config.eval.max_steps, answer.fields["played"])
     kept = Kept(
         **conditions(trained).model_dump(),
@@ -150,10 +156,12 @@ def evaluate(
 
 
 def _longest_episode(folder: RunFolder) -> int:
-    return int(max((row.get("length", 0) for row in tables.numbers(folder, folder.episodes)), default=0))
+    lengths = (row.get("length", 0) for row in tables.numbers(folder, folder.episodes))
+    return int(max(lengths, default=0))
 
 
 def _collect(scratch: RunFolder, videos: Path, step: int) -> list[str]:
+    """Moves the worker's videos to the user's folder, and returns their paths."""
     with durable.writing(videos):
         made = sorted(scratch.videos.glob("*.mp4"), key=lambda path: int(path.stem))
         return [str(shutil.move(path, videos / f"{step}-{path.name}")) for path in made]

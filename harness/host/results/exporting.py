@@ -23,7 +23,7 @@ from harness.worker.protocol.tasks import ExportTask
 Format = Literal["onnx", "rlmodule"]
 
 EXPORTER_BYTES = GIB  # for torch's tracer, on top of what the trainer was measured to need
-STOCK_MODULES = "learner_group/learner/rl_module"
+RLLIB_MODULES = "learner_group/learner/rl_module"
 RL_MODULE_MARK = "class_and_ctor_args.pkl"
 
 
@@ -48,11 +48,13 @@ class _EnvOutOfReach(Refused):
 
 
 def destination(folder: RunFolder, given: Path | None, kind: Format, choice: Choice) -> Path:
-    """An earlier export there is replaced, and nothing else is."""
-    path = given or folder.exports / f"{choice}{'.onnx' if kind == 'onnx' else '-rllib'}"
-    is_export = (
-        path.is_file() and path.suffix == ".onnx" if kind == "onnx" else (path / RL_MODULE_MARK).is_file()
-    )
+    """Returns the path to write to. An earlier export there may be replaced, and nothing else may."""
+    if kind == "onnx":
+        path = given or folder.exports / f"{choice}.onnx"
+        is_export = path.is_file() and path.suffix == ".onnx"
+    else:
+        path = given or folder.exports / f"{choice}-rllib"
+        is_export = (path / RL_MODULE_MARK).is_file()
     if path.exists() and not is_export:
         raise Refused(f"{path} exists, and is no earlier export. Name a new path with --output.")
     return path
@@ -65,7 +67,8 @@ def export(trained: Trained, kind: Format, path: Path, *, wrapped: bool) -> Expo
     if known and not wrapped:
         known.require_no_obstacle()
     answer = None
-    if not (wrapped or (needs_no_wrappers and trained.config.env.server)):  # A server takes minutes to start.
+    skips_server = needs_no_wrappers and trained.config.env.server  # which takes minutes to start
+    if not wrapped and not skips_server:
         try:
             answer = _ask_worker(trained, kind, path, None)
         except _EnvOutOfReach as failure:
@@ -90,9 +93,11 @@ def interface_for_loading(trained: Trained, *, wrapped: bool) -> Interface:
 
 
 def _known_wrappers(trained: Trained) -> Wrappers | None:
-    """An older run has not noted its wrappers, but a preset has none that a policy must carry."""
+    """Returns the env's wrappers, or None if only making the env can tell."""
     noted = _stored_interface(trained).wrappers
-    return Wrappers() if noted is None and trained.config.env.is_preset else noted
+    if noted is None and trained.config.env.is_preset:  # An older run did not note that a preset has none.
+        return Wrappers()
+    return noted
 
 
 def _stored_interface(trained: Trained) -> Interface:
@@ -142,18 +147,19 @@ def _explained(failed: one_off.OneOffFailed) -> HarnessError:
 def export_stock(trained: Trained, path: Path, *, wrapped: bool) -> Export:
     """Writes RLlib's own module, as its checkpoint holds it. Nothing is unpickled here."""
     if not wrapped:
-        _require_nothing_before_stock_module(trained)
+        _require_nothing_before_rllib_module(trained)
     with (
         tempfile.TemporaryDirectory() as scratch,
-        zipfile.ZipFile(io.BytesIO(trained.stock_archive())) as archive,
+        zipfile.ZipFile(io.BytesIO(trained.rllib_archive())) as archive,
     ):
-        archive.extractall(scratch, [name for name in archive.namelist() if name.startswith(STOCK_MODULES)])
-        modules = Path(scratch, STOCK_MODULES)
-        _move(single if (single := modules / "default_policy").is_dir() else modules, path)
+        archive.extractall(scratch, [name for name in archive.namelist() if name.startswith(RLLIB_MODULES)])
+        modules = Path(scratch, RLLIB_MODULES)
+        single = modules / "default_policy"
+        _move(single if single.is_dir() else modules, path)
     return Export(path, trained.policy.step, ["obs"])
 
 
-def _require_nothing_before_stock_module(trained: Trained) -> None:
+def _require_nothing_before_rllib_module(trained: Trained) -> None:
     with one_off.scratch_folder("export", trained.job_inputs()) as scratch:
         caps = evaluating.caps(trained)
         try:
@@ -169,11 +175,12 @@ def _require_nothing_before_stock_module(trained: Trained) -> None:
 
 
 def _move(made: Path, path: Path) -> None:
-    """It arrives whole, also from another disk."""
+    """Moves a file or a folder so that it arrives whole, also from another disk."""
     with durable.writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix="") as side:
-            shutil.move(made, draft := Path(side, "n"))
+            draft = Path(side, "n")  # The names are short, for Windows' limit on a path.
+            shutil.move(made, draft)
             if path.is_dir():
                 path.rename(Path(side, "o"))
             draft.replace(path)

@@ -40,12 +40,13 @@ class Choice:
             raise Refused("--best and --step each name a policy. Give one of them.")
 
     def __str__(self) -> str:
-        return "best" if self.best else "latest" if self.step is None else str(self.step)
+        if self.best:
+            return "best"
+        return "latest" if self.step is None else str(self.step)
 
     def policy(self, folder: RunFolder, run: Record) -> Policy:
-        if not (
-            found := policies.best(folder) if self.best else policies.at(folder, self.step, run.total_envs)
-        ):
+        found = policies.best(folder) if self.best else policies.at(folder, self.step, run.total_envs)
+        if not found:
             raise Refused(f"{folder.path} has no best policy: it was never evaluated. Leave out --best.")
         return found
 
@@ -69,19 +70,15 @@ class Trained:
         takes_stock: bool = False,
         may_vary: bool = False,
     ) -> "Trained":
-        """`takes_stock` is for a use that RLlib's own checkpoint can serve."""
+        """Reads a run and the chosen policy, with these overrides of its config.
+
+        `takes_stock` is for a use that RLlib's own checkpoint can serve. With `may_vary`, the overrides may
+        change the env's arguments.
+        """
         run = record.read(folder)
-        varied = [each for each in overrides if may_vary and each.lstrip("+ ").startswith(VARIED)]
-        others = [each for each in overrides if each not in varied]
-        others.insert(0, "eval.best_episodes=auto")  # It is for training, and must not limit --episodes.
-        stored = schema.validate(run.config)
-        if not stored.env.score and stored.eval.max_steps == OLD_MAX_STEPS:
-            others.insert(0, "eval.max_steps=auto")
-        config = mending.amend_but_code(folder, run, others)
-        config = (compose.changed(config, varied) if varied else config).here()
-        if config.agent.no_policy and not (
-            takes_stock and isinstance(config.agent, StockConfig) and not choice.best
-        ):
+        config = _with_overrides(folder, run, overrides, may_vary=may_vary)
+        checkpoint_serves = takes_stock and isinstance(config.agent, StockConfig) and not choice.best
+        if config.agent.no_policy and not checkpoint_serves:
             raise Refused(config.agent.no_policy)
         policy = choice.policy(folder, run)
         if choice == Choice() and policy.step < run.checkpoint_step:
@@ -91,15 +88,18 @@ class Trained:
         elif config.eval.env_state == "latest" and choice.step is not None:
             raise Refused("agent=rllib plays a checkpoint in its own state. Leave out eval.env_state=latest.")
         trained = Trained(folder, run, config, choice, policy, say)
-        if not any(each.lstrip("+ ").startswith("eval.env_state=") for each in overrides):
+        if not any(_begins_with(each, "eval.env_state=") for each in overrides):
             trained._require_changes_obeyed()
         return trained
 
     @cached_property
     def changes(self) -> dict[str, object]:
-        """The settings that make an evaluation's episodes other than the run's usual ones."""
-        found = frozen.differences(schema.validate(self.record.config), self.config).items()
-        changes = {key: now for key, (_, now) in sorted(found) if key.startswith((*VARIED, "eval.seed"))}
+        """Returns the settings that make an evaluation's episodes other than the run's usual ones."""
+        differences = frozen.differences(schema.validate(self.record.config), self.config)
+        changes = {}
+        for key, (_, now) in sorted(differences.items()):
+            if key.startswith((*VARIED, "eval.seed")):
+                changes[key] = now
         if self.config.eval.env_state != "trained":
             changes["eval.env_state"] = self.config.eval.env_state
         data_changes = self.record.data_changes()
@@ -111,8 +111,9 @@ class Trained:
 
     @cached_property
     def plan(self) -> Plan:
-        """A run that had no supervisor, or is too old to have noted its env's spaces, is probed now."""
-        if (stored := Plan.model_validate(self.record.plan)).footprint.interface:
+        """Returns the run's plan. One that had no supervisor, or did not note its spaces, is probed now."""
+        stored = Plan.model_validate(self.record.plan)
+        if stored.footprint.interface:
             return stored
         as_trained = self.config.model_copy(update={"env": schema.validate(self.record.config).env})
         found = footprint.measure(as_trained, self.runtime(), self._own_inputs(), self.say)
@@ -128,17 +129,17 @@ class Trained:
         return planner.runtime_of(self.config, self.record, self.record.provenance.latest, self.say)
 
     def job_inputs(self) -> inputs.Inputs:
-        """The run's code, with the policy in place of any weights that the run started from."""
+        """Returns the run's code, with the policy in place of any weights that the run started from."""
         return self._own_inputs() | {self.folder.start_weights.name: self.policy.pack()}
 
-    def stock_archive(self) -> bytes:
+    def rllib_archive(self) -> bytes:
         return policies.checkpoint_state(self.folder, self.policy.step)["files"][ARCHIVE]
 
     def _own_inputs(self) -> inputs.Inputs:
         return inputs.read(self.folder, self.record.provenance.inputs_sha256)
 
     def _require_changes_obeyed(self) -> None:
-        """The state from training is put into the env after it is made, and could undo an argument."""
+        """Refuses an argument that the state from training would undo, once it is put into the env."""
         if self.config.eval.env_state == "initial":
             return
         remembered = env_states.names_in(self.policy.env_state)
@@ -149,6 +150,23 @@ class Trained:
                     f"{key} would be undone: the env's state from training has a {name} too. To play from "
                     "the state that the env is made with, add eval.env_state=initial."
                 )
+
+
+def _with_overrides(folder: RunFolder, run: Record, overrides: Sequence[str], *, may_vary: bool) -> Config:
+    varied = [each for each in overrides if may_vary and _begins_with(each, *VARIED)]
+    others = [each for each in overrides if each not in varied]
+    defaults = ["eval.best_episodes=auto"]  # It is for training, and must not limit --episodes.
+    stored = schema.validate(run.config)
+    if not stored.env.score and stored.eval.max_steps == OLD_MAX_STEPS:
+        defaults.insert(0, "eval.max_steps=auto")
+    config = mending.amend_but_code(folder, run, defaults + others)
+    if varied:
+        config = compose.changed(config, varied)
+    return config.here()
+
+
+def _begins_with(override: str, *starts: str) -> bool:
+    return override.lstrip("+ ").startswith(starts)
 
 
 def _with_env_state(folder: RunFolder, config: Config, policy: Policy, say: Say) -> tuple[Config, Policy]:

@@ -59,8 +59,10 @@ class Fork:
             shutil.rmtree(folder.path, ignore_errors=True)
             raise
         saved = summarize(self.state)
-        run.steps = run.checkpoint_step = saved["step"]
-        run.weights_sha256, run.recent_return = saved["weights_sha256"], saved["recent_return"]
+        run.steps = saved["step"]
+        run.checkpoint_step = saved["step"]
+        run.weights_sha256 = saved["weights_sha256"]
+        run.recent_return = saved["recent_return"]
         run.provenance.parents = self.parents
         if self.parents[-1].config["env"]["data"] == self.planned.config.env.data:
             run.provenance.data = self.parents[-1].data  # Its first start then notices a change.
@@ -87,13 +89,15 @@ class Fork:
 
     def _check(self, folder: RunFolder) -> None:
         lost = tables.lost(folder, self.state["tables"])
-        if (replay := self.state.get("replay")) and opening.is_out_of_reach(folder.replay):
+        replay = self.state.get("replay")
+        if replay and opening.is_out_of_reach(folder.replay):
             lost.append("its replay")
         elif replay and not format1.is_old(replay):
             store, found = opening.reopen(folder.replay, replay, lambda: None, thorough=True)
             store.sync()
             store.close()
-            lost += [f"{found.lost:,} transitions"] * bool(found.lost)
+            if found.lost:
+                lost.append(f"{found.lost:,} transitions")
         if lost:
             raise Refused(
                 f"The checkpoint at step {self.state['step']:,} lacks {' and '.join(lost)}. If "
@@ -102,7 +106,7 @@ class Fork:
 
 
 def plan(parent: RunFolder, config: Config, step: int | None, code: bytes | None, say: Say) -> Fork:
-    """`code` takes the place of the parent's."""
+    """Plans a fork from the checkpoint at `step`, or the newest. `code` takes the place of the parent's."""
     run = record.read(parent)
     old = schema.validate(run.config)
     _require_fit(run, old, config)
@@ -111,18 +115,24 @@ def plan(parent: RunFolder, config: Config, step: int | None, code: bytes | None
         step = policies.nearest(parent, step, kept, run.total_envs, "checkpoint, with optimizers and replay,")
     state: State = policies.checkpoint_state(parent, step) | {"end_reason": None}
     del state["files"]
-    if config.train.steps <= (begins := state["step"]):
+    begins = state["step"]
+    if config.train.steps <= begins:
         raise Refused(
             f"The fork begins at step {begins:,}, so train.steps={config.train.steps} must be raised."
         )
-    own = Parent(path=str(parent.path), **dict(run.stretch(begins, summarize(state)["weights_sha256"])))
+    stretch = run.stretch(begins, summarize(state)["weights_sha256"])
+    own = Parent(path=str(parent.path), **dict(stretch))
+
     parents_inputs = inputs.read(parent, run.provenance.inputs_sha256)
-    given = parents_inputs | ({parent.code.name: code} if code else {})
+    given = dict(parents_inputs)
+    if code:
+        given[parent.code.name] = code
     if own.code_checksums:
         parents_inputs[parent.code.name] = mending.version(parent, own.code_checksums[-1])
-    config = config.but(env={"data": list(map(str, gathering.data_folders(config)))})
+    config = config.but(env={"data": [str(folder) for folder in gathering.data_folders(config)]})
     planned = planner.plan_with(config, location.choose(config), choose.choose(config, say), given, say)
     _require_same_replay(state, planned)
+
     changed = [
         key for key in frozen.differences(old, planned.config) if not key.startswith(frozen.FREE_TO_CHANGE)
     ]
@@ -144,9 +154,8 @@ def _require_fit(run: Record, old: Config, config: Config) -> None:
         raise Refused("The script does not use harness.job, so it has no checkpoint to fork from.")
     fixed = (*FIXED, *(f"env.{name}" for name in FIXED_OF_ENV))
     changed = [key for key in frozen.differences(old, config) if key in fixed]
-    if old.train.total_envs != config.train.total_envs or (
-        old.env.vector and old.train.envs != config.train.envs
-    ):
+    resizes_vector = old.env.vector and old.train.envs != config.train.envs
+    if resizes_vector or old.train.total_envs != config.train.total_envs:
         changed.append("the number of envs")
     if changed:
         raise Refused(
@@ -156,32 +165,37 @@ def _require_fit(run: Record, old: Config, config: Config) -> None:
 
 
 def _require_same_replay(state: State, planned: Planned) -> None:
-    if "replay" in state and (now := planned.plan.footprint.layout(planned.config, planned.config.capacity)):
-        before = Layout.model_validate(
-            {key: value for key, value in state["replay"]["layout"].items() if key in Layout.model_fields}
-        )
-        for name in ("observation", "action", "columns", "capacity"):
-            if getattr(before, name) != getattr(now, name):
-                raise Refused(
-                    f"A fork keeps its parent's replay or rollout, whose {name} would change from "
-                    f"{getattr(before, name)!s:.200} to {getattr(now, name)!s:.200}. {WITHOUT_STATE}"
-                )
+    if "replay" not in state:
+        return
+    now = planned.plan.footprint.layout(planned.config, planned.config.capacity)
+    if not now:
+        return
+    stored = {key: value for key, value in state["replay"]["layout"].items() if key in Layout.model_fields}
+    before = Layout.model_validate(stored)
+    for name in ("observation", "action", "columns", "capacity"):
+        if getattr(before, name) != getattr(now, name):
+            raise Refused(
+                f"A fork keeps its parent's replay or rollout, whose {name} would change from "
+                f"{getattr(before, name)!s:.200} to {getattr(now, name)!s:.200}. {WITHOUT_STATE}"
+            )
 
 
 def _rebased(state: State, old: Config, old_inputs: inputs.Inputs, planned: Planned, say: Say) -> State:
+    """Returns the checkpoint, changed as the new settings and code change an untrained state."""
     say("Finding what the new settings change in the checkpoint.")
     new = planned.config.but(budget={"gpus": 0}).model_copy(update={"seed": old.seed})
     old = old.but(
-        train={"steps": new.train.steps}, env={"sidecar": new.env.sidecar, "isolate": new.env.isolate}
+        train={"steps": new.train.steps, "envs": new.train.envs, "runners": new.train.runners},
+        env={"sidecar": new.env.sidecar, "isolate": new.env.isolate},
     )
-    old = old.but(train={"envs": new.train.envs, "runners": new.train.runners})
     old = old.model_copy(update={"budget": new.budget, "runtime": new.runtime})
     before = _untrained(old, replace(planned, inputs=old_inputs))
     change = rebasing.Rebasing(before, _untrained(new, planned))
-    for place, entry in enumerate(old.callbacks):
-        if [each["_target_"] for each in new.callbacks[place : place + 1]] != [entry["_target_"]]:
-            for each in (state, before):
-                each["tracked"].pop(f"callbacks.{place}", None)
+    for place, callback in enumerate(old.callbacks):
+        is_kept = place < len(new.callbacks) and new.callbacks[place]["_target_"] == callback["_target_"]
+        if not is_kept:
+            state["tracked"].pop(f"callbacks.{place}", None)
+            before["tracked"].pop(f"callbacks.{place}", None)
     state = change.apply(state)
     if change.begun_anew:
         say(f"These begin again, from what the new settings give: {', '.join(change.begun_anew):.600}.")
@@ -189,6 +203,7 @@ def _rebased(state: State, old: Config, old_inputs: inputs.Inputs, planned: Plan
 
 
 def _untrained(config: Config, planned: Planned) -> State:
+    """Returns the state that a trainer has under this config before its first step."""
     with one_off.scratch_folder("fork", planned.inputs) as scratch:
         one_off.run(planned.runtime, config, scratch, TrainerTask(only_begins=True), planned.plan.caps)
         return Checkpoints(scratch).read(0)

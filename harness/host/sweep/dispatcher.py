@@ -8,7 +8,6 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -23,14 +22,16 @@ from harness.worker.protocol.heartbeat import Phase
 from harness.worker.protocol.link import Link
 from harness.worker.protocol.tasks import DispatcherTask
 
-CONNECT_S, FIRST_WORKER_S = 10, 300
+CONNECT_S = 10
+FIRST_WORKER_S = 300
 SCHEDULERS = {"multirun": "harness.host.sweep.grid", "search": "harness.host.sweep.search"}
 # What a worker imports to run one job.
 WORKERS = {"multirun": "harness.host.sweep.job", "search": "harness.host.sweep.trainable"}
 
 
 def main(link: Link[DispatcherTask]) -> None:
-    task, folder = link.task, SweepFolder(Path(link.task.folder))
+    task = link.task
+    folder = SweepFolder(Path(task.folder))
     if task.address:
         _join(task.address)
     else:
@@ -38,7 +39,7 @@ def main(link: Link[DispatcherTask]) -> None:
         with process_tree.stop_signals_held():
             closed_ray.start(link.scratch, math.ceil(task.cpus), gpus=task.gpus, _memory=task.memory_bytes)
     scheduler = importlib.import_module(SCHEDULERS[task.sweep_kind])
-    link.send(messages.RayReady(**_measure(WORKERS[task.sweep_kind])))
+    link.send(_measure(WORKERS[task.sweep_kind]))
     while not link.take(messages.Go()):
         link.check_stop()
         time.sleep(0.05)
@@ -73,18 +74,16 @@ def _join(address: str) -> None:
         ) from error
 
 
-def _measure(module: str) -> dict[str, Any]:
-    """With one worker that has loaded what a job needs."""
+def _measure(module: str) -> messages.RayReady:
+    """Measures Ray's own processes, its nodes, and one worker that has loaded what a job needs."""
     import ray
 
     def weigh() -> int:
         for name in (module, "harness.host.runtimes.containers", "harness.host.runtimes.image"):
             importlib.import_module(name)
-        return (
-            importlib.import_module("harness.worker.keeper.memory")
-            .read_processes([psutil.Process()])
-            .used_bytes
-        )
+        # By its name, so that a node without the harness fails in here, and not as Ray unpacks this function.
+        own_memory = importlib.import_module("harness.worker.keeper.memory")
+        return own_memory.read_processes([psutil.Process()]).used_bytes
 
     try:
         worker_bytes = ray.get(ray.remote(weigh).options(num_cpus=0).remote(), timeout=FIRST_WORKER_S)
@@ -93,15 +92,15 @@ def _measure(module: str) -> dict[str, Any]:
         raise Refused(
             f"Ray's workers cannot load the harness ({problem:.400}). Install it on every node."
         ) from error
-    offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    own = [process for process in process_tree.living() if not _is_worker(process)]
-    return {
-        "own_bytes": memory.read_processes([psutil.Process(os.getppid()), psutil.Process(), *own]).used_bytes,
-        "worker_bytes": worker_bytes,
-        "nodes": [
-            (int(each.get("memory", 0)), each.get("CPU", 0), int(each.get("GPU", 0))) for each in offers
-        ],
-    }
+    nodes = []
+    for node in ray.nodes():
+        if node["Alive"]:
+            offer = node["Resources"]
+            nodes.append((int(offer.get("memory", 0)), offer.get("CPU", 0), int(offer.get("GPU", 0))))
+    keeper = psutil.Process(os.getppid())
+    rays_own = [process for process in process_tree.living() if not _is_worker(process)]
+    own_bytes = memory.read_processes([keeper, psutil.Process(), *rays_own]).used_bytes
+    return messages.RayReady(own_bytes=own_bytes, worker_bytes=worker_bytes, nodes=nodes)
 
 
 def _is_worker(process: psutil.Process) -> bool:
@@ -117,7 +116,7 @@ def _set_aside(memory_bytes: int, cpus: float) -> None:
 
 
 def _pass_stop_on(link: Link[DispatcherTask], folder: SweepFolder) -> None:
-    """Through the folder, which every node sees."""
+    """Waits for a stop, and passes it to the jobs through the folder, which every node sees."""
     while not link.stop_asked:
         time.sleep(0.1)
     with suppress(OSError):

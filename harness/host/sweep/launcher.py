@@ -34,17 +34,20 @@ from harness.worker.protocol.tasks import DispatcherTask
 
 # Claimed for Ray and the launcher until they have been measured.
 STARTING_BYTES = GIB
-VIEW_S, STOP_GRACE_S = 0.5, 900.0
+VIEW_S = 0.5
+STOP_GRACE_S = 900.0
 NO_CAP = 2**60
 
 
 class Launcher:
     def __init__(self, folder: SweepFolder, watcher: SweepWatcher, deadline: Deadline) -> None:
-        self._folder, self._watcher = folder, watcher
+        self._folder = folder
+        self._watcher = watcher
         self._inbox: queue.SimpleQueue[Report] = queue.SimpleQueue()
         self._output: deque[str] = deque(maxlen=1000)
         self._said: set[str] = set()
-        self.stops, self.deadline = Stops(), deadline
+        self.stops = Stops()
+        self.deadline = deadline
         self.was_asked_to_stop = False  # by a person
         self.machine_bytes = 0  # what a probe can be sure to get here, sooner or later
 
@@ -63,7 +66,8 @@ class Launcher:
         """Starts or joins Ray, and measures it. Nothing is written to the sweep's folder yet."""
         runtime = LocalRuntime()
         room = claims.room(runtime)
-        memory_bytes, cpus = _limit_bytes(settings, room), settings.cpus or runtime.cpus()
+        memory_bytes = _limit_bytes(settings, room)
+        cpus = settings.cpus or runtime.cpus()
         self.machine_bytes = planner.auto_bytes(room.unheld_bytes)
         # With room for a job as well, so that two sweeps' reserves cannot shut each other's jobs out.
         largest = 0 if settings.address else max(need.memory_bytes for need in needs)
@@ -87,12 +91,14 @@ class Launcher:
             launch = Launch(role=task.role, task=asdict(task), grace_s=STOP_GRACE_S, sample_s=VIEW_S)
             self._dispatcher = Worker(runtime, spec, launch, self._deliver)
             try:
-                if not isinstance(ready := self._inbox.get(), messages.RayReady):
+                ready = self._inbox.get()
+                if not isinstance(ready, messages.RayReady):
                     raise Refused(self._last_words())
                 nodes = [Need(*node) for node in ready.nodes]
                 if not settings.address:  # Ray was given whole CPUs.
                     nodes = [Need(nodes[0].memory_bytes, cpus, gpu_count)]
-                self._claim.note_use(own_bytes := ready.own_bytes + _own_bytes())
+                own_bytes = ready.own_bytes + _own_bytes()
+                self._claim.note_use(own_bytes)
                 yield Pool(memory_bytes, nodes, own_bytes, ready.worker_bytes, bool(settings.address))
             finally:
                 self._dispatcher.end()
@@ -103,10 +109,16 @@ class Launcher:
         return shares
 
     def run(self, sweep: SweepRecord) -> tuple[bool, str]:
-        """Whether it was interrupted, and any trouble of its own. The caller holds the owner's lock."""
-        folder, log = self._folder, Log(self._folder.log)
+        """Runs the jobs, and returns whether it was interrupted, and any trouble of the sweep's own.
+
+        The caller holds the owner's lock.
+        """
+        folder = self._folder
+        log = Log(folder.log)
         assert self._dispatcher.process
-        sweep.state, sweep.message, sweep.starts = "running", None, sweep.starts + 1
+        sweep.state = "running"
+        sweep.message = None
+        sweep.starts += 1
         sweep.scratch = self._dispatcher.process.scratch
         folder.stop_request.unlink(missing_ok=True)
         sweep.write(folder)
@@ -120,11 +132,14 @@ class Launcher:
             if not self._has_finished and sweep.allotment.cpus:
                 end_leftovers(folder, patient=not self.stops.is_urgent)
         interrupted = bool(self.stops.numbers or self.deadline.reason) or folder.stop_request.exists()
-        is_broken = not interrupted and not self._has_finished
-        return interrupted, self._last_words() if is_broken else ""
+        if interrupted or self._has_finished:
+            return interrupted, ""
+        return False, self._last_words()
 
     def _follow(self, sweep: SweepRecord, log: Log) -> None:
-        follower, told_to_stop, is_gone = job_status.Follower(self._folder), False, False
+        follower = job_status.Follower(self._folder)
+        told_to_stop = False
+        is_gone = False
         while not is_gone and not self.stops.is_urgent:
             is_gone = self._dispatcher.ends_within(VIEW_S)
             while self._output:
@@ -144,7 +159,8 @@ class Launcher:
             self._inbox.put(message)
 
     def _last_words(self) -> str:
-        if isinstance(crash := self._dispatcher.crash, messages.Failed):
+        crash = self._dispatcher.crash
+        if isinstance(crash, messages.Failed):
             return crash.message
         return f"The sweep's Ray ended early ({crash.message if crash else 'it was killed'})."
 
@@ -153,19 +169,25 @@ class Launcher:
         return isinstance(self._dispatcher.last_word, messages.Finished)
 
     def _should_stop(self) -> bool:
-        """Asked until it is true. The dispatcher itself leaves a stop request then, or at a signal."""
+        """Says whether the jobs must stop, and notes whether a person asked. It is asked until they must."""
+        # The dispatcher itself leaves a stop request at a signal, which is no person's.
         is_requested = self._folder.stop_request.exists() and not self.stops.numbers
         self.was_asked_to_stop = is_requested or self.stops.is_from_a_terminal
         return self.was_asked_to_stop or bool(self.stops.numbers) or self.deadline.has_passed()
 
 
 def end_leftovers(folder: SweepFolder, *, patient: bool) -> None:
-    """After a dispatcher has died, its jobs' trainers are writing their last checkpoints."""
-    jobs = [job for entry in sweeps.entries(folder) if (job := folder.job(entry.number)).exists()]
-    deadline = time.monotonic() + patient * locks.LAST_CHECKPOINT_WAIT_S
-    for job in jobs:
+    """Ends the workers that a dead dispatcher has left. If `patient`, they may first finish their saves."""
+    deadline = time.monotonic()
+    if patient:
+        deadline += locks.LAST_CHECKPOINT_WAIT_S
+    for entry in sweeps.entries(folder):
+        job = folder.job(entry.number)
+        if not job.exists():
+            continue
         with suppress(HarnessError):
-            if (run := record.read(job)).state != "running":
+            run = record.read(job)
+            if run.state != "running":
                 continue
             while (locks.is_owned(job) or locks.is_written(job)) and time.monotonic() < deadline:
                 time.sleep(0.1)
@@ -180,10 +202,12 @@ def _limit_bytes(settings: SweepConfig, room: claims.Room) -> int | None:
         return settings.memory
     fits = planner.auto_bytes(room.unheld_bytes)
     if (settings.memory or 0) > room.unheld_bytes or fits < STARTING_BYTES:
+        remedy = "Close other programs"
+        if fits >= STARTING_BYTES:
+            remedy += f", or set sweep.memory={exact_bytes(fits)}"
         raise Refused(
             f"sweep.memory={exact_bytes(settings.memory or STARTING_BYTES)} is more than the "
-            f"{show_bytes(room.unheld_bytes)} that this machine has free for runs. Close other programs"
-            + (f", or set sweep.memory={exact_bytes(fits)}." if fits >= STARTING_BYTES else ".")
+            f"{show_bytes(room.unheld_bytes)} that this machine has free for runs. {remedy}."
         )
     return settings.memory or fits
 
