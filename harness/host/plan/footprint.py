@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from harness.config import keys
 from harness.config.agents import CustomConfig, ScriptConfig
 from harness.config.schema import Config
 from harness.envs.spec import Interface, Spec
@@ -31,26 +32,6 @@ from harness.worker.protocol.tasks import TrainerTask
 SHARE_OF_FREE = 0.9
 LEAST_CAPS_BYTES = 2 * GIB
 CAPACITY = 1000
-# Keys that cannot change a footprint, so that a sweep over them probes once.
-IRRELEVANT = {"lr", "gamma", "learning_starts", "max_capacity", "timeout_s", "start_timeout_s", "code"}
-IRRELEVANT |= {
-    "grad_clip",
-    "update_every_steps",
-    "target_every_steps",
-    "epsilon",
-    "priority_alpha",
-    "priority_beta",
-}
-IRRELEVANT |= {
-    "tau",
-    "initial_alpha",
-    "target_entropy",
-    "exploration_noise",
-    "target_noise",
-    "target_noise_clip",
-}
-IRRELEVANT |= {"epochs", "gae_lambda", "clip", "value_coeff", "entropy_coeff", "max_rebuild_steps"}
-IRRELEVANT |= {"adam_eps", "updates_at_once", "target_kl", "hindsight_share", "label"}
 NOT_REHEARSED = "The probe could not rehearse a restart ({}). Its log is {}"
 
 
@@ -315,19 +296,13 @@ def _remedy(failure: Failure) -> str:
 
 
 def _key(config: Config, runtime: Runtime, inputs: Inputs) -> str:
-    values = config.plain()
-    settings = [
-        {key: values[part][key] for key in values[part].keys() - IRRELEVANT} for part in ("agent", "env")
-    ]
+    """Returns a digest of all that can change a footprint, so that a sweep over anything else probes once."""
+    settings = keys.probed_settings(config)
     sizes: list[object] = [
-        config.train.envs,
-        config.train.runners,
-        config.train.threads,
         bool(config.eval_every_steps),
+        config.record.is_on,
+        bool(config.checkpoint.snapshot_every_steps),
     ]
-    sizes += [config.budget.gpus, config.record.is_on, config.callbacks]
-    sizes += [config.train.overlap, config.train.portable, config.train.mix_seeds]
-    sizes += [bool(config.checkpoint.snapshot_every_steps)]
     if _is_users(config):
         sizes += [config.train.steps, for_probe(config).capacity]
     sizes += [str(checksum) for checksum in data_checksums.of_folders(config.env.data)]  # An env may load it.

@@ -19,7 +19,7 @@ from harness.host.plan import footprint, jobs
 from harness.host.plan.footprint import EnvFailed, Footprint
 from harness.host.runtimes import choose
 from harness.host.slurm import commands
-from harness.storage import inputs
+from harness.storage import configs, inputs
 from harness.storage.folder import RunFolder
 from harness.storage.inputs import Inputs
 from harness.util import durable
@@ -74,7 +74,7 @@ def _last_words(folder: RunFolder) -> str:
 
 
 def main(folder: RunFolder, memory_bytes: int) -> None:
-    config = frozen.parse(folder.config.read_bytes()).here()
+    config = configs.parse(folder.config.read_bytes()).here()
     given = {path.name: path.read_bytes() for path in (folder.code, folder.start_weights) if path.exists()}
     try:
         turn = claims.Turn(memory_bytes, lambda _: None)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness.config import frozen, schema
+from harness.config import frozen, keys, schema
 from harness.config.agents import StockConfig
 from harness.config.schema import Config
 from harness.errors import Refused
@@ -25,18 +25,6 @@ from harness.util import durable
 from harness.util.trees import State
 from harness.worker.protocol.tasks import TrainerTask
 
-# The replay and the saved episodes are laid out by these.
-FIXED = ("agent.name", "agent.uses_job", "replay.capacity", "train.init_from", "train.overlap")
-FIXED_OF_ENV = (
-    "id",
-    "wrappers",
-    "vector",
-    "frame_stack",
-    "action_mask",
-    "leave_out",
-    "one_hot",
-    "carry_state",
-)
 WITHOUT_STATE = "train.init_from=RUN starts a new run from its weights alone."
 
 Say = Callable[[str], None]
@@ -133,9 +121,7 @@ def plan(parent: RunFolder, config: Config, step: int | None, code: bytes | None
     planned = planner.plan_with(config, location.choose(config), choose.choose(config, say), given, say)
     _require_same_replay(state, planned)
 
-    changed = [
-        key for key in frozen.differences(old, planned.config) if not key.startswith(frozen.FREE_TO_CHANGE)
-    ]
+    changed = [key for key in frozen.differences(old, planned.config) if not keys.resume_may_change(key)]
     if given != parents_inputs or any(not key.startswith(("seed", "run.")) for key in changed):
         state = _rebased(state, old, parents_inputs, planned, say)
     if config.seed != old.seed:
@@ -152,8 +138,7 @@ def _require_fit(run: Record, old: Config, config: Config) -> None:
         )
     if not run.counts_steps:
         raise Refused("The script does not use harness.job, so it has no checkpoint to fork from.")
-    fixed = (*FIXED, *(f"env.{name}" for name in FIXED_OF_ENV))
-    changed = [key for key in frozen.differences(old, config) if key in fixed]
+    changed = [key for key in frozen.differences(old, config) if not keys.fork_may_change(key)]
     resizes_vector = old.env.vector and old.train.envs != config.train.envs
     if resizes_vector or old.train.total_envs != config.train.total_envs:
         changed.append("the number of envs")

@@ -34,7 +34,8 @@ harness.errors.CannotMakeEnv: Cannot make it"""
 def test_only_the_users_frames_and_the_one_that_raised_are_kept():
     found = excerpts.of(CHAINED.split("\n"))
     assert re.findall(r'(\w+)\.py"', "".join(found.traceback)) == ["mine", "b"]
-    assert (found.traceback[-1], found.output) == ("OSError: no map", ["epoch 2"])
+    assert found.traceback[-1] == "OSError: no map"
+    assert found.output == ["epoch 2"]
 
 
 def test_an_error_that_the_process_survived_is_not_blamed():
@@ -64,8 +65,9 @@ def test_a_failure_in_the_probe_shows_its_cause(tmp_path, overrides, line, print
     with pytest.raises(api.Refused) as refusal:
         api.plan([*overrides, "runtime=local", f"run.root={tmp_path}"])
     message = str(refusal.value)
-    assert (line in message, f'File "{ENVS}/' in message, f"  {printed}" in message) == (True, True, True), (
-        message
-    )
+    assert line in message
+    assert f'File "{ENVS}/' in message
+    assert f"  {printed}" in message
     assert not re.search(r'harness/\w+/\w+\.py"', message)
-    assert "worker/link.py" in Path(message.rpartition("The whole log is ")[2]).read_text()
+    log = Path(message.rpartition("The whole log is ")[2])
+    assert "worker/protocol/link.py" in log.read_text()
