@@ -30,7 +30,9 @@ class Run:
         prefix: Sequence[str] = (),
     ) -> None:
         """`prefix` is a command that becomes the harness, as `nsenter` does."""
-        self.path, self.overrides, self._prefix = path, overrides, prefix
+        self.path = path
+        self.overrides = overrides
+        self._prefix = prefix
         self.output_file = path.parent / f"{path.name}.out"
         self._environment = os.environ | {"PYTHONPATH": str(ROOT)} | (environment or {})
 
@@ -75,30 +77,41 @@ class Run:
         return [event for event in map(json.loads, lines) if event["kind"] in kinds]
 
     def until(self, condition: Callable[[], T], timeout_s: float = 300, every_s: float = 0.1) -> T | None:
-        """None if the supervisor ends first."""
-        found = until(
-            lambda: [value] if (value := condition()) else not self.alive and [None], timeout_s, every_s
-        )
-        return found[0] if found else None
+        """Waits until the condition gives a true value, and returns that, or None if the supervisor ends."""
+        value = None
+
+        def is_over() -> bool:
+            nonlocal value
+            value = condition()
+            return bool(value) or not self.alive
+
+        until(is_over, timeout_s, every_s)
+        return value or None
 
     def containers(self, role: str | None = None) -> list[Container]:
-        return _containers([f"harness.folder={self.path}", *([f"harness.role={role}"] if role else [])])
+        labels = [f"harness.folder={self.path}"]
+        if role:
+            labels.append(f"harness.role={role}")
+        return _containers(labels)
 
     def keepers(self, role: str | None = None) -> list[psutil.Process]:
         found = []
         if self.record.get("plan", {}).get("runtime") == "docker":
             for container in self.containers(role):
-                with suppress(psutil.Error):
-                    found += [psutil.Process(pid)] if (pid := container.attrs["State"]["Pid"]) else []
+                pid = container.attrs["State"]["Pid"]
+                if pid:
+                    with suppress(psutil.Error):
+                        found.append(psutil.Process(pid))
             return found
         with suppress(psutil.Error):
             for child in psutil.Process(self.supervisor.pid).children():
                 with suppress(psutil.Error):
-                    found += [child] if role is None or role in child.cmdline()[4:5] else []
+                    if role is None or role in child.cmdline()[4:5]:  # after python -P -m MODULE
+                        found.append(child)
         return found
 
     def job(self, role: str) -> psutil.Process | None:
-        """The process that does the work, under its keeper."""
+        """Returns the process that does the work, under its keeper."""
         for keeper in self.keepers(role):
             with suppress(psutil.Error):
                 for child in keeper.children():
@@ -140,7 +153,7 @@ class Sweep(Run):
         return Run(self.path / f"{number:03d}")
 
     def containers(self, role: str | None = None) -> list[Container]:
-        """Of all its jobs."""
+        """Returns the containers of all its jobs."""
         return [
             each
             for each in _containers(["harness.folder"])
@@ -148,7 +161,7 @@ class Sweep(Run):
         ]
 
     def processes(self) -> list[psutil.Process]:
-        """The launcher, and all that it has started."""
+        """Returns the launcher, and all that it has started."""
         with suppress(psutil.Error):
             launcher = psutil.Process(self.supervisor.pid)
             return [launcher, *launcher.children(recursive=True)]
@@ -169,11 +182,13 @@ def _containers(labels: list[str]) -> list[Container]:
 
 def until(condition: Callable[[], T], timeout_s: float = 300, every_s: float = 0.1) -> T:
     deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
+    while True:
+        value = condition()
+        if value:
+            return value
         if time.monotonic() > deadline:
             raise TimeoutError(f"Waited {timeout_s} s in vain.")
         time.sleep(every_s)
-    return value
 
 
 def is_gone(process: psutil.Process) -> bool:
@@ -185,7 +200,7 @@ def is_gone(process: psutil.Process) -> bool:
 
 @contextmanager
 def small_disk(folder: Path, size_bytes: int) -> Iterator[Path]:
-    """A real ext4 file system of its own, mounted at `folder`. It needs root."""
+    """Mounts a real ext4 file system of its own at `folder`. It needs root."""
     image = folder.with_suffix(".img")
     folder.mkdir(parents=True)
     with image.open("wb") as file:

@@ -22,10 +22,12 @@ Fault = Callable[[Run, random.Random], bool]
 
 
 def is_training(run: Run) -> bool:
-    """Whether a trainer has restored, and has its sidecar if it needs one."""
+    """Says whether a trainer has restored, and has its sidecar if it needs one."""
     with suppress(psutil.Error, OSError, IndexError):
-        if (job := run.job("trainer")) and struct.unpack_from("3q", _heartbeat(job))[2] != Phase.STARTING:
-            return not run.record.get("config", {}).get("env", {}).get("sidecar") or bool(run.job("sim"))
+        job = run.job("trainer")
+        if job and _phase(_heartbeat(job)) != Phase.STARTING:
+            needs_sidecar = run.record.get("config", {}).get("env", {}).get("sidecar")
+            return not needs_sidecar or bool(run.job("sim"))
     return False
 
 
@@ -34,8 +36,9 @@ def step_of(job: psutil.Process) -> int:
 
 
 def kill(role: str, run: Run, rng: random.Random) -> bool:
-    """`kill -9` of the job alone, or of its keeper, which in Docker is the whole container."""
-    if not (job := run.job(role)):
+    """Kills the work alone, or its keeper, which in Docker is the whole container."""
+    job = run.job(role)
+    if not job:
         return False
     return _seen(run, "crash", lambda: (job if rng.random() < 0.5 else psutil.Process(job.ppid())).kill())
 
@@ -45,7 +48,8 @@ def kill_supervisor(run: Run, rng: random.Random) -> bool:
     run.supervisor.kill()
     if run.wait() != -signal.SIGKILL:
         return False
-    if at_once := rng.random() < 0.5:
+    at_once = rng.random() < 0.5
+    if at_once:
         run.resume()
     until(lambda: all(map(is_gone, workers)), 90)  # Nothing trains on unwatched.
     if not at_once:
@@ -59,9 +63,10 @@ def hang_sidecar(run: Run, rng: random.Random) -> bool:
 
 
 def out_of_memory(run: Run, rng: random.Random) -> bool:
-    """Only hog.py catches this signal, so a worker that catches it has made its env.
+    """Has the env of hog.py take memory until it is killed.
 
-    A virtual machine can take seconds to hand out a GiB. The hog is then ended as hung, and has not landed.
+    Only hog.py catches this signal, so a worker that catches it has made its env. A virtual machine can take
+    seconds to hand out a GiB. The hog is then ended as hung, and has not landed.
     """
     job = _at_work(run.job("sim" if run.record["config"]["env"]["sidecar"] else "trainer"))
     if job is None or not run.until(lambda: _catches(job, signal.SIGRTMIN)):
@@ -70,12 +75,12 @@ def out_of_memory(run: Run, rng: random.Random) -> bool:
 
 
 def kill_in_save(run: Run, rng: random.Random) -> bool:
-    job = run.until(lambda: run.record.get("checkpoint_step")) and run.job("trainer")
-    return (
-        isinstance(job, psutil.Process)
-        and _freeze_in_storage(run, job, rng)
-        and _seen(run, "crash", job.kill)
-    )
+    if not run.until(lambda: run.record.get("checkpoint_step")):
+        return False
+    job = run.job("trainer")
+    if not job or not _freeze_in_storage(run, job, rng):
+        return False
+    return _seen(run, "crash", job.kill)
 
 
 def kill_in_restore(run: Run, rng: random.Random) -> bool:
@@ -85,20 +90,24 @@ def kill_in_restore(run: Run, rng: random.Random) -> bool:
     """
     if not run.until(lambda: run.record.get("checkpoint_step")):
         return False
-    while (job := run.job("trainer")) and _seen(run, "crash", partial(_kill_with_children, job)):
+    while True:
+        job = run.job("trainer")
+        if not job or not _seen(run, "crash", partial(_kill_with_children, job)):
+            return False
         resumes = len(run.events("resume"))
-        if not (successor := run.until(lambda: run.job("trainer"), every_s=0.2)):
-            break
+        successor = run.until(lambda: run.job("trainer"), every_s=0.2)
+        if not successor:
+            return False
         if _freeze_in_storage(run, successor, rng) and len(run.events("resume")) == resumes:
             return _seen(run, "crash", successor.kill)
         with suppress(psutil.Error):
             (_at_work(successor) or successor).resume()
-    return False
 
 
 def damage(how: Callable[[Path, random.Random], None], run: Run, rng: random.Random) -> bool:
     """Damages a stored file, and kills the trainer so that the next one has to read it."""
-    if not (job := _at_work(run.job("trainer"))):
+    job = _at_work(run.job("trainer"))
+    if not job:
         return False
     job.suspend()
     until(lambda: is_gone(job) or job.status() == psutil.STATUS_STOPPED)
@@ -106,13 +115,15 @@ def damage(how: Callable[[Path, random.Random], None], run: Run, rng: random.Ran
     others = [path for name in ("episodes.*", "metrics.*", "trail") for path in run.path.rglob(name)]
     groups = [newest.glob("*"), run.path.glob("replay/*"), run.path.glob("replay/*"), iter(others)]
     files = [[path for path in sorted(group) if path.stat().st_size] for group in groups]
-    how(rng.choice(rng.choice([group for group in files if group])), rng)
+    chosen_group = rng.choice([group for group in files if group])
+    how(rng.choice(chosen_group), rng)
     return _seen(run, "crash", job.kill)
 
 
 def flip_bit(path: Path, rng: random.Random) -> None:
     with path.open("r+b") as file:
-        byte = os.pread(file.fileno(), 1, offset := rng.randrange(path.stat().st_size))[0]
+        offset = rng.randrange(path.stat().st_size)
+        byte = os.pread(file.fileno(), 1, offset)[0]
         os.pwrite(file.fileno(), bytes([byte ^ 1 << rng.randrange(8)]), offset)
 
 
@@ -121,13 +132,14 @@ def cut_short(path: Path, rng: random.Random) -> None:
 
 
 def zero_block(path: Path, rng: random.Random) -> None:
-    offset = rng.randrange(0, size := path.stat().st_size, BLOCK_BYTES)
+    size = path.stat().st_size
+    offset = rng.randrange(0, size, BLOCK_BYTES)
     with path.open("r+b") as file:
         os.pwrite(file.fileno(), bytes(min(BLOCK_BYTES, size - offset)), offset)
 
 
 def full_disk(run: Run, rng: random.Random) -> bool:
-    """The run's root must be a small disk of its own."""
+    """Fills the run's disk until the run stops, and resumes it. That must be a small disk of its own."""
     ballast = run.path.parent / "ballast"
     fill(ballast)
     code = run.wait()
@@ -141,7 +153,7 @@ def full_disk(run: Run, rng: random.Random) -> bool:
 
 
 def _seen(run: Run, kind: str, strike: Callable[[], None], unless: str = "") -> bool:
-    """A fault has landed once the supervisor has written it down as what it was, and not as `unless`."""
+    """Strikes, and says whether the supervisor wrote the fault down as this kind, and not as `unless`."""
     before = len(run.events(kind, unless))
     try:
         strike()
@@ -153,7 +165,8 @@ def _seen(run: Run, kind: str, strike: Callable[[], None], unless: str = "") -> 
 
 def _kill_with_children(job: psutil.Process) -> None:
     job.suspend()
-    for child in (children := job.children()):
+    children = job.children()
+    for child in children:
         with suppress(psutil.NoSuchProcess):
             child.kill()
     until(lambda: all(map(is_gone, children)), every_s=0.01)
@@ -161,7 +174,7 @@ def _kill_with_children(job: psutil.Process) -> None:
 
 
 def _at_work(job: psutil.Process | None) -> psutil.Process | None:
-    """A script runs as a child of its trainer."""
+    """Returns the process that trains: for a script, the child of its trainer."""
     with suppress(psutil.Error):
         if job and "script" in job.cmdline():
             return next(iter(job.children()), None)
@@ -172,6 +185,10 @@ def _at_work(job: psutil.Process | None) -> psutil.Process | None:
 def _heartbeat(job: psutil.Process) -> mmap.mmap:
     with Path(f"/proc/{job.pid}/root{job.cmdline()[-1]}/pulse").open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _phase(heartbeat: mmap.mmap) -> int:
+    return struct.unpack_from("3q", heartbeat)[2]
 
 
 def _catches(process: psutil.Process, number: int) -> bool:
@@ -187,12 +204,13 @@ def _freeze_in_storage(run: Run, job: psutil.Process, rng: random.Random) -> boo
         heartbeat = _heartbeat(job)
 
         def storing() -> bool:
-            return struct.unpack_from("3q", heartbeat)[2] == Phase.SAVING
+            return _phase(heartbeat) == Phase.SAVING
 
         while run.alive and not is_gone(job):
             for _ in range(200):
                 time.sleep(0.0005)
-                if storing() and (writer := _at_work(job)):
+                writer = _at_work(job) if storing() else None
+                if writer:
                     time.sleep(rng.uniform(0, 0.004))
                     writer.suspend()
                     while writer.status() != psutil.STATUS_STOPPED and not is_gone(writer):

@@ -14,7 +14,8 @@ from bootstrap import ROOT
 from driver import Run, until
 from guest_machine import UID, USER
 
-HOME, EXCHANGE = Path("/home", USER), Path("/exchange")
+HOME = Path("/home", USER)
+EXCHANGE = Path("/exchange")
 IMAGE_FILE = HOME / "harness.sif"
 WAIT_S = 3600
 # An emulated CPU is several times slower, even by its own clock.
@@ -66,8 +67,9 @@ def killed_supervisor(runtime: str) -> None:
 
 
 def slurm(runtime: str) -> None:
-    """As root, which starts Slurm. The jobs are the ordinary user's."""
-    shutil.rmtree(folder := Path("/var/tmp/slurm"), ignore_errors=True)
+    """Starts Slurm as root, and trains a run in the ordinary user's jobs."""
+    folder = Path("/var/tmp/slurm")
+    shutil.rmtree(folder, ignore_errors=True)
     with own_slurm.started(folder, cpus=2, memory_mib=6000, has_cgroups=True) as cluster:
         user = ["setpriv", f"--reuid={UID}", f"--regid={UID}", "--clear-groups", "env", f"HOME={HOME}"]
         # Each run of 20,000 steps leaks ten times what its sidecar may hold.
@@ -95,12 +97,13 @@ def slurm(runtime: str) -> None:
     print((run.path / "slurm.log").read_text())
     _had_ooms(_matches(run, "long"), "sim")
     assert "oom_kill" in (run.path / "run.log").read_text()  # Slurm's own word for it
-    assert (len(run.events("stopped")), run.events("unsaved")) == (1, []), run.events("stopped", "unsaved")
+    assert len(run.events("stopped")) == 1, run.events("stopped", "unsaved")
+    assert run.events("unsaved") == [], run.events("stopped", "unsaved")
 
 
 def nfs(runtime: str) -> None:
     """Two clients, each with a name and a network of its own, take turns at one run and race for it."""
-    first, second = (_nfs_client(number) for number in (1, 2))
+    clients = [_nfs_client(number) for number in (1, 2)]
     runs = [
         Run(
             Path("/mnt/runs/run"),
@@ -110,7 +113,7 @@ def nfs(runtime: str) -> None:
             "run.if_exists=resume",
             prefix=each,
         )
-        for each in (first, second)
+        for each in clients
     ]
     stored = Run(Path("/srv/runs/run"))
     for number, run in enumerate(runs):
@@ -121,12 +124,14 @@ def nfs(runtime: str) -> None:
         each for each in runs[0].workers() if "harness.worker.main" in each.cmdline() and each.children()
     )
     trainer.suspend()
-    assert (runs[1].start().wait(WAIT_S), "in use by another" in runs[1].output) == (2, True), runs[1].output
+    assert runs[1].start().wait(WAIT_S) == 2, runs[1].output
+    assert "in use by another" in runs[1].output, runs[1].output
     print("The second client was refused while the first owned the run.")
     trainer.resume()
     runs[0].end()  # Its trainer now writes a last checkpoint, while both clients ask for the run.
     codes = [run.wait(WAIT_S) for run in [run.start() for run in runs]]
-    assert (sorted(codes), stored.record["starts"]) == ([0, 2], 2), (codes, runs[0].output, runs[1].output)
+    assert sorted(codes) == [0, 2], (codes, runs[0].output, runs[1].output)
+    assert stored.record["starts"] == 2, (codes, runs[0].output, runs[1].output)
     _matches(stored, "long")
     subprocess.run([sys.executable, "-m", "harness", "verify", stored.path], check=True)
 
@@ -151,7 +156,7 @@ def until_the_cut() -> None:
 
 
 def _nfs_client(number: int) -> list[str]:
-    """A prefix that runs a command as the ordinary user, on that client."""
+    """Makes an NFS client, and returns a prefix that runs a command as the ordinary user, on that client."""
     script = f"""
         ip netns add c{number}
         ip link add s{number} type veth peer name eth netns c{number}
@@ -177,11 +182,15 @@ def _nfs_client(number: int) -> list[str]:
 
 
 def _chosen(runtime: str) -> list[str]:
-    return [f"runtime={runtime}", *[f"runtime.image={IMAGE_FILE}"] * (runtime == "apptainer")]
+    overrides = [f"runtime={runtime}"]
+    if runtime == "apptainer":
+        overrides.append(f"runtime.image={IMAGE_FILE}")
+    return overrides
 
 
 def _new(job: str, runtime: str, *more: str, prefix: list[str] | None = None) -> Run:
-    (root := HOME / "runs").mkdir(exist_ok=True)
+    root = HOME / "runs"
+    root.mkdir(exist_ok=True)
     os.chown(root, UID, UID)
     return Run(
         root / f"{job}-{runtime}-{time.time_ns()}", *JOBS[job], *_chosen(runtime), *more, prefix=prefix or ()
@@ -194,15 +203,19 @@ def _finish(run: Run, job: str) -> Run:
 
 
 def _matches(run: Run, job: str) -> Run:
-    record, expected = run.record, json.loads((EXCHANGE / "weights.json").read_text())[job]
-    assert (record["state"], record["weights_sha256"], record["exact"]) == ("done", expected, True), record
+    record = run.record
+    expected = json.loads((EXCHANGE / "weights.json").read_text())[job]
+    assert record["state"] == "done", record
+    assert record["weights_sha256"] == expected, record
+    assert record["exact"] is True, record
     print(f"Same weights, after {record['restarts']} restarts. Caps: {record['plan']['caps_enforced_by']}.")
     return run
 
 
 def _had_ooms(run: Run, role: str) -> None:
     failures = [(event["kind"], event["role"]) for event in run.events("oom", "crash", "hang")]
-    assert (set(failures), run.record["plan"]["caps_enforced"]) == ({("oom", role)}, True), failures
+    assert set(failures) == {("oom", role)}, failures
+    assert run.record["plan"]["caps_enforced"] is True, failures
     print(f"OOMs of the {role}: {len(failures)}.")
 
 

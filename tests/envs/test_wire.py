@@ -81,7 +81,8 @@ def test_a_hostile_message_is_refused_in_bounded_memory(content):
 def test_only_a_caller_with_the_token_is_heard_and_garbage_loses_it(tmp_path, monkeypatch, is_unix):
     monkeypatch.setattr(rendezvous, "IS_UNIX", is_unix)
     link = RecordingLink(tmp_path)
-    client, wanted = SidecarClient(compose([]), link, 0), link.sent[0]
+    client = SidecarClient(compose([]), link, 0)
+    wanted = link.sent[0]
     with (
         rendezvous.connect(wanted["port"], "0" * 32) as stranger,
         rendezvous.connect(wanted["port"], wanted["token"]) as sidecar,
@@ -105,7 +106,8 @@ def ends():
 
 
 def test_pictures_cross_through_shared_memory_and_outlive_the_next_ones(ends):
-    (trainer, host), arrived = ends, []
+    trainer, host = ends
+    arrived = []
     sent = [
         [np.full((envs, 84, 84), envs % 256, np.uint8), np.arange(3.0), b"odd"] for envs in (2, 1, 500, 3)
     ]
@@ -118,7 +120,8 @@ def test_pictures_cross_through_shared_memory_and_outlive_the_next_ones(ends):
 
 @pytest.mark.parametrize(("is_sealed", "problem"), [(False, "not sealed"), (True, "larger than")])
 def test_shared_memory_that_could_shrink_or_is_too_small_is_refused(ends, is_sealed, problem):
-    (trainer, host), outbox = ends, Outbox()
+    trainer, host = ends
+    outbox = Outbox()
     file = outbox.put([b"12345678"], 8) if is_sealed else os.memfd_create("open")
     socket.send_fds(host.connection, [struct.pack("<II", 0, 2**31 + 4096)], [file])
     os.close(file)

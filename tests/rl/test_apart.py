@@ -33,17 +33,21 @@ def test_a_loss_that_draws_on_numpy_does_not_move_the_envs_stream(tmp_path):
 
 def test_evaluation_does_not_move_the_torch_stream_of_a_training_env(tmp_path):
     overrides = [*QUICK, "env=gym", "env.id=tasks:Shaky", "train.steps=150", "eval.episodes=1"]
-    on, off = (Trainer(tmp_path / str(n), *overrides, f"eval.every_steps={n}").train() for n in (35, 0))
-    assert (len(on.sent("evaluation")), on.result[:2]) == (4, off.result[:2])
+    on = Trainer(tmp_path / "on", *overrides, "eval.every_steps=35").train()
+    off = Trainer(tmp_path / "off", *overrides, "eval.every_steps=0").train()
+    assert len(on.sent("evaluation")) == 4
+    assert on.result[:2] == off.result[:2]
 
 
 def test_policies_whose_code_has_one_module_name_each_get_their_own(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    trainer, actors = Trainer(tmp_path, *QUICK, "env=cartpole"), []
+    trainer = Trainer(tmp_path, *QUICK, "env=cartpole")
+    actors = []
     config = trainer.config.but(agent={"module": "same_name:Always"}, env={"code": "."})
     parts = trainer.spec, Interface(**trainer.pool.description["interface"])
     for action in (0, 1):
-        (folder := RunFolder(tmp_path / str(action))).path.mkdir()
+        folder = RunFolder(tmp_path / str(action))
+        folder.path.mkdir()
         with zipfile.ZipFile(folder.code, "w") as archive:
             archive.writestr("same_name.py", ALWAYS % action)
         with own_code(config, folder):

@@ -62,10 +62,12 @@ def forks():
 @pytest.fixture
 def counts(monkeypatch):
     """The processes whose pages the kernel was asked to walk."""
-    walked, real = [], memory._sizes
+    walked = []
+    real = memory._sizes
 
     def sizes(pid, table):
-        walked.extend([pid] if table == "smaps_rollup" else [])
+        if table == "smaps_rollup":
+            walked.append(pid)
         return real(pid, table)
 
     monkeypatch.setattr(memory, "_sizes", sizes)
@@ -77,15 +79,18 @@ def about(mebibytes):
 
 
 def test_idle_forks_add_nothing(forks):
-    assert (len(forks.processes), memory.read_processes(forks.processes).used_bytes / MIB) == (5, about(191))
+    assert len(forks.processes) == 5
+    assert memory.read_processes(forks.processes).used_bytes / MIB == about(191)
 
 
 def test_new_memory_shows_at_once_and_copied_pages_at_the_next_count(forks, counts):
     assert forks.mebibytes(now_s=0) == about(191)
     forks.do("new")
-    assert (forks.mebibytes(now_s=0), len(counts)) == (about(291), 5)
+    assert forks.mebibytes(now_s=0) == about(291)
+    assert len(counts) == 5
     forks.do("copy")
-    assert (forks.mebibytes(now_s=60), len(counts)) == (about(482), 10)
+    assert forks.mebibytes(now_s=60) == about(482)
+    assert len(counts) == 10
 
 
 def test_shared_memory_counts_once_also_between_counts(forks):
@@ -93,7 +98,8 @@ def test_shared_memory_counts_once_also_between_counts(forks):
     assert forks.mebibytes(now_s=0) == about(291)
     for _ in range(3):
         forks.do("share")
-    assert (forks.mebibytes(now_s=0), forks.mebibytes(now_s=60)) == (about(291), about(291))
+    assert forks.mebibytes(now_s=0) == about(291)
+    assert forks.mebibytes(now_s=60) == about(291)
 
 
 def test_forks_that_end_during_a_count_add_nothing(forks, monkeypatch):
@@ -102,7 +108,8 @@ def test_forks_that_end_during_a_count_add_nothing(forks, monkeypatch):
     def sizes(pid, table):
         found = real(pid, table)
         if table == "smaps_rollup" and pid != forks.processes[0].pid:
-            (fork := psutil.Process(pid)).kill()
+            fork = psutil.Process(pid)
+            fork.kill()
             until(lambda: fork.status() == psutil.STATUS_ZOMBIE)
         return found
 
@@ -112,10 +119,8 @@ def test_forks_that_end_during_a_count_add_nothing(forks, monkeypatch):
 
 
 def test_processes_that_share_nothing_are_never_walked(forks, counts):
-    assert (memory.read_processes([psutil.Process(), forks.processes[0]]).used_bytes > 191 * MIB, counts) == (
-        True,
-        [],
-    )
+    assert memory.read_processes([psutil.Process(), forks.processes[0]]).used_bytes > 191 * MIB
+    assert counts == []
 
 
 def filled(size_bytes):
@@ -129,7 +134,8 @@ def read_ours():
 
 
 def test_a_spike_that_is_over_before_the_next_reading_is_still_seen():
-    spikes, us = Spikes(), [psutil.Process()]
+    spikes = Spikes()
+    us = [psutil.Process()]
     spikes.around(read_ours, us)
     filled(200 * MIB).close()
     assert 190 * MIB < spikes.around(read_ours, us)[1] < 210 * MIB
@@ -138,7 +144,8 @@ def test_a_spike_that_is_over_before_the_next_reading_is_still_seen():
 
 def test_a_mapped_file_that_is_read_to_its_end_and_closed_is_no_spike(tmp_path):
     (tmp_path / "weights").write_bytes(bytes(100 * MIB))
-    spikes, us = Spikes(), [psutil.Process()]
+    spikes = Spikes()
+    us = [psutil.Process()]
     with (
         (tmp_path / "weights").open("rb") as file,
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as pages,
@@ -150,7 +157,8 @@ def test_a_mapped_file_that_is_read_to_its_end_and_closed_is_no_spike(tmp_path):
 
 
 def test_memory_that_is_freed_just_after_a_reading_counts_once():
-    spikes, us = Spikes(), [psutil.Process()]
+    spikes = Spikes()
+    us = [psutil.Process()]
     before, _ = spikes.around(read_ours, us)
     pages = filled(200 * MIB)
 

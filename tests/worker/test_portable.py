@@ -76,7 +76,8 @@ def test_the_variables_reach_a_worker_and_a_debugged_run(tmp_path, plain_environ
     ]
     run = Run(tmp_path / "supervised", *job).start()
     debugged = harness(*job, f"run.root={tmp_path}", "run.name=debugged", "--debug")
-    assert (run.wait(), debugged.returncode) == (0, 0), run.output + debugged.stderr
+    assert run.wait() == 0, run.output + debugged.stderr
+    assert debugged.returncode == 0, run.output + debugged.stderr
     assert "Portable: it gives the same weights" in run.output
     assert "Updates: RLlib's module and loss in torch, since agent.activation is elu" in run.output
     assert Run(tmp_path / "debugged").result == run.result
@@ -84,4 +85,5 @@ def test_the_variables_reach_a_worker_and_a_debugged_run(tmp_path, plain_environ
 
 def test_torch_gets_our_product_for_large_floats_and_keeps_its_own_for_the_rest():
     done = subprocess.run([sys.executable, "-c", PRODUCTS], capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == ("5\n", "")
+    assert done.stdout == "5\n"
+    assert done.stderr == ""

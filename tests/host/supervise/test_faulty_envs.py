@@ -36,7 +36,8 @@ def test_a_faulty_env_trains_to_the_steady_ones_weights(new_run, steady, trouble
     assert run.wait() == 0, run.output
     failures = {(event["kind"], event["role"]) for event in run.events("oom", "crash", "hang")}
     assert failures == {(kind, "sim" if sidecar else "trainer")}
-    assert (run.record["restarts"], run.record["exact"]) == (0 if sidecar else 1, True)
+    assert run.record["restarts"] == (0 if sidecar else 1)
+    assert run.record["exact"] is True
     assert run.result == steady
     helpers = [int(pid) for pid in re.findall(r"helper (\d+)", (run.path / "run.log").read_text())]
     assert len(helpers) == (2 if kind == "hang" else 0)
@@ -50,7 +51,8 @@ def test_a_slow_starter_that_ignores_its_seed_finishes_and_says_that_it_is_not_e
     assert "Warning: The run will not be exact" in run.output
     (crash,) = run.events("crash", "hang")
     assert "RuntimeError: the wheels came off, at troubled.py line" in crash["detail"]
-    assert (run.record["exact"], len(run.events("inexact"))) == (False, 1)
+    assert run.record["exact"] is False
+    assert len(run.events("inexact")) == 1
 
 
 @pytest.mark.slow
@@ -65,7 +67,9 @@ def test_a_nan_fails_at_once_names_the_value_and_keeps_the_checkpoints(new_run):
     run = new_run(*troubled(fault="not_a_number"), *LOCAL, "checkpoint.every_steps=300").start()
     assert run.wait() == 1
     assert "observation[1] is nan" in run.record["message"]
-    assert (run.record["state"], run.record["restarts"], "Traceback" in run.output) == ("failed", 0, False)
+    assert run.record["state"] == "failed"
+    assert run.record["restarts"] == 0
+    assert "Traceback" not in run.output
     assert json.loads(harness("verify", run.path, "--json").stdout)["good_checkpoints"] == [300, 600, 699]
 
 

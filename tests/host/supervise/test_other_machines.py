@@ -44,7 +44,8 @@ def test_a_broken_credential_helper_is_named(tmp_path, monkeypatch):
 
 
 def test_on_a_mac_a_file_is_flushed_past_the_drives_cache(tmp_path, monkeypatch):
-    fcntl, asked = pytest.importorskip("fcntl"), []
+    fcntl = pytest.importorskip("fcntl")
+    asked = []
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
     monkeypatch.setattr(fcntl, "fcntl", lambda _, order: asked.append(order))

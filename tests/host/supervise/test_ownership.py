@@ -34,13 +34,15 @@ def test_a_killed_supervisor_leaves_a_checkpoint_no_process_and_a_true_status(ne
     assert run.until(lambda: run.record.get("steps")), run.output
     assert status(run)["state"] == "running"
     second = harness("resume", run.path)
-    assert (second.returncode, "in use by another process" in second.stderr) == (2, True)
+    assert second.returncode == 2
+    assert "in use by another process" in second.stderr
 
-    workers, seen_step = run.workers(), run.record["steps"]
+    workers = run.workers()
+    seen_step = run.record["steps"]
     run.end()
     assert status(run)["state"] == "stopped"
     until(lambda: all(map(is_gone, workers)), 60)
-    assert len(workers) == 4 + (sys.platform == "linux")  # which has a spare too
+    assert len(workers) == (5 if sys.platform == "linux" else 4)  # Linux has a spare too.
     assert status(run)["steps"] >= seen_step
 
 
@@ -60,11 +62,13 @@ def test_a_sleep_is_no_hang_but_a_frozen_trainer_is_and_sighup_stops(new_run, ha
     run.job("trainer").suspend()
     assert run.until(lambda: run.events("hang"))[0]["role"] == "trainer"
     run.supervisor.send_signal(signal.SIGHUP)
-    assert (run.wait(), run.record["state"]) == (130, "stopped")
+    assert run.wait() == 130
+    assert run.record["state"] == "stopped"
 
 
 def test_a_sighup_that_nohup_ignores_stops_nothing():
-    stops, before = [], signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    stops = []
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         with on_stop_signals(lambda _: stops.append("stop")):
             signal.raise_signal(signal.SIGHUP)
@@ -83,5 +87,7 @@ def test_a_detached_run_outlives_its_command_until_it_is_stopped(new_run):
         assert status(run)["state"] == "running"
     finally:
         stopped = harness("stop", run.path)
-    assert (stopped.returncode, status(run)["state"], run.record["restarts"]) == (0, "stopped", 0)
+    assert stopped.returncode == 0
+    assert status(run)["state"] == "stopped"
+    assert run.record["restarts"] == 0
     assert run.record["steps"] == run.events("checkpoint")[-1]["step"]

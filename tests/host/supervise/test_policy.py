@@ -10,10 +10,13 @@ OOM = Failure("trainer", "oom", 1000, 1792 * MIB)
 
 
 def decisions(failures, now=NOW):
-    history, made = History(), []
+    history = History()
+    made = []
     for failure in failures:
-        made.append(decide(history, failure, now))
-        history, now = made[-1].history, replace(now, caps=made[-1].caps)
+        decision = decide(history, failure, now)
+        made.append(decision)
+        history = decision.history
+        now = replace(now, caps=decision.caps)
     return made
 
 
@@ -46,11 +49,8 @@ def test_a_starved_sidecar_grows_within_the_budget_until_the_trainer_has_no_more
 
 def test_a_rebuild_that_keeps_dying_is_cut_once_before_giving_up():
     made = decisions([replace(OOM, rebuilding=True)] * 5)
-    assert [(each.cut_episodes, bool(each.give_up)) for each in made[2:]] == [
-        (False, False),
-        (True, False),
-        (False, True),
-    ]
+    assert [each.cut_episodes for each in made[2:]] == [False, True, False]
+    assert [bool(each.give_up) for each in made[2:]] == [False, False, True]
 
 
 def test_a_cuda_oom_is_told_from_a_crash_and_from_the_memory_cap():
@@ -61,5 +61,6 @@ def test_a_cuda_oom_is_told_from_a_crash_and_from_the_memory_cap():
     failure = Failure("trainer", cause_of(Crashed(**word)), 100, 2**30)
     now = Situation(Caps(2**30, 0, 0), 0, checkpoint_step=0, start_step=0, retries=1)
     diagnosis = decide(History(0, 100), failure, now).give_up
-    assert ("ran out of GPU memory" in diagnosis, "agent.batch_size" in diagnosis) == (True, True)
+    assert "ran out of GPU memory" in diagnosis
+    assert "agent.batch_size" in diagnosis
     assert cause_of(Crashed(error="RuntimeError", message="RuntimeError: no")) == "crash"

@@ -16,7 +16,10 @@ def prefix():
     prefix = f"test-{uuid.uuid4().hex}"
     yield prefix
     for path in sorted([*SHM.glob(f"{prefix}*"), *SHM.glob(f"{prefix}*/*")], reverse=True):
-        path.rmdir() if path.is_dir() else path.unlink()
+        if path.is_dir():
+            path.rmdir()
+        else:
+            path.unlink()
 
 
 @pytest.mark.parametrize("kills_keeper", [False, True])

@@ -23,7 +23,7 @@ print(json.dumps(Trainer(pathlib.Path("steady").resolve(), *sys.argv[1:]).train(
 
 
 def next_trainer(run, past_step):
-    """A trainer that has come further than this, held still, with its spare."""
+    """Holds a trainer still once it has come further than this, and returns it, its spare and its step."""
 
     def has_come_far():
         job = faults.is_training(run) and run.job("trainer")
@@ -60,7 +60,8 @@ def test_spares_take_over_in_turn_and_the_weights_are_those_of_one_plain_process
         spare.kill()
         until(lambda: is_gone(spare))
     kill(run, trainer)
-    assert (is_gone(keeper), is_gone(spare)) == (True, True)
+    assert is_gone(keeper)
+    assert is_gone(spare)
 
     trainer, spare, step = next_trainer(run, step)
     trainer.resume()
@@ -68,7 +69,8 @@ def test_spares_take_over_in_turn_and_the_weights_are_those_of_one_plain_process
     assert run.wait() == 130, run.output
     assert is_gone(spare)
     assert [event["detail"] for event in run.events("crash", "oom", "hang")] == ["signal SIGKILL"] * 3
-    assert (run.record["restarts"], run.record["exact"]) == (3, True)
+    assert run.record["restarts"] == 3
+    assert run.record["exact"] is True
     if runtime == "local":
         environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ENVS)])}
         command = [sys.executable, "-c", UNDISTURBED, *WORK, f"train.steps={run.record['steps']}"]

@@ -1,4 +1,4 @@
-"""The trainers that have other processes: runners, and Ray for stock algorithms."""
+"""The trainers that have other processes: runners, and Ray for RLlib's algorithms."""
 
 import csv
 import zipfile
@@ -22,9 +22,11 @@ def test_two_runners_open_no_port_and_resume_to_the_result_of_one_process(new_ru
     runners = [process for process in workers if "harness.envs.transport.serving" in process.cmdline()]
     reached = [each for process in workers for each in process.net_connections("inet")]
     runners[0].kill()
-    assert (len(runners), reached) == (2, [])
+    assert len(runners) == 2
+    assert reached == []
     assert run.wait() == 0, run.output
-    assert (run.record["restarts"], run.record["exact"]) == (1, True)
+    assert run.record["restarts"] == 1
+    assert run.record["exact"] is True
     assert run.result == Trainer(tmp_path / "alone", *PPO, "train.envs=4").train().result
 
 
@@ -38,27 +40,31 @@ def test_each_runner_has_a_sidecar_within_the_budget_and_one_can_be_lost(new_run
     run.keepers("sim")[1].kill()
     assert run.wait() == 0, run.output
     plan = run.record["plan"]
-    assert (plan["sim_bytes"], plan["trainer_bytes"] + plan["sim_bytes"]) == (2 * 2**28, 2**32)
-    assert (run.record["restarts"], run.record["sim_restarts"]) == (0, 1)
+    assert plan["sim_bytes"] == 2 * 2**28
+    assert plan["trainer_bytes"] + plan["sim_bytes"] == 2**32
+    assert run.record["restarts"] == 0
+    assert run.record["sim_restarts"] == 1
     assert run.result == Trainer(tmp_path / "alone", *overrides, "train.envs=2").train().result
 
 
 @pytest.mark.docker
 @pytest.mark.slow
-def test_a_stock_multi_agent_algorithm_is_capped_restarted_and_says_what_that_loses(new_run):
+def test_an_rllib_multi_agent_algorithm_is_capped_restarted_and_says_what_that_loses(new_run):
     settings = "{policies: [left, right], policy_mapping_fn: {_object_: 'own_classes:own_policy'}, "
     # One episode an iteration, which RLlib reports in another shape than several.
     settings += "train_batch_size_per_learner: 7, minibatch_size: 7, min_time_s_per_iteration: 0}"
-    stock = ["agent=rllib", "agent.algorithm=PPO", f"agent.config={settings}", "runtime=docker"]
+    rllib = ["agent=rllib", "agent.algorithm=PPO", f"agent.config={settings}", "runtime=docker"]
     run = new_run(
-        *stock, "env=gym", f"env.code={ENVS}", "env.id=own_classes:Pair", "checkpoint.every_steps=1"
+        *rllib, "env=gym", f"env.code={ENVS}", "env.id=own_classes:Pair", "checkpoint.every_steps=1"
     ).start()
     assert run.until(lambda: run.events("checkpoint")), run.output
     run.job("trainer").kill()
     resumed_at = run.until(lambda: run.events("resume"))[0]["step"]
     run.until(lambda: run.record["steps"] > resumed_at)
     assert harness("stop", run.path).returncode == 0
-    assert (run.wait(), run.record["exact"], run.record["steps"] > resumed_at > 0) == (130, False, True)
+    assert run.wait() == 130
+    assert run.record["exact"] is False
+    assert run.record["steps"] > resumed_at > 0
     assert run.record["restarts"] == 1
     assert "begins new episodes" in run.output
     assert "pickles" in run.record["inexact_reasons"][0]

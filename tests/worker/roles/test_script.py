@@ -42,7 +42,8 @@ COUNTING = """
 @pytest.fixture
 def script(tmp_path):
     def write(source, name="train.py"):
-        (folder := tmp_path / "project").mkdir(exist_ok=True)
+        folder = tmp_path / "project"
+        folder.mkdir(exist_ok=True)
         (folder / name).write_text(textwrap.dedent(source))
         return [
             "agent=script",
@@ -59,11 +60,9 @@ def script(tmp_path):
 def test_an_unmodified_script_that_leaks_three_times_its_cap_finishes_from_its_own_saves(new_run, script):
     run = new_run(*script(LEAKY), "runtime=docker", "budget.memory=256MiB", "train.retries=1").start()
     assert run.wait() == 0, run.output
-    assert (len(run.events("oom")) >= 3, run.record["exact"], "plan cannot know" in run.output) == (
-        True,
-        False,
-        True,
-    )
+    assert len(run.events("oom")) >= 3
+    assert run.record["exact"] is False
+    assert "plan cannot know" in run.output
     assert "got to the end" in (run.path / "run.log").read_text()
     assert 200 < run.record["peak_bytes"] / 2**20 < 300
     assert "trainer: out of memory" in api.report(run.path).read_text()
@@ -80,10 +79,13 @@ def test_an_unmodified_script_that_leaks_three_times_its_cap_finishes_from_its_o
 )
 def test_a_script_that_always_fails_ends_with_its_diagnosis(new_run, script, tmp_path, first, tries):
     run = new_run(*script(f"import json, time\n{first}\nprint('loading')\njson.loads('oops')\n")).start()
-    assert (run.wait(), len(run.events("crash"))) == (1, tries)
+    assert run.wait() == 1
+    assert len(run.events("crash")) == tries
     message = run.record["message"]
     assert f'File "{tmp_path}/project/train.py", line 4' in message
-    assert all(part in message for part in ("JSONDecodeError", "  loading", str(run.path / "run.log")))
+    assert "JSONDecodeError" in message
+    assert "  loading" in message
+    assert str(run.path / "run.log") in message
 
 
 def test_any_command_runs_from_the_current_folder_with_its_words_as_they_are(script, tmp_path):
@@ -103,8 +105,11 @@ def test_a_stop_reaches_a_script_as_the_signal_that_it_saves_at(new_run, script,
     waiting = "try:\n    open('up', 'w')\n    time.sleep(99)\nfinally:\n    open('saved', 'w')"
     run = new_run(*script(f"import signal, sys, time\n{handler}\n{waiting}")).start()
     assert run.until((run.path / "work/up").exists)
-    assert (api.status(run.path)["state"], api.stop(run.path), run.wait()) == ("running", True, 130)
-    assert ((run.path / "work/saved").exists(), run.record["state"]) == (True, "stopped")
+    assert api.status(run.path)["state"] == "running"
+    assert api.stop(run.path) is True
+    assert run.wait() == 130
+    assert (run.path / "work/saved").exists()
+    assert run.record["state"] == "stopped"
 
 
 def test_a_script_that_is_piped_into_tee_can_print_while_it_saves(new_run, script):
@@ -116,14 +121,17 @@ def test_a_script_that_is_piped_into_tee_can_print_while_it_saves(new_run, scrip
         "agent.path=null",
         "agent.args=sh -c 'python train.py | tee out'",
     ]
-    assert (run := new_run(*overrides).start()).until((run.path / "work/up").exists), run.output
-    assert (api.stop(run.path), (run.path / "work/out").read_text()) == (True, "saving\n")
+    run = new_run(*overrides).start()
+    assert run.until((run.path / "work/up").exists), run.output
+    assert api.stop(run.path) is True
+    assert (run.path / "work/out").read_text() == "saving\n"
 
 
 def test_a_script_that_hangs_is_told_where(new_run, script):
     source = "import threading\ndef wait():\n    threading.Event().wait()\nwait()"
     run = new_run(*script(source), "train.timeout_s=1", "train.retries=1").start()
-    assert (run.wait(), "hung" in run.record["message"]) == (1, True)
+    assert run.wait() == 1
+    assert "hung" in run.record["message"]
     assert 'train.py", line 3 in wait' in run.record["message"]
 
 
@@ -153,15 +161,20 @@ def test_a_job_stops_between_two_turns_and_skips_what_follows_its_loop(new_run, 
     run = new_run(*script(COUNTING), "agent.settings.pause=0.01", "train.steps=400").start()
     assert run.until(lambda: run.record.get("steps")), run.output
     run.supervisor.send_signal(signal.SIGINT)
-    assert (run.wait(), "total" in run.output, run.events("checkpoint")[-1]["reason"]) == (130, False, "stop")
-    assert (run.resume().wait(), "total 400.0" in run.output, run.record["exact"]) == (0, True, True)
+    assert run.wait() == 130
+    assert "total" not in run.output
+    assert run.events("checkpoint")[-1]["reason"] == "stop"
+    assert run.resume().wait() == 0
+    assert "total 400.0" in run.output
+    assert run.record["exact"] is True
 
 
 @pytest.mark.parametrize(("code", "state", "step"), [(0, "done", 8), (3, "failed", 7)])
 def test_a_job_that_leaves_its_loop_is_done_only_if_it_exits_with_zero(new_run, script, code, state, step):
     run = new_run(*script(COUNTING), f"agent.settings.leave=exit{code}", "train.retries=1").start()
     run.wait()
-    assert (run.record["state"], run.record["checkpoint_step"]) == (state, step), run.output
+    assert run.record["state"] == state, run.output
+    assert run.record["checkpoint_step"] == step, run.output
 
 
 @pytest.mark.slow
@@ -173,7 +186,8 @@ def test_a_search_compares_jobs_by_what_they_log(new_run, script):
     )
     assert search.start().wait() == 0, search.output
     done = [row for row in search.table if row["state"] == "done"]
-    assert [float(row["score"]) for row in done] == [4.5 * int(row["overrides"][-1]) for row in done] != []
+    assert done
+    assert [float(row["score"]) for row in done] == [4.5 * int(row["overrides"][-1]) for row in done]
 
 
 @pytest.mark.parametrize(
@@ -232,22 +246,23 @@ def test_a_job_runs_under_plain_python_and_goes_on_by_its_name(script, tmp_path)
         done = subprocess.run(command, cwd=tmp_path / "project", capture_output=True, text=True)
         assert done.stdout == f"total {total}.0\n", done.stderr
     run = tmp_path / "project/runs/r"
-    assert (api.status(run)["state"], api.verify(run).good_checkpoints) == ("done", [3, 5])
+    assert api.status(run)["state"] == "done"
+    assert api.verify(run).good_checkpoints == [3, 5]
     assert [row["total"] for row in csv.DictReader((run / "metrics.csv").open())] == ["6"]
 
 
 @pytest.mark.slow
-def test_a_script_goes_on_with_mended_code_which_is_probed_first(new_run, script, tmp_path):
+def test_a_script_goes_on_with_a_code_update_which_is_probed_first(new_run, script, tmp_path):
     broken = COUNTING.replace('time.sleep(run.settings["pause"])', "assert run.probe or step < 30")
     run = new_run(*script(broken), "train.steps=40", "train.retries=1").start()
     assert run.wait() == 1
     (tmp_path / "other").mkdir()
     assert "none of the files" in harness("resume", run.path, f"env.code={tmp_path / 'other'}").stderr
     script(COUNTING.replace("run.track(", "1 / 0, run.track("))
-    assert (
-        harness("resume", run.path, f"env.code={tmp_path / 'project'}").returncode,
-        run.record["mended"],
-    ) == (2, [])
+    assert harness("resume", run.path, f"env.code={tmp_path / 'project'}").returncode == 2
+    assert run.record["mended"] == []
     script(COUNTING)
     assert run.resume(f"env.code={tmp_path / 'project'}").wait() == 0, run.output
-    assert ("total 40" in run.output, len(run.record["mended"]), run.record["exact"]) == (True, 1, True)
+    assert "total 40" in run.output
+    assert len(run.record["mended"]) == 1
+    assert run.record["exact"] is True
