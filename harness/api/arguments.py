@@ -6,6 +6,7 @@ from pathlib import Path
 from harness.config.compose import Sources
 from harness.config.folders import Folders
 from harness.host.supervise.progress import Watcher
+from harness.storage import configs
 from harness.util import paths
 
 PathLike = str | Path
@@ -16,7 +17,8 @@ def sources(config_dir: PathLike | None, config_file: PathLike | None, watcher: 
     folders = Folders.find(config_dir)
     for warning in folders.shadow_warnings():
         watcher.say(warning)
-    return Sources(folders, paths.absolute(config_file) if config_file else None)
+    whole = configs.read_whole(paths.absolute(config_file)) if config_file else None
+    return Sources(folders, whole)
 
 
 def command(words: Sequence[str], given: Sources) -> list[str]:

@@ -8,13 +8,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from harness.config import frozen, schema
+from harness.config import frozen, keys, schema
 from harness.host.results.run_summary import RunSummary
 from harness.storage.folder import CODE
 
 NEVER_A_DIFFERENCE = ("seed", "run.")
-# None of these changes what is learned, so they count only where a sweep varies them.
-NO_DIFFERENCE = ("env.data", *frozen.FREE_TO_CHANGE)
 OF_THE_TASK = ("env.kwargs", "env.reset_options")  # They make another task of an env, and no other agent.
 
 Settings = dict[str, Any]
@@ -102,7 +100,7 @@ def _learned_under(values: Settings, inputs_sha256: dict[str, str], counted: Col
     settings = {
         key: value
         for key, value in frozen.flatten(config.plain()).items()
-        if not key.startswith(NEVER_A_DIFFERENCE) and (key in counted or not key.startswith(NO_DIFFERENCE))
+        if not key.startswith(NEVER_A_DIFFERENCE) and (key in counted or _changes_learning(key))
     }
     return settings | {
         "agent.label": config.agent.label,
@@ -110,6 +108,11 @@ def _learned_under(values: Settings, inputs_sha256: dict[str, str], counted: Col
         "env.id": config.subject,
         "env.definitions": hashlib.sha256(str(config.env.definitions).encode()).hexdigest()[:8],
     }
+
+
+def _changes_learning(key: str) -> bool:
+    """Says whether a key can change what is learned. Others count only where a sweep varies them."""
+    return key != "env.data" and not keys.resume_may_change(key)
 
 
 def _place(settings: Settings) -> list[tuple[str, float, str]]:

@@ -10,7 +10,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from harness.config import compose, frozen, requirements, schema
+from harness.config import frozen, requirements, schema
+from harness.config.facts import Fact
 from harness.config.schema import Config
 from harness.errors import Refused
 from harness.storage.folder import START_WEIGHTS
@@ -99,16 +100,13 @@ def revealed(values: dict[str, Any], here: Path) -> dict[str, Any]:
 
 def _neutral(config: Config) -> Config:
     """Returns the config without the settings that say where and how it ran, which change no weight."""
-    usual = compose.compose([])
-    base = config.runtime.base_image
-    return config.model_copy(
-        update={name: getattr(usual, name) for name in ("launcher", "record", "run", "runtime", "track")}
-    ).but(
-        runtime={} if Path(base).is_absolute() or Path(base).exists() else {"base_image": base},
-        env={"include": []},
-        budget={"disk": None, "cpus": None},
-        train={"time_limit": None, "init_from": config.train.init_from and START_WEIGHTS},
-    )
+    neutral = config.with_defaults(Fact.NOT_PACKED)
+    base_image = config.runtime.base_image
+    if not (Path(base_image).is_absolute() or Path(base_image).exists()):  # It is a name, and no file.
+        neutral = neutral.but(runtime={"base_image": base_image})
+    if config.train.init_from:
+        neutral = neutral.but(train={"init_from": START_WEIGHTS})
+    return neutral
 
 
 def _paths_in(config: Config) -> Iterator[Path]:

@@ -126,7 +126,7 @@ def _last_compared_step(stretch: Stretch, recipe: Recipe) -> int:
 
 def _config(stretch: Stretch, recipe: Recipe, original: RunFolder | None, overrides: Sequence[str]) -> Config:
     """Returns the config under which a stretch is trained again. An override may not change its result."""
-    config = schema.validate(stretch.config).here().model_copy(update={"track": schema.TrackConfig()})
+    config = schema.validate(stretch.config).here().with_default_section("track")
     is_last = stretch is recipe.stretches[-1]
     # A user's code may go by train.steps, in a schedule say, so that stays as it was.
     steps = stretch.step if is_last and not _is_users(config) else config.train.steps

@@ -11,12 +11,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from harness.config import frozen
+from harness.config import frozen, keys
 from harness.storage import record
 from harness.storage.folder import RunFolder
 
-# A tracker keeps a run's settings for good, and these may change or say nothing of the experiment.
-NOT_SENT = (*frozen.FREE_TO_CHANGE, "run.", "env.code", "env.definitions")
+# A tracker keeps a run's settings for good, so it gets none that a resume may change. Nor does it get these.
+NOT_SENT = ("run.", "env.code", "env.definitions")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,9 @@ class Source:
         self.sweep = self.name.rpartition("/")[0] or None
         self.began = datetime.fromisoformat(provenance.begun_anew or provenance.created).timestamp()
         self.settings = {
-            key: value for key, value in frozen.flatten(config).items() if not key.startswith(NOT_SENT)
+            key: value
+            for key, value in frozen.flatten(config).items()
+            if not (keys.resume_may_change(key) or key.startswith(NOT_SENT))
         }
         copy = folder.spare_of(folder.metrics)  # A spreadsheet may have saved over the other.
         self._metrics = _Tail(copy if copy.exists() else folder.metrics)
