@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,16 +17,18 @@ from harness.envs.spec import MASK
 from harness.envs.transport.clients import HostClient, LocalClient, RunnerClient, SidecarClient
 from harness.envs.vector.pool import VectorPool
 from harness.errors import Refused
+from harness.job.metrics import Metrics
+from harness.job.probe import Probe
 from harness.job.recorder import Recorder
 from harness.job.replay import Replay, as_array
+from harness.job.status import Status
 from harness.replay.layout import Field
 from harness.replay.observations import Observation
 from harness.replay.store import Store
+from harness.storage.folder import RunFolder
 from harness.worker.protocol import messages
 from harness.worker.protocol.link import Link
-
-if TYPE_CHECKING:
-    from harness.job.core import Job
+from harness.worker.protocol.tasks import PoolTask
 
 MADE_DIFFERENTLY = (
     "After a restart, in the probe, a newly made env gave another episode for the same seed "
@@ -57,22 +60,41 @@ class Transition:
 
 
 class Collector:
-    def __init__(self, run: "Job", pool: EnvPool, store: Store | None) -> None:
-        self.pool, self._run, self._store = pool, run, store
+    """Steps the pool, and is its listener."""
+
+    def __init__(
+        self,
+        pool: EnvPool,
+        store: Store | None,
+        config: Config,
+        link: Link,
+        status: Status,
+        metrics: Metrics,
+        probe: Probe | None,
+    ) -> None:
+        self.pool = pool
         self.replay: Replay | None = None
         self.numbers: Numbers = {}  # the last step's `infos`, as arrays
-        self._envs = run.config.train.total_envs
-        self._all, self._clips = np.arange(self._envs), run.config.env.clip_reward
-        self._losses_in_probe, self._has_lost_state = "", False
+        self._store = store
+        self._config = config
+        self._link = link
+        self._status = status
+        self._metrics = metrics
+        self._probe = probe
+        self._envs = config.train.total_envs
+        self._all = np.arange(self._envs)
+        self._clips = config.env.clip_reward
+        self._losses_in_probe = ""
+        self._has_lost_state = False
         pool.listener = self
 
     def store_into(self, store: Store) -> None:
         self._store = store
-        if self.pool.is_ready and not self._run.step:  # The store comes after the first reset.
+        if self.pool.is_ready and not self._status.step:  # The store comes after the first reset.
             store.begin_many(self._all, _newest(self.pool.observations))
 
     def checked(self, given: Any) -> np.ndarray:
-        """Actions in the form that is stored."""
+        """Returns the actions in the form that is stored. Refuses those that the envs cannot take."""
         actions = self._in_form(given)
         if self._has_masks:
             self.pool.prepare()
@@ -81,12 +103,14 @@ class Collector:
 
     def _in_form(self, given: Any) -> np.ndarray:
         spec = self.pool.spec.actions
-        if spec.kind == "discrete" and type(given) is np.ndarray and given.dtype is INT64:  # The usual case.
-            chosen = given.tolist() if given.shape == (self._envs,) else [-1]
+        is_int64 = type(given) is np.ndarray and given.dtype is INT64
+        if is_int64 and spec.kind == "discrete" and given.shape == (self._envs,):
+            chosen = given.tolist()  # In this, the usual case, a list's min and max are quicker than NumPy's.
             if min(chosen) >= 0 and max(chosen) < spec.choices[0]:
                 return given.copy()
         actions = as_array(given)
-        if actions.shape != (wanted := (self._envs, *spec.shape)):
+        wanted = (self._envs, *spec.shape)
+        if actions.shape != wanted:
             if actions.shape[:1] != wanted[:1] or actions.size != np.prod(wanted):
                 raise Refused(
                     f"The actions have the shape {actions.shape}, and must have {wanted}: one row for each "
@@ -95,16 +119,16 @@ class Collector:
             actions = actions.reshape(wanted)
         stored = actions.astype(spec.dtype)
         is_good = not spec.numbers or np.isfinite(stored).all()
-        if spec.choices:
+        if is_good and spec.choices:
             chosen = actions.reshape(self._envs, -1)[:, : len(spec.choices)]
-            is_good = is_good and ((chosen >= 0) & (chosen < spec.choices)).all()
-            is_good = is_good and (actions.dtype.kind != "f" or (chosen == chosen.round()).all())
+            are_whole = actions.dtype.kind != "f" or (chosen == chosen.round()).all()
+            is_good = are_whole and ((chosen >= 0) & (chosen < spec.choices)).all()
         if not is_good:
             raise Refused(f"The actions are {actions.tolist()!s:.200}, and the env takes {spec.space}.")
         return stored
 
     def send(self, actions: np.ndarray) -> None:
-        """Lets the hosts begin on the actions that the next `step` is given. See `EnvPool.send`."""
+        """Lets the envs begin on the actions that the next `step` is given. See `EnvPool.send`."""
         self.pool.send(actions)
 
     def step(
@@ -114,18 +138,21 @@ class Collector:
         learn_from: Callable[[Transition], Any] | None = None,
     ) -> Transition:
         """Takes `checked` actions in a prepared pool. `learn_from` gives the rewards that are stored."""
-        run, (before, after, outcomes, ended, idle, begun) = self._run, self.pool.step(actions)
-        run.advance(self._envs)
-        if recorder := None if run.metrics.is_muted else self._recorder:
+        before, after, outcomes, ended, idle, begun = self.pool.step(actions)
+        self._status.advance(self._envs)
+        recorder = None if self._metrics.is_muted else self._recorder
+        if recorder:
             recorder.add(self._all, actions, outcomes)
-        _, rewards, terminated, truncated, self.numbers, _, _, _, _ = outcomes
-        rewards = rewards.clip(-1.0, 1.0) if self._clips else rewards
+        self.numbers = outcomes.numbers
+        rewards = outcomes.rewards
+        if self._clips:
+            rewards = rewards.clip(-1.0, 1.0)
         transition = Transition(
             before,
             actions,
             rewards,
-            terminated,
-            truncated,
+            outcomes.terminated,
+            outcomes.truncated,
             after,
             outcomes.infos(),
             ended,
@@ -133,19 +160,22 @@ class Collector:
             idle,
         )
         if self._store:
-            self._add(self._store, transition, learn_from(transition) if learn_from else None)
+            own_rewards = learn_from(transition) if learn_from else None
+            self._add(self._store, transition, own_rewards)
         if self.numbers:
             self._log_numbers()
         if ended:
-            run.metrics.add_episodes(
-                run.step, [each.total_reward for each in ended], [each.length for each in ended]
-            )
+            returns = [episode.total_reward for episode in ended]
+            lengths = [episode.length for episode in ended]
+            self._metrics.add_episodes(self._status.step, returns, lengths)
         if recorder:
             for episode in ended:
-                recorder.end(run.step, episode)
+                recorder.end(self._status.step, episode)
         if begun:
             self.began(*begun, again=False)
         return transition
+
+    # The pool calls the next six, as its listener.
 
     def began(self, envs: np.ndarray, numbers: Sequence[int], seen: Observation, *, again: bool) -> None:
         if self._recorder:
@@ -159,34 +189,45 @@ class Collector:
             self._recorder.add(envs, actions, outcomes)
 
     def cut(self, episode: EndedEpisode, problem: str | None) -> None:
-        run = self._run
-        if problem and run.probe and run.is_resumed:
-            if problem == NOT_THE_SAME:
-                run.inexact(MADE_DIFFERENTLY + self._losses_in_probe)
-            run.trail.erase()
-        elif problem and not run.is_at_mended_start:
-            run.inexact(f"At step {run.step:,} an episode could not be rebuilt and was cut short: {problem}.")
-            run.save_soon("an episode was cut short")
+        if problem:
+            self._report_cut(problem)
         if self._recorder:
             self._recorder.abandon(episode.env)
         if episode.length:
-            run.log_episode(episode.total_reward, episode.length)
+            self._metrics.add_episodes(
+                self._status.step, [float(episode.total_reward)], [int(episode.length)]
+            )
 
     def skipped(self, seed: int, failure: str) -> None:
-        if not self._run.metrics.is_muted:
-            self._run.link.send(messages.Skipped(step=self._run.step, seed=seed, reason=failure))
+        if not self._metrics.is_muted:
+            self._link.send(messages.Skipped(step=self._status.step, seed=seed, reason=failure))
 
     def inexact(self, reason: str) -> None:
-        if not self._run.probe:  # The plan has a note for it.
-            self._run.inexact(reason)
+        if not self._probe:  # The plan has a note for it.
+            self._status.inexact(reason)
 
     def lost_state(self, losses: list[str]) -> None:
         listed = "; ".join(losses[:3])
-        if self._run.probe:  # A run that is never restarted loses nothing.
+        if self._probe:  # A run that is never restarted loses nothing.
             self._losses_in_probe = f" The restart lost this: {listed}."
         elif not self._has_lost_state:
             self._has_lost_state = True
-            self._run.inexact(LOST_STATE.format(step=self._run.step, losses=listed))
+            self._status.inexact(LOST_STATE.format(step=self._status.step, losses=listed))
+
+    def _report_cut(self, problem: str) -> None:
+        status = self._status
+        if self._probe and status.is_resumed:
+            if problem == NOT_THE_SAME:
+                status.inexact(MADE_DIFFERENTLY + self._losses_in_probe)
+            self._probe.abandon_rehearsal()
+            return
+        # After a code update, the episodes under way may play otherwise. That ends them, in `reproduce` too.
+        if self._link.task.is_mended and status.step == status.start_step:
+            return
+        status.inexact(
+            f"At step {status.step:,} an episode could not be rebuilt and was cut short: {problem}."
+        )
+        status.save_soon("an episode was cut short")
 
     @cached_property
     def _has_masks(self) -> bool:
@@ -194,30 +235,35 @@ class Collector:
 
     @cached_property
     def _recorder(self) -> Recorder | None:
-        run = self._run
-        if not run.config.record.is_on:
+        if not self._config.record.is_on:
             return None
-        recorder = Recorder(run.config, self.pool.spec, run.folder, run.link.heartbeat)
-        recorder.start(run.step)
+        folder = RunFolder(Path(self._link.task.folder))
+        recorder = Recorder(self._config, self.pool.spec, folder, self._link.heartbeat)
+        recorder.start(self._status.step)
         return recorder
 
     def _log_numbers(self) -> None:
-        """A new name takes its column by the first env that gave it."""
-        keys = [key for key in dict.fromkeys(self._run.config.env.info_keys) if key in self.numbers]
-        for key in sorted(keys, key=lambda key: int(self.numbers[key][1].argmax())):
+        """Logs the step's info keys. New names take their columns in the order of the envs that gave them."""
+        keys = [key for key in dict.fromkeys(self._config.env.info_keys) if key in self.numbers]
+        for key in sorted(keys, key=self._first_env_with):
             values, given = self.numbers[key]
-            if found := values[given].tolist():
-                self._run.metrics.add_each(f"info/{key}", found)
+            numbers = values[given].tolist()
+            if numbers:
+                self._metrics.add_each(f"info/{key}", numbers)
+
+    def _first_env_with(self, key: str) -> int:
+        _, given = self.numbers[key]
+        return int(given.argmax())
 
     def _add(self, store: Store, step: Transition, own_rewards: Any) -> None:
-        rewards = (
-            step.rewards if own_rewards is None else self._rows("The rewards to learn from", own_rewards, ())
-        )
-        if own_rewards is not None and not np.isfinite(rewards).all():
-            raise Refused(f"The rewards to learn from are {rewards.tolist()!s:.200}, and must be finite.")
-        columns = (
-            self._columns(step.columns, fields) if (fields := store.layout.columns) or step.columns else ()
-        )
+        rewards = step.rewards
+        if own_rewards is not None:
+            rewards = self._rows("The rewards to learn from", own_rewards, ())
+            if not np.isfinite(rewards).all():
+                raise Refused(f"The rewards to learn from are {rewards.tolist()!s:.200}, and must be finite.")
+        columns: Sequence[np.ndarray] = ()
+        if store.layout.columns or step.columns:
+            columns = self._columns(step.columns, store.layout.columns)
         if store.wants_beginnings:
             store.begin_many(self._all, _newest(step.observations))
         if step.idle is not None and store.layout.capacity < 2 * self._envs:
@@ -234,7 +280,9 @@ class Collector:
         return [self._rows(f"The column {name}", given[name], field.shape) for name, field in fields.items()]
 
     def _rows(self, what: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
-        if (rows := as_array(given)).shape != (wanted := (self._envs, *shape)):
+        rows = as_array(given)
+        wanted = (self._envs, *shape)
+        if rows.shape != wanted:
             raise Refused(
                 f"{what} must have the shape {wanted}, with a row for each env, and not {rows.shape}."
             )
@@ -242,16 +290,20 @@ class Collector:
 
 
 def _newest(stacks: Observation) -> Observation:
+    """Returns the newest frame of each env's stack."""
     return {name: part[:, -1] for name, part in stacks.items()}
 
 
-def open_pool(config: Config, link: Link) -> EnvPool:
+def open_pool(config: Config, link: Link[PoolTask]) -> EnvPool:
     kind = EpisodePool if config.env.seeds_each_episode else VectorPool
     return kind(config, open_hosts(config, link), link)
 
 
-def open_hosts(config: Config, link: Link) -> list[HostClient]:
-    """With sidecars, each runner is one: a process between it and the trainer would only pass messages on."""
+def open_hosts(config: Config, link: Link[PoolTask]) -> list[HostClient]:
+    """Returns a client for each EnvHost.
+
+    With sidecars, each runner is one: a process between it and the trainer would only pass messages on.
+    """
     if config.env.id == NO_ENV:
         raise Refused(
             "The script calls run.envs(), and the config names no env. Add one, such as env=cartpole."

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from harness.config.schema import Config
+from harness.envs.pool import EnvPool
 from harness.errors import Refused
 from harness.job.hindsight import Hindsight, Relabeller
 from harness.replay.damage import Span
@@ -16,9 +18,6 @@ from harness.replay.samplers import Prioritized, Uniform
 from harness.replay.store import Batch, Store
 from harness.util import seeds, trees
 from harness.util.trees import State
-
-if TYPE_CHECKING:
-    from harness.job.core import Job
 
 
 @dataclass(frozen=True)
@@ -43,19 +42,29 @@ class Replay:
     """The newest `capacity` transitions, numbered from 0. With N envs, transition `t` is env `t % N`'s."""
 
     def __init__(
-        self, run: "Job", store: Store, priorities: tuple[float, float] | None, saved: State | None
+        self,
+        store: Store,
+        pool: EnvPool,
+        config: Config,
+        priorities: tuple[float, float] | None,
+        saved: State | None,
     ) -> None:
         self.capacity = store.layout.capacity
         self.convert: Callable[[Batch], Batch] = lambda batch: batch
         self.attached: dict[str, Any] = {}
-        self._run, self._store = run, store
-        self._rng = seeds.generator(run.seed, seeds.Stream.REPLAY)
-        self._sampler = (
-            Prioritized(self._rng, self.capacity, *priorities) if priorities else Uniform(self._rng)
-        )
+        self._store = store
+        self._pool = pool
+        self._config = config
+        self._rng = seeds.generator(config.seed, seeds.Stream.REPLAY)
+        self._sampler: Prioritized | Uniform
+        if priorities:
+            self._sampler = Prioritized(self._rng, self.capacity, *priorities)
+        else:
+            self._sampler = Uniform(self._rng)
         self.heap_bytes_each = self._sampler.HEAP_BYTES_EACH
         if saved:
-            self._rng.bit_generator.state, self.attached = saved["rng"], saved["attached"]
+            self._rng.bit_generator.state = saved["rng"]
+            self.attached = saved["attached"]
             self._sampler.load(saved)
 
     def __len__(self) -> int:
@@ -70,18 +79,25 @@ class Replay:
     def sample(
         self, size: int, n_step: int = 1, gamma: float | None = None, hindsight: Hindsight | None = None
     ) -> Batch:
-        """At random, with replacement. With `n_step`, each reward is a sum discounted by `gamma`."""
+        """Returns `size` transitions, drawn at random and with replacement.
+
+        With `n_step`, each reward is the sum over so many steps, discounted by `gamma`. `hindsight` gives
+        some of the transitions other goals.
+        """
         if not len(self):
             raise Refused("The replay is empty. Sample it once the envs have taken a step.")
         numbers, weights = self._sampler.draw(self.window, size)
         batch = self.read(numbers, n_step, gamma, hindsight)
-        if self._store.has_idle and len(idle := numbers[batch.numbers != numbers]):
-            self._sampler.update(idle, np.zeros(len(idle)))  # No error of their own will ever come.
+        if self._store.has_idle:
+            idle = numbers[batch.numbers != numbers]
+            if len(idle):
+                self._sampler.update(idle, np.zeros(len(idle)))  # No TD error of their own will ever come.
         return replace(batch, weights=weights)
 
     def latest(self, count: int) -> Batch:
-        """The newest transitions, oldest first."""
-        return self.read(np.arange(self.window[1] - count, self.window[1]))
+        """Returns the newest `count` transitions, oldest first."""
+        _, end = self.window
+        return self.read(np.arange(end - count, end))
 
     def read(
         self,
@@ -90,8 +106,10 @@ class Replay:
         gamma: float | None = None,
         hindsight: Hindsight | None = None,
     ) -> Batch:
+        """Returns the transitions with these `numbers`. The other arguments are as for `sample`."""
         first, end = self.window
-        lowest, highest = extremes(numbers) if len(numbers := np.asarray(numbers)) else (end, end)
+        numbers = np.asarray(numbers)
+        lowest, highest = extremes(numbers) if len(numbers) else (end, end)
         if not first <= lowest <= highest < end:
             raise Refused(
                 f"The replay holds the {end - first:,} transitions from {first:,} on, and no others."
@@ -99,36 +117,39 @@ class Replay:
         if n_step > 1 and gamma is None:
             raise Refused(f"n_step={n_step} needs gamma, to discount the rewards with.")
         batch = self._store.read(numbers, n_step, 1.0 if gamma is None else gamma)
-        return self.convert(self._relabeller.relabel(batch, hindsight) if hindsight else batch)
+        if hindsight:
+            batch = self._relabeller.relabel(batch, hindsight)
+        return self.convert(batch)
 
     def beginning(self) -> np.ndarray:
-        """The envs whose next step is an episode's first."""
+        """Returns the envs whose next step is an episode's first."""
         return self._store.beginning()
 
     def prioritize(self, batch: Batch, errors: Any) -> None:
-        """Sets a sample's priorities from its TD errors."""
+        """Sets the priorities of a sampled `batch` from its TD `errors`."""
         if not isinstance(self._sampler, Prioritized):
             raise Refused("This replay has no priorities. Ask for them with priorities=(alpha, beta).")
         self._sampler.update(batch.numbers, as_array(errors).reshape(batch.numbers.shape))
 
     def attach(self, **columns: Any) -> None:
-        """The columns' values for the envs' next step, with one row for each env."""
+        """Gives the values of `columns` for the envs' next step, by name, with one row for each env."""
         self.attached |= {name: as_array(value).copy() for name, value in columns.items()}
 
     def save(self) -> State:
-        own = {"rng": self._rng.bit_generator.state, "attached": self.attached, **self._sampler.save()}
-        return {"replay": self._store.save(), "sampler": own}
+        sampler = {"rng": self._rng.bit_generator.state, "attached": self.attached, **self._sampler.save()}
+        return {"replay": self._store.save(), "sampler": sampler}
 
     @cached_property
     def _relabeller(self) -> Relabeller:
-        config, pool = self._run.config, self._run.collector().pool
-        if config.train.overlap:
+        if self._config.train.overlap:
             raise Refused(
                 "Hindsight asks the env for rewards between its steps, so it takes no train.overlap."
             )
-        return Relabeller(self._store, pool, self._rng, config.env)
+        return Relabeller(self._store, self._pool, self._rng, self._config.env)
 
 
 def as_array(value: Any) -> np.ndarray:
-    """Also of a tensor, wherever it is."""
-    return value.numpy(force=True) if hasattr(value, "requires_grad") else np.asarray(value)
+    """Returns the value as a NumPy array. It may be a tensor, on any device."""
+    if hasattr(value, "requires_grad"):
+        return value.numpy(force=True)
+    return np.asarray(value)

@@ -1,6 +1,6 @@
-"""Makes the run's seed decide the random numbers of code that seeds itself with a constant.
+"""Makes the run's seed decide the global random streams, also in code that seeds itself with a constant.
 
-Without this, `torch.manual_seed(1)` in a script would give every seed of a sweep the same first weights.
+Without that, `torch.manual_seed(1)` in a script would give every seed of a sweep the same first weights.
 """
 
 import functools
@@ -15,9 +15,12 @@ from typing import Any
 import numpy as np
 import wrapt
 
+from harness.config.schema import Config
 from harness.errors import Refused
+from harness.job.parts import Part
 from harness.job.state import kinds
 from harness.util import seeds, streams
+from harness.util.trees import State
 
 # These packages seed the global streams from a seed that is already the run's, or already mixed.
 TRUSTED_PACKAGES = ("harness", "numpy", "ray", "torch")
@@ -31,8 +34,40 @@ _imports_round_the_job = 0
 _put_off: list[Callable[[], object]] = []
 
 
+class StreamsPart(Part):
+    """The global streams of `random`, NumPy and torch, as a part of each checkpoint."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._saved: State | None = None
+
+    def start(self, state: State) -> None:
+        if state:
+            self._saved = state["streams"]  # None leaves them as seeded, as for a fork with a new seed.
+
+    def seed(self) -> None:
+        """Seeds the streams for the setup, which draws the same numbers at every start."""
+        seed = self._config.seed
+        streams.OWN.seed(seeds.derive(seed, seeds.Stream.GLOBAL))
+        mix_with(seed if mixes_seeds(self._config) else None)
+        if self._config.budget.gpus:
+            wrapt.register_post_import_hook(functools.partial(seed_gpu, seed), "torch")
+
+    def begin(self) -> None:
+        if self._saved is not None:
+            streams.load(self._saved)
+            self._saved = None
+
+    def save(self) -> State:
+        return {"streams": streams.save()}
+
+
+def mixes_seeds(config: Config) -> bool:
+    return config.train.mix_seeds and config.has_foreign_code
+
+
 def mix_with(run_seed: int | None) -> None:
-    """From now on a constant seed is mixed with this one. None ends that."""
+    """Mixes each constant seed with this one from now on. None ends that."""
     global _run_seed, _imports_round_the_job
     _run_seed = run_seed
     _imports_round_the_job = _count_imports()
@@ -49,7 +84,7 @@ def catch_up() -> None:
 
 
 def seed_gpu(run_seed: int, torch: Any) -> None:
-    """Torch keeps the seed until CUDA is first used."""
+    """Seeds the GPU's stream. Torch keeps the seed until CUDA is first used."""
     torch.cuda.manual_seed_all(seeds.derive(run_seed, seeds.Stream.GLOBAL))
 
 
@@ -84,7 +119,8 @@ def _install() -> None:
 
 
 def _install_in_torch(torch: Any) -> None:
-    torch.manual_seed = torch.random.manual_seed = _mixing_global(torch.manual_seed)
+    torch.manual_seed = _mixing_global(torch.manual_seed)
+    torch.random.manual_seed = torch.manual_seed
     torch.cuda.manual_seed = _mixing_global(torch.cuda.manual_seed)
     torch.cuda.manual_seed_all = _mixing_global(torch.cuda.manual_seed_all)
 
@@ -117,7 +153,7 @@ def _mixing_local(make_generator: Callable[..., Any]) -> Any:
 
 
 def _mixed(seed: Any = None, *_: Any, a: Any = None, **__: Any) -> int | None:
-    """Returns None for a seed that stays as it is. `a` is the name that `random.seed` gives it."""
+    """Returns the mixed seed, or None for one that stays as it is. `random.seed` names its argument `a`."""
     given = a if seed is None else seed
     if _run_seed is None or not streams.is_own_turn() or not isinstance(given, int | np.integer):
         return None
@@ -127,7 +163,10 @@ def _mixed(seed: Any = None, *_: Any, a: Any = None, **__: Any) -> int | None:
 
 
 def _is_importing() -> bool:
-    """What a module draws as it is imported, such as an env's map, must be the same in every process."""
+    """Says whether a module is being imported.
+
+    What it draws then, such as an env's map, must be the same in every process.
+    """
     return _count_imports() > _imports_round_the_job
 
 

@@ -13,14 +13,15 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from harness.config.schema import EvalConfig
+from harness.config.schema import Config, EvalConfig
 from harness.envs import carry
 from harness.errors import Corrupt
-from harness.job import Job
 from harness.job.state import Tracked
+from harness.job.status import Status
 from harness.rl.agent import Agent
 from harness.rl.evaluation import Evaluator
 from harness.storage import arrays, policies, scoring
+from harness.storage.folder import RunFolder
 from harness.storage.policies import Judgement, Policy
 from harness.storage.scoring import Score
 from harness.util import durable, streams, trees
@@ -34,22 +35,35 @@ STANDARD_ERRORS_TO_LOSE = 2.5
 
 
 class Contest:
-    def __init__(self, run: Job, agent: Agent, evaluator: Evaluator) -> None:
-        self._run = run
+    """`code` is the path of the archive of the user's code, if the run has one."""
+
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        code: str | None,
+        status: Status,
+        agent: Agent,
+        evaluator: Evaluator,
+    ) -> None:
+        self._settings = config.eval
+        self._folder = folder
+        self._code = code
+        self._status = status
         self._agent = agent
         self._evaluator = evaluator
         # Files stay mapped until their next use. The keeper would take a brief mapping for a spike of memory.
         self._mapped: dict[str, object] = {}
-        self._episodes = episodes_to_choose(run.config.eval)
+        self._episodes = episodes_to_choose(config.eval)
 
     @cached_property
     def settings_sha256(self) -> str:
         """A checksum of all that a resume may change about the episodes of an evaluation."""
-        settings = self._run.config.eval
+        settings = self._settings
         known = [scoring.RULES, settings.max_steps, settings.seed, settings.env_state, self._episodes]
         checksum = hashlib.sha256(json.dumps(known).encode())
-        if self._run.link.task.code:
-            with Path(self._run.link.task.code).open("rb") as archive:
+        if self._code:
+            with Path(self._code).open("rb") as archive:
                 checksum.update(hashlib.file_digest(archive, "sha256").digest())
         return checksum.hexdigest()
 
@@ -57,7 +71,7 @@ class Contest:
         """Enters the agent's policy, with the episodes that it has just played. Says whether it wins."""
         held = self._holder()
         if held and self._was_decided(held):
-            return held.step == self._run.step
+            return held.step == self._status.step
         if score.failed_episodes:
             return False
         score, best_score = self._play_out(score, held)
@@ -77,26 +91,26 @@ class Contest:
         held = self._holder()
         if held and self._was_decided(held):
             return
-        score, best_score = self._play_out(Score(self._run.config.eval.max_steps), held)
+        score, best_score = self._play_out(Score(self._settings.max_steps), held)
         if self._wins(score, best_score):
             self._displace(held, self._own_policy(), score)
         elif held and best_score and best_score != self._stored_score(held):
             self._displace(held, held, best_score)
 
     def rehearse(self) -> None:
-        """For the probe: takes the memory that a contest does, and plays no episode."""
-        policies.write(self._run.folder.best, self._own_policy())
-        with self._playing_as(policies.read(self._run.folder.best)):
-            self._run.beat()
+        """Takes the memory that a contest does, for the probe, and plays no episode."""
+        policies.write(self._folder.best, self._own_policy())
+        with self._playing_as(policies.read(self._folder.best)):
+            self._status.beat()
 
     def _displace(self, held: Policy | None, winner: Policy, score: Score) -> None:
         if held:
-            policies.write(policies.displaced_path(self._run.folder), held)
+            policies.write(policies.displaced_path(self._folder), held)
         self._keep(winner, score, has_displaced=bool(held))
 
     def _holder(self) -> Policy | None:
         """Returns the best policy of the evaluations so far. A damaged file counts as none."""
-        folder = self._run.folder
+        folder = self._folder
         self._mapped.pop("held", None)
         with suppress(Corrupt):
             held = policies.best(folder)
@@ -110,21 +124,22 @@ class Contest:
 
     def _was_decided(self, held: Policy) -> bool:
         """Says whether the run has been at this step before, with the same policy, and has chosen since."""
-        run = self._run
-        if not held.judgement or run.inexact_reasons:
+        judgement = held.judgement
+        if not judgement or self._status.inexact_reasons:
             return False
-        return held.judgement.settings_sha256 == self.settings_sha256 and held.judgement.step >= run.step
+        return judgement.settings_sha256 == self.settings_sha256 and judgement.step >= self._status.step
 
     def _is_current(self, held: Policy) -> bool:
         """Says whether its stored score was taken on the episodes that are played now."""
         if not held.judgement:
             return False
-        stored = held.judgement.settings_sha256, held.judgement.env_state_sha256
-        return stored == (self.settings_sha256, self._env_state_sha256())
+        if held.judgement.settings_sha256 != self.settings_sha256:
+            return False
+        return held.judgement.env_state_sha256 == self._env_state_sha256()
 
     def _play_out(self, score: Score, held: Policy | None) -> tuple[Score, Score | None]:
         """Returns both policies' scores. They stop short once the agent's cannot be expected to win."""
-        step = self._run.step
+        step = self._status.step
         first_look = max(len(score.played), min(LEAST_EPISODES_TO_LOSE, self._episodes))
         score = self._evaluator.extend(score, step, first_look)
         if score.failed_episodes:
@@ -143,22 +158,20 @@ class Contest:
             return False
         if not best_score or best_score.failed_episodes:
             return True
-        ours, theirs = (
-            statistics.fmean(each.returns) for each in scoring.on_equal_terms([score, best_score])
-        )
-        return ours > theirs
+        ours, theirs = scoring.on_equal_terms([score, best_score])
+        return statistics.fmean(ours.returns) > statistics.fmean(theirs.returns)
 
     def _stored_score(self, held: Policy) -> Score:
         """Returns those of its episodes that still count."""
         if held.judgement and self._is_current(held):
             return held.judgement.score
-        return Score(self._run.config.eval.max_steps)
+        return Score(self._settings.max_steps)
 
     def _extend_held(self, held: Policy, score: Score, episodes: int) -> Score:
         if len(score.played) >= episodes:
             return score
         with self._playing_as(held):
-            return self._evaluator.extend(score, self._run.step, episodes, first_note=self._episodes)
+            return self._evaluator.extend(score, self._status.step, episodes, first_note=self._episodes)
 
     @contextmanager
     def _playing_as(self, policy: Policy) -> Iterator[None]:
@@ -167,7 +180,7 @@ class Contest:
         tracked = Tracked()
         tracked.add({"agent": self._agent}, {})
         self._mapped.pop("own state", None)
-        own_state = arrays.copy_on_disk(tracked.capture().tree, self._run.folder.spare / "own-state")
+        own_state = arrays.copy_on_disk(tracked.capture().tree, self._folder.spare / "own-state")
         self._mapped["own state"] = own_state
         own_statistics = self._evaluator.statistics
         try:
@@ -182,12 +195,12 @@ class Contest:
                 tracked.restore(own_state)
 
     def _own_policy(self) -> Policy:
-        return Policy(self._agent.weights(), self._run.step, statistics=self._evaluator.statistics())
+        return Policy(self._agent.weights(), self._status.step, statistics=self._evaluator.statistics())
 
     def _keep(self, policy: Policy, score: Score, *, has_displaced: bool = False) -> None:
-        """An earlier policy that still wins takes the env's present state, in which it was judged."""
+        """Writes the best policy, old or new, with the env's present state, in which it was judged."""
         judgement = Judgement(
-            score, self._run.step, self.settings_sha256, self._env_state_sha256(), has_displaced
+            score, self._status.step, self.settings_sha256, self._env_state_sha256(), has_displaced
         )
         judged = replace(
             policy,
@@ -196,13 +209,13 @@ class Contest:
             holds_env_state=True,
             judgement=judgement,
         )
-        policies.write(self._run.folder.best, judged)
+        policies.write(self._folder.best, judged)
 
     def _env_state_sha256(self) -> str:
-        """The normalizers' statistics are no part of this, since each policy plays with its own."""
-        skeleton, arrays = trees.split(carry.without_statistics(self._evaluator.judged_state()))
+        """Returns a checksum of the envs' state, without the normalizers: each policy plays with its own."""
+        skeleton, leaves = trees.split(carry.without_statistics(self._evaluator.judged_state()))
         checksum = hashlib.sha256(json.dumps(skeleton).encode())
-        for array in arrays:
+        for array in leaves:
             checksum.update(array.tobytes())
         return checksum.hexdigest()
 

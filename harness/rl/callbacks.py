@@ -1,4 +1,7 @@
-"""Code that follows a run from inside its loop, and the two stops that are shipped."""
+"""Code that follows a run from inside its loop, and the two stops that are shipped.
+
+A hook is a method of `Callback` whose name begins with `on_`, and one call of `Loop._tell` where it happens.
+"""
 
 import inspect
 import math
@@ -30,32 +33,39 @@ class Evaluation:
 
 
 class Callback(Stateful):
-    """Every attribute is saved in each checkpoint. `self.run` can `log()`, and can `finish()` the run.
+    """Follows a run by the hooks that a subclass overrides. `self.run` can `log()` and `finish()`.
 
-    After a restart, the steps since the last checkpoint are run again, and so are their callbacks.
+    Every attribute is saved in each checkpoint. After a restart, the steps since the last checkpoint are run
+    again, and so are their callbacks.
     """
 
     run: Job
     agent: Agent
 
     def on_start(self) -> None:
-        """At every start, once the state is restored."""
+        """Is called at every start, once the state is restored."""
 
     def on_step(self, transition: Transition) -> None:
-        """After each step of all the envs, before any update."""
+        """Is called with the `transition` of each step of all the envs, before any update."""
 
-    def on_episode(self, episode: EndedEpisode) -> None: ...
+    def on_episode(self, episode: EndedEpisode) -> None:
+        """Is called with each training `episode` that ends, after `on_step`."""
 
-    def on_update(self, metrics: Metrics) -> None: ...
+    def on_update(self, metrics: Metrics) -> None:
+        """Is called after each update, with the `metrics` that the agent gave for it."""
 
-    def on_evaluation(self, evaluation: Evaluation) -> None: ...
+    def on_evaluation(self, evaluation: Evaluation) -> None:
+        """Is called with each `evaluation` in which no episode failed."""
 
     def on_end(self) -> None:
-        """When the run is done, after its last checkpoint. Not after a stop or a failure."""
+        """Is called when the run is done, after its last checkpoint, and not after a stop or a failure."""
 
 
 class StopAtReturn(Callback):
-    """Ends the run once an evaluation's mean return, or that of the last training `episodes`, is `target`."""
+    """Ends the run once a mean return reaches `target`.
+
+    `on` says which: that of an "evaluation", or that of the last `episodes` (20) of "training".
+    """
 
     @validate_call
     def __init__(
@@ -68,7 +78,9 @@ class StopAtReturn(Callback):
             raise Refused(
                 "StopAtReturn takes `episodes` with on=training. For evaluations, set eval.episodes."
             )
-        self.target, self.on, self.recent = target, on, deque[float](maxlen=episodes or 20)
+        self.target = target
+        self.on = on
+        self.recent = deque[float](maxlen=episodes or 20)
 
     def on_start(self) -> None:
         if self.on == "evaluation":
@@ -90,12 +102,18 @@ class StopAtReturn(Callback):
 
 
 class StopWithoutImprovement(Callback):
-    """Ends the run once `patience` evaluations in a row have not beaten the best by more than `min_gain`."""
+    """Ends the run once `patience` evaluations in a row have not beaten the best by more than `min_gain`.
+
+    Those up to the step `after_steps` do not count against it.
+    """
 
     @validate_call
     def __init__(self, patience: PositiveInt = 5, min_gain: float = 0.0, after_steps: int = 0) -> None:
-        self.patience, self.min_gain, self.after_steps = patience, min_gain, after_steps
-        self.best, self.misses = -math.inf, 0
+        self.patience = patience
+        self.min_gain = min_gain
+        self.after_steps = after_steps
+        self.best = -math.inf
+        self.misses = 0
         self.conditions = ""  # under which `best` was scored
 
     def on_start(self) -> None:
@@ -109,7 +127,8 @@ class StopWithoutImprovement(Callback):
             self.conditions = conditions
             self.best = -math.inf
         if evaluation.mean_return > self.best + self.min_gain:
-            self.best, self.misses = evaluation.mean_return, 0
+            self.best = evaluation.mean_return
+            self.misses = 0
         elif self.run.step > self.after_steps:
             self.misses += 1
         if self.misses >= self.patience:
@@ -118,17 +137,13 @@ class StopWithoutImprovement(Callback):
 
 
 def make(entry: dict[str, Any], run: Job, agent: Agent) -> Callback:
+    """Returns the callback that an entry of the config's `callbacks` describes."""
     arguments = dict(entry)
-    kind = find("callbacks", name := arguments.pop("_target_"))
+    name = arguments.pop("_target_")
+    kind = find("callbacks", name)
     if not (isinstance(kind, type) and issubclass(kind, Callback)):
         raise Refused(f"callbacks: {name} must be a subclass of harness.rl.Callback.")
-    hooks = [each for each in vars(Callback) if each.startswith("on_")]
-    if odd := [
-        each
-        for each in dir(kind)
-        if each.startswith("on_") and each not in hooks and callable(getattr(kind, each))
-    ]:
-        raise Refused(f"callbacks: {name}.{odd[0]} would never be called. The hooks are {', '.join(hooks)}.")
+    _require_known_hooks(name, kind)
     try:
         inspect.signature(kind).bind(**arguments)
     except TypeError as error:
@@ -138,15 +153,30 @@ def make(entry: dict[str, Any], run: Job, agent: Agent) -> Callback:
     except ValidationError as error:
         first = error.errors()[0]
         raise Refused(f"callbacks: {name}, {first['loc'][0]}={first['input']}: {first['msg']}.") from None
-    if taken := sorted({"run", "agent"} & set(vars(callback))):
-        raise Refused(f"callbacks: {name} sets self.{taken[0]}, which the harness sets. Use another name.")
-    callback.run, callback.agent = run, agent
+    for attribute in ("agent", "run"):
+        if attribute in vars(callback):
+            raise Refused(
+                f"callbacks: {name} sets self.{attribute}, which the harness sets. Use another name."
+            )
+    callback.run = run
+    callback.agent = agent
     callback.leave_out("run", "agent")
     return callback
 
 
+def _require_known_hooks(name: str, kind: type[Callback]) -> None:
+    hooks = [each for each in vars(Callback) if each.startswith("on_")]
+    for method in dir(kind):
+        if method.startswith("on_") and method not in hooks and callable(getattr(kind, method)):
+            raise Refused(
+                f"callbacks: {name}.{method} would never be called. The hooks are {', '.join(hooks)}."
+            )
+
+
 def _shown(mean_return: float, cut_at: int | None) -> str:
-    return f"{mean_return:g} ({cut_words(cut_at)})" if cut_at else f"{mean_return:g}"
+    if cut_at:
+        return f"{mean_return:g} ({cut_words(cut_at)})"
+    return f"{mean_return:g}"
 
 
 def _require_evaluation(callback: Callback) -> None:

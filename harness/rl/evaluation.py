@@ -27,6 +27,7 @@ from harness.util.trees import State
 from harness.worker.protocol import messages
 from harness.worker.protocol.heartbeat import Phase
 from harness.worker.protocol.link import Link
+from harness.worker.protocol.tasks import PoolTask
 
 Watch = Callable[[Observation], None]
 
@@ -36,9 +37,12 @@ class EnvFailed(Exception):
 
 
 class Evaluator:
-    """By default it plays as during training: on the seeds that choose, and in the pool's present state."""
+    """Plays whole episodes in the evaluation env.
 
-    def __init__(self, config: Config, agent: Agent, pool: EnvPool, link: Link) -> None:
+    By default it plays as during training: on the seeds that choose the best, in the pool's present state.
+    """
+
+    def __init__(self, config: Config, agent: Agent, pool: EnvPool, link: Link[PoolTask]) -> None:
         self._config = config
         self._agent = agent
         self._pool = pool
@@ -60,7 +64,9 @@ class Evaluator:
 
     def judged_state(self) -> Any:
         """Returns the state that each episode begins in, or None for that of a new env."""
-        return None if self._config.eval.env_state == "initial" else self.trained_state()
+        if self._config.eval.env_state == "initial":
+            return None
+        return self.trained_state()
 
     def run(self, step: int, episodes: int | None = None) -> Score:
         """Plays so many episodes, by default eval.episodes."""
@@ -96,7 +102,7 @@ class Evaluator:
         return episode.total_reward, episode.length
 
     def _play(self, seed: int, max_steps: int | None, watch: Watch | None = None) -> Episode:
-        """With no `max_steps`, it plays up to the horizon."""
+        """Plays one episode. With no `max_steps`, it plays up to the horizon."""
         with streams.borrowed(), self._agent.evaluating():
             streams.OWN.seed(seed)
             self.make_env()
@@ -125,12 +131,15 @@ class Evaluator:
 
     def _first_carry(self) -> Any:
         state = self.judged_state()
-        return carry.with_statistics(self._first["carry"] if state is None else state, self.statistics())
+        if state is None:
+            state = self._first["carry"]
+        return carry.with_statistics(state, self.statistics())
 
     def make_env(self) -> None:
         if not self._is_made:
             description = self._call("describe")
-            if misfit := self._pool.spec.misfit(Spec.model_validate(description["spec"])):
+            misfit = self._pool.spec.misfit(Spec.model_validate(description["spec"]))
+            if misfit:
                 raise Refused(f"The policy does not fit this env: {misfit}.")
             self._first = self._first or description
             self._is_made = True
@@ -147,7 +156,7 @@ class Evaluator:
             raise EnvFailed(f"{error!s:.300}") from error
 
     def _attempt(self, step: int, episode: int, max_steps: int | None) -> Episode | None:
-        """Returns None if the episode fails twice, the second time in a new env."""
+        """Plays an episode. Returns None if it fails twice, the second time in a new env."""
         seed = seeds.of_episode(self._config.seed, self.stream, self._config.eval.seed, episode)
         problem = ""
         for _ in range(2):
@@ -157,11 +166,13 @@ class Evaluator:
                 except EnvFailed as error:
                     self.last_error = error.__cause__
                     traceback.print_exception(self.last_error)
-                    problem, self._is_made = str(error), False
+                    problem = str(error)
+                    self._is_made = False
                     with streams.borrowed():
                         self._pool.call_spare("drop")
             except Lost as loss:
-                problem, self._is_made = str(loss), False
+                problem = str(loss)
+                self._is_made = False
                 self._pool.recover(0, loss)
         self.last_failure = problem
         self._link.send(messages.EpisodeLeftOut(step=step, episode=episode, reason=problem))
@@ -173,7 +184,8 @@ class Filming(Evaluator):
 
     def __init__(self, folder: Path, *parts: Any) -> None:
         super().__init__(*parts)
-        self._folder, self._camera = folder, video.camera(self._pool.spec)
+        self._folder = folder
+        self._camera = video.camera(self._pool.spec)
         self._fps: int | None = None
 
     def make_env(self) -> None:
@@ -201,6 +213,7 @@ class Filming(Evaluator):
             return self._pool.call_spare("render")
         except (Lost, Refused):
             raise
+        except HarnessError as error:
+            raise Refused(f"The env cannot be filmed. {error}") from error
         except Exception as error:
-            problem = error if isinstance(error, HarnessError) else f"Its render() failed: {error!r:.300}"
-            raise Refused(f"The env cannot be filmed. {problem}") from error
+            raise Refused(f"The env cannot be filmed. Its render() failed: {error!r:.300}") from error

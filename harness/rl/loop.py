@@ -1,7 +1,7 @@
-"""The training loop, as a client of the job core. Nothing in it reads a clock or depends on a checkpoint."""
+"""The training loop, as a client of the job. Nothing in it reads a clock or depends on a checkpoint."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVarTuple
 
 import torch
 
@@ -14,26 +14,36 @@ from harness.rl import agent as agents
 from harness.rl import callbacks
 from harness.rl.agent import Metrics
 from harness.rl.best import Contest
+from harness.rl.callbacks import Callback
 from harness.rl.evaluation import Evaluator
 from harness.storage import policies, score_columns, scoring
 from harness.worker.protocol import messages
 from harness.worker.protocol.link import Stopped
 
+Explore = Callable[[Observation, int], Any]
+Arguments = TypeVarTuple("Arguments")
+
 
 class Loop:
     def __init__(self, run: Job) -> None:
-        config, self.run, self.collector = run.config, run, run.collector()
-        self.agent = agent = agents.make(config, self.collector.pool.spec)
+        config = run.config
+        self.run = run
+        self.collector = run.collector()
+        agent = agents.make(config, self.collector.pool.spec)
+        self.agent = agent
         self.replay = run.replay(agent.columns, capacity=agent.capacity, priorities=agent.priorities)
         self.evaluator = Evaluator(config, agent, self.collector.pool, run.link)
-        self.contest = Contest(run, agent, self.evaluator)
+        self.contest = Contest(config, run.folder, run.link.task.code, run.status, agent, self.evaluator)
+        self._status = run.status  # Its `step` is an attribute, and so quicker to read than the job's.
         self._own_rewards = agent.rewards if agents.overrides(agent, "rewards") else None
         self._callbacks = [callbacks.make(entry, run, agent) for entry in config.callbacks]
         # Drawn and not yet taken, so that a run can be saved while it waits for its envs.
         self._chosen: dict[str, Any] = {"actions": None, "columns": {}}
-        self._overlaps, self._is_learning = config.train.overlap, False
+        self._overlaps = config.train.overlap
+        self._is_learning = False
         self._acts_in_kernels = config.is_compiled
         self.updates = agent.describe_updates()
+
         run.track(agent=agent, chosen=self._chosen)
         if config.train.init_from and not run.is_resumed:
             agent.train_from(policies.read(run.folder.start_weights).weights)
@@ -42,8 +52,9 @@ class Loop:
         info_columns = [f"info/{key}" for key in config.env.info_keys]
         run.metrics.declare([*agent.METRICS, score_columns.whole(config), *info_columns])
         if agent.capacity:
-            run.expect_updates(agent.steps_between_long_updates(), agent.envs * self._overlaps)
-        self._tell("on_start")
+            late_steps = agent.envs if self._overlaps else 0
+            run.saver.expect_updates(agent.steps_between_long_updates(), late_steps)
+        self._tell(Callback.on_start)
 
     def train(self) -> None:
         run = self.run
@@ -58,56 +69,67 @@ class Loop:
             if not self._is_learning:  # Hindsight calls the env between two updates.
                 run.save("stop" if isinstance(ending, Stopped) else "env fault")
             raise
-        self._tell("on_end")
+        self._tell(Callback.on_end)
         run.close()
 
     def take_turn(self) -> None:
-        """Under train.overlap, the agent learns from the step before while the envs take this one."""
-        agent, step = self.agent, self.run.step
+        """Takes one step in every env, and lets the agent learn.
+
+        Under train.overlap, the agent learns from the step before while the envs take this one.
+        """
+        agent = self.agent
+        step = self._status.step
+        actions = self._choose(agent.explore)
         if not self._overlaps:
-            self._take(self._choose(agent.explore))
-            self.report(agent.learn(self.replay, range(step + 1, self.run.step + 1)))
+            self._take(actions)
+            self.report(agent.learn(self.replay, range(step + 1, self._status.step + 1)))
             return
-        self.collector.send(actions := self._choose(agent.explore))
-        if step > self._chosen.get("learned_step", 0):
+        self.collector.send(actions)
+        if step > self._chosen.get("learned_step", 0):  # It is absent until the agent has first learned.
             self.report(agent.learn(self.replay, range(step - agent.envs + 1, step + 1)))
             self._chosen["learned_step"] = step
         self._take(actions)
 
-    def collect(self, explore: Callable[[Observation, int], Any]) -> range:
+    def collect(self, explore: Explore) -> range:
         """Takes one step in every env, and returns those steps' numbers."""
-        before = self.run.step
+        before = self._status.step
         self._take(self._choose(explore))
-        return range(before + 1, self.run.step + 1)
+        return range(before + 1, self._status.step + 1)
 
-    def _choose(self, explore: Callable[[Observation, int], Any]) -> Any:
-        pool, chosen = self.collector.pool, self._chosen
+    def _choose(self, explore: Explore) -> Any:
+        """Returns the next actions: those that were drawn before a stop, or else new ones."""
+        pool = self.collector.pool
+        chosen = self._chosen
         pool.prepare()
-        if chosen["actions"] is None:
-            if self.agent.recurrent_size and len(beginning := self.replay.beginning()):
+        if chosen["actions"] is not None:
+            return chosen["actions"]
+        if self.agent.recurrent_size:
+            beginning = self.replay.beginning()
+            if len(beginning):
                 self.agent.begin_episodes(beginning)
-            if self._acts_in_kernels:  # Turning gradients off would take a twentieth of a cheap step.
-                actions = explore(pool.observations, self.run.step)
-            else:
-                with torch.no_grad():
-                    actions = explore(pool.observations, self.run.step)
-            if isinstance(actions, tuple):
-                actions, columns = actions
-                chosen["columns"] = {name: as_array(column) for name, column in columns.items()}
-            chosen["actions"] = self.collector.checked(actions)
+        if self._acts_in_kernels:  # Turning gradients off would take a twentieth of a cheap step.
+            actions = explore(pool.observations, self._status.step)
+        else:
+            with torch.no_grad():
+                actions = explore(pool.observations, self._status.step)
+        if isinstance(actions, tuple):
+            actions, columns = actions
+            chosen["columns"] = {name: as_array(column) for name, column in columns.items()}
+        chosen["actions"] = self.collector.checked(actions)
         return chosen["actions"]
 
     def _take(self, actions: Any) -> None:
         chosen = self._chosen
         transition = self.collector.step(actions, chosen["columns"], self._own_rewards)
-        chosen["actions"], chosen["columns"] = None, {}
+        chosen["actions"] = None
+        chosen["columns"] = {}
         if self._callbacks:
-            self._tell("on_step", transition)
+            self._tell(Callback.on_step, transition)
             for episode in transition.ended:
-                self._tell("on_episode", episode)
+                self._tell(Callback.on_episode, episode)
 
     def report(self, updates: Iterable[Metrics] | None) -> None:
-        """An empty dict is only a sign of life."""
+        """Runs the agent's updates, and logs the metrics of each. An empty dict is only a sign of life."""
         if isinstance(updates, dict):
             raise Refused("An agent's learn() must yield each update's metrics, and this one returned them.")
         self._is_learning = True
@@ -116,20 +138,24 @@ class Loop:
             if metrics:
                 self.run.updated()
                 if self._callbacks:
-                    self._tell("on_update", metrics)
+                    self._tell(Callback.on_update, metrics)
         self._is_learning = False
 
     def _evaluate_if_due(self) -> None:
-        run, every_steps = self.run, self.run.config.eval_every_steps
-        if run.probe or not (every_steps and due(run.metrics.unreported(run.step), every_steps)):
+        run = self.run
+        every_steps = run.config.eval_every_steps
+        if run.probe or not every_steps:
+            return
+        step = self._status.step
+        if not due(run.metrics.unreported(step), every_steps):
             return
         self._set_horizon()
-        score = self.evaluator.run(run.step)
+        score = self.evaluator.run(step)
         is_best = self.contest.offer(score)
         run.log(score_columns.cells(run.config, score))
         run.link.send(
             messages.Evaluated(
-                step=run.step,
+                step=step,
                 mean_return=score.mean_return,
                 episodes=len(score.returns),
                 best=is_best,
@@ -141,16 +167,20 @@ class Loop:
             evaluation = callbacks.Evaluation(
                 score.mean_return, score.returns, score.lengths, score.cut_at, self.contest.settings_sha256
             )
-            self._tell("on_evaluation", evaluation)
-        run.metrics.write_row(run.step)
+            self._tell(Callback.on_evaluation, evaluation)
+        run.metrics.write_row(step)
 
     def _offer_final_policy(self) -> None:
-        """It writes no row and tells no callback, since a longer run would not."""
+        """Lets the last policy compete for the best, if the run ends between two evaluations.
+
+        It writes no row and tells no callback, since a longer run would not.
+        """
         run = self.run
         every_steps = run.config.eval_every_steps
         if run.probe or not every_steps or run.step < every_steps:
             return
-        if not due(range(run.step - self.agent.envs + 1, run.step + 1), every_steps):
+        last_steps = range(run.step - self.agent.envs + 1, run.step + 1)
+        if not due(last_steps, every_steps):
             self._set_horizon()
             self.contest.offer_final()
             run.beat()
@@ -159,8 +189,10 @@ class Loop:
         longest = self.run.metrics.longest_episode
         self.evaluator.horizon_steps = scoring.horizon(scoring.TRAINING_HORIZON_STEPS, longest)
 
-    def _tell(self, hook: str, *arguments: Any) -> None:
+    def _tell(self, hook: Callable[[Callback, *Arguments], None], *arguments: *Arguments) -> None:
+        """Calls a hook of `Callback` on each callback. One that overrides it finds no update under way."""
+        name = hook.__name__
         for callback in self._callbacks:
-            if getattr(type(callback), hook) is not getattr(callbacks.Callback, hook):
+            if getattr(type(callback), name) is not hook:
                 self.agent.wait_for_update()
-            getattr(callback, hook)(*arguments)
+            getattr(callback, name)(*arguments)

@@ -1,4 +1,4 @@
-"""Stable-Baselines3 on the job core: its model, buffer, normalizer and callbacks outlive every restart.
+"""Stable-Baselines3 on the job: its model, buffer, normalizer and callbacks outlive every restart.
 
     model = PPO("MlpPolicy", VecNormalize(sb3.envs()), seed=job.current().seed)
     sb3.learn(model)
@@ -29,17 +29,17 @@ def envs() -> VecEnv:
 
 
 def learn(model: Any, total_timesteps: Any = None, callback: Any = None, **options: Any) -> Any:
-    """Trains the model as `model.learn` does, and returns it. The options go to that method.
+    """Trains `model` as `model.learn` does, and returns it. `callback` and `options` go to that method.
 
     Without `total_timesteps` it trains until the run has train.steps. It may be called several times, and
     train.steps is the most that all calls take together.
     """
     if not isinstance(model, BaseAlgorithm) or model.get_env() is None:
         raise Refused("sb3.learn() takes a Stable-Baselines3 model that has an env. Give it sb3.envs().")
-    if callback is None and (
-        callable(total_timesteps) or isinstance(total_timesteps, BaseCallback | list)
-    ):  # sb3.learn(model, callback)
-        total_timesteps, callback = None, total_timesteps
+    is_callback = callable(total_timesteps) or isinstance(total_timesteps, BaseCallback | list)
+    if is_callback and callback is None:  # sb3.learn(model, callback)
+        callback = total_timesteps
+        total_timesteps = None
     if total_timesteps is not None and not (isinstance(total_timesteps, Number) and total_timesteps >= 0):
         raise Refused(f"total_timesteps is {total_timesteps!r:.80}, and must be a number of steps.")
     steps = None if total_timesteps is None else int(total_timesteps)

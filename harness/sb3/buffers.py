@@ -23,7 +23,7 @@ INFO_BYTES = 512  # about what a copy of one takes
 
 
 def buffer_of(model: Any) -> Any:
-    """Returns None for an on-policy model, whose buffer is empty between two turns."""
+    """Returns the replay buffer, or None for an on-policy model, whose buffer is empty between turns."""
     return getattr(model, "replay_buffer", None)
 
 
@@ -54,7 +54,10 @@ def growth_bytes(model: Any, steps: int) -> int:
         return 0
     size_bytes = 0
     for rows in _rows(buffer).values():
-        size_bytes += sum(each.nbytes for each in rows.values()) if isinstance(rows, dict) else rows.nbytes
+        if isinstance(rows, dict):
+            size_bytes += sum(each.nbytes for each in rows.values())
+        else:
+            size_bytes += rows.nbytes
     if _keeps_infos(buffer):
         size_bytes += INFO_BYTES * buffer.infos.size
     return int(size_bytes * min(1, steps / model.buffer_size))

@@ -58,7 +58,7 @@ def restore(run: job.Job, number: int, steps: int | None, saved: SavedModel, che
 
 
 def _values(run: job.Job, saved: SavedModel) -> dict[str, object]:
-    users = {name: value for name, value in run.tracked.items() if name not in OURS}
+    users = {name: value for name, value in run.tracked.values.items() if name not in OURS}
     return users | {"policy": saved.model.policy, "sb3": saved}
 
 

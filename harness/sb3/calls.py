@@ -66,7 +66,7 @@ class Calls:
             self._count_call_after_the_end()
             return
         self._check(model)
-        saved = SavedModel(self._run, model, callbacks)
+        saved = SavedModel(model, callbacks, self._run.status, self._run.seed, self._run.link.heartbeat)
         self._saved = saved
         self._run.beat()
         if not self._is_catching_up:
@@ -99,9 +99,10 @@ class Calls:
             self._models.add(model)
 
     def _begin_call(self, saved: SavedModel, steps: int | None, options: dict[str, Any]) -> None:
-        run, progress = self._run, self._progress
+        run = self._run
+        progress = self._progress
         if run.end_reason == BY_A_CALLBACK:  # It ended only the call before.
-            run.end_reason = None
+            run.status.end_reason = None
         progress.number = self._count
         progress.has_ended = False
         progress.rollouts = 0
@@ -129,7 +130,8 @@ class Calls:
     def _train(
         self, saved: SavedModel, steps: int | None, total: int, on_start: Any, options: dict[str, Any]
     ) -> None:
-        run, progress = self._run, self._progress
+        run = self._run
+        progress = self._progress
         turns = Turns(run, saved, progress, on_start, self._end_turn, ends_with_the_run=steps is None)
         turns.learn(total, options)
         if self._is_over:
@@ -138,10 +140,10 @@ class Calls:
         progress.has_ended = True
         progress.ends.append(call_ends.write(run, self._count, steps, saved))
         if turns.was_stopped:
-            run.save_soon("a callback ended sb3.learn()")
+            run.status.save_soon("a callback ended sb3.learn()")
         self._end_turn()
         if turns.was_stopped and not self._is_over:
-            run.end_reason = BY_A_CALLBACK
+            run.status.end_reason = BY_A_CALLBACK
 
     def _pass(self, saved: SavedModel, restore: Any, options: dict[str, Any]) -> None:
         """Sets the model and the callbacks up as `learn` does, restores them, and trains nothing."""
@@ -154,20 +156,20 @@ class Calls:
         turns.learn(0, options | {"reset_num_timesteps": False})
 
     def _track(self, saved: SavedModel) -> None:
-        self._run.retrack(policy=saved.model.policy, sb3=saved)
+        self._run.tracked.replace(policy=saved.model.policy, sb3=saved)
 
     def _restore_end(self, saved: SavedModel, steps: int | None) -> None:
         if not self._count:
             atexit.register(self._tell_of_fewer_calls)
         call_ends.restore(self._run, self._count, steps, saved, self._progress.ends[self._count])
-        if (
-            buffer_of(saved.model) is not None
-        ):  # It is empty for now, and its file was written the first time.
+        if buffer_of(saved.model) is not None:
+            # The buffer is empty for now, and its file was written the first time.
             saved.model.save_replay_buffer = lambda *_, **__: None
             self._muted.append(saved.model)
 
     def _restore_checkpoint(self, saved: SavedModel) -> None:
-        run, model = self._run, saved.model
+        run = self._run
+        model = saved.model
         atexit.unregister(self._tell_of_fewer_calls)
         for each in self._muted:
             vars(each).pop("save_replay_buffer", None)

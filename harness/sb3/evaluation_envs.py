@@ -12,14 +12,14 @@ import gymnasium
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from harness import job
 from harness.envs.layers import layers_of
 from harness.errors import Refused
+from harness.job.status import Status
 from harness.sb3.parts import Part, wrappers_of
 from harness.sb3.vec_env import RunEnvs
 from harness.util import seeds
 from harness.util.trees import State
-from harness.worker.protocol.heartbeat import Phase
+from harness.worker.protocol.heartbeat import Heartbeat, Phase
 
 ON_THE_RUNS_ENVS = (
     "{} evaluates on sb3.envs(), which are the training envs, and would break into their episodes. Give it "
@@ -32,12 +32,13 @@ SIMULATOR = "A restart loses {}, in the env of {}. Give that env get_state() and
 
 
 class EvaluationEnv:
-    """`path` names the callback's attribute, and `number` tells it from the script's other such envs."""
+    """`path` names the callback's attribute, and `seed` differs from that of the script's other such envs."""
 
-    def __init__(self, run: job.Job, env: Any, path: str, number: int) -> None:
-        self._run = run
+    def __init__(self, env: Any, path: str, seed: int, status: Status, heartbeat: Heartbeat) -> None:
         self._path = path
-        self._number = number
+        self._first_seed = seed
+        self._status = status
+        self._heartbeat = heartbeat
         self._vector = env.unwrapped if isinstance(env, VecEnv) else None
         self._copies = getattr(self._vector, "envs", []) if self._vector else [env]
         if isinstance(self._vector, RunEnvs):
@@ -49,12 +50,12 @@ class EvaluationEnv:
             self._simulators = self._find_layers()
         else:
             self._simulators = []
-            run.inexact(OUT_OF_REACH.format(path, type(self._vector).__name__))
+            status.inexact(OUT_OF_REACH.format(path, type(self._vector).__name__))
 
     def before_turn(self) -> None:
         """Gives a simulator the seed of its next reset, if it has used the last."""
         if self._simulators and self._vector and self._vector._seeds[0] is None:
-            self._vector.seed(self._seed(self._run.step))
+            self._vector.seed(self._seed(self._status.step))
 
     def simulator_states(self) -> list[State | None]:
         return [each.get_state() if _has_state(each) else None for each in self._simulators]
@@ -77,11 +78,11 @@ class EvaluationEnv:
             simulators.append(layer)
             # Only a VecEnv can be given a seed, and a user's own class may count its episodes.
             if not (_has_state(layer) or (self._vector and _is_installed(type(layer)))):
-                self._run.inexact(SIMULATOR.format(lost[0], self._path))
+                self._status.inexact(SIMULATOR.format(lost[0], self._path))
         return simulators
 
     def _seed_if_unseeded(self) -> None:
-        """Without this the env would draw on the system's entropy, and no two runs would be alike."""
+        """Seeds each env that would draw on the system's entropy, with which no two runs would be alike."""
         envs = [copy.unwrapped for copy in self._copies]
         unseeded = [env for env in envs if env._np_random is None or (env._np_random_seed or 0) >= 2**64]
         for offset, env in enumerate(unseeded):
@@ -90,16 +91,15 @@ class EvaluationEnv:
             self._vector.seed(self._seed(0))
 
     def _seed(self, step: int) -> int:
-        first = seeds.derive(self._run.seed, seeds.Stream.EVALUATION, self._number)
-        return seeds.derive(first, seeds.Stream.EVALUATION, step)
+        return seeds.derive(self._first_seed, seeds.Stream.EVALUATION, step)
 
     def _beat_at_each_step(self) -> None:
-        """An evaluation may take longer than train.timeout_s."""
+        """Has each step give a sign of life, since an evaluation may take longer than train.timeout_s."""
         vector: Any = self._vector
 
         def step_wait() -> Any:
-            if self._run.link.heartbeat.read()["phase"] != Phase.CLOSING:
-                self._run.beat()
+            if self._heartbeat.read()["phase"] != Phase.CLOSING:
+                self._status.beat()
             return type(vector).step_wait(vector)
 
         if vector:

@@ -11,7 +11,7 @@ from harness.util.trees import State
 
 class LogFiles:
     def __init__(self, logger: Any, owners: Iterable[Any]) -> None:
-        """`owners` are wrappers and layers of envs, of which a Monitor may have a file."""
+        """Finds the files of `logger`, and of each Monitor among `owners`, the envs' wrappers and layers."""
         writers = [vars(owner).get("results_writer") for owner in owners]
         self._files = [writer.file_handler for writer in writers if writer]
         self._tables = [each for each in logger.output_formats if isinstance(each, CSVOutputFormat)]

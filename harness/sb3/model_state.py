@@ -8,15 +8,17 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import EvalCallback
 
-from harness import job
 from harness.job import foreign
 from harness.job.packing import Packer
+from harness.job.status import Status
 from harness.sb3 import buffers, older_state
 from harness.sb3.evaluation_envs import EvaluationEnv, is_env
 from harness.sb3.log_files import LogFiles
 from harness.sb3.parts import LAST_OBSERVATIONS, Part, callbacks_in, wrappers_of
 from harness.sb3.vec_env import RunEnvs
+from harness.util import seeds
 from harness.util.trees import State
+from harness.worker.protocol.heartbeat import Heartbeat
 
 OTHER_PARTS = (
     "After a restart, sb3.learn() was given other callbacks or wrappers than before, so those begin anew."
@@ -24,18 +26,22 @@ OTHER_PARTS = (
 
 
 class SavedModel:
-    """Give it to `run.track`, after `find_parts`."""
+    """The model's state, as one object that may be tracked once `find_parts` has been called."""
 
-    def __init__(self, run: job.Job, model: Any, callbacks: list[Any]) -> None:
+    def __init__(
+        self, model: Any, callbacks: list[Any], status: Status, seed: int, heartbeat: Heartbeat
+    ) -> None:
         self.model = model
         self.callbacks = callbacks
-        self._run = run
+        self._status = status
+        self._seed = seed
+        self._heartbeat = heartbeat
         self._has_history = True
         self._parts: dict[str, Part] = {}
         self._envs: list[EvaluationEnv] = []
 
     def find_parts(self) -> None:
-        """Call it once the callbacks have started, since they may make their attributes then."""
+        """Finds the objects with state. The callbacks must have started, since they may make some then."""
         model = self.model
         parts = [Part(model, self._saved_elsewhere()), *map(Part, wrappers_of(model.get_env()))]
         if buffers.buffer_of(model) is not None:
@@ -48,7 +54,8 @@ class SavedModel:
                 is_trained_on = id(value) in training
                 if is_env(value) and (not is_trained_on or (is_evaluated_on and self._has_the_runs_envs)):
                     path = f"{type(callback).__name__}.{name}"
-                    self._envs.append(EvaluationEnv(self._run, value, path, len(self._envs)))
+                    seed = seeds.derive(self._seed, seeds.Stream.EVALUATION, len(self._envs))
+                    self._envs.append(EvaluationEnv(value, path, seed, self._status, self._heartbeat))
         parts += [part for env in self._envs for part in env.parts]
         self._parts = _by_name(parts)
         self._files = LogFiles(model.logger, [part.owner for part in parts])
@@ -59,7 +66,7 @@ class SavedModel:
 
     @contextmanager
     def without_history(self) -> Iterator[None]:
-        """Inside it, the state leaves out what grows with training: the replay buffer and the log files."""
+        """Leaves out of the state what grows with training: the replay buffer and the log files."""
         self._has_history = False
         try:
             yield
@@ -81,16 +88,17 @@ class SavedModel:
         return state
 
     def load_state_dict(self, state: State) -> None:
-        """The optimizers and the generator were restored in place."""
+        """Restores all but the optimizers and the generator, which were restored in place."""
         if "buffer" in state:
             buffers.refill(self.model.replay_buffer, state["buffer"])
         if "parts" in state:
             older_state.load(self.model, self.callbacks, state["parts"])
             return
         if state["attributes"].keys() != self._parts.keys():
-            self._run.inexact(OTHER_PARTS)
-        for name in (name for name in self._parts if name in state["attributes"]):
-            self._report(self._parts[name].restore(state["attributes"][name]))
+            self._status.inexact(OTHER_PARTS)
+        for name, part in self._parts.items():
+            if name in state["attributes"]:
+                self._report(part.restore(state["attributes"][name]))
         for env, states in zip(self._envs, state["simulators"], strict=False):
             env.set_simulator_states(states)
         if "buffer" in state:
@@ -115,7 +123,9 @@ class SavedModel:
         names = [name for name, value in vars(self.model).items() if id(value) in identities]
         # The lists of batch norms' statistics have tensors of the policy.
         names += [name for name in vars(self.model) if name.startswith("batch_norm_stats")]
-        return names if self._has_the_runs_envs else [*names, *LAST_OBSERVATIONS]
+        if not self._has_the_runs_envs:
+            names += LAST_OBSERVATIONS
+        return names
 
     def _captured(self, part: Part) -> State:
         state, lost = part.capture()
@@ -124,7 +134,7 @@ class SavedModel:
 
     def _report(self, lost: list[str]) -> None:
         for path in lost:
-            self._run.inexact(foreign.loss_of(path))
+            self._status.inexact(foreign.loss_of(path))
 
 
 def _by_name(parts: list[Part]) -> dict[str, Part]:

@@ -1,7 +1,7 @@
 """One call of a model's `learn`, in which a turn of the job is one rollout and the updates after it."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from stable_baselines3.common.callbacks import CallbackList
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
@@ -11,8 +11,11 @@ from harness.sb3 import logs
 from harness.sb3.model_state import SavedModel
 from harness.sb3.vec_env import RunEnvs
 
-if TYPE_CHECKING:
-    from harness.sb3.calls import Progress
+
+class RolloutCount(Protocol):
+    """The rollouts of this call so far, in something that checkpoints hold."""
+
+    rollouts: int
 
 
 class Interrupted(Exception):
@@ -30,7 +33,7 @@ class Turns(CallbackList):
         self,
         run: job.Job,
         saved: SavedModel,
-        progress: "Progress",
+        progress: RolloutCount,
         on_start: Callable[[], None],
         end_turn: Callable[[], bool],
         *,
@@ -39,6 +42,7 @@ class Turns(CallbackList):
         super().__init__(saved.callbacks)
         self.was_stopped = False  # by one of the callbacks
         self._run = run
+        self._status = run.status
         self._saved = saved
         self._progress = progress
         self._on_start = on_start
@@ -61,7 +65,7 @@ class Turns(CallbackList):
             super()._on_training_end()
 
     def _on_training_start(self) -> None:
-        logs.copy_to_metrics(self.logger, self._run)
+        logs.copy_to_metrics(self.logger, self._run.log)
         super()._on_training_start()
         self._saved.find_parts()
         self._on_start()
@@ -77,11 +81,11 @@ class Turns(CallbackList):
 
     def _on_step(self) -> bool:
         if not isinstance(self._envs, RunEnvs):
-            self._run.advance(self.training_env.num_envs)
+            self._status.advance(self.training_env.num_envs)
             for info in self.locals["infos"]:
                 if "episode" in info:
                     self._run.log_episode(info["episode"]["r"], info["episode"]["l"])
-        self._run.beat()
+        self._status.beat()
         self.was_stopped = not super()._on_step()
         return not self.was_stopped
 

@@ -39,7 +39,7 @@ class RunEnvs(VecEnv):
         self._envs.answers.stop()
 
     def leave_training(self, calls: int) -> None:
-        """The script's own code follows so many calls of `sb3.learn`, and a restart runs it again."""
+        """Keeps the envs' answers to the code that follows so many `calls`, since a restart runs it again."""
         self._is_training = False
         self._envs.answers.begin(calls)
 
@@ -66,7 +66,7 @@ class RunEnvs(VecEnv):
         return observations, rewards.astype(np.float32), terminated | truncated, infos
 
     def close(self) -> None:
-        """The job closes them."""
+        """Does nothing, since the job closes the envs."""
 
     def set_options(self, options: Any = None) -> None:
         if options:
@@ -100,7 +100,7 @@ class RunEnvs(VecEnv):
         return self._envs.reach(envs, kind, method_name, list(map(_listed, arguments)), keywords)
 
     def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
-        """Each env counts as having a Monitor, since its infos have the env's own returns."""
+        """Says whether each env has this wrapper. Each counts as having a Monitor, whose infos it gives."""
         name = f"{wrapper_class.__module__}.{wrapper_class.__qualname__}"
         is_wrapped = wrapper_class is Monitor or name in self._pool.description["layers"]
         return [is_wrapped for _ in self._indices(indices)]
@@ -111,5 +111,7 @@ class RunEnvs(VecEnv):
 
 
 def _listed(value: Any) -> Any:
-    """HerReplayBuffer gives its infos as an array of dicts. Only a list can go to another process."""
-    return value.tolist() if isinstance(value, np.ndarray) and value.dtype == object else value
+    """Returns an array of objects, such as HerReplayBuffer's infos, as a list, which can be sent."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return value.tolist()
+    return value

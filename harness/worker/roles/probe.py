@@ -5,7 +5,7 @@ import statistics
 import sys
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,105 +14,133 @@ from harness.envs import code
 from harness.envs.spec import mask_of
 from harness.errors import Refused
 from harness.job import Job
-from harness.job.probe import LEAST_STEPS, MOST_ROUNDS, ROUNDS_S
+from harness.job.probe import LEAST_STEPS, MOST_ROUNDS, ROUNDS_S, Probe
 from harness.job.trail import digest
+from harness.replay.observations import Observation
 from harness.util import streams
-from harness.worker.protocol.link import Link, run_worker
-from harness.worker.roles.ahead import import_agent
+from harness.worker.protocol.link import Link
 
 if TYPE_CHECKING:
     from harness.rl.loop import Loop
 
-LEAST_ROUNDS, EVAL_STEPS, COMPARED_STEPS = 3, 4, 64
+LEAST_ROUNDS = 3
+EVAL_STEPS = 4
+COMPARED_STEPS = 64
 STEPS_OF_EACH = 31  # where that is quick, so that many envs also show their episodes' ends
-REHEARSED_TURNS, TURNS_PER_UPDATE, LATE_STEP = 64, 16, 10**9
+REHEARSED_TURNS = 64
+TURNS_PER_UPDATE = 16
+LATE_STEP = 10**9
 
 
 def main(link: Link) -> None:
     code.enter(link.task.code, link.scratch, link.task.config["env"])
-    (run := Job(link)).collector()
+    run = Job(link)
+    run.collector()
+    # A probe with a GPU has not imported torch yet, and does so now, while its sidecars start.
     from harness.rl import agent as agents
     from harness.rl.loop import Loop
 
     probe = run.probe
     assert probe
-    agent = (loop := Loop(run)).agent
+    loop = Loop(run)
+    agent = loop.agent
     probe.found["updates"] = loop.updates
     probe.found["heap_bytes_each"] += agent.heap_bytes_per_transition
     if isinstance(run.config.agent, CustomConfig):  # With our defaults for it, so that the config is whole.
         ours = set(agent.default_settings()) - {"max_capacity"}
         probe.found["settings"] = agent.settings.model_dump(mode="json", include=ours)
-    if not agents.overrides(agent, "rehearse"):
+    # Either way, the job ends the process once the probe has seen enough.
+    if agents.overrides(agent, "rehearse"):
+        _rehearse(loop, probe)
+    else:
         probe.last_check = lambda: _check_policy(loop)
         _evaluate(loop)
         loop.train()
-    run.total_steps = sys.maxsize
-    next(turns := run.steps())
+
+
+def _rehearse(loop: "Loop", probe: Probe) -> None:
+    """Measures in one long turn, and then takes the turns of a rehearsed restart."""
+    run = loop.run
+    run.status.total_steps = sys.maxsize
+    turns = run.steps()
+    next(turns)
     if run.is_resumed:
         _evaluate(loop)
     else:
-        _measure(loop)
+        _measure(loop, probe)
         if probe.rehearsal:  # The timing of updates has moved the weights on.
-            loop.collect(agent.explore)
+            loop.collect(loop.agent.explore)
             run.save("probe")
         if not probe.begin_rehearsal():
             probe.conclude()
     assert probe.rehearsal
     probe.rehearsal.most_turns = REHEARSED_TURNS
-    for turn in itertools.count():  # The job ends the process.
+    for turn in itertools.count():
         _take_rehearsed_turn(loop, turn)
         next(turns)
 
 
 def _take_rehearsed_turn(loop: "Loop", turn: int) -> None:
-    """As late in a run, where the network chooses the actions."""
+    """Takes a turn as late in a run, where the network chooses the actions."""
     loop.collect(lambda observations, step: loop.agent.explore(observations, step + LATE_STEP))
-    if not turn % TURNS_PER_UPDATE:
+    if turn % TURNS_PER_UPDATE == 0:
         loop.report(loop.agent.rehearse(loop.replay))
     if turn == TURNS_PER_UPDATE // 2 and loop.run.is_resumed:
         _evaluate(loop)
 
 
-def _measure(loop: "Loop") -> None:
-    run, agent, rng = loop.run, loop.agent, np.random.default_rng(0)
-    assert run.probe
-    began = time.perf_counter()
-    for turn in range(max(least := max(1, LEAST_STEPS // agent.envs - 1), STEPS_OF_EACH)):
-        if turn >= least and time.perf_counter() - began > ROUNDS_S / 2:
-            break
-        loop.collect(
-            agent.explore
-            if isinstance(run.config.agent, CustomConfig) or agent.columns
-            else lambda seen, _: agent.actions.draw(agent.envs, rng, mask_of(seen))
-        )
-    collect_s = (time.perf_counter() - began) / run.step
+def _measure(loop: "Loop", probe: Probe) -> None:
+    agent = loop.agent
+    collect_s = _time_steps(loop)
     _evaluate(loop)
     # In the order of a restarted trainer, since the order decides how the heap is laid out.
-    run.probe.reload()
+    probe.save_and_reload()
     _time_updates(loop)
-    loop.report(agent.learn(loop.replay, loop.collect(agent.explore)))
-    run.probe.found["checkpoint_bytes"] = run.save("probe")
+    steps = loop.collect(agent.explore)
+    loop.report(agent.learn(loop.replay, steps))
+    probe.found["checkpoint_bytes"] = loop.run.save("probe")
     update_s, act_s = _time_updates(loop)
-    run.probe.found |= {"step_s": collect_s + act_s / agent.envs, "update_s": update_s}
+    probe.found["step_s"] = collect_s + act_s / agent.envs
+    probe.found["update_s"] = update_s
+
+
+def _time_steps(loop: "Loop") -> float:
+    """Takes the first steps, and returns the mean time of one."""
+    agent = loop.agent
+    rng = np.random.default_rng(0)
+
+    def explore(observations: Observation, step: int) -> Any:
+        if isinstance(loop.run.config.agent, CustomConfig) or agent.columns:
+            return agent.explore(observations, step)
+        return agent.actions.draw(agent.envs, rng, mask_of(observations))
+
+    least_turns = max(1, LEAST_STEPS // agent.envs - 1)
+    began = time.perf_counter()
+    for turn in range(max(least_turns, STEPS_OF_EACH)):
+        if turn >= least_turns and time.perf_counter() - began > ROUNDS_S / 2:
+            break
+        loop.collect(explore)
+    return (time.perf_counter() - began) / loop.run.step
 
 
 def _time_updates(loop: "Loop") -> tuple[float, float]:
-    """The usual time for a round of updates, and for choosing actions."""
+    """Returns the median time of a round of updates, and that of choosing actions."""
     updating: list[float] = []
     acting = []
     while len(updating) < LEAST_ROUNDS or (len(updating) < MOST_ROUNDS and sum(updating) < ROUNDS_S / 2):
         began = time.perf_counter()
         loop.report(loop.agent.rehearse(loop.replay))
-        updating.append((updated := time.perf_counter()) - began)
+        updated = time.perf_counter()
         loop.agent.exploit(loop.collector.pool.observations)
         acting.append(time.perf_counter() - updated)
+        updating.append(updated - began)
         if len(updating) <= LEAST_ROUNDS:
             _copy_weights(loop)
     return statistics.median(updating), statistics.median(acting)
 
 
 def _copy_weights(loop: "Loop") -> None:
-    """As a run does between updates, for its trail and its best policy. That leaves gaps in the heap."""
+    """Copies the weights as a run does for its trail and its best policy. That leaves gaps in the heap."""
     digest(loop.agent.weights())
     if loop.run.config.eval_every_steps:
         loop.contest.rehearse()
@@ -128,14 +156,15 @@ def _evaluate(loop: "Loop") -> None:
 
 
 def _check_policy(loop: "Loop") -> None:
-    """A new agent that is given the saved policy must act alike."""
+    """Refuses the agent unless a new one, given its saved policy, acts alike."""
     from harness.rl import agent as agents
 
     if not len(loop.replay):
         return
-    observations, actions = loop.replay.sample(COMPARED_STEPS).observations, []
+    observations = loop.replay.sample(COMPARED_STEPS).observations
     fresh = agents.make(loop.run.config, loop.collector.pool.spec)
     fresh.start_from(loop.agent.weights())
+    actions = []
     for agent in (loop.agent, fresh):
         streams.OWN.seed(0)
         with agent.evaluating():
@@ -145,7 +174,3 @@ def _check_policy(loop: "Loop") -> None:
             f"{type(fresh).__name__}.greedy() depends on state that no saved policy holds, so `eval` and "
             "`export` would act differently. Keep that state in an attribute, and do not leave it out."
         )
-
-
-if __name__ == "__main__":
-    run_worker(main, import_agent)

@@ -10,7 +10,7 @@ from harness.storage.folder import RunFolder
 from harness.util import closed_ray
 from harness.worker.protocol import messages
 from harness.worker.protocol.heartbeat import Phase
-from harness.worker.protocol.link import Link, run_worker
+from harness.worker.protocol.link import Link
 from harness.worker.roles.ahead import importing
 
 # Ray only schedules by this number, and an actor that finds no free CPU would wait for ever.
@@ -36,9 +36,11 @@ def _train(run: Job) -> None:
         agent.start_from(policies.read(run.folder.start_weights).weights)
     agent.track(run)
     run.metrics.declare(METRICS)
-    if probe := run.probe:
+    probe = run.probe
+    if probe:
         agent.learn_at_once()
-        probe.limit_s, run.total_steps = PROBE_LIMIT_S, sys.maxsize
+        run.status.total_steps = sys.maxsize
+        probe.limit_s = PROBE_LIMIT_S
         probe.last_check = lambda: probe.found.update(agent.buffer_footprint())
     for step in run.steps():
         run.link.heartbeat.beat(Phase.ITERATING)
@@ -50,7 +52,3 @@ def _train(run: Job) -> None:
             run.log(metrics)
             run.updated()
     run.close()
-
-
-if __name__ == "__main__":
-    run_worker(main)
