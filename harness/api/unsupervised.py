@@ -30,7 +30,7 @@ from harness.host.supervise.progress import Silent, Watcher
 from harness.host.supervise.record_updater import RecordUpdater
 from harness.host.supervise.supervisor import Ending
 from harness.host.supervise.worker import without_secrets
-from harness.job import joining, seeding
+from harness.job import script_job, seeding
 from harness.storage import inputs, locks, record
 from harness.storage.folder import RunFolder
 from harness.storage.journal import Journal
@@ -166,7 +166,7 @@ def start_script() -> None:
 
     def end(error: BaseException | None = None) -> None:
         with held:
-            run = joining.joined()
+            run = script_job.joined()
             if run:
                 if run.was_stopped and not error:
                     error = Stopped()
@@ -177,8 +177,8 @@ def start_script() -> None:
             if ending.state == "stopped":
                 print(f"Stopped. {ending.message}", file=sys.stderr)
 
-    joining.at_the_end(end, end)
-    joining.adopt(session.link)
+    script_job.at_the_end(end, end)
+    script_job.adopt(session.link)
 
 
 def _debug(
@@ -221,7 +221,7 @@ def _run_script(link: Link, folder: RunFolder) -> None:
         sys.path[:0] = code.import_roots(folder.work)
         code.define(link.task.config["env"].get("definitions"), link.scratch)
         os.environ[SCRIPT_VARIABLE] = TAKEN if uses_job else NOT_EXPECTED
-        run = joining.adopt(link if uses_job else None)
+        run = script_job.adopt(link if uses_job else None)
         if not run:
             script.announce(link)
         try:
@@ -238,7 +238,7 @@ def _run_script(link: Link, folder: RunFolder) -> None:
                 run.close()
                 run.close_envs()
         finally:
-            joining.adopt(None)
+            script_job.adopt(None)
         link.send(messages.Finished(answer={} if run else {"end_reason": script.EXITED}))
 
 

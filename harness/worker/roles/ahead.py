@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -33,10 +32,3 @@ def import_agent(task: RunTask) -> bool:
         if isinstance(config.agent, BuiltInConfig):
             getattr(importlib.import_module("harness.agents"), config.agent.name.capitalize())
     return True
-
-
-def draw_as_import_would(config: schema.Config) -> None:
-    """RLlib imports Rich, which takes one number from `random`. The weights of a user's module that draws
-    from there too must not depend on whether that import came before the stream was seeded, or after."""
-    if isinstance(config.agent, BuiltInConfig) and not config.budget.gpus:
-        random.getrandbits(24)
