@@ -13,6 +13,10 @@ from harness import rl
 from harness.agents import Ppo
 
 
+def embedding(inputs: int) -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 16))
+
+
 class CuriousPpo(Ppo):
     class Settings(Ppo.Settings):
         bonus: float = 1.0
@@ -24,10 +28,8 @@ class CuriousPpo(Ppo):
     def __init__(self, setup: rl.Setup) -> None:
         super().__init__(setup)
         size = int(np.prod(self.features.shape))
-        self.fixed, self.predictor = (
-            nn.Sequential(nn.Flatten(), nn.Linear(size, 64), nn.ReLU(), nn.Linear(64, 16)).to(self.device)
-            for _ in range(2)
-        )
+        self.fixed = embedding(size).to(self.device)
+        self.predictor = embedding(size).to(self.device)
         self.predictor_optimizer = torch.optim.Adam(self.predictor.parameters(), self.settings.predictor_lr)
 
     def novelty(self, observations: rl.Observation) -> torch.Tensor:
@@ -35,7 +37,7 @@ class CuriousPpo(Ppo):
         return (self.predictor(inputs) - self.fixed(inputs).detach()).square().mean(dim=1)
 
     def rewards(self, transition: rl.Transition) -> np.ndarray:
-        """Only learning sees these. Reported returns stay the env's own."""
+        """Adds the bonus, which only learning sees. Reported returns stay the env's own."""
         with torch.no_grad():
             bonus = self.settings.bonus * self.novelty(transition.next_observations).numpy(force=True)
         transition.columns["bonus"] = bonus

@@ -10,15 +10,15 @@ from torch import nn
 from harness import job
 
 run = job.current(lr=5e-4, gamma=0.99, n_step=3, width=128, learning_starts=1000, explore_steps=8000)
-settings, envs, replay = run.settings, run.envs(), run.replay()
+settings = run.settings
+envs = run.envs()
+replay = run.replay()
 assert isinstance(envs.single_action_space, gym.spaces.Discrete), "DQN takes discrete actions."
-size, choices, width = (
-    gym.spaces.flatdim(envs.single_observation_space),
-    envs.single_action_space.n,
-    settings["width"],
-)
+size = gym.spaces.flatdim(envs.single_observation_space)
+choices = int(envs.single_action_space.n)
+width = settings["width"]
 net = nn.Sequential(
-    nn.Linear(size, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, int(choices))
+    nn.Linear(size, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, choices)
 )
 target = copy.deepcopy(net)
 optimizer = torch.optim.Adam(net.parameters(), settings["lr"])

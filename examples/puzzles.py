@@ -14,7 +14,8 @@ class Doors(gymnasium.Env[np.ndarray, int]):
     the episode. So it takes the mask to get there, and memory to do better than 0.25.
     """
 
-    SIGNS, DOORS = 4, 8
+    SIGNS = 4
+    DOORS = 8
 
     def __init__(self, rooms: int = 6) -> None:
         self.rooms = rooms
@@ -23,11 +24,13 @@ class Doors(gymnasium.Env[np.ndarray, int]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self.room, self.sign = 0, int(self.np_random.integers(self.SIGNS))
+        self.room = 0
+        self.sign = int(self.np_random.integers(self.SIGNS))
         return self.enter(), {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        is_last, is_open = self.room == self.rooms - 1, bool(self.open[action])
+        is_last = self.room == self.rooms - 1
+        is_open = bool(self.open[action])
         self.room += 1
         return self.enter(), float(is_last and action == self.sign), is_last or not is_open, False, {}
 
@@ -36,30 +39,37 @@ class Doors(gymnasium.Env[np.ndarray, int]):
 
     def enter(self) -> np.ndarray:
         is_last = self.room == self.rooms - 1
-        self.open = (
-            np.arange(self.DOORS) < self.SIGNS if is_last else self.np_random.permutation(self.DOORS) < 2
-        )
-        return np.array([*(np.arange(self.SIGNS) == self.sign) & (self.room == 0), is_last], np.float32)
+        if is_last:
+            self.open = np.arange(self.DOORS) < self.SIGNS
+        else:
+            self.open = self.np_random.permutation(self.DOORS) < 2
+        seen = np.zeros(self.SIGNS + 1, np.float32)
+        seen[self.sign] = self.room == 0
+        seen[-1] = is_last
+        return seen
 
 
 class BitFlip(gymnasium.Env[dict[str, np.ndarray], int]):
     """Flip one bit a step until all match the goal, in no more steps than there are bits. Success pays 1."""
 
     def __init__(self, bits: int = 10) -> None:
-        self.bits, row = bits, spaces.MultiBinary(bits)
+        self.bits = bits
+        row = spaces.MultiBinary(bits)
         self.observation_space = spaces.Dict(achieved_goal=row, desired_goal=row)
         self.action_space = spaces.Discrete(bits)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self.steps, self.state = 0, self.np_random.integers(2, size=self.bits, dtype=np.int8)
+        self.steps = 0
+        self.state = self.np_random.integers(2, size=self.bits, dtype=np.int8)
         self.goal = self.state
         while np.array_equal(self.goal, self.state):
             self.goal = self.np_random.integers(2, size=self.bits, dtype=np.int8)
         return {"achieved_goal": self.state, "desired_goal": self.goal}, {}
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        self.steps, self.state = self.steps + 1, self.state ^ (np.arange(self.bits) == action)
+        self.steps += 1
+        self.state = self.state ^ (np.arange(self.bits) == action)
         reward = float(self.compute_reward(self.state, self.goal, {}))
         seen = {"achieved_goal": self.state, "desired_goal": self.goal}
         return seen, reward, reward == 1, self.steps == self.bits, {}

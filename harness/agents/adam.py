@@ -14,7 +14,9 @@ from harness.errors import Diverged
 from harness.util.trees import State
 
 # The moments of a dead unit shrink into denormal numbers, which CPUs are slow on. They are zeroed first.
-TINY, FLUSH_EVERY = 1e-30, 100
+TINY = 1e-30
+FLUSH_EVERY = 100
+NORM_EPSILON = 1e-6  # as in torch's own clipping
 FIXED: dict[str, Any] = {
     "beta1": 0.9,
     "beta2": 0.999,
@@ -40,30 +42,35 @@ class Adam:
                 places.setdefault(groups[parameter], []).append(place)
         self.groups = list(places.values())
         self.values = [parameter.detach() for parameter in self.parameters]
-        self.clip, self.eps = clip, eps
+        self.clip = clip
+        self.eps = eps
         self.means = [torch.zeros_like(value) for value in self.values]
         self.squares = [torch.zeros_like(value) for value in self.values]
+        # The fused step wants a count for each parameter, and all are the same tensor.
         self._counts = [self.values[0].new_zeros(())] * len(self.values)
         self.updates = 0
 
     def minimize(self, loss: torch.Tensor, lr: float) -> float:
-        """One step down a loss, for all that is not frozen. Returns the gradient's norm before clipping."""
-        gradients: list[torch.Tensor] = []
-        if trained := [each for each in self.parameters if each.requires_grad]:
-            found = dict(
-                zip(trained, torch.autograd.grad(loss, trained, materialize_grads=True), strict=True)
-            )
-        for parameter, like in zip(self.parameters, self.values, strict=True):
-            gradient = found[parameter] if parameter.requires_grad else torch.zeros_like(like)
+        """Takes one step down a loss, for all that is not frozen. Returns the gradient's unclipped norm."""
+        trained = [each for each in self.parameters if each.requires_grad]
+        found = iter(torch.autograd.grad(loss, trained, materialize_grads=True) if trained else ())
+        gradients = []
+        for parameter, value in zip(self.parameters, self.values, strict=True):
+            gradient = next(found) if parameter.requires_grad else torch.zeros_like(value)
             # The fused step walks memory in order, so a gradient must be laid out as its parameter is.
-            is_alike = gradient.stride() == like.stride()
-            gradients.append(gradient if is_alike else torch.empty_like(like).copy_(gradient))
-        return self._step(gradients, [each.as_strided((each.numel(),), (1,)) for each in gradients], lr)
+            if gradient.stride() != value.stride():
+                gradient = torch.empty_like(value).copy_(gradient)
+            gradients.append(gradient)
+        norm = self._clip(gradients)
+        self._step(gradients, lr)
+        return norm
 
     def count_update(self, lr: float) -> tuple[float, float]:
-        """For a caller that takes the step itself. Returns its size, and a factor for the squares' roots."""
+        """Counts a step that a kernel takes. Returns its size, and a factor for the squares' roots."""
         self.updates += 1
-        return lr / (1 - FIXED["beta1"] ** self.updates), 1 / math.sqrt(1 - FIXED["beta2"] ** self.updates)
+        step_size = lr / (1 - FIXED["beta1"] ** self.updates)
+        correction = 1 / math.sqrt(1 - FIXED["beta2"] ** self.updates)
+        return step_size, correction
 
     def save(self) -> State:
         self._counts[0].fill_(self.updates)
@@ -75,31 +82,37 @@ class Adam:
             tensor.copy_(torch.from_numpy(array))
         self.updates = state["updates"]
 
-    def _step(self, gradients: list[torch.Tensor], flat: list[torch.Tensor], lr: float) -> float:
-        """`flat` is the gradients' memory, as vectors."""
-        squares = [vector.dot(vector) for vector in flat]
+    def _clip(self, gradients: list[torch.Tensor]) -> float:
+        """Clips the gradients in place, and returns the norm that they had."""
+        vectors = [each.as_strided((each.numel(),), (1,)) for each in gradients]
+        squares = [vector.dot(vector) for vector in vectors]
         norm = math.sqrt(squares[0] if len(squares) == 1 else torch.stack(squares).sum())
         require_finite(norm)
         if not self.groups:
-            self._shrink(flat, norm)
-        elif norm + 1e-6 > self.clip:  # Or else no group's norm is over it either.
+            self._shrink(vectors, norm)
+        elif norm + NORM_EPSILON > self.clip:  # Or else no group's norm is over it either.
             norms = torch.stack(torch._foreach_norm(gradients)).tolist()
             for places in self.groups:
-                self._shrink([gradients[at] for at in places], math.hypot(*(norms[at] for at in places)))
-        self.updates += 1
-        self._counts[0].fill_(self.updates)
-        if any(is_trained := [each.requires_grad for each in self.parameters]):
-            lists: Any = self.values, gradients, self.means, self.squares, [], self._counts
-            state = (list(compress(each, is_trained)) for each in lists)
-            torch._fused_adam_(*state, lr=lr, eps=self.eps, **FIXED)
-        if self.updates % FLUSH_EVERY == 0:
-            for moment in self.means + self.squares:
-                torch.hardshrink(moment, TINY, out=moment)
+                group_norm = math.hypot(*(norms[place] for place in places))
+                self._shrink([gradients[place] for place in places], group_norm)
         return norm
 
     def _shrink(self, gradients: list[torch.Tensor], norm: float) -> None:
-        if norm + 1e-6 > self.clip:
-            torch._foreach_mul_(gradients, self.clip / (norm + 1e-6))
+        if norm + NORM_EPSILON > self.clip:
+            torch._foreach_mul_(gradients, self.clip / (norm + NORM_EPSILON))
+
+    def _step(self, gradients: list[torch.Tensor], lr: float) -> None:
+        self.updates += 1
+        self._counts[0].fill_(self.updates)
+        is_trained = [each.requires_grad for each in self.parameters]
+        if any(is_trained):
+            # The empty list is for AMSGrad.
+            lists: Any = self.values, gradients, self.means, self.squares, [], self._counts
+            of_trained = [list(compress(each, is_trained)) for each in lists]
+            torch._fused_adam_(*of_trained, lr=lr, eps=self.eps, **FIXED)
+        if self.updates % FLUSH_EVERY == 0:
+            for moment in self.means + self.squares:
+                torch.hardshrink(moment, TINY, out=moment)
 
 
 def require_finite(norm: float) -> None:

@@ -13,15 +13,14 @@ FORBIDDEN = -1e30  # for a masked choice. An infinity would make the entropy NaN
 
 
 def masked(scores: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
-    """Any columns after the choices' stay as they are."""
+    """Gives each choice that the mask forbids the lowest score. Any columns after the choices' stay."""
     if mask is None:
         return scores
-    choices, rest = scores[:, : mask.shape[1]], scores[:, mask.shape[1] :]
-    return (
-        torch.cat([choices.where(mask, FORBIDDEN), rest], dim=1)
-        if rest.shape[1]
-        else choices.where(mask, FORBIDDEN)
-    )
+    choices = scores[:, : mask.shape[1]].where(mask, FORBIDDEN)
+    rest = scores[:, mask.shape[1] :]
+    if not rest.shape[1]:
+        return choices
+    return torch.cat([choices, rest], dim=1)
 
 
 class OwnDistribution:
@@ -30,7 +29,7 @@ class OwnDistribution:
 
     @classmethod
     def of(cls, module: Any, usual: tuple[type, ...], settings: BuiltInConfig) -> "OwnDistribution | None":
-        """None if the module acts from one of the `usual` classes, and explores with its one forward pass."""
+        """Returns None if the module acts from a `usual` class, and explores with its one forward pass."""
         classes = {module.get_exploration_action_dist_cls(), module.get_inference_action_dist_cls()}
         if classes <= set(usual) and type(module)._forward_exploration.__module__.startswith("ray."):
             return None
@@ -40,13 +39,13 @@ class OwnDistribution:
         return cls(module)
 
     def draw(self, logits: torch.Tensor) -> torch.Tensor:
-        """From torch's global stream, which checkpoints hold."""
+        """Draws actions from torch's global stream, which checkpoints hold."""
         return self._module.get_exploration_action_dist_cls().from_logits(logits).sample()
 
     def greedy(self, logits: torch.Tensor) -> torch.Tensor:
-        chances = self._module.get_inference_action_dist_cls().from_logits(logits)
-        if type(chances).to_deterministic is TorchSquashedGaussian.to_deterministic:
-            return chances._squash(chances.loc)  # RLlib's own leaves the squashing out.
-        best = chances.to_deterministic()
+        distribution = self._module.get_inference_action_dist_cls().from_logits(logits)
+        if type(distribution).to_deterministic is TorchSquashedGaussian.to_deterministic:
+            return distribution._squash(distribution.loc)  # RLlib's own leaves the tanh out.
+        best = distribution.to_deterministic()
         # Its own `sample` would tie an export to one batch size.
         return best.loc if type(best) is TorchDeterministic else best.sample()

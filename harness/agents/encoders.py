@@ -13,10 +13,11 @@ from ray.rllib.models.torch.misc import same_padding, valid_padding
 
 # A large image gets further halving layers, until its last feature map is no wider than this.
 MAX_MAP_SIDE = 10
+HALVING_LAYER = (3, 2)  # its kernel and stride
 
 
 class AnyObservation:
-    """Mixed into an RLlib catalog, whose model config comes from `learners.with_networks`."""
+    """Gives an RLlib catalog these encoders. Its model config comes from `learners.with_networks`."""
 
     @classmethod
     def _get_encoder_config(cls, observation_space: Any, model_config_dict: dict[str, Any], **_: Any) -> Any:
@@ -47,20 +48,25 @@ class JoinedConfig(ModelConfig):
 
 
 class Joined(TorchModel, Encoder):
+    """Encodes each part of an observation, and joins the results in one more layer."""
+
     def __init__(self, config: JoinedConfig) -> None:
         TorchModel.__init__(self, config)
         Encoder.__init__(self, config)
         self.parts = torch.nn.ModuleList(part.build(framework="torch") for part in config.parts.values())
         self.join = torch.nn.Linear(sum(part.output_dims[0] for part in config.parts.values()), config.width)
         self.norm = torch.nn.LayerNorm(config.width) if config.layer_norm else None
-        self.parts.to(memory_format=torch.channels_last)  # As the images are, which spares a copy a layer.
+        self.parts.to(memory_format=torch.channels_last)  # As the images are, which saves a copy a layer.
 
     def _forward(self, inputs: dict[str, Any], **_: Any) -> dict[str, torch.Tensor]:
         given = inputs["obs"]
-        named = zip(self.config.parts, self.parts, strict=True)
-        encoded = [part({"obs": given[name] if name else given})[ENCODER_OUT] for name, part in named]
+        encoded = []
+        for name, part in zip(self.config.parts, self.parts, strict=True):
+            encoded.append(part({"obs": given[name] if name else given})[ENCODER_OUT])
         joined = self.join(torch.cat(encoded, dim=-1))
-        return {ENCODER_OUT: torch.relu(self.norm(joined) if self.norm else joined)}
+        if self.norm:
+            joined = self.norm(joined)
+        return {ENCODER_OUT: torch.relu(joined)}
 
 
 class WithAction(torch.nn.Module):
@@ -72,7 +78,8 @@ class WithAction(torch.nn.Module):
             self.observation = None
             joint = replace(observation_config, input_dims=(observation_config.input_dims[0] + action_size,))
         else:
-            self.observation, width = observation_config.build(framework="torch"), observation_config.width
+            self.observation = observation_config.build(framework="torch")
+            width = observation_config.width
             layer = {
                 "fcnet_hiddens": [width],
                 "fcnet_activation": "relu",
@@ -112,7 +119,11 @@ def fitted_layers(layers: Sequence[Sequence[Any]], height: int, width: int) -> l
     fitted: list[list[Any]] = []
     waiting = list(layers)
     while waiting or (max(height, width) > MAX_MAP_SIDE and min(height, width) >= 3):
-        channels, kernel, stride, *rest = waiting.pop(0) if waiting else (fitted[-1][0], 3, 2)
+        if waiting:
+            channels, kernel, stride, *rest = waiting.pop(0)
+        else:
+            channels = fitted[-1][0]
+            kernel, stride, *rest = HALVING_LAYER
         padding = rest[0] if rest else "valid"
         if padding == "same":
             _, (height, width) = same_padding((height, width), kernel, stride)

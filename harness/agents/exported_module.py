@@ -16,10 +16,13 @@ class ExportedPolicy(TorchRLModule):
             vars(self.policy).pop(mode, None)
 
     def _forward(self, batch: dict[str, Any], **_: Any) -> dict[str, Any]:
-        given, names = batch["obs"], self.model_config["inputs"]
-        found = self.policy(*([given[name] for name in names] if isinstance(given, dict) else [given]))
-        outputs = dict(
-            zip(self.model_config["outputs"], found if isinstance(found, tuple) else [found], strict=True)
-        )
+        observation = batch["obs"]
+        if isinstance(observation, dict):
+            found = self.policy(*(observation[name] for name in self.model_config["inputs"]))
+        else:
+            found = self.policy(observation)
+        if not isinstance(found, tuple):
+            found = (found,)
+        outputs = dict(zip(self.model_config["outputs"], found, strict=True))
         state = {"next_state": outputs.pop("next_state")} if "next_state" in outputs else {}
         return {"actions": outputs.get("action", outputs), **state}

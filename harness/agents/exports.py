@@ -49,7 +49,8 @@ def write_rl_module(policy: Portable, path: Path, notes: dict[str, str]) -> None
 
     from harness.agents import exported_module
 
-    torch.export.save(_traced(policy), content := io.BytesIO())
+    content = io.BytesIO()
+    torch.export.save(_traced(policy), content)
     cloudpickle.register_pickle_by_value(exported_module)
     settings = {
         "program": content.getvalue(),
@@ -91,7 +92,8 @@ def read_rl_module(path: Path) -> Play:
 
 
 def _traced(policy: Portable) -> Any:
-    examples, batch = policy.examples(), torch.export.Dim("batch")
+    examples = policy.examples()
+    batch = torch.export.Dim("batch")
     # RLlib's head for a free deviation takes the `len` of a batch, which would fix its size in the trace.
     heads = getattr(sys.modules.get("ray.rllib.core.models.torch.heads"), "__dict__", {})
     with torch.no_grad(), mock.patch.dict(heads, len=lambda tensor: tensor.shape[0]):

@@ -13,22 +13,26 @@ HIDDEN_GAIN = math.sqrt(2)
 
 @torch.no_grad()
 def make_orthogonal(module: torch.nn.Module, rng: np.random.Generator) -> None:
-    """In NumPy, whose factorization rounds alike on every CPU of a portable run."""
-    gains = {
-        layers[-1]: gain
-        for name, network in module.named_modules()
-        for pattern, gain in OUTPUTS.items()
-        if re.fullmatch(pattern, name) and (layers := _layers(network))
-    }
+    """Draws new weights in NumPy, whose factorization rounds alike on every CPU of a portable run."""
+    gains = _output_gains(module)
     for layer in _layers(module):
-        rows, columns = len(layer.weight), layer.weight[0].numel()
+        rows = len(layer.weight)
+        columns = layer.weight[0].numel()
         basis, triangle = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
         basis *= np.sign(np.diag(triangle)) * gains.get(layer, HIDDEN_GAIN)
-        layer.weight.copy_(
-            torch.from_numpy(basis if rows >= columns else basis.T).reshape(layer.weight.shape)
-        )
+        matrix = basis if rows >= columns else basis.T
+        layer.weight.copy_(torch.from_numpy(matrix).reshape(layer.weight.shape))
         if layer.bias is not None:
             layer.bias.zero_()
+
+
+def _output_gains(module: torch.nn.Module) -> dict[torch.nn.Module, float]:
+    gains: dict[torch.nn.Module, float] = {}
+    for name, network in module.named_modules():
+        for pattern, gain in OUTPUTS.items():
+            if re.fullmatch(pattern, name) and _layers(network):
+                gains[_layers(network)[-1]] = gain
+    return gains
 
 
 def _layers(network: torch.nn.Module) -> list[torch.nn.Linear | torch.nn.Conv2d]:

@@ -24,10 +24,11 @@ _asked_for: dict[str, set[str]] = {package: set() for package in DEFERRED}  # ea
 
 
 class StandIn:
-    """For a module or one of its members. Until RLlib is imported, its own members are stand-ins too."""
+    """Stands for a module or one of its members. While RLlib is imported, its members are stand-ins too."""
 
     def __init__(self, package: str, name: str) -> None:
-        self._package, self._name = package, name
+        self._package = package
+        self._name = name
 
     def _real(self) -> Any:
         _import_asked_for(self._package)
@@ -57,13 +58,16 @@ def import_rllib() -> None:
     global _is_importing
     if "ray.rllib" in sys.modules:
         return
-    ray, usual = vars(importlib.import_module("ray")), builtins.__import__
+    ray = vars(importlib.import_module("ray"))
     ray.setdefault("data", StandIn("ray.data", "ray.data"))  # Ray imports it when this attribute is missed.
-    builtins.__import__, _is_importing = partial(_import, usual), True
+    usual = builtins.__import__
+    builtins.__import__ = partial(_import, usual)
+    _is_importing = True
     try:
         importlib.import_module("ray.rllib.algorithms")
     finally:
-        builtins.__import__, _is_importing = usual, False
+        builtins.__import__ = usual
+        _is_importing = False
         if type(ray["data"]) is StandIn:
             del ray["data"]
     for package in DEFERRED:
@@ -73,6 +77,7 @@ def import_rllib() -> None:
 def _import(
     usual: Any, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
 ) -> Any:
+    """Does what `usual` does, but gives Ray's modules a stand-in for a deferred package."""
     if level or not (globals or {}).get("__name__", "").startswith("ray."):
         return usual(name, globals, locals, fromlist, level)
     package = next((each for each in DEFERRED if f"{name}.".startswith(f"{each}.")), None)
@@ -95,8 +100,12 @@ def _import_asked_for(package: str) -> None:
 
 
 def _replace_stand_ins(package: str, _: object) -> None:
-    """This runs inside somebody else's import, so one that fails is left to fail at its use."""
-    for module in [module for name, module in list(sys.modules.items()) if name.startswith("ray.")]:
+    """Puts the real things into Ray's modules, now that the package is imported.
+
+    This runs inside somebody else's import, so a stand-in that fails is left to fail at its use.
+    """
+    rays_modules = [module for name, module in list(sys.modules.items()) if name.startswith("ray.")]
+    for module in rays_modules:
         for name, value in list(getattr(module, "__dict__", {}).items()):
             if type(value) is StandIn and value._package == package:
                 with suppress(ImportError, AttributeError):

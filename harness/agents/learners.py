@@ -1,6 +1,7 @@
 """An RLlib Learner, used for its module and its loss. `Learner.update` costs more than a whole step here."""
 
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -30,18 +31,21 @@ class Logged(dict[str, Any]):
 
     def _keep(self, values: dict[str, Any]) -> None:
         self.update(values)
-        if not sys._getframe(2).f_globals["__name__"].startswith(("ray.", "harness.")):
+        logging_module = sys._getframe(2).f_globals["__name__"]
+        if not logging_module.startswith(("ray.", "harness.")):
             self.users |= flatten(values)
 
 
 class Loss:
+    """Builds an RLlib Learner with its module. Call it for the loss of a batch."""
+
     def __init__(self, config: Any, observation_space: Any, action_space: Any, device: torch.device) -> None:
         class WithoutOptimizers(config.learner_class):
             # RLlib would ask a running Ray which GPU to use.
             _device = property(lambda _: device, lambda *_: None)
 
             def configure_optimizers(self) -> None:
-                """harness.agents.adam does the stepping."""
+                """Makes none, since harness.agents.adam takes the steps."""
 
         self.logged = Logged()
         self.spaces = {DEFAULT_MODULE_ID: (observation_space, action_space)}
@@ -55,6 +59,7 @@ class Loss:
                 "agent.module has a state of its own, which only agent=rllib can train. For an LSTM or a "
                 "GRU after the default encoder, use agent=ppo with agent.recurrent."
             )
+        # The tensors of the online networks, and those of their targets.
         self._pairs: tuple[list[torch.Tensor], list[torch.Tensor]] | None = None
 
     def __call__(self, batch: dict[str, Any], outputs: dict[str, Any]) -> torch.Tensor:
@@ -63,41 +68,50 @@ class Loss:
         )
 
     def numbers(self, **names: str) -> dict[str, float]:
-        """What the last loss logged, from RLlib's names to ours. A user's own loss may log less."""
+        """Returns what the last loss logged, given as our_name="RLlib's". A user's loss may log less."""
         return {ours: self.logged[theirs].item() for ours, theirs in names.items() if theirs in self.logged}
 
     def users_numbers(self, taken: tuple[str, ...]) -> dict[str, float]:
-        """The mean of each value that a user's Learner has logged since the last call, if it has one."""
+        """Returns the mean of each value that a user's Learner has logged since the last call.
+
+        A name that is `taken`, or that a column cannot have, gets a prefix.
+        """
         found = {}
         for name, value in self.logged.users.items():
-            is_free = name not in (*taken, "return", "eval_return") and not name_problem(name)
-            with suppress(RuntimeError, TypeError, ValueError):
-                mean = torch.as_tensor(value).double().mean().item()
-                found[name if is_free else f"learner/{name!r:.100}".replace("'", "")] = mean
+            column = name
+            if name in (*taken, "return", "eval_return") or name_problem(name):
+                column = f"learner/{name!r:.100}".replace("'", "")
+            with suppress(RuntimeError, TypeError, ValueError):  # Not all values have a mean.
+                found[column] = torch.as_tensor(value).double().mean().item()
         self.logged.users.clear()
         return found
 
     def target_names(self) -> set[str]:
-        """The entries of the module's `state_dict` that belong to a target network and to no trained one."""
-        pairs = self.module.get_target_network_pairs() if isinstance(self.module, TargetNetworkAPI) else []
-        online, target = (
-            {id(t) for pair in pairs for t in pair[side].state_dict(keep_vars=True).values()}
-            for side in (0, 1)
-        )
-        return {
-            name for name, t in self.module.state_dict(keep_vars=True).items() if id(t) in target - online
-        }
+        """Returns the names in the module's `state_dict` that only a target network has."""
+        if not isinstance(self.module, TargetNetworkAPI):
+            return set()
+        online_ids: set[int] = set()
+        target_ids: set[int] = set()
+        for online, target in self.module.get_target_network_pairs():
+            online_ids.update(map(id, online.state_dict(keep_vars=True).values()))
+            target_ids.update(map(id, target.state_dict(keep_vars=True).values()))
+        target_ids -= online_ids
+        tensors = self.module.state_dict(keep_vars=True)
+        return {name for name, tensor in tensors.items() if id(tensor) in target_ids}
 
     @torch.no_grad()
-    def move_targets(self, share: float = 1.0) -> None:
+    def move_targets(self, tau: float = 1.0) -> None:
+        """Moves each target network by this share of the way to its online one."""
         if not self._pairs:
-            networks = zip(*self.module.get_target_network_pairs(), strict=True)
-            online, target = (
-                [t for net in nets for t in net.state_dict().values() if t.is_floating_point()]
-                for nets in networks
-            )
-            self._pairs = online, target
-        torch._foreach_lerp_(self._pairs[1], self._pairs[0], share)
+            online_networks, target_networks = zip(*self.module.get_target_network_pairs(), strict=True)
+            self._pairs = _float_tensors(online_networks), _float_tensors(target_networks)
+        online, target = self._pairs
+        torch._foreach_lerp_(target, online, tau)
+
+
+def _float_tensors(networks: Iterable[torch.nn.Module]) -> list[torch.Tensor]:
+    tensors = [tensor for network in networks for tensor in network.state_dict().values()]
+    return [tensor for tensor in tensors if tensor.is_floating_point()]
 
 
 def with_networks(config: Any, catalog: type, settings: BuiltInConfig, **model: Any) -> Any:
@@ -107,17 +121,22 @@ def with_networks(config: Any, catalog: type, settings: BuiltInConfig, **model: 
         "fcnet_activation": settings.activation,
         "head_fcnet_hiddens": [],
     }
-    model |= {"layer_norm": True} if settings.layer_norm else {}
+    if settings.layer_norm:
+        model["layer_norm"] = True
     model |= {"conv_filters": settings.conv, "conv_hidden": settings.conv_hidden, **settings.model}
     module = _subclass("agent.module", settings.module, RLModule)
     config = config.rl_module(rl_module_spec=RLModuleSpec(module, catalog_class=catalog), model_config=model)
-    if learner := _subclass("agent.learner", settings.learner, config.learner_class):
+    learner = _subclass("agent.learner", settings.learner, config.learner_class)
+    if learner:
         config = config.learners(learner_class=learner)
     return config.training(gamma=settings.gamma)
 
 
 def _subclass(key: str, name: str | None, base: type) -> type | None:
-    found = find(key, name) if name else None
-    if name and not (isinstance(found, type) and issubclass(found, base)):
+    """Returns the class that this setting names, if it names one."""
+    if not name:
+        return None
+    found = find(key, name)
+    if not (isinstance(found, type) and issubclass(found, base)):
         raise Refused(f"{key}={name} must be a subclass of {base.__module__}.{base.__name__}.")
     return found

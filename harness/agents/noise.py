@@ -1,4 +1,4 @@
-"""Exploration's draws, each correlated with the one before. A single draw's chances stay as they are."""
+"""Exploration's draws, each correlated with the one before. A single draw keeps its distribution."""
 
 import math
 
@@ -7,10 +7,12 @@ import numpy as np
 
 class Noise:
     def __init__(self, rng: np.random.Generator, correlation: float) -> None:
-        self._rng, self._correlation = rng, correlation
+        self._rng = rng
+        self._correlation = correlation
         self.last: dict[str, np.ndarray] = {}
 
     def normal(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Returns standard normal numbers."""
         noise = self._rng.standard_normal(shape, np.float32)
         if self._correlation:
             if "normal" in self.last:
@@ -19,8 +21,9 @@ class Noise:
         return noise
 
     def held(self, fresh: np.ndarray) -> np.ndarray:
-        """Each env keeps its last row in place of the fresh one, with the correlation as the chance."""
-        if self._correlation:
-            keeps = self._rng.random((len(fresh), 1)) < self._correlation
-            fresh = self.last["held"] = np.where(keeps, self.last.get("held", fresh), fresh)
-        return fresh
+        """Returns each env's fresh row, or its last one with the correlation as the probability."""
+        if not self._correlation:
+            return fresh
+        keeps = self._rng.random((len(fresh), 1)) < self._correlation
+        self.last["held"] = np.where(keeps, self.last.get("held", fresh), fresh)
+        return self.last["held"]

@@ -3,15 +3,16 @@
 import numpy as np
 
 from harness.config.agents import BuiltInConfig
-from harness.job import Replay
+from harness.job import Batch, Replay
 from harness.rl.features import Features, Moments
 from harness.util.trees import State
 
 
 class Normalizers:
     def __init__(self, settings: BuiltInConfig, features: Features, envs: int) -> None:
-        self._settings, self._features = settings, features
-        self._moments = Moments(())
+        self._settings = settings
+        self._features = features
+        self._moments = Moments(())  # of the returns
         self._returns = [0.0] * envs  # each env's discounted return so far
         self._seen = 0
 
@@ -27,12 +28,7 @@ class Normalizers:
             batch = replay.read(numbers)
             if self._features.moments:
                 self._features.moments.add(self._features.vector(batch.observations))
-            returns = []
-            envs = (numbers % len(self._returns)).tolist()
-            for env, begins, reward in zip(envs, batch.begins_episode, batch.rewards.tolist(), strict=True):
-                self._returns[env] = reward + (0.0 if begins else self._settings.gamma * self._returns[env])
-                returns.append(self._returns[env])
-            self._moments.add(np.array(returns))
+            self._moments.add(self._running_returns(numbers, batch))
         self._seen = end
 
     def rewards(self, rewards: np.ndarray) -> np.ndarray:
@@ -43,4 +39,15 @@ class Normalizers:
 
     def load(self, state: State) -> None:
         self._moments.load(state["moments"])
-        self._returns, self._seen = state["returns"], state["seen"]
+        self._returns = state["returns"]
+        self._seen = state["seen"]
+
+    def _running_returns(self, numbers: np.ndarray, batch: Batch) -> np.ndarray:
+        """Carries each env's discounted return on through these transitions, and returns it after each."""
+        returns = []
+        envs = (numbers % len(self._returns)).tolist()
+        for env, begins, reward in zip(envs, batch.begins_episode, batch.rewards.tolist(), strict=True):
+            carried = 0.0 if begins else self._settings.gamma * self._returns[env]
+            self._returns[env] = reward + carried
+            returns.append(self._returns[env])
+        return np.array(returns)

@@ -27,21 +27,26 @@ class Catalog(AnyObservation, PPOCatalog):
         self._latent_dims = dims
 
     def get_action_dist_cls(self, framework: str) -> type:
-        """Kept, since RLlib makes a new class for multi-discrete actions at each call."""
-        if not self.usual_distribution and self._is_mixed:
-            self.usual_distribution = type("Mixed", (Mixed,), {"choices": self.action_space[0].nvec.tolist()})
-        self.usual_distribution = self.usual_distribution or super().get_action_dist_cls(framework)
+        """Returns the same class at each call. RLlib makes a new one for multi-discrete actions."""
+        if not self.usual_distribution:
+            if self._is_mixed:
+                choices = self.action_space[0].nvec.tolist()
+                self.usual_distribution = type("Mixed", (Mixed,), {"choices": choices})
+            else:
+                self.usual_distribution = super().get_action_dist_cls(framework)
         return self.usual_distribution
 
     def build_actor_critic_encoder(self, framework: str) -> Any:
-        if not (size := self._model_config_dict.get("recurrent_size")):
+        size = self._model_config_dict.get("recurrent_size")
+        if not size:
             return super().build_actor_critic_encoder(framework)
         return Recurrent(self.actor_critic_encoder_config, self._model_config_dict["recurrent"], size)
 
     def build_pi_head(self, framework: str) -> Any:
         if not self._is_mixed:
             return super().build_pi_head(framework)
-        logits, (numbers,) = int(self.action_space[0].nvec.sum()), self.action_space[1].shape
+        logits = int(self.action_space[0].nvec.sum())
+        (numbers,) = self.action_space[1].shape
         network = replace(self.vf_head_config, output_layer_dim=logits + numbers).build(framework=framework)
         return MixedHead(network, numbers, self._model_config_dict["log_std_clip_param"])
 
@@ -55,7 +60,8 @@ class MixedHead(torch.nn.Module):
 
     def __init__(self, network: torch.nn.Module, numbers: int, limit: float) -> None:
         super().__init__()
-        self.net, self.log_std = network, torch.nn.Parameter(torch.zeros(numbers))
+        self.net = network
+        self.log_std = torch.nn.Parameter(torch.zeros(numbers))
         self.log_std_clip_param_const = limit
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
@@ -77,7 +83,8 @@ class Mixed:
         return cls(logits)
 
     def logp(self, actions: torch.Tensor) -> Any:
-        values = [*actions[:, : len(self.choices)].long().unbind(1), actions[:, len(self.choices) :]]
+        groups = len(self.choices)
+        values = [*actions[:, :groups].long().unbind(1), actions[:, groups:]]
         return sum(part.logp(value) for part, value in zip(self._parts, values, strict=True))
 
     def entropy(self) -> Any:

@@ -14,41 +14,51 @@ class Memory(torch.nn.Module):
     def __init__(self, kind: str, inputs: int, size: int) -> None:
         super().__init__()
         self.is_lstm = kind == "lstm"
-        self.cells = (torch.nn.LSTM if self.is_lstm else torch.nn.GRU)(inputs, size)
-        self.state_size = size * (1 + self.is_lstm)
+        cell_class = torch.nn.LSTM if self.is_lstm else torch.nn.GRU
+        self.cells = cell_class(inputs, size)
+        self.state_size = 2 * size if self.is_lstm else size  # An LSTM's has its output, and then its cell.
 
     def step(self, inputs: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        weights: Any = [
-            getattr(self.cells, f"{of}_{at}_l0") for of in ("weight", "bias") for at in ("ih", "hh")
-        ]
+        """Takes one step in each row. Returns the output and the next state."""
+        cells: Any = self.cells
+        weights = cells.weight_ih_l0, cells.weight_hh_l0, cells.bias_ih_l0, cells.bias_hh_l0
         if not self.is_lstm:
-            return (output := torch.gru_cell(inputs, state, *weights)), output
+            output = torch.gru_cell(inputs, state, *weights)
+            return output, output
         output, cell = torch.lstm_cell(inputs, state.chunk(2, dim=1), *weights)
         return output, torch.cat([output, cell], dim=1)
 
     def unroll(self, inputs: torch.Tensor, states: torch.Tensor, sequences: torch.Tensor) -> torch.Tensor:
+        """Runs each sequence from the state of its first row. Returns the output of each row."""
         _, sequence, lengths = sequences.unique_consecutive(return_inverse=True, return_counts=True)
-        firsts = lengths.cumsum(0) - lengths
-        places = torch.arange(len(inputs), device=inputs.device) - firsts[sequence], sequence
-        padded = inputs.new_zeros(int(lengths.max()), len(lengths), inputs.shape[1]).index_put(places, inputs)
-        first = [each.contiguous() for each in states[firsts][None].chunk(1 + self.is_lstm, dim=2)]
-        return self.cells(padded, tuple(first) if self.is_lstm else first[0])[0][places]
+        first_rows = lengths.cumsum(0) - lengths
+        time = torch.arange(len(inputs), device=inputs.device) - first_rows[sequence]
+        padded = inputs.new_zeros(int(lengths.max()), len(lengths), inputs.shape[1])
+        padded = padded.index_put((time, sequence), inputs)
+        first_state: Any = states[first_rows][None]
+        if self.is_lstm:
+            first_state = tuple(each.contiguous() for each in first_state.chunk(2, dim=2))
+        outputs, _ = self.cells(padded, first_state)
+        return outputs[time, sequence]
 
 
 class Recurrent(torch.nn.Module):
-    """A state has the actor's part, and then the critic's if that has an encoder of its own."""
+    """PPO's encoder with memory. A state has the actor's part, and then any of a separate critic."""
 
     def __init__(self, config: Any, kind: str, size: int) -> None:
         super().__init__()
-        base, count = config.base_encoder_config, 1 if config.shared else 2
+        base = config.base_encoder_config
+        count = 1 if config.shared else 2
         self.encoders = torch.nn.ModuleList(base.build(framework="torch") for _ in range(count))
         memories = [Memory(kind, base.output_dims[0], size) for _ in range(count)]
         self.memories = torch.nn.ModuleList(memories)
-        self.actor_size, self.critic_size = memories[0].state_size, memories[0].state_size * (count - 1)
+        self.actor_size = memories[0].state_size
+        self.critic_size = 0 if config.shared else memories[1].state_size
 
     def forward(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """Given only the actor's part of a state, it runs only the actor."""
-        outputs, next_states = [], []
+        """Encodes a batch. Given only the actor's part of a state, it runs only the actor."""
+        outputs = []
+        next_states = []
         memories: Any = self.memories
         states = batch["state_in"].split(self.actor_size, dim=1)
         for encoder, memory, state in zip(self.encoders, memories, states, strict=False):
@@ -60,4 +70,6 @@ class Recurrent(torch.nn.Module):
                 next_states.append(state)
             outputs.append(torch.cat([encoded, remembered], dim=1))
         found: dict[str, Any] = {ENCODER_OUT: {ACTOR: outputs[0], CRITIC: outputs[-1]}}
-        return found | ({"state_out": torch.cat(next_states, dim=1)} if next_states else {})
+        if next_states:
+            found["state_out"] = torch.cat(next_states, dim=1)
+        return found

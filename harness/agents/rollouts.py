@@ -9,7 +9,7 @@ Columns = dict[str, np.ndarray]
 
 @dataclass
 class Rollout:
-    """Plain arrays and numbers, since under train.overlap a checkpoint may fall between two minibatches."""
+    """Holds only arrays and numbers, since under train.overlap a checkpoint may fall between minibatches."""
 
     numbers: np.ndarray  # of its transitions
     columns: Columns  # with a row for each of those
@@ -24,24 +24,29 @@ class Rollout:
         return self.epochs * -(-len(self.kept) // self.batch_size)
 
     def next_batch(self, rng: np.random.Generator) -> tuple[np.ndarray, Columns]:
-        """An epoch's batches differ in size by at most one."""
+        """Returns the next minibatch's transition numbers and columns. Sizes differ by at most one."""
         count = self.updates // self.epochs
-        if not (place := self.done % count):
+        place = self.done % count
+        if place == 0:
             self.order = self.kept[self._shuffled(rng)]
-        size, longer = divmod(len(self.kept), count)
-        rows = self.order[place * size + min(place, longer) :][: size + (place < longer)]
+        size, longer_batches = divmod(len(self.kept), count)
+        start = place * size + min(place, longer_batches)
+        if place < longer_batches:
+            size += 1
+        rows = self.order[start : start + size]
         self.done += 1
         return self.numbers[rows], {name: column.take(rows, 0) for name, column in self.columns.items()}
 
     def _shuffled(self, rng: np.random.Generator) -> np.ndarray:
-        """The rows of a sequence stay together, and in their order."""
-        if (numbers := self.columns.get("sequences")) is None:
+        """Returns an order of the kept rows. Those of a sequence stay together, and in their order."""
+        numbers = self.columns.get("sequences")
+        if numbers is None:
             return rng.permutation(len(self.kept))
         return np.argsort(rng.permutation(numbers.max() + 1)[numbers[self.kept]], kind="stable")
 
 
 def sequences(begins: np.ndarray, envs: int, most_steps: int) -> np.ndarray:
-    """A number for each row, shared by up to so many steps that follow one another in an episode."""
+    """Returns a number for each row, shared by up to so many steps that follow one another in an episode."""
     steps = np.arange(len(begins) // envs)[:, None]
     began = np.maximum.accumulate(np.where(begins.reshape(-1, envs), steps, 0), axis=0)
     is_first = (steps - began) % most_steps == 0
@@ -49,12 +54,12 @@ def sequences(begins: np.ndarray, envs: int, most_steps: int) -> np.ndarray:
 
 
 def standardized(values: np.ndarray, kept: np.ndarray | slice = slice(None)) -> np.ndarray:
-    """By the rows that are kept."""
+    """Standardizes all values by the mean and the deviation of the kept rows."""
     return (values - values[kept].mean()) / (values[kept].std() + 1e-8)
 
 
 def discounted(values: np.ndarray, begins: np.ndarray, decay: float) -> np.ndarray:
-    """Each step's value plus its episode's later ones, decayed. Rows are steps, and columns are envs."""
+    """Returns each step's value plus its episode's later ones, decayed. Rows are steps, and columns envs."""
     sums = values.copy()
     for row in reversed(range(len(sums) - 1)):
         sums[row] += decay * sums[row + 1] * ~begins[row + 1]

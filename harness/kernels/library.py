@@ -24,18 +24,32 @@ LEVELS = {
     "x86_64": ("SSE2", ()),
 }
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
-FLAGS = ["-O3", "-shared", "-fPIC", "-s", "-ffreestanding", "-ffp-contract=off", "-fno-math-errno"]
-FLAGS += ["-fno-stack-protector", f"-DCHUNK={CHUNK}", *["-nostdlib"] * (sys.platform != "win32")]
+FLAGS = [
+    "-O3",
+    "-shared",
+    "-fPIC",
+    "-s",
+    "-ffreestanding",
+    "-ffp-contract=off",  # Only the source says where a multiplication and an addition are fused.
+    "-fno-math-errno",
+    "-fno-stack-protector",
+    f"-DCHUNK={CHUNK}",
+]
 
 
 def levels() -> list[str]:
-    """Those that this CPU can run."""
-    found = [level for level, (_, needs) in LEVELS.items() if all(map(features.get, needs))]
-    return found if IS_X86 else ["baseline"]
+    """Returns the levels that this CPU can run, with the widest first."""
+    if not IS_X86:
+        return ["baseline"]
+    return [level for level, (_, needs) in LEVELS.items() if all(map(features.get, needs))]
 
 
 def instructions() -> str:
-    return LEVELS[levels()[0]][0] if IS_X86 else platform.machine()
+    """Returns the name of the instruction set that the kernels use here."""
+    if not IS_X86:
+        return platform.machine()
+    name, _ = LEVELS[levels()[0]]
+    return name
 
 
 @cache
@@ -44,22 +58,43 @@ def load() -> ctypes.CDLL:
 
 
 def build(level: str, *more_flags: str, folder: Path | None = None) -> Path:
-    """An image has its libraries beside the source. Elsewhere they are in the cache."""
-    flags = [*FLAGS, f"-mcpu={level}", *["-mprefer-vector-width=512"] * (level == "x86_64_v4"), *more_flags]
-    inputs = {path.name: path.read_bytes() for path in FOLDER.glob("*.[ch]")}
-    inputs["how"] = repr(
-        [flags, sys.platform, platform.machine(), importlib.metadata.version("ziglang")]
-    ).encode()
-    name = f"{level}-{assets.digest(inputs)}{'.dll' if sys.platform == 'win32' else '.so'}"
-    path = FOLDER / name if (FOLDER / name).exists() else (folder or assets.cache_dir() / "kernels") / name
+    """Returns the library for this level, and compiles it if there is none.
+
+    An image has its libraries beside the source. Elsewhere they are in `folder`, or in the cache.
+    """
+    flags = [*_flags(level), *more_flags]
+    name = _file_name(level, flags)
+    if (FOLDER / name).exists():
+        return FOLDER / name
+    path = (folder or assets.cache_dir() / "kernels") / name
     if not path.exists():
         with durable.writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-                _compile(flags, made := Path(scratch, name))
-                durable.sync_files([made])
-                made.replace(path)
+                draft = Path(scratch, name)
+                _compile(flags, draft)
+                durable.sync_files([draft])
+                draft.replace(path)
     return path
+
+
+def _flags(level: str) -> list[str]:
+    flags = list(FLAGS)
+    if sys.platform != "win32":
+        flags.append("-nostdlib")
+    flags.append(f"-mcpu={level}")
+    if level == "x86_64_v4":
+        flags.append("-mprefer-vector-width=512")
+    return flags
+
+
+def _file_name(level: str, flags: list[str]) -> str:
+    """Returns a name that changes with the source, the flags, the system and the compiler."""
+    inputs = {path.name: path.read_bytes() for path in FOLDER.glob("*.[ch]")}
+    how = [flags, sys.platform, platform.machine(), importlib.metadata.version("ziglang")]
+    inputs["how"] = repr(how).encode()
+    suffix = ".dll" if sys.platform == "win32" else ".so"
+    return f"{level}-{assets.digest(inputs)}{suffix}"
 
 
 def _compile(flags: list[str], path: Path) -> None:

@@ -14,21 +14,29 @@ COUNTERS = 6  # in `struct pool`
 
 
 class Pool:
-    """Its threads live as long as the process, so get it from `pool`."""
+    """Runs programs with so many helper threads. They live as long as the process, so get it from `pool`."""
 
     def __init__(self, helpers: int) -> None:
-        self._helpers, self._library = helpers, library.load()
+        self._helpers = helpers
+        self._library = library.load()
         self._running: Program | None = None
-        locking = ctypes.pythonapi.PyThread_acquire_lock_timed, ctypes.pythonapi.PyThread_release_lock
-        words = [*(ctypes.cast(each, ctypes.c_void_p).value for each in locking), _held_lock(), helpers]
-        words += [0] * COUNTERS + [word for _ in range(helpers) for word in (_held_lock(), 0)]
+        # The fields of a `struct pool`. The kernels have no C library, so they borrow Python's locks.
+        words = [
+            ctypes.cast(ctypes.pythonapi.PyThread_acquire_lock_timed, ctypes.c_void_p).value,
+            ctypes.cast(ctypes.pythonapi.PyThread_release_lock, ctypes.c_void_p).value,
+            _held_lock(),
+            helpers,
+        ]
+        words += [0] * COUNTERS
+        for _ in range(helpers):
+            words += [_held_lock(), 0]
         self._address = np.array(words, np.int64).ctypes.data_as(ctypes.c_void_p)
         for place in range(helpers):
             arguments = self._address, ctypes.c_int64(place)
             threading.Thread(target=self._library.serve, args=arguments, daemon=True).start()
 
     def run(self, program: Program) -> None:
-        """Alone, if the threads have another program or this one is small."""
+        """Runs a program to its end. The caller does it alone if the threads are busy, or if it is small."""
         if self._running or not self._helpers or program.products < LEAST_SHARED_PRODUCTS:
             program.run()
         else:
@@ -36,6 +44,7 @@ class Pool:
             self.finish()
 
     def begin(self, program: Program) -> None:
+        """Hands a program to the threads, and returns at once."""
         self.finish()
         self._running = program
         self._library.begin(self._address, program.address)
@@ -51,6 +60,7 @@ pool = cache(Pool)
 
 
 def _held_lock() -> int:
+    """Returns the address of a new lock of Python's, which is held."""
     lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
     ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 0)
     return lock

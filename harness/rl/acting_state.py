@@ -234,9 +234,9 @@ def _is_small(slot: Slot) -> bool:
 
 
 def _is_array(slot: Slot) -> bool:
-    return isinstance(slot.tree, np.ndarray) or (
-        isinstance(slot.tree, dict) and slot.tree.get(KIND) == "tensor"
-    )
+    if isinstance(slot.tree, dict):
+        return slot.tree.get(KIND) == "tensor"
+    return isinstance(slot.tree, np.ndarray)
 
 
 def _layers(search: Search) -> dict[str, torch.nn.Module]:

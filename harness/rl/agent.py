@@ -44,18 +44,22 @@ AGENTS_FOR = {
 
 
 class Settings(Section):
-    """Subclass it with typed fields and their defaults. `agent.settings.NAME=VALUE` sets each."""
+    """An agent's settings. Subclass it with typed fields and defaults, which `agent.settings.NAME` sets."""
 
 
 @dataclass(frozen=True)
 class Setup:
+    """What an agent is made from: the run's whole config, the env's spaces, and its own settings."""
+
     config: Config
     spec: Spec
     settings: Any  # an instance of the agent's Settings
 
 
 class Agent(Stateful, ABC):
-    """Every attribute is saved in each checkpoint. A policy has the torch modules, and what acting reads.
+    """The base of every agent. A subclass has `explore`, `greedy` and `learn`.
+
+    Every attribute is saved in each checkpoint. A policy has the torch modules, and what acting reads.
 
     Observations are a dict of (envs, frame stack, ...) arrays, which `features` turns into a network's input.
     Choices count from 0, and bounded actions run from -1 to 1.
@@ -77,7 +81,9 @@ class Agent(Stateful, ABC):
 
     def __init__(self, setup: Setup) -> None:
         config = setup.config
-        self.settings, self.actions, self.envs = setup.settings, setup.spec.actions, config.train.total_envs
+        self.settings = setup.settings
+        self.actions = setup.spec.actions
+        self.envs = config.train.total_envs
         self._check_actions(config)
         provenance.ARITHMETIC_CHANGES.clear()
         torch.set_num_threads(config.train.threads)
@@ -90,62 +96,64 @@ class Agent(Stateful, ABC):
 
     @abstractmethod
     def explore(self, observations: Observation, step: int) -> Any:
-        """An action for each env, as an array or a tensor. With `columns`, a pair: that, and their values."""
+        """Returns an action for each env's row of `observations`, as an array or a tensor.
+
+        `step` is the number of env steps so far. An agent with `columns` returns a pair: the actions, and a
+        dict of those columns' values.
+        """
 
     @abstractmethod
     def greedy(self, inputs: Any, *_: Any, **__: Any) -> Any:
-        """The best actions for a batch of `features`, in torch alone, so that it can be exported.
+        """Returns the best actions for `inputs`, a batch of `features`.
 
-        Under env.action_mask it is also given `mask`. A recurrent agent's is given `state`, and returns a
-        pair: the actions and the next state.
+        It must be in torch alone, so that it can be exported. Under env.action_mask it is also given `mask`.
+        A recurrent agent's is given `state`, and returns a pair: the actions and the next state.
         """
 
     @abstractmethod
     def learn(self, replay: Replay, steps: range) -> Iterable[Metrics]:
-        """Does the updates that are due at these steps, which were just stored. Yields their metrics."""
+        """Does the updates that are due at `steps`, which `replay` has just stored. Yields their metrics."""
 
     def rewards(self, transition: Transition) -> Any:
-        """What is stored and learned from. Reported returns are always the env's own.
+        """Returns the rewards of `transition` to store and learn from. Reported returns stay the env's own.
 
         It may also set `transition.columns` that are only known after the step.
         """
         return transition.rewards
 
     def begin_episodes(self, envs: np.ndarray) -> None:
-        """For a recurrent agent, before it acts in the first step of these envs' episodes."""
+        """Clears a recurrent agent's state for the numbers in `envs`, before their episodes' first steps."""
         self.recurrent_state = self.recurrent_state.index_fill(0, torch.tensor(envs, device=self.device), 0)
 
     def rehearse(self, replay: Replay) -> Iterable[Metrics]:
-        """Optional: updates of the real size, however little is stored, so that the probe need not wait."""
+        """Does updates of the real size, however little `replay` has. It is optional, and speeds the probe."""
         raise NotImplementedError
 
     @classmethod
     def default_settings(cls) -> dict[str, Any]:
-        """For the fields of `Settings` that have no default of their own."""
+        """Returns values for the fields of `Settings` that have no default of their own."""
         return {}
 
     def describe_updates(self) -> str:
-        """For the plan."""
+        """Returns how the updates are done, for the plan."""
         return f"{type(self).__name__}'s own"
 
     def steps_between_long_updates(self) -> int:
-        """Between two long updates, for an agent with a `capacity`."""
+        """Returns the env steps from one long update to the next, for an agent with a `capacity`."""
         return self.capacity or 0
 
     def wait_for_update(self) -> None:
-        """Until no update is running behind, so that other code may touch the weights."""
+        """Returns once no update is running behind, so that other code may touch the weights."""
 
     def exploit(self, observations: Observation) -> np.ndarray:
-        """A recurrent agent acts as at an episode's start."""
+        """Returns the best actions for `observations`. A recurrent agent acts as at an episode's start."""
         return self._play_in_torch(observations, None)[0]
 
     def play(self, observations: Observation, state: Any = None) -> tuple[np.ndarray, Any]:
-        """The best actions, and the state for the next call. An episode begins with None."""
-        return (
-            self._play_in_torch(observations, state)
-            if self.recurrent_size
-            else (self.exploit(observations), None)
-        )
+        """Returns the best actions for `observations`, and the next call's `state`, which begins as None."""
+        if self.recurrent_size:
+            return self._play_in_torch(observations, state)
+        return self.exploit(observations), None
 
     def decide(self, inputs: Any, mask: torch.Tensor | None, state: Any) -> tuple[torch.Tensor, Any]:
         """Calls `greedy` with as much as this run has."""
@@ -230,13 +238,13 @@ class Agent(Stateful, ABC):
             torch.as_tensor(targets[name]).detach().copy_(as_tensor(arrays[name]))
 
     def train_from(self, weights: Weights) -> None:
-        """As `start_from`, for a new run: what acting does not read, such as a counter, begins anew."""
+        """Starts a new run from a policy. What acting does not read, such as a counter, begins anew."""
         self.start_from(weights)
         if self._acting_state:
             self._acting_state.forget_what_acting_does_not_read()
 
     def note_untrained_state(self, observations: Observation) -> None:
-        """Is called once the agent is made, with one made-up observation for trials of acting."""
+        """Remembers the agent as it was made. `observations` is one made-up row, for trials of acting."""
 
         def act() -> None:
             with streams.borrowed():
@@ -310,10 +318,12 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
 
 
 def overrides(agent: Agent, method: str) -> bool:
+    """Says whether the agent has its own version of this method."""
     return getattr(type(agent), method) is not getattr(Agent, method)
 
 
 def make(config: Config, spec: Spec) -> Agent:
+    """Makes the agent that the config names, or refuses one that does not keep to the interface."""
     config = config.but(env={"action_mask": MASK in spec.observation})
     assert isinstance(config.agent, BuiltInConfig | CustomConfig)
     kind = _find_class(config.agent)
@@ -327,9 +337,10 @@ def make(config: Config, spec: Spec) -> Agent:
     agent = kind(Setup(config, spec, settings))
     if not hasattr(agent, "features"):
         raise Refused(f"{named} must call super().__init__(setup) first.")
-    _require_argument(agent, "mask", config.env.action_mask and MASK_CAUSE)
-    _require_argument(agent, "state", agent.recurrent_size and "its recurrent_size")
+    if config.env.action_mask:
+        _require_argument(agent, "mask", MASK_CAUSE)
     if agent.recurrent_size:
+        _require_argument(agent, "state", "its recurrent_size")
         agent.recurrent_state = torch.zeros(agent.envs, agent.recurrent_size, device=agent.device)
     agent.note_untrained_state(_blank_observation(spec, config.env.frame_stack))
     return agent
@@ -351,9 +362,9 @@ def _blank_observation(spec: Spec, frame_stack: int) -> Observation:
     }
 
 
-def _require_argument(agent: Agent, name: str, cause: object) -> None:
+def _require_argument(agent: Agent, name: str, cause: str) -> None:
     try:
-        inspect.signature(agent.greedy).bind_partial(**{name: None} if cause else {})
+        inspect.signature(agent.greedy).bind_partial(**{name: None})
     except TypeError:
         raise Refused(
             f"{type(agent).__name__}.greedy() must take an argument `{name}`, for {cause}."

@@ -13,14 +13,16 @@ import torch
 
 from harness.kernels.program import ALIGNMENT, aligned
 
-LEAST_BYTES, MOST_IDLE = 2**20, 6
+LEAST_BYTES = 2**20
+MOST_IDLE = 6
 
 _idle: deque[np.ndarray] = deque(maxlen=MOST_IDLE)
 
 
 def empty(*shape: int) -> torch.Tensor:
-    """Of float32."""
-    if (size := 4 * math.prod(shape)) < LEAST_BYTES:
+    """Returns a tensor of float32, as `torch.empty` does."""
+    size = 4 * math.prod(shape)
+    if size < LEAST_BYTES:
         return torch.empty(shape, dtype=torch.float32)
     block = _take(size + ALIGNMENT)
     numbers = aligned(block)[:size].view(np.float32).reshape(shape)
@@ -29,9 +31,10 @@ def empty(*shape: int) -> torch.Tensor:
 
 
 def _take(size: int) -> np.ndarray:
-    """A block that is a little larger will do, as for a rollout's last, short batch."""
+    """Returns an idle block or a new one. A somewhat larger one will do, as for a rollout's short batch."""
     for _ in range(len(_idle)):
-        if size <= len(block := _idle.popleft()) < 4 * size:
+        block = _idle.popleft()
+        if size <= len(block) < 4 * size:
             return block
         _idle.append(block)
     return np.empty(size, np.uint8)

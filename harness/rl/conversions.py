@@ -45,7 +45,7 @@ class ObservationConverter:
     def __call__(
         self, raw: Mapping[tuple[Any, ...], Tensor], memory: Tensor | None
     ) -> tuple[dict[str, Tensor], Tensor | None]:
-        """Also returns the memory for the next step. An episode begins with zeros."""
+        """Returns the parts, and the memory for the next step. An episode's memory begins as zeros."""
         step = _Step(raw, memory)
         parts = {name: compute(step) for name, compute in self._parts.items()}
         if memory is None:
@@ -80,17 +80,16 @@ class ObservationConverter:
         size = math.prod(frame.shape)
         columns = slice(self.memory_size, self.memory_size + earlier * size)
         self.memory_size = columns.stop
-        padding = (
-            _constant(node.numbers["padding"], (size,), frame.dtype) if "padding" in node.numbers else None
-        )
+        padding = None
+        if "padding" in node.numbers:
+            padding = _constant(node.numbers["padding"], (size,), frame.dtype)
 
         def frames(step: _Step) -> Tensor:
             newest = source(step).reshape(-1, 1, size)
             held = step.memory[:, columns].reshape(-1, earlier, size).to(newest.dtype)
             begins = (step.memory[:, :1] == 0)[:, :, None]
-            stacked = torch.cat(
-                [torch.where(begins, newest if padding is None else padding, held), newest], dim=1
-            )
+            held = torch.where(begins, newest if padding is None else padding, held)
+            stacked = torch.cat([held, newest], dim=1)
             step.next_frames[columns.start] = stacked[:, 1:].flatten(1).float()
             return stacked.reshape(-1, earlier + 1, *frame.shape)
 
@@ -169,9 +168,7 @@ def _reshape(_: Node) -> Convert:
 
 def _cast(node: Node) -> Convert:
     dtype = np.dtype(node.dtype)
-    narrow = {"b": torch.bool, "i": torch.int64, "u": torch.int64}.get(dtype.kind) or getattr(
-        torch, dtype.name
-    )
+    narrow = torch.int64 if dtype.kind in "iu" else getattr(torch, dtype.name)
     return lambda values: values.to(narrow)
 
 
@@ -182,12 +179,13 @@ def _affine(node: Node) -> Convert:
 
 
 def _one_hot(node: Node) -> Convert:
-    starts, counts = node.numbers["starts"], node.numbers["counts"]
+    starts = node.numbers["starts"]
+    counts = node.numbers["counts"]
     return lambda values: one_hot(values.reshape(-1, len(counts)), starts, counts)
 
 
 def _grayscale(_: Node) -> Convert:
-    """It needs float64, since the sum for a grey pixel lies within rounding of a whole number."""
+    """Converts in float64, since the sum for a grey pixel lies within rounding of a whole number."""
     weights = torch.tensor(LUMINANCE, dtype=torch.float64)
 
     def convert(pictures: Tensor) -> Tensor:

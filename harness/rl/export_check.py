@@ -159,7 +159,7 @@ def _replayed(module: Portable, play: Play, episodes: list[Episode]) -> Iterator
 
 
 def _pushed(frames: list[Frame], newest: Frame, depth: int) -> list[Frame]:
-    """An episode's first frame stands in for those before it."""
+    """Returns the stack with its newest frame. An episode's first frame stands in for those before it."""
     return [*frames[1:], newest] if frames else [newest] * depth
 
 
@@ -175,7 +175,7 @@ def _require_same_observation(module: Portable, parts: dict[str, torch.Tensor], 
 
 
 def _are_close(actions: Arrays, wanted: Arrays, sizes: Sequence[np.ndarray]) -> bool:
-    """Choices must be equal, and numbers equal up to a small share of the largest that was played."""
+    """Says whether choices are equal, and numbers equal up to a small share of the largest one played."""
     for found, other, size in zip(actions, wanted, sizes, strict=True):
         if found.size != other.size:
             return False
@@ -190,16 +190,14 @@ def _is_tie(module: Portable, given: list[torch.Tensor], pair: list[Arrays], siz
     inputs = module.network_inputs(module.observe(given)[0])
     generator = torch.Generator().manual_seed(0)
 
-    def shaken(values: torch.Tensor) -> torch.Tensor:
+    def shaken(values: Any) -> Any:
+        if isinstance(values, dict):
+            return {key: shaken(each) for key, each in values.items()}
         return values + TIE_NOISE * torch.randn(values.shape, generator=generator)
 
     reached = []
     for _ in range(TIE_TRIALS):
-        noisy = (
-            {key: shaken(each) for key, each in inputs.items()}
-            if isinstance(inputs, dict)
-            else shaken(inputs)
-        )
+        noisy = shaken(inputs)
         reached.append([each.numpy()[0] for each in module.act(noisy, given)[0]])
     return all(any(_are_close(each, action, sizes) for each in reached) for action in pair)
 
@@ -228,7 +226,8 @@ def _drawn(
     values: np.ndarray
     if part.categories:
         values = generator.integers(part.categories) + module.interface.starts[name]
-    elif scale := agent.features.scales.get(name):
+    elif name in agent.features.scales:
+        scale = agent.features.scales[name]
         values = scale.offset + generator.random(part.shape) / scale.factor
     elif np.dtype(part.dtype).kind == "f":
         values = generator.normal(size=part.shape)

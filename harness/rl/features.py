@@ -30,7 +30,9 @@ class Moments:
         self.load({"count": np.zeros(()), "mean": np.zeros(shape), "variance": np.ones(shape)})
 
     def add(self, values: np.ndarray) -> None:
-        count, mean, variance = self._state["count"], self._state["mean"], self._state["variance"]
+        count = self._state["count"]
+        mean = self._state["mean"]
+        variance = self._state["variance"]
         share = len(values) / (count + len(values))
         shift = values.mean(axis=0, dtype=np.float64) - mean
         variance = (1 - share) * (variance + share * shift**2) + share * values.var(axis=0, dtype=np.float64)
@@ -43,7 +45,7 @@ class Moments:
         return np.minimum(np.maximum(values * self._factor, -CLIP), CLIP)
 
     def as_affine(self) -> tuple[np.ndarray, np.ndarray]:
-        """What `standardize` subtracts, and then multiplies by."""
+        """Returns what `standardize` subtracts, and then multiplies by."""
         return self._mean, self._factor
 
     def save(self) -> dict[str, np.ndarray]:
@@ -61,8 +63,9 @@ Inputs = Any  # a tensor, or a dict of them
 
 
 class Features:
-    """A single input is a bare tensor in a Box space. Several are a dict, in a Dict space.
+    """Turns observations into a network's input. Call it with a batch of them.
 
+    A single input is a bare tensor in a Box space. Several are a dict, in a Dict space.
     Every input is aligned as memory of torch's own is: sums can differ with alignment.
     """
 
@@ -85,21 +88,17 @@ class Features:
         if self._vectors:
             widths = (sum(part.categories or (math.prod(part.shape),)) for part in self._vectors.values())
             shapes[VECTOR] = (frame_stack * sum(widths),)
-        self._names, self.shapes = list(shapes), shapes
+        self.shapes = shapes
+        self._names = list(shapes)
         boxes: dict[str, Any] = {name: spaces.Box(-np.inf, np.inf, shape) for name, shape in shapes.items()}
         self.space: spaces.Space[Any] = spaces.Dict(boxes) if len(boxes) > 1 else boxes[self._names[0]]
         self.is_one_vector = not self._images
         self.moments = Moments(shapes[VECTOR]) if normalize and self._vectors else None
-        (name, part), *others = spec.inputs.items()
-        is_plain = not (others or part.image or part.categories) and (part.dtype, part.scale) == (
-            "float32",
-            1,
-        )
-        self._plain_vector = name if is_plain else None
+        self._plain_vector = _plain_vector(spec)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the one input, without its batch axis."""
+        """Returns the shape of the one input, without its batch axis."""
         if len(self.shapes) > 1:
             raise Refused(f"This env gives several inputs, so use features.shapes: {self.shapes}.")
         return self.shapes[self._names[0]]
@@ -137,17 +136,20 @@ class Features:
             scale.fix(float(weights.get(SCALE + name, scale.declared)), float(weights.get(OFFSET + name, 0)))
 
     def mask(self, observations: Observation) -> torch.Tensor | None:
-        """Under env.action_mask, a flag for each choice of each group: whether it is allowed."""
-        return None if (mask := mask_of(observations)) is None else torch.tensor(mask, device=self._device)
+        """Returns whether each choice of each group is allowed in `observations`, or None without masks."""
+        mask = mask_of(observations)
+        return None if mask is None else torch.tensor(mask, device=self._device)
 
     def for_kernels(self, observations: Observation) -> Inputs:
-        """The vector stays an array."""
+        """Returns the same input as a call does, except that the vector stays an array."""
         if self._plain_vector is None:
             return self._inputs(observations, for_kernels=True)
-        vector = (stacks := observations[self._plain_vector]).reshape(len(stacks), -1)
+        stacks = observations[self._plain_vector]
+        vector = stacks.reshape(len(stacks), -1)
         return self.moments.standardize(vector) if self.moments else vector
 
     def vector(self, observations: Observation) -> np.ndarray:
+        """Returns all parts but the images as one vector, before any normalization."""
         columns = [
             _columns(observations[name], part, self.scales.get(name)) for name, part in self._vectors.items()
         ]
@@ -180,9 +182,18 @@ class Features:
             inputs.append(_scaled_image(observations[name], shape, self.scales[name], self._device))
         if self._vectors:
             vector = self.vector(observations)
-            vector = self.moments.standardize(vector) if self.moments else vector
+            if self.moments:
+                vector = self.moments.standardize(vector)
             inputs.append(vector if for_kernels else torch.from_numpy(vector).to(self._device, copy=True))
         return inputs[0] if len(inputs) == 1 else dict(zip(self._names, inputs, strict=True))
+
+
+def _plain_vector(spec: Spec) -> str | None:
+    """Returns the name of the observation's only part, if that is float32 and a network takes it as it is."""
+    (name, part), *others = spec.inputs.items()
+    if others or part.image or part.categories:
+        return None
+    return name if part.dtype == "float32" and part.scale == 1 else None
 
 
 def _require_known_channels(spec: Spec) -> None:
@@ -206,7 +217,7 @@ def _scaled_image(
 def _image(
     stacks: np.ndarray, shape: tuple[int, int, int, int], scale: float, device: torch.device
 ) -> torch.Tensor:
-    """It goes to the device in its own dtype, which for bytes is a quarter of the size."""
+    """Returns scaled floats, channels last. Bytes go to a GPU as they are, at a quarter of the size."""
     _, height, width, channels = shape
     planes = stacks.reshape(len(stacks), -1, height * width, channels)
     if device == CPU and stacks.dtype == np.uint8:

@@ -30,7 +30,7 @@ from harness.util import streams
 
 
 class Actor:
-    """Call `reset` at each episode's start, and `act` with each observation as the env gives it."""
+    """Plays a stored policy. Call `reset` at each episode's start, and `act` with each observation."""
 
     def __init__(self, config: Config, spec: Spec, interface: Interface, policy: Policy) -> None:
         self.step = policy.step
@@ -43,17 +43,24 @@ class Actor:
         self.reset()
 
     def reset(self) -> None:
+        """Forgets the stacked frames and any recurrent state."""
         self._frames.clear()
         size = self._module.state_size
         self._states = [torch.zeros(1, size)] if size else []
 
     def act(self, observation: Any, action_mask: Any = None) -> Any:
-        """The greedy action, in the env's own action space. A mask in the observation need not be given."""
+        """Returns the greedy action, in the env's own action space.
+
+        `observation` is as the env gives it. `action_mask` is for a policy that was trained with masks, and
+        is not needed if the observation has it.
+        """
         masks = self._masks(observation, action_mask)
         arrays = [self._array(observation, node) for node in self._module.converter.raw.values()]
         frames = [*self._frames, arrays][-self._depth :] if self._frames else [arrays] * self._depth
         stacks = [torch.from_numpy(np.stack(each)) for each in zip(*frames, strict=True)]
-        given = [*(stack[None] if self._depth > 1 else stack for stack in stacks), *masks, *self._states]
+        if self._depth > 1:  # A single frame's stack axis serves as the batch axis.
+            stacks = [stack[None] for stack in stacks]
+        given = [*stacks, *masks, *self._states]
         with torch.no_grad():
             parts, memory = self._module.observe(given)
             for name, part in parts.items():
@@ -70,22 +77,19 @@ class Actor:
         if not nested:
             is_one_choice = self._spec.actions.kind == "discrete" and not self._module.wrappers.actions
             return int(arrays[0]) if is_one_choice else arrays[0]
-        return _nested(
-            {
-                tuple(part.path): each if part.action_shape or part.is_continuous else int(each)
-                for part, each in zip(nested, arrays, strict=True)
-            }
-        )
+        parts = {}
+        for part, array in zip(nested, arrays, strict=True):
+            parts[tuple(part.path)] = array if part.action_shape or part.is_continuous else int(array)
+        return _nested(parts)
 
     def _masks(self, observation: Any, given: Any) -> list[torch.Tensor]:
         if MASK not in self._spec.observation:
             if given is not None:
                 raise Refused("This policy was trained without env.action_mask, and takes no mask.")
             return []
-        if (
-            given is None
-            and (given := observation.get(MASK) if isinstance(observation, Mapping) else None) is None
-        ):
+        if given is None and isinstance(observation, Mapping):
+            given = observation.get(MASK)
+        if given is None:
             raise Refused("This policy was trained with env.action_mask. Call act(observation, action_mask).")
         paths = [each.path for each in self._interface.nested if not each.is_continuous]
         try:
@@ -113,30 +117,28 @@ class Actor:
 
 
 def _nested(parts: dict[tuple[Any, ...], Any]) -> Any:
+    """Builds the dicts and tuples that have these values at these paths."""
     if () in parts:
         return parts[()]
-    keys = dict.fromkeys(path[0] for path in parts)
-    inner = {key: _nested({path[1:]: each for path, each in parts.items() if path[0] == key}) for key in keys}
-    return tuple(inner.values()) if list(inner) == list(range(len(inner))) else inner
+    inner = {}
+    for key in dict.fromkeys(path[0] for path in parts):
+        inner[key] = _nested({path[1:]: each for path, each in parts.items() if path[0] == key})
+    is_tuple = list(inner) == list(range(len(inner)))
+    return tuple(inner.values()) if is_tuple else inner
 
 
 @contextmanager
 def own_code(config: Config, folder: RunFolder) -> Iterator[None]:
-    """Inside it, the run's modules stand in for any of the same names: the caller's, or another run's."""
+    """Lets the run's modules stand in for any of the same names: the caller's, or another run's."""
     agent = config.agent
     if isinstance(agent, BuiltInConfig) and not (agent.module or agent.learner):
         yield
         return
-    names, roots = {DEFINITIONS_MODULE}, list[str]()
+    names = {DEFINITIONS_MODULE}
+    roots: list[str] = []
     if config.env.code:
         roots = code.import_roots(zipfile.Path(folder.code))
-        files = [
-            folder.code / name for name in zipfile.ZipFile(folder.code).namelist() if name.endswith(".py")
-        ]
-        tops = {
-            file.relative_to(root).parts[0] for root in roots for file in files if file.is_relative_to(root)
-        }
-        names |= {top.removesuffix(".py") for top in tops} - {"harness"}
+        names |= _top_level_names(folder.code, roots)
     theirs = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}
     path = list(sys.path)
     with tempfile.TemporaryDirectory() as scratch:
@@ -149,8 +151,20 @@ def own_code(config: Config, folder: RunFolder) -> Iterator[None]:
             sys.modules.update(theirs)
 
 
+def _top_level_names(archive: Path, roots: list[str]) -> set[str]:
+    """Returns the names of the modules and packages that can be imported from the run's archive."""
+    with zipfile.ZipFile(archive) as opened:
+        files = [archive / name for name in opened.namelist() if name.endswith(".py")]
+    names = set()
+    for root in roots:
+        for file in files:
+            if file.is_relative_to(root):
+                names.add(file.relative_to(root).parts[0].removesuffix(".py"))
+    return names - {"harness"}
+
+
 def trained_agent(config: Config, spec: Spec, policy: Policy) -> Agent:
-    """Makes it on the CPU. Torch's thread count and the random streams stay as the caller had them."""
+    """Makes the agent on the CPU. Torch's thread count and the random streams stay as they were."""
     on_cpu = config.but(budget={"gpus": 0}, train={"threads": torch.get_num_threads()})
     with streams.borrowed():
         agent = agents.make(on_cpu, spec)

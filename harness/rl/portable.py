@@ -92,9 +92,11 @@ class Portable(torch.nn.Module):
         parts = {}
         for name, part in self.spec.inputs.items():
             values = converted[name].reshape(-1, self.frame_stack, *part.shape).float()
-            if limits := self.interface.limits.get(name):
+            limits = self.interface.limits.get(name)
+            if limits:
                 values = values.clamp(*limits)
-            if zeroed := self.interface.zeroed.get(name):
+            zeroed = self.interface.zeroed.get(name)
+            if zeroed:
                 values = values.where(torch.tensor([at not in zeroed for at in range(part.shape[0])]), 0)
             starts = self.interface.starts[name]
             if part.categories and any(starts):
@@ -111,7 +113,8 @@ class Portable(torch.nn.Module):
             if part.categories:
                 entries = values.reshape(-1, self.frame_stack, len(part.categories))
                 values = conversions.one_hot(entries, [0] * len(part.categories), list(part.categories))
-            elif scale := self._scales.get(name):
+            elif name in self._scales:
+                scale = self._scales[name]
                 values = (values - scale.offset) * scale.factor
             else:
                 values = values * part.scale
@@ -137,7 +140,8 @@ class Portable(torch.nn.Module):
     def for_env(self, actions: Tensor) -> list[Tensor]:
         """Turns the agent's actions into each part of the raw env's."""
         flat = actions.reshape(actions.shape[0], -1)
-        if nested := self.interface.nested:
+        nested = self.interface.nested
+        if nested:
             return [
                 _in_env_units(flat[:, each.first : each.first + len(each.scale)], each, each.is_continuous)
                 for each in nested

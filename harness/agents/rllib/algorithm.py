@@ -1,4 +1,4 @@
-"""Any stock RLlib algorithm, run by RLlib's own `train()`, with the user's settings passed through."""
+"""Any RLlib algorithm, run by RLlib's own `train()`, with the user's settings passed through."""
 
 import io
 import json
@@ -16,7 +16,7 @@ from ray.rllib.utils import force_list
 from ray.tune.registry import register_env
 
 from harness.agents.encoders import fitted_layers
-from harness.agents.rllib import monitors as stock_monitors
+from harness.agents.rllib import monitors
 from harness.agents.rllib.buffer import SavedBuffer
 from harness.agents.rllib.envs import SIDES_OF_RLLIB, Maker
 from harness.agents.rllib.learners import SavedLearners
@@ -35,13 +35,15 @@ ALGORITHMS = ("APPO", "DQN", "IMPALA", "PPO", "SAC")
 METRICS = ("total_loss", "policy_loss", "vf_loss", "qf_loss", "qf_mean", "entropy", "eval_return")
 EPISODES = "harness_episodes"
 # Beside RLlib's files in its archive: the lasting state of each env.
-ENV_STATES, ENV_ARRAYS = "envs.json", "envs.safetensors"
+ENV_STATES = "envs.json"
+ENV_ARRAYS = "envs.safetensors"
 # RLlib's buffers are Python objects on the heap: what a transition costs, over its observation's bytes.
-BUFFER_FACTOR, BUFFER_OVERHEAD_BYTES = 1.25, 700
+BUFFER_FACTOR = 1.25
+BUFFER_OVERHEAD_BYTES = 700
 
 
 class Stock:
-    """Needs a running Ray."""
+    """Builds, trains, plays and saves one of RLlib's algorithms. It needs a running Ray."""
 
     def __init__(self, config: Config, scratch: Path, step: int = 0) -> None:
         assert isinstance(config.agent, StockConfig)
@@ -58,12 +60,10 @@ class Stock:
         self.has_buffer = "capacity" in (getattr(rllib, "replay_buffer_config", None) or {})
         if self.has_buffer:
             rllib.replay_buffer_config = rllib.replay_buffer_config | {"capacity": config.capacity}
-        own, has_filters = (
-            _has_own_networks(rllib, config.agent.config),
-            "conv_filters" in str(config.agent.config.get("model_config")),
-        )
-        self._maker = maker = Maker(config.env, scratch / "env-fault", own, has_filters)
-        register_env("harness", maker)
+        has_own_networks = _has_own_networks(rllib, config.agent.config)
+        has_own_filters = "conv_filters" in str(config.agent.config.get("model_config"))
+        self._maker = Maker(config.env, scratch / "env-fault", has_own_networks, has_own_filters)
+        register_env("harness", self._maker)
         try:
             apply_settings(rllib, config.agent, is_resumed=step > 0)
             rllib.callbacks(
@@ -71,7 +71,7 @@ class Stock:
                 on_evaluate_start=[_begin_evaluation, *force_list(rllib.callbacks_on_evaluate_start)],
             )
             with self._naming_faults():
-                with closing(maker(None)) as env:
+                with closing(self._maker(None)) as env:
                     _suit(rllib, env, config.agent.config)
                     self.time_limit: int | None = env.time_limit
                     if config.env.action_mask is None:
@@ -103,24 +103,24 @@ class Stock:
         return found
 
     def learn_at_once(self) -> None:
-        """For the probe, which must see an update, and an evaluation if there are any."""
+        """Brings the first update and any evaluation forward, since the probe must see them."""
         self._algorithm.config._is_frozen = False
         self._algorithm.config.num_steps_sampled_before_learning_starts = 0
         self._algorithm.config.evaluation_interval = 1 if self._algorithm.config.evaluation_interval else None
 
     def iterate(self) -> tuple[int, list[tuple[float, int]], dict[str, float]]:
-        """The step reached, the episodes that ended, and the learners' mean metrics."""
+        """Trains for one iteration. Returns the step reached, the episodes that ended, and mean metrics."""
         with self._naming_faults():
             result = self._algorithm.train()
-        runners, modules = result.get("env_runners", {}), list(result.get("learners", {}).values())
+        modules = list(result.get("learners", {}).values())
         found = {name: [float(module[name]) for module in modules if name in module] for name in METRICS}
         evaluated = _episodes(result.get("evaluation", {}).get("env_runners", {}))
         found["eval_return"] = [score for score, _ in evaluated]
-        metrics = {
-            name: float(np.mean(values))
-            for name, values in found.items()
-            if values and np.isfinite(values).all()
-        }
+        metrics = {}
+        for name, values in found.items():
+            if values and np.isfinite(values).all():
+                metrics[name] = float(np.mean(values))
+        runners = result.get("env_runners", {})
         return int(runners.get("num_env_steps_sampled_lifetime", 0)), _episodes(runners), metrics
 
     def weights(self) -> State:
@@ -132,14 +132,18 @@ class Stock:
         }
 
     def start_from(self, weights: State) -> None:
-        shapes = [{name: array.shape for name, array in each.items()} for each in (weights, self.weights())]
-        for name in sorted(shapes[0] | shapes[1]):
-            if (theirs := shapes[0].get(name, "absent")) != (ours := shapes[1].get(name, "absent")):
+        their_shapes = {name: array.shape for name, array in weights.items()}
+        our_shapes = {name: array.shape for name, array in self.weights().items()}
+        for name in sorted(their_shapes | our_shapes):
+            theirs = their_shapes.get(name, "absent")
+            ours = our_shapes.get(name, "absent")
+            if theirs != ours:
                 raise Refused(
                     f"The weights of train.init_from do not fit: {name} is {theirs} there and {ours} here. "
                     "Use a run of agent=rllib with the same algorithm, policies, networks and spaces."
                 )
-        learners, modules = self._algorithm.learner_group, self._algorithm.learner_group.get_weights()
+        learners = self._algorithm.learner_group
+        modules = learners.get_weights()
         learners.set_weights(
             {module: {name: weights[f"{module}.{name}"] for name in modules[module]} for module in modules}
         )
@@ -160,20 +164,21 @@ class Stock:
             if self._needs_new_env or not carry:
                 runner.make_env()
             self._needs_new_env = True  # if this episode fails
-            stock_monitors.ask(runner.env, "evaluate", self._trained_state if carry else None, max_steps)
-            runner._seed, runner._needs_initial_reset = seed, True
+            monitors.ask(runner.env, "evaluate", self._trained_state if carry else None, max_steps)
+            runner._seed = seed
+            runner._needs_initial_reset = True
             # A step at a time, or else RLlib would keep every observation of a long episode.
             while not any(each.is_done for each in runner.sample(num_timesteps=1, explore=False)):
                 runner._ongoing_episodes_for_metrics.clear()
                 beat()
             runner._done_episodes_for_metrics.clear()
         self._needs_new_env = False
-        return stock_monitors.ask(runner.env, "played")[0]
+        return monitors.ask(runner.env, "played")[0]
 
     def save(self) -> bytes:
-        """RLlib's checkpoint as one archive. Its paths are too long for a run folder."""
+        """Returns RLlib's checkpoint as one zip file, since its paths are too long for a run folder."""
         self._algorithm.save_to_path(self._folder)
-        skeleton, parts = trees.split(stock_monitors.lasting_states(self._algorithm.env_runner_group))
+        skeleton, parts = trees.split(monitors.lasting_states(self._algorithm.env_runner_group))
         (self._folder / ENV_STATES).write_text(json.dumps(skeleton), "utf-8")
         arrays.write(self._folder / ENV_ARRAYS, parts)
         content = io.BytesIO()
@@ -190,7 +195,7 @@ class Stock:
         if (self._folder / ENV_STATES).exists():  # An older checkpoint has only RLlib's files.
             skeleton = json.loads((self._folder / ENV_STATES).read_text("utf-8"))
             states = trees.join(skeleton, arrays.read(self._folder / ENV_ARRAYS))
-            stock_monitors.set_lasting_states(self._algorithm.env_runner_group, states)
+            monitors.set_lasting_states(self._algorithm.env_runner_group, states)
             self._trained_state = states[0] if states else None
         shutil.rmtree(self._folder)
 
@@ -216,7 +221,7 @@ def _algorithm(name: str) -> Any:
 def _log_episode(
     *, episode: Any, prev_episode_chunks: Any, env: Any, env_index: int, metrics_logger: Any, **_: Any
 ) -> None:
-    score = stock_monitors.ask(env, "score")[env_index]
+    score = monitors.ask(env, "score")[env_index]
     length = sum(map(len, [*prev_episode_chunks, episode]))
     # As text, since RLlib takes a pair apart when it merges its runners' series.
     metrics_logger.log_value(EPISODES, f"{score} {length}", reduce="item_series")
@@ -230,11 +235,11 @@ def _episodes(results: dict[str, Any]) -> list[tuple[float, int]]:
 
 def _begin_evaluation(*, algorithm: Any, **_: Any) -> None:
     """Gives the envs of RLlib's own evaluation the lasting state that training has reached."""
-    states = stock_monitors.lasting_states(algorithm.env_runner_group)
+    states = monitors.lasting_states(algorithm.env_runner_group)
 
     def in_runner(runner: Any) -> None:
         if runner.env:
-            stock_monitors.ask(runner.env, "evaluate", states[0] if states else None)
+            monitors.ask(runner.env, "evaluate", states[0] if states else None)
 
     if algorithm.eval_env_runner_group:
         algorithm.eval_env_runner_group.foreach_env_runner(in_runner)
@@ -252,30 +257,37 @@ def _require_no_ignored_mask(env: Any) -> None:
 
 def _suit(rllib: Any, env: Any, settings: dict[str, Any]) -> None:
     """Fills in what RLlib has no default for: layers for a picture of any size, and who learns what."""
-    agents = getattr(env, "observation_spaces", None) or {}
-    shapes = (
-        {space.shape for space in agents.values()}
-        if agents
-        else {env.observation_space.shape}
-        if env.observation_space
-        else set()
+    spaces_by_agent = getattr(env, "observation_spaces", None) or {}
+    if spaces_by_agent:
+        _fit_layers(rllib, list(spaces_by_agent.values()), settings)
+        _assign_policies(rllib, env, settings)
+    elif env.observation_space:
+        _fit_layers(rllib, [env.observation_space], settings)
+
+
+def _fit_layers(rllib: Any, spaces: list[Any], settings: dict[str, Any]) -> None:
+    """Gives RLlib's default networks our convolutions, if it has none for one of these pictures."""
+    sides = {space.shape[:2] for space in spaces if space.shape and len(space.shape) == 3}
+    if sides <= set(SIDES_OF_RLLIB):
+        return
+    if _has_own_networks(rllib, settings) or rllib.model_config.get("conv_filters"):
+        return
+    height, width = np.min(list(sides), axis=0).tolist()
+    layers = fitted_layers(defaults.of_agent("ppo")["conv"], height, width)
+    rllib.rl_module(model_config=settings.get("model_config", {}) | {"conv_filters": layers})
+
+
+def _assign_policies(rllib: Any, env: Any, settings: dict[str, Any]) -> None:
+    """Gives all agents one policy if they have the same spaces, and else one each, unless the user chose."""
+    if "policies" in settings or "policy_mapping_fn" in settings or rllib.is_multi_agent:
+        return
+    agents = list(env.observation_spaces)
+    pairs = [(env.observation_spaces[agent], env.action_spaces[agent]) for agent in agents]
+    are_alike = all(pair == pairs[0] for pair in pairs)
+    policies = {agent: "shared" if are_alike else str(agent) for agent in agents}
+    rllib.multi_agent(
+        policies=set(policies.values()), policy_mapping_fn=lambda agent, *_, **__: policies[agent]
     )
-    sides = [shape[:2] for shape in shapes if shape and len(shape) == 3]
-    if (
-        {*sides} - {*SIDES_OF_RLLIB}
-        and not _has_own_networks(rllib, settings)
-        and not rllib.model_config.get("conv_filters")
-    ):
-        layers = fitted_layers(defaults.of_agent("ppo")["conv"], *np.min(sides, axis=0).tolist())
-        rllib.rl_module(model_config=settings.get("model_config", {}) | {"conv_filters": layers})
-    if agents and not {"policies", "policy_mapping_fn"} & settings.keys() and not rllib.is_multi_agent:
-        pairs = [(agents[agent], env.action_spaces[agent]) for agent in agents]
-        owners = {
-            agent: "shared" if all(pair == pairs[0] for pair in pairs) else str(agent) for agent in agents
-        }
-        rllib.multi_agent(
-            policies=set(owners.values()), policy_mapping_fn=lambda agent, *_, **__: owners[agent]
-        )
 
 
 def _has_own_networks(rllib: Any, settings: dict[str, Any]) -> bool:

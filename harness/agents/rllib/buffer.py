@@ -28,11 +28,12 @@ TRIAL_SLOTS = 2**12
 # Episodes may become shorter than the probe's, and each has a cost of its own.
 MARGIN = 1.25
 # What a transition's entries in the buffer's indices add to a checkpoint, and to memory while it is written.
-INDEX_SAVED_BYTES, INDEX_SAVING_BYTES = 64, 128
+INDEX_SAVED_BYTES = 64
+INDEX_SAVING_BYTES = 128
 
 
 class SavedBuffer:
-    """Give it to `run.track`. It saves the buffer's attributes: episodes, priorities and counters."""
+    """Saves the buffer's attributes: episodes, priorities and counters. Give it to `run.track`."""
 
     def __init__(self, buffer: Any, config: Any, report_loss: Callable[[str], None]) -> None:
         self._buffer = buffer
@@ -106,7 +107,10 @@ def _tracing() -> Iterator[Callable[[], int]]:
 
 
 def _by_attributes(kind: type, make: Callable[[], Any]) -> Form:
-    """RLlib's own `get_state` encodes the spaces anew for each episode, and leaves some objects whole."""
+    """Returns a form that stores an object as its attributes.
+
+    RLlib's own `get_state` encodes the spaces anew for each episode, and leaves some objects whole.
+    """
 
     def to_plain(objects: list[Any]) -> list[State]:
         return list(map(_attributes, objects))
@@ -136,7 +140,7 @@ def _put(part: Any, state: State) -> Any:
 
 
 def _described(spaces: list[Any]) -> list[Any]:
-    """Each episode has copies of a few spaces. The first copy is described, and the others name it."""
+    """Describes the first copy of each space, and lets the others name it. Each episode has copies."""
     places: dict[str, int] = {}
     described: list[Any] = []
     for place, space in enumerate(spaces):

@@ -31,7 +31,10 @@ MONITORING_PREFIX = "_metrics_"
 
 
 class SavedLearners:
-    """Give it to `run.track`. Make it before RLlib's checkpoint is loaded, as it may set learning rates."""
+    """Saves the learners' attributes. Give it to `run.track`.
+
+    Make it before RLlib's checkpoint is loaded, as it may set learning rates.
+    """
 
     def __init__(self, learners: Any, report_loss: Callable[[str], None]) -> None:
         self._learners = learners
@@ -60,7 +63,7 @@ class SavedLearners:
 
 
 def _make_lr_schedulers(learner: Any) -> None:
-    """RLlib makes torch's schedulers in the first update, which is too late to restore them."""
+    """Makes torch's schedulers now. RLlib would in the first update, too late to restore them."""
     classes = getattr(learner, "_lr_scheduler_classes", None)
     if not classes:
         return
@@ -109,5 +112,5 @@ def _plain(learner: Any, name: str, value: Any) -> Any:
 
 
 def _without_schedulers(live: dict[Any, Any], restored: dict[Any, Any]) -> dict[Any, Any]:
-    """A scheduler stays, since its value was restored in place."""
+    """Returns the restored entries but for the schedulers, whose values were restored in place."""
     return {key: each for key, each in restored.items() if not isinstance(live.get(key), Scheduler)}

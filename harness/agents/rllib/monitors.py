@@ -18,7 +18,7 @@ BYPASSED = (
 
 
 class Monitor:
-    """One env's. The meter gives its own rewards, and is None where no wrapper can change them."""
+    """Watches one env. The meter gives its own rewards, and is None where no wrapper can change them."""
 
     def __init__(self, env: Any, config: EnvConfig, meter: Any) -> None:
         self._env = env

@@ -15,16 +15,25 @@ from harness.errors import Refused
 
 # RLlib's setters, for the settings that are more than an attribute.
 SETTERS = ("rl_module", "multi_agent", "learners", "env_runners", "training", "evaluation", "callbacks")
-OURS = {"env": "env.id", "env_config": "env.kwargs", "num_env_runners": "train.runners", "seed": "seed"}
-OURS |= {"num_envs_per_env_runner": "train.envs", "num_envs_per_worker": "train.envs"}
-OURS |= {"num_workers": "train.runners", "num_rollout_workers": "train.runners"}
+# What the harness sets, and its own key for each.
+OURS = {
+    "env": "env.id",
+    "env_config": "env.kwargs",
+    "seed": "seed",
+    "num_env_runners": "train.runners",
+    "num_workers": "train.runners",
+    "num_rollout_workers": "train.runners",
+    "num_envs_per_env_runner": "train.envs",
+    "num_envs_per_worker": "train.envs",
+}
 # Other spellings that RLlib takes.
 ALIASES = {
     "lambda": "lambda_",
     "num_sgd_iter": "num_epochs",
     "create_env_on_driver": "create_env_on_local_worker",
+    "input": "input_",
+    "custom_eval_function": "custom_evaluation_function",
 }
-ALIASES |= {"input": "input_", "custom_eval_function": "custom_evaluation_function"}
 DEPRECATED = -1  # RLlib's value for a setting that it has dropped
 
 # What only RLlib's old API stack reads, after what does the same now. None if nothing does.
@@ -70,22 +79,28 @@ OLD_STACK = {key: new for new, keys in REPLACED.items() for key in keys.split()}
 
 
 def apply_settings(rllib: Any, settings: StockConfig, *, is_resumed: bool = False) -> None:
-    """A resumed run cannot change its settings, so it is not refused for one that has no effect."""
-    values: dict[str, Any] = _decoded(settings) | ({"lr": settings.lr} if settings.lr else {})
+    """Gives the settings to RLlib's config, and refuses those that it would ignore.
+
+    A resumed run cannot change its settings, so it is not refused for one that has no effect.
+    """
+    values = _decoded(settings)
+    if settings.lr:
+        values["lr"] = settings.lr
     setters = {key: name for name in SETTERS for key in inspect.signature(getattr(rllib, name)).parameters}
     if "capacity" in values.get("replay_buffer_config", {}):
         raise Refused("The planner sets RLlib's buffer size. Use replay.capacity for it.")
     for given, value in values.items():
-        if (key := ALIASES.get(given, given)) != given and key in values:
+        key = ALIASES.get(given, given)
+        if key != given and key in values:
             raise Refused(f"agent.config.{given} and agent.config.{key} are one setting. Give only one.")
         if key in OURS:
             raise Refused(f"The harness sets agent.config.{key}. Use {OURS[key]} for it.")
         if not is_resumed:
             _refuse_ignored(rllib, key, value)
         if key in setters:
-            getattr(rllib, setters[key])(
-                **{key: set(value) if key == "policies" and isinstance(value, list | tuple) else value}
-            )
+            if key == "policies" and isinstance(value, list | tuple):
+                value = set(value)
+            getattr(rllib, setters[key])(**{key: value})
         elif hasattr(rllib, key):
             rllib.update_from_dict({key: value})
         else:
@@ -98,16 +113,20 @@ def apply_settings(rllib: Any, settings: StockConfig, *, is_resumed: bool = Fals
 
 
 def _refuse_ignored(rllib: Any, key: str, value: Any) -> None:
-    """A value that RLlib has anyway does no harm, and a user's config class reads the keys that it adds."""
+    """Refuses a setting that RLlib would take and not use.
+
+    A value that RLlib has anyway does no harm, and a user's config class reads the keys that it adds.
+    """
     present = getattr(rllib, "num_gpus_per_learner" if key == "num_gpus" else key, None)
     if key == "train_batch_size" and rllib._train_batch_size_per_learner is None:  # It stands in for that.
         return
-    stock = next(kind for kind in type(rllib).__mro__ if kind.__module__.startswith("ray."))
-    if hasattr(rllib, key) and (value == present or not hasattr(stock(), key)):
+    rllibs_class = next(kind for kind in type(rllib).__mro__ if kind.__module__.startswith("ray."))
+    if hasattr(rllib, key) and (value == present or not hasattr(rllibs_class(), key)):
         return
     is_impalas_epsilon = key == "epsilon" and hasattr(rllib, "opt_type")
     if key in OLD_STACK or is_impalas_epsilon or present == DEPRECATED:
-        remedy = f"Use {new}" if (new := OLD_STACK.get(key)) else "Leave it out"
+        replacement = OLD_STACK.get(key)
+        remedy = f"Use {replacement}" if replacement else "Leave it out"
         raise Refused(
             f"agent.config.{key} is for RLlib's old API stack, and agent=rllib runs the new one. {remedy}."
         )
@@ -116,24 +135,22 @@ def _refuse_ignored(rllib: Any, key: str, value: Any) -> None:
 
 
 def _check_model_config(rllib: Any) -> None:
-    known = [
-        *(field.name for field in dataclasses.fields(DefaultModelConfig)),
-        *rllib._model_config_auto_includes,
-    ]
-    known.append("head_fcnet_use_layernorm")
-    for key in (key for key in rllib.model_config if key not in known):
-        raise Refused(
-            f"RLlib's default module would ignore agent.config.model_config.{key}."
-            + (_hint(key, known) or " Your own module, in agent.config.rl_module_spec, may read any key.")
-        )
+    known = [field.name for field in dataclasses.fields(DefaultModelConfig)]
+    known += [*rllib._model_config_auto_includes, "head_fcnet_use_layernorm"]
+    for key in rllib.model_config:
+        if key not in known:
+            hint = _hint(key, known) or " Your own module, in agent.config.rl_module_spec, may read any key."
+            raise Refused(f"RLlib's default module would ignore agent.config.model_config.{key}.{hint}")
 
 
 def is_rllibs(rllib: Any) -> bool:
+    """Says whether the algorithm and its config class are both RLlib's own."""
     return all(kind.__module__.startswith("ray.") for kind in (type(rllib), rllib.algo_class))
 
 
 def _hint(key: str, known: list[str]) -> str:
-    return "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(key, known, n=1))
+    close = difflib.get_close_matches(key, known, n=1)
+    return f" Did you mean {close[0]}?" if close else ""
 
 
 def _decoded(settings: StockConfig) -> dict[str, Any]:
