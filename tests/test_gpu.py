@@ -70,8 +70,9 @@ def _card(own_machine):
 @pytest.mark.parametrize("case", CASES)
 def test_a_killed_run_ends_with_the_same_weights(case, tmp_path):
     steps, overrides = CASES[case]
-    has_policy = "agent=script" not in overrides
-    evaluated = [f"eval.every_steps={steps // 2}", "eval.episodes=1", "eval.max_steps=20"] * has_policy
+    evaluated = []
+    if "agent=script" not in overrides:
+        evaluated = [f"eval.every_steps={steps // 2}", "eval.episodes=1", "eval.max_steps=20"]
     assert_resumes_exactly([*overrides.split(), *evaluated, *ON_GPU], steps=steps, root=tmp_path)
 
     unbroken, killed = ((tmp_path / name / "metrics.csv").read_text() for name in ("unbroken", "killed"))
@@ -86,18 +87,20 @@ def test_what_a_gpu_trained_plays_and_goes_on_without_one(tmp_path):
     run = api.train([*CASES["dqn"][1].split(), *ON_GPU, "train.steps=300", f"run.root={tmp_path}"]).path
     assert harness("eval", run, "--episodes", 2).returncode == 0
     session = onnxruntime.InferenceSession(api.export(run).path)
-    seen, policy = np.random.default_rng(0).normal(size=(20, 4)).astype(np.float32), api.load_policy(run)
+    seen = np.random.default_rng(0).normal(size=(20, 4)).astype(np.float32)
+    policy = api.load_policy(run)
     exported = session.run(None, {session.get_inputs()[0].name: seen})[0]
     assert list(exported) == [policy.act(each) for each in seen]
 
     moved = api.resume(run, ["budget.gpus=0", "train.steps=400"])
-    assert (moved.state, moved.record.exact) == ("done", False)
+    assert moved.state == "done"
+    assert moved.record.exact is False
 
 
-def test_a_stock_algorithm_learns_on_it(tmp_path):
-    stock = ["agent=rllib", "agent.algorithm=PPO", "agent.config.train_batch_size_per_learner=256"]
-    stock += ["agent.config.num_epochs=2", "env=cartpole", "train.steps=512"]
-    result = api.train([*stock, *ON_GPU, f"run.root={tmp_path}"])
+def test_an_rllib_algorithm_learns_on_it(tmp_path):
+    overrides = ["agent=rllib", "agent.algorithm=PPO", "agent.config.train_batch_size_per_learner=256"]
+    overrides += ["agent.config.num_epochs=2", "env=cartpole", "train.steps=512"]
+    result = api.train([*overrides, *ON_GPU, f"run.root={tmp_path}"])
     assert result.state == "done", result.message
     assert api.resume(result.path, ["train.steps=2048"]).record.steps >= 2048
     assert harness("eval", result.path, "--episodes", 1).returncode == 0
@@ -134,4 +137,5 @@ def test_it_sees_the_pictures_that_a_cpu_sees(dtype):
 
     stacks = np.random.default_rng(0).integers(256, size=(5, 4, 6, 7, 3)).astype(dtype)
     here, there = (_image(stacks, (1, 6, 7, 3), 1 / 255, torch.device(each)) for each in ("cpu", "cuda"))
-    assert there.is_contiguous() and there.cpu().equal(here)
+    assert there.is_contiguous()
+    assert there.cpu().equal(here)

@@ -17,7 +17,8 @@ def draws():
 
 
 def test_sets_that_take_turns_draw_what_each_would_alone():
-    sets, alone = [streams.Streams(), streams.Streams(), streams.OWN], []
+    sets = [streams.Streams(), streams.Streams(), streams.OWN]
+    alone = []
     for seed, each in enumerate(sets):
         each.seed(seed)
         alone.append([draws() for _ in range(700)])  # Past the 624 words of one block.

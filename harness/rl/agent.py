@@ -126,7 +126,7 @@ class Agent(Stateful, ABC):
         self.recurrent_state = self.recurrent_state.index_fill(0, torch.tensor(envs, device=self.device), 0)
 
     def rehearse(self, replay: Replay) -> Iterable[Metrics]:
-        """Does updates of the real size, however little `replay` has. It is optional, and speeds the probe."""
+        """May do updates of the real size, however little `replay` has, so that the probe ends sooner."""
         raise NotImplementedError
 
     @classmethod

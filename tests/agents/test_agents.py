@@ -15,7 +15,8 @@ from harness.storage import policies
 from tests.agents.batches import own, random_batch, spaced
 from tests.inprocess import Trainer
 
-LR, TAU = 0.01, 0.3
+LR = 0.01
+TAU = 0.3
 
 
 @pytest.mark.parametrize(
@@ -44,14 +45,18 @@ def test_updates_match_those_of_rllibs_own_learner(tmp_path, agent_name, env, cl
         f"agent.grad_clip={clip}",
         "agent.hidden=[8,8]",
     ]
-    overrides += {"sac": [f"agent.tau={TAU}"], "td3": ["agent.policy_delay=99"]}.get(agent_name, [])
+    if agent_name == "sac":
+        overrides.append(f"agent.tau={TAU}")
+    if agent_name == "td3":
+        overrides.append("agent.policy_delay=99")
     agent = Trainer(tmp_path, *overrides).parts.agent
     config = agent.loss.config.copy(copy_frozen=False).training(grad_clip=clip, grad_clip_by="global_norm")
-    config.update_from_dict(
-        {"actor_lr": LR, "critic_lr": LR, "alpha_lr": LR, "tau": TAU} if agent_name == "sac" else {"lr": LR}
-    )
-    stock = config.build_learner(spaces=agent.loss.spaces)
-    stock.module[DEFAULT_MODULE_ID].load_state_dict(agent.module.state_dict())
+    if agent_name == "sac":
+        config.update_from_dict({"actor_lr": LR, "critic_lr": LR, "alpha_lr": LR, "tau": TAU})
+    else:
+        config.update_from_dict({"lr": LR})
+    learner = config.build_learner(spaces=agent.loss.spaces)
+    learner.module[DEFAULT_MODULE_ID].load_state_dict(agent.module.state_dict())
     before = {name: tensor.clone() for name, tensor in agent.module.state_dict().items()}
 
     for seed in range(3):
@@ -59,14 +64,16 @@ def test_updates_match_those_of_rllibs_own_learner(tmp_path, agent_name, env, cl
         torch.manual_seed(seed)
         agent.fit(dict(batch), 0)
         torch.manual_seed(seed)
-        stock.update(batch=MultiAgentBatch({DEFAULT_MODULE_ID: SampleBatch(batch)}, 16), timesteps={})
+        learner.update(batch=MultiAgentBatch({DEFAULT_MODULE_ID: SampleBatch(batch)}, 16), timesteps={})
 
-    ours, theirs = agent.module.state_dict(), stock.module[DEFAULT_MODULE_ID].state_dict()
+    ours = agent.module.state_dict()
+    theirs = learner.module[DEFAULT_MODULE_ID].state_dict()
     assert max((ours[name] - before[name]).abs().max() for name in ours) > 2 * LR
     torch.testing.assert_close(ours, theirs, atol=LR / 200, rtol=0)
     if agent_name == "sac":
-        alphas = [learner.curr_log_alpha[DEFAULT_MODULE_ID].item() for learner in (agent.loss.learner, stock)]
-        assert alphas[0] == pytest.approx(alphas[1], abs=LR / 200)
+        our_log_alpha = agent.loss.learner.curr_log_alpha[DEFAULT_MODULE_ID].item()
+        their_log_alpha = learner.curr_log_alpha[DEFAULT_MODULE_ID].item()
+        assert our_log_alpha == pytest.approx(their_log_alpha, abs=LR / 200)
 
 
 @pytest.mark.parametrize("activation", ["relu", "elu"], ids=["compiled", "through RLlib"])
@@ -76,7 +83,8 @@ def test_td3_clips_its_actor_apart_from_its_critics_and_moves_its_targets_by_tau
     )
     overrides = ["agent=td3", "env=pendulum", *(f"agent.{each}" for each in settings)]
     trainer = Trainer(tmp_path, *overrides)
-    agent, plain = trainer.parts.agent, agents.make(trainer.config, trainer.spec)
+    agent = trainer.parts.agent
+    plain = agents.make(trainer.config, trainer.spec)
     module = plain.module
     optimizers = {net: torch.optim.Adam(net.parameters(), LR) for net in (module.critics, module.actor)}
 
@@ -133,7 +141,8 @@ def test_each_agent_saves_for_a_later_reward_unless_its_discount_is_zero(tmp_pat
 
 
 def test_td3_moves_its_actor_and_targets_only_every_second_update(tmp_path):
-    agent, moved = Trainer(tmp_path, "agent=td3", "env=pendulum", "agent.hidden=[8]").parts.agent, []
+    agent = Trainer(tmp_path, "agent=td3", "env=pendulum", "agent.hidden=[8]").parts.agent
+    moved = []
     for _ in range(2):
         before = {name: tensor.clone() for name, tensor in agent.module.state_dict().items()}
         agent.fit(random_batch(agent), 0)
@@ -221,10 +230,12 @@ def test_ppo_bootstraps_from_an_episodes_last_observation_only_if_it_was_truncat
     settings += ["normalize_rewards=false", "normalize_observations=false", f"compiled={compiled}"]
     settings += ["hidden=[1]", "activation=relu"]
     env = ["env=gym", "env.id=tasks:Clock", f"env.kwargs.ending={ending}", "train.steps=6"]
-    trainer, batches = Trainer(tmp_path, "agent=ppo", *env, *(f"agent.{each}" for each in settings)), []
+    trainer = Trainer(tmp_path, "agent=ppo", *env, *(f"agent.{each}" for each in settings))
+    batches = []
     agent = trainer.parts.agent
     for name, parameter in agent.module.named_parameters():  # An observation is worth eight times itself.
-        parameter.detach().fill_(0 if "bias" in name else 8 if name.startswith("vf") else 1)
+        weight = 8 if name.startswith("vf") else 1
+        parameter.detach().fill_(0 if "bias" in name else weight)
     agent.fit = lambda batch, _: batches.append(batch) or {}
     trainer.train()
     # The last observation is 3, so it is worth 24. Each step pays 1.
@@ -234,7 +245,8 @@ def test_ppo_bootstraps_from_an_episodes_last_observation_only_if_it_was_truncat
 
 
 def test_running_moments_are_those_of_all_the_values():
-    values, moments = np.random.default_rng(0).normal(5, 3, (100, 2)), Moments((2,))
+    values = np.random.default_rng(0).normal(5, 3, (100, 2))
+    moments = Moments((2,))
     for piece in np.split(values, [1, 30]):
         moments.add(piece)
     assert moments.standardize(values) == pytest.approx((values - values.mean(0)) / values.std(0), abs=1e-5)

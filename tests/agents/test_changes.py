@@ -27,8 +27,11 @@ def test_a_callback_can_freeze_and_set_weights_and_the_run_resumes_exactly(tmp_p
 
     whole = train("whole", 50, in_place=True)
     sums = {int(row["step"]): float(row["layer"]) for row in csv.DictReader(whole.folder.metrics.open())}
-    assert sums[10] != sums[20] == sums[29] == pytest.approx(2 * sums[30], rel=1e-4)
-    assert sums[30] == sums[40] != sums[50]
+    assert sums[10] != sums[20]
+    assert sums[20] == sums[29]
+    assert sums[29] == pytest.approx(2 * sums[30], rel=1e-4)
+    assert sums[30] == sums[40]
+    assert sums[40] != sums[50]
     train("broken", 26, in_place=False)
     assert train("broken", 50, in_place=False).result[0] == whole.result[0]
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from harness.agents import Dqn
 from harness.errors import Refused
 from harness.kernels import library
 from tests.agents.batches import random_batch, spaced
@@ -52,36 +53,38 @@ def soon(case):
 
 @each_case
 def test_updates_give_the_weights_metrics_and_errors_of_those_through_rllib(tmp_path, case):
-    more = [] if case[0] == "agent=ppo" else ["agent.prioritized=true"]
-    compiled, general = (
-        Trainer(tmp_path / each, *case, *SMALL, *more, f"agent.compiled={each}").parts.agent
-        for each in ("true", "false")
-    )
+    has_td_errors = case[0] != "agent=ppo"
+    overrides = [*case, *SMALL]
+    if has_td_errors:
+        overrides.append("agent.prioritized=true")
+    compiled = Trainer(tmp_path / "compiled", *overrides, "agent.compiled=true").parts.agent
+    in_torch = Trainer(tmp_path / "torch", *overrides, "agent.compiled=false").parts.agent
     assert compiled.updater.IS_COMPILED
-    assert not general.updater.IS_COMPILED
+    assert not in_torch.updater.IS_COMPILED
+
+    def fit(agent, size, seed):
+        torch.manual_seed(seed)
+        found = agent.fit(random_batch(agent, size, seed), 0)
+        return found if has_td_errors else (found, 0)
+
     for seed, size in enumerate([16, 16, 5, 33]):
-        reported = []
-        for agent in (compiled, general):
-            torch.manual_seed(seed)
-            found = agent.fit(random_batch(agent, size, seed), 0)
-            reported.append(found if more else (found, 0))
-        assert reported[0][0] == pytest.approx(reported[1][0], rel=1e-3, abs=1e-5)
-        assert reported[0][1] == pytest.approx(reported[1][1], abs=1e-4)
-    torch.testing.assert_close(compiled.module.state_dict(), general.module.state_dict(), atol=2e-5, rtol=0)
-    for (
-        name,
-        optimizer,
-    ) in compiled.optimizers.items():  # Adam's step hides a gradient's scale, and these show it.
-        torch.testing.assert_close(optimizer.means, general.optimizers[name].means, atol=1e-6, rtol=1e-3)
+        metrics, td_errors = fit(compiled, size, seed)
+        expected_metrics, expected_td_errors = fit(in_torch, size, seed)
+        assert metrics == pytest.approx(expected_metrics, rel=1e-3, abs=1e-5)
+        assert td_errors == pytest.approx(expected_td_errors, abs=1e-4)
+    torch.testing.assert_close(compiled.module.state_dict(), in_torch.module.state_dict(), atol=2e-5, rtol=0)
+    # Adam's step hides a gradient's scale, and its means show it.
+    for name, optimizer in compiled.optimizers.items():
+        torch.testing.assert_close(optimizer.means, in_torch.optimizers[name].means, atol=1e-6, rtol=1e-3)
 
 
 @each_case
 def test_a_short_run_acts_and_ends_as_one_through_rllib(tmp_path, case):
     runs = [Trainer(tmp_path / each, *soon(case), f"agent.compiled={each}") for each in ("true", "false")]
-    compiled, general = (run.train().parts.agent for run in runs)
-    torch.testing.assert_close(compiled.module.state_dict(), general.module.state_dict(), atol=1e-4, rtol=0)
+    compiled, in_torch = (run.train().parts.agent for run in runs)
+    torch.testing.assert_close(compiled.module.state_dict(), in_torch.module.state_dict(), atol=1e-4, rtol=0)
     seen = runs[0].parts.replay.latest(20).observations
-    np.testing.assert_allclose(compiled.exploit(seen), general.exploit(seen), atol=1e-4)
+    np.testing.assert_allclose(compiled.exploit(seen), in_torch.exploit(seen), atol=1e-4)
 
 
 def test_neither_the_vector_width_nor_the_threads_move_a_weight(tmp_path, monkeypatch):
@@ -123,3 +126,12 @@ def test_a_run_says_which_path_it_takes_and_why(tmp_path, overrides, words):
 def test_a_run_that_must_be_compiled_and_cannot_be_is_refused(tmp_path):
     with pytest.raises(Refused, match=r"cannot be compiled, since agent\.activation is silu"):
         Trainer(tmp_path, "env=cartpole", "agent.compiled=true", "agent.activation=silu")
+
+
+def test_an_agent_with_no_compiled_updates_says_what_to_set_and_then_trains_in_torch(tmp_path, monkeypatch):
+    monkeypatch.setattr(Dqn, "COMPILED_UPDATES", None)
+    overrides = soon(CASES[0])
+    with pytest.raises(Refused, match=r"Dqn has no compiled updates\. Set agent\.compiled=false"):
+        Trainer(tmp_path / "auto", *overrides)
+    agent = Trainer(tmp_path / "torch", *overrides, "agent.compiled=false").train().parts.agent
+    assert agent.optimizers["q"].updates > 0

@@ -18,6 +18,15 @@ for name, rest in {
     Trainer(pathlib.Path(name).resolve(), f"agent={name}", "train.steps=24", *rest).train()
 print(json.dumps(sorted(sys.modules)))
 """
+DRAW = """
+import json, pathlib, random
+from tests.inprocess import Trainer
+drawn = []
+for name in ("importing", "imported"):
+    Trainer(pathlib.Path(name).resolve(), "agent=dqn", "env=cartpole")
+    drawn.append(random.random())
+print(json.dumps(drawn))
+"""
 # Each of these goes through a name that was a stand-in.
 USE = """
 import json, os, sys
@@ -60,10 +69,15 @@ def test_the_four_agents_train_without_the_large_packages(tmp_path):
     assert not loaded & {"ray.data", "pandas", "pyarrow", "scipy", "torch._dynamo"}
 
 
+def test_a_run_draws_the_same_whether_or_not_it_is_the_one_that_imports_rllib(tmp_path):
+    importing, imported = output(DRAW, tmp_path)
+    assert importing == imported
+
+
 def test_ray_is_the_same_whether_an_agent_is_imported_before_it_or_after(tmp_path):
     agent = "from harness.agents import Dqn"
-    before, after = (
-        output(USE.format(first=first), tmp_path) for first in (agent, f"import ray.rllib\n{agent}")
-    )
-    assert before[0] == after[0] == [[1, 1.5], False, "local", [1, 1], True]
-    assert before[1] == after[1]
+    used_before, kinds_before = output(USE.format(first=agent), tmp_path)
+    used_after, kinds_after = output(USE.format(first=f"import ray.rllib\n{agent}"), tmp_path)
+    assert used_before == [[1, 1.5], False, "local", [1, 1], True]
+    assert used_after == used_before
+    assert kinds_after == kinds_before

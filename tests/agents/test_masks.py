@@ -47,11 +47,10 @@ def test_the_three_sources_give_one_result_and_no_forbidden_action(tmp_path, age
     ids=["dqn", "plain dqn", "ppo", "ppo on pictures"],
 )
 def test_masked_updates_through_rllib_are_the_compiled_ones(tmp_path, case):
-    compiled, general = (
-        Trainer(tmp_path / each, *case, f"agent.compiled={each}").train() for each in ("true", "false")
-    )
-    assert compiled.result[1] == general.result[1]
-    states = (run.parts.agent.module.state_dict() for run in (compiled, general))
+    compiled = Trainer(tmp_path / "compiled", *case, "agent.compiled=true").train()
+    in_torch = Trainer(tmp_path / "torch", *case, "agent.compiled=false").train()
+    assert compiled.result[1] == in_torch.result[1]
+    states = (run.parts.agent.module.state_dict() for run in (compiled, in_torch))
     torch.testing.assert_close(*states, atol=1e-4, rtol=0)
 
 
@@ -61,7 +60,8 @@ def test_a_target_takes_only_the_actions_that_the_next_state_allows(tmp_path, mo
     agent = Trainer(tmp_path, *strict("dqn", "Lure"), *settings, "train.steps=1500").train().parts.agent
     inputs = agent.features({"observation": np.float32([[[0]], [[1]]])})
     values = agent.module.compute_q_values({"obs": inputs})["qf_preds"].detach()
-    assert (values[0, 0].item(), values[1, 1].item()) == pytest.approx((0, 1), abs=0.1)
+    assert values[0, 0].item() == pytest.approx(0, abs=0.1)
+    assert values[1, 1].item() == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
@@ -100,7 +100,8 @@ def test_a_mask_that_cannot_hold_is_refused(tmp_path, overrides, words):
 def test_a_script_gets_masks_and_is_held_to_them(tmp_path):
     script = ["agent=script", "agent.path=x.py", "env=gym", "env.id=games:Strict", "env.action_mask=true"]
     run = Start(tmp_path, *script, "train.envs=2", "env.kwargs.source=observation").run
-    envs, replay = run.envs(), run.replay()
+    envs = run.envs()
+    replay = run.replay()
     seen, info = envs.reset()
     next(run.steps())
     assert np.array_equal(seen[MASK], info[MASK])

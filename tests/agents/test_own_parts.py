@@ -27,19 +27,22 @@ def test_a_policy_holds_every_trained_layer_and_no_target_network_whatever_their
     assert layers == {"encoder", "af", "vf", "target_position", "normalizer"}
 
 
-@pytest.mark.parametrize(("agent_name", "squash"), [("ppo", np.array), ("sac", np.tanh)])
-def test_an_agent_acts_from_its_modules_own_distribution(tmp_path, agent_name, squash):
+@pytest.mark.parametrize(("agent_name", "transform"), [("ppo", np.array), ("sac", np.tanh)])
+def test_an_agent_acts_from_its_modules_own_distribution(tmp_path, agent_name, transform):
     overrides = [f"agent={agent_name}", "env=pendulum", f"agent.module=own_parts:Offset{agent_name.title()}"]
     trainer = Trainer(tmp_path, *overrides, "agent.hidden=[8]")
-    agent, seen = trainer.parts.agent, {"observation": np.zeros((2000, 1, 3), np.float32)}
+    agent = trainer.parts.agent
+    seen = {"observation": np.zeros((2000, 1, 3), np.float32)}
     for parameter in agent.module.pi.parameters():
         parameter.detach().zero_()
-    drawn, expected = agent.explore(seen, 10**6), squash(np.random.default_rng(0).normal(2, 0.1, 2000))
-    assert (drawn.mean(), drawn.std()) == pytest.approx((expected.mean(), expected.std()), rel=0.1)
-    assert agent.exploit(seen) == pytest.approx(float(squash(2)))
+    drawn = agent.explore(seen, 10**6)
+    expected = transform(np.random.default_rng(0).normal(2, 0.1, 2000))
+    assert drawn.mean() == pytest.approx(expected.mean(), rel=0.1)
+    assert drawn.std() == pytest.approx(expected.std(), rel=0.1)
+    assert agent.exploit(seen) == pytest.approx(float(transform(2)))
     policy = Portable(agent, trainer.spec, Interface(**trainer.pool.description["interface"]), 1, {})
     exported = exports._traced(policy).module()(torch.zeros(5, 3)).flatten().tolist()
-    assert exported == pytest.approx([min(2, 2 * squash(2))] * 5)  # Pendulum's actions run from -2 to 2.
+    assert exported == pytest.approx([min(2, 2 * transform(2))] * 5)  # Pendulum's actions run from -2 to 2.
 
 
 @pytest.mark.parametrize("does", ["discrete", "multi_discrete", "box"])

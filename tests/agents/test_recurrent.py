@@ -31,13 +31,13 @@ def test_a_task_of_masks_and_memory_is_learned_and_its_export_plays_the_same(tmp
         policies.latest(trainer.folder),
     )
     exports.write_onnx(portable(*parts), tmp_path / "policy.onnx", {})
-    session, actor, env = onnxruntime.InferenceSession(tmp_path / "policy.onnx"), Actor(*parts), Doors(4)
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    actor = Actor(*parts)
+    env = Doors(4)
     for seed in range(20):
-        (seen, _), state, is_over = (
-            env.reset(seed=seed),
-            np.zeros((1, session.get_inputs()[-1].shape[1]), "f4"),
-            False,
-        )
+        seen, _ = env.reset(seed=seed)
+        state = np.zeros((1, session.get_inputs()[-1].shape[1]), "f4")
+        is_over = False
         actor.reset()
         while not is_over:
             inputs = {"observation": seen[None], "action_mask": env.action_masks()[None], "state": state}
@@ -55,7 +55,7 @@ def test_that_task_fails_without_either(tmp_path, only):
 @pytest.mark.parametrize(
     "more", [["agent.recurrent=lstm"], ["agent.recurrent=gru", "env.kwargs.picture=true"]]
 )
-def test_sequences_in_any_batch_give_the_chances_and_values_that_were_played(tmp_path, more):
+def test_sequences_in_any_batch_give_the_probabilities_and_values_that_were_played(tmp_path, more):
     settings = ["agent.rollout_steps=90", "agent.batch_size=17", "agent.sequence_steps=3", "agent.lr=1e-30"]
     settings += [
         "agent.normalize_observations=false",
@@ -66,7 +66,9 @@ def test_sequences_in_any_batch_give_the_chances_and_values_that_were_played(tmp
     trainer = Trainer(
         tmp_path, "agent=ppo", "env=gym", "env.id=games:Strict", "env.action_mask=true", *settings, *more
     )
-    agent, fit, lengths = trainer.parts.agent, trainer.parts.agent.fit, set()
+    agent = trainer.parts.agent
+    fit = trainer.parts.agent.fit
+    lengths = set()
 
     def checked_fit(batch, step):
         lengths.update(batch["sequences"].unique_consecutive(return_counts=True)[1].tolist())

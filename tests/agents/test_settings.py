@@ -58,12 +58,14 @@ def test_a_kl_target_ends_each_rollouts_updates(tmp_path, overlap):
 def test_the_clip_follows_its_schedule(tmp_path):
     trainer = Trainer(tmp_path, *PPO, "agent.clip=[[64,10],[128,0]]", "train.log_every_steps=64").train()
     first, second = column(trainer, "clip_fraction")
-    assert (first, second > 0.9) == (0, True)
+    assert first == 0
+    assert second > 0.9
 
 
 def test_a_value_that_has_passed_its_clip_gets_no_gradient(tmp_path):
     agent = Trainer(tmp_path, *PPO, "agent.value_clip=0.5").parts.agent
-    batch, moved = random_batch(agent) | {"value_targets": torch.full((16,), 9.0)}, []
+    batch = random_batch(agent) | {"value_targets": torch.full((16,), 9.0)}
+    moved = []
     for old in (-5.0, 5.0):  # It has moved towards its target, and then away from it.
         before = agent.module.vf.state_dict()["net.mlp.0.bias"].clone()
         agent.fit(batch | {"values": torch.full((16,), old)}, 0)
@@ -75,7 +77,8 @@ def test_a_value_that_has_passed_its_clip_gets_no_gradient(tmp_path):
     ("how", "each", "whole"), [("minibatch", True, True), ("rollout", False, True), ("none", False, False)]
 )
 def test_advantages_are_normalized_as_asked(tmp_path, how, each, whole):
-    trainer, seen = Trainer(tmp_path, *PPO, f"agent.normalize_advantages={how}"), []
+    trainer = Trainer(tmp_path, *PPO, f"agent.normalize_advantages={how}")
+    seen = []
     trainer.parts.agent.fit = lambda batch, _: seen.append(batch["advantages"]) or {}
     trainer.train()
     are_standard = [
@@ -88,26 +91,26 @@ def test_first_weights_deviation_and_epsilon(tmp_path):
     settings = "agent.orthogonal_init=true", "agent.initial_log_std=-2", "agent.adam_eps=1e-3"
     agent = Trainer(tmp_path, *PPO, *settings).parts.agent
     weights = agent.weights()
-    for name, gain in {
-        "encoder.actor_encoder.net.mlp.2": 2**0.5,
-        "pi.net.mlp.0": 0.01,
-        "vf.net.mlp.0": 1,
-    }.items():
+    gains = {"encoder.actor_encoder.net.mlp.2": 2**0.5, "pi.net.mlp.0": 0.01, "vf.net.mlp.0": 1}
+    for name, gain in gains.items():
         unit = weights[f"{name}.weight"] / gain
         np.testing.assert_allclose(unit @ unit.T, np.eye(len(unit)), atol=1e-5)
         assert not weights[f"{name}.bias"].any()
-    assert (weights["pi.log_std"].tolist(), agent.optimizers["all"].eps) == ([-2], 1e-3)
+    assert weights["pi.log_std"].tolist() == [-2]
+    assert agent.optimizers["all"].eps == 1e-3
 
 
 def test_correlated_noise_keeps_its_spread():
-    noise = Noise(rng := np.random.default_rng(0), 0.8)
+    rng = np.random.default_rng(0)
+    noise = Noise(rng, 0.8)
     for draw, deviation in (
         (lambda: noise.normal((500, 1)), 1),
         (lambda: noise.held(rng.random((500, 1))), 12**-0.5),
     ):
         draws = np.array([draw() for _ in range(60)])
         correlation = np.corrcoef(draws[1:].ravel(), draws[:-1].ravel())[0, 1]
-        assert (correlation, draws.std() / deviation) == pytest.approx((0.8, 1), abs=0.03)
+        assert correlation == pytest.approx(0.8, abs=0.03)
+        assert draws.std() / deviation == pytest.approx(1, abs=0.03)
 
 
 @pytest.mark.parametrize(

@@ -22,12 +22,14 @@ def numbers(seed, *shape):
 
 def product(a, b, bias=None, onto=None, run=Program.run):
     """Into the middle of a larger matrix, whose border must stay as it is."""
-    whole, program = np.full((len(a) + 2, b.shape[1] + 2), 7, np.float32), Program()
+    whole = np.full((len(a) + 2, b.shape[1] + 2), 7, np.float32)
+    program = Program()
     c = whole[1:-1, 1:-1]
     c[...] = np.nan if onto is None else onto
     program.product(a, b, c, bias, adds=onto is not None)
     run(program)
-    found, c[...] = c.copy(), 7
+    found = c.copy()
+    c[...] = 7
     assert (whole == 7).all()
     return found
 
@@ -43,7 +45,8 @@ def test_a_product_of_any_shape_and_layout_is_right(rows, inner, columns, turn_a
 
 
 def test_a_row_is_the_same_bits_in_any_batch_and_with_any_threads():
-    a, b = numbers(0, 500, 300), numbers(1, 300, 77)
+    a = numbers(0, 500, 300)
+    b = numbers(1, 300, 77)
     whole = product(a, b)
     assert np.array_equal(np.concatenate([product(a[:1], b), product(a[1:8], b)]), whole[:8])
     for _ in range(50):
@@ -52,11 +55,15 @@ def test_a_row_is_the_same_bits_in_any_batch_and_with_any_threads():
 
 @pytest.mark.parametrize("shape", [(5, 3, 2), (256, 513, 32), (577, 1300, 70), (48, 9000, 17)])
 def test_a_long_product_is_right_and_the_same_with_any_threads(shape):
-    (rows, inner, columns), program = shape, Program()
-    a, b, c = numbers(0, inner, rows).T, numbers(1, inner, columns), program.empty(rows, columns)
+    rows, inner, columns = shape
+    program = Program()
+    a = numbers(0, inner, rows).T
+    b = numbers(1, inner, columns)
+    c = program.empty(rows, columns)
     program.long_product(a, b, c)
     program.run()
-    np.testing.assert_allclose(alone := c.copy(), a.astype(float) @ b, atol=1e-3)
+    alone = c.copy()
+    np.testing.assert_allclose(alone, a.astype(float) @ b, atol=1e-3)
     c[...] = np.nan
     threads.pool(3).run(program)
     assert np.array_equal(c, alone)
@@ -64,13 +71,17 @@ def test_a_long_product_is_right_and_the_same_with_any_threads(shape):
 
 @pytest.mark.parametrize("entries", [1, 7, 67])
 def test_products_add_up_where_they_overlap_and_threads_change_no_bit(entries):
-    a, sums, program = numbers(0, entries, 81, 64), np.zeros((entries, 83, 40), np.float32), Program()
-    pairs, expected = [(numbers(at, 64, 40), sums[:, at : at + 81]) for at in range(3)], sums.astype(float)
+    a = numbers(0, entries, 81, 64)
+    sums = np.zeros((entries, 83, 40), np.float32)
+    program = Program()
+    pairs = [(numbers(at, 64, 40), sums[:, at : at + 81]) for at in range(3)]
+    expected = sums.astype(float)
     for at, (b, _) in enumerate(pairs):
         expected[:, at : at + 81] += a @ b
     program.add_products(a, pairs)
     program.run()
-    np.testing.assert_allclose(alone := sums.copy(), expected, atol=2e-4)
+    alone = sums.copy()
+    np.testing.assert_allclose(alone, expected, atol=2e-4)
     for _ in range(20):
         sums[...] = 0
         threads.pool(3).run(program)
@@ -78,7 +89,9 @@ def test_products_add_up_where_they_overlap_and_threads_change_no_bit(entries):
 
 
 def test_a_program_that_has_begun_ends_without_its_caller():
-    program, values, pause = Program(), np.zeros(100_000, np.float32), threading.Event()
+    program = Program()
+    values = np.zeros(100_000, np.float32)
+    pause = threading.Event()
     program.add_each("fill", values.size, values, values.size, 1.0)
     for _ in range(20):
         program.add_each("polyak", values.size, values, np.zeros_like(values), values.size, 0.5)
@@ -105,7 +118,8 @@ def test_a_number_of_another_kind_is_not_cut_to_an_integer():
 
 def test_tanh_is_within_a_few_roundings_and_keeps_what_is_no_number():
     given = np.concatenate([np.geomspace(1e-20, 50, 4000), [0, np.inf, np.nan]]).astype(np.float32)
-    values, program = np.concatenate([given, -given]), Program()
+    values = np.concatenate([given, -given])
+    program = Program()
     expected = np.tanh(values.astype(float))
     program.add_each("tanh_forward", values.size, values, None, values.size)
     program.run()
@@ -116,7 +130,8 @@ def test_tanh_is_within_a_few_roundings_and_keeps_what_is_no_number():
 @pytest.mark.parametrize("step", [1, -1])
 def test_pictures_are_woven_as_numpy_would(planes, channels, step):
     stacks = np.random.default_rng(0).integers(256, size=(3, planes + 1, 37, channels), dtype=np.uint8)
-    given, floats = stacks[:, 1:][:, ::step], np.full(3 * 37 * planes * channels + 1, -1, np.float32)
+    given = stacks[:, 1:][:, ::step]
+    floats = np.full(3 * 37 * planes * channels + 1, -1, np.float32)
     pictures.weave(given, 1 / 255, floats[:-1])
     expected = given.transpose(0, 2, 1, 3).astype(np.float32) * np.float32(1 / 255)
     assert floats.tolist() == [*expected.ravel().tolist(), -1]

@@ -26,9 +26,9 @@ def test_an_own_agent_gets_the_plan_evaluation_video_and_export(tmp_path):
     run = api.train(
         [*own, "runtime=local", "train.steps=200", "eval.every_steps=200", f"run.root={tmp_path}"]
     )
-    assert (run.state, run.record.exact, run.record.plan["replay_capacity"]) == ("done", True, 20), (
-        run.message
-    )
+    assert run.state == "done", run.message
+    assert run.record.exact is True, run.message
+    assert run.record.plan["replay_capacity"] == 20, run.message
     assert run.record.peak_bytes < run.record.plan["predicted_peak_bytes"]
     assert sorted(api.load_weights(run.path))[:2] == ["bias", "net.1.bias"]
 
@@ -44,7 +44,8 @@ def test_an_own_agent_gets_the_plan_evaluation_video_and_export(tmp_path):
     (exported,) = onnxruntime.InferenceSession(api.export(run.path).path).run(
         ["action"], {"observation": seen}
     )
-    assert (list(map(api.load_policy(run.path).act, seen)), set(exported)) == (exported.tolist(), {0, 1})
+    assert list(map(api.load_policy(run.path).act, seen)) == exported.tolist()
+    assert set(exported) == {0, 1}
 
 
 def test_an_own_agent_learns(tmp_path):
@@ -59,8 +60,10 @@ def test_a_tensor_that_greedy_reads_is_part_of_the_policy(tmp_path):
         Trainer(tmp_path / name, *custom("own_agents:Shifted"), *SIGN).parts.agent for name in "ab"
     )
     trained.shift = trained.shift + 3
-    fresh.start_from(weights := trained.weights())
-    assert (fresh.shift.tolist(), "scratch" in weights) == ([3, 3], False)
+    weights = trained.weights()
+    fresh.start_from(weights)
+    assert fresh.shift.tolist() == [3, 3]
+    assert "scratch" not in weights
 
 
 def test_one_of_ours_under_agent_custom_is_the_same_agent(tmp_path):
@@ -82,10 +85,8 @@ def test_a_bonus_is_learned_from_and_never_reported(tmp_path, monkeypatch):
         tmp_path, *custom("bonus:CuriousPpo"), *settings, "env=cartpole", "train.steps=256"
     ).train()
     stored = trainer.parts.replay.latest(256)
-    assert (stored.columns["bonus"].min() > 0.1, stored.rewards) == (
-        True,
-        pytest.approx(1 + stored.columns["bonus"]),
-    )
+    assert stored.columns["bonus"].min() > 0.1
+    assert stored.rewards == pytest.approx(1 + stored.columns["bonus"])
     episodes = list(csv.DictReader(trainer.folder.episodes.open()))
     assert [float(row["return"]) for row in episodes] == [int(row["length"]) for row in episodes]
     (row,) = csv.DictReader(trainer.folder.metrics.open())
@@ -99,11 +100,9 @@ def test_what_a_users_learner_logs_is_kept(tmp_path):
         tmp_path, *QUICK, "env=cartpole", "agent.learner=own_classes:Logging", "train.steps=250"
     )
     (row,) = csv.DictReader(trainer.train().folder.metrics.open())
-    assert (row["rows"], row["learner/loss"], list(row)[-3:]) == (
-        "32",
-        "1",
-        ["eval_return", "rows", "learner/loss"],
-    )
+    assert row["rows"] == "32"
+    assert row["learner/loss"] == "1"
+    assert list(row)[-3:] == ["eval_return", "rows", "learner/loss"]
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,8 @@ def test_a_stop_between_learning_and_the_envs_answer_repeats_no_update(tmp_path,
 
 
 def test_the_envs_have_their_actions_before_the_agent_learns_from_the_step_before(tmp_path):
-    trainer, calls = Trainer(tmp_path, *CASES["dqn"], *OVERLAP, "train.envs=2", "train.steps=6"), []
+    trainer = Trainer(tmp_path, *CASES["dqn"], *OVERLAP, "train.envs=2", "train.steps=6")
+    calls = []
     send = trainer.parts.collector.send
     trainer.parts.collector.send = lambda actions: calls.append("send") or send(actions)
     trainer.parts.agent.learn = lambda replay, steps: calls.append((list(steps), len(replay)))
@@ -85,10 +86,8 @@ def test_ppo_plays_each_rollout_with_the_weights_from_before_the_last_ones_updat
     trainer = Trainer(tmp_path / "lagging", *common, *OVERLAP, "train.steps=240").train()
     stored = trainer.parts.replay.read(np.arange(100, 240))
     assert trainer.parts.agent.optimizers["all"].updates == 10 + 5
-    for steps, rows in [
-        (1, slice(0, 93)),
-        (96, slice(93, None)),
-    ]:  # Step 193 is chosen before it is learned from.
+    # Step 193 is chosen before it is learned from.
+    for steps, rows in [(1, slice(0, 93)), (96, slice(93, None))]:
         agent = Trainer(tmp_path / str(steps), *common, f"train.steps={steps}").train().parts.agent
         logits = agent.updater.outputs(agent.features(stored.observations), exploring=False)
         assert np.array_equal(logits[rows], stored.columns["logits"][rows])

@@ -79,7 +79,7 @@ class CompiledUpdates(Updates):
             if self._running:
                 self.wait()
         if type(inputs) is np.ndarray:
-            # One vector is the program's only input. Writing it in place spares calls at every step.
+            # One vector is the program's only input. Writing it in place saves calls at every step.
             graph = programs(len(inputs))
             graph.inputs[0][2][...] = inputs
             self._pool.run(graph)

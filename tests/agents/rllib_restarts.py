@@ -1,6 +1,6 @@
 """A program that trains RLlib's algorithms on one Ray, restarts each, and writes what it saw of them.
 
-python -m tests.agents.stock_restarts FOLDER [CASE ...]
+python -m tests.agents.rllib_restarts FOLDER [CASE ...]
 """
 
 import copy

@@ -8,7 +8,7 @@ from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.tune.registry import register_env
 
-from harness.agents.rllib import algorithm as stock
+from harness.agents.rllib import algorithm
 from harness.agents.rllib.envs import Maker
 from harness.config.compose import compose
 from harness.errors import EnvFault
@@ -23,7 +23,8 @@ def maker_of(tmp_path, *overrides, has_own_networks=False):
 
 def play(maker):
     register_env("tested", maker)
-    stock._suit(rllib := PPOConfig().environment("tested"), maker(None), {})
+    rllib = PPOConfig().environment("tested")
+    algorithm._suit(rllib, maker(None), {})
     runner = (MultiAgentEnvRunner if rllib.is_multi_agent else SingleAgentEnvRunner)(config=rllib)
     return runner.sample(num_episodes=1)[0], rllib
 
@@ -58,7 +59,9 @@ def test_a_vector_env_ends_each_episode_with_its_last_observation(tmp_path, mode
 )
 def test_a_pettingzoo_env_is_played_from_its_id_by_one_shared_policy(tmp_path, name):
     episode, rllib = play(maker_of(tmp_path, f"env.id={name}"))
-    assert (len(episode.agent_ids), episode.is_done, set(rllib.policies)) == (2, True, {"shared"})
+    assert len(episode.agent_ids) == 2
+    assert episode.is_done
+    assert set(rllib.policies) == {"shared"}
     assert maker_of(tmp_path, f"env.id={name}")(None).ignores_mask == ("tictactoe" in name)
 
 

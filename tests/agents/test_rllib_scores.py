@@ -2,9 +2,9 @@
 
 import pytest
 
-from harness.agents.rllib import algorithm as stock
+from harness.agents.rllib import algorithm
 from harness.errors import Refused
-from tests.agents.test_stock_envs import maker_of
+from tests.agents.test_rllib_envs import maker_of
 
 
 def score_of_pair(tmp_path, *overrides):
@@ -27,7 +27,7 @@ def test_the_wrapped_rewards_are_the_score_if_the_user_says_so(tmp_path):
 @pytest.mark.parametrize("name", ["score_envs:Masked", "Taxi-v3", "pettingzoo.classic.tictactoe_v3"])
 def test_a_mask_that_rllib_would_ignore_is_refused(tmp_path, name):
     with pytest.raises(Refused, match=r"env\.action_mask=false"):
-        stock._require_no_ignored_mask(maker_of(tmp_path, f"env.id={name}")(None))
+        algorithm._require_no_ignored_mask(maker_of(tmp_path, f"env.id={name}")(None))
 
 
 def test_own_networks_may_read_a_mask_from_the_observation(tmp_path):

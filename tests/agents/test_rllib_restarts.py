@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.agents.stock_restarts import CASES
+from tests.agents.rllib_restarts import CASES
 
 
 @pytest.fixture(scope="module")
 def seen():
     # Ray's sockets need a short path.
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "tests.agents.stock_restarts", folder]
+        command = [sys.executable, "-m", "tests.agents.rllib_restarts", folder]
         subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
         return json.loads(Path(folder, "seen.json").read_text())
 

@@ -9,13 +9,16 @@ from harness.errors import Refused
 
 
 def applied(*overrides, kind=PPOConfig, **options):
-    apply_settings(config := kind(), compose(["agent=rllib", *overrides]).agent, **options)
+    config = kind()
+    apply_settings(config, compose(["agent=rllib", *overrides]).agent, **options)
     return config
 
 
 def test_settings_reach_rllib():
     config = applied("agent.lr=0.25", "agent.config.lambda_=0.5", "agent.config.model_config.use_lstm=true")
-    assert (config.lr, config.lambda_, config.model_config["use_lstm"]) == (0.25, 0.5, True)
+    assert config.lr == 0.25
+    assert config.lambda_ == 0.5
+    assert config.model_config["use_lstm"]
 
 
 @pytest.mark.parametrize(
@@ -28,7 +31,9 @@ def test_a_typo_or_a_setting_that_the_plan_owns_is_refused(key, message):
 
 def test_rllibs_other_spellings_are_taken():
     config = applied("agent.config={lambda: 0.5, num_sgd_iter: 3, train_batch_size: 300, framework: torch}")
-    assert (config.lambda_, config.num_epochs, config.train_batch_size_per_learner) == (0.5, 3, 300)
+    assert config.lambda_ == 0.5
+    assert config.num_epochs == 3
+    assert config.train_batch_size_per_learner == 300
 
 
 @pytest.mark.parametrize(
