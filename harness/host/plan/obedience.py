@@ -1,9 +1,10 @@
 """Refuses the settings that a run would take without doing what they ask."""
 
-from harness.config import format2, literals, requirements, scripts
+from harness.config import literals, requirements, scripts
 from harness.config.frozen import flatten
 from harness.config.schema import Config
 from harness.errors import Refused
+from harness.storage import format2
 
 
 def check(config: Config, *, has_an_image: bool) -> None:

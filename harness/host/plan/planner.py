@@ -199,7 +199,6 @@ def _image_settings(config: Config) -> object:
     runtime = config.runtime
     return (
         runtime.base_image,
-        runtime.cpu_torch,
         runtime.torch or "auto",
         bool(runtime.torch and config.budget.gpus),
     )

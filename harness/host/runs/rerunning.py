@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from harness.config import format2, frozen, schema
+from harness.config import frozen, keys, schema
 from harness.config.schema import Config
 from harness.errors import Refused
 from harness.host.runs import false_starts, names
+from harness.storage import format2
 from harness.storage.folder import Folder, RunFolder
 from harness.storage.record import Record
 from harness.util import assets
@@ -29,9 +30,11 @@ def named(config: Config, exists: Callable[[Config], object]) -> Config:
 
 
 def _name(config: Config) -> str:
-    values = format2.without_later_keys(frozen.flatten(config.plain()))
+    values = frozen.flatten(format2.values_for_run_name(config))
     deciding = {
-        key: value for key, value in values.items() if not key.startswith((*frozen.FREE_TO_CHANGE, "run."))
+        key: value
+        for key, value in values.items()
+        if not (keys.resume_may_change(key) or key.startswith("run."))
     }
     return f"{names.stem(config)}-{digest([deciding])[:8]}"
 

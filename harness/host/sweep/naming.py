@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from harness.config import format2
 from harness.config.schema import Config
 from harness.config.sweeps import SweepSettings
 from harness.host.plan import location
 from harness.host.runs import names, rerunning
+from harness.storage import format2
 
 
 def name(kind: str, config: Config, digest: str, former_digest: str) -> str:
@@ -30,7 +30,7 @@ def digest(settings: SweepSettings, configs: Sequence[Config]) -> str:
 def former_digest(settings: SweepSettings, configs: Sequence[Config]) -> str:
     """Returns what the same command gave in the release that first wrote format 2."""
     values = settings.model_dump(mode="json")
-    if values["search"].pop("episodes") != type(settings.search).model_fields["episodes"].default:
+    if values["search"].pop("episodes") != format2.FORMER_SEARCH_EPISODES:
         return ""
     if values["search"]["metric"] == "auto":
         values["search"]["metric"] = "return"
@@ -55,5 +55,5 @@ def former_search_digest(typed: SweepSettings, resolved: SweepSettings, base: Co
 
 
 def _digest(settings: dict[str, Any], configs: Sequence[Config]) -> str:
-    asked = [config.model_dump(mode="json", exclude={"run"}, exclude_defaults=True) for config in configs]
+    asked = [format2.values_for_sweep_name(config) for config in configs]
     return rerunning.digest([settings, *asked])

@@ -3,30 +3,19 @@
 import json
 import math
 from collections.abc import Callable
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
-from harness.config import checking, files, overrides, schema
+from harness.config import checking, files, keys, overrides, schema
+from harness.config.facts import Fact
 from harness.config.schema import Config
 from harness.config.sweeps import MAX_JOBS, Dimension, SearchConfig, Space
 from harness.errors import Refused
 from harness.util import paths
 
 DEFAULT_SPACE = {"agent.lr": {"low": 1e-5, "high": 1e-2, "log": True}}
-# Trials share their caps, image, code and length.
-SEARCHABLE = [
-    "agent.*",
-    "env.kwargs.*",
-    "env.frame_stack",
-    "env.clip_reward",
-    "env.wrappers",
-    "replay.capacity",
-    "seed",
-    "train.envs",
-]
 DIGITS = 4
 
 Values = dict[str, Any]
@@ -48,10 +37,9 @@ def read_space(given: Any) -> dict[str, Dimension]:
         space = checking.validate_as(Space, {"space": given}).space
         for key in space:
             overrides.check_key(key)
-            if key == "agent.name" or not any(fnmatch(key, pattern) for pattern in SEARCHABLE):
-                raise Refused(
-                    f"{key} is the same for all trials. A search can vary: {', '.join(SEARCHABLE)}."
-                )
+            if not keys.search_may_vary(key):
+                searchable = ", ".join(keys.patterns(Fact.SEARCHABLE))
+                raise Refused(f"{key} is the same for all trials. A search can vary: {searchable}.")
     except Refused as error:
         raise Refused(f"{source}: {str(error).removeprefix('space.')}") from error
     return space
