@@ -58,19 +58,25 @@ class Slurm:
         return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
     def jobs(self, *filters: str) -> dict[str, str]:
-        """The state of each job that has not ended."""
+        """Returns the state of each job that has not ended."""
         lines = self.ask("squeue", "--noheader", "--array", "--format=%i %T", *filters).splitlines()
         return dict(line.split() for line in lines)
 
     def cancel_all(self) -> None:
-        while jobs := self.jobs():
+        while True:
+            jobs = self.jobs()
+            if not jobs:
+                return
             subprocess.run([*self.prefix, "scancel", "--quiet", *jobs], check=False)
             until(lambda: "COMPLETING" not in self.jobs().values(), every_s=0.5)
 
 
 @contextmanager
 def started(folder: Path, *, cpus: int, memory_mib: int, has_cgroups: bool = False) -> Iterator[Slurm]:
-    """With `has_cgroups`, it enforces memory, and so changes the machine's cgroups. That is for a guest."""
+    """Runs a Slurm until the end.
+
+    With `has_cgroups`, it enforces memory, and so changes the machine's cgroups. That is for a guest.
+    """
     for name in ("state", "spool"):
         (folder / name).mkdir(parents=True)
     values = {"host": socket.gethostname().partition(".")[0], "cpus": cpus, "memory_mib": memory_mib}
@@ -79,7 +85,8 @@ def started(folder: Path, *, cpus: int, memory_mib: int, has_cgroups: bool = Fal
     (folder / "gres.conf").write_text("Name=gpu File=/dev/full\n")  # A device to hand out, and no GPU.
     if has_cgroups:
         (folder / "cgroup.conf").write_text("ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n")
-    (key := folder / "munge.key").touch(0o600)
+    key = folder / "munge.key"
+    key.touch(0o600)
     key.write_bytes(secrets.token_bytes(128))
 
     with ExitStack() as ending:
@@ -103,8 +110,10 @@ def started(folder: Path, *, cpus: int, memory_mib: int, has_cgroups: bool = Fal
         prefix = ["nsenter", f"--target={munge.pid}", "--net", "env", f"SLURM_CONF={folder}/slurm.conf"]
         slurm = Slurm(folder, prefix)
         start(*prefix, "slurmctld", "-D", "-i")
-        # Slurm's cgroup plugin wants a part of the tree to itself.
-        start(*["systemd-run", "--scope", "--property=Delegate=yes"] * has_cgroups, *prefix, "slurmd", "-D")
+        node = [*prefix, "slurmd", "-D"]
+        if has_cgroups:  # Slurm's cgroup plugin wants a part of the tree to itself.
+            node = ["systemd-run", "--scope", "--property=Delegate=yes", *node]
+        start(*node)
         until(lambda: slurm.ask("sinfo", "--noheader", "--format=%T") == "idle", 120, 0.5)
         ending.callback(slurm.cancel_all)
         yield slurm

@@ -8,7 +8,7 @@ ALICE, BOB, CAROL = 61001, 61002, 61003
 
 
 class Process:
-    """A fork, since another user may not be able to read the interpreter's files.
+    """Calls a function as another user. It forks, since another user may not be able to read the interpreter.
 
     The function gets `tell`, to send something back. What it returns or raises is sent last.
     """

@@ -17,14 +17,14 @@ def test_one_command_starts_a_run_goes_on_with_it_and_finds_it_done(tmp_path, mo
     (tmp_path / "requirements.txt").write_text("six\n")
     command = [*LOCAL, "run.if_exists=resume", "env.pip=requirements.txt", "replay.capacity=auto"]
     first = api.train([*command, "train.steps=100000000", "train.time_limit=1s"])
-    assert (first.state, first.exit_code, "train.time_limit, 1s" in first.message) == ("stopped", 130, True)
+    assert first.state == "stopped"
+    assert first.exit_code == 130
+    assert "train.time_limit, 1s" in first.message
 
     second = api.train([*command, f"train.steps={first.record.steps + 300}"])
-    assert (second.path, second.state, second.record.config["train"]["time_limit"]) == (
-        first.path,
-        "done",
-        None,
-    )
+    assert second.path == first.path
+    assert second.state == "done"
+    assert second.record.config["train"]["time_limit"] is None
     assert "already done" in api.train([*command, f"train.steps={second.record.steps}"]).message
     with pytest.raises(api.Refused, match=r"agent\.lr from .* another run"):
         api.train([*command, f"run.name={first.path.name}", "agent.lr=0.5"])
@@ -48,15 +48,18 @@ def test_a_schedulers_warnings_are_one_stop_with_a_checkpoint(new_run):
     reached = run.until(lambda: run.events("start") and run.record["steps"])
     for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
         run.supervisor.send_signal(number)
-    assert (run.wait(), run.record["checkpoint_step"] >= reached) == (130, True)
+    assert run.wait() == 130
+    assert run.record["checkpoint_step"] >= reached
 
 
 @pytest.mark.slow
 def test_one_command_starts_a_sweep_goes_on_with_it_and_refuses_another(tmp_path):
     command = [*LOCAL, "seed=1,2", "run.if_exists=resume", f"run.root={tmp_path}", "run.name=s"]
     command += ["train.steps=100000000", "train.time_limit=40s"]
-    first, second = api.sweep(command), api.sweep(command)
-    assert (first.exit_code, "train.time_limit" in first.message) == (130, True)
+    first = api.sweep(command)
+    second = api.sweep(command)
+    assert first.exit_code == 130
+    assert "train.time_limit" in first.message
     assert 0 < first.jobs[0].steps < second.jobs[0].steps
     with pytest.raises(api.Refused, match="started with other settings"):
         api.sweep([*command, "agent.lr=0.5"])

@@ -25,7 +25,7 @@ def too_short(config: Mapping[str, Any], footprint: Mapping[str, Any], steps: in
         first = round_up(round_up(turn_start, settings["update_every_steps"]), envs)
     else:
         return None
-    if train.get("overlap"):  # It learns from each step during the next.
+    if train["overlap"]:  # It learns from each step during the next.
         first += envs
     if round_up(steps, envs) >= first:
         return None

@@ -37,7 +37,7 @@ def other_code(
 
 def require_code_for_include(run: Record, config: Config, code: str | None) -> None:
     """Raises Refused if env.include has changed and no archive is made, so that it would do nothing."""
-    if code is None and config.env.include != run.config["env"].get("include", []):
+    if code is None and config.env.include != run.config["env"]["include"]:
         raise Refused(
             "env.include changes the run's copy of its code. Give it to `resume` or `fork` together with "
             f"env.code={config.env.code}."

@@ -77,8 +77,9 @@ def configs(draw):
 
 
 def rehearse(folder, config):
-    """The real probe, in this process."""
-    (folder := RunFolder(folder)).path.mkdir()
+    """Runs the real probe, in this process."""
+    folder = RunFolder(folder)
+    folder.path.mkdir()
     folder.make_subfolders()
     link = RecordingLink(
         folder.path, folder=str(folder.path), config=footprint.for_probe(config).for_workers(), probe=True
@@ -128,11 +129,12 @@ def test_a_config_trains_or_its_remedy_does(sees, does, drawn):
                     assert trainer.sent("evaluation")
                     return
             except HarnessError as refusal:
-                remedy = re.search(r"(?:Use|use|Set) (agent|env\.\w+)=([\w\[\]]+)", message := str(refusal))
+                message = str(refusal)
+                remedy = re.search(r"(?:Use|use|Set) (agent|env\.\w+)=([\w\[\]]+)", message)
                 assert remedy, message
-                agent, remedies = (
-                    (remedy[2], remedies)
-                    if remedy[1] == "agent"
-                    else (agent, [*remedies, f"{remedy[1]}={remedy[2]}"])
-                )
+                key, value = remedy.groups()
+                if key == "agent":
+                    agent = value
+                else:
+                    remedies.append(f"{key}={value}")
     pytest.fail(f"The remedies led nowhere: {message}")

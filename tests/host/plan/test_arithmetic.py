@@ -24,13 +24,12 @@ def footprint(side=300, **sizes):
 
 def test_the_laptops_load_gets_the_capacity_that_stays_in_ram():
     plan = arithmetic.compute(CONFIG, footprint(), 3 * GIB)
-    assert (plan.trainer_bytes, plan.sim_bytes) == (2816 * MIB, 256 * MIB)
+    assert plan.trainer_bytes == 2816 * MIB
+    assert plan.sim_bytes == 256 * MIB
     assert plan.replay_room_bytes == (2816 - 735 - 160) * MIB
-    assert (plan.bytes_per_transition // 1000, plan.capacity_in_ram // 100, plan.replay_capacity) == (
-        273,
-        73,
-        5000,
-    )
+    assert plan.bytes_per_transition // 1000 == 273
+    assert plan.capacity_in_ram // 100 == 73
+    assert plan.replay_capacity == 5000
 
 
 def test_a_larger_capacity_is_allowed_and_counted_on_disk():
@@ -41,25 +40,29 @@ def test_a_larger_capacity_is_allowed_and_counted_on_disk():
 
 def test_a_short_run_bounds_the_disk_and_not_the_capacity():
     plan = arithmetic.compute(CONFIG.but(train={"steps": 100}), footprint(), 3 * GIB)
-    assert (plan.replay_capacity, plan.disk_bytes < 50 * MIB) == (5000, True)
+    assert plan.replay_capacity == 5000
+    assert plan.disk_bytes < 50 * MIB
 
 
 def test_a_rollout_is_ppos_capacity_and_its_heap_is_counted():
     config = compose(["agent=ppo", "agent.rollout_steps=999999", "train.envs=4", "train.steps=1e7"])
     plan = arithmetic.compute(config, footprint(heap_bytes_each=300, fixed_capacity=10**6), 3 * GIB)
-    assert (plan.replay_capacity, plan.predicted_trainer_bytes) == (10**6, 735 * MIB + 300 * 10**6)
+    assert plan.replay_capacity == 10**6
+    assert plan.predicted_trainer_bytes == 735 * MIB + 300 * 10**6
 
 
 @given(st.integers(64, 40_000), st.integers(16, 300), st.integers(1, 4000), st.integers(0, 3))
 def test_a_plan_fits_its_budget_or_names_one_that_does(budget_mib, side, sim_mib, runners):
-    config, measured = CONFIG.but(train={"runners": runners}), footprint(side, sim_bytes=sim_mib * MIB)
+    config = CONFIG.but(train={"runners": runners})
+    measured = footprint(side, sim_bytes=sim_mib * MIB)
     budget = budget_mib * MIB
     try:
         plan = arithmetic.compute(config, measured, budget)
     except Refused as refusal:
         budget = parse_bytes(re.search(r"Set budget.memory=(\w+)", str(refusal))[1])
         plan = arithmetic.compute(config, measured, budget)
-    assert plan.caps.total_bytes == budget > plan.predicted_peak_bytes
+    assert plan.caps.total_bytes == budget
+    assert budget > plan.predicted_peak_bytes
     assert plan.replay_capacity * plan.bytes_per_transition <= plan.replay_room_bytes
     assert re.fullmatch("[125]0+", str(plan.replay_capacity))
     assert plan.replay_capacity <= config.agent.max_capacity
@@ -91,11 +94,15 @@ def test_only_a_buffer_that_outgrows_ram_after_compression_is_predicted_to_be_sl
         measured = footprint(64, stored_bytes_each=stored_bytes_each, step_s=1e-4, update_s=1e-3)
         return slowdown.predict(config, arithmetic.compute(config, measured, 2 * GIB), tmp_path)
 
-    assert predicted(200) == 1 < predicted(64 * 64 * 3)
+    assert predicted(200) == 1
+    assert predicted(64 * 64 * 3) > 1
     assert not list(tmp_path.iterdir())
 
 
 def test_the_probes_caps_leave_room_beside_a_server():
     config = compose(["env=carla", "budget=auto"])
     caps = [_caps(config, total) for total in totals_to_try(config, 20 * 2**30)]
-    assert [min(each.trainer_bytes, each.sim_bytes) > 2**29 for each in caps] == [True, True]
+    assert len(caps) == 2
+    for each in caps:
+        assert each.trainer_bytes > 2**29
+        assert each.sim_bytes > 2**29

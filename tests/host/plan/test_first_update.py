@@ -20,14 +20,15 @@ from tests.inprocess import Trainer
 )
 def test_a_run_is_too_short_just_if_it_has_no_update(tmp_path, overrides):
     trainer = Trainer(tmp_path, *overrides, "env=cartpole", "agent.hidden=[4]")
-    loop, (optimizer,) = trainer.parts, trainer.parts.agent.optimizers.values()
+    loop = trainer.parts
+    (optimizer,) = trainer.parts.agent.optimizers.values()
     next(trainer.run.steps())
     while not optimizer.updates:
         loop.take_turn()
         steps = range(trainer.run.step - loop.agent.envs + 1, trainer.run.step + 1)
-        assert {bool(too_short(trainer.config.plain(), {}, step)) for step in steps} == {
-            not optimizer.updates
-        }
+        for step in steps:
+            is_too_short = bool(too_short(trainer.config.plain(), {}, step))
+            assert is_too_short == (optimizer.updates == 0)
 
 
 def test_the_plan_and_the_closing_words_both_say_so(tmp_path):
@@ -43,4 +44,5 @@ def test_the_plan_and_the_closing_words_both_say_so(tmp_path):
 def test_the_plan_points_out_a_rollout_that_is_one_step_deep(tmp_path):
     config = compose(["agent=ppo", "env=cartpole", "train.envs=1024", f"run.root={tmp_path}"])
     (warning,) = planner.plan_unsupervised(config, snapshot=False).warnings
-    assert "only 1 of each env's steps" in warning and "agent.rollout_steps=32768" in warning
+    assert "only 1 of each env's steps" in warning
+    assert "agent.rollout_steps=32768" in warning

@@ -14,11 +14,13 @@ def choose(*overrides):
 
 
 def test_a_long_default_root_gives_way_to_a_short_one(tmp_path, monkeypatch):
-    (deep := tmp_path / ("d" * 200)).mkdir()
+    deep = tmp_path / ("d" * 200)
+    deep.mkdir()
     monkeypatch.chdir(deep)
     monkeypatch.setenv("HOME", str(tmp_path))
     chosen = choose("run.path_limit=260")
-    assert (chosen.folder.path.parent, chosen.longest_path < 260) == (tmp_path / "runs", True)
+    assert chosen.folder.path.parent == tmp_path / "runs"
+    assert chosen.longest_path < 260
     assert "too long" in chosen.warnings[0]
 
 
@@ -66,6 +68,7 @@ def test_a_path_that_the_locale_cannot_write_is_refused_with_a_remedy_that_works
     command = ["plan", "+experiment=mine", "env=cartpole", "runtime=local", "budget=small"]
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0"}
     refused = harness(*command, cwd=tmp_path, environment=locale)
-    assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
+    assert refused.returncode == 2
+    assert refused.stderr.count("\n") == 1
     assert "encoding, ascii. Set PYTHONUTF8=1" in refused.stderr
     assert harness(*command, cwd=tmp_path, environment=locale | {"PYTHONUTF8": "1"}).returncode == 0

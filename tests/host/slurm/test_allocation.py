@@ -64,8 +64,10 @@ def test_jobs_that_are_too_short_for_any_progress_are_not_requeued_for_ever(in_j
     in_job(1)
     monkeypatch.setattr(allocation.Allocation, "seconds_left", lambda _: 10)
     monkeypatch.setattr(deadline, "requeue", lambda _: True)
-    (folder := RunFolder(tmp_path)).spare.mkdir()
-    assert (late := deadline.Deadline()).has_passed()
+    folder = RunFolder(tmp_path)
+    folder.spare.mkdir()
+    late = deadline.Deadline()
+    assert late.has_passed()
     progress = [False, False, True, False, False, False]
     assert [late.go_on(folder, each, print) for each in progress] == [True] * 5 + [False]
 
@@ -83,7 +85,8 @@ def test_jobs_that_are_too_short_for_any_progress_are_not_requeued_for_ever(in_j
 )
 def test_a_time_is_read_as_people_and_slurm_write_it(typed, seconds):
     config = compose(["launcher=slurm", f"launcher.time={typed}", f"train.time_limit={typed}"])
-    assert (config.launcher.time, config.train.time_limit) == (seconds, seconds)
+    assert config.launcher.time == seconds
+    assert config.train.time_limit == seconds
 
 
 @pytest.mark.parametrize(
@@ -114,7 +117,8 @@ def test_a_file_keeps_a_time_and_an_account_as_typed(tmp_path, name, text, overr
     (tmp_path / name).mkdir()
     (tmp_path / name / "mine.yaml").write_text(text)
     launcher = compose([override], Sources(Folders.find(tmp_path))).launcher
-    assert (launcher.time, launcher.account) == (14400, "0123")
+    assert launcher.time == 14400
+    assert launcher.account == "0123"
 
 
 def test_options_of_sbatch_need_no_quotes_and_no_worker_sees_them():

@@ -10,8 +10,11 @@ from harness.storage.record import Provenance, Record
 from harness.storage.sweeps import Resources, SweepRecord
 from harness.storage.tables import as_csv
 
-SETTINGS = ["env=cartpole", "train.steps=4000", "search.grace_steps=1000", "search.trials=4"]
-SETTINGS += [
+SETTINGS = [
+    "env=cartpole",
+    "train.steps=4000",
+    "search.grace_steps=1000",
+    "search.trials=4",
     "search.space={agent.lr: {low: 0.001, high: 0.1}}",
     "eval.every_steps=1000",
     "eval.max_steps=auto",

@@ -33,12 +33,14 @@ def kill_tree(process):
 def cluster(closed_network):
     with tempfile.TemporaryDirectory(prefix="r", dir="/tmp") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        settings = (
-            closed_ray.QUIET
-            | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-            | {"HOME": home, "PYTHONPATH": str(ROOT)}
-        )
-        settings |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0" * 64, "RAY_worker_niceness": "0"}
+        settings = closed_ray.QUIET | {
+            "HOME": home,
+            "PYTHONPATH": str(ROOT),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": "0" * 64,
+            "RAY_worker_niceness": "0",
+        }
         start = [*closed_network, Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1"]
         start += ["--memory=2000000000", "--object-store-memory=80000000", f"--plasma-directory={home}"]
         head = [
@@ -50,7 +52,8 @@ def cluster(closed_network):
         nodes = []
         try:
             for own in (head, [f"--address={ADDRESS}"]):
-                with (log := Path(home, f"node{len(nodes)}")).open("w") as file:
+                log = Path(home, f"node{len(nodes)}")
+                with log.open("w") as file:
                     environment = os.environ | settings | {"PYTHONUNBUFFERED": "1"}
                     nodes.append(
                         subprocess.Popen(
@@ -89,16 +92,20 @@ def test_the_runs_of_a_killed_node_finish_on_the_other_with_the_right_weights(cl
                 job for job in jobs if str(job.path / "spare/owner.lock") in held and job.events("checkpoint")
             ]
 
-    assert (moved := sweep.until(job_on_second_node)), sweep.output
+    moved = sweep.until(job_on_second_node)
+    assert moved, sweep.output
     kill_tree(nodes[1])
-    assert (sweep.wait(), sweep.containers(), moved[0].record["restarts"]) == (0, [], 1), sweep.output
+    assert sweep.wait() == 0, sweep.output
+    assert sweep.containers() == [], sweep.output
+    assert moved[0].record["restarts"] == 1, sweep.output
     for seed, job in enumerate(jobs):
         assert job.result == Trainer(tmp_path / f"alone{seed}", *overrides, f"seed={seed}").train().result
 
 
 @pytest.fixture
 def bare_sweep(tmp_path):
-    (folder := SweepFolder(tmp_path)).record.write_text("{}")
+    folder = SweepFolder(tmp_path)
+    folder.record.write_text("{}")
     folder.job(0).spare.mkdir(parents=True)
     return folder, {"sweep": str(tmp_path), "source": assets.source_digest()}
 
@@ -109,7 +116,8 @@ def test_a_job_whose_old_writer_lives_asks_it_to_stop_and_waits(bare_sweep):
         job = RayJob(order, 0)
         until(folder.job(0).stop_request.exists, timeout_s=30)
         time.sleep(0.5)
-        assert (job.ends_within(0), locks.is_owned(folder.job(0))) == (False, False)
+        assert not job.ends_within(0)
+        assert not locks.is_owned(folder.job(0))
         job.halt()
     assert job.outcome["state"] == "stopped"
 

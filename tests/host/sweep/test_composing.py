@@ -13,8 +13,14 @@ from harness.host.sweep import composing
 
 
 def jobs_of(overrides, folder=None, say=print):
-    sources, batch = Sources(Folders(folder)), []
-    multirun(overrides.split(), sources, lambda found: batch.extend(found) or found)
+    sources = Sources(Folders(folder))
+    batch = []
+
+    def launch(found):
+        batch.extend(found)
+        return found
+
+    multirun(overrides.split(), sources, launch)
     return composing.compose_all(batch, sources, say)[0]
 
 

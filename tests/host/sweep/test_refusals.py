@@ -11,13 +11,19 @@ from harness.host.sweep import search_space
 
 def expand(*overrides, folder=None):
     jobs = []
-    multirun(overrides, Sources(Folders(folder)), lambda batch: jobs.extend(batch) or batch)
+
+    def launch(batch):
+        jobs.extend(batch)
+        return batch
+
+    multirun(overrides, Sources(Folders(folder)), launch)
     return jobs
 
 
 def test_hydras_grammar_expands_and_text_needs_no_quotes():
     jobs = expand("env.id=a:A-v0,b/B-v1", "budget.memory=2 GiB, 4g", "seed=range(1,3)", "run.root=x,y [z]")
-    assert (len(jobs), jobs[-1]) == (8, ["env.id=b/B-v1", "budget.memory=4g", "seed=2", "run.root='x,y [z]'"])
+    assert len(jobs) == 8
+    assert jobs[-1] == ["env.id=b/B-v1", "budget.memory=4g", "seed=2", "run.root='x,y [z]'"]
     assert expand("agent=glob(*,exclude=[rllib,sac])") == [["agent=dqn"], ["agent=ppo"], ["agent=td3"]]
 
 

@@ -42,7 +42,8 @@ def test_memory_or_cpus_decide_how_many_run_at_once(memory, cpus, slots):
 
 
 def test_an_auto_budget_is_an_equal_share():
-    shares = share_out(pool := laptop(16 * GIB, 2), [Need(2 * GIB, 1, 0)] * 6)
+    pool = laptop(16 * GIB, 2)
+    shares = share_out(pool, [Need(2 * GIB, 1, 0)] * 6)
     assert 7.5 * GIB <= auto_job_bytes(pool, shares) <= room_bytes(pool, shares) / 2
 
 

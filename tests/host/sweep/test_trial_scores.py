@@ -10,14 +10,16 @@ from harness.config.compose import compose_for_sweep
 from harness.host.supervise.progress import SILENT
 from harness.host.sweep import closing, resuming, sampling, trial_scores, trials
 from harness.host.sweep.trial_scores import Mark, Scorer
-from harness.storage import policies, record, tables
+from harness.storage import policies, record, sweeps, tables
 from harness.storage.folder import SweepFolder
 from harness.storage.scoring import Episode, Score
 from tests.host.sweep.searches import Search
-from tests.support import ENVS
+from tests.support import ENVS, QUICK
 
-BY_RETURN, BY_EVALUATION = "search.metric=return", ("search.metric=eval_return", "eval.episodes=20")
-LUCKY_AT_LAST, STEADY = [100] * 38 + [500] * 2, [200] * 40
+BY_RETURN = "search.metric=return"
+BY_EVALUATION = ("search.metric=eval_return", "eval.episodes=20")
+LUCKY_AT_LAST = [100] * 38 + [500] * 2
+STEADY = [200] * 40
 
 
 def closed(search):
@@ -84,7 +86,18 @@ def test_a_trial_is_compared_only_over_enough_episodes(tmp_path):
     assert trial.is_pruned(2000)
     verdict = trial.verdict("stopped", None)
     assert verdict.verdict == "pruned"
-    assert (verdict.step, verdict.score) == (2000, 140)
+    assert verdict.step == 2000
+    assert verdict.score == 140
+
+
+def test_a_resumed_trial_is_not_compared_again_at_a_rung_that_it_has_passed(tmp_path):
+    search = Search(tmp_path, BY_RETURN)
+    search.add_played(0, [200] * 80)
+    search.add_played(1, [100] * 30, steps=1400, state="stopped")
+    assert trials.Trial(search.folder, search.entries[1]).is_pruned(1400)
+    resumed = trials.Trial(search.folder, search.entries[1])
+    resumed.starts_at(1200)
+    assert not resumed.is_pruned(1400)
 
 
 def test_a_trial_that_ended_before_it_was_stopped_is_done_in_the_index_and_the_table(tmp_path):
@@ -194,3 +207,29 @@ def test_a_search_under_tune_scores_each_trial_on_the_same_episodes(tmp_path):
     first = SweepFolder(result.path).job(0)
     assert record.read(first).config["eval"]["episodes"] == 20
     assert result.jobs[0].score == list(tables.numbers(first, first.metrics))[-1]["eval_return"]
+
+
+def test_a_search_under_tune_prunes_a_trial_that_is_outdone(tmp_path):
+    """The metric is the setting that is searched, and with this seed the second point is the worse."""
+    overrides = [
+        "env=gym",
+        f"env.code={ENVS}",
+        "env.id=shapes:Slow",
+        *QUICK,
+        "agent.learning_starts=20",
+        "train.steps=1200",
+        "search.space={agent.epsilon: {low: 0.0, high: 1.0}}",
+        "search.metric=epsilon",
+        "search.mode=min",
+        "search.seed=1",
+        "search.grace_steps=100",
+        "search.trials=2",
+        "runtime=local",
+        "budget.memory=1GiB",
+        "sweep.cpus=1",
+        f"run.root={tmp_path}",
+    ]
+    result = api.search(overrides)
+    assert [job.state for job in result.jobs] == ["done", "pruned"], result.message
+    assert result.jobs[1].steps < 1200
+    assert sweeps.entries(SweepFolder(result.path))[1].step == 100

@@ -11,7 +11,7 @@ from harness.host.runtimes.local import LocalRuntime
 from harness.util.units import GIB
 
 HOLDER = """
-from harness.host.supervise import claims
+from harness.host.claims import claims
 from harness.host.runtimes.local import LocalRuntime
 with claims.hold(claims.Demand("another terminal", 2 * 2**30), LocalRuntime()):
     print("held", flush=True)
@@ -45,9 +45,12 @@ def test_another_processs_cap_counts_until_it_is_killed(own_machine, tmp_path):
         with pytest.raises(Refused, match=r"1.00 GiB is free. Other runs hold 2.00 GiB: another terminal"):
             claims.hold(Demand("ours", 2 * GIB), Machine()).__enter__()
         reasons = []
-        with claims.hold(
-            Demand("ours", 2 * GIB), Machine(), lambda reason: (reasons.append(reason), holder.kill())
-        ):
+
+        def kill_the_holder(reason):
+            reasons.append(reason)
+            holder.kill()
+
+        with claims.hold(Demand("ours", 2 * GIB), Machine(), kill_the_holder):
             assert claims.room(Machine()).free_bytes == GIB
     assert "another terminal" in reasons[0]
     assert not list((tmp_path / "claims").glob("claim-*"))
@@ -55,18 +58,21 @@ def test_another_processs_cap_counts_until_it_is_killed(own_machine, tmp_path):
 
 def test_memory_in_use_is_not_counted_twice(own_machine):
     own_machine("64GiB")
-    with claims.hold(Demand("first", 4 * GIB), machine := Machine()) as claim:
+    machine = Machine()
+    with claims.hold(Demand("first", 4 * GIB), machine) as claim:
         assert claims.room(machine).free_bytes == 4 * GIB
         machine.available -= 3 * GIB
         claim.note_use(3 * GIB)
-        assert (claims.room(machine).free_bytes, claims.room(machine).unheld_bytes) == (4 * GIB, 8 * GIB)
+        assert claims.room(machine).free_bytes == 4 * GIB
+        assert claims.room(machine).unheld_bytes == 8 * GIB
 
 
 def test_each_gpu_goes_to_one_run(own_machine, two_gpus, monkeypatch):
     own_machine("8GiB")
     demand = Demand("run", GIB, gpus=1)
     with claims.hold(demand, Machine()) as first, claims.hold(demand, Machine()) as second:
-        assert (first.gpus, second.gpus) == (("GPU-a",), ("GPU-b",))
+        assert first.gpus == ("GPU-a",)
+        assert second.gpus == ("GPU-b",)
         with pytest.raises(Refused, match="all are held"):
             claims.hold(demand, Machine()).__enter__()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")

@@ -7,12 +7,22 @@ MACHINE = 10
 
 
 def held(size, *, is_reserve=False, gpus=()):
-    return Held(name="holder", memory_bytes=size, used_bytes=0, gpus=list(gpus), is_reserve=is_reserve)
+    return Held(
+        version=2, name="holder", memory_bytes=size, used_bytes=0, gpus=list(gpus), is_reserve=is_reserve
+    )
 
 
 def waiter(place, size, is_dependent=True, gpu_count=0):
-    sizes = {"needed_bytes": size, "unheld_bytes": MACHINE, "gpu_count": gpu_count, "usable_gpus": ["a", "b"]}
-    return Waiter(version=2, name=f"w{place}", place=place, is_dependent=is_dependent, **sizes)
+    return Waiter(
+        version=2,
+        name=f"w{place}",
+        place=place,
+        needed_bytes=size,
+        unheld_bytes=MACHINE,
+        gpu_count=gpu_count,
+        usable_gpus=["a", "b"],
+        is_dependent=is_dependent,
+    )
 
 
 def room(claims, earlier, is_dependent=False):
@@ -25,13 +35,16 @@ def test_a_waiter_that_cannot_fit_holds_nobody_up():
 
 
 def test_only_dependents_pass_a_waiter_that_needs_a_reserve_to_end():
-    claims, line = [held(2, is_reserve=True)], [waiter(0, 9, is_dependent=False)]
-    assert (room(claims, line, is_dependent=True).free_bytes, room(claims, line).free_bytes) == (8, 0)
+    claims = [held(2, is_reserve=True)]
+    line = [waiter(0, 9, is_dependent=False)]
+    assert room(claims, line, is_dependent=True).free_bytes == 8
+    assert room(claims, line).free_bytes == 0
 
 
 def test_a_waiter_for_gpus_keeps_its_own_share_and_no_more():
     now = room([held(2, gpus=["a"])], [waiter(0, 3, gpu_count=2)])
-    assert (now.free_bytes, now.free_gpus(["a", "b", "c"])) == (5, ["c"])
+    assert now.free_bytes == 5
+    assert now.free_gpus(["a", "b", "c"]) == ["c"]
 
 
 @settings(max_examples=300)
@@ -47,5 +60,5 @@ def test_with_only_reserves_left_the_line_moves_if_any_job_fits(reserves, demand
         now = room(claims, earlier, each.is_dependent)
         return each.needed_bytes <= now.free_bytes and each.gpu_count <= len(now.free_gpus(each.usable_gpus))
 
-    a_job_fits = any(fits(each, []) for each in line if each.is_dependent)
-    assert not a_job_fits or any(fits(each, line[: each.place]) for each in line)
+    if any(fits(each, []) for each in line if each.is_dependent):
+        assert any(fits(each, line[: each.place]) for each in line)

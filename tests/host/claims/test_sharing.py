@@ -1,22 +1,19 @@
-"""Several users, and several releases, on one machine of 4 GiB."""
+"""Several users on one machine of 4 GiB."""
 
 import json
 import os
-import runpy
-import stat
-import tarfile
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
 
-from bootstrap import ROOT
-from harness.api import diagnosis
 from harness.config.compose import compose
 from harness.errors import Refused
 from harness.host.claims import claims, gpus, ledger
 from harness.host.claims.claims import Demand
+from harness.host.runtimes import diagnosis
 from harness.util.units import GIB
 from tests.users import ALICE, BOB, CAROL
 
@@ -29,21 +26,12 @@ def folder(public, monkeypatch):
     return public / "claims"
 
 
-@pytest.fixture(scope="module")
-def old(tmp_path_factory):
-    """The claims of commit 4096509."""
-    path = tmp_path_factory.mktemp("release") / "claims.py"
-    with tarfile.open(ROOT / "tests/data/release-1.tar.xz") as archive:
-        path.write_bytes(archive.extractfile("source/harness/host/claims/claims.py").read())
-    return SimpleNamespace(**runpy.run_path(str(path)))
-
-
-def run(name, gibibytes, *, waits=False, module=claims, **options):
+def run(name, gibibytes, *, waits=False, **options):
     """Pauses at each try that fails, with the reason, and again when it holds its claim."""
 
     def hold(tell):
-        wait = (lambda reason: tell(reason, pause=True)) if waits else None
-        with module.hold(module.Demand(name, int(gibibytes * GIB), **options), MACHINE, wait) as claim:
+        wait = partial(tell, pause=True) if waits else None
+        with claims.hold(Demand(name, int(gibibytes * GIB), **options), MACHINE, wait) as claim:
             tell("holds", pause=True)
             claim.resize(GIB)
         return "ended"
@@ -51,8 +39,8 @@ def run(name, gibibytes, *, waits=False, module=claims, **options):
     return hold
 
 
-def free(module=claims):
-    return lambda _: module.room(MACHINE).free_bytes / GIB
+def free():
+    return lambda _: claims.room(MACHINE).free_bytes / GIB
 
 
 @pytest.fixture
@@ -73,12 +61,9 @@ def live_entry(folder, content, name="claim-odd"):
         yield
 
 
-def is_sticky(folder):
-    return bool(folder.stat().st_mode & stat.S_ISVTX)
-
-
 def test_a_user_cannot_remove_anothers_claim(as_user, start, folder):
-    assert (start(ALICE, "a", 1).said, start(BOB, "b", 2).said) == ("holds", "holds")
+    assert start(ALICE, "a", 1).said == "holds"
+    assert start(BOB, "b", 2).said == "holds"
     files = list(folder.iterdir())
     outcomes = [as_user(CAROL, lambda _, path=path: path.unlink()).hear() for path in files]
     assert [str(outcome)[:15] for outcome in outcomes] == ["PermissionError"] * 5
@@ -89,45 +74,38 @@ def test_a_dead_claim_or_waiter_that_cannot_be_removed_counts_for_nothing(as_use
     start(ALICE, "makes the folder", 1).go_on()
     for process in (start(BOB, "holder", 3), start(BOB, "waiter", 4, waits=True)):
         process.kill()
-    assert (as_user(CAROL, free()).hear(), len(list(folder.iterdir()))) == (4, 5)
-    assert (as_user(BOB, free()).hear(), [path.name for path in folder.iterdir()]) == (4, ["ledger.lock"])
+    assert as_user(CAROL, free()).hear() == 4
+    assert len(list(folder.iterdir())) == 5
+    assert as_user(BOB, free()).hear() == 4
+    assert [path.name for path in folder.iterdir()] == ["ledger.lock"]
 
 
 def test_the_ledger_works_in_a_sticky_folder_that_root_made(start, folder):
     folder.mkdir()
     folder.chmod(0o1777)
-    assert (start(ALICE, "a", 1).said, start(BOB, "b", 1).said) == ("holds", "holds")
+    assert start(ALICE, "a", 1).said == "holds"
+    assert start(BOB, "b", 1).said == "holds"
 
 
-def test_the_release_and_today_count_each_others_claims(as_user, start, old):
-    runs = [start(ALICE, "a", 0.5), start(BOB, "b", 1), start(CAROL, "c", 2, module=old)]
-    runs.append(start(BOB, "waiter", 1, waits=True))
-    assert (as_user(CAROL, free(old)).hear(), "3.50 GiB: a, b, c." in runs[3].said) == (0.5, True)
-    assert [each.go_on() for each in runs] == ["ended", "ended", "ended", "holds"]
+def test_every_users_claims_are_counted_and_named(as_user, start):
+    holders = [start(ALICE, "a", 0.5), start(BOB, "b", 1), start(CAROL, "c", 2)]
+    waiter = start(BOB, "waiter", 1, waits=True)
+    assert as_user(CAROL, free()).hear() == 0  # What is left is set aside for the waiter.
+    assert "3.50 GiB: a, b, c." in waiter.said
+    for holder in holders:
+        assert holder.go_on() == "ended"
+    assert waiter.go_on() == "holds"
 
 
-def test_the_releases_folder_turns_sticky_at_its_owners_first_use_with_no_old_run(
-    as_user, start, old, folder
-):
-    theirs = start(ALICE, "old", 1, module=old)
-    assert (as_user(ALICE, free()).hear(), is_sticky(folder)) == (3, False)
-    assert (theirs.go_on(), as_user(BOB, free()).hear(), is_sticky(folder)) == ("ended", 4, False)
-    config = compose([])
-    check = as_user(BOB, lambda _: diagnosis._memory(MACHINE, config.but(budget={"memory": GIB}))).hear()
-    assert (check.verdict, "not sticky" in check.finding, "chmod +t" in check.remedy) == (
-        "warning",
-        True,
-        True,
-    )
-    assert (as_user(ALICE, free()).hear(), is_sticky(folder)) == (4, True)
-    assert start(BOB, "old", 1, module=old).said == "holds"
-
-
-def test_a_folder_stays_as_it_is_where_the_sticky_bit_would_lock_the_release_out(as_user, old, folder):
+def test_a_folder_that_is_not_sticky_is_used_and_the_doctor_warns(as_user, start, folder):
     folder.mkdir()
     folder.chmod(0o777)
-    uses = [(ALICE, old), (0, claims), (BOB, old)]
-    assert [as_user(uid, free(module)).hear() for uid, module in uses] == [4, 4, 4]
+    assert start(ALICE, "a", 1).said == "holds"
+    config = compose([]).but(budget={"memory": GIB})
+    check = as_user(BOB, lambda _: diagnosis._memory(MACHINE, config)).hear()
+    assert check.verdict == "warning"
+    assert "not sticky" in check.finding
+    assert "chmod +t" in check.remedy
 
 
 @pytest.mark.parametrize(
@@ -149,13 +127,15 @@ def test_of_a_newer_or_damaged_claim_only_the_size_is_trusted(folder, monkeypatc
     monkeypatch.setattr(gpus, "find", lambda: [gpus.Gpu("a", "", 0)])
     with live_entry(folder, {"name": "next\x1b\ud800", "memory_bytes": GIB} | rest):
         now = claims.room(SimpleNamespace(free_bytes=lambda: 3 * GIB))
-    assert (now.free_bytes, now.free_gpus(["a"])) == (2 * GIB, [])
+    assert now.free_bytes == 2 * GIB
+    assert now.free_gpus(["a"]) == []
     assert now.others == " Other runs hold 1.00 GiB: next (a newer or damaged claim)."
 
 
 def test_odd_files_are_no_claims_and_no_link_is_followed(as_user, start, folder, public):
     start(ALICE, "a", 1)
-    (target := public / "target").write_text("kept")
+    target = public / "target"
+    target.write_text("kept")
     makers = [os.mkfifo, os.mkdir, lambda path: path.symlink_to(target), lambda path: path.symlink_to("none")]
     for number, make in enumerate(makers):
         for name in (f"claim-{number}.json", f"wait-{number}.json", f"claim-{number}x.lock"):
@@ -165,7 +145,8 @@ def test_odd_files_are_no_claims_and_no_link_is_followed(as_user, start, folder,
         (folder / name).touch()
     with live_entry(folder, {"version": 9}, "wait-odd"):
         assert [as_user(uid, free()).hear() for uid in (BOB, 0, BOB)] == [3, 3, 3]
-    assert (target.read_text(), (folder / "none").exists()) == ("kept", False)
+    assert target.read_text() == "kept"
+    assert not (folder / "none").exists()
 
 
 def test_a_link_in_place_of_the_ledgers_lock_is_refused_with_a_remedy(folder, public):
@@ -177,17 +158,20 @@ def test_a_link_in_place_of_the_ledgers_lock_is_refused_with_a_remedy(folder, pu
 
 
 def test_waiters_are_served_in_order_of_arrival_whoever_asks_first(start):
-    holder, large = start(ALICE, "holder", 2), start(BOB, "large", 4, waits=True)
+    holder = start(ALICE, "holder", 2)
+    large = start(BOB, "large", 4, waits=True)
     jobs = [start(CAROL, f"job{number}", 2, waits=True) for number in range(6)]
     assert jobs[0].said.endswith("Runs that came first wait in line for 4.00 GiB: large.")
     assert holder.go_on() == "ended"
     assert "holds" not in [job.go_on() for job in jobs]
-    assert (large.go_on(), large.go_on()) == ("holds", "ended")
+    assert large.go_on() == "holds"
+    assert large.go_on() == "ended"
     assert [job.go_on() == "holds" for job in reversed(jobs)] == [False] * 4 + [True] * 2
 
 
 def test_a_run_that_does_not_wait_takes_nothing_from_the_line_and_is_told_why(start):
-    start(ALICE, "holder", 2), start(BOB, "large", 3, waits=True)
+    start(ALICE, "holder", 2)
+    start(BOB, "large", 3, waits=True)
     assert start(CAROL, "small", 1).said == (
         "Refused: small needs 1.00 GiB, and 0 B is free. Other runs hold 2.00 GiB: holder. "
         "Runs that came first wait in line for 3.00 GiB: large. "
@@ -196,13 +180,17 @@ def test_a_run_that_does_not_wait_takes_nothing_from_the_line_and_is_told_why(st
 
 
 def test_a_suspended_waiter_is_passed_and_keeps_its_place(as_user, start, folder):
-    holder, large = start(ALICE, "holder", 2), start(BOB, "large", 4, waits=True)
+    holder = start(ALICE, "holder", 2)
+    large = start(BOB, "large", 4, waits=True)
     (ticket,) = folder.glob("wait-*.json")
-    os.utime(ticket, (then := ticket.stat().st_mtime - ledger.ASLEEP_S, then))
+    then = ticket.stat().st_mtime - ledger.ASLEEP_S
+    os.utime(ticket, (then, then))
     assert as_user(CAROL, free()).hear() == 2
     later = start(CAROL, "later", 4, waits=True)
-    assert (large.go_on() != "holds", holder.go_on()) == (True, "ended")
-    assert (later.go_on() != "holds", large.go_on()) == (True, "holds")
+    assert large.go_on() != "holds"
+    assert holder.go_on() == "ended"
+    assert later.go_on() != "holds"
+    assert large.go_on() == "holds"
 
 
 def test_a_demand_above_the_machines_limit_does_not_wait(start):
@@ -214,7 +202,10 @@ def test_a_sweeps_jobs_pass_a_waiter_that_needs_the_sweep_to_end(start):
     second = start(BOB, "second", 1, waits=True, is_reserve=True, headroom_bytes=3 * GIB)
     assert "second" in start(CAROL, "third", 1, waits=True, is_reserve=True).said
     job = start(ALICE, "job", 2, waits=True)
-    assert (job.said, job.go_on(), sweep.go_on(), second.go_on()) == ("holds", "ended", "ended", "holds")
+    assert job.said == "holds"
+    assert job.go_on() == "ended"
+    assert sweep.go_on() == "ended"
+    assert second.go_on() == "holds"
 
 
 @pytest.mark.parametrize("waits", [False, True], ids=["eval", "probe"])
@@ -224,13 +215,8 @@ def test_a_holder_that_needs_a_second_claim_passes_those_that_wait_for_its_first
             tell("holds", pause=True)
             return claims.room(MACHINE).free_bytes, run("inner", 1, waits=waits)(lambda *_, **__: None)
 
-    (holder := as_user(ALICE, nested)).hear()
+    holder = as_user(ALICE, nested)
+    holder.hear()
     large = start(BOB, "large", 4, waits=True)
-    assert (holder.go_on(), large.go_on()) == ((3 * GIB, "ended"), "holds")
-
-
-def test_a_killed_users_claim_refuses_the_release_only_until_the_folders_owner_looks(as_user, start, old):
-    start(ALICE, "makes the folder", 1).go_on()
-    start(BOB, "killed", 1).kill()
-    assert as_user(CAROL, free(old)).hear().startswith("Refused: Runs note their caps")
-    assert (as_user(ALICE, free()).hear(), as_user(CAROL, free(old)).hear()) == (4, 4)
+    assert holder.go_on() == (3 * GIB, "ended")
+    assert large.go_on() == "holds"
