@@ -28,31 +28,40 @@ WORDS |= {list: "list", tuple: "list", dict: "mapping"}
 BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
 Entries = dict[str, tuple[str, str]]  # each key's default and meaning
+Row = tuple[str, str, str, str]  # a key, its type, its default and its meaning
 Models = dict[str, type[BaseModel]]
 
 
 def entries(*files: str) -> Entries:
-    """A later file's value wins, as does its comment if it has one."""
+    """Reads these files of conf/. A later file's value wins, as does its comment if it has one."""
     found: Entries = {}
     for name in files:
         section = ""
         text = (ROOT / "conf" / f"{name}.yaml").read_text("utf-8")
         for indent, key, value, comment in re.findall(r"^( *)(\w+): ?(.*?)(?: ?# (.*))?$", text, re.M):
-            key, section = (f"{section}.{key}", section) if indent else (key, key)
-            found[key] = value, comment or found.get(key, ("", ""))[1]
+            if indent:
+                key = f"{section}.{key}"
+            else:
+                section = key
+            if not comment and key in found:
+                comment = found[key][1]
+            found[key] = value, comment
     return found
 
 
 def kind(annotation: Any, notes: Sequence[Any] = ()) -> str:
-    origin, inner = get_origin(annotation), get_args(annotation)
+    """Returns a type in words. `notes` are the validators and bounds that are annotated on it."""
+    origin = get_origin(annotation)
+    inner = get_args(annotation)
     if annotation is JsonValue:
         return "mapping, text or null"
     if origin is Annotated:
         return kind(inner[0], [*inner[1:], *notes])
     notes = [each for note in notes for each in (note.metadata if isinstance(note, FieldInfo) else [note])]
     readers = [getattr(getattr(note, "func", None), "__name__", "") for note in notes]
-    if known := next(filter(None, map(READERS.get, readers)), None):
-        return known
+    for reader in readers:
+        if reader in READERS:
+            return READERS[reader]
     if origin in (Union, UnionType):
         kinds = dict.fromkeys(kind(each) for each in inner)
         return ", or ".join(kinds).replace("null", "auto" if "_read_auto" in readers else "null")
@@ -69,8 +78,8 @@ def kind(annotation: Any, notes: Sequence[Any] = ()) -> str:
     return f"{WORDS.get(origin or annotation, 'mapping')} {limits}".strip()
 
 
-def rows(model: type[BaseModel], known: Entries, inside: str = "") -> Iterator[tuple[str, str, str, str]]:
-    """Each key with its type, default and meaning."""
+def rows(model: type[BaseModel], known: Entries, inside: str = "") -> Iterator[Row]:
+    """Yields each key with its type, default and meaning."""
     for name, field in model.model_fields.items():
         key = inside + name
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
@@ -87,7 +96,7 @@ def rows(model: type[BaseModel], known: Entries, inside: str = "") -> Iterator[t
             )
 
 
-def table(title: str, prefix: str, listed: Collection[tuple[str, str, str, str]]) -> str:
+def table(title: str, prefix: str, listed: Collection[Row]) -> str:
     lines = [
         f"| `{prefix}{key}` | {what} | {default} | {_linked(meaning)} |"
         for key, what, default, meaning in listed
@@ -98,7 +107,7 @@ def table(title: str, prefix: str, listed: Collection[tuple[str, str, str, str]]
 
 
 def agent_tables() -> Iterator[str]:
-    """A key that several agents have stands once, with each one's default."""
+    """Yields the agents' tables. A key that several agents have stands once, with each one's default."""
     models: Models = {
         "dqn": agents.DqnConfig,
         "ppo": agents.PpoConfig,
@@ -118,15 +127,7 @@ def agent_tables() -> Iterator[str]:
         listed = []
         for key, what, _, meaning in each_agents["dqn"]:
             if key in model.model_fields.keys() - shown:
-                having: dict[str, list[str]] = {}
-                for name, row in (
-                    (each, row) for each in models for row in each_agents[each] if row[0] == key
-                ):
-                    having.setdefault(row[2], []).append(name)
-                defaults = [
-                    value + f" ({', '.join(names)})" * (len(having) > 1) for value, names in having.items()
-                ]
-                listed.append((key, what, "; ".join(defaults), meaning))
+                listed.append((key, what, _default_of_each(key, each_agents), meaning))
         shown |= model.model_fields.keys()
         yield table(title, "agent.", listed)
     for name, listed in each_agents.items():
@@ -138,6 +139,17 @@ def agent_tables() -> Iterator[str]:
     }
     for name, other in others.items():
         yield table(f"agent={name}", "agent.", list(rows(other, entries(f"agent/{name}"))))
+
+
+def _default_of_each(key: str, each_agents: dict[str, list[Row]]) -> str:
+    agents_by_default: dict[str, list[str]] = {}
+    for name, listed in each_agents.items():
+        for own_key, _, default, _ in listed:
+            if own_key == key:
+                agents_by_default.setdefault(default, []).append(name)
+    if len(agents_by_default) == 1:
+        return next(iter(agents_by_default))
+    return "; ".join(f"{default} ({', '.join(names)})" for default, names in agents_by_default.items())
 
 
 def page() -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from bootstrap import ROOT
 
-SOURCE = ["harness", "conf", "docker", "hydra_plugins", "tests/inprocess.py"]
+SOURCE = ["harness", "conf", "docker", "docs", "README.md", "hydra_plugins", "tests/inprocess.py"]
 SMALL = [
     "runtime=local",
     "budget.memory=1GiB",

@@ -38,8 +38,9 @@ Definition = ast.ClassDef | ast.FunctionDef
 
 
 def name_of(value: Any) -> str:
-    """As a setting names a class or a function."""
-    if "<" in (name := getattr(value, "__qualname__", "<")):
+    """Returns `module:Name`, as a setting names a class or a function."""
+    name = getattr(value, "__qualname__", "<")
+    if "<" in name:
         raise Refused(
             f"{getattr(value, '__name__', value)} is a lambda or is defined inside a function, so no "
             "other process can import it. Define it at the top level of its file or cell."
@@ -48,10 +49,11 @@ def name_of(value: Any) -> str:
 
 
 def home_of(name: str) -> Path | None:
-    """The folder that a module is imported from, unless it is installed or is the caller itself."""
+    """Returns the folder that a module is imported from, unless it is installed or is the caller itself."""
     module = sys.modules.get(name.partition(".")[0])
     places = getattr(module, "__path__", None) or [getattr(module, "__file__", None)]
-    if name == "__main__" or not (place := next(iter(places))):
+    place = next(iter(places))
+    if name == "__main__" or not place:
         return None
     path = Path(place).resolve()
     is_installed = (
@@ -71,7 +73,8 @@ def embed(config: Config) -> Config:
             return {key: rename(item) for key, item in node.items()}
         if isinstance(node, list):
             return list(map(rename, node))
-        if isinstance(node, str) and (match := _IN_MAIN.fullmatch(node)):
+        match = _IN_MAIN.fullmatch(node) if isinstance(node, str) else None
+        if match:
             wanted.append(match[1])
             return f"{DEFINITIONS_MODULE}:{match[1]}{match[2]}"
         return node
@@ -92,9 +95,12 @@ def code_folder(homes: set[Path]) -> str | None:
 
 
 class _Module:
+    """Gathers the wanted definitions of the caller's module, and all that they name."""
+
     def __init__(self, main: ModuleType, wanted: list[str]) -> None:
         self.homes: set[Path] = set()
-        self._names, self._head = vars(main), set[str]()
+        self._names = vars(main)
+        self._head: set[str] = set()  # the lines of imports and constants
         self._definitions: dict[str, str] = {}
         self._needs: dict[str, set[str]] = {}  # what each needs while it is being defined
         for name in wanted:
@@ -103,18 +109,19 @@ class _Module:
             self._add(name, name)
 
     def source(self) -> str:
-        lazy = self._names.get("annotations") is __future__.annotations
         head = sorted(self._head, key=lambda line: (not line.startswith(("import", "from")), line))
-        needs = {name: sorted(own & self._needs.keys() - {name}) for name, own in sorted(self._needs.items())}
+        if self._names.get("annotations") is __future__.annotations:
+            head.insert(0, "from __future__ import annotations")
+        needs = {}
+        for name, used in sorted(self._needs.items()):
+            needs[name] = sorted(other for other in used if other in self._needs and other != name)
         try:
             body = [self._definitions[name] for name in graphlib.TopologicalSorter(needs).static_order()]
         except graphlib.CycleError as error:
             raise Refused(
                 f"{error.args[1][0]} cannot be archived: it is defined in terms of itself. {REMEDY}"
             ) from None
-        source = (
-            "\n\n\n".join(["\n".join(["from __future__ import annotations"] * lazy + head), *body]) + "\n"
-        )
+        source = "\n\n\n".join(["\n".join(head), *body]) + "\n"
         if len(source) > MAX_CHARACTERS:
             raise Refused(
                 f"What the run needs of the calling file is over {MAX_CHARACTERS:,} characters. {REMEDY}"
@@ -122,52 +129,65 @@ class _Module:
         return source
 
     def _add(self, name: str, user: str) -> None:
+        """Adds a global of the caller. `user` is the definition that names it."""
         if name in self._definitions or name not in self._names or name.startswith("__"):
             return
         value = self._names[name]
         if isinstance(value, ModuleType):
             self._import(value, f"import {value.__name__} as {name}")
-        elif getattr(value, "__module__", None) == "__main__" and hasattr(value, "__qualname__"):
+            return
+        if getattr(value, "__module__", None) == "__main__" and hasattr(value, "__qualname__"):
             self._define(name, value)
-        elif place := _importable(value):
-            self._import(sys.modules[place[0]], f"from {place[0]} import {place[1]} as {name}")
-        elif text := self._literal(value):
-            self._head.add(f"{name} = {text}")
-        else:
+            return
+        place = _importable(value)
+        if place:
+            module, own_name = place
+            self._import(sys.modules[module], f"from {module} import {own_name} as {name}")
+            return
+        text = self._literal(value)
+        if not text:
             raise Refused(
                 f"{user} cannot be archived: it uses the global {name}, which is a {type(value).__name__}. "
                 f"Make that inside {user}, or pass it as a setting."
             )
+        self._head.add(f"{name} = {text}")
 
     def _define(self, name: str, value: Any) -> None:
-        if (own := name_of(value).partition(":")[2]) != name:
-            self._definitions[name], self._needs[name] = f"{name} = {own}", {own.partition(".")[0]}
-            return self._add(own.partition(".")[0], name)
-        if not (node := next(_definitions_of(value, self._names), None)):
+        own_name = name_of(value).partition(":")[2]
+        if own_name != name:  # It is a second name for another definition.
+            outermost = own_name.partition(".")[0]
+            self._definitions[name] = f"{name} = {own_name}"
+            self._needs[name] = {outermost}
+            self._add(outermost, name)
+            return
+        node = next(_definitions_of(value, self._names), None)
+        if not node:
             raise Refused(f"{name} cannot be archived, since Python has not kept its source. {REMEDY}")
-        self._definitions[name] = source = ast.unparse(node)
-        table = symtable.symtable(source, name, "exec")
+        self._definitions[name] = ast.unparse(node)
+        table = symtable.symtable(self._definitions[name], name, "exec")
         self._needs[name] = set(_globals(table, at_definition=True))
         for used in sorted(_globals(table, at_definition=False)):
             self._add(used, name)
+        self._import_submodules(node)
+
+    def _import_submodules(self, node: Definition) -> None:
+        """Imports each `a.b` that a definition uses, since `import a.b` leaves only `a` among the globals."""
         for dotted in {ast.unparse(each) for each in ast.walk(node) if isinstance(each, ast.Attribute)}:
-            first, _, rest = dotted.partition(".")  # `import a.b` leaves only `a` behind.
-            if (
-                isinstance(top := self._names.get(first), ModuleType)
-                and f"{top.__name__}.{rest}" in sys.modules
-            ):
+            first, _, rest = dotted.partition(".")
+            top = self._names.get(first)
+            if isinstance(top, ModuleType) and f"{top.__name__}.{rest}" in sys.modules:
                 self._head.add(f"import {top.__name__}.{rest} as _")
 
     def _import(self, module: ModuleType, line: str) -> None:
         self._head.add(line)
-        if home := home_of(module.__name__):
+        home = home_of(module.__name__)
+        if home:
             self.homes.add(home)
 
     def _literal(self, value: Any) -> str | None:
-        if (
-            type(value).__module__ == "numpy"
-            and getattr(getattr(value, "dtype", None), "kind", "O") in "biuf"
-        ):
+        """Returns source code for a plain value, or None for any other."""
+        dtype_kind = getattr(getattr(value, "dtype", None), "kind", "O")
+        if type(value).__module__ == "numpy" and dtype_kind in "biuf":
             self._head.add("import numpy as _numpy")
             return f"_numpy.array({self._literal(value.tolist())}, {value.dtype.name!r})[()]"
         if type(value) is float and not math.isfinite(value):
@@ -181,13 +201,18 @@ class _Module:
 
 
 def _importable(value: Any) -> tuple[str, str] | None:
-    module, name = getattr(value, "__module__", None), getattr(value, "__name__", "")
-    is_there = isinstance(module, str) and getattr(sys.modules.get(module), str(name), None) is value
-    return (str(module), name) if is_there and module != "__main__" else None
+    """Returns the module and the name by which a value can be imported, or None."""
+    module = getattr(value, "__module__", None)
+    name = getattr(value, "__name__", "")
+    if not isinstance(module, str) or module == "__main__":
+        return None
+    if getattr(sys.modules.get(module), str(name), None) is not value:
+        return None
+    return module, name
 
 
 def _definitions_of(value: Any, names: dict[str, Any]) -> Iterator[Definition]:
-    """The likeliest first: the one that holds the value's own code, or else the latest of its name."""
+    """Yields the likeliest first: the one that holds the value's own code, or else the latest of its name."""
     parts = vars(value).values() if isinstance(value, type) else [inspect.unwrap(value)]
     codes = [part.__code__ for part in parts if inspect.isfunction(part) and part.__globals__ is names]
     places = [("".join(linecache.getlines(code.co_filename)), code.co_firstlineno) for code in codes]
@@ -202,15 +227,19 @@ def _definitions_of(value: Any, names: dict[str, Any]) -> Iterator[Definition]:
 
 def _top_level(node: ast.AST) -> Iterator[Definition]:
     for child in ast.iter_child_nodes(node):
-        yield from [child] if isinstance(child, Definition) else _top_level(child)
+        if isinstance(child, Definition):
+            yield child
+        else:
+            yield from _top_level(child)
 
 
 def _globals(table: symtable.SymbolTable, *, at_definition: bool) -> Iterator[str]:
-    yield from (each.get_name() for each in table.get_symbols() if each.is_global() and each.is_referenced())
-    if isinstance(table, symtable.Class):  # `rate = rate` in a class reads the global.
-        yield from (
-            each.get_name() for each in table.get_symbols() if each.is_assigned() and each.is_referenced()
-        )
+    """Yields the globals that the code reads, or only those that it reads while it is being defined."""
+    is_class = isinstance(table, symtable.Class)
+    for symbol in table.get_symbols():
+        may_be_global = symbol.is_global() or (is_class and symbol.is_assigned())  # as in `rate = rate`
+        if may_be_global and symbol.is_referenced():
+            yield symbol.get_name()
     for inner in table.get_children():
         if isinstance(inner, symtable.Class) or not at_definition:
             yield from _globals(inner, at_definition=at_definition)

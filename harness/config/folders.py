@@ -18,7 +18,7 @@ class Folders:
 
     @staticmethod
     def find(given: str | Path | None = None) -> "Folders":
-        """The folder that is given, or else HARNESS_CONFIG_DIR, or else ./conf if there is one."""
+        """Takes the folder that is given, or else HARNESS_CONFIG_DIR, or else ./conf if there is one."""
         named = given or os.environ.get("HARNESS_CONFIG_DIR")
         path = paths.absolute(named or "conf")
         if named and not path.is_dir():

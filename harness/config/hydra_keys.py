@@ -54,6 +54,9 @@ def _leaves(values: Any, key: str) -> Iterator[str]:
 
 def _groups(defaults: Any) -> Iterator[str]:
     """Yields each group that a defaults list chooses from."""
-    for entry in defaults if isinstance(defaults, list) else ():
-        for name in entry if isinstance(entry, dict) else [entry]:
+    if not isinstance(defaults, list):
+        return
+    for entry in defaults:
+        names = entry if isinstance(entry, dict) else [entry]
+        for name in names:
             yield str(name).rpartition(" ")[2].lstrip("/")

@@ -7,7 +7,10 @@ from typing import Any
 
 from harness.errors import Refused
 
-TUPLE, FLOAT, OBJECT, ARRAY = "_tuple_", "_float_", "_object_", "_array_"
+TUPLE = "_tuple_"
+FLOAT = "_float_"
+OBJECT = "_object_"
+ARRAY = "_array_"
 TEXT = "_text_"  # for a text that could be taken for another value
 DTYPE = "dtype"  # may stand beside ARRAY
 
@@ -53,7 +56,9 @@ def is_one_value(mapping: dict[str, Any]) -> bool:
 
 def in_hydras_grammar(typed: str) -> str:
     """Rewrites the tuples, arrays and NumPy types in a typed value. Other calls are Hydra's own."""
-    written, closers, place = "", list[str](), 0
+    written = ""
+    closers: list[str] = []
+    place = 0
     while True:
         is_in_array = closers[-1:] == ["}"]
         piece = (_PIECES_IN_AN_ARRAY if is_in_array else _PIECES).search(typed, place)
@@ -73,9 +78,12 @@ def with_lists_for_tuples(typed: str) -> str:
         text = piece[0]
         if text[0] in "'\"\\":
             return text
+        if text == "(":
+            closers.append("]")
+            return "["
         if text.endswith("("):
-            closers.append("]" if text == "(" else ")")
-            return "[" if text == "(" else text
+            closers.append(")")
+            return text
         return closers.pop() if closers else text
 
     return re.sub(f"{_QUOTED}|{_BRACKETS}", replace, typed)
@@ -83,7 +91,8 @@ def with_lists_for_tuples(typed: str) -> str:
 
 def _rewritten(piece: re.Match[str], closers: list[str]) -> str:
     """Returns a piece in Hydra's grammar. `closers` has what ends each round bracket that is open."""
-    text, named = piece[0], piece.groupdict()
+    text = piece[0]
+    named = piece.groupdict()
     if text[0] in "'\"\\":
         return text
     if named["type"]:
@@ -93,9 +102,12 @@ def _rewritten(piece: re.Match[str], closers: list[str]) -> str:
         return f"{{{ARRAY}:"
     if named.get("dtype"):
         return f",{DTYPE}:'{named['dtype']}'{closers.pop()}"
+    if text == "(":
+        closers.append("]}")
+        return f"{{{TUPLE}:["
     if text.endswith("("):
-        closers.append("]}" if text == "(" else ")")
-        return f"{{{TUPLE}:[" if text == "(" else text
+        closers.append(")")
+        return text
     return closers.pop() if closers else text
 
 

@@ -29,24 +29,24 @@ RLLIBS = ("fcnet_", "head_fcnet_", "conv_", "fusionnet_", "lstm_", "use_lstm", "
 
 
 def check(settings: Trainee, prefix: str = "agent.") -> None:
-    """A user's module may read any key, and a user's learner any that is not about RLlib's networks."""
-    if not isinstance(settings, BuiltInConfig):
+    """Raises Refused for a key that would be ignored.
+
+    A user's module may read any key, and a user's learner any that is not about RLlib's networks.
+    """
+    if not isinstance(settings, BuiltInConfig) or settings.module:
         return
-    obeyed, fields = OBEYED[settings.name], type(settings).model_fields
-    if "conv_filters" in settings.model and not settings.module:
+    obeyed = OBEYED[settings.name]
+    if "conv_filters" in settings.model:
         _check_conv_filters(settings.model["conv_filters"], f"{prefix}model.conv_filters")
     for key, value in settings.model.items():
         is_rllibs = key.startswith(RLLIBS)
-        if (
-            settings.module
-            or (settings.learner and not is_rllibs)
-            or key in obeyed
-            or (key, value) in HARMLESS
-        ):
+        if key in obeyed or (key, value) in HARMLESS or (settings.learner and not is_rllibs):
             continue
-        if (ours := OURS.get(key, key)) in fields:
+        ours = OURS.get(key, key)
+        close = difflib.get_close_matches(key, obeyed, n=1, cutoff=0.85)
+        if ours in type(settings).model_fields:
             remedy = f"Use {prefix}{ours}."
-        elif close := difflib.get_close_matches(key, obeyed, n=1, cutoff=0.85):
+        elif close:
             remedy = f"Did you mean {close[0]}?"
         elif is_rllibs:
             remedy = f"For RLlib's own networks, use agent=rllib with agent.config.model_config.{key}."

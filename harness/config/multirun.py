@@ -7,7 +7,6 @@ from typing import Any
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -21,7 +20,7 @@ from hydra_plugins.harness_launcher import CappedLauncher
 
 
 def multirun(typed: Sequence[str], sources: Sources, launch: Callable[[list[list[str]]], list[Any]]) -> None:
-    """`launch` gets each job's overrides, and returns a result for each."""
+    """Expands a sweep, and calls `launch` with each job's overrides. It returns a result for each."""
     with plain_errors():
         parsed = [overrides.parse(line, sources.folders, multirun=True) for line in typed]
         lines = [*sources.hydra_overrides, *(str(override.input_line) for override in parsed)]
@@ -39,9 +38,8 @@ def multirun(typed: Sequence[str], sources: Sources, launch: Callable[[list[list
             overrides.count_values(each, sources.folders, MAX_JOBS + 1) for each in latest.values()
         )
     if not 0 < jobs <= MAX_JOBS:
-        raise Refused(
-            f"A sweep has from 1 to {MAX_JOBS:,} jobs, and this one has {'more' if jobs else 'none'}."
-        )
+        found = "more" if jobs else "none"
+        raise Refused(f"A sweep has from 1 to {MAX_JOBS:,} jobs, and this one has {found}.")
 
     # Hydra insists on a folder of its own, for a note that nothing needs.
     unused = tempfile.TemporaryDirectory()
@@ -51,10 +49,12 @@ def multirun(typed: Sequence[str], sources: Sources, launch: Callable[[list[list
         return launch([[overrides.as_typed(line) for line in job] for job in batch])
 
     ours = [
-        f"hydra.sweep.dir={QuotedString(unused.name, Quote.single).with_quotes()}",
+        f"hydra.sweep.dir={overrides.quoted(unused.name)}",
         "hydra/launcher=harness",
+        "hydra.sweeper.max_batch_size=null",
+        "hydra.sweeper.params=null",
+        *sources.hydra_overrides,
     ]
-    ours += ["hydra.sweeper.max_batch_size=null", "hydra.sweeper.params=null", *sources.hydra_overrides]
     chosen = [str(override.input_line) for override in latest.values()]
     try:
         engine.multirun("config", task, [*ours, *chosen], with_log_configuration=False)

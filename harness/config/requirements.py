@@ -29,11 +29,12 @@ Say = Callable[[str], None]
 
 
 def resolved(config: Config, say: Say) -> Config:
-    """With each file's lines in its place, every path absolute, and env.requirements filled in."""
-    kept: list[str] = []
+    """Returns the config with each file's lines in its place, paths absolute, and env.requirements filled."""
+    kept: list[str] = []  # the lines in whose place the harness keeps its own versions
     pip = [line for entry in config.env.pip for line in _expanded(entry, Path.cwd(), kept)]
-    if (own := config.env.requirements) is None:
-        own = _of_project(Path(config.env.code).expanduser().resolve(), kept) if config.env.code else []
+    own = config.env.requirements or []
+    if config.env.requirements is None and config.env.code:
+        own = _of_project(Path(config.env.code).expanduser().resolve(), kept)
     if kept:
         say(f"The harness keeps its own versions, in place of {', '.join(dict.fromkeys(kept))}.")
     given = set(map(_name, pip))
@@ -46,7 +47,7 @@ def resolved(config: Config, say: Say) -> Config:
 
 
 def local_part(line: str) -> tuple[Path, str] | None:
-    """The path and the extras, if the line names a folder or a file."""
+    """Returns the path and the extras, if the line names a folder or a file."""
     found = _LOCAL.fullmatch(line)
     if not found or ";" in line or _is_option(line):
         return None
@@ -83,8 +84,12 @@ def _of_project(code: Path, kept: list[str]) -> list[str]:
                 f"The project's {path.name} cannot be obeyed. {problem} Mend the file, or name what the env "
                 "needs in env.pip and set env.requirements=false."
             ) from problem
-    is_the_project = {line: (local_part(line) or [None])[0] == code for line in lines}
-    return [line for line, is_it in is_the_project.items() if not is_it]
+    return [line for line in dict.fromkeys(lines) if not _names_folder(line, code)]
+
+
+def _names_folder(line: str, folder: Path) -> bool:
+    local = local_part(line)
+    return local is not None and local[0] == folder
 
 
 def _option(entry: str) -> str:
@@ -105,42 +110,64 @@ def _option(entry: str) -> str:
 
 
 def _expanded(entry: str, home: Path, kept: list[str], depth: int = 0) -> Iterator[str]:
+    """Yields the lines that one entry stands for. `depth` counts the files that it lies within."""
     entry = re.sub(r"^(-e|--editable)[ =]+", "", entry)
+    included = _INCLUDE.fullmatch(entry)
+    local = local_part(entry)
     if _is_option(entry) and not entry.startswith(("-r", "--requirement")):
         yield _option(entry)
-    elif found := _INCLUDE.fullmatch(entry):
-        yield from _read(home / Path(found[1] or found[2]).expanduser(), kept, depth)
-    elif local := local_part(entry):
-        if not (path := (home / local[0].expanduser()).resolve()).exists():
+    elif included:
+        yield from _read(home / Path(included[1] or included[2]).expanduser(), kept, depth)
+    elif local:
+        given, extras = local
+        path = (home / given.expanduser()).resolve()
+        if not path.exists():
             raise Refused(f"env.pip names {path}, which does not exist.")
-        yield f"{path}{local[1]}"
+        yield f"{path}{extras}"
     elif not re.fullmatch(REQUIREMENT, entry):
         raise Refused(f"{entry!r:.80} is no requirement.")
-    elif not (depth and (wanted := _parsed(entry)) and (name := canonicalize_name(wanted.name)) in _locked()):
-        yield entry
+    elif depth:
+        yield from _beside_the_lock(entry, kept)
     else:
-        if (version := _locked()[name]) and (wanted.url or version not in wanted.specifier):
-            kept.append(Hider(secret_settings.in_urls(entry)).hide(entry))
-        if version and (extras := wanted.extras - LOCKED_EXTRAS):
-            yield f"{name}[{','.join(sorted(extras))}]"
+        yield entry
+
+
+def _beside_the_lock(line: str, kept: list[str]) -> Iterator[str]:
+    """Yields what a file's line adds to the locked packages, and notes it if it wants another version."""
+    wanted = _parsed(line)
+    name = _name(line)
+    if not wanted or name not in _locked():
+        yield line
+        return
+    version = _locked()[name]
+    if not version:
+        return
+    if wanted.url or version not in wanted.specifier:
+        kept.append(Hider(secret_settings.in_urls(line)).hide(line))
+    extras = wanted.extras - LOCKED_EXTRAS
+    if extras:
+        yield f"{name}[{','.join(sorted(extras))}]"
 
 
 def _read(path: Path, kept: list[str], depth: int) -> Iterator[str]:
+    """Yields the expanded lines of a requirements file or a pyproject.toml."""
     if depth > MOST_FILES_DEEP:
         raise Refused(f"{path} is more than {MOST_FILES_DEEP} files deep. Does a file include itself?")
     try:
-        if len(content := files.read_bytes(path)) > files.MAX_BYTES:
+        content = files.read_bytes(path)
+        if len(content) > files.MAX_BYTES:
             raise Refused(f"{path} is larger than 1 MiB.")
         text = content.decode("utf-8-sig")
-        lines = (
-            tomllib.loads(text).get("project", {}).get("dependencies", [])
-            if path.suffix == ".toml"
-            else re.sub(r"\\\r?\n", " ", text).splitlines()
-        )
+        if path.suffix == ".toml":
+            lines = tomllib.loads(text).get("project", {}).get("dependencies", [])
+        else:
+            lines = re.sub(r"\\\r?\n", " ", text).splitlines()
     except (OSError, ValueError) as error:
         raise Refused(f"{path} cannot be read, as UTF-8: {error}.") from error
-    for line in filter(None, (re.sub(r"(^|\s)(#.*|--hash[= ]\S+)", "", str(each)).strip() for each in lines)):
-        yield from _expanded(line, path.parent, kept, depth + 1)
+    for line in lines:
+        entry = re.sub(r"(^|\s)(#.*|--hash[= ]\S+)", "", str(line)).strip()
+        if entry:
+            yield from _expanded(entry, path.parent, kept, depth + 1)
 
 
 def _is_option(line: str) -> bool:
@@ -155,11 +182,12 @@ def _parsed(line: str) -> Requirement | None:
 
 
 def _name(line: str) -> str:
-    return canonicalize_name(wanted.name) if (wanted := _parsed(line)) else line
+    wanted = _parsed(line)
+    return canonicalize_name(wanted.name) if wanted else line
 
 
 @cache
 def _locked() -> dict[str, str]:
-    """The image has these already, and the harness itself."""
+    """Returns the version of each package that the image has already. The harness itself has none."""
     lock = (assets.DOCKER_DIR / "requirements.lock").read_text()
     return dict(re.findall(r"^([\w.-]+)==([^\s;]+)", lock, re.M)) | {"harness": ""}

@@ -35,7 +35,7 @@ def refuse(folders: Folders, lines: list[str], groups: Collection[str] | None) -
 
 
 def _has_only_our_keys(path: Path) -> bool:
-    """Any other conf/config.yaml belongs to another program that uses Hydra."""
+    """Says whether a config.yaml is meant for us. Any other belongs to another program that uses Hydra."""
     try:
         values = files.load(files.read_bytes(path))
     except (OSError, Refused):

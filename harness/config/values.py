@@ -87,6 +87,7 @@ Schedule = Annotated[T | Annotated[list[tuple[Count, Weight]], Field(min_length=
 
 
 def value_at(schedule: float | list[tuple[int, float]], step: int) -> float:
+    """Returns a schedule's value, which is flat before its first point and after its last."""
     if not isinstance(schedule, list):
         return schedule
     for (start, first), (end, last) in pairwise(schedule):
@@ -96,5 +97,5 @@ def value_at(schedule: float | list[tuple[int, float]], step: int) -> float:
 
 
 def due(steps: range, every_steps: int) -> int:
-    """How many multiples of `every_steps` are among the steps."""
+    """Returns how many multiples of `every_steps` are among the steps."""
     return (steps.stop - 1) // every_steps - (steps.start - 1) // every_steps

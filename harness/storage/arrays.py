@@ -60,7 +60,8 @@ def read_named(path: Path) -> dict[str, np.ndarray]:
         arrays = {}
         for name in checked.keys():  # noqa: SIM118
             start, end = header[name]["data_offsets"]
-            if end - start > MAX_COPIED_BYTES and (dtype := MAPPED_DTYPES.get(header[name]["dtype"])):
+            dtype = MAPPED_DTYPES.get(header[name]["dtype"])
+            if dtype and end - start > MAX_COPIED_BYTES:
                 content = np.frombuffer(mapped, np.uint8, end - start, body + start)
                 arrays[name] = content.view(dtype).reshape(header[name]["shape"])
             else:
@@ -80,8 +81,10 @@ def copy_on_disk(tree: Any, path: Path) -> Any:
 
 
 def _pieces(arrays: Mapping[str, np.ndarray]) -> list[bytes | memoryview]:
-    """The header, and then the arrays. The widest dtypes come first, so that every array is aligned."""
-    header, bodies, end = {}, [], 0
+    """Returns the header, and then the arrays. The widest dtypes come first, so that all are aligned."""
+    header = {}
+    bodies = []
+    end = 0
     for name, array in sorted(arrays.items(), key=lambda each: -each[1].itemsize):
         kind = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
         header[name] = {"dtype": kind, "shape": array.shape, "data_offsets": (end, end + array.nbytes)}

@@ -25,37 +25,48 @@ from harness.util.trees import State
 from harness.util.units import KIB, MIB
 from harness.worker.protocol.messages import Corrupted
 
-MANIFEST, ARRAYS, SUMS = "manifest.json", "state.safetensors", "SHA256SUMS"
+MANIFEST = "manifest.json"
+ARRAYS = "state.safetensors"
+SUMS = "SHA256SUMS"
 ARCHIVE = "rllib.zip"  # only from agent=rllib, and full of RLlib's own pickles
 # A policy's entries of this name are its plain state. That may hold a time, so it is no weight.
 PLAIN_STATE = "$state"
 MAX_MANIFEST_BYTES = 16 * MIB
-# In spare/: one that was set aside, a copy of the only one, and one from before a long update.
-SET_ASIDE, COPY, BEFORE_TURN = "bad", "dup", "pre"
+# How the name of a checkpoint in spare/ begins.
+SET_ASIDE = "bad"  # It was damaged, or its replay was.
+COPY = "dup"  # It is a copy of the only one.
+BEFORE_TURN = "pre"  # It is from just before a long update.
 SPARE = re.compile(rf"({SET_ASIDE}|{COPY}|{BEFORE_TURN})-(\d+)\+*")
 
 
 @dataclass(frozen=True)
 class Stored:
+    """One checkpoint's folder. `is_spare` says that it lies in spare/."""
+
     step: int
     path: Path
     is_spare: bool = False
 
     def read(self) -> State:
+        """Returns its checked state in today's form, or raises Corrupt."""
         try:
             state = _read_state(self.path)
         except OSError as error:
             raise Corrupt(f"it cannot be read ({error.strerror})") from error
         if state.get("step") != self.step:
             raise Corrupt(f"it holds step {state.get('step')}")
-        if name := _diverged(state):
+        name = _diverged(state)
+        if name:
             raise Corrupt(f"its {name} is not finite")
         return state
 
 
 class Checkpoints:
+    """A run's checkpoints. `tell` is given a report of each one that is found damaged."""
+
     def __init__(self, folder: RunFolder, tell: Callable[[Corrupted], None] = lambda _: None) -> None:
-        self._folder, self._tell = folder, tell
+        self._folder = folder
+        self._tell = tell
         self._side = folder.spare / "moving"
 
     def steps(self) -> list[int]:
@@ -63,21 +74,25 @@ class Checkpoints:
         return sorted(int(name) for name in names if name.isdecimal() and name == str(int(name)))
 
     def all(self) -> list[Stored]:
-        """The newest first, with those in spare/."""
-        names = filter(None, (SPARE.fullmatch(path.name) for path in self._folder.spare.glob("*")))
-        found = [Stored(int(name[2]), self._folder.spare / name[0], True) for name in names]
+        """Returns them with the newest first, and with those in spare/."""
+        found = []
+        for path in self._folder.spare.glob("*"):
+            name = SPARE.fullmatch(path.name)
+            if name:
+                found.append(Stored(int(name[2]), path, is_spare=True))
         found += [Stored(step, self.path(step)) for step in self.steps()]
         return sorted(found, key=lambda each: (-each.step, each.is_spare, each.path))
 
     def write(self, step: int, state: State, files: dict[str, bytes] | None = None) -> int:
-        """Returns the checkpoint's size. Raises Diverged for weights that hold a NaN or an infinity."""
+        """Writes one, and returns its size. Raises Diverged for weights that hold a NaN or an infinity."""
         size = self.draft(state, files)
         self.publish(step)
         return size
 
     def draft(self, state: State, files: dict[str, bytes] | None = None) -> int:
         """Writes a checkpoint that counts for nothing until it is published."""
-        if name := _diverged(state):
+        name = _diverged(state)
+        if name:
             raise Diverged(
                 f"At step {state['step']:,} the weight {name} is not finite. Try a lower learning rate."
             )
@@ -89,8 +104,10 @@ class Checkpoints:
             raise
 
     def publish(self, step: int, source: Path | None = None) -> None:
+        """Renames the draft, or the folder `source`, into ckpt/."""
         if self.path(step).exists():  # A job may end with no step taken since its last checkpoint.
-            shutil.rmtree(older := self._folder.spare / "older", ignore_errors=True)
+            older = self._folder.spare / "older"
+            shutil.rmtree(older, ignore_errors=True)
             durable.rename(self.path(step), older)
             self.publish(step, source)
             shutil.rmtree(older)
@@ -111,37 +128,45 @@ class Checkpoints:
         return Stored(step, self.path(step)).read()
 
     def restore(self, load: Callable[[State, bool], None], *, expected: bool) -> State | None:
-        """The newest state that `load` takes without raising Corrupt. None only if there never was one.
+        """Returns the newest state that `load` takes without raising Corrupt, or None if there never was one.
 
-        If it takes none, it is asked again, and told to forgive what other files have lost.
+        If `load` takes none, it is asked again, and told to forgive what other files have lost.
         """
-        stored, problems = self.all(), dict[Stored, Corrupt]()
+        stored = self.all()
+        problems: dict[Stored, Corrupt] = {}
         tries = [(each, False) for each in stored]
         tries += [(each, True) for each in sorted(stored, key=lambda each: each.is_spare)]
         for each, forgiving in tries:
             try:
-                load(state := each.read(), forgiving)
+                state = each.read()
+                load(state, forgiving)
             except Corrupt as problem:
                 problems.setdefault(each, problem)
                 continue
-            for other, why in problems.items():
-                if other != each and other.step >= each.step and not other.is_spare:
-                    self.set_aside(other.step, why)
-            if each.is_spare:
-                self.publish(each.step, each.path)
-            self.drop_held()
+            self._go_on_from(each, problems)
             return state
-        for each in (each for each in problems if not each.is_spare):
-            self._tell(Corrupted(step=each.step, reason=str(problems[each])))
+        for each, why in problems.items():
+            if not each.is_spare:
+                self._tell(Corrupted(step=each.step, reason=str(why)))
         if expected or stored:
             raise NoGoodCheckpoint("No good checkpoint is left.")
         return None
 
+    def _go_on_from(self, chosen: Stored, problems: dict[Stored, Corrupt]) -> None:
+        """Makes it the newest checkpoint in ckpt/."""
+        for other, why in problems.items():
+            if other != chosen and other.step >= chosen.step and not other.is_spare:
+                self.set_aside(other.step, why)
+        if chosen.is_spare:
+            self.publish(chosen.step, chosen.path)
+        self.drop_held()
+
     def spans(self, step: int) -> dict[str, Span]:
-        """The records of each replay log that a checkpoint needs."""
+        """Returns the records of each replay log that a checkpoint needs."""
         return _read_manifest(self.path(step))[0]["spans"]
 
     def set_aside(self, step: int, problem: Corrupt) -> None:
+        """Moves a damaged checkpoint into spare/, and reports it."""
         target = self._spare(SET_ASIDE, step)
         while target.exists():
             target = target.with_name(f"{target.name}+")
@@ -150,18 +175,20 @@ class Checkpoints:
         self._tell(Corrupted(step=step, reason=str(problem)))
 
     def keep_only(self, newest: int) -> None:
-        """Where more than one is wanted and there is only one, it gets a copy."""
+        """Deletes all but the newest few. Where several are wanted and there is only one, it gets a copy."""
         steps = self.steps()
-        copy = self._spare(COPY, steps[0]) if len(steps) == 1 < newest else None
-        if copy:
+        copy = None
+        if len(steps) == 1 and newest > 1:
+            copy = self._spare(COPY, steps[0])
             shutil.rmtree(self._side, ignore_errors=True)
             with durable.writing(copy):
                 shutil.copytree(self.path(steps[0]), self._side)
             durable.sync_files(list(self._side.iterdir()))
             shutil.rmtree(copy, ignore_errors=True)
             durable.rename(self._side, copy)
-        copies = set(self._folder.spare.glob(f"{COPY}-*")) - {copy}
-        self._delete([*map(self.path, steps[: max(0, len(steps) - newest)]), *copies])
+        older = steps[: max(0, len(steps) - newest)]
+        older_copies = set(self._folder.spare.glob(f"{COPY}-*")) - {copy}
+        self._delete([*map(self.path, older), *older_copies])
         durable.sync_folder(self._folder.checkpoints)
 
     def _delete(self, paths: Iterable[Path]) -> None:
@@ -194,39 +221,48 @@ def arrays_sha256(weights: dict[str, np.ndarray]) -> str:
 
 
 def summarize(state: State | None) -> State:
-    """What run.json says of a checkpoint, or of a run that has none."""
+    """Returns what run.json says of a checkpoint, or of a run that has none."""
     if not state:
         return {}
     digest = weights_sha256(state["weights"]) if without_plain_state(state["weights"]) else None
-    return {name: state[name] for name in ("step", "recent_return", "end_reason")} | {
-        "weights_sha256": digest
+    return {
+        "step": state["step"],
+        "recent_return": state["recent_return"],
+        "end_reason": state["end_reason"],
+        "weights_sha256": digest,
     }
 
 
 def _diverged(state: State) -> str | None:
-    """`unbounded` names the weights that held an infinity from the start, as a mask does."""
+    """Names a weight that is not finite, unless it is `unbounded` from the start, as a mask is."""
     names = trees.non_finite(without_plain_state(state["weights"]))
     return next((name for name in names if name not in state.get("unbounded", ())), None)
 
 
 def _places(weights: dict[str, np.ndarray], parts: list[np.ndarray]) -> dict[str, int]:
-    """Each weight's number among the parts. Most are there already, and only the others are added."""
+    """Returns each weight's number among the parts. Most are there already, and the others are added."""
 
     def key(array: np.ndarray) -> object:
         return array.shape, array.dtype, xxhash.xxh3_128_digest(array.data)
 
-    shapes, places = {array.shape for array in weights.values()}, {}
+    shapes = {array.shape for array in weights.values()}
     known = {key(part): place for place, part in enumerate(parts) if part.shape in shapes}
-    for name, array in weights.items():
-        places[name] = known.get(key(array := np.asarray(array, order="C")), len(parts))
-        parts += [array] * (places[name] == len(parts))
+    places = {}
+    for name, weight in weights.items():
+        array = np.asarray(weight, order="C")
+        place = known.get(key(array))
+        if place is None:
+            place = len(parts)
+            parts.append(array)
+        places[name] = place
     return places
 
 
 def _write_state(path: Path, state: State, others: dict[str, bytes]) -> int:
     skeleton, parts = trees.split({name: part for name, part in state.items() if name != "weights"})
     contents = {"weights": _places(state["weights"], parts), "state": skeleton}
-    if len(text := json.dumps(skeleton).encode()) > MAX_MANIFEST_BYTES // 2:
+    text = json.dumps(skeleton).encode()
+    if len(text) > MAX_MANIFEST_BYTES // 2:  # It then goes among the arrays, and the manifest has its place.
         contents["state"] = len(parts)
         parts.append(np.frombuffer(text, np.uint8))
     with durable.writing(path):
@@ -235,7 +271,7 @@ def _write_state(path: Path, state: State, others: dict[str, bytes]) -> int:
     for name, content in others.items():
         durable.write(path / name, content)
     sizes = {name: (path / name).stat().st_size for name in (ARRAYS, *others)}
-    spans = state.get("replay", {}).get("spans")
+    spans = state["replay"]["spans"] if "replay" in state else None
     manifest = json.dumps(
         {"format": migrations.CHECKPOINT_FORMAT, "sizes": sizes, "spans": spans, **contents}
     ).encode()
@@ -249,16 +285,19 @@ def _write_state(path: Path, state: State, others: dict[str, bytes]) -> int:
 def _read_state(path: Path) -> State:
     manifest, sums = _read_manifest(path)
     for name, size in manifest["sizes"].items():
-        if not sums.startswith(line := _sum_line(_sized(path / name, size))):
+        line = _sum_line(_sized(path / name, size))
+        if not sums.startswith(line):
             raise Corrupt(f"{name} fails its checksum")
         sums = sums.removeprefix(line)
     try:
         files = {name: path / name for name in manifest["sizes"]}
-        parts, skeleton = arrays.read(files.pop(ARRAYS)), manifest["state"]
-        state = trees.join(
-            json.loads(parts[skeleton].tobytes()) if type(skeleton) is int else skeleton, parts
-        )
-        weights = {name: parts[place] for name, place in manifest.get("weights", {}).items()}
+        parts = arrays.read(files.pop(ARRAYS))
+        skeleton = manifest["state"]
+        if type(skeleton) is int:
+            skeleton = json.loads(parts[skeleton].tobytes())
+        state = trees.join(skeleton, parts)
+        places = manifest["weights"] if manifest["format"] > 1 else {}  # Format 1 has them in its agent.
+        weights = {name: parts[place] for name, place in places.items()}
         state = migrations.checkpoint(state | {"weights": weights}, manifest["format"])
     except (
         AttributeError,
@@ -275,26 +314,25 @@ def _read_state(path: Path) -> State:
 
 
 def _read_manifest(path: Path) -> tuple[State, bytes]:
-    """Also returns the checksums of the other files."""
-    content, sums = (
-        _sized(path / MANIFEST, MAX_MANIFEST_BYTES).read_bytes(),
-        _sized(path / SUMS, KIB).read_bytes(),
-    )
-    if not sums.startswith(own_sum := _sum_line(path / MANIFEST)):
+    """Returns the checked manifest, and the lines with the checksums of the other files."""
+    content = _sized(path / MANIFEST, MAX_MANIFEST_BYTES).read_bytes()
+    sums = _sized(path / SUMS, KIB).read_bytes()
+    own_sum = _sum_line(path / MANIFEST)
+    if not sums.startswith(own_sum):
         raise Corrupt(f"{MANIFEST} fails its checksum")
     try:
         manifest = json.loads(content)
         require_format(manifest["format"], path, migrations.CHECKPOINT_FORMAT)
-        if not all(
-            name in (ARRAYS, ARCHIVE) and type(size) is int for name, size in manifest["sizes"].items()
-        ):
-            raise ValueError("it names a file that no checkpoint has")
+        for name, size in manifest["sizes"].items():
+            if name not in (ARRAYS, ARCHIVE) or type(size) is not int:
+                raise ValueError("it names a file that no checkpoint has")
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise Corrupt(f"{MANIFEST} is malformed ({error!r:.200})") from error
     return manifest, sums.removeprefix(own_sum)
 
 
 def _sized(path: Path, max_bytes: int) -> Path:
+    """Returns the path, or raises Corrupt if the file is missing or too long."""
     if not path.is_file():
         raise Corrupt(f"{path.name} is missing")
     if path.stat().st_size > max_bytes:

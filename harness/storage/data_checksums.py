@@ -21,7 +21,9 @@ from harness.util.units import GIB, KIB, MIB
 
 READ_BYTES = 2 * GIB
 LEAST_BYTES_EACH = 32 * KIB  # Opening a small file takes as long as reading this much.
-SAMPLED_FILES, SAMPLES, SAMPLE_BYTES = 64, 16, 64 * KIB
+SAMPLED_FILES = 64
+SAMPLES = 16  # of each of those
+SAMPLE_BYTES = 64 * KIB
 # A file system's clock is coarse, so a file this new could change again and keep its times.
 SETTLED_NS = 3 * 10**9
 
@@ -111,8 +113,9 @@ def _list(folder: Path, prefix: str, above: tuple[str, ...]) -> Iterator[_File]:
 
 
 def _read(folder: Path, files: list[_File]) -> DataChecksum:
-    """`files` has the smallest first."""
-    content, times = xxhash.xxh3_128(), xxhash.xxh3_128()
+    """Returns the checksum of these files, which are given with the smallest first."""
+    content = xxhash.xxh3_128()
+    times = xxhash.xxh3_128()
     spent_bytes = 0
     for place, file in enumerate(files):
         content.update(ascii((file.name, file.size)).encode())
@@ -123,9 +126,8 @@ def _read(folder: Path, files: list[_File]) -> DataChecksum:
             # Many ways of copying keep only whole seconds.
             times.update(b"%d," % (file.modified_ns // 10**9))
             is_sampled = place >= len(files) - SAMPLED_FILES
-            pieces = _pieces(
-                folder / file.name, _sample_offsets(file.size) if is_sampled else [], SAMPLE_BYTES
-            )
+            offsets = _sample_offsets(file.size) if is_sampled else []
+            pieces = _pieces(folder / file.name, offsets, SAMPLE_BYTES)
         for piece in pieces:
             content.update(piece)
     return DataChecksum(

@@ -46,7 +46,7 @@ def keep(folder: RunFolder, found: Kept) -> None:
 
 
 def read(folder: RunFolder, pattern: str = "*.json") -> Iterator[Kept]:
-    """One that is damaged is passed over, so `eval` plays it again."""
+    """Yields the kept evaluations. One that is damaged is passed over, so `eval` plays it again."""
     for path in sorted(folder.evaluations.glob(pattern)):
         with suppress(OSError, ValueError):
             found = Kept.model_validate_json(path.read_bytes())

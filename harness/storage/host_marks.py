@@ -16,7 +16,8 @@ def held(folder: Folder) -> Iterator[None]:
     if not option:
         yield
         return
-    mark, host = folder.owner_lock.with_suffix(".host"), socket.gethostname()
+    mark = folder.owner_lock.with_suffix(".host")
+    host = socket.gethostname()
     with durable.writing(mark):
         with suppress(FileExistsError), mark.open("x", encoding="utf-8") as file:
             file.write(host)

@@ -22,13 +22,14 @@ MAX_LINE_BYTES = 64 * KIB
 
 
 class Journal:
-    """The first write that fails is kept in `failure`, for the run to stop on."""
+    """Writes a run's record, events and log. The first write that fails is kept in `failure`, to stop on."""
 
     def __init__(self, folder: RunFolder, record: Record) -> None:
         self.record = record
         self.failure: WriteFailed | None = None
         self._folder = folder
-        self.log_path, self._log = folder.log, Log(folder.log)
+        self.log_path = folder.log
+        self._log = Log(folder.log)
         self._unwritten_events = b""
         self._attempt(lambda: durable.write(folder.reserve, os.urandom(RESERVE_BYTES)))
 
@@ -81,13 +82,16 @@ class Log(RotatingFileHandler):
             super().close()
 
     def handleError(self, record: logging.LogRecord) -> None:
-        """A log line that the disk has no room for is dropped."""
+        """Drops a line that the disk has no room for."""
 
 
 def append_lines(path: Path, lines: bytes) -> None:
+    """Appends whole lines, after dropping a last line that a kill or a full disk cut short."""
     with durable.writing(path), path.open("a+b") as file:
-        start = file.seek(max(0, file.seek(0, os.SEEK_END) - MAX_LINE_BYTES))
-        if not (tail := file.read()).endswith(b"\n"):  # A line that a kill or a full disk cut short.
+        size = file.seek(0, os.SEEK_END)
+        start = file.seek(max(0, size - MAX_LINE_BYTES))
+        tail = file.read()
+        if not tail.endswith(b"\n"):
             file.truncate(start + tail.rfind(b"\n") + 1)
         file.write(lines)
 
@@ -97,7 +101,7 @@ def read_events(folder: RunFolder) -> Iterator[dict[str, Any]]:
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """Passes over a line that was cut short."""
+    """Yields each line's JSON, and passes over a line that was cut short."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with suppress(ValueError):

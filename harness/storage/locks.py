@@ -31,9 +31,8 @@ def own(folder: Folder) -> Iterator[None]:
 
 @contextmanager
 def write(folder: Folder) -> Iterator[None]:
-    with hold(
-        folder.writer_lock, LAST_CHECKPOINT_WAIT_S, f"An earlier trainer is still writing to {folder.path}."
-    ):
+    busy = f"An earlier trainer is still writing to {folder.path}."
+    with hold(folder.writer_lock, LAST_CHECKPOINT_WAIT_S, busy):
         yield
 
 
@@ -78,6 +77,7 @@ def is_held(path: Path) -> bool:
 
 @contextmanager
 def hold(path: Path, wait_s: float, busy: str) -> Iterator[None]:
+    """Holds the lock. Raises Refused, with the message `busy`, if it is not free in time."""
     lock = FileLock(path, timeout=wait_s)
     with durable.writing(path):
         try:

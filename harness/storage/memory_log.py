@@ -12,7 +12,9 @@ from harness.util import durable
 
 MOVED_SHARE_OF_CAP = 0.01
 # The gap between rows grows with a process's age, from the least to the most.
-LEAST_GAP_S, GAP_SHARE_OF_AGE, MOST_GAP_S = 1.0, 0.01, 60.0
+LEAST_GAP_S = 1.0
+GAP_SHARE_OF_AGE = 0.01
+MOST_GAP_S = 60.0
 
 
 class Sample(NamedTuple):
@@ -41,14 +43,15 @@ class MemoryLog:
 def _is_news(new: Sample, last: Sample | None) -> bool:
     if not last or last.started != new.started:
         return True
-    age_s, gap_s = new.time - new.started, new.time - last.time
+    age_s = new.time - new.started
+    gap_s = new.time - last.time
     has_moved = abs(new.used_bytes - last.used_bytes) > MOVED_SHARE_OF_CAP * new.cap_bytes
     usual_gap_s = min(max(LEAST_GAP_S, GAP_SHARE_OF_AGE * age_s), MOST_GAP_S)
     return gap_s >= (usual_gap_s / 5 if has_moved else usual_gap_s)
 
 
 def read(folder: RunFolder) -> Iterator[Sample]:
-    """Passes over a row that was cut short."""
+    """Yields the samples, and passes over a row that was cut short."""
     with suppress(FileNotFoundError), folder.memory.open(errors="replace", newline="") as file:
         for row in csv.reader(line for line in file if line.endswith("\n")):
             with suppress(TypeError, ValueError):

@@ -92,34 +92,45 @@ def latest(folder: RunFolder) -> Policy:
 
 
 def at(folder: RunFolder, step: int | None, envs: int = 1) -> Policy:
-    """From a snapshot or a kept checkpoint, or with None, the latest. See `nearest` for `envs`."""
+    """Returns the policy of a snapshot or a checkpoint, or with None the latest. See `nearest` for `envs`."""
     if step is None:
         return latest(folder)
-    snapshots, checkpoints = snapshot_paths(folder), [each.step for each in Checkpoints(folder).all()]
+    snapshots = snapshot_paths(folder)
+    checkpoints = [each.step for each in Checkpoints(folder).all()]
     step = nearest(folder, step, [*snapshots, *checkpoints], envs, "snapshot or checkpoint")
-    with suppress(*[Corrupt] * (step in checkpoints)):
-        if step in snapshots:
+    if step in snapshots:
+        try:
             return read(snapshots[step])
+        except Corrupt:
+            if step not in checkpoints:
+                raise
     return _of_state(checkpoint_state(folder, step))
 
 
 def nearest(folder: RunFolder, step: int, kept: list[int], envs: int, what: str) -> int:
-    """Envs step together, so with three of them, what is due at step 1,000 is kept at 1,002."""
-    if found := [each for each in kept if step <= each < step + envs]:
+    """Returns the kept step that stands for this one, or raises Refused.
+
+    Envs step together, so with three of them, what is due at step 1,000 is kept at 1,002.
+    """
+    found = [each for each in kept if step <= each < step + envs]
+    if found:
         return min(found)
-    near = sorted(sorted(set(kept), key=lambda each: abs(each - step))[:MOST_STEPS_NAMED])
-    more = f", and {len(set(kept)) - len(near):,} more" if len(set(kept)) > len(near) else ""
+    by_distance = sorted(set(kept), key=lambda each: abs(each - step))
+    near = sorted(by_distance[:MOST_STEPS_NAMED])
+    unnamed = len(by_distance) - len(near)
+    more = f", and {unnamed:,} more" if unnamed else ""
     has = f"It has: {', '.join(map(str, near))}{more}." if near else "It has none."
     raise Refused(f"{folder.path} has no {what} at step {step}. {has}")
 
 
 def checkpoint_state(folder: RunFolder, step: int | None = None) -> State:
-    """The latest by default. It needs only the checkpoint's own files, so one that was set aside will do."""
+    """Returns the state at that step, or the latest. It needs no replay, so a set-aside one will do."""
     for stored in Checkpoints(folder).all():
         with suppress(Corrupt):  # A live run may be deleting it.
             if step in (None, stored.step):
                 return stored.read()
-    raise HarnessError(f"{folder.path} has no good checkpoint{'' if step is None else f' at step {step}'}.")
+    where = "" if step is None else f" at step {step}"
+    raise HarnessError(f"{folder.path} has no good checkpoint{where}.")
 
 
 def snapshot_paths(folder: RunFolder) -> dict[int, Path]:
@@ -174,12 +185,19 @@ def _of_arrays(arrays: dict[str, np.ndarray]) -> Policy:
     extras = _pop_extras(arrays)
     judgement = Judgement.of_tree(extras["judgement"]) if "judgement" in extras else None
     return Policy(
-        arrays, step, mean_return, statistics, extras.get("env_state"), "env_state" in extras, judgement
+        weights=arrays,
+        step=step,
+        mean_return=mean_return,
+        statistics=statistics,
+        env_state=extras.get("env_state"),
+        holds_env_state="env_state" in extras,
+        judgement=judgement,
     )
 
 
 def _of_state(state: State) -> Policy:
-    return Policy(state["weights"], state["step"], statistics=state.get("statistics", {}))
+    statistics = state.get("statistics", {})  # A job with no envs has none.
+    return Policy(state["weights"], state["step"], statistics=statistics)
 
 
 def _checksum(arrays: dict[str, np.ndarray]) -> np.ndarray:

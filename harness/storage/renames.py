@@ -1,7 +1,8 @@
-"""The table of module names that users' stored files may hold, and where each of those modules is now.
+"""The table of names that users' stored files may hold, and where each of those things is now.
 
 A run's config names its env's module, a checkpoint names the classes of its values, and a queued Slurm job
-names the module that it will run. Add a line here whenever such a module moves.
+names the module that it will run. Add a line here whenever such a module moves, or one of the form
+`module:Class` if a class that a checkpoint may name moves by itself.
 """
 
 import importlib
@@ -20,6 +21,8 @@ RENAMES = {
 
 def today(name: str) -> str:
     """Returns the present form of a stored `module` or `module:name`."""
+    if name in RENAMES:
+        return RENAMES[name]
     module, colon, inner = name.partition(":")
     for former, present in RENAMES.items():
         if module == former or module.startswith(f"{former}."):
@@ -35,7 +38,8 @@ class Finder(MetaPathFinder, Loader):
     ) -> ModuleSpec | None:
         if fullname in RENAMES:
             return ModuleSpec(fullname, self)
-        if any(former.startswith(f"{fullname}.") for former in RENAMES):  # Its package may be gone too.
+        modules = [former for former in RENAMES if ":" not in former]
+        if any(former.startswith(f"{fullname}.") for former in modules):  # Its package may be gone too.
             return ModuleSpec(fullname, None, is_package=True)
         return None
 

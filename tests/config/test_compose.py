@@ -62,7 +62,9 @@ def test_a_path_stays_as_it_was_typed(text):
 
 def test_numbers_may_be_typed_as_people_do():
     config = compose(["train.steps=1e5", "replay.capacity=50_000", "budget.memory=1.5 GiB", "env.kwargs.a=3"])
-    assert (config.train.steps, config.capacity, config.budget.memory) == (100_000, 50_000, 3 * 2**29)
+    assert config.train.steps == 100_000
+    assert config.capacity == 50_000
+    assert config.budget.memory == 3 * 2**29
     assert config.env.kwargs["a"] == 3
 
 
@@ -91,20 +93,17 @@ def test_a_hostile_frozen_config_is_refused(content):
 def test_a_resumed_run_may_change_only_what_leaves_its_result_alone():
     config = compose([])
     amended = amend(config, ["train.steps=99999", "budget=small", "runtime=local", "seed=0"])
-    assert (amended.train.steps, amended.budget.memory, amended.runtime.kind) == (99999, 2**31, "local")
+    assert amended.train.steps == 99999
+    assert amended.budget.memory == 2**31
+    assert amended.runtime.kind == "local"
     for change in ("agent.lr=0.1", "seed=1", "replay.capacity=7", "train.threads=2", "env.kwargs.size=32"):
         with pytest.raises(Refused, match=f"changes {change.partition('=')[0]} from"):
             amend(config, [change])
 
 
 def test_a_schedule_is_straight_between_its_points_and_flat_outside():
-    assert [value_at([(10, 1.0), (20, 0.0), (40, 1.0)], step) for step in (0, 15, 20, 30, 99)] == [
-        1,
-        0.5,
-        0,
-        0.5,
-        1,
-    ]
+    schedule = [(10, 1.0), (20, 0.0), (40, 1.0)]
+    assert [value_at(schedule, step) for step in (0, 15, 20, 30, 99)] == [1, 0.5, 0, 0.5, 1]
 
 
 def test_atari_is_evaluated_for_whole_games_unless_the_command_says_otherwise():

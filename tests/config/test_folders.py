@@ -14,7 +14,8 @@ EXPERIMENT = "# @package _global_\n# Größe\ndefaults:\n  - override /agent: pp
 @pytest.fixture
 def save(tmp_path):
     def write(name, content):
-        (path := tmp_path / "my [conf], ü" / name).parent.mkdir(parents=True, exist_ok=True)
+        path = tmp_path / "my [conf], ü" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
         return Sources(Folders.find(tmp_path / "my [conf], ü"))
 
@@ -32,7 +33,10 @@ def save(tmp_path):
 )
 def test_an_experiment_loads_as_people_save_it(save, content):
     config = compose(["+experiment=mine", "agent.epochs=2"], save("experiment/mine.yaml", content))
-    assert (config.agent.name, config.agent.epochs, config.seed, config.run.name) == ("ppo", 2, 3, "été")
+    assert config.agent.name == "ppo"
+    assert config.agent.epochs == 2
+    assert config.seed == 3
+    assert config.run.name == "été"
 
 
 @pytest.mark.parametrize(

@@ -74,11 +74,9 @@ def test_classes_from_the_users_own_modules_bring_their_folder(monkeypatch):
     config = compose(
         typed({"env": shapes.Sign, "agent": own_agents.Reinforce, "callbacks": [own_agents.Counting]})
     )
-    assert (config.env.id, config.agent.target, config.env.code) == (
-        "shapes:Sign",
-        "own_agents:Reinforce",
-        str(ENVS),
-    )
+    assert config.env.id == "shapes:Sign"
+    assert config.agent.target == "own_agents:Reinforce"
+    assert config.env.code == str(ENVS)
     assert config.callbacks == [{"_target_": "own_agents:Counting"}]
 
 

@@ -73,7 +73,8 @@ def test_a_projects_own_lists_are_taken_unless_turned_off_or_named_in_pip(tmp_pa
 @pytest.mark.docker
 @pytest.mark.slow
 def test_a_project_with_a_src_layout_and_a_local_wheel_passes_the_probe_as_it_is(tmp_path):
-    (code := tmp_path / "project/src/mine").mkdir(parents=True)
+    code = tmp_path / "project/src/mine"
+    code.mkdir(parents=True)
     (code / "__init__.py").write_text(ENV)
     with zipfile.ZipFile(tmp_path / "tiny-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr(zipfile.ZipInfo("tiny.py"), "ID = 'CartPole-v1'")

@@ -53,14 +53,13 @@ def test_paths_become_the_snapshots_and_settings_become_arguments(tmp_path):
     assert scripts.command(config) == ["python", "./plain.py", "./go.sh", "-n3", "2", "--fast=true"]
 
 
-def test_a_file_that_the_snapshot_lacks_is_refused(tmp_path):
+def test_a_file_that_the_archive_lacks_is_refused(tmp_path):
     with pytest.raises(Refused, match=r"agent\.path=trian\.py is no file"):
         settled(tmp_path, path="trian.py")
 
 
 def test_a_setting_that_a_shell_would_drop_is_refused(tmp_path):
-    assert (
-        settled(tmp_path, args="bash -ec 'python plain.py {lr}'", settings={"lr": 1}).agent.uses_job is False
-    )
+    config = settled(tmp_path, args="bash -ec 'python plain.py {lr}'", settings={"lr": 1})
+    assert config.agent.uses_job is False
     with pytest.raises(Refused, match=r"Put \{lr\} into the command"):
         settled(tmp_path, args="bash -ec 'python plain.py'", settings={"lr": 1})

@@ -1,4 +1,7 @@
-"""Prints what a program can rely on, for whichever harness is first on the path."""
+"""Prints what a program can rely on, for whichever harness is first on the path.
+
+It is a JSON object from each offer, in words, to the name by which the docs would show it.
+"""
 
 import dataclasses
 import inspect
@@ -12,45 +15,82 @@ from harness.config.compose import compose
 from harness.config.folders import GROUPS, Folders
 from harness.config.frozen import flatten
 
-
-def parameters(function):
-    found = inspect.signature(function).parameters.values()
-    plain = (bool, int, str, tuple, type(None))
-    for place, each in enumerate(found):
-        default = repr(each.default) if isinstance(each.default, plain) else each.default is not each.empty
-        yield f"{each.name}={default} at {place if each.kind != each.KEYWORD_ONLY else 'any'}"
+NEED_MORE_SETTINGS = ("gym", "none", "custom", "script")
 
 
-def fields(value):
-    own = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    return [field.name for field in own] + [name for name in dir(value) if not name.startswith("_")]
+def last_part(key):
+    return key.rpartition(".")[2]
 
 
-def offers(runs):
+def functions():
     for name in dir(api):
-        yield f"api.{name}"
-        if inspect.isfunction(function := getattr(api, name)):
-            yield from (f"api.{name}({each})" for each in parameters(function))
-    for command, (_, takes) in grammar.COMMANDS.items():
-        yield from (f"{command} {flag}" for each in takes.split() for flag in grammar.ARGUMENTS[each][0])
+        yield f"api.{name}", name
+        function = getattr(api, name)
+        if not inspect.isfunction(function):
+            continue
+        for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+            where = "any" if parameter.kind == parameter.KEYWORD_ONLY else place
+            yield f"api.{name}({parameter.name}={default_of(parameter)} at {where})", parameter.name
+
+
+def default_of(parameter):
+    if isinstance(parameter.default, bool | int | str | tuple | None):
+        return repr(parameter.default)
+    return "required" if parameter.default is parameter.empty else "optional"
+
+
+def flags():
+    for command, (_, arguments) in grammar.COMMANDS.items():
+        yield f"command {command}", command
+        for argument in arguments.split():
+            for flag in grammar.ARGUMENTS[argument][0]:
+                if flag.startswith("-"):
+                    yield f"{command} {flag}", flag
+
+
+def settings():
     for kind in (schema.Config, sweeps.SweepSettings):
-        yield from (f"key {key}" for key in checking.known_keys(kind))
+        for key in checking.known_keys(kind):
+            yield f"key {key}", last_part(key)
     for group in GROUPS:
         for choice in Folders().choices(group):
-            yield f"{group}={choice}"
-            if choice not in ("gym", "none", "custom", "script"):
-                defaults = flatten(compose([f"{group}={choice}"]).plain())
-                yield from (f"{group}={choice}: {key}={value}" for key, value in defaults.items())
+            yield f"{group}={choice}", choice
+            if choice in NEED_MORE_SETTINGS:
+                continue
+            for key, value in flatten(compose([f"{group}={choice}"]).plain()).items():
+                yield f"{group}={choice}: {key}={value}", last_part(key)
+
+
+def results(runs):
     status = api.status(f"{runs}/sweep")
-    yield from (f"status of a sweep: {key}" for key in [*flatten(status), *status["jobs"][0]])
-    yield from (f"status of a run: {key}" for key in api.status(f"{runs}/rollout"))
-    results = {"verify": api.verify(f"{runs}/rollout"), "resume": api.resume(f"{runs}/rollout")}
-    results |= {"record": results["resume"].record, "sweep": api.resume(f"{runs}/sweep")}
-    results |= {"job": results["sweep"].jobs[0], "plan": api.plan(["env=cartpole", "runtime=local"])}
-    results["plan.plan"] = results["plan"].plan
-    yield from (f"{name}.{field}" for name, value in results.items() for field in fields(value))
-    yield from (f"plan --json: {key}" for key in flatten(results["plan"].summary()))
+    for key in [*flatten(status), *status["jobs"][0]]:
+        yield f"status of a sweep: {key}", last_part(key)
+    for key in api.status(f"{runs}/rollout"):
+        yield f"status of a run: {key}", key
+
+    run = api.resume(f"{runs}/rollout")
+    sweep = api.resume(f"{runs}/sweep")
+    plan = api.plan(["env=cartpole", "runtime=local"])
+    returned = {
+        "verify": api.verify(f"{runs}/rollout"),
+        "resume": run,
+        "record": run.record,
+        "sweep": sweep,
+        "job": sweep.jobs[0],
+        "plan": plan,
+        "plan.plan": plan.plan,
+    }
+    for what, value in returned.items():
+        for name in attributes(value):
+            yield f"{what}.{name}", name
+    for key in flatten(plan.summary()):
+        yield f"plan --json: {key}", last_part(key)
+
+
+def attributes(value):
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    return [field.name for field in fields] + [name for name in dir(value) if not name.startswith("_")]
 
 
 if __name__ == "__main__":
-    print(json.dumps(sorted(offers(sys.argv[1]))))
+    print(json.dumps(dict([*functions(), *flags(), *settings(), *results(sys.argv[1])])))

@@ -48,11 +48,11 @@ def weights(source, cases, *overrides):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def test_a_run_from_before_the_kernels_reaches_the_weights_of_the_release(release):
+def test_a_run_from_before_the_kernels_reaches_the_weights_of_the_release(release_1):
     expected = THROUGH_RLLIB[ARITHMETIC]
     found = weights(ROOT, expected, "agent.compiled=null")
     if found != expected and ARITHMETIC == RELEASED:  # Torch may round in a way of its own on this machine.
-        expected = weights(release / "source", expected)
+        expected = weights(release_1 / "source", expected)
     assert found == expected, MOVED
 
 

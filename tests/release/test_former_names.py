@@ -2,11 +2,12 @@
 
 import pytest
 
-from harness.config import compose, format2
+from harness.config import compose
 from harness.config.folders import Folders
 from harness.errors import Refused
 from harness.host.runs import rerunning
-from harness.host.sweep import lifecycle, naming, search_space
+from harness.host.sweep import naming, new_search, search_space
+from harness.storage import format2
 from harness.storage.folder import RunFolder
 from harness.storage.record import Provenance, Record
 
@@ -34,11 +35,18 @@ def test_new_defaults_change_nothing_in_it_and_other_values_are_refused(tmp_path
 
 
 def test_a_sweep_is_found():
-    (first, settings), (second, _) = for_sweep("seed=1"), for_sweep("seed=2")
+    first, settings = for_sweep("seed=1")
+    second, _ = for_sweep("seed=2")
     assert naming.former_digest(settings, [first, second]).startswith("55948734")
 
 
 def test_a_search_is_found():
     base, typed = for_sweep()
-    resolved = lifecycle._resolved(typed, base, search_space.read_space(None), print)
+    resolved = new_search.resolved(typed, base, search_space.read_space(None), print)
     assert naming.former_search_digest(typed, resolved, base).startswith("8db8760a")
+
+
+def test_a_key_that_is_added_later_changes_no_name_while_it_has_its_default():
+    config, settings = for_sweep()
+    assert rerunning.named(config, lambda _: False).run.name == "dqn-cartpole-f1877563"
+    assert naming.digest(settings, [config]).startswith("b61eb830")

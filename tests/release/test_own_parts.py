@@ -39,11 +39,12 @@ def everything(path):
     return weights_sha256(state["weights"] | state["targets"])
 
 
-def test_they_go_on_to_the_weights_that_the_release_reaches(release, tmp_path):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(release / "source"), str(ENVS)])}
+def test_they_go_on_to_the_weights_that_the_release_reaches(release_1, tmp_path):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(release_1 / "source"), str(ENVS)])}
     command = [sys.executable, "-c", STORE, json.dumps(CASES)]
     subprocess.run(command, cwd=tmp_path, env=environment, check=True)
-    agents, arithmetic = {}, {}
+    agents = {}
+    arithmetic = {}
     for name, overrides in CASES.items():
         shutil.copytree(tmp_path / f"{name}-60", tmp_path / name, ignore=shutil.ignore_patterns("60"))
         resumed = Trainer(tmp_path / name, *overrides, AS_STORED).train()
@@ -52,7 +53,7 @@ def test_they_go_on_to_the_weights_that_the_release_reaches(release, tmp_path):
         agents[name] = resumed.parts.agent
         arithmetic[name] = resumed.sent("setting")[0]["setting"]["harness_arithmetic"]
     # Only a run whose weights a change can move is told that it is no longer exact.
-    assert [name for name in CASES if arithmetic[name] != provenance.ARITHMETIC] == ["sac"]
+    assert [name for name in CASES if arithmetic[name] != provenance.ARITHMETIC] == ["named", "sac"]
     fresh = Trainer(tmp_path / "fresh", *CASES["bounded"], AS_STORED).train()
     assert everything(fresh.folder.path) == everything(tmp_path / "bounded-60")
 

@@ -10,16 +10,19 @@ from harness.envs.transport import wire
 from harness.replay import opening
 
 
-def test_a_format_1_store_of_any_shape_gives_the_same_transitions_and_goes_on(release, tmp_path):
-    (root := tmp_path / "stores").mkdir()
+def test_a_format_1_store_of_any_shape_gives_the_same_transitions_and_goes_on(release_1, tmp_path):
+    root = tmp_path / "stores"
+    root.mkdir()
     program = Path(__file__).with_name("old_stores.py")
-    subprocess.run([sys.executable, program, root], env={"PYTHONPATH": str(release / "source")}, check=True)
+    subprocess.run([sys.executable, program, root], env={"PYTHONPATH": str(release_1 / "source")}, check=True)
     paths = list(root.glob("*.state"))
     assert len(paths) == 30
     for path in paths:
         state, next_step, batches = wire.decode_bytes(path.read_bytes())
-        state["envs"], state["layout"]["envs"] = state.pop("lanes"), state["layout"].pop("lanes")
-        store, found = opening.reopen(folder := path.with_suffix(""), state, lambda: None)
+        state["envs"] = state.pop("lanes")
+        state["layout"]["envs"] = state["layout"].pop("lanes")
+        folder = path.with_suffix("")
+        store, found = opening.reopen(folder, state, lambda: None)
         assert not found.texts
         for expected in batches:
             opening.release(folder, store, store.save()["spans"])

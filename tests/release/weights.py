@@ -34,7 +34,6 @@ if __name__ == "__main__":
     found = {}
     for name in json.loads(sys.argv[1]):
         with tempfile.TemporaryDirectory() as folder:
-            found[name] = (
-                Trainer(Path(folder), *CASES[name], *sys.argv[2:], "train.steps=300").train().result[0][:16]
-            )
+            trainer = Trainer(Path(folder), *CASES[name], *sys.argv[2:], "train.steps=300").train()
+            found[name] = trainer.result[0][:16]
     print(json.dumps(found))

@@ -13,7 +13,8 @@ def test_the_library_reads_every_dtype_and_shape_as_it_was_written(tmp_path):
         for dtype in trees.DTYPES.values()
         for shape in [(), (0, 2), (3,), (3, 5)]
     ]
-    digest = arrays.write(path := tmp_path / "state.safetensors", given)
+    path = tmp_path / "state.safetensors"
+    digest = arrays.write(path, given)
     assert digest == hashlib.sha256(path.read_bytes()).hexdigest()
     by_name = safetensors.numpy.load_file(path)
     for found in ([by_name[str(index)] for index in range(len(given))], arrays.read(path)):
@@ -23,9 +24,12 @@ def test_the_library_reads_every_dtype_and_shape_as_it_was_written(tmp_path):
 
 def test_a_large_array_after_an_odd_one_is_mapped_and_aligned(tmp_path):
     large = np.arange(arrays.MAX_COPIED_BYTES // 8 + 1.0)
-    arrays.write(path := tmp_path / "state.safetensors", [np.ones(3, np.uint8), large])
+    path = tmp_path / "state.safetensors"
+    arrays.write(path, [np.ones(3, np.uint8), large])
     back = arrays.read(path)[1]
-    assert np.array_equal(back, large) and back.flags.aligned and not back.flags.owndata
+    assert np.array_equal(back, large)
+    assert back.flags.aligned
+    assert not back.flags.owndata
 
 
 def test_arrays_that_were_read_keep_their_values_when_the_file_is_replaced(tmp_path):

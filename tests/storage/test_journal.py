@@ -6,7 +6,8 @@ from harness.storage.record import Provenance, Record
 
 
 def open_journal(path):
-    (folder := RunFolder(path)).make_subfolders()
+    folder = RunFolder(path)
+    folder.make_subfolders()
     provenance = Provenance(command=["x" * 9000], created="", inputs_sha256={})
     journal = Journal(folder, Record(plan={}, provenance=provenance, config={}))
     journal.save()
@@ -14,7 +15,8 @@ def open_journal(path):
 
 
 def test_the_last_state_is_written_on_a_disk_that_another_program_keeps_full(mount_disk):
-    folder, journal = open_journal(disk := mount_disk(2**24))
+    disk = mount_disk(2**24)
+    folder, journal = open_journal(disk)
     for _ in range(3):
         fill(disk / "ballast")
         journal.save()

@@ -125,7 +125,8 @@ def _glob(name: str, ignores_case: bool) -> re.Pattern[str]:
 def _parts_match(parts: tuple[_Part, ...], names: tuple[str, ...]) -> bool:
     if not parts:
         return not names
-    first, rest = parts[0], parts[1:]
+    first = parts[0]
+    rest = parts[1:]
     if first is ANY_FOLDERS:
         return any(_parts_match(rest, names[skipped:]) for skipped in range(len(names) + 1))
     return bool(names and first.search(names[0])) and _parts_match(rest, names[1:])

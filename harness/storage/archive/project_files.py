@@ -38,9 +38,11 @@ class Entry:
 
 
 class Project:
+    """A folder of code. `skipped` are folders that are not code, and `include` is taken in any case."""
+
     def __init__(self, top: Path, skipped: set[Path], include: Sequence[str] = ()) -> None:
-        """`skipped` are folders that are not code, and `include` names what is taken in spite of a reason."""
-        self.top, self._skipped = top.resolve(), skipped
+        self.top = top.resolve()
+        self._skipped = skipped
         self._rules = IgnoreRules(self.top)
         self._copies_are_closed = secret_files.umask_closes_every_file()
         self._included = {path for pattern in include for path in matches(self.top, pattern)}
@@ -52,7 +54,8 @@ class Project:
 
     def reason_for(self, name: str) -> Reason | None:
         """Returns why a file of that name would be left out. It need not exist."""
-        shown, folder = self.top, self.top
+        shown = self.top
+        folder = self.top
         reason = None
         parts = Path(name).parts
         for count, part in enumerate(parts, 1):
@@ -80,13 +83,14 @@ class Project:
     def _walk(
         self, shown: Path, folder: Path, above: tuple[Path, ...], inherited: Reason | None
     ) -> Iterator[Entry]:
-        """`shown` is the folder's path through any links, and `inherited` is why it is left out."""
+        """Yields a folder's entries. `shown` is its path through links, `inherited` why it is left out."""
         if folder in above:
             return  # A link to a folder that holds it.
         if len(above) > MAX_DEPTH:
             raise Refused(f"{shown} is more than {MAX_DEPTH} folders deep in {self.top}.")
         for path in sorted(folder.iterdir()):
-            is_folder, inner = path.is_dir(), shown / path.name
+            is_folder = path.is_dir()
+            inner = shown / path.name
             if self._is_skipped(path, is_folder):
                 continue
             name = inner.relative_to(self.top).as_posix()
@@ -108,7 +112,7 @@ class Project:
         return is_virtual_env or is_run_folder(path) or path.resolve() in self._skipped
 
     def _reason(self, shown: Path, path: Path, is_folder: bool, inherited: Reason | None) -> Reason | None:
-        """`path` is where the entry itself lies, and `shown` is the name under which it is reached."""
+        """Returns why an entry is left out. It lies at `path`, and is reached under the name `shown`."""
         if self.is_included(shown):
             return None
         if inherited and inherited is not Reason.IGNORED:
@@ -124,7 +128,7 @@ class Project:
         return Reason.OWNER_ONLY if self.is_closed(path) and not self._is_all_closed else None
 
     def _reason_of_link(self, link: Path) -> Reason | None:
-        """A link is followed only to what would be taken anyway."""
+        """Returns why a link is left out. It is followed only to what would be taken anyway."""
         target = link.resolve()
         if not target.is_relative_to(self.top):
             return Reason.LINK
@@ -132,7 +136,7 @@ class Project:
         return Reason.LINK if SKIPPED_NAMES.intersection(inner.parts) else self.reason_for(str(inner))
 
     def _is_in_included_folder(self, shown: Path) -> bool:
-        """Naming a folder takes the files in it that git ignores, and none of its secrets."""
+        """Says whether a folder above is named, which takes what git ignores in it, and no secrets."""
         return bool(self._included) and not self._included.isdisjoint(shown.parents)
 
     def _holds_tracked(self, folder: Path, reason: Reason) -> bool:
@@ -169,5 +173,5 @@ def describe(left_out: dict[str, Reason]) -> list[str]:
 
 
 def _exists(path: Path) -> bool:
-    """Unlike `Path.exists`, it raises nothing inside a folder that is closed to this user."""
+    """Says what `Path.exists` does, and raises nothing inside a folder that is closed to this user."""
     return os.path.exists(path)  # noqa: PTH110

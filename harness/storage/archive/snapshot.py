@@ -145,7 +145,7 @@ def _within_limits(code: Path, entries: Iterable[Entry]) -> list[Entry]:
         if total_bytes > MAX_BYTES or len(sizes) > MAX_FILES:
             largest = max(sizes, key=sizes.__getitem__)
             raise Refused(
-                f"env.code={code} is past the snapshot's limit of {show_bytes(MAX_BYTES)} or {MAX_FILES:,} "
+                f"env.code={code} is past the archive's limit of {show_bytes(MAX_BYTES)} or {MAX_FILES:,} "
                 f"files. Its largest so far is {largest.name}, at {show_bytes(sizes[largest])}. "
                 "Name a smaller folder, or list what the env does not need in its .gitignore."
             )
