@@ -9,8 +9,6 @@ from harness.config.facts import Fact
 from harness.config.schema import Config
 from harness.errors import Refused
 
-FREE_TO_CHANGE = tuple(each.removesuffix("*") for each in keys.patterns(Fact.RESUMABLE))
-
 
 def dump(config: Config) -> bytes:
     return yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True, encoding="utf-8")

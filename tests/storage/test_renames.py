@@ -37,7 +37,8 @@ def test_the_id_of_a_stored_run_makes_its_env():
 def test_a_queued_slurm_job_runs_the_present_module():
     done = subprocess.run([sys.executable, "-m", "harness.batch"], capture_output=True, text=True)
     assert "No module named" not in done.stderr
-    assert "harness/host/slurm/batch.py" in done.stderr  # It has no arguments, so it fails there.
+    present = renames.today("harness.batch").replace(".", "/")
+    assert f"{present}.py" in done.stderr  # It is given no arguments, so it fails there.
 
 
 def test_a_module_that_never_existed_is_not_found():
