@@ -1,4 +1,4 @@
-"""Runs in the test's own process that are ended half way, and then go on."""
+"""Ends runs half way in the test's own process, and lets them go on."""
 
 import pytest
 

@@ -70,27 +70,35 @@ def train(monkeypatch, path, env, make, envs=sb3.envs):
 
 
 def roll_back(start, step):
-    for later in (each for each in Checkpoints(start.folder).steps() if each > step):
-        shutil.rmtree(Checkpoints(start.folder).path(later))
+    checkpoints = Checkpoints(start.folder)
+    for saved_step in checkpoints.steps():
+        if saved_step > step:
+            shutil.rmtree(checkpoints.path(saved_step))
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_on_the_runs_envs_a_restart_changes_nothing(tmp_path, monkeypatch, name):
-    expected = (start := train(monkeypatch, tmp_path, *MODELS[name])).result
+    start = train(monkeypatch, tmp_path, *MODELS[name])
+    expected = start.result
     for step in (260, 100):
         roll_back(start, step)
         start = train(monkeypatch, tmp_path, *MODELS[name])
-        assert (0 < start.sent("restored")[0]["step"] <= step, start.result) == (True, expected)
+        assert 0 < start.sent("restored")[0]["step"] <= step
+        assert start.result == expected
 
 
 def test_on_its_own_envs_it_keeps_the_buffer_and_the_normalizer_and_says_that_it_is_not_exact(
     tmp_path, monkeypatch
 ):
     parts = [], MODELS["dqn"][1], lambda: make_vec_env("CartPole-v1", 2)
-    roll_back(first := train(monkeypatch, tmp_path, *parts), 240)
+    first = train(monkeypatch, tmp_path, *parts)
+    roll_back(first, 240)
     again = train(monkeypatch, tmp_path, *parts)
-    buffers = [each.model.replay_buffer for each in (first, again)]
-    np.testing.assert_equal(*(buffer.observations[60:] for buffer in buffers))  # Not yet written over.
-    assert (again.model.num_timesteps, again.model.get_env().obs_rms.count > 320) == (320, True)
+    old_rows = slice(60, None)  # They are not yet written over.
+    np.testing.assert_equal(
+        again.model.replay_buffer.observations[old_rows], first.model.replay_buffer.observations[old_rows]
+    )
+    assert again.model.num_timesteps == 320
+    assert again.model.get_env().obs_rms.count > 320
     assert "the script's own" in again.run.inexact_reasons[0]
     assert len(again.folder.episodes.read_text().splitlines()) > 5

@@ -26,7 +26,7 @@ from tests.support import ENVS
 
 
 def small():
-    """Stable-Baselines3 writes into its policy_kwargs."""
+    """Returns a small model's options. They are new each time, since it writes into its policy_kwargs."""
     return {"policy_kwargs": {"net_arch": [8]}, "seed": 0}
 
 
@@ -51,9 +51,11 @@ def start(tmp_path, monkeypatch):
     def run(script, *overrides, back_to=None):
         if back_to is not None:
             checkpoints = Checkpoints(run.last.folder)
-            for step in (step for step in checkpoints.steps() if step > back_to):
-                shutil.rmtree(checkpoints.path(step))
-        run.last = started = Start(tmp_path, *COMMON, *(overrides or ["env=cartpole"]))
+            for step in checkpoints.steps():
+                if step > back_to:
+                    shutil.rmtree(checkpoints.path(step))
+        started = Start(tmp_path, *COMMON, *(overrides or ["env=cartpole"]))
+        run.last = started
         started.folder.work.mkdir(exist_ok=True)
         monkeypatch.chdir(started.folder.work)
         monkeypatch.setattr(job, "current", lambda: started.run)
@@ -69,7 +71,7 @@ def start(tmp_path, monkeypatch):
 
 
 def assert_exact(start, script, *overrides, steps=(160, 96)):
-    """Returns the unbroken run."""
+    """Runs the script whole, and again from each of `steps`. Returns the unbroken run."""
     whole = start(script, *overrides)
     assert whole.run.inexact_reasons == []
     for step in steps:
@@ -130,7 +132,8 @@ def test_calls_of_the_envs_outlive_a_restart(start, place):
         envs = sb3.envs()
         envs.set_attr("radius", envs.get_attr("radius")[0] / 2)
         first = envs.get_attr("radius")
-        sb3.learn(ppo(envs, "MultiInputPolicy"), callback=(callback := Widening()))
+        callback = Widening()
+        sb3.learn(ppo(envs, "MultiInputPolicy"), callback=callback)
         return first, callback.radii, envs.get_attr("radius")
 
     whole = assert_exact(start, script, *REACH, place, steps=[96])
@@ -159,9 +162,8 @@ def test_gymnasiums_calls_reach_the_runs_envs(start):
     def script():
         run = job.current()
         envs = run.envs()
-        envs.set_attr(
-            "radius", [each * factor for each, factor in zip(envs.get_attr("radius"), (2, 4), strict=True)]
-        )
+        first, second = envs.get_attr("radius")
+        envs.set_attr("radius", [2 * first, 4 * second])
         envs.reset()
         for step in run.steps():
             envs.step(np.full((2, 2), 0.1))
@@ -224,9 +226,11 @@ def test_a_number_of_steps_is_obeyed(start):
 @pytest.mark.parametrize("resets", [False, True])
 def test_the_code_between_calls_does_the_same_after_a_restart(start, resets):
     def script():
-        envs, own = VecNormalize(sb3.envs()), make_vec_env("CartPole-v1", seed=1)
+        envs = VecNormalize(sb3.envs())
+        own = make_vec_env("CartPole-v1", seed=1)
         model = ppo(envs, learning_rate=lambda left: 0.01 * left)
-        tracked, scores = {"stages": []}, []
+        tracked = {"stages": []}
+        scores = []
         job.current().track(tracked=tracked)
         while len(tracked["stages"]) < 3:
             sb3.learn(model, 64, reset_num_timesteps=resets, log_interval=2)

@@ -13,7 +13,7 @@ from harness.util.trees import State
 
 
 class Answers:
-    """A stretch of setting up has a number. The first, 0, is all that comes before the loop."""
+    """Keeps the answers of each stretch of setup by its number. Stretch 0 is all before the loop."""
 
     def __init__(self) -> None:
         self._stretches: dict[str, list[State]] = {}
@@ -25,7 +25,7 @@ class Answers:
         self._calls = 0
 
     def stop(self) -> None:
-        """From here on a restart does not repeat the calls, so none is kept."""
+        """Keeps no more answers, since a restart does not repeat the calls that follow."""
         self._stretch = None
 
     def of(self, request: tuple[Any, ...], ask: Callable[..., list[Any]]) -> list[Any]:

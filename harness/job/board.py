@@ -1,4 +1,4 @@
-"""metrics.csv again, for TensorBoard. Each start writes it anew, so no stretch shows twice."""
+"""Writes metrics.csv again, for TensorBoard. Each start writes it anew, so no stretch shows twice."""
 
 import shutil
 import sys
@@ -27,7 +27,8 @@ class Board:
             self._writer = RecordWriter(str(self._folder / f"events.out.tfevents.{int(time.time())}"))
             self._writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         for row in tables.numbers(folder, folder.metrics):
-            self.add(int(row.pop("step")), row)
+            step = int(row.pop("step"))
+            self.add(step, row)
         self.flush()
 
     def add(self, step: int, metrics: dict[str, float]) -> None:

@@ -30,6 +30,9 @@ def seed(device: torch.device, value: int) -> None:
 
 
 def gpu_use() -> dict[str, int]:
-    """Torch keeps what it once took, so this is the peak, with the driver's share and other programs'."""
+    """Returns the GPU memory that is in use, with the driver's share and other programs'.
+
+    Torch keeps what it once took, so this is the peak.
+    """
     free, total = torch.cuda.mem_get_info()
     return {"gpu_bytes": total - free, "gpu_total_bytes": total}

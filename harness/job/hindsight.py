@@ -12,13 +12,21 @@ from harness.envs.pool import EnvPool
 from harness.errors import Refused
 from harness.replay.store import Batch, Store
 
-CHECK_EVERY_BATCHES, ODD_STEPS, TOLERANCE = 64, 3, 1e-3
+CHECK_EVERY_BATCHES = 64
+ODD_STEPS = 3
+TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
 class Hindsight:
-    goals: Literal["future", "final"] = "future"  # after any step from this one on, or after the last
-    share: float = 0.8  # of a batch, by chance
+    """How a batch is relabelled. `share` is the probability that a step gets another goal.
+
+    With `goals` "future", that is the one reached after any step from this one on. With "final", it is the
+    one reached after the episode's last.
+    """
+
+    goals: Literal["future", "final"] = "future"
+    share: float = 0.8
 
     def __post_init__(self) -> None:
         if self.goals not in ("future", "final") or not 0 < self.share <= 1:
@@ -28,9 +36,13 @@ class Hindsight:
 class Relabeller:
     def __init__(self, store: Store, pool: EnvPool, rng: np.random.Generator, config: EnvConfig) -> None:
         require_goal_parts(pool.spec)
-        self._store, self._pool, self._rng, self._clips = store, pool, rng, config.clip_reward
+        self._store = store
+        self._pool = pool
+        self._rng = rng
+        self._clips = config.clip_reward
         self._checks = config.score is not None  # An older run goes on as it began.
-        self._batches, self._odd_steps = 0, set[int]()
+        self._batches = 0
+        self._odd_steps: set[int] = set()
         self._relabelled_rewards = np.zeros(0)  # of the latest batch
 
     def _check(self, steps: Batch) -> None:
@@ -38,8 +50,10 @@ class Relabeller:
 
         A goal at the very edge of being reached may round either way, so one such step proves nothing.
         """
-        rewards, _ = self._judge(*(steps.next_observations[name][:, -1] for name in (ACHIEVED, DESIRED)))
-        for row in np.flatnonzero(~np.isclose(rewards, steps.rewards, TOLERANCE, TOLERANCE)).tolist():
+        seen = steps.next_observations
+        rewards, _ = self._judge(seen[ACHIEVED][:, -1], seen[DESIRED][:, -1])
+        differs = ~np.isclose(rewards, steps.rewards, TOLERANCE, TOLERANCE)
+        for row in np.flatnonzero(differs).tolist():
             stored = steps.rewards[row]
             if np.isclose(stored, [*rewards, *self._relabelled_rewards], TOLERANCE, TOLERANCE).any():
                 continue
@@ -53,7 +67,10 @@ class Relabeller:
                 )
 
     def relabel(self, batch: Batch, hindsight: Hindsight) -> Batch:
-        """A relabelled row spans one step, since the later ones were played for another goal."""
+        """Returns the batch with other goals in some rows.
+
+        Such a row spans one step, since the later ones were played for another goal.
+        """
         rows = np.flatnonzero(self._rng.random(len(batch.numbers)) < hindsight.share)
         if not len(rows):
             return batch
@@ -62,17 +79,21 @@ class Relabeller:
         ahead = self._rng.integers(left + 1) if hindsight.goals == "future" else left
         later = self._store.read(single.numbers[rows] + ahead * self._store.layout.envs, 1, 1.0)
         is_own = later.episodes == single.episodes[rows]  # Another stands in for a step that is lost.
-        if not len(rows := rows[is_own]):
+        rows = rows[is_own]
+        if not len(rows):
             return batch
         goals = later.next_observations[ACHIEVED][is_own, -1]
         rewards, terminated = self._judge(single.next_observations[ACHIEVED][rows, -1], goals)
         self._relabelled_rewards = rewards
-        if self._checks and not self._batches % CHECK_EVERY_BATCHES:
+        if self._checks and self._batches % CHECK_EVERY_BATCHES == 0:
             self._check(single)
         self._batches += 1
+        if terminated is None:  # The env names none.
+            terminated = single.terminated[rows]
 
         def mixed(old: np.ndarray, new: np.ndarray | int) -> np.ndarray:
-            (copy := old.copy())[rows] = new
+            copy = old.copy()
+            copy[rows] = new
             return copy
 
         seen = {
@@ -85,10 +106,12 @@ class Relabeller:
             observations=batch.observations | {DESIRED: mixed(batch.observations[DESIRED], goals[:, None])},
             next_observations=seen,
             rewards=mixed(batch.rewards, rewards),
-            terminated=mixed(batch.terminated, single.terminated[rows] if terminated is None else terminated),
+            terminated=mixed(batch.terminated, terminated),
             n_steps=mixed(batch.n_steps, 1),
         )
 
     def _judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         rewards, terminated = self._pool.judge_goals(achieved, desired)
-        return rewards.clip(-1, 1) if self._clips else rewards, terminated
+        if self._clips:
+            rewards = rewards.clip(-1, 1)
+        return rewards, terminated

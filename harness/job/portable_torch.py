@@ -20,9 +20,9 @@ KEPT_PROGRAMS = 256
 
 @cache
 def install(helpers: int) -> Any:
-    """For the rest of the process, since the cache keeps what this returns."""
+    """Replaces the operations for the rest of the process, since the cache keeps what this returns."""
     library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings(action="ignore"):  # of the very thing that is meant
+    with warnings.catch_warnings(action="ignore"):  # Torch warns that an operation is replaced.
         library.impl("mm", partial(_mm, threads.pool(helpers)), "CPU")
         library.impl("addmm", partial(_addmm, threads.pool(helpers)), "CPU")
         library.impl("sqrt", _sqrt, "CPU")
@@ -33,13 +33,16 @@ def install(helpers: int) -> Any:
 def _sqrt(values: torch.Tensor) -> torch.Tensor:
     if values.dtype not in (torch.float32, torch.float64):
         return torch.sqrt(values, out=values.new_empty(0, dtype=torch.result_type(values, 1.0)))
+    roots = torch.empty_like(values)
     with np.errstate(invalid="ignore"):
-        np.sqrt(values.numpy(force=True), out=(roots := torch.empty_like(values)).numpy())
+        np.sqrt(values.numpy(force=True), out=roots.numpy())
     return roots
 
 
 def _mm(pool: threads.Pool, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return _product(pool, a, b) if _suits(a, b) else torch.mm(a, b, out=a.new_empty(0))
+    if _suits(a, b):
+        return _product(pool, a, b)
+    return torch.mm(a, b, out=a.new_empty(0))  # The form with `out` is still torch's own.
 
 
 def _addmm(
@@ -58,23 +61,25 @@ def _suits(a: torch.Tensor, b: torch.Tensor) -> bool:
 def _product(pool: threads.Pool, a: torch.Tensor, b: torch.Tensor, *bias: torch.Tensor) -> torch.Tensor:
     c = a.new_empty(a.shape[0], b.shape[1])
     arrays = [each.numpy(force=True) for each in (a, b, c, *bias)]
-    turned = tuple(not each.flags.c_contiguous and each.flags.f_contiguous for each in arrays)
-    dense = [each.T if is_turned else each for each, is_turned in zip(arrays, turned, strict=True)]
-    program, placeholders = _program(tuple(each.shape for each in dense), turned, get_ident())
+    transposed = tuple(not each.flags.c_contiguous and each.flags.f_contiguous for each in arrays)
+    dense = [each.T if flag else each for each, flag in zip(arrays, transposed, strict=True)]
+    program, placeholders = _program(tuple(each.shape for each in dense), transposed, get_ident())
     for placeholder, array in zip(placeholders, dense, strict=True):
         program.bind(placeholder, array)
-    pool.run(program) if current_thread() is main_thread() else program.run()
+    if current_thread() is main_thread():
+        pool.run(program)
+    else:
+        program.run()
     program.unbind()
     return c
 
 
 @lru_cache(KEPT_PROGRAMS)
 def _program(
-    shapes: tuple[tuple[int, ...], ...], turned: tuple[bool, ...], _thread: int
+    shapes: tuple[tuple[int, ...], ...], transposed: tuple[bool, ...], _thread: int
 ) -> tuple[Program, list[np.ndarray]]:
     program = Program()
     placeholders = [program.placeholder(*shape) for shape in shapes]
-    program.product(
-        *(each.T if is_turned else each for each, is_turned in zip(placeholders, turned, strict=True))
-    )
+    operands = [each.T if flag else each for each, flag in zip(placeholders, transposed, strict=True)]
+    program.product(*operands)
     return program, placeholders

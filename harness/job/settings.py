@@ -13,17 +13,19 @@ class NoSuchSetting(Refused, KeyError):
 
 class Settings(Mapping[str, Any]):
     def __init__(self, given: dict[str, Any]) -> None:
-        self._values, self.unread = dict(given), set(given)
+        self.unread = set(given)
+        self._values = dict(given)
 
     def declare(self, defaults: dict[str, Any]) -> None:
-        """From here on these are all the settings there are, and each has its default's type."""
+        """Makes `defaults` all the settings that there are, and gives each value its default's type."""
         for name, value in self._values.items():
             if name not in defaults:
                 close = difflib.get_close_matches(name, defaults, n=1)
                 hint = f"Did you mean {close[0]}?" if close else f"It has: {', '.join(defaults)}."
                 raise Refused(f"The script has no setting {name}, given as agent.settings.{name}. {hint}")
             self._values[name] = _like(defaults[name], value, name)
-        self._values, self.unread = defaults | self._values, set()
+        self._values = defaults | self._values
+        self.unread = set()
 
     def __getitem__(self, name: str) -> Any:
         self.unread.discard(name)
@@ -45,7 +47,7 @@ class Settings(Mapping[str, Any]):
 
 
 def _like(default: Any, value: Any, name: str) -> Any:
-    """So that `1e6` is a count where the default is one, and `1` a rate."""
+    """Returns the value in its default's type, so that `1e6` may be a count, and `1` a rate."""
     kind = type(default)
     if value is None or kind not in (bool, int, float) or type(value) is kind:
         return value

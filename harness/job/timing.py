@@ -13,7 +13,8 @@ LONG_TURN_S = 3.0
 
 class CheckpointTiming:
     def __init__(self, config: Config, link: Link, start_step: int) -> None:
-        self._config, self._link = config.checkpoint, link
+        self._config = config.checkpoint
+        self._link = link
         # Steps that the supervisor wants a checkpoint at or just before, after a failure.
         self._wanted = sorted(step for step in link.task.checkpoints_at if step > start_step)
         self._saved_at = time.monotonic()
@@ -22,7 +23,7 @@ class CheckpointTiming:
         self._saved_at = time.monotonic()
 
     def reason(self, steps: range, now: float) -> str | None:
-        """For a checkpoint after these steps, taking it that the next come in as many."""
+        """Returns why a checkpoint is due after these steps, or None. The next turn may take as many."""
         if due(steps, self._config.every_steps):
             return "schedule"
         if 0 < self._config.every_s <= now - self._saved_at:
@@ -40,26 +41,37 @@ class LongTurns:
 
     def __init__(self, start_step: int) -> None:
         self.has_seen_one = False
-        self._last, self._next = start_step, 0  # the steps that the last one ended at, and the next may
-        self._every_steps = self._late_steps = 0
+        self._last = start_step  # at which the last long turn ended
+        self._next = 0  # at which the next one may end; 0 if none is foreseen
+        self._every_steps = 0
+        self._late_steps = 0
 
     def expect(self, step: int, every_steps: int, late_steps: int) -> None:
-        """For code that knows when it updates: `late_steps` after each multiple of `every_steps`."""
-        self._every_steps, self._late_steps = every_steps, late_steps
+        """Expects an update `late_steps` after each multiple of `every_steps`, in place of guessing."""
+        self._every_steps = every_steps
+        self._late_steps = late_steps
         self._next = self._after(max(step, late_steps))
 
     def note(self, steps: range, taken_s: float) -> None:
-        end, is_long = steps.stop - 1, taken_s >= LONG_TURN_S
+        """Learns from a turn that took these steps, in so much time."""
+        end = steps.stop - 1
+        is_long = taken_s >= LONG_TURN_S
         self.has_seen_one |= is_long
         if self._every_steps:
-            if steps.start > self._late_steps and self._after(steps.start - 1) <= end:
-                self._next = self._after(end) * is_long
+            has_updated = steps.start > self._late_steps and self._after(steps.start - 1) <= end
+            if has_updated:
+                self._next = self._after(end) if is_long else 0
         elif is_long and steps:
-            self._last, self._next = end, 2 * end - self._last
+            gap = end - self._last
+            self._last = end
+            self._next = end + gap
 
     def is_next(self, step: int, turn_steps: int) -> bool:
-        """A gap that was measured from the start may be one turn too long."""
-        return step < self._next <= step + turn_steps * (1 if self._every_steps else 2)
+        """Says whether the turn after this step may be long, if it takes `turn_steps`."""
+        # A gap that was measured from the start may be one turn too long.
+        turns = 1 if self._every_steps else 2
+        return step < self._next <= step + turns * turn_steps
 
     def _after(self, step: int) -> int:
+        """Returns the step of the first expected update after this one."""
         return step - (step - self._late_steps) % self._every_steps + self._every_steps

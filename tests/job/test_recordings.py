@@ -39,10 +39,8 @@ def test_every_nth_episode_is_recorded_whole_and_once_also_across_a_restart(tmp_
     assert set(before) == {f"{row['step']}-0.npz" for row in episodes(unbroken)[1::2]}
     for row in episodes(unbroken)[1::2]:
         arrays = before[f"{row['step']}-0.npz"]
-        assert (len(arrays["observation"]), len(arrays["action"])) == (
-            int(row["length"]) + 1,
-            int(row["length"]),
-        )
+        assert len(arrays["observation"]) == int(row["length"]) + 1
+        assert len(arrays["action"]) == int(row["length"])
         assert np.isclose(arrays["reward"].sum(), float(row["return"]))
         with av.open(str(unbroken.folder.recordings / f"{row['step']}-0.mp4")) as video:
             assert sum(1 for _ in video.decode(video=0)) == int(row["length"]) + 1
@@ -70,10 +68,12 @@ def test_tensorboard_shows_each_step_once_after_a_restart(tmp_path):
     roll_back(Trainer(tmp_path, *POLE, "train.steps=1100").train(), 600)
     trainer = Trainer(tmp_path, *POLE, "train.steps=1500").train()
     (path,) = trainer.folder.tensorboard.iterdir()
-    content, losses = path.read_bytes(), []
+    content = path.read_bytes()
+    losses = []
     while content:
         (size,) = struct.unpack_from("<Q", content)
-        event, content = Event.FromString(content[12 : 12 + size]), content[16 + size :]
+        event = Event.FromString(content[12 : 12 + size])
+        content = content[16 + size :]
         losses += [(event.step, value.simple_value) for value in event.summary.value if value.tag == "loss"]
     rows = csv.DictReader(trainer.folder.metrics.open())
     assert losses == [(int(row["step"]), np.float32(row["loss"])) for row in rows]

@@ -12,12 +12,28 @@ from harness.errors import Refused
 from tests.inprocess import Start, Trainer
 
 SCRIPT = ["agent=script", "agent.path=x.py"]
-DRAWS = {
-    "torch": lambda seed: torch.manual_seed(seed) and torch.nn.Linear(2, 2).weight.tolist(),
-    "numpy": lambda seed: np.random.seed(seed) or np.random.rand(),
-    "python": lambda seed: random.seed(seed) or random.random(),
-    "a generator": lambda seed: np.random.default_rng(seed).random(),
-}
+
+
+def from_torch(seed):
+    torch.manual_seed(seed)
+    return tuple(torch.nn.Linear(2, 2).weight.flatten().tolist())
+
+
+def from_numpy(seed):
+    np.random.seed(seed)
+    return np.random.rand()
+
+
+def from_python(seed):
+    random.seed(seed)
+    return random.random()
+
+
+def from_a_generator(seed):
+    return np.random.default_rng(seed).random()
+
+
+DRAWS = {"torch": from_torch, "numpy": from_numpy, "python": from_python, "a generator": from_a_generator}
 
 
 @pytest.mark.parametrize("stream", DRAWS)
@@ -26,7 +42,7 @@ def test_each_seed_gets_its_own_numbers_and_the_same_ones_again(tmp_path, stream
     for number, seed in enumerate([0, 1, 2, 2]):
         Start(tmp_path / str(number), *SCRIPT, f"seed={seed}")
         drawn.append(DRAWS[stream](1))
-    assert drawn[0] != drawn[1] != drawn[2] != drawn[0]
+    assert len(set(drawn[:3])) == 3
     assert drawn[2] == drawn[3]
 
 
@@ -43,7 +59,8 @@ def test_only_what_a_module_draws_as_it_is_imported_is_the_same_for_every_seed(t
     monkeypatch.syspath_prepend(tmp_path)
     module = tmp_path / "maze.py"
     module.write_text("import numpy as np\nnp.random.seed(5)\nWALLS = np.random.rand()")
-    walls, later = set(), set()
+    walls = set()
+    later = set()
     for seed in (1, 2):
         run = Start(tmp_path / str(seed), *SCRIPT, f"seed={seed}").run
         walls.add(importlib.import_module("maze").WALLS)

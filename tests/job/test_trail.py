@@ -40,7 +40,8 @@ HIDING = """
 
 @pytest.fixture
 def hiding(tmp_path):
-    (code := tmp_path / "code").mkdir()
+    code = tmp_path / "code"
+    code.mkdir()
     (code / "train.py").write_text(textwrap.dedent(HIDING))
     script = ["agent=script", "agent.path=train.py", f"env.code={code}", "runtime=local"]
     return [*script, "budget.memory=512MiB", f"run.root={tmp_path}"]
@@ -48,7 +49,9 @@ def hiding(tmp_path):
 
 def test_a_counter_that_a_script_hides_is_caught_and_named_in_the_probe(hiding):
     (reason,) = api.plan(hiding).inexact_reasons
-    assert all(words in reason for words in ("in the probe", "run.track()", "differed too: hidden."))
+    assert "in the probe" in reason
+    assert "run.track()" in reason
+    assert "differed too: hidden." in reason
 
 
 MIXED = """
@@ -76,7 +79,11 @@ MIXED = """
 def test_gradients_are_kept_and_arrays_beside_a_network_are_checked_but_no_clock(hiding, tmp_path, hides):
     (tmp_path / "code/train.py").write_text(textwrap.dedent(MIXED))
     planned = api.plan([*hiding, f"agent.settings.hides={hides}", "train.steps=100", "budget.memory=1GiB"])
-    assert ["tracked values differed" in reason for reason in planned.inexact_reasons] == [True] * hides
+    if hides:
+        (reason,) = planned.inexact_reasons
+        assert "tracked values differed" in reason
+    else:
+        assert planned.inexact_reasons == []
 
 
 @pytest.mark.parametrize("change", ["hidden += 1", "hidden += 0.1", "hidden = (hidden or 1) * 0.999"])
@@ -109,8 +116,10 @@ def test_state_that_first_matters_at_step_10000_is_caught_at_the_first_restart_a
         run.wait()
         run.resume()
     assert run.wait() == 0, run.output
-    (caught,), (resumed,) = run.events("inexact"), run.events("resume")
-    assert (caught["step"], run.record["exact"]) == (resumed["step"] + 1, False)
+    (caught,) = run.events("inexact")
+    (resumed,) = run.events("resume")
+    assert caught["step"] == resumed["step"] + 1
+    assert run.record["exact"] is False
 
 
 def test_an_env_that_is_another_in_each_process_is_caught_in_the_probe(tmp_path):
@@ -122,7 +131,8 @@ def test_an_env_that_is_another_in_each_process_is_caught_in_the_probe(tmp_path)
         f"run.root={tmp_path}",
     ]
     (reason,) = api.plan([*QUICK, *overrides, "budget.memory=1GiB", "eval.every_steps=0"]).inexact_reasons
-    assert ("in the probe" in reason, "get_state()" in reason) == (True, True)
+    assert "in the probe" in reason
+    assert "get_state()" in reason
 
 
 def test_our_own_loop_is_held_against_its_trail_too(tmp_path):
@@ -132,11 +142,13 @@ def test_our_own_loop_is_held_against_its_trail_too(tmp_path):
     resumed = Trainer(tmp_path, *overrides)
     next(resumed.parts.agent.module.parameters()).data += 1e-6
     (caught,) = resumed.train().sent("inexact")
-    assert (caught["step"], "the weights differed" in caught["reason"]) == (201, True)
+    assert caught["step"] == 201
+    assert "the weights differed" in caught["reason"]
 
 
 def test_a_damaged_trail_accuses_nobody(tmp_path):
-    trail = Trail(path := tmp_path / "trail", 0, lambda: {"weights": 1})
+    path = tmp_path / "trail"
+    trail = Trail(path, 0, lambda: {"weights": 1})
     for step in (1, 2):
         trail.mark(step)
     for offset in range(path.stat().st_size):
@@ -171,11 +183,13 @@ def test_only_code_that_is_not_ours_pays_for_a_rehearsal(overrides, is_foreign):
     ],
 )
 def test_machines_are_told_apart_by_their_numbers(tmp_path, before, after, is_exact):
-    (folder := RunFolder(tmp_path)).make_subfolders()
+    folder = RunFolder(tmp_path)
+    folder.make_subfolders()
     provenance = Provenance(command=[], created="", inputs_sha256={}, setting=before | {"image": "none"})
     record = Record(plan={}, provenance=provenance, config={}, checkpoint_step=10)
     RecordUpdater(Journal(folder, record), SILENT, None).report(messages.Setting(setting=after))
-    assert (record.exact, record.provenance.latest["numerics"]) == (is_exact, after["numerics"])
+    assert record.exact == is_exact
+    assert record.provenance.latest["numerics"] == after["numerics"]
 
 
 def test_the_fingerprint_repeats_and_moves_with_the_instructions_that_a_cpu_offers():
@@ -184,5 +198,7 @@ def test_the_fingerprint_repeats_and_moves_with_the_instructions_that_a_cpu_offe
     environment = {name: value for name, value in os.environ.items() if name != "MKL_CBWR"} | plain
     older = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     ours = numerics.fingerprint(convolves=True)
-    assert (len(older.stdout.strip()), ours) == (16, numerics.fingerprint(convolves=True))
-    assert older.stdout.strip() != ours or platform.machine() != "x86_64"
+    assert numerics.fingerprint(convolves=True) == ours
+    assert len(older.stdout.strip()) == 16
+    if platform.machine() == "x86_64":
+        assert older.stdout.strip() != ours

@@ -13,6 +13,6 @@ def finished(tmp_path_factory):
 
 @pytest.fixture
 def copy(finished, tmp_path):
-    """The finished run, less its last checkpoint."""
+    """Returns a copy of the finished run, less its last checkpoint."""
     shutil.copytree(finished.folder.path, tmp_path / "copy", ignore=shutil.ignore_patterns("600"))
     return tmp_path / "copy"

@@ -14,18 +14,14 @@ def test_callbacks_are_called_log_keep_their_state_and_end_the_run(tmp_path):
     unbroken = Trainer(tmp_path / "a", *overrides).train()
     for steps in (130, 410, 9000, 9999):
         broken = Trainer(tmp_path / "b", *overrides, f"train.steps={steps}").train()
-    assert (broken.result, broken.run.step, broken.run.end_reason) == (
-        unbroken.result,
-        480,
-        "Enough episodes.",
-    )
+    assert broken.result == unbroken.result
+    assert broken.run.step == 480
+    assert broken.run.end_reason == "Enough episodes."
     *rows, last = csv.DictReader(broken.folder.metrics.open())
-    assert [last[name] for name in ("steps", "episodes", "updates", "evaluations")] == [
-        "480",
-        "24",
-        "96",
-        "2",
-    ]
+    assert last["steps"] == "480"
+    assert last["episodes"] == "24"
+    assert last["updates"] == "96"
+    assert last["evaluations"] == "2"
     assert [(row["step"], row["longest"]) for row in rows] == [("200", "20"), ("250", ""), ("400", "20")]
     assert unbroken.result[:2] == Trainer(tmp_path / "c", *SIGN, "train.steps=480").train().result[:2]
 
@@ -35,7 +31,8 @@ def test_a_run_stops_at_the_first_evaluation_that_reaches_the_target(tmp_path):
         tmp_path, *SIGN, "agent.gamma=0", "callbacks=[{_target_: harness.rl.StopAtReturn, target: 17}]"
     ).train()
     *before, last = trainer.sent("evaluation")
-    assert (last["step"], last["mean_return"] >= 17) == (trainer.sent("checkpoint")[-1]["step"], True)
+    assert last["step"] == trainer.sent("checkpoint")[-1]["step"]
+    assert last["mean_return"] >= 17
     assert all(each["mean_return"] < 17 for each in before)
 
 

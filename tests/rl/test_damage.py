@@ -20,13 +20,16 @@ def start_of(trainer):
 @pytest.mark.parametrize(
     ("spoil", "name"), list(zip(SPOILERS, ["steps", "vectors", "first-vectors", "steps"], strict=True))
 )
-def test_a_damaged_replay_file_is_mended_and_the_run_goes_on_from_its_newest_checkpoint(
+def test_a_damaged_replay_file_is_repaired_and_the_run_goes_on_from_its_newest_checkpoint(
     copy, finished, spoil, name
 ):
     SPOILERS[spoil](copy / f"replay/{name}-000000-0.bin")
     resumed = Trainer(copy, *CARTPOLE).train()
-    ((file,),) = [each["files"] for each in resumed.sent("repaired")]
-    assert (start_of(resumed), resumed.result, f"{name}-000000-0.bin" in file) == (400, finished.result, True)
+    (repaired,) = resumed.sent("repaired")
+    (file,) = repaired["files"]
+    assert f"{name}-000000-0.bin" in file
+    assert start_of(resumed) == 400
+    assert resumed.result == finished.result
     assert not resumed.sent("inexact", "corrupt")
 
 
@@ -34,17 +37,20 @@ def test_an_older_checkpoint_is_taken_where_only_that_keeps_the_result(copy, fin
     for lane in "01":
         flip(copy / f"replay/steps-000000-{lane}.bin", 40 * 32)  # Rows 320 and 328.
     resumed = Trainer(copy, *CARTPOLE).train()
-    assert (start_of(resumed), resumed.result, resumed.sent("inexact")) == (200, finished.result, [])
+    assert start_of(resumed) == 200
+    assert resumed.result == finished.result
+    assert resumed.sent("inexact") == []
     assert (copy / "spare/bad-400").is_dir()
 
 
 @pytest.mark.parametrize("agent", [QUICK, ["agent=ppo", "agent.rollout_steps=500", "agent.epochs=1"]])
-def test_a_run_goes_on_without_what_cannot_be_mended_and_says_so(tmp_path, agent):
+def test_a_run_goes_on_without_what_cannot_be_repaired_and_says_so(tmp_path, agent):
     Trainer(tmp_path, *agent, *STEPS, "train.steps=400").train()
     for lane in "01":
         flip(tmp_path / f"replay/vectors-000000-{lane}.bin", 0)
     resumed = Trainer(tmp_path, *agent, *STEPS).train()
-    assert (start_of(resumed), resumed.run.step) == (400, 600)
+    assert start_of(resumed) == 400
+    assert resumed.run.step == 600
     assert "without 4 transitions" in resumed.sent("inexact")[0]["reason"]
     assert len({each["weights_sha256"] for each in resumed.sent("restored", "checkpoint")}) == 2
 
@@ -56,7 +62,8 @@ def test_a_replay_that_is_out_of_reach_for_one_start_costs_nothing(copy, finishe
     assert policies.latest(RunFolder(copy)).step == 400
     (copy / "away").rename(copy / "replay")
     resumed = Trainer(copy, *CARTPOLE).train()
-    assert (start_of(resumed), resumed.result) == (400, finished.result)
+    assert start_of(resumed) == 400
+    assert resumed.result == finished.result
 
 
 def test_what_was_set_aside_gives_its_weights_and_is_looked_at_again(copy, finished):
@@ -64,11 +71,9 @@ def test_what_was_set_aside_gives_its_weights_and_is_looked_at_again(copy, finis
         (copy / f"ckpt/{step}").rename(copy / f"spare/bad-{step}")
     assert policies.latest(RunFolder(copy)).step == 400
     resumed = Trainer(copy, *CARTPOLE).train()
-    assert (start_of(resumed), resumed.result, (copy / "spare/bad-200").is_dir()) == (
-        400,
-        finished.result,
-        True,
-    )
+    assert start_of(resumed) == 400
+    assert resumed.result == finished.result
+    assert (copy / "spare/bad-200").is_dir()
 
 
 def test_with_no_good_checkpoint_nothing_is_moved_or_overwritten(copy):
@@ -77,10 +82,8 @@ def test_with_no_good_checkpoint_nothing_is_moved_or_overwritten(copy):
     episodes = (copy / "episodes.csv").read_bytes()
     with pytest.raises(NoGoodCheckpoint):
         Trainer(copy, *CARTPOLE)
-    assert ((copy / "episodes.csv").read_bytes(), Checkpoints(RunFolder(copy)).steps()) == (
-        episodes,
-        [200, 400],
-    )
+    assert (copy / "episodes.csv").read_bytes() == episodes
+    assert Checkpoints(RunFolder(copy)).steps() == [200, 400]
 
 
 def test_a_runs_only_checkpoint_has_a_copy(tmp_path, finished):
@@ -88,7 +91,9 @@ def test_a_runs_only_checkpoint_has_a_copy(tmp_path, finished):
     for _ in range(2):
         flip(tmp_path / "ckpt/200/state.safetensors")
         resumed = Trainer(tmp_path, *CARTPOLE)
-    assert (start_of(resumed.train()), resumed.result) == (200, finished.result)
+    resumed.train()
+    assert start_of(resumed) == 200
+    assert resumed.result == finished.result
     assert sorted(path.name for path in tmp_path.glob("spare/*-200*")) == ["bad-200", "bad-200+"]
 
 
@@ -96,5 +101,9 @@ def test_a_table_that_is_gone_with_its_copy_costs_its_rows_and_no_weight(copy, f
     (copy / "episodes.csv").unlink()
     flip(copy / "spare/episodes.copy", 30)
     resumed = Trainer(copy, *CARTPOLE).train()
-    assert (start_of(resumed), resumed.result[::2]) == (400, finished.result[::2])
+    assert start_of(resumed) == 400
+    weights, _, metrics = resumed.result
+    unbroken_weights, _, unbroken_metrics = finished.result
+    assert weights == unbroken_weights
+    assert metrics == unbroken_metrics
     assert "episodes.csv and its copy" in resumed.sent("inexact")[0]["reason"]

@@ -104,12 +104,13 @@ def test_evaluation_does_not_change_training_and_keeps_the_best(tmp_path, finish
 def test_a_stop_inside_an_evaluation_loses_no_row(tmp_path):
     overrides = [*CARTPOLE, "eval.every_steps=300"]
     stopped = Trainer(tmp_path / "stopped", *overrides)
-    stopped.parts.agent.exploit, exploit = lambda seen: stop_in_evaluation(seen), stopped.parts.agent.exploit
+    exploit = stopped.parts.agent.exploit
 
     def stop_in_evaluation(seen):
         stopped.link.stop_asked = bool(stopped.link.heartbeat.read()["evaluating"])
         return exploit(seen)
 
+    stopped.parts.agent.exploit = stop_in_evaluation
     with pytest.raises(Stopped):
         stopped.train()
     resumed = Trainer(tmp_path / "stopped", *overrides).train()
@@ -132,7 +133,7 @@ def test_a_corrupt_checkpoint_is_passed_over_and_reported(copy, finished, name):
     assert resumed.result == finished.result
 
 
-def test_a_table_that_a_spreadsheet_saved_over_is_mended(copy, finished):
+def test_a_table_that_a_spreadsheet_saved_over_is_repaired(copy, finished):
     (copy / "episodes.csv").write_text((copy / "episodes.csv").read_text().replace(",", ";"), "utf-8-sig")
     (copy / "metrics.csv").unlink()
     assert Trainer(copy, *CARTPOLE).train().result == finished.result
@@ -152,14 +153,11 @@ def test_an_episode_that_cannot_be_rebuilt_is_truncated_and_the_run_says_why(tmp
     Trainer(tmp_path, *QUICK, "env=gym", *overrides, "train.steps=50").train()
     resumed = Trainer(tmp_path, *QUICK, "env=gym", *overrides, "train.steps=70").train()
     assert why in resumed.sent("inexact")[0]["reason"]
-    assert [row["length"] for row in csv.DictReader(resumed.folder.episodes.open())] == [
-        "20",
-        "20",
-        "10",
-        "20",
-    ]
+    lengths = [row["length"] for row in csv.DictReader(resumed.folder.episodes.open())]
+    assert lengths == ["20", "20", "10", "20"]
     last = resumed.parts.replay.read(np.array([49]), 3, 1.0)
-    assert (last.n_steps[0], last.terminated[0]) == (1, False)
+    assert last.n_steps[0] == 1
+    assert not last.terminated[0]
 
 
 def test_a_checkpoint_does_not_grow_with_the_replay_data(tmp_path):
@@ -171,7 +169,8 @@ def test_a_checkpoint_does_not_grow_with_the_replay_data(tmp_path):
     ]
     trainer = Trainer(tmp_path, *overrides, "train.steps=1000", "checkpoint.keep=2").train()
     sizes = [each["bytes"] for each in trainer.sent("checkpoint")]
-    assert max(sizes) - min(sizes) < 2**17 < trainer.folder.disk_bytes() / 50
+    assert max(sizes) - min(sizes) < 2**17
+    assert trainer.folder.disk_bytes() > 50 * 2**17
     assert Checkpoints(trainer.folder).steps() == [800, 1000]
     assert max(len(str(path.relative_to(tmp_path))) for path in tmp_path.rglob("*")) <= 60
 
@@ -189,5 +188,7 @@ def test_chosen_info_keys_reach_the_metrics_and_only_learning_sees_clipped_rewar
     overrides = ["env=gym", "env.id=shapes:Spaced", "env.info_keys=[left,word]", "env.clip_reward=true"]
     trainer = Trainer(tmp_path, *overrides, "train.steps=100", "train.log_every_steps=100").train()
     (row,) = csv.DictReader(trainer.folder.metrics.open())
-    assert (row["info/left"], row["info/word"], float(row["return"]) > 20) == ("9.5", "", True)
+    assert row["info/left"] == "9.5"
+    assert row["info/word"] == ""
+    assert float(row["return"]) > 20
     assert trainer.parts.replay.read(np.arange(100), 1, 1.0).rewards.max() == 1
