@@ -95,7 +95,7 @@ def verdict(verdict: Verdict) -> str:
     if good or verdict.bad_checkpoints:
         lines.append(f"Good checkpoints: {good or 'none'}.")
     if verdict.repairable:
-        lines.append(f"`verify --repair` mends {len(verdict.repairable)} of these {len(verdict.problems)}.")
+        lines.append(f"`verify --repair` repairs {len(verdict.repairable)} of these {len(verdict.problems)}.")
     if verdict.bad_checkpoints and not good:
         lines.append("`eval`, `export` and `train.init_from` need only a checkpoint's own files.")
     return "\n".join(lines)

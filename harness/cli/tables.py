@@ -69,7 +69,7 @@ def plan(planned: Planned) -> Group:
     )
     row("- mapped libraries", TRAINER_LIBRARY_BYTES)
     row("= room for replay", plan.replay_room_bytes)
-    if plan.bytes_per_transition:  # A stock algorithm may keep none.
+    if plan.bytes_per_transition:  # An RLlib algorithm may keep none.
         row("/ one transition", plan.bytes_per_transition, "with no help from compression")
         table.add_row("= fit in RAM", f"{plan.capacity_in_ram:,}", "transitions")
         table.add_row(

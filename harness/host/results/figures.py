@@ -121,8 +121,8 @@ def _intervals(rows: list[tuple[str, Estimate, list[float], str]], title: str, w
         if estimate.low is not None and estimate.high is not None:
             axes.barh(place, estimate.high - estimate.low, 0.5, estimate.low, color=colour, alpha=0.25)
         axes.vlines(estimate.value, place - 0.32, place + 0.32, color=colour, linewidth=2.5)
-        apart = np.linspace(-0.18, 0.18, len(seeds) + 2)[1:-1]  # so that equal scores each show
-        axes.plot(seeds, place + apart, "o", color=colour, markersize=4, alpha=0.7)
+        offsets = np.linspace(-0.18, 0.18, len(seeds) + 2)[1:-1]  # so that equal scores each show
+        axes.plot(seeds, place + offsets, "o", color=colour, markersize=4, alpha=0.7)
     if any(estimate.low is not None for _, estimate, _, _ in rows):
         what += f". Bars are {CONFIDENCE:.0%} intervals"
     axes.set_yticks(range(len(rows)), [_fit(row[0], 36) for row in rows], fontsize=9)

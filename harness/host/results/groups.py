@@ -1,4 +1,4 @@
-"""Runs that differ only in their seed are one group, which is named by what sets it apart."""
+"""Sorts runs into groups that differ only in their seed, and names each by what sets it apart."""
 
 import hashlib
 import json

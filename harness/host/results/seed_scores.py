@@ -81,7 +81,7 @@ def _evaluations(run: RunSummary) -> Iterator[tuple[str, Kept]]:
 
 
 def _rows(results: list[tuple[Group, dict[int, Kept]]]) -> list[Row]:
-    """If any run of a task is cut, all of them are scored as cut, so that they can be compared."""
+    """Returns each group's row. If any run of a task is cut, all are scored as cut, to be comparable."""
     cuts = {group.task: kept.cut_at for group, each in results for kept in each.values() if kept.cut_at}
     return [_row(group, by_seed, cuts.get(group.task)) for group, by_seed in results]
 
