@@ -7,7 +7,8 @@ from harness.config.multirun import multirun
 from harness.host.runs.job_status import JobStatus
 from harness.host.supervise.progress import SILENT, SweepWatcher
 from harness.host.sweep import lifecycle
-from harness.host.sweep.lifecycle import SweepResult
+from harness.host.sweep.closing import SweepResult
+from harness.host.sweep.starting import Request
 
 
 def sweep(
@@ -34,7 +35,7 @@ def sweep(
     overrides = typed(overrides, sweep=True)
     sources = arguments.sources(config_dir, config_file, watcher)
     results = []
-    request = lifecycle.Request(sources, arguments.command(["-m", *overrides], sources), watcher, detach)
+    request = Request(sources, arguments.command(["-m", *overrides], sources), watcher, detach)
 
     def launch(jobs: list[list[str]]) -> list[JobStatus]:
         results.append(lifecycle.multirun(jobs, request))
@@ -67,4 +68,4 @@ def search(
     overrides = typed(overrides)
     sources = arguments.sources(config_dir, config_file, watcher)
     command = arguments.command(["search", *overrides], sources)
-    return lifecycle.search(overrides, lifecycle.Request(sources, command, watcher, detach))
+    return lifecycle.search(overrides, Request(sources, command, watcher, detach))

@@ -26,7 +26,7 @@ from harness.storage.record import Record, RunState
 
 if TYPE_CHECKING:
     from harness.api.unsupervised import Session
-    from harness.host.sweep.lifecycle import SweepResult
+    from harness.host.sweep.closing import SweepResult
 
 
 @dataclass(frozen=True)
@@ -198,7 +198,7 @@ def stop(path: PathLike) -> bool:
     if was_sent:
         owner = submissions.owner_of(folder)
         if isinstance(owner, SweepFolder) and not submissions.has_notes(owner):
-            from harness.host.sweep.lifecycle import close_unowned
+            from harness.host.sweep.closing import close_unowned
 
             close_unowned(owner)
     return lifecycle.stop(folder) or was_sent

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from harness.host.results.packs import Pack
     from harness.host.results.reproducing import Reproduction
     from harness.host.runs.verify import Verdict
-    from harness.host.sweep.lifecycle import SweepResult
+    from harness.host.sweep.closing import SweepResult
     from harness.storage.record import Record
 
 
