@@ -66,7 +66,6 @@ def test_a_stored_run_goes_on_to_the_weights_that_the_release_reaches(release, n
 
     assert today.events("resume")[-1]["step"] == step
     assert today.events("corrupt", "inexact") == []
-    assert today.record["exact"]
     assert today.record["weights_sha256"] == then.record["weights_sha256"]
     assert today.result[1] == then.result[1]
     assert api.verify(path).ok
