@@ -41,7 +41,7 @@ class Episodes:
         # A script's calls of an env in its episode, each with the number of steps before it.
         self.calls: dict[int, list[tuple[int, bytes]]] = {}
         self._limit = max_rebuild_steps
-        self._too_long = set[int]()
+        self._too_long: set[int] = set()
 
     def length(self, env: int) -> int:
         return self._steps - self._starts[env]

@@ -18,7 +18,7 @@ from harness.envs.lasting.restoring import Restorer
 from harness.envs.making import Place
 from harness.envs.outcomes import Outcome, Outcomes, stacked
 from harness.envs.stepping import Stepping
-from harness.envs.watching import Watch
+from harness.envs.wrapping.watching import Watch
 from harness.errors import EnvFault
 from harness.replay.observations import Observation
 from harness.util import seeds

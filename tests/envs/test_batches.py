@@ -126,7 +126,8 @@ def test_an_env_whose_data_runs_out_fails_and_is_not_stepped_again():
 
 
 def test_runners_that_are_sent_their_actions_ahead_give_the_steps_of_one_process(tmp_path):
-    overrides = ["agent=ppo", *FRUGAL]
+    # Whether a global is seen to change depends on which envs share a process.
+    overrides = ["agent=ppo", *FRUGAL, "env.ignore_state=[WORLD]"]
     here = Start(tmp_path / "a", *overrides, "train.envs=4")
     there = Start(tmp_path / "b", *overrides)
     config = compose([*overrides, "train.envs=2", "train.runners=2"])

@@ -57,15 +57,10 @@ class Slot:
 class Search(Capture):
     """A capture that goes on into all that the values reach. `slots` has what it found, by path."""
 
-    def __init__(self, *groups: dict[str, Any], passed_over: Iterable[Any] = ()) -> None:
-        """Searches the groups of values.
-
-        It does not look into the objects of `passed_over`, unless they are tracked themselves.
-        """
+    def __init__(self, *groups: dict[str, Any]) -> None:
         self.slots: dict[str, Slot] = {}
         self.places: dict[str, places.Attributes] = {}
         self.digests: dict[str, int] = {}  # of the values that can be compared and not saved
-        self._passed_over = set(map(id, passed_over))
         self._reached: dict[int, Any] = {}
         self._owners: deque[tuple[Any, str, Slot | None]] = deque()
         self._waiting: deque[tuple[Slot, Any]] = deque()
@@ -207,11 +202,6 @@ class Search(Capture):
     def _forget_after(self, count: int) -> None:
         while len(self.seen) > count:
             self.seen.popitem()
-
-    def _visit(self, value: Any, path: str, depth: int) -> Any:
-        if self._slot and id(value) in self._passed_over and id(value) not in self.seen:
-            return SKIPPED
-        return super()._visit(value, path, depth)
 
     def _same(self, value: Any) -> State:
         if self._slot:

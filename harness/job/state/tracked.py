@@ -25,7 +25,6 @@ class Tracked:
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
-        self.passed_over: list[Any] = []  # objects whose state is saved in another way
         self.lost: list[str] = []  # a sentence for each value that a restore could not bring back
         # Each call is restored by itself, so may refer only to earlier ones.
         self._calls: list[dict[str, Any]] = []
@@ -42,7 +41,7 @@ class Tracked:
                     f"{name} cannot be tracked: a {type(value).__name__} cannot be restored in place. "
                     f"Keep it in a dict, as in `state = {{{name!r}: ...}}`, and track that."
                 )
-        self._survey(Search(*self._calls, values, passed_over=self.passed_over))
+        self._survey(Search(*self._calls, values))
         self.values |= values
         self._calls.append(values)
         self.restore_some(values, saved, found or {})
@@ -111,7 +110,7 @@ class Tracked:
         self._baseline.add(search.slots.values())
 
     def _search(self) -> Search:
-        return Search(*self._calls, passed_over=self.passed_over)
+        return Search(*self._calls)
 
     def _checked(self, captured: Any) -> Any:
         late = sorted(captured.made - self._made)
