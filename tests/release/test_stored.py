@@ -124,7 +124,7 @@ def test_a_job_of_a_stored_sweep_goes_on_to_the_weights_that_the_release_reaches
 def test_a_stored_search_takes_another_trial(release_2):
     search = Sweep(release_2 / "runs/search")
     assert api.verify(search.path).ok
-    assert search.resume("search.trials=3").wait() == 0, search.output
+    assert search.resume("search.trials=3", "search.episodes=5").wait() == 0, search.output
     assert len(search.table) == 3
     assert search.job_run(2).record["config"]["env"]["score"] is None
 
