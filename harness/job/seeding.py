@@ -119,8 +119,10 @@ def _install() -> None:
 
 
 def _install_in_torch(torch: Any) -> None:
+    # These two must not be one object. Making an optimizer imports torch._dynamo, which would then wrap the
+    # first, so that every call would seem to come from torch, and be trusted.
     torch.manual_seed = _mixing_global(torch.manual_seed)
-    torch.random.manual_seed = torch.manual_seed
+    torch.random.manual_seed = _mixing_global(torch.random.manual_seed)
     torch.cuda.manual_seed = _mixing_global(torch.cuda.manual_seed)
     torch.cuda.manual_seed_all = _mixing_global(torch.cuda.manual_seed_all)
 

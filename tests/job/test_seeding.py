@@ -2,6 +2,7 @@
 
 import importlib
 import random
+import subprocess
 import sys
 
 import numpy as np
@@ -75,6 +76,20 @@ def test_an_agent_that_seeds_itself_gets_other_first_weights_for_each_seed(tmp_p
     task = ["agent=custom", "agent.target=plain_agents:SeedsItself", "env=cartpole"]
     first, second = (Trainer(tmp_path / str(seed), *task, f"seed={seed}").parts.agent for seed in (2, 3))
     assert not torch.equal(first.net.weight, second.net.weight)
+
+
+def test_a_constant_seed_is_still_mixed_once_an_optimizer_has_been_made():
+    """It takes a new process, since only the first optimizer imports the part of torch that matters."""
+    program = """
+import torch
+from harness.job import seeding
+seeding.mix_with(2)
+torch.optim.Adam(torch.nn.Linear(1, 1).parameters())
+torch.manual_seed(1)
+print(torch.initial_seed())
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert int(done.stdout) != 1
 
 
 def test_a_network_from_before_the_job_is_refused_with_the_line_to_move(tmp_path):
