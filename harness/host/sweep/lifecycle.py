@@ -34,14 +34,12 @@ from harness.host.sweep import (
     starting,
     trial_scores,
 )
-from harness.host.sweep.closing import SweepResult, close_unowned
+from harness.host.sweep.closing import SweepResult
 from harness.host.sweep.launcher import Launcher
 from harness.host.sweep.resources import Need
 from harness.host.sweep.starting import Request, Site
 from harness.storage import locks, sweeps
 from harness.storage.folder import SweepFolder
-
-__all__ = ["Request", "SweepResult", "close_unowned", "multirun", "resume", "search"]
 
 
 def multirun(each_jobs_overrides: Sequence[list[str]], request: Request) -> SweepResult:
