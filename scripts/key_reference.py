@@ -135,7 +135,7 @@ def agent_tables() -> Iterator[str]:
     others: Models = {
         "custom": agents.CustomConfig,
         "script": agents.ScriptConfig,
-        "rllib": agents.StockConfig,
+        "rllib": agents.RllibConfig,
     }
     for name, other in others.items():
         yield table(f"agent={name}", "agent.", list(rows(other, entries(f"agent/{name}"))))

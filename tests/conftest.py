@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import bootstrap
 from driver import Run, small_disk
 from harness.config.compose import compose
 from harness.errors import Refused
@@ -22,6 +23,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 # So that a run in a test's process, which pytest-xdist starts later, rounds as a supervised one.
 os.environ |= portable.variables(True)
+bootstrap.offer_base_image()
 if Path("/var/tmp").is_dir():  # /tmp is often in memory, where no run may live.
     os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/var/tmp")
 

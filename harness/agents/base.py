@@ -33,7 +33,6 @@ from harness.storage.checkpoints import without_plain_state
 from harness.util import seeds
 from harness.util.trees import State
 from harness.util.units import show_bytes
-from harness.worker import provenance
 
 NORMALIZER = "normalizer."
 # The parts of an RLlib Learner that training does not change, or that our loop does not use.
@@ -81,9 +80,6 @@ class BuiltIn(Agent):
 
         is_users_class = type(self).__module__.partition(".")[0] != "harness"
         self._meets_users_code = is_users_class or _names_users_code(config, settings)
-        if self._meets_users_code and not self._is_subclass:
-            # Only the user's code draws from `random`, which importing RLlib once moved on.
-            provenance.ARITHMETIC_CHANGES.add("no draw for an import")
         self._has_modes = bool(settings.module)  # Only a user's module can have dropout or batch norm.
         self._may_change = self._is_subclass or bool(config.callbacks)
 

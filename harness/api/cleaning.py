@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from harness.api.arguments import PathLike
-from harness.host.runtimes import cleaning
+from harness.host import cleaning
 from harness.util.paths import absolute
 
 

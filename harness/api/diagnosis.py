@@ -4,8 +4,8 @@ from harness.api import arguments
 from harness.api.arguments import PathLike
 from harness.config.compose import compose
 from harness.config.mappings import Overrides, typed
-from harness.host.runtimes import diagnosis
-from harness.host.runtimes.diagnosis import Check
+from harness.host import diagnosis
+from harness.host.diagnosis import Check
 from harness.host.supervise.progress import SILENT, Watcher
 
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from harness.api.arguments import PathLike
-from harness.config.agents import StockConfig
+from harness.config.agents import RllibConfig
 from harness.config.mappings import Overrides, typed
 from harness.errors import Refused
 from harness.host.results import evaluating, evaluating_many, exporting
@@ -57,7 +57,7 @@ def evaluate(
     elif video:
         videos = folder.videos
     trained = Trained.open(
-        folder, changes, watcher.say, Choice(best, step), takes_stock=not videos, may_vary=True
+        folder, changes, watcher.say, Choice(best, step), takes_rllib=not videos, may_vary=True
     )
     return evaluating.evaluate(trained, videos)
 
@@ -127,9 +127,9 @@ def export(
     choice = Choice(best, step)
     target = exporting.destination(folder, given, format, choice)
     changes = [ON_CPU, *typed(overrides)]
-    trained = Trained.open(folder, changes, watcher.say, choice, takes_stock=format == "rlmodule")
-    if isinstance(trained.config.agent, StockConfig):
-        return exporting.export_stock(trained, target, wrapped=wrapped)
+    trained = Trained.open(folder, changes, watcher.say, choice, takes_rllib=format == "rlmodule")
+    if isinstance(trained.config.agent, RllibConfig):
+        return exporting.export_rllib(trained, target, wrapped=wrapped)
     return exporting.export(trained, format, target, wrapped=wrapped)
 
 
@@ -156,7 +156,7 @@ def load_policy(
     spec = trained.plan.footprint.spec
     assert spec
     interface = exporting.interface_for_loading(trained, wrapped=wrapped)
-    trained.job_inputs()  # Checks the archive.
+    trained.worker_inputs()  # Checks the archive.
     with own_code(trained.config, trained.folder):
         return Actor(trained.config, spec, interface, trained.policy)
 

@@ -4,11 +4,11 @@ from harness.api import arguments
 from harness.api.arguments import PathLike
 from harness.config.mappings import Overrides, typed
 from harness.config.multirun import multirun
-from harness.host.runs.job_status import JobStatus
 from harness.host.supervise.progress import SILENT, SweepWatcher
 from harness.host.sweep import lifecycle
 from harness.host.sweep.closing import SweepResult
 from harness.host.sweep.starting import Request
+from harness.storage.job_status import JobStatus
 
 
 def sweep(

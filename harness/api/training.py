@@ -14,8 +14,8 @@ from harness.config.schema import Config
 from harness.errors import Refused
 from harness.host.plan import location
 from harness.host.plan.planner import Planned, plan_new
-from harness.host.runs import false_starts, forking, lifecycle, mending, rerunning
-from harness.host.slurm import allocation, commands, submissions, submitting
+from harness.host.runs import code_updates, false_starts, forking, lifecycle, rerunning, submitting
+from harness.host.slurm import allocation, commands, submissions
 from harness.host.supervise.deadline import Deadline, requeued_if_interrupted
 from harness.host.supervise.progress import SILENT, SweepWatcher, Watcher
 from harness.host.supervise.supervisor import Ending
@@ -124,11 +124,11 @@ def fork(
     config = compose.checked(requirements.resolved(compose.changed(config, others), watcher.say))
     if config.run.if_exists == "resume" or config.launcher.at_once:
         raise Refused("A fork takes neither run.if_exists nor launcher.at_once. `resume` goes on with one.")
-    mending.require_code_for_include(stored, config, code)
+    code_updates.require_code_for_include(stored, config, code)
     _clear_false_start(config)
     new_code = None
     if code is not None:
-        new_code = mending.other_code(parent, stored, config, code, watcher.say)
+        new_code = code_updates.other_code(parent, stored, config, code, watcher.say)
     if code:
         config = config.but(env={"code": str(Path(code).expanduser().resolve())})
     forked = forking.plan(parent, config, step, new_code, watcher.say)

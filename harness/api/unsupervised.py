@@ -22,7 +22,7 @@ from harness.config.schema import Config
 from harness.envs import code
 from harness.errors import HarnessError, Refused
 from harness.host.plan import planner
-from harness.host.runs import lifecycle, mending
+from harness.host.runs import code_updates, lifecycle
 from harness.host.runtimes import torch_choice
 from harness.host.runtimes.local import short_temp_folder
 from harness.host.supervise import data_watch
@@ -73,7 +73,7 @@ class Session:
             code=str(code) if code else None,
             command=scripts.command(config),
             expects_checkpoint=self.record.checkpoint_step > 0,
-            is_mended=self.record.is_newly_mended,
+            is_mended=self.record.has_new_code,
         )
         self.link = Link(task, scratch, self._report)
 
@@ -113,7 +113,7 @@ def debug_new(config: Config, command: Sequence[str], watcher: Watcher) -> tuple
     """Trains a new run here, with the user's files where they are, so that an editor's breakpoints hold."""
     _require_fit(config)
     portable.take_effect(config.is_portable)
-    planned = planner.plan_unsupervised(config, snapshot=True)
+    planned = planner.plan_unsupervised(config, archives_code=True)
     lifecycle.lay_out(planned, command)
     folder = planned.location.folder
     with locks.own(folder):
@@ -125,7 +125,7 @@ def debug_stored(folder: RunFolder, typed: Sequence[str], watcher: Watcher) -> t
     """Goes on with a stored run here, with the code of its archive."""
     with locks.own(folder):
         run = record.read(folder)
-        config = mending.amend_but_code(folder, run, typed)
+        config = code_updates.amend_but_code(folder, run, typed)
         _require_fit(config)
         torch_choice.require_here(config, watcher.say)
         portable.take_effect(config.is_portable)
@@ -154,7 +154,7 @@ def start_script() -> None:
         _require_fit(config)
     else:
         _require_fit(config)
-        planned = planner.plan_unsupervised(config, snapshot=False)
+        planned = planner.plan_unsupervised(config, archives_code=False)
         own_words = Hider(secret_settings.in_words(sys.argv[1:])).hide_in_tree(sys.argv[1:])
         lifecycle.lay_out(planned, ["python", sys.argv[0], *typed, *own_words])
         folder = planned.location.folder

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from harness.host.plan.first_update import too_short
-from harness.host.runs import job_status
+from harness.storage import job_status
 from harness.storage.archive import project_files
 from harness.storage.folder import SweepFolder
 from harness.util.units import show_bytes

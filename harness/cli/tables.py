@@ -9,16 +9,16 @@ from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
-from harness.host.runs import job_status
-from harness.host.runs.job_status import JobStatus
 from harness.host.slurm.allocation import SUPERVISOR_BYTES
+from harness.storage import job_status
+from harness.storage.job_status import JobStatus
 from harness.storage.scoring import cut_words
 from harness.util.units import show_bytes
 
 if TYPE_CHECKING:
+    from harness.host.diagnosis import Check
     from harness.host.plan.planner import Planned
     from harness.host.results.evaluating_many import Evaluations
-    from harness.host.runtimes.diagnosis import Check
 
 COLOURS = {
     "done": "green",

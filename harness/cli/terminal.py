@@ -14,9 +14,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from harness.cli import tables
-from harness.host.runs import job_status
-from harness.host.runs.job_status import JobStatus
 from harness.host.supervise.progress import Progress
+from harness.storage import job_status
+from harness.storage.job_status import JobStatus
 from harness.util.units import show_bytes
 
 REFRESH_S = 0.5

@@ -184,7 +184,7 @@ class ScriptConfig(Trainee):
     max_capacity: MaxCapacity
 
 
-class StockConfig(Trainee):
+class RllibConfig(Trainee):
     own_loop = "agent=rllib runs RLlib's own loop"
     no_policy = (
         "agent=rllib has only the policies of its checkpoints, in RLlib's own form. `eval RUN` plays one, "
@@ -208,7 +208,7 @@ class StockConfig(Trainee):
     max_capacity: MaxCapacity
 
 
-AgentConfig = DqnConfig | PpoConfig | SacConfig | Td3Config | CustomConfig | ScriptConfig | StockConfig
+AgentConfig = DqnConfig | PpoConfig | SacConfig | Td3Config | CustomConfig | ScriptConfig | RllibConfig
 # Each of those by its `name`.
 KINDS: dict[str, type[Trainee]] = {
     get_args(kind.model_fields["name"].annotation)[0]: kind for kind in get_args(AgentConfig)

@@ -15,8 +15,8 @@ from harness.config.agents import (
     KINDS,
     AgentConfig,
     BuiltInConfig,
+    RllibConfig,
     ScriptConfig,
-    StockConfig,
     why_not_compiled,
 )
 from harness.config.checking import validate_as
@@ -394,14 +394,14 @@ class Config(Section):
     def _fits_together(self) -> Self:
         if self.train.total_envs > MAX_ENVS:
             raise ValueError(f"train.envs times train.runners may be at most {MAX_ENVS:,}")
-        if isinstance(self.agent, StockConfig):
+        if isinstance(self.agent, RllibConfig):
             self._check_rllib(self.agent)
         self._check_agent()
         self._check_gpu()
         self._check_envs()
         return self
 
-    def _check_rllib(self, agent: StockConfig) -> None:
+    def _check_rllib(self, agent: RllibConfig) -> None:
         if self.env.own_server:
             raise ValueError("agent=rllib takes a server only by env.server.address")
         if self.record.is_on:
@@ -497,7 +497,7 @@ class Config(Section):
     def logs_own_names(self) -> bool:
         """Says whether a user's code may add columns to metrics.csv that the probe has not seen."""
         is_built_in = isinstance(self.agent, BuiltInConfig) and not self.agent.learner
-        return bool(self.callbacks) or not (is_built_in or isinstance(self.agent, StockConfig))
+        return bool(self.callbacks) or not (is_built_in or isinstance(self.agent, RllibConfig))
 
     @property
     def has_foreign_code(self) -> bool:

@@ -2,8 +2,8 @@
 
 from typing import Any, Literal, NamedTuple
 
-from harness.envs.layers import layers_of
 from harness.envs.transport import wire
+from harness.envs.wrapping.layers import layers_of
 from harness.errors import Refused
 from harness.util import trees
 

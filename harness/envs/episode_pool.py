@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from harness.config.schema import MAX_TIMED_ENVS, Config
-from harness.envs import calls, carry
+from harness.envs import calls
 from harness.envs.episodes import EndedEpisode, Episodes
+from harness.envs.lasting import carry
 from harness.envs.lasting.losses import Losses
 from harness.envs.outcomes import Outcome, Outcomes, first_digests
 from harness.envs.pool import KEPT_DYING, NOT_THE_SAME, EnvPool, Step

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.envs.layers import copies_in, layers_of, method_of
 from harness.envs.spec import Spec
+from harness.envs.wrapping.layers import copies_in, layers_of, method_of
 from harness.errors import CannotMakeEnv, EnvFault, Refused
 
 ACHIEVED = "observation['achieved_goal']"

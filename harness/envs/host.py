@@ -9,10 +9,10 @@ import numpy as np
 
 from harness.config.schema import Config, EnvConfig
 from harness.envs import calls
-from harness.envs.carry import found_in
 from harness.envs.checks.checked import CheckedEnv
 from harness.envs.goals import Judgement
 from harness.envs.lasting import shared
+from harness.envs.lasting.carry import found_in
 from harness.envs.lasting.found import Process
 from harness.envs.lasting.restoring import Restorer
 from harness.envs.making import Place

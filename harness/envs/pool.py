@@ -151,7 +151,7 @@ class EnvPool(ABC):
         """
         return self._call(0, method, 0, *arguments)
 
-    def call_spare(self, method: str, *arguments: Any) -> Any:
+    def call_evaluation_env(self, method: str, *arguments: Any) -> Any:
         """Calls a host's method for the evaluation env, which is not stepped with the others.
 
         After Lost, call `recover(0, loss)`.

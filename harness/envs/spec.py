@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from harness.config.schema import Config
-from harness.envs.conversions import Wrappers
+from harness.envs.wrapping.conversions import Wrappers
 from harness.errors import Refused
 from harness.replay.layout import Field, Layout
 from harness.replay.observations import Observation

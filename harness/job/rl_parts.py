@@ -203,7 +203,7 @@ class ReplayPart(Part):
                 return
 
     def _watch(self, store: Store) -> None:
-        store.on_mended = self._report_repairs
+        store.on_repaired = self._report_repairs
         store.beat = partial(self._link.heartbeat.beat, Phase.WORKING)
 
     def _report_repairs(self, findings: Findings) -> None:

@@ -62,7 +62,7 @@ class Store:
         self.lost = Spans()
         self._folder = folder
         self._origin = origin
-        self.on_mended: Callable[[Findings], None] = lambda _: None
+        self.on_repaired: Callable[[Findings], None] = lambda _: None
         self.beat: Callable[[], None] = lambda: None
         # After a loss, what comes next must not lean on older observations.
         self.wants_beginnings = False
@@ -361,7 +361,7 @@ class Store:
     def _repair(self, segments: list[Segment], near: int | None = None) -> None:
         found = self.check(segments, near, repair=True)
         if found.texts:
-            self.on_mended(found)
+            self.on_repaired(found)
 
     def _drain(self, checks: Iterable[Damage | None]) -> list[Damage]:
         """Runs a check to its end, with a sign of life for each piece, and returns the damage."""

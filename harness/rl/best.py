@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 
 from harness.config.schema import Config, EvalConfig
-from harness.envs import carry
+from harness.envs.lasting import carry
 from harness.errors import Corrupt
 from harness.job.state import Tracked
 from harness.job.status import Status

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.envs.conversions import ActionStep, Node
+from harness.envs.wrapping.conversions import ActionStep, Node
 from harness.errors import Refused
 from harness.rl.resizing import Resize
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from harness.config.schema import Config
-from harness.envs import carry
 from harness.envs.episodes import Stacks
+from harness.envs.lasting import carry
 from harness.envs.outcomes import Outcome, stacked
 from harness.envs.pool import EnvPool
 from harness.envs.spec import DEFAULT_FPS, Spec
@@ -149,7 +149,7 @@ class Evaluator:
 
     def _call(self, method: str, *arguments: Any) -> Any:
         try:
-            return self._pool.call_spare(method, *arguments)
+            return self._pool.call_evaluation_env(method, *arguments)
         except (Lost, Refused, WriteFailed):
             raise
         except Exception as error:
@@ -169,7 +169,7 @@ class Evaluator:
                     problem = str(error)
                     self._is_made = False
                     with streams.borrowed():
-                        self._pool.call_spare("drop")
+                        self._pool.call_evaluation_env("drop")
             except Lost as loss:
                 problem = str(loss)
                 self._is_made = False
@@ -210,7 +210,7 @@ class Filming(Evaluator):
         if self._camera and not self._fps:
             return video.picture(observation, *self._camera)
         try:
-            return self._pool.call_spare("render")
+            return self._pool.call_evaluation_env("render")
         except (Lost, Refused):
             raise
         except HarnessError as error:

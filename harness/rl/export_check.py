@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from harness.envs.conversions import ASK_FOR_WRAPPED
 from harness.envs.pool import EnvPool
 from harness.envs.spec import MASK, Part
+from harness.envs.wrapping.conversions import ASK_FOR_WRAPPED
 from harness.errors import Refused
 from harness.replay.observations import Observation
 from harness.rl.agent import Agent
@@ -51,10 +51,10 @@ def play_in_env(module: Portable, evaluator: Evaluator, pool: EnvPool, seed: int
     records = []
 
     def watch(seen: Observation) -> None:
-        records.append((seen, pool.call_spare("watch_raw", paths, module.action_paths)))
+        records.append((seen, pool.call_evaluation_env("watch_raw", paths, module.action_paths)))
 
     evaluator.make_env()
-    pool.call_spare("watch_raw", paths, module.action_paths)
+    pool.call_evaluation_env("watch_raw", paths, module.action_paths)
     steps = _steps_to_play(module)
     episodes: list[Episode] = []
     while sum(map(len, episodes)) < steps:

@@ -18,8 +18,8 @@ from harness.config.agents import BuiltInConfig
 from harness.config.schema import Config
 from harness.envs import code
 from harness.envs.checks import masks
-from harness.envs.conversions import ASK_FOR_WRAPPED, Node, part_at
 from harness.envs.spec import MASK, Interface, Spec
+from harness.envs.wrapping.conversions import ASK_FOR_WRAPPED, Node, part_at
 from harness.errors import EnvFault, Refused
 from harness.rl import agent as agents
 from harness.rl.agent import Agent

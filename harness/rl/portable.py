@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.envs.conversions import Node, Path, Wrappers
 from harness.envs.spec import MASK, ActionPart, Interface, Spec
+from harness.envs.wrapping.conversions import Node, Path, Wrappers
 from harness.rl import conversions
 from harness.rl.agent import Agent
 from harness.rl.features import CLIP, VECTOR, Inputs

@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from harness.envs.layers import layers_of
+from harness.envs.wrapping.layers import layers_of
 from harness.errors import Refused
 from harness.job.status import Status
 from harness.sb3.parts import Part, wrappers_of

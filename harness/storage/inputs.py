@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from harness.errors import Corrupt
-from harness.storage.archive import snapshot
+from harness.storage.archive import code_archive
 from harness.storage.folder import CODE, Folder
 from harness.util import durable
 
@@ -28,7 +28,7 @@ def write_code(path: Path, archive: bytes) -> None:
     draft = path.with_name(f"{path.name}.tmp")
     with durable.writing(path):
         draft.unlink(missing_ok=True)
-        draft.touch(0o600 if snapshot.holds_private_file(archive) else 0o666)
+        draft.touch(0o600 if code_archive.holds_private_file(archive) else 0o666)
     durable.write(draft, archive)
     durable.rename(draft, path)
 

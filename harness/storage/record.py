@@ -22,7 +22,7 @@ MAX_BYTES = 8 * MIB
 RunState = Literal["running", "done", "stopped", "failed"]
 
 
-class Mend(BaseModel):
+class CodeUpdate(BaseModel):
     """A code update: from this step on the run has other code. The checksums are of the archives."""
 
     step: int
@@ -37,7 +37,7 @@ class Stretch(BaseModel):
     weights_sha256: str | None
     config: StoredConfig
     inputs_sha256: dict[str, str]  # at its first start
-    mended: list[Mend]
+    mended: list[CodeUpdate]
     data: list[DataChecksum] = []  # of each folder of env.data
 
     @property
@@ -91,7 +91,7 @@ class Record(BaseModel):
     errors: int = 0  # exceptions that ended a process
     last_error: str | None = None
     skipped: list[Skip] = []
-    mended: list[Mend] = []
+    mended: list[CodeUpdate] = []
     peaks: dict[str, int] = {}
     plan: dict[str, Any]
     provenance: Provenance
@@ -122,7 +122,7 @@ class Record(BaseModel):
         return self.config["train"]["envs"] * max(1, self.config["train"]["runners"])
 
     @property
-    def is_newly_mended(self) -> bool:
+    def has_new_code(self) -> bool:
         """Says whether its code or, as a fork, its settings are newer than its checkpoint."""
         changed_at = [each.step for each in self.mended] + [each.step for each in self.provenance.parents]
         return any(step >= self.checkpoint_step for step in changed_at)

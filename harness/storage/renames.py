@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 
 RENAMES = {
-    "harness.batch": "harness.host.slurm.batch",
+    "harness.batch": "harness.host.batch",
     "harness.envs.driving": "harness.envs.simulators.driving",
     "harness.plan.probe_job": "harness.host.plan.probe_job",
 }

@@ -106,7 +106,7 @@ class Table:
             if _size(path):
                 durable.rename(path, self._copy.with_suffix(".bad"))
 
-    def mend_copy(self, state: State) -> None:
+    def repair_copy(self, state: State) -> None:
         """Replaces a damaged copy by the other, and cuts nothing."""
         damaged = self.damaged_copies(state)
         if len(damaged) == 1:

@@ -35,9 +35,9 @@ ROLES = {
     "evaluate": Role("harness.worker.roles.evaluate", EvaluateTask, imports_agent=True),
     "export": Role("harness.worker.roles.export", ExportTask, imports_agent=True),
     "script": Role("harness.worker.roles.script", TrainerTask),
-    "rllib": Role("harness.worker.roles.stock", TrainerTask),
+    "rllib": Role("harness.worker.roles.rllib", TrainerTask),
     "rllib_evaluate": Role("harness.worker.roles.rllib_evaluate", EvaluateTask),
-    "rllib_export": Role("harness.worker.roles.stock_export", ExportTask),
+    "rllib_export": Role("harness.worker.roles.rllib_export", ExportTask),
     "sidecar": Role("harness.worker.roles.sidecar", SidecarTask),
     "dispatcher": Role("harness.host.sweep.dispatcher", DispatcherTask),
 }

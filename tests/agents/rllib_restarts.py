@@ -30,8 +30,8 @@ PAIR = {
     "replay_buffer_config": {"type": "MultiAgentPrioritizedEpisodeReplayBuffer", "alpha": 0.6, "beta": 0.4},
 }
 OWN_LEARNER = {
-    "learner_class": {"_object_": "stock_parts:Counting"},
-    "_torch_lr_scheduler_classes": [{"_object_": "stock_parts:halving"}],
+    "learner_class": {"_object_": "rllib_parts:Counting"},
+    "_torch_lr_scheduler_classes": [{"_object_": "rllib_parts:halving"}],
 }
 CASES = {
     "dqn": ("DQN", ["env=cartpole"], OFF_POLICY | {"target_network_update_freq": 20}),
@@ -46,13 +46,13 @@ LEVELS = ("PPO", ["env=gym", "env.id=score_envs:Levels", NORMALIZED], ON_POLICY 
 
 
 def start(folder, case):
-    from harness.agents.rllib.algorithm import Stock
+    from harness.agents.rllib.algorithm import RllibAlgorithm
 
     algorithm, env, settings = LEVELS if case == "levels" else CASES[case]
     config = re.sub(r'"(\w+)":', r"\1:", json.dumps(QUICK | settings))  # Hydra takes no quoted keys.
     overrides = ["agent=rllib", f"agent.algorithm={algorithm}", f"agent.config={config}", *env]
     run = Start(folder, *overrides, "train.steps=100000").run
-    agent = Stock(run.config, folder, run.step)
+    agent = RllibAlgorithm(run.config, folder, run.step)
     agent.track(run)
     return run, agent
 

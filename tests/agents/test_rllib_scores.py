@@ -8,7 +8,7 @@ from tests.agents.test_rllib_envs import maker_of
 
 
 def score_of_pair(tmp_path, *overrides):
-    wrapped = ["env.id=own_classes:Pair", "env.wrappers=[stock_parts.doubled]"]
+    wrapped = ["env.id=own_classes:Pair", "env.wrappers=[rllib_parts.doubled]"]
     env = maker_of(tmp_path, *wrapped, *overrides)(None)
     env.reset()
     for _ in range(7):

@@ -6,8 +6,8 @@ from rich.console import Console
 
 from harness.cli import tables
 from harness.cli.terminal import Terminal
-from harness.host.runs.job_status import JobStatus
 from harness.host.supervise.progress import Gauge, Progress
+from harness.storage.job_status import JobStatus
 
 PROGRESS = Progress(
     50, 200, 12.5, [Gauge("trainer", 2**29, 2**30)], restarts=2, sim_restarts=0, training=True

@@ -4,7 +4,7 @@ from harness.config import scripts
 from harness.config.compose import compose
 from harness.config.mappings import typed
 from harness.errors import Refused
-from harness.storage.archive import snapshot
+from harness.storage.archive import code_archive
 
 FILES = {
     "plain.py": "import harness_of_another_kind\n# from harness import job",
@@ -24,7 +24,7 @@ def settled(folder, **agent):
     config = compose(
         typed({"agent": "script", "env.code": folder, **{f"agent.{k}": v for k, v in agent.items()}})
     )
-    return scripts.settle(config, snapshot.take(folder, set()))
+    return scripts.settle(config, code_archive.take(folder, set()))
 
 
 @pytest.mark.parametrize(

@@ -118,9 +118,9 @@ def test_the_probe_tells_state_that_is_carried_from_randomness_with_no_seed(tmp_
 def test_evaluation_has_the_level_that_training_has_reached(tmp_path):
     trainer = Trainer(tmp_path, *COMMON, "env.id=hidden:Promoted", "train.steps=100").train()
     for _ in range(2):
-        trainer.pool.call_spare("describe")
-        trainer.pool.call_spare("reset", 1, trainer.pool.lasting_state())
-        assert int(trainer.pool.call_spare("step", np.array(0)).score) in (10, 11)
+        trainer.pool.call_evaluation_env("describe")
+        trainer.pool.call_evaluation_env("reset", 1, trainer.pool.lasting_state())
+        assert int(trainer.pool.call_evaluation_env("step", np.array(0)).score) in (10, 11)
 
 
 def test_evaluation_has_the_level_that_a_vector_env_has_reached(tmp_path):

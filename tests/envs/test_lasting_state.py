@@ -7,7 +7,7 @@ import pytest
 
 from harness import api
 from harness.config.compose import compose
-from harness.envs.carrier import Carrier
+from harness.envs.lasting.carrier import Carrier
 from harness.envs.making import make
 from harness.storage import policies
 from tests.inprocess import Trainer
@@ -58,7 +58,7 @@ def test_evaluation_and_a_stored_policy_have_the_normalizers_of_training(tmp_pat
     assert learned["1.obs_rms.count"] > 100
     assert policies.best(trainer.folder).statistics.keys() == learned.keys()
     trainer.parts.evaluator.play(1, 1)
-    in_evaluation = trainer.pool.call_spare("describe")["carry"]["$statistics"]
+    in_evaluation = trainer.pool.call_evaluation_env("describe")["carry"]["$statistics"]
     assert in_evaluation["1.obs_rms.count"] == pytest.approx(learned["1.obs_rms.count"])
 
 

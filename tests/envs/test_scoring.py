@@ -32,10 +32,10 @@ def episodes_of(trainer):
 
 
 def play_in_evaluation(pool):
-    pool.call_spare("reset", 1, pool.call_spare("describe")["carry"])
-    outcomes = [Outcome(*pool.call_spare("step", np.array(0)))]
+    pool.call_evaluation_env("reset", 1, pool.call_evaluation_env("describe")["carry"])
+    outcomes = [Outcome(*pool.call_evaluation_env("step", np.array(0)))]
     while not outcomes[-1].done:
-        outcomes.append(Outcome(*pool.call_spare("step", np.array(0))))
+        outcomes.append(Outcome(*pool.call_evaluation_env("step", np.array(0))))
     return sum(each.score for each in outcomes), len(outcomes)
 
 

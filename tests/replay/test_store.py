@@ -192,7 +192,7 @@ def test_any_one_file_is_named_and_repaired_to_the_byte(tmp_path, naive, spoil):
 def test_damage_under_a_running_store_is_repaired_when_it_is_met(tmp_path, naive, log, spoil):
     naive.fill(60, 2)
     told = []
-    naive.store.on_mended = told.append
+    naive.store.on_repaired = told.append
     path = min(tmp_path.glob(f"{log}-*-0.bin"))
     SPOILERS[spoil](path)
     naive.fill(5)

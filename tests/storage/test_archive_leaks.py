@@ -11,7 +11,7 @@ from harness.errors import Refused
 from harness.host.plan import gathering
 from harness.host.runtimes import stages
 from harness.storage import inputs
-from harness.storage.archive import snapshot
+from harness.storage.archive import code_archive
 from harness.storage.archive.project_files import Reason
 from harness.storage.folder import RunFolder
 
@@ -49,7 +49,7 @@ def git(folder, *words):
 
 
 def taken(code, include=()):
-    return sorted(snapshot.members(snapshot.make(code, set(), include).content))
+    return sorted(code_archive.members(code_archive.make(code, set(), include).content))
 
 
 @pytest.mark.parametrize(
@@ -63,8 +63,8 @@ def test_a_secrets_usual_name_is_left_out_even_if_git_tracks_it(code, name):
     write(code, {name: "made up"})
     git(code, "init")
     git(code, "add", ".")
-    made = snapshot.make(code, set())
-    assert list(snapshot.members(made.content)) == ["env.py"]
+    made = code_archive.make(code, set())
+    assert list(code_archive.members(made.content)) == ["env.py"]
     assert made.left_out == {name: Reason.SECRET}
 
 
@@ -77,7 +77,7 @@ def test_names_that_only_resemble_a_secrets_are_taken(code):
 def test_a_folder_of_secrets_a_private_key_and_an_indexs_password_are_left_out(code):
     index = "--extra-index-url https://me:made-up@example.org/simple"
     write(code, {".ssh/config": "", "deploy": PRIVATE_KEY, "requirements-dev.txt": index})
-    assert set(snapshot.make(code, set()).left_out) == {".ssh/", "deploy", "requirements-dev.txt"}
+    assert set(code_archive.make(code, set()).left_out) == {".ssh/", "deploy", "requirements-dev.txt"}
 
 
 def test_each_source_of_gits_rules_is_obeyed_also_in_a_worktree(code, tmp_path):
@@ -139,8 +139,13 @@ def test_a_link_is_followed_only_to_what_would_be_taken_anyway(code, tmp_path):
     links |= {"remote": ".git/config", "levels": "maps", "maps/out": "../../home", "broken": "nothing"}
     for name, target in links.items():
         (code / name).symlink_to(target)
-    made = snapshot.make(code, set())
-    assert sorted(snapshot.members(made.content)) == [".gitignore", "env.py", "levels/a.txt", "maps/a.txt"]
+    made = code_archive.make(code, set())
+    assert sorted(code_archive.members(made.content)) == [
+        ".gitignore",
+        "env.py",
+        "levels/a.txt",
+        "maps/a.txt",
+    ]
     assert made.left_out["home/"] is Reason.LINK
 
 
@@ -148,19 +153,22 @@ def test_a_file_or_folder_that_its_owner_closed_is_left_out(code):
     write(code, {"mine.txt": "", "diary/day.txt": ""})
     (code / "mine.txt").chmod(0o600)
     (code / "diary").chmod(0o700)
-    assert snapshot.make(code, set()).left_out == {"diary/": Reason.OWNER_ONLY, "mine.txt": Reason.OWNER_ONLY}
+    assert code_archive.make(code, set()).left_out == {
+        "diary/": Reason.OWNER_ONLY,
+        "mine.txt": Reason.OWNER_ONLY,
+    }
 
 
 def test_under_umask_077_the_project_is_archived_as_under_any_other_and_stays_private(tmp_path):
     files = {"env.py": "", "maps/a.txt": "", ".env": ""}
     write(tmp_path / "open", files)
-    usual = snapshot.take(tmp_path / "open", set())
+    usual = code_archive.take(tmp_path / "open", set())
     os.umask(0o077)
     write(tmp_path / "closed", files)
-    assert snapshot.take(tmp_path / "closed", set()) == usual
+    assert code_archive.take(tmp_path / "closed", set()) == usual
     os.umask(0o022)  # as in a batch job
     assert taken(tmp_path / "closed") == ["env.py", "maps/a.txt"]
-    inputs.write(RunFolder(tmp_path), {"code.zip": snapshot.take(tmp_path / "closed", set())})
+    inputs.write(RunFolder(tmp_path), {"code.zip": code_archive.take(tmp_path / "closed", set())})
     assert (tmp_path / "code.zip").stat().st_mode & 0o077 == 0
 
 
@@ -169,7 +177,7 @@ def test_a_named_file_is_taken_and_a_named_folder_without_its_secrets(code, tmp_
     write(code, {".gitignore": "maps/\n", "maps/a.npy": "", "maps/b.bin": "", "sim.key": PRIVATE_KEY})
     (code / "shared").symlink_to("../shared")
     (code / "sim.key").chmod(0o600)
-    files = snapshot.members(snapshot.make(code, set(), ["sim.key", "maps/*.npy", "shared"]).content)
+    files = code_archive.members(code_archive.make(code, set(), ["sim.key", "maps/*.npy", "shared"]).content)
     assert sorted(files) == [".gitignore", "env.py", "maps/a.npy", "shared/lib.py", "sim.key"]
     assert files["sim.key"].mode == 0o600
 
@@ -186,7 +194,7 @@ def test_a_new_run_says_what_it_leaves_out_and_refuses_to_include_what_is_not_th
 
 def test_a_failure_for_a_file_that_was_left_out_says_why_and_how_to_take_it(code):
     write(code, {"sim.key": ""})
-    advice = snapshot.advice(code, snapshot.take(code, set()), "No such file or directory: 'sim.key'")
+    advice = code_archive.advice(code, code_archive.take(code, set()), "No such file or directory: 'sim.key'")
     assert "since it looks like a secret. Add env.include=[sim.key]." in advice
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from harness.config.compose import compose
 from harness.errors import Refused
-from harness.host.runs import names
+from harness.host.plan import names
 from harness.storage.folder import LONGEST_INNER_PATH
 
 CONFIG = compose([])

@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 from harness.errors import Refused
-from harness.storage.archive import snapshot
+from harness.storage.archive import code_archive
 
 
 def write(root, *names):
@@ -25,22 +25,22 @@ def test_a_snapshot_leaves_out_virtual_environments_ignored_files_and_runs(tmp_p
     (code / "maps/.gitignore").write_text("!keep.log\n*.bin\n")
     (code / "loop").symlink_to(code)
     os.mkfifo(code / "pipe")
-    names = zipfile.ZipFile(io.BytesIO(snapshot.take(code, {code / "runs"}))).namelist()
+    names = zipfile.ZipFile(io.BytesIO(code_archive.take(code, {code / "runs"}))).namelist()
     assert names == [".gitignore", "env.py", "maps/.gitignore", "maps/keep.log"]
 
 
 def test_the_same_files_give_the_same_bytes(tmp_path):
     write(tmp_path, "env.py")
-    first = snapshot.take(tmp_path, set())
+    first = code_archive.take(tmp_path, set())
     os.utime(tmp_path / "env.py", (1, 1))
-    assert snapshot.take(tmp_path, set()) == first
+    assert code_archive.take(tmp_path, set()) == first
 
 
 def test_too_much_code_is_refused_with_its_largest_file(tmp_path):
     write(tmp_path, "env.py", "video.mp4")
     os.truncate(tmp_path / "video.mp4", 2**30)
     with pytest.raises(Refused, match=r"limit of 100 MiB.*video\.mp4, at 1\.00 GiB"):
-        snapshot.take(tmp_path, set())
+        code_archive.take(tmp_path, set())
     (tmp_path / "video.mp4").unlink()
 
 
@@ -49,7 +49,7 @@ def test_an_ignored_file_is_taken_if_git_tracks_it_and_else_named_in_a_failure(t
     (tmp_path / ".gitignore").write_text("maps/\n")
     for command in (["init", "-q"], ["add", "-f", "maps/tracked.npy"]):
         subprocess.run(["git", *command], cwd=tmp_path, check=True)
-    archive = snapshot.take(tmp_path, set())
+    archive = code_archive.take(tmp_path, set())
     assert zipfile.ZipFile(io.BytesIO(archive)).namelist() == [
         ".gitignore",
         "lib/deep/mine.py",
@@ -60,5 +60,5 @@ def test_an_ignored_file_is_taken_if_git_tracks_it_and_else_named_in_a_failure(t
         "FileNotFoundError: maps/loose.npy not found.": "git add -f",
         "No module named 'mine'": f"set env.code={tmp_path}/lib/deep.",
     }.items():
-        assert words in snapshot.advice(tmp_path, archive, failure)
-    assert not snapshot.advice(tmp_path, archive, "No such file or directory: 'maps/typo.npy'")
+        assert words in code_archive.advice(tmp_path, archive, failure)
+    assert not code_archive.advice(tmp_path, archive, "No such file or directory: 'maps/typo.npy'")

@@ -22,7 +22,7 @@ from harness.agents.rllib.envs import SIDES_OF_RLLIB, Maker
 from harness.agents.rllib.learners import SavedLearners
 from harness.agents.rllib.settings import apply_settings, is_rllibs
 from harness.config import defaults
-from harness.config.agents import StockConfig
+from harness.config.agents import RllibConfig
 from harness.config.schema import Config
 from harness.envs.code import find
 from harness.errors import Refused
@@ -42,11 +42,11 @@ BUFFER_FACTOR = 1.25
 BUFFER_OVERHEAD_BYTES = 700
 
 
-class Stock:
+class RllibAlgorithm:
     """Builds, trains, plays and saves one of RLlib's algorithms. It needs a running Ray."""
 
     def __init__(self, config: Config, scratch: Path, step: int = 0) -> None:
-        assert isinstance(config.agent, StockConfig)
+        assert isinstance(config.agent, RllibConfig)
         self._folder = scratch / "c"
         self._trained_state: Any = None  # of the first env, in the checkpoint that was loaded
         self._needs_new_env = False

@@ -20,12 +20,12 @@ from harness.config.schema import EnvConfig
 from harness.envs.checks.actions import ActionWriter
 from harness.envs.checks.checked import bad_value, checked_reset, checked_reward, explained
 from harness.envs.checks.observations import ObservationReader
-from harness.envs.layers import method_of, time_limit_of
 from harness.envs.making import Place, decoded, make, wrapped
-from harness.envs.scoring import meter_for
 from harness.envs.spaces import nested
 from harness.envs.spec import MASK, Spec
 from harness.envs.vector.making import make_vector
+from harness.envs.wrapping.layers import method_of, time_limit_of
+from harness.envs.wrapping.scoring import meter_for
 from harness.errors import CannotMakeEnv, EnvFault
 from harness.rl.features import Features
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from harness.config.schema import EnvConfig
-from harness.envs.carrier import KEPT, KEPT_OF_VECTORS, Carrier
 from harness.envs.checks.checked import checked_reward
-from harness.envs.scoring import WholeGames
+from harness.envs.lasting.carrier import KEPT, KEPT_OF_VECTORS, Carrier
+from harness.envs.wrapping.scoring import WholeGames
 from harness.errors import EnvFault
 
 BYPASSED = (

@@ -9,7 +9,7 @@ from typing import Any
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
 from harness.config import literals
-from harness.config.agents import StockConfig
+from harness.config.agents import RllibConfig
 from harness.envs.code import find
 from harness.errors import Refused
 
@@ -78,7 +78,7 @@ REPLACED = {
 OLD_STACK = {key: new for new, keys in REPLACED.items() for key in keys.split()}
 
 
-def apply_settings(rllib: Any, settings: StockConfig, *, is_resumed: bool = False) -> None:
+def apply_settings(rllib: Any, settings: RllibConfig, *, is_resumed: bool = False) -> None:
     """Gives the settings to RLlib's config, and refuses those that it would ignore.
 
     A resumed run cannot change its settings, so it is not refused for one that has no effect.
@@ -153,7 +153,7 @@ def _hint(key: str, known: list[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def _decoded(settings: StockConfig) -> dict[str, Any]:
+def _decoded(settings: RllibConfig) -> dict[str, Any]:
     """Returns agent.config with the tuples, arrays and named objects that it stands for."""
     finder = partial(find, "agent.config")
     return {key: literals.decoded(value, finder) for key, value in settings.config.items()}

@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 
 from harness.config.schema import EnvConfig
-from harness.envs import calls, goals, scoring, spaces, wrappers
-from harness.envs.carrier import KEPT, Carrier, freeze_normalizers
-from harness.envs.carry import with_found
+from harness.envs import calls, goals, spaces
 from harness.envs.checks import masks
 from harness.envs.checks.actions import writer_for
 from harness.envs.checks.infos import InfoReader
 from harness.envs.checks.observations import ObservationReader
+from harness.envs.lasting.carrier import KEPT, Carrier, freeze_normalizers
+from harness.envs.lasting.carry import with_found
 from harness.envs.lasting.found import FoundState, Process
-from harness.envs.layers import layers_of, time_limit_of
 from harness.envs.making import FIRST, Place, decoded, make
 from harness.envs.outcomes import Outcome
 from harness.envs.spec import DEFAULT_FPS, MASK, Interface, Part, Spec
+from harness.envs.wrapping import scoring, wrappers
+from harness.envs.wrapping.layers import layers_of, time_limit_of
 from harness.errors import CannotMakeEnv, EnvFault
 from harness.replay.observations import Observation
 

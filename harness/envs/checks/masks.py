@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from harness.envs.layers import method_of
 from harness.envs.spec import MASK, Actions
+from harness.envs.wrapping.layers import method_of
 from harness.errors import CannotMakeEnv, EnvFault
 
 IN_OBSERVATION = f'observation["{MASK}"]'

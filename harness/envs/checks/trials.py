@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.envs.carry import found_in, with_found
+from harness.envs.lasting.carry import found_in, with_found
 from harness.envs.outcomes import Outcome
 from harness.envs.pool import EnvPool
 from harness.envs.transport.clients import Lost
@@ -58,7 +58,7 @@ def is_disturbed(pool: EnvPool, alone: Repeat) -> bool:
         nonlocal has_played
         _reset_second(pool)
         for action in pool.spec.actions.draw(DISTURBING_STEPS, np.random.default_rng(0)):
-            if Outcome(*pool.call_spare("step", action)).done:
+            if Outcome(*pool.call_evaluation_env("step", action)).done:
                 break
         has_played = True
 
@@ -84,8 +84,8 @@ def problem_with_second(pool: EnvPool) -> str | None:
 
 
 def _reset_second(pool: EnvPool) -> None:
-    carry = pool.call_spare("describe")["carry"]
-    pool.call_spare("reset", REPEAT_SEEDS[1], carry)
+    carry = pool.call_evaluation_env("describe")["carry"]
+    pool.call_evaluation_env("reset", REPEAT_SEEDS[1], carry)
 
 
 def _play(pool: EnvPool, seed: int, carry: Any, between: Callable[[], None] = lambda: None) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 from harness.config.schema import EnvConfig
 from harness.envs.lasting.attributes import Attributes, Changes, is_gymnasiums
 from harness.envs.lasting.shared import SharedState
-from harness.envs.layers import layers_of
+from harness.envs.wrapping.layers import layers_of
 
 AS_MADE = b""  # the record of an env that has not been reset
 

@@ -9,10 +9,10 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AutoresetMode
 
 from harness.config.schema import MAX_ENVS, EnvConfig
-from harness.envs.carrier import KEPT_OF_VECTORS
-from harness.envs.carry import LAYERS, own_states
 from harness.envs.checks.checked import FLOAT32_MAX, CheckedEnv, bad_value, checked_reward, explained
 from harness.envs.lasting.attributes import Changes
+from harness.envs.lasting.carrier import KEPT_OF_VECTORS
+from harness.envs.lasting.carry import LAYERS, own_states
 from harness.envs.lasting.found import Record
 from harness.envs.making import Place
 from harness.envs.outcomes import Numbers, Outcome, Outcomes, VectorStep

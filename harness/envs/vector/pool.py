@@ -12,9 +12,9 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from harness.config.schema import Config
-from harness.envs import carry
 from harness.envs.calls import Kind
 from harness.envs.episodes import EndedEpisode
+from harness.envs.lasting import carry
 from harness.envs.outcomes import VectorStep
 from harness.envs.pool import KEPT_DYING, NOT_THE_SAME, EnvPool, Step
 from harness.envs.transport.clients import HostClient

@@ -7,8 +7,8 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from harness.envs import wrappers
-from harness.envs.conversions import Path, part_at
+from harness.envs.wrapping import wrappers
+from harness.envs.wrapping.conversions import Path, part_at
 from harness.util.trees import State
 
 

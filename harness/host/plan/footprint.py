@@ -22,7 +22,7 @@ from harness.host.supervise.failure import Failure
 from harness.host.supervise.policy import Caps
 from harness.replay.layout import Field, Layout
 from harness.storage import data_checksums
-from harness.storage.archive import snapshot
+from harness.storage.archive import code_archive
 from harness.storage.folder import RunFolder
 from harness.storage.inputs import Inputs
 from harness.util import assets, durable
@@ -159,7 +159,9 @@ def _measure_here(config: Config, runtime: Runtime, inputs: Inputs, turn: claims
                 if error.failure.cause == "oom" and total_bytes < most_bytes:
                     continue
                 archive = inputs.get(folder.code.name)
-                advice = snapshot.advice(Path(str(config.env.code)), archive, str(error)) if archive else ""
+                advice = (
+                    code_archive.advice(Path(str(config.env.code)), archive, str(error)) if archive else ""
+                )
                 raise _refusal(error, total_bytes, advice) from error
     footprint.input_bytes = _input_bytes(inputs)
     return footprint

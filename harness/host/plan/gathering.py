@@ -8,7 +8,7 @@ from harness.config import requirements
 from harness.config.schema import Config
 from harness.errors import HarnessError, Refused
 from harness.storage import policies, record
-from harness.storage.archive import project_files, snapshot
+from harness.storage.archive import code_archive, project_files
 from harness.storage.folder import Folder, RunFolder
 from harness.storage.inputs import Inputs
 from harness.storage.policies import Policy
@@ -42,7 +42,7 @@ def gather(
 def archive(config: Config, root: Path, say: Callable[[str], None]) -> bytes:
     """Returns the archive of env.code, and says what it leaves out. `root` is the folder of the runs."""
     code = Path(str(config.env.code)).expanduser().resolve()
-    made = snapshot.make(code, {root, *map(Path, config.env.data)}, config.env.include)
+    made = code_archive.make(code, {root, *map(Path, config.env.data)}, config.env.include)
     if made.notice:
         say(made.notice)
     return made.content

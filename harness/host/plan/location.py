@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness.config.schema import Config
 from harness.errors import Refused
-from harness.host.runs import names
+from harness.host.plan import names
 from harness.host.slurm import allocation
 from harness.storage.folder import LONGEST_INNER_PATH, RunFolder
 from harness.util import filesystems

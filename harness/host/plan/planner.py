@@ -21,11 +21,11 @@ from harness.host.plan import (
     cautions,
     footprint,
     gathering,
-    jobs,
     location,
     obedience,
     probe_job,
     slowdown,
+    slurm_jobs,
 )
 from harness.host.plan.arithmetic import Plan
 from harness.host.plan.footprint import Footprint
@@ -65,7 +65,7 @@ class Planned:
 
     def request(self) -> commands.Request:
         """Returns what the run would ask of Slurm."""
-        return jobs.request(self.config, self.plan.memory_bytes, self.location.folder)
+        return slurm_jobs.request(self.config, self.plan.memory_bytes, self.location.folder)
 
     @property
     def enforcer(self) -> str | None:

@@ -15,7 +15,7 @@ from harness.config import frozen
 from harness.config.schema import Config
 from harness.errors import HarnessError, Refused
 from harness.host.claims import claims
-from harness.host.plan import footprint, jobs
+from harness.host.plan import footprint, slurm_jobs
 from harness.host.plan.footprint import EnvFailed, Footprint
 from harness.host.runtimes import choose
 from harness.host.slurm import commands
@@ -40,10 +40,12 @@ def measure(config: Config, given: Inputs, shared: Path, say: Callable[[str], No
         inputs.write(folder, given)
         durable.write(folder.config, frozen.dump(config))
         memory_bytes = config.budget.memory or MEMORY_BYTES
-        request = jobs.request(config, memory_bytes, folder)
+        request = slurm_jobs.request(config, memory_bytes, folder)
         request = replace(request, time_s=min(request.time_s or TIME_S, TIME_S))
         commands.check(request)
-        job = commands.submit(request, jobs.command("harness.host.plan.probe_job", folder.path, memory_bytes))
+        job = commands.submit(
+            request, slurm_jobs.command("harness.host.plan.probe_job", folder.path, memory_bytes)
+        )
         ending.callback(commands.cancel, [job])
         say(f"The probe needs a GPU, so it runs as Slurm job {job}. Waiting for it.")
         found = _wait_for_answer(folder, job)

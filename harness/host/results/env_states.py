@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from harness.envs import carry
+from harness.envs.lasting import carry
 from harness.storage import policies
 from harness.storage.checkpoints import Checkpoints
 from harness.storage.folder import RunFolder

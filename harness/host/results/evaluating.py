@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.config.agents import StockConfig
+from harness.config.agents import RllibConfig
 from harness.errors import Refused, WriteFailed
 from harness.host.claims import claims
 from harness.host.results.trained import Trained
@@ -89,7 +89,7 @@ def caps(trained: Trained) -> Caps:
     """Returns the run's own caps, unless the command has another budget."""
     config = trained.config
     budget = config.budget
-    if isinstance(config.agent, StockConfig):
+    if isinstance(config.agent, RllibConfig):
         return Caps(budget.memory or trained.record.plan["trainer_bytes"], 0, 0)
     plan = trained.plan
     sims = 0
@@ -113,9 +113,9 @@ def evaluate(
 ) -> Evaluation:
     """Plays the policy in a worker and keeps the result. With `videos`, each episode is filmed into there."""
     config = trained.config
-    given = trained.job_inputs()
+    given = trained.worker_inputs()
     longest_episode = _longest_episode(trained.folder)
-    if isinstance(config.agent, StockConfig):
+    if isinstance(config.agent, RllibConfig):
         task = EvaluateTask(longest_episode=longest_episode)
         given = given | {ARCHIVE: trained.rllib_archive()}
     else:

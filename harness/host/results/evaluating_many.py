@@ -120,7 +120,7 @@ def evaluate(
                 words = f"It is {state}, so it has no final policy. "
                 words += "`eval` of its own folder plays its latest."
                 return Outcome(name, str(folder.path), problem=words, is_unfinished=True)
-        trained = Trained.open(folder, for_runs, say, choice, takes_stock=not video, may_vary=True)
+        trained = Trained.open(folder, for_runs, say, choice, takes_rllib=not video, may_vary=True)
         kept = next(evaluations.read(folder, evaluating.conditions(trained).file_name), None)
         if kept and not (video or kept.failed_episodes):
             return Outcome(name, str(folder.path), Evaluation.of(kept, []))

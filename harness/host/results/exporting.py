@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from harness.envs.conversions import ASK_FOR_WRAPPED, Wrappers
 from harness.envs.spec import Interface
+from harness.envs.wrapping.conversions import ASK_FOR_WRAPPED, Wrappers
 from harness.errors import HarnessError, Refused
 from harness.host.results import evaluating
 from harness.host.results.trained import Choice, Trained
@@ -125,7 +125,7 @@ def _ask_worker(
     elif config.env.sidecar:
         caps = replace(evaluating.caps(trained), trainer_bytes=caps.trainer_bytes)
     task = ExportTask(spec=trained.spec, format=kind, interface=interface.model_dump() if interface else None)
-    with one_off.scratch_folder("export", trained.job_inputs()) as scratch:
+    with one_off.scratch_folder("export", trained.worker_inputs()) as scratch:
         try:
             answer = one_off.run(trained.runtime(), config, scratch, task, caps)
         except one_off.OneOffFailed as failed:
@@ -144,7 +144,7 @@ def _explained(failed: one_off.OneOffFailed) -> HarnessError:
     return HarnessError(str(failed))
 
 
-def export_stock(trained: Trained, path: Path, *, wrapped: bool) -> Export:
+def export_rllib(trained: Trained, path: Path, *, wrapped: bool) -> Export:
     """Writes RLlib's own module, as its checkpoint holds it. Nothing is unpickled here."""
     if not wrapped:
         _require_nothing_before_rllib_module(trained)
@@ -160,7 +160,7 @@ def export_stock(trained: Trained, path: Path, *, wrapped: bool) -> Export:
 
 
 def _require_nothing_before_rllib_module(trained: Trained) -> None:
-    with one_off.scratch_folder("export", trained.job_inputs()) as scratch:
+    with one_off.scratch_folder("export", trained.worker_inputs()) as scratch:
         caps = evaluating.caps(trained)
         try:
             answer = one_off.run(trained.runtime(), trained.config, scratch, ExportTask(), caps)

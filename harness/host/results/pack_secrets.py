@@ -8,9 +8,9 @@ from pathlib import Path, PurePosixPath
 from harness.config import schema, secret_settings
 from harness.errors import Refused
 from harness.host.results.recipes import Recipe
-from harness.storage.archive import secret_files, snapshot
+from harness.storage.archive import code_archive, secret_files
+from harness.storage.archive.code_archive import Member
 from harness.storage.archive.project_files import Project, Reason
-from harness.storage.archive.snapshot import Member
 from harness.storage.folder import CODE
 from harness.storage.record import Stretch
 from harness.util.secret_values import Hider
@@ -34,12 +34,12 @@ def clean(recipe: Recipe, include: Sequence[str]) -> Cleaned:
     for stretch in recipe.stretches:
         new_checksums = {}
         for sha256 in stretch.code_checksums:
-            members = snapshot.members(recipe.files[sha256])
+            members = code_archive.members(recipe.files[sha256])
             names |= members.keys()
             reasons = _reasons(members, stretch, hiders)
             reasons = {name: reason for name, reason in reasons.items() if name not in include}
             kept = {name: member for name, member in members.items() if name not in reasons}
-            archive = snapshot.zipped(kept) if reasons else recipe.files[sha256]
+            archive = code_archive.zipped(kept) if reasons else recipe.files[sha256]
             new_checksums[sha256] = hashlib.sha256(archive).hexdigest()
             files[new_checksums[sha256]] = archive
             left_out |= reasons

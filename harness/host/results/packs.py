@@ -17,7 +17,7 @@ from harness.config import schema
 from harness.errors import Refused
 from harness.host.results import pack_configs, pack_secrets
 from harness.host.results.recipes import Mark, Recipe
-from harness.storage.archive import snapshot
+from harness.storage.archive import code_archive
 from harness.storage.archive.project_files import Reason
 from harness.storage.folder import CODE, START_WEIGHTS, RunFolder
 from harness.storage.record import Stretch
@@ -109,7 +109,7 @@ def write(folder: RunFolder, recipe: Recipe, path: Path, include: Sequence[str] 
         path.parent.mkdir(parents=True, exist_ok=True)
     content = _sealed(members)
     durable.replace(path, content)
-    archives = [snapshot.members(members[name]) for name in members if name.endswith(".zip")]
+    archives = [code_archive.members(members[name]) for name in members if name.endswith(".zip")]
     files = sorted({name for archive in archives for name in archive})
     with_a_path = {
         name for archive in archives for name, file in archive.items() if places.is_named_in(file.content)
@@ -207,7 +207,7 @@ def _require_inputs(stretch: Stretch, files: dict[str, bytes]) -> None:
             raise ValueError(f"it lacks its {name:.40}")
         if name == CODE:
             archive = zipfile.ZipFile(io.BytesIO(files[sha256]))
-            _require_within(archive, snapshot.MAX_BYTES, snapshot.MAX_FILES)
+            _require_within(archive, code_archive.MAX_BYTES, code_archive.MAX_FILES)
 
 
 def _inputs(stretch: Stretch) -> list[tuple[str, str]]:

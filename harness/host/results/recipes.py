@@ -12,7 +12,7 @@ from itertools import groupby, zip_longest
 from pathlib import Path
 
 from harness.errors import Refused
-from harness.host.runs import mending
+from harness.host.runs import code_updates
 from harness.storage import inputs, locks, record
 from harness.storage.folder import RunFolder
 from harness.storage.journal import read_events
@@ -53,7 +53,9 @@ class Recipe:
             run.provenance.inputs_sha256[name]: given[name] for name in given.keys() - {folder.code.name}
         }
         files |= {
-            sha256: mending.version(folder, sha256) for each in stretches for sha256 in each.code_checksums
+            sha256: code_updates.version(folder, sha256)
+            for each in stretches
+            for sha256 in each.code_checksums
         }
         weights = weights_by_step(folder) | {each.step: str(each.weights_sha256) for each in stretches}
         span_steps = max(1, math.ceil(own.step / most_marks)) if most_marks else 1

@@ -30,9 +30,9 @@ from harness.host.results import (
 )
 from harness.host.results.groups import Group
 from harness.host.results.run_summary import RunSummary
-from harness.host.runs import job_status, lifecycle
+from harness.host.runs import lifecycle
 from harness.host.runs.status import runs_of, status
-from harness.storage import score_columns, scoring, sweeps
+from harness.storage import job_status, score_columns, scoring, sweeps
 from harness.storage.folder import RunFolder, SweepFolder
 from harness.util import durable
 from harness.util.units import MIB, show_bytes

@@ -13,7 +13,7 @@ from harness.host.plan import gathering, location, planner
 from harness.host.plan.planner import Planned
 from harness.host.results import packs
 from harness.host.results.recipes import Recipe
-from harness.host.runs import forking, lifecycle, mending
+from harness.host.runs import code_updates, forking, lifecycle
 from harness.host.runtimes import choose
 from harness.host.supervise.progress import Watcher
 from harness.host.supervise.record_updater import differences
@@ -207,7 +207,7 @@ def _train(again: lifecycle.Run, stretch: Stretch, recipe: Recipe, watcher: Watc
             if again.record.checkpoint_step < update.step:
                 return ending
         watcher.say(f"From step {update.step:,} on it has the mended code, as the first run had.")
-        mending.adopt(again.folder, again.record, recipe.files[update.after], update.step)
+        code_updates.adopt(again.folder, again.record, recipe.files[update.after], update.step)
     if again.record.checkpoint_step >= stretch.step:
         return Ending("stopped")
     is_last = stretch is recipe.stretches[-1]

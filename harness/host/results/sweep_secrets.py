@@ -5,10 +5,9 @@ from dataclasses import replace
 
 from harness.config import secret_settings
 from harness.errors import HarnessError
-from harness.host.runs import job_status
-from harness.host.runs.job_status import JobStatus
-from harness.storage import record, sweeps
+from harness.storage import job_status, record, sweeps
 from harness.storage.folder import SweepFolder
+from harness.storage.job_status import JobStatus
 from harness.storage.sweeps import SweepRecord
 from harness.util.secret_values import Hider
 

@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from harness.config import compose, frozen, schema
-from harness.config.agents import StockConfig
+from harness.config.agents import RllibConfig
 from harness.config.schema import Config
 from harness.errors import Refused
 from harness.host.plan import arithmetic, footprint, planner
 from harness.host.plan.arithmetic import Plan
 from harness.host.results import env_states
-from harness.host.runs import mending
+from harness.host.runs import code_updates
 from harness.host.runtimes.base import Runtime
 from harness.storage import data_checksums, inputs, policies, record
 from harness.storage.checkpoints import ARCHIVE
@@ -67,17 +67,17 @@ class Trained:
         say: Say,
         choice: Choice,
         *,
-        takes_stock: bool = False,
+        takes_rllib: bool = False,
         may_vary: bool = False,
     ) -> "Trained":
         """Reads a run and the chosen policy, with these overrides of its config.
 
-        `takes_stock` is for a use that RLlib's own checkpoint can serve. With `may_vary`, the overrides may
+        `takes_rllib` is for a use that RLlib's own checkpoint can serve. With `may_vary`, the overrides may
         change the env's arguments.
         """
         run = record.read(folder)
         config = _with_overrides(folder, run, overrides, may_vary=may_vary)
-        checkpoint_serves = takes_stock and isinstance(config.agent, StockConfig) and not choice.best
+        checkpoint_serves = takes_rllib and isinstance(config.agent, RllibConfig) and not choice.best
         if config.agent.no_policy and not checkpoint_serves:
             raise Refused(config.agent.no_policy)
         policy = choice.policy(folder, run)
@@ -128,7 +128,7 @@ class Trained:
         """Returns the runtime that the run would go on in."""
         return planner.runtime_of(self.config, self.record, self.record.provenance.latest, self.say)
 
-    def job_inputs(self) -> inputs.Inputs:
+    def worker_inputs(self) -> inputs.Inputs:
         """Returns the run's code, with the policy in place of any weights that the run started from."""
         return self._own_inputs() | {self.folder.start_weights.name: self.policy.pack()}
 
@@ -159,7 +159,7 @@ def _with_overrides(folder: RunFolder, run: Record, overrides: Sequence[str], *,
     stored = schema.validate(run.config)
     if not stored.env.score and stored.eval.max_steps == OLD_MAX_STEPS:
         defaults.insert(0, "eval.max_steps=auto")
-    config = mending.amend_but_code(folder, run, defaults + others)
+    config = code_updates.amend_but_code(folder, run, defaults + others)
     if varied:
         config = compose.changed(config, varied)
     return config.here()

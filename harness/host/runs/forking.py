@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.config import frozen, keys, schema
-from harness.config.agents import StockConfig
+from harness.config.agents import RllibConfig
 from harness.config.schema import Config
 from harness.errors import Refused
 from harness.host.plan import gathering, location, planner
 from harness.host.plan.planner import Planned
-from harness.host.runs import mending, rebasing
+from harness.host.runs import code_updates, rebasing
 from harness.host.runtimes import choose
 from harness.host.supervise import one_off
 from harness.replay import format1, opening
@@ -61,7 +61,7 @@ class Fork:
         own_code = self.planned.inputs.get(folder.code.name)
         for each in self.parents:
             for sha256 in each.code_checksums:
-                inputs.write_code(folder.code_version(sha256), mending.version(self.parent, sha256))
+                inputs.write_code(folder.code_version(sha256), code_updates.version(self.parent, sha256))
         shown = [self.parent.episodes, self.parent.metrics]
         sources = [*self.parent.replay.glob("*"), *shown, *map(self.parent.spare_of, shown)]
         copies = []
@@ -116,7 +116,7 @@ def plan(parent: RunFolder, config: Config, step: int | None, code: bytes | None
     if code:
         given[parent.code.name] = code
     if own.code_checksums:
-        parents_inputs[parent.code.name] = mending.version(parent, own.code_checksums[-1])
+        parents_inputs[parent.code.name] = code_updates.version(parent, own.code_checksums[-1])
     config = config.but(env={"data": [str(folder) for folder in gathering.data_folders(config)]})
     planned = planner.plan_with(config, location.choose(config), choose.choose(config, say), given, say)
     _require_same_replay(state, planned)
@@ -132,7 +132,7 @@ def plan(parent: RunFolder, config: Config, step: int | None, code: bytes | None
 
 
 def _require_fit(run: Record, old: Config, config: Config) -> None:
-    if isinstance(old.agent, StockConfig):
+    if isinstance(old.agent, RllibConfig):
         raise Refused(
             f"RLlib's own checkpoint has no replay, and would put its old settings back. {WITHOUT_STATE}"
         )

@@ -14,7 +14,7 @@ from harness.errors import HarnessError, Refused, WriteFailed
 from harness.host.claims import claims, registry
 from harness.host.plan import planner
 from harness.host.plan.planner import Planned
-from harness.host.runs import false_starts, mending, putting_aside, reopening
+from harness.host.runs import code_updates, false_starts, putting_aside, reopening
 from harness.host.slurm import commands
 from harness.host.supervise.deadline import Deadline
 from harness.host.supervise.progress import Watcher
@@ -229,7 +229,7 @@ def _begin_anew(folder: RunFolder, run: Record, planned: Planned, watcher: Watch
 
 def _update_code(folder: RunFolder, run: Record, planned: Planned, archive: bytes, step: int) -> None:
     run.inexact_reasons = list(dict.fromkeys(run.inexact_reasons + planned.inexact_reasons))
-    mending.adopt(folder, run, archive, step)
+    code_updates.adopt(folder, run, archive, step)
     with closing(Journal(folder, run)) as journal:
         journal.event("mended", step, sha256=run.mended[-1].after)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.config import compose
 from harness.config.schema import Config
 from harness.errors import Refused
-from harness.host.runs import mending, rerunning
+from harness.host.runs import code_updates, rerunning
 from harness.host.runs.verify import verify
 from harness.storage import locks, record
 from harness.storage.checkpoints import Checkpoints
@@ -33,7 +33,7 @@ def read_change(
 ) -> Change:
     """Applies the overrides, and a command that is `asked` again, to the stored config, and checks them."""
     config = record.read_config(folder, run)
-    mending.settle(folder, run)
+    code_updates.settle(folder, run)
     others, code = compose.without_code(overrides)
     if asked:
         config = rerunning.with_changes(config, run, asked, folder)
@@ -41,12 +41,12 @@ def read_change(
         mention_other_code(folder, run, config, say, is_a_command=True)
     if others:
         config = compose.amend(config, others)
-    mending.require_code_for_include(run, config, code)
+    code_updates.require_code_for_include(run, config, code)
     new_code = None
     if code is not None:
-        new_code = mending.other_code(folder, run, config, code, say)
+        new_code = code_updates.other_code(folder, run, config, code, say)
     if code and new_code:
-        mending.require_related(folder, new_code, code)
+        code_updates.require_related(folder, new_code, code)
     code_path = Path(code).expanduser().resolve() if code else None
     return Change(config, code_path, new_code)
 
@@ -94,7 +94,7 @@ def mention_other_code(
     if is_a_command:
         remedy = f"use: python -m harness resume {shlex.quote(str(folder.path))}"
     with suppress(Refused):
-        if config.env.code and mending.other_code(folder, run, config, config.env.code):
+        if config.env.code and code_updates.other_code(folder, run, config, config.env.code):
             override = shlex.quote(f"env.code={config.env.code}")
             say(
                 f"The code in {config.env.code} has changed, and the run goes on with its own, "

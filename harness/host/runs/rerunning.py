@@ -10,7 +10,8 @@ from typing import Any
 from harness.config import frozen, keys, schema
 from harness.config.schema import Config
 from harness.errors import Refused
-from harness.host.runs import false_starts, names
+from harness.host.plan import names
+from harness.host.runs import false_starts
 from harness.storage import format2
 from harness.storage.folder import Folder, RunFolder
 from harness.storage.record import Record

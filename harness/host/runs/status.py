@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import HarnessError, Refused
-from harness.host.runs import job_status
 from harness.host.slurm import commands, submissions
 from harness.host.slurm.commands import SlurmJob
-from harness.storage import locks, record, sweeps
+from harness.storage import job_status, locks, record, sweeps
 from harness.storage.checkpoints import Checkpoints
 from harness.storage.folder import Folder, RunFolder, SweepFolder, find
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from harness.errors import Corrupt, HarnessError
-from harness.host.runs import mending
+from harness.host.runs import code_updates
 from harness.replay import format1, opening
 from harness.replay.store import Store
 from harness.storage import inputs, policies, record, tables
@@ -123,10 +123,10 @@ def _check_record(folder: RunFolder, run: Record, verdict: Verdict, repair: bool
     for path in policies.snapshot_paths(folder).values():
         verdict.check(partial(policies.read, path))
     for update in run.mended:
-        verdict.check(partial(mending.version, folder, update.before))
+        verdict.check(partial(code_updates.version, folder, update.before))
     for parent in run.provenance.parents:
         for sha256 in parent.code_checksums:
-            verdict.check(partial(mending.version, folder, sha256))
+            verdict.check(partial(code_updates.version, folder, sha256))
 
 
 def _check_tables(folder: RunFolder, states: State, verdict: Verdict, repair: bool) -> bool:
@@ -141,7 +141,7 @@ def _check_tables(folder: RunFolder, states: State, verdict: Verdict, repair: bo
             are_good = False
         elif damaged:
             if repair:
-                table.mend_copy(state)
+                table.repair_copy(state)
             verdict.note(texts[0], is_repaired=repair)
     return are_good
 

@@ -10,7 +10,7 @@ from harness.config import requirements, secret_settings
 from harness.config.schema import Config
 from harness.errors import Refused
 from harness.host.runtimes import installs, torch_builds
-from harness.storage.archive import snapshot
+from harness.storage.archive import code_archive
 from harness.util import assets
 from harness.worker.protocol import version
 
@@ -123,8 +123,8 @@ def _extras(pip: list[str], apt: list[str], include: list[str], announcement: st
             if path.is_file():
                 files[place] = path.read_bytes()
             elif path.is_dir():
-                copy = snapshot.make(path, set(), include)
-                for name, member in snapshot.members(copy.content).items():
+                copy = code_archive.make(path, set(), include)
+                for name, member in code_archive.members(copy.content).items():
                     files[f"{place}/{name}"] = member.content
                 notices.append(copy.notice)
             else:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from harness.host.runs.job_status import JobStatus
+from harness.storage.job_status import JobStatus
 
 
 @dataclass(frozen=True)

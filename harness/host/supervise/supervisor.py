@@ -125,7 +125,7 @@ class Supervisor:
             checkpoints_at=list(decision.checkpoints_at),
             cut_episodes=decision.cut_episodes,
             check_replay=self._suspects_replay,
-            is_mended=self._record.is_newly_mended,
+            is_mended=self._record.has_new_code,
             stop_at=self._stop_at,
             evaluated=self._eval_retries.notes,
         )

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import HarnessError, Refused, WriteFailed
-from harness.host.runs import job_status
-from harness.host.runs.job_status import JobStatus
 from harness.host.sweep import best_trial, verdicts
-from harness.storage import locks, sweeps
+from harness.storage import job_status, locks, sweeps
 from harness.storage.folder import SweepFolder
+from harness.storage.job_status import JobStatus
 from harness.storage.record import RunState
 from harness.storage.sweeps import SweepRecord
 

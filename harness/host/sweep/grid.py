@@ -7,10 +7,9 @@ from typing import Any
 import ray
 
 from harness.errors import HarnessError
-from harness.host.runs import job_status
 from harness.host.sweep.job import run_job
 from harness.host.sweep.resources import MAX_LOSSES, Need, Placement
-from harness.storage import record, sweeps
+from harness.storage import job_status, record, sweeps
 from harness.storage.folder import SweepFolder
 from harness.storage.sweeps import Entry
 

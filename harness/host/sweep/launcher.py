@@ -13,7 +13,6 @@ from harness.config.sweeps import SweepConfig
 from harness.errors import HarnessError, Refused
 from harness.host.claims import claims, gpus
 from harness.host.plan import planner
-from harness.host.runs import job_status
 from harness.host.runtimes.base import WorkerSpec
 from harness.host.runtimes.local import LocalRuntime
 from harness.host.supervise.deadline import Deadline
@@ -22,7 +21,7 @@ from harness.host.supervise.signals import Stops
 from harness.host.supervise.worker import Worker
 from harness.host.sweep import resources
 from harness.host.sweep.resources import Need, Pool
-from harness.storage import locks, record, sweeps
+from harness.storage import job_status, locks, record, sweeps
 from harness.storage.folder import SweepFolder
 from harness.storage.journal import Log
 from harness.storage.sweeps import Resources, SweepRecord

@@ -18,8 +18,7 @@ from harness.config.schema import Config
 from harness.config.sweeps import SweepSettings
 from harness.errors import Refused
 from harness.host.plan import location
-from harness.host.runs import rerunning
-from harness.host.slurm import submitting
+from harness.host.runs import rerunning, submitting
 from harness.host.supervise.deadline import Deadline, requeued_if_interrupted
 from harness.host.supervise.progress import SweepWatcher
 from harness.host.sweep import (

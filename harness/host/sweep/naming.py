@@ -5,8 +5,8 @@ from typing import Any
 
 from harness.config.schema import Config
 from harness.config.sweeps import SweepSettings
-from harness.host.plan import location
-from harness.host.runs import names, rerunning
+from harness.host.plan import location, names
+from harness.host.runs import rerunning
 from harness.storage import format2
 
 

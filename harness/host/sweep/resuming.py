@@ -8,10 +8,10 @@ from harness.config import compose, schema
 from harness.config.schema import Config
 from harness.config.sweeps import SearchConfig
 from harness.errors import HarnessError, Refused
-from harness.host.runs import job_status, mending
+from harness.host.runs import code_updates
 from harness.host.sweep import search_space, slurm_arrays, verdicts
 from harness.host.sweep.launcher import end_leftovers
-from harness.storage import locks, record, sweeps
+from harness.storage import job_status, locks, record, sweeps
 from harness.storage.folder import RunFolder, SweepFolder
 from harness.storage.sweeps import SweepRecord
 
@@ -90,7 +90,7 @@ def _amend_jobs(folder: SweepFolder, overrides: Sequence[str]) -> None:
     """Changes the config of every job that has a folder. All changes are checked before any is written."""
     jobs = [folder.job(entry.number) for entry in sweeps.entries(folder)]
     jobs = [job for job in jobs if job.exists()]
-    configs = [mending.amend_but_code(job, record.read(job), overrides) for job in jobs]
+    configs = [code_updates.amend_but_code(job, record.read(job), overrides) for job in jobs]
     for job, config in zip(jobs, configs, strict=True):
         _check_change(job, config)
     if configs and configs[0].launcher.is_slurm:  # Slurm may refuse the change.

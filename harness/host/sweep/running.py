@@ -1,14 +1,14 @@
 """The three ways to run a sweep's jobs: in this process, in a detached one, or on Slurm."""
 
 from harness.config.schema import Config
-from harness.host.runs import job_status, lifecycle
-from harness.host.slurm import submissions, submitting
+from harness.host.runs import lifecycle, submitting
+from harness.host.slurm import submissions
 from harness.host.supervise.signals import on_stop_signals
 from harness.host.sweep import closing, slurm_arrays
 from harness.host.sweep.closing import SweepResult
 from harness.host.sweep.launcher import Launcher
 from harness.host.sweep.slurm_arrays import Arrays
-from harness.storage import sweeps
+from harness.storage import job_status, sweeps
 from harness.storage.folder import SweepFolder
 from harness.storage.sweeps import SweepRecord
 

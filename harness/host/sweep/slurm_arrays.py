@@ -5,9 +5,9 @@ from collections import defaultdict
 from harness.config.schema import Config
 from harness.config.sweeps import SweepSettings
 from harness.errors import Refused
-from harness.host.plan import jobs
-from harness.host.runs import lifecycle
-from harness.host.slurm import allocation, commands, submissions, submitting
+from harness.host.plan import slurm_jobs
+from harness.host.runs import lifecycle, submitting
+from harness.host.slurm import allocation, commands, submissions
 from harness.host.slurm.commands import Request
 from harness.storage.folder import SweepFolder
 from harness.storage.sweeps import Resources
@@ -28,7 +28,7 @@ def group(folder: SweepFolder, configs: dict[int, Config], *, is_search: bool) -
         memory_bytes: int = config.budget.memory
         if is_search:
             memory_bytes += SAMPLER_BYTES
-        arrays[jobs.request(config, memory_bytes, folder)].append(number)
+        arrays[slurm_jobs.request(config, memory_bytes, folder)].append(number)
     for request in arrays:
         commands.check(request)
     return arrays
@@ -94,7 +94,7 @@ def submit(folder: SweepFolder, arrays: Arrays, slots: int) -> str:
 
 
 def _send(folder: SweepFolder, request: Request, numbers: list[int], options: list[str]) -> str:
-    command = jobs.command(submitting.JOB_MODULE, folder.path, *numbers)
+    command = slurm_jobs.command(submitting.JOB_MODULE, folder.path, *numbers)
     try:
         return commands.submit(request, command, *options)
     except Refused as refusal:

@@ -60,7 +60,7 @@ def play_in_env(
     evaluator.use_env_of(policy)
     try:
         evaluator.make_env()
-        interface = Interface(**pool.call_spare("describe")["interface"])
+        interface = Interface(**pool.call_evaluation_env("describe")["interface"])
         module = portable(config, pool.spec, interface, policy)
         return module, export_check.play_in_env(module, evaluator, pool, config.seed)
     except (EnvFailed, Lost) as error:

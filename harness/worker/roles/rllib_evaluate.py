@@ -15,7 +15,7 @@ from harness.worker.protocol import messages
 from harness.worker.protocol.heartbeat import Phase
 from harness.worker.protocol.link import Link
 from harness.worker.protocol.tasks import EvaluateTask
-from harness.worker.roles.stock import LOGICAL_CPUS
+from harness.worker.roles.rllib import LOGICAL_CPUS
 
 
 def main(link: Link[EvaluateTask]) -> None:
@@ -23,9 +23,9 @@ def main(link: Link[EvaluateTask]) -> None:
     config = schema.validate(link.task.config)
     config = config.but(train={"envs": 1, "runners": 0}, env={"clip_reward": False})
     closed_ray.start(link.scratch, LOGICAL_CPUS, gpus=config.budget.gpus)
-    from harness.agents.rllib.algorithm import Stock
+    from harness.agents.rllib.algorithm import RllibAlgorithm
 
-    agent = Stock(config, link.scratch, step=1)
+    agent = RllibAlgorithm(config, link.scratch, step=1)
     agent.load(Path(link.task.folder, ARCHIVE).read_bytes())
     horizon_steps = scoring.horizon(scoring.EVAL_HORIZON_STEPS, link.task.longest_episode)
     horizon_steps = max(horizon_steps, agent.time_limit or 0)

@@ -11,9 +11,9 @@ from filelock import FileLock
 
 from harness.config.compose import compose
 from harness.errors import Refused
+from harness.host import diagnosis
 from harness.host.claims import claims, gpus, ledger
 from harness.host.claims.claims import Demand
-from harness.host.runtimes import diagnosis
 from harness.util.units import GIB
 from tests.users import ALICE, BOB, CAROL
 

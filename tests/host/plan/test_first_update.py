@@ -33,7 +33,7 @@ def test_a_run_is_too_short_just_if_it_has_no_update(tmp_path, overrides):
 
 def test_the_plan_and_the_closing_words_both_say_so(tmp_path):
     config = compose(["agent=ppo", "env=cartpole", "train.steps=20", f"run.root={tmp_path}"])
-    planned = planner.plan_unsupervised(config, snapshot=False)
+    planned = planner.plan_unsupervised(config, archives_code=False)
     provenance = Provenance(command=[], created="", inputs_sha256={})
     record = Record(plan=planned.plan.model_dump(), provenance=provenance, config=config.plain(), steps=20)
     (warning,) = planned.warnings
@@ -43,6 +43,6 @@ def test_the_plan_and_the_closing_words_both_say_so(tmp_path):
 
 def test_the_plan_points_out_a_rollout_that_is_one_step_deep(tmp_path):
     config = compose(["agent=ppo", "env=cartpole", "train.envs=1024", f"run.root={tmp_path}"])
-    (warning,) = planner.plan_unsupervised(config, snapshot=False).warnings
+    (warning,) = planner.plan_unsupervised(config, archives_code=False).warnings
     assert "only 1 of each env's steps" in warning
     assert "agent.rollout_steps=32768" in warning

@@ -9,7 +9,7 @@ import torch
 import wrapped
 from gymnasium import wrappers as gymnasiums
 
-from harness.envs import wrappers
+from harness.envs.wrapping import wrappers
 from harness.errors import Refused
 from harness.rl import export_check
 from harness.rl.policy import Actor

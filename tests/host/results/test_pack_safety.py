@@ -12,8 +12,8 @@ from harness import api
 from harness.host.results import packs
 from harness.host.supervise.progress import Silent
 from harness.storage import record
-from harness.storage.archive import snapshot
-from harness.storage.archive.snapshot import Member
+from harness.storage.archive import code_archive
+from harness.storage.archive.code_archive import Member
 from harness.storage.folder import RunFolder
 from tests.support import CARTPOLE, harness
 
@@ -42,7 +42,7 @@ def older(trained, tmp_path):
     (project / "linked.txt").symlink_to(tmp_path / "outside.txt")
     names = [".env", ".aws/config", "excluded.txt", "closed.txt", "linked.txt"]
     files = {"mine.py": Member(b"", 0o644)} | {name: Member(SECRET, 0o644) for name in names}
-    folder.code.write_bytes(snapshot.zipped(files))
+    folder.code.write_bytes(code_archive.zipped(files))
     run = record.read(folder)
     run.provenance.inputs_sha256["code.zip"] = hashlib.sha256(folder.code.read_bytes()).hexdigest()
     run.config["env"]["code"] = str(project)
@@ -54,7 +54,7 @@ def older(trained, tmp_path):
 def code_in(pack):
     with zipfile.ZipFile(pack) as archive:
         (name,) = (name for name in archive.namelist() if name.endswith(".zip"))
-        return snapshot.members(archive.read(name))
+        return code_archive.members(archive.read(name))
 
 
 def changed_pack(run, path, **env):

@@ -12,7 +12,7 @@ from harness import api
 from harness.agents import exports
 from harness.config.compose import compose
 from harness.errors import Refused
-from harness.worker.roles.stock_export import what_lies_between
+from harness.worker.roles.rllib_export import what_lies_between
 from tests.support import ENVS
 
 LOCAL = ["env=gym", f"env.code={ENVS}", "runtime=local", "budget=small", "eval.every_steps=0"]

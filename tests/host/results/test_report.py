@@ -8,7 +8,7 @@ import pytest
 
 from harness import api
 from harness.host.results import curves, figures, groups, leaks, report
-from harness.host.runs import job_status
+from harness.storage import job_status
 from harness.storage.folder import SweepFolder
 from harness.storage.memory_log import Sample
 from harness.util.units import KIB, MIB

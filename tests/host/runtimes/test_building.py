@@ -6,10 +6,10 @@ import tarfile
 from pathlib import Path
 from unittest.mock import Mock
 
-import base_image
 import pytest
 from docker.errors import APIError, ImageNotFound
 
+import base_image
 import bootstrap
 from harness.config.compose import compose
 from harness.errors import Refused

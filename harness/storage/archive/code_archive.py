@@ -23,7 +23,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class Archive:
     folder: Path
     content: bytes
     left_out: dict[str, Reason]
@@ -39,7 +39,7 @@ class Snapshot:
         return "\n".join([heading, *project_files.describe(self.left_out)])
 
 
-def make(code: Path, skipped: set[Path], include: Sequence[str] = ()) -> Snapshot:
+def make(code: Path, skipped: set[Path], include: Sequence[str] = ()) -> Archive:
     """Archives a folder. `skipped` are folders in it that are not code, and `include` is env.include."""
     if not code.is_dir():
         raise Refused(f"env.code={code} is not a folder. Name the folder that holds the env's module.")
@@ -54,7 +54,7 @@ def make(code: Path, skipped: set[Path], include: Sequence[str] = ()) -> Snapsho
                 left_out[entry.name] = Reason.SECRET
             else:
                 files[entry.name] = member
-        return Snapshot(code, zipped(files), left_out)
+        return Archive(code, zipped(files), left_out)
     except (OSError, ValueError) as error:
         raise Refused(f"env.code={code} cannot be read: {error}") from error
 

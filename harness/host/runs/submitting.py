@@ -4,13 +4,13 @@ import shlex
 import time
 
 from harness.errors import Refused
-from harness.host.plan import jobs
+from harness.host.plan import slurm_jobs
 from harness.host.runs import lifecycle
 from harness.host.slurm import allocation, commands, submissions
 from harness.storage.folder import Folder, RunFolder
 from harness.util import durable
 
-JOB_MODULE = "harness.host.slurm.batch"
+JOB_MODULE = "harness.host.batch"
 POLL_S = 2.0
 
 
@@ -20,7 +20,7 @@ def submit(folder: RunFolder, request: commands.Request) -> str:
         words = already_sent(folder)
         if words:
             return words
-        job_id = commands.submit(request, jobs.command(JOB_MODULE, folder.path))
+        job_id = commands.submit(request, slurm_jobs.command(JOB_MODULE, folder.path))
         submissions.note(folder, job_id, request.name)
     words = f"It is in Slurm's queue, as job {job_id}."
     if allocation.current():

@@ -14,8 +14,8 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers.utils import create_zero_array
 
-from harness.envs.conversions import ActionStep, Node, Numbers, ObservationKind, Wrappers, part_at
-from harness.envs.layers import layers_of
+from harness.envs.wrapping.conversions import ActionStep, Node, Numbers, ObservationKind, Wrappers, part_at
+from harness.envs.wrapping.layers import layers_of
 
 MOST_NUMBERS = 2**16  # in one constant of a wrapper, since a run's record holds it as text
 ATARI = "AtariPreprocessing"

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.envs.carry import LAYERS, STATISTICS, is_layered
-from harness.envs.layers import copies_in, layers_of
+from harness.envs.lasting.carry import LAYERS, STATISTICS, is_layered
+from harness.envs.wrapping.layers import copies_in, layers_of
 from harness.errors import EnvFault
 from harness.util import trees
 from harness.util.trees import State

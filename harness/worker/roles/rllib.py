@@ -29,9 +29,9 @@ def main(link: Link) -> None:
 
 def _train(run: Job) -> None:
     with importing():
-        from harness.agents.rllib.algorithm import METRICS, Stock
+        from harness.agents.rllib.algorithm import METRICS, RllibAlgorithm
 
-    agent = Stock(run.config, run.link.scratch, run.step)
+    agent = RllibAlgorithm(run.config, run.link.scratch, run.step)
     if run.config.train.init_from and not run.is_resumed:
         agent.start_from(policies.read(run.folder.start_weights).weights)
     agent.track(run)

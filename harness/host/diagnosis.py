@@ -12,7 +12,7 @@ from harness.config import requirements
 from harness.config.schema import Config
 from harness.errors import Refused
 from harness.host.claims import claims, gpus, shared_folder
-from harness.host.plan import jobs, location
+from harness.host.plan import location, slurm_jobs
 from harness.host.runtimes import (
     choose,
     containers,
@@ -159,7 +159,7 @@ def _apptainer(config: Config) -> tuple[ApptainerRuntime | None, list[Check]]:
 
 def _slurm(config: Config) -> Iterator[Check]:
     try:
-        request = jobs.request(config, config.budget.memory or GIB, RunFolder(Path("doctor").resolve()))
+        request = slurm_jobs.request(config, config.budget.memory or GIB, RunFolder(Path("doctor").resolve()))
         commands.check(request)
     except Refused as reason:
         yield Check("slurm", "problem", "It would not take this job.", str(reason))

@@ -11,11 +11,12 @@ import numpy as np
 from gymnasium import spaces
 
 from harness.config import schema
-from harness.config.agents import StockConfig
+from harness.config.agents import RllibConfig
 from harness.config.schema import Config
-from harness.envs import code, wrappers
+from harness.envs import code
 from harness.envs.making import make
 from harness.envs.vector.making import make_vector
+from harness.envs.wrapping import wrappers
 from harness.worker.protocol import messages
 from harness.worker.protocol.heartbeat import Phase
 from harness.worker.protocol.link import Link
@@ -33,7 +34,7 @@ def main(link: Link[ExportTask]) -> None:
 
 def what_lies_between(config: Config) -> list[str]:
     """Names all that changes an observation on its way to the module, or an action on its way back."""
-    assert isinstance(config.agent, StockConfig)
+    assert isinstance(config.agent, RllibConfig)
     settings = config.agent.config
     found = [f"agent.config.{key}" for key in CONNECTORS if settings.get(key) not in (None, "NoFilter")]
     if config.env.frame_stack > 1:

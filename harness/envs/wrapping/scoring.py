@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium import vector, wrappers
 
-from harness.envs.layers import copies_in, layers_of
+from harness.envs.wrapping.layers import copies_in, layers_of
 from harness.errors import CannotMakeEnv
 
 # A wrapper with one of these as its `step` passes the reward on as it is.

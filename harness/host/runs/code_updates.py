@@ -9,9 +9,9 @@ from harness.config.schema import Config
 from harness.errors import Corrupt, Refused
 from harness.host.plan import gathering
 from harness.storage import inputs, record
-from harness.storage.archive import snapshot
+from harness.storage.archive import code_archive
 from harness.storage.folder import RunFolder
-from harness.storage.record import Mend, Record
+from harness.storage.record import CodeUpdate, Record
 from harness.util import durable
 
 Say = Callable[[str], None]
@@ -59,8 +59,8 @@ def amend_but_code(folder: RunFolder, run: Record, typed: Sequence[str]) -> Conf
 
 def require_related(folder: RunFolder, content: bytes, code: str) -> None:
     """Raises Refused if the new archive shares no file name with the run's."""
-    new_names = snapshot.members(content).keys()
-    old_names = snapshot.members(folder.code.read_bytes()).keys()
+    new_names = code_archive.members(content).keys()
+    old_names = code_archive.members(folder.code.read_bytes()).keys()
     if new_names.isdisjoint(old_names):
         raise Refused(
             f"env.code={code} has none of the files that the run's code has. Is it the right folder?"
@@ -73,7 +73,7 @@ def adopt(folder: RunFolder, run: Record, content: bytes, step: int) -> None:
     after = _sha256(content)
     inputs.write_code(folder.code_version(before), folder.code.read_bytes())
     inputs.write_code(folder.code_version(after), content)
-    run.mended.append(Mend(step=step, before=before, after=after))
+    run.mended.append(CodeUpdate(step=step, before=before, after=after))
     run.provenance.inputs_sha256[folder.code.name] = after
     run.write(folder)
     settle(folder, run)
@@ -105,8 +105,8 @@ def version(folder: RunFolder, sha256: str) -> bytes:
 
 def _update_work_folder(folder: RunFolder, old_archive: bytes, new_archive: bytes) -> None:
     """Changes only the files that differ between the archives, so a script keeps what it has written."""
-    old = snapshot.members(old_archive)
-    new = snapshot.members(new_archive)
+    old = code_archive.members(old_archive)
+    new = code_archive.members(new_archive)
     for name in old.keys() | new.keys():
         path = folder.work / name
         with durable.writing(path):
