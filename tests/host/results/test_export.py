@@ -70,7 +70,7 @@ def play(trainer):
     env.reset = noted_reset
     env.step = noted_step
     trainer.parts.evaluator.play(5, 40)
-    return seen[:-1], np.array(taken)
+    return seen[-len(taken) - 1 : -1], np.array(taken)  # A new env gets one reset before its state is set.
 
 
 def stacked(seen, path, part, depth):

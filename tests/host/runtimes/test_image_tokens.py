@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import threading
+import time
 import uuid
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -82,16 +83,18 @@ def test_an_extra_index_is_obeyed_and_no_part_of_the_image_holds_a_token(engine,
     client = engine.client
     build = torch_choice.pick(config, lambda each: image.find(client, stages.stages(config, each)[0].tag))
     packages, extras, _ = stages.stages(config, build)
+    began = int(time.time())
     image._build(client, packages.tag, extras)
     built = client.images.get(extras.tag)
     described = json.dumps([built.attrs, built.history(), extras.announcement, config.plain()])
     for form in (TOKEN, image._unrecorded({})[image.UNRECORDED_ARGUMENT] + " PIP", "PIP_INDEX_URL="):
         assert form not in described
-    changed = "find / -xdev -type f -newer /opt/build/pip.txt -print0 | tar -c --null -T - /opt/build"
-    written = client.containers.run(extras.tag, ["sh", "-c", changed], network_mode="none", remove=True)
-    assert TOKEN.encode() not in written
+    written = ["(", "-newermt", f"@{began}", "-o", "-path", "/opt/build/*", ")"]
+    search = ["find", "/", "-xdev", "-type", "f", *written, "-exec", "grep", "-Hc", TOKEN, "{}", ";"]
+    lines = client.containers.run(extras.tag, search, network_mode="none", remove=True).decode().splitlines()
+    assert [line for line in lines if not line.endswith(":0")] == []
     for name in ("first", "second", "third"):
-        assert f"site-packages/{name}.py".encode() in written
+        assert any(f"site-packages/{name}.py" in line for line in lines)
 
 
 @pytest.mark.docker

@@ -55,7 +55,8 @@ def test_the_main_job_is_confined_stops_on_ctrl_c_and_resumes(new_run):
     assert record["restarts"] == 1
     assert record["exact"] is True
     assert 0.75 < record["peak_bytes"] / record["plan"]["predicted_peak_bytes"] <= 1
-    assert re.findall(r"(\w+): auto", (run.path / "config.yaml").read_text()) == ["compiled", "torch"]
+    left_on_auto = re.findall(r"(\w+): auto", (run.path / "config.yaml").read_text())
+    assert left_on_auto == ["compiled", "channels", "picture_scale", "torch"]
     assert "Deprecat" not in run.output
     assert json.loads(harness("verify", run.path, "--json").stdout)["ok"]
 
