@@ -207,13 +207,13 @@ def test_an_old_runs_new_scores_get_a_column_of_their_own(tmp_path):
 def test_a_stop_while_the_final_policy_is_judged_loses_nothing(tmp_path):
     pays = [*SWITCHES, "env.id=judged:Pays", "train.steps=170"]
     stopped = Trainer(tmp_path, *pays)
-    exploit = stopped.parts.agent.exploit
+    play_episode = stopped.parts.evaluator.play_episode
 
-    def stop_at_the_end(seen):
+    def stop_at_the_end(*arguments):
         stopped.link.stop_asked = stopped.run.step == 170
-        return exploit(seen)
+        return play_episode(*arguments)
 
-    stopped.parts.agent.exploit = stop_at_the_end
+    stopped.parts.evaluator.play_episode = stop_at_the_end
     with pytest.raises(Stopped):
         stopped.train()
     assert policies.best(stopped.folder).step == 100
