@@ -103,7 +103,7 @@ class Metrics(Part):
             self.write_row(step)
         self._board.flush()
         for table in self._tables.values():
-            table.mend()
+            table.repair()
 
     def check(self, state: State, forgiving: bool) -> None:
         self._lost_tables = tables.lost(self._folder, state["tables"])

@@ -45,11 +45,11 @@ class Table:
         self.flush()
 
     def widen(self, more: Sequence[str]) -> None:
-        self.mend()
+        self.repair()
         self.columns += more
         length, crc32 = _rewrite(self._copy, _widened(self._copy, self.columns, len(more)))
         self._state = {"length": length, "crc32": crc32}
-        self.mend()
+        self.repair()
 
     def add(self, row: Sequence[object]) -> None:
         self._writer.writerow(row)
@@ -113,7 +113,7 @@ class Table:
             good = self._copy if damaged == [self._shown] else self._shown
             durable.replace(damaged[0], good.read_bytes())
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Checks both copies against all that was added, and repairs one that differs."""
         self.load(self.save())
 

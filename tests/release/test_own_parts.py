@@ -53,7 +53,7 @@ def test_they_go_on_to_the_weights_that_the_release_reaches(release_1, tmp_path)
         agents[name] = resumed.parts.agent
         arithmetic[name] = resumed.sent("setting")[0]["setting"]["harness_arithmetic"]
     # Only a run whose weights a change can move is told that it is no longer exact.
-    assert [name for name in CASES if arithmetic[name] != provenance.ARITHMETIC] == ["named", "sac"]
+    assert [name for name in CASES if arithmetic[name] != provenance.ARITHMETIC] == ["sac"]
     fresh = Trainer(tmp_path / "fresh", *CASES["bounded"], AS_STORED).train()
     assert everything(fresh.folder.path) == everything(tmp_path / "bounded-60")
 

@@ -142,7 +142,7 @@ def test_a_table_that_a_spreadsheet_saved_over_is_repaired(copy, finished):
 @pytest.mark.parametrize(
     ("overrides", "why"),
     [
-        (["env.id=shapes:Curriculum"], "did not give the same episode"),
+        (["env.id=shapes:Curriculum", 'env.ignore_state=["*"]'], "did not give the same episode"),
         (
             ["env.id=shapes:Sign", "env.max_rebuild_steps=5"],
             "its 10 steps are more than env.max_rebuild_steps",

@@ -115,10 +115,10 @@ def plan_new(config: Config, say: Say) -> Planned:
     return replace(planned, asked=asked)
 
 
-def plan_unsupervised(config: Config, *, snapshot: bool) -> Planned:
+def plan_unsupervised(config: Config, *, archives_code: bool) -> Planned:
     """Plans a run in the caller's own process. It has no cap, so nothing is probed.
 
-    With `snapshot`, the run keeps an archive of env.code.
+    With `archives_code`, the run keeps an archive of env.code.
     """
     if config.launcher.is_slurm or config.train.time_limit:
         raise Refused("launcher=slurm and train.time_limit need a supervisor, which this run would not have.")
