@@ -129,7 +129,7 @@ def plan_unsupervised(config: Config, *, archives_code: bool) -> Planned:
     torch_choice.require_here(config, lambda text: print(text, file=sys.stderr))
     asked = config
     where = location.choose(config)
-    if snapshot:
+    if archives_code:
         config, given = gathering.gather(config, where.folder)
         config = scripts.settle(config, given.get(where.folder.code.name))
     else:
