@@ -1,7 +1,9 @@
 import os
+import random
 import shutil
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -28,9 +30,22 @@ if Path("/var/tmp").is_dir():  # /tmp is often in memory, where no run may live.
     os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/var/tmp")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--shuffle", metavar="TEXT", help="run the tests in an order that this text decides")
+    parser.addoption("--last-start", type=float, metavar="TIME", help="skip tests from this Unix time on")
+
+
+def pytest_runtest_setup(item):
+    last_start = item.config.getoption("--last-start")
+    if last_start is not None and time.time() > last_start:
+        pytest.skip("There is no time left for it. Another commit puts it earlier.")
+
+
+def pytest_collection_modifyitems(config, items):
     """Containers first: the other worker runs tests while the image is built, and the last are short."""
     items.sort(key=lambda item: not item.get_closest_marker("docker"))
+    if config.getoption("--shuffle"):
+        random.Random(config.getoption("--shuffle")).shuffle(items)
 
 
 def unavailable(reason):

@@ -138,7 +138,7 @@ def _print_baselines(*, continuous: bool) -> None:
     def metres(policy: Callable[[], Any]) -> float:
         totals = []
         for episode in range(DRIVING_EPISODES):
-            env.reset(seed=seeds.derive(0, seeds.Stream.EVALUATION, episode))
+            env.reset(seed=seeds.of_episode(0, seeds.Stream.TEST, 0, episode))
             total = 0.0
             done = False
             while not done:
