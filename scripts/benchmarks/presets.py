@@ -111,7 +111,7 @@ def puzzles(bench: Bench) -> None:
         (DOORS, "env.action_mask=true", "agent.recurrent=lstm"),
         (DOORS, "env.action_mask=true", "agent.recurrent=gru"),
         (DOORS, "env.action_mask=true"),
-        (DOORS, "agent.recurrent=lstm"),
+        (DOORS, "env.action_mask=false", "agent.recurrent=lstm"),
         (BITS, "agent.hindsight=future"),
         (BITS, "agent.hindsight=null"),
     ]:

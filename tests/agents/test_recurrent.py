@@ -47,9 +47,9 @@ def test_a_task_of_masks_and_memory_is_learned_and_its_export_plays_the_same(tmp
         assert reward == 1
 
 
-@pytest.mark.parametrize("only", ["env.action_mask=true", "agent.recurrent=lstm"])
+@pytest.mark.parametrize("only", ["env.action_mask=true", "agent.recurrent=lstm env.action_mask=false"])
 def test_that_task_fails_without_either(tmp_path, only):
-    assert score(Trainer(tmp_path, *DOORS, only).train()) < 0.4
+    assert score(Trainer(tmp_path, *DOORS, *only.split()).train()) < 0.4
 
 
 @pytest.mark.parametrize(
