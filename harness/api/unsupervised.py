@@ -77,6 +77,17 @@ class Session:
         )
         self.link = Link(task, scratch, self._report)
 
+    def check_script(self, script_file: Path) -> None:
+        """Ends the run's exactness if its script is not the one that it began with."""
+        if not script_file.is_file():
+            return
+        provenance = self.record.provenance
+        sha256 = hashlib.sha256(script_file.read_bytes()).hexdigest()
+        if self.record.checkpoint_step and provenance.script_sha256 not in (None, sha256):
+            reason = f"{script_file.name} was edited before the run went on."
+            self._report(messages.Inexact(step=self.record.checkpoint_step, reason=reason))
+        provenance.script_sha256 = sha256
+
     def close(self, error: BaseException | None) -> Ending:
         """Notes how the run ended, and returns that."""
         if isinstance(error, Stopped | KeyboardInterrupt):
@@ -162,6 +173,7 @@ def start_script() -> None:
         config = planned.config
     held.enter_context(locks.write(folder))
     session = Session(folder, config, held.enter_context(_scratch()), None, _Printer())
+    session.check_script(Path(sys.argv[0]))
     print(f"No supervisor, so no cap and no restarts. The run is in {folder.path}", file=sys.stderr)
 
     def end(error: BaseException | None = None) -> None:

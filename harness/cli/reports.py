@@ -61,7 +61,7 @@ def _facts(record: Record) -> list[str]:
 
 def _troubles(record: Record) -> list[str]:
     updated_at = sorted({update.step for update in record.mended})
-    lines = [f"From step {step:,} on it had mended code." for step in updated_at]
+    lines = [f"From step {step:,} on it had updated code." for step in updated_at]
     if record.skipped:
         last = record.skipped[-1]
         lines.append(

@@ -81,7 +81,7 @@ def _of_project(code: Path, kept: list[str]) -> list[str]:
             lines += _read(path, kept, 0)
         except Refused as problem:
             raise Refused(
-                f"The project's {path.name} cannot be obeyed. {problem} Mend the file, or name what the env "
+                f"The project's {path.name} cannot be obeyed. {problem} Fix the file, or name what the env "
                 "needs in env.pip and set env.requirements=false."
             ) from problem
     return [line for line in dict.fromkeys(lines) if not _names_folder(line, code)]

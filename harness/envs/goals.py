@@ -42,7 +42,7 @@ def judge(env: Any, achieved: np.ndarray, desired: np.ndarray, *, through_wrappe
         rewards = _as_wrappers_give(rewards, [*outer_layers, *layers_of(env)])
     rewards = rewards.astype(np.float32)
     if not np.isfinite(rewards).all():
-        raise EnvFault(f"The env's compute_reward() gave {rewards[~np.isfinite(rewards)][0]}. Mend the env.")
+        raise EnvFault(f"The env's compute_reward() gave {rewards[~np.isfinite(rewards)][0]}. Fix the env.")
     terminated = None
     with suppress(NotImplementedError):
         compute_terminated = method_of(env, "compute_terminated")

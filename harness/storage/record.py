@@ -64,6 +64,7 @@ class Provenance(BaseModel):
     asked: StoredConfig | None = None
     parents: list[Parent] = []  # of a fork: its parent last, after that one's own
     begun_anew: str | None = None  # the time of the last --from-start
+    script_sha256: str | None = None  # of a script under plain python, whose run has no archive
 
     @property
     def latest(self) -> dict[str, str]:
@@ -215,7 +216,7 @@ def read_config(folder: RunFolder, record: Record) -> Config:
     except FileNotFoundError:
         return recorded
     except Refused as error:
-        remedy = "Mend the file, or delete it to go back to the run's own config."
+        remedy = "Fix the file, or delete it to go back to the run's own config."
         raise Refused(f"{folder.config} cannot be used. {error} {remedy}") from error
     return config
 

@@ -273,7 +273,7 @@ def explained(error: Exception) -> Exception:
 
 
 def bad_value(method: str, problem: object) -> EnvFault:
-    remedy = "Or mend" if "env.clip_observations" in str(problem) else "Mend"
+    remedy = "Or fix" if "env.clip_observations" in str(problem) else "Fix"
     return EnvFault(f"The env's {method}() returned a bad value: {problem}. {remedy} the env.")
 
 

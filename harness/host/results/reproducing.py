@@ -206,7 +206,7 @@ def _train(again: lifecycle.Run, stretch: Stretch, recipe: Recipe, watcher: Watc
             ending = again.train(watcher, should_stop, stop_at=update.step)
             if again.record.checkpoint_step < update.step:
                 return ending
-        watcher.say(f"From step {update.step:,} on it has the mended code, as the first run had.")
+        watcher.say(f"From step {update.step:,} on it has the updated code, as the first run had.")
         code_updates.adopt(again.folder, again.record, recipe.files[update.after], update.step)
     if again.record.checkpoint_step >= stretch.step:
         return Ending("stopped")

@@ -143,7 +143,7 @@ def _engine(kind: Kind, config: Config, say: Say, recorded_image: str | None) ->
         cause = error.__cause__ if isinstance(error.__cause__, StoreError) else error  # A pull wraps it.
         if isinstance(cause, StoreError):
             raise Refused(
-                f"Docker's credential helper fails ({cause}). Mend credsStore in ~/.docker/config.json, or "
+                f"Docker's credential helper fails ({cause}). Fix credsStore in ~/.docker/config.json, or "
                 "set DOCKER_CONFIG to an empty folder."
             ) from error
         raise Refused(f"No image can be had: {error}.") from error

@@ -144,7 +144,7 @@ class RecordUpdater:
         if repaired.lost:
             self._say(f"{files}. {repaired.lost:,} transitions are lost.")
         else:
-            self._say(f"{files}. It is mended from parity.")
+            self._say(f"{files}. It is repaired from parity.")
 
     def _skipped(self, skip: messages.Skipped) -> None:
         skipped = self._record.skipped

@@ -241,7 +241,7 @@ class Supervisor:
         ways = ""
         if env.code:
             code_update = shlex.quote(f"env.code={env.code}")
-            ways += f"\nOnce you have mended your code, go on with: {self._resume} {code_update}"
+            ways += f"\nOnce you have fixed your code, go on with: {self._resume} {code_update}"
         if is_in_env and not env.skip_failing_episodes:
             ways += (
                 f"\nTo cut short each episode that fails, go on with: {self._resume} "

@@ -251,6 +251,16 @@ def test_a_job_runs_under_plain_python_and_goes_on_by_its_name(script, tmp_path)
     assert [row["total"] for row in csv.DictReader((run / "metrics.csv").open())] == ["6"]
 
 
+def test_a_plain_python_run_that_goes_on_with_an_edited_script_is_not_exact(script, tmp_path):
+    reasons = []
+    for steps, source in ((2, COUNTING), (4, COUNTING), (6, COUNTING.replace("rate=1.0", "rate=2.0"))):
+        script(source)
+        command = [sys.executable, "train.py", f"train.steps={steps}", "run.name=r"]
+        subprocess.run(command, cwd=tmp_path / "project", check=True)
+        reasons.append(json.loads((tmp_path / "project/runs/r/run.json").read_text())["inexact_reasons"])
+    assert reasons == [[], [], ["train.py was edited before the run went on."]]
+
+
 @pytest.mark.slow
 def test_a_script_goes_on_with_a_code_update_which_is_probed_first(new_run, script, tmp_path):
     broken = COUNTING.replace('time.sleep(run.settings["pause"])', "assert run.probe or step < 30")
