@@ -3,6 +3,7 @@
 It has no container, cap, probe, sidecar or restart. Its folder is an ordinary run's.
 """
 
+import hashlib
 import os
 import pdb
 import re
