@@ -108,12 +108,7 @@ def table(title: str, prefix: str, listed: Collection[Row]) -> str:
 
 def agent_tables() -> Iterator[str]:
     """Yields the agents' tables. A key that several agents have stands once, with each one's default."""
-    models: Models = {
-        "dqn": agents.DqnConfig,
-        "ppo": agents.PpoConfig,
-        "sac": agents.SacConfig,
-        "td3": agents.Td3Config,
-    }
+    models = {name: kind for name, kind in agents.KINDS.items() if issubclass(kind, agents.BuiltInConfig)}
     each_agents = {
         name: list(rows(model, entries("agent/shared/network", "agent/shared/replay", f"agent/{name}")))
         for name, model in models.items()
@@ -132,11 +127,7 @@ def agent_tables() -> Iterator[str]:
         yield table(title, "agent.", listed)
     for name, listed in each_agents.items():
         yield table(f"agent={name}", "agent.", [row for row in listed if row[0] not in shown])
-    others: Models = {
-        "custom": agents.CustomConfig,
-        "script": agents.ScriptConfig,
-        "rllib": agents.RllibConfig,
-    }
+    others = {name: kind for name, kind in agents.KINDS.items() if name not in models}
     for name, other in others.items():
         yield table(f"agent={name}", "agent.", list(rows(other, entries(f"agent/{name}"))))
 

@@ -4,7 +4,7 @@ import json
 
 from driver import Run
 from tests.inprocess import Trainer
-from tests.support import QUICK, harness
+from tests.support import ENVS, QUICK, harness
 
 ENV = """
 import os, gymnasium
@@ -61,3 +61,10 @@ def test_a_scripts_error_has_its_whole_traceback_and_no_restart(tmp_path):
     assert record["state"] == "failed"
     assert record["restarts"] == 0
     assert "at step 1. ZeroDivisionError" in record["message"]
+
+
+def test_a_new_run_with_a_folder_of_code_is_evaluated(tmp_path):
+    task = [*QUICK, "env=gym", "env.id=score_envs:Sign", f"env.code={ENVS}", "eval.every_steps=20"]
+    done = harness("--debug", *task, "train.steps=20", f"run.root={tmp_path}", "run.name=r")
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "r/best.safetensors").exists()

@@ -42,10 +42,25 @@ class Trainee(Section):
     label: Annotated[Text | None, Fact.RESUMABLE, Fact.HOST_ONLY, Fact.SAME_FOOTPRINT, Fact.TEXT] = None
 
 
-class BuiltInConfig(Trainee):
-    """The settings that DQN, PPO, SAC and TD3 share."""
+class ShippedConfig(Trainee):
+    """The settings of an agent in harness/agents/NAME.py, which `agent=NAME` chooses."""
 
     name: str
+
+    @property
+    def target(self) -> str:
+        return f"harness.agents:{self.name.capitalize()}"
+
+
+class PlainConfig(ShippedConfig):
+    """The base for the settings of a shipped agent that is written in plain torch, on `rl.Agent`."""
+
+    max_capacity: MaxCapacity
+
+
+class BuiltInConfig(ShippedConfig):
+    """The settings that DQN, PPO, SAC and TD3 share."""
+
     lr: Annotated[Schedule[Amount], Fact.SAME_FOOTPRINT]
     gamma: Annotated[Share, Fact.SAME_FOOTPRINT]
     batch_size: BatchSize
@@ -65,10 +80,6 @@ class BuiltInConfig(Trainee):
     layer_norm: bool
     orthogonal_init: bool
     noise_correlation: Annotated[Share, Field(lt=1)]
-
-    @property
-    def target(self) -> str:
-        return f"harness.agents:{self.name.capitalize()}"
 
 
 def why_not_compiled(settings: BuiltInConfig, gpus: int) -> str | None:

@@ -78,6 +78,11 @@ class TrackedPart(Part):
             self._callers.pop(name, None)
         self._tracked.restore_some(values, self._saved_values, self._saved_slots)
 
+    def restore_reached(self) -> None:
+        """Restores the closures and globals that the tracked objects reach, for code that runs in the setup."""
+        if self._saved_slots:
+            self._tracked.restore_found(self._saved_slots)
+
     def end_setup(self) -> Weights:
         """Restores all that the tracked objects reach, which the setup may have set again since `add`.
 
@@ -97,9 +102,8 @@ class TrackedPart(Part):
             self._status.inexact(f"{reason} {LOST_REMEDY}")
 
         weights = self.weights()
-        if (
-            not self._status.is_resumed
-        ):  # Later starts keep these answers, though a lazy layer then has weights.
+        # Later starts keep these answers, though a lazy layer then has weights.
+        if not self._status.is_resumed:
             self._unbounded = list(trees.non_finite(weights))
             self.convolves = any(array.ndim > 2 for array in without_plain_state(weights).values())
         return weights

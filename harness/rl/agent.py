@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from harness.config.agents import BuiltInConfig, CustomConfig
+from harness.config.agents import CustomConfig, ShippedConfig
 from harness.config.checking import validate_as
 from harness.config.schema import Config
 from harness.config.values import Section
@@ -291,7 +291,7 @@ class Agent(Stateful, ABC):
         return Capture(Stateful.state_dict(self))
 
     def _check_actions(self, config: Config) -> None:
-        who = f"agent={config.agent.name}" if isinstance(config.agent, BuiltInConfig) else type(self).__name__
+        who = f"agent={config.agent.name}" if isinstance(config.agent, ShippedConfig) else type(self).__name__
         has = f"{config.env.id} takes {self.actions.space}"
         if self.actions.kind not in self.ACTION_KINDS:
             remedy = f"Use agent={AGENTS_FOR[self.actions.kind]}"
@@ -325,7 +325,7 @@ def overrides(agent: Agent, method: str) -> bool:
 def make(config: Config, spec: Spec) -> Agent:
     """Makes the agent that the config names, or refuses one that does not keep to the interface."""
     config = config.but(env={"action_mask": MASK in spec.observation})
-    assert isinstance(config.agent, BuiltInConfig | CustomConfig)
+    assert isinstance(config.agent, ShippedConfig | CustomConfig)
     kind = _find_class(config.agent)
     named = f"agent.target={config.agent.target}"
     if not (isinstance(kind, type) and issubclass(kind, Agent)):
@@ -346,7 +346,7 @@ def make(config: Config, spec: Spec) -> Agent:
     return agent
 
 
-def _find_class(config: BuiltInConfig | CustomConfig) -> Any:
+def _find_class(config: ShippedConfig | CustomConfig) -> Any:
     if isinstance(config, CustomConfig):
         return find("agent.target", config.target)
     # Importing RLlib draws from `random`. A worker does that before it seeds the streams, and others after.

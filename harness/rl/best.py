@@ -62,7 +62,7 @@ class Contest:
         settings = self._settings
         known = [scoring.RULES, settings.max_steps, settings.seed, settings.env_state, self._episodes]
         checksum = hashlib.sha256(json.dumps(known).encode())
-        if self._code:
+        if self._code and Path(self._code).is_file():  # Under --debug, a new run has the user's own folder.
             with Path(self._code).open("rb") as archive:
                 checksum.update(hashlib.file_digest(archive, "sha256").digest())
         return checksum.hexdigest()

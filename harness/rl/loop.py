@@ -54,6 +54,8 @@ class Loop:
         if agent.capacity:
             late_steps = agent.envs if self._overlaps else 0
             run.saver.expect_updates(agent.steps_between_long_updates(), late_steps)
+        if self._callbacks:
+            run.tracked.restore_reached()
         self._tell(Callback.on_start)
 
     def train(self) -> None:

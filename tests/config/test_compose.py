@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from harness.config import frozen
+from harness.config.agents import KINDS
 from harness.config.compose import amend, compose
 from harness.config.values import value_at
 from harness.errors import Refused
@@ -25,7 +26,7 @@ def test_every_preset_composes_and_survives_being_frozen(preset):
     [
         ("agent.lrr=1", "agent=dqn has no setting agent.lrr. Did you mean agent.lr?"),
         ("steps=5", "Did you mean train.steps?"),
-        ("agent=dqm", "Choose from: custom, dqn, ppo, rllib, sac, script, td3."),
+        ("agent=dqm", f"Choose from: {', '.join(sorted(KINDS))}."),
         ("agent=ppo agent.learning_starts=5", "agent=ppo has no setting agent.learning_starts."),
         ("env=none", "agent=dqn needs an env"),
         ("agent=script", "needs agent.path=FILE"),

@@ -61,3 +61,11 @@ def test_a_run_stops_when_it_no_longer_improves_also_across_a_restart(tmp_path):
 def test_a_callback_that_cannot_work_is_refused(tmp_path, overrides, message):
     with pytest.raises(Refused, match=message):
         Trainer(tmp_path, *SIGN, *overrides)
+
+
+def test_on_start_sees_the_globals_of_the_checkpoint(tmp_path, monkeypatch):
+    counting = [*SIGN, "callbacks=[plain_agents.CountsInAGlobal]"]
+    monkeypatch.setattr("plain_agents.turns", 0)
+    Trainer(tmp_path, *counting, "train.steps=60").train()
+    monkeypatch.setattr("plain_agents.turns", 0)
+    assert Trainer(tmp_path, *counting, "train.steps=80").parts._callbacks[0].seen == 30

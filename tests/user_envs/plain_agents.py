@@ -140,3 +140,16 @@ class HidingCallback(rl.Callback, hidden.Hiding):
         self.count()
         with torch.no_grad():
             next(self.agent.module.parameters()).mul_(1 / self.factor())
+
+
+turns = 0
+
+
+class CountsInAGlobal(rl.Callback):
+    def on_start(self):
+        self.leave_out("seen")
+        self.seen = turns
+
+    def on_step(self, transition):
+        global turns
+        turns += 1

@@ -7,6 +7,7 @@ episode at all.
 import json
 import subprocess
 import sys
+import tempfile
 import types
 from collections.abc import Iterator, MutableSequence, Sequence
 from contextlib import suppress
@@ -67,16 +68,14 @@ def harmless(config: Config, names: Sequence[str]) -> list[str]:
     """
     start = {"config": config.plain(), "path": sys.path, "names": names}
     command = [sys.executable, "-P", "-m", "harness.envs.lasting.trial"]
-    try:
-        output = subprocess.run(
-            command,
-            input=json.dumps(start).encode(),
-            stdout=subprocess.PIPE,
-            timeout=config.env.start_timeout_s / 2,
-        ).stdout
-    except subprocess.TimeoutExpired as error:
-        output = error.stdout or b""
-    lines = output.decode(errors="replace").splitlines()
+    with (
+        tempfile.TemporaryFile() as output
+    ):  # A pipe would stay open for as long as a child of the env lives.
+        with suppress(subprocess.TimeoutExpired):
+            limit_s = config.env.start_timeout_s / 2
+            subprocess.run(command, input=json.dumps(start).encode(), stdout=output, timeout=limit_s)
+        output.seek(0)
+        lines = output.read().decode(errors="replace").splitlines()
     return [name for name in names if TRYING + name in lines and MATTERS + name not in lines]
 
 

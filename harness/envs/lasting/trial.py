@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import psutil
 
 from harness.config import schema
 from harness.envs.host import EnvHost
@@ -50,8 +51,18 @@ def main(start: dict[str, Any]) -> None:
     host.close()
 
 
+def end_children() -> None:
+    """Ends what the env has started and not closed."""
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            child.kill()
+
+
 if __name__ == "__main__":
     given = json.load(sys.stdin)
     sys.path[:] = given["path"]
-    main(given)
+    try:
+        main(given)
+    finally:
+        end_children()
     leave(0)

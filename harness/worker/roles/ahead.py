@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from harness.config import schema
-from harness.config.agents import BuiltInConfig
+from harness.config.agents import ShippedConfig
 from harness.worker.protocol.tasks import RunTask
 
 
@@ -29,6 +29,6 @@ def import_agent(task: RunTask) -> bool:
     with importing():
         for name in ("gymnasium", "harness.rl.loop"):
             importlib.import_module(name)
-        if isinstance(config.agent, BuiltInConfig):
+        if isinstance(config.agent, ShippedConfig):
             getattr(importlib.import_module("harness.agents"), config.agent.name.capitalize())
     return True
