@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from harness.job.vector import Envs
 
 PROGRESS_EVERY_S = 0.5
-LEFT_ITS_LOOP = "The script left its loop."
+LEFT_ITS_LOOP = "The script ended before train.steps."
 
 
 class Job:

@@ -9,7 +9,7 @@ import random
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,25 @@ def mix_with(run_seed: int | None) -> None:
     _put_off.clear()
     if run_seed is not None:
         _install()
+
+
+def mix_generators(values: Iterable[Any]) -> None:
+    """Mixes the run's seed into the generators among these whose classes take no part in the mixing."""
+    if _run_seed is None:
+        return
+    torch = sys.modules.get("torch")
+    for value in values:
+        if type(value) is random.Random:
+            value.seed(_mixed_with_run(value.getrandbits(32)))
+        elif type(value) is np.random.RandomState:
+            value.seed(_mixed_with_run(int(value.randint(2**31))))
+        elif torch and isinstance(value, torch.Generator) and value.initial_seed() != _run_seed:
+            value.manual_seed(_mixed_with_run(value.initial_seed()))
+
+
+def _mixed_with_run(constant: int) -> int:
+    assert _run_seed is not None
+    return seeds.derive(_run_seed, seeds.Stream.CONSTANTS, constant % 2**64)
 
 
 def catch_up() -> None:
@@ -161,7 +180,7 @@ def _mixed(seed: Any = None, *_: Any, a: Any = None, **__: Any) -> int | None:
         return None
     if given == _run_seed:
         return None
-    return seeds.derive(_run_seed, seeds.Stream.CONSTANTS, int(given) % 2**64)
+    return _mixed_with_run(int(given))
 
 
 def _is_importing() -> bool:

@@ -79,7 +79,7 @@ class TrackedPart(Part):
         self._tracked.restore_some(values, self._saved_values, self._saved_slots)
 
     def restore_reached(self) -> None:
-        """Restores the closures and globals that the tracked objects reach, for code that runs in the setup."""
+        """Restores the closures and globals that the tracked objects reach, for code in the setup."""
         if self._saved_slots:
             self._tracked.restore_found(self._saved_slots)
 
@@ -97,6 +97,8 @@ class TrackedPart(Part):
         if self._early_parameters:
             self._early_parameters.refuse_any_of(self._tracked.capture().parameters())
         seeding.catch_up()
+        if not self._status.is_resumed:
+            seeding.mix_generators(value for _, value in self._tracked.capture().seen.values())
         self._tracked.begin(self._saved_slots)
         for reason in self._tracked.lost:
             self._status.inexact(f"{reason} {LOST_REMEDY}")

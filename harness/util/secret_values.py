@@ -1,7 +1,7 @@
 """Keeps the values of secrets out of text that is logged, shown or saved."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 from urllib.parse import quote
 
@@ -45,11 +45,7 @@ class Hider:
 
     def hide_in_tree(self, tree: Any) -> Any:
         """Returns a copy of nested lists and dicts in which no value holds a secret."""
-        if isinstance(tree, dict):
-            return {key: self.hide_in_tree(value) for key, value in tree.items()}
-        if isinstance(tree, list):
-            return [self.hide_in_tree(item) for item in tree]
-        return self.hide(tree) if isinstance(tree, str) else tree
+        return _each_text(tree, self.hide)
 
 
 def sealed(text: str) -> str:
@@ -64,6 +60,23 @@ def unsealed(text: str) -> str:
     for name, value in _of_this_worker():
         text = text.replace(_seal(name), value)
     return text
+
+
+def sealed_tree(tree: Any) -> Any:
+    """Does what `sealed` does, for each text in nested lists and dicts."""
+    return _each_text(tree, sealed) if _of_this_worker() else tree
+
+
+def unsealed_tree(tree: Any) -> Any:
+    return _each_text(tree, unsealed) if _of_this_worker() else tree
+
+
+def _each_text(tree: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(tree, dict):
+        return {key: _each_text(value, change) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [_each_text(item, change) for item in tree]
+    return change(tree) if isinstance(tree, str) else tree
 
 
 def _of_this_worker() -> list[tuple[str, str]]:

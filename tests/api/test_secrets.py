@@ -129,3 +129,38 @@ def test_an_older_run_with_a_secret_setting_opens_and_shows_it_nowhere(careless,
     assert pack.hidden_keys == ["env.kwargs.api_key", "env.kwargs.server"]
     assert with_secret(tmp_path / "shared") == []
     assert Source(folder).settings["env.kwargs.server"] == "http://me:<hidden>@127.0.0.1"
+
+
+CHATTY = """
+import os
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Chatty(CartPoleEnv):
+    def __init__(self, fails=False):
+        super().__init__()
+        self.fails = fails
+        self.requests = []
+
+    def reset(self, **arguments):
+        self.requests = [*self.requests[-3:], f"key={os.environ['SIM_KEY']}&seed={arguments['seed']}"]
+        assert "<env" not in self.requests[0]
+        return super().reset(**arguments)
+
+    def step(self, action):
+        if self.fails:
+            raise RuntimeError(f"refused {self.requests[-1]}")
+        return super().step(action)
+"""
+
+
+def test_a_secret_in_found_state_in_a_projects_file_or_in_a_failed_evaluation_is_stored_nowhere(tmp_path):
+    code = tmp_path / "code"
+    code.mkdir()
+    (code / "chatty.py").write_text(CHATTY)
+    (code / "notes.txt").write_text(f"my key is {SECRET}")
+    task = [*QUICK, "env=gym", f"env.code={code}", "env.id=chatty:Chatty", *GIVEN, "runtime=local"]
+    run = api.train([*task, "train.steps=90", "eval.every_steps=80", f"run.root={tmp_path}/runs"])
+    assert run.state == "done", run.message
+    assert run.record.exact
+    assert "refused key=<hidden>" in api.evaluate(run.path, ["env.kwargs.fails=true"], episodes=1).failure
+    assert with_secret(run.path) == []

@@ -72,6 +72,17 @@ def test_only_what_a_module_draws_as_it_is_imported_is_the_same_for_every_seed(t
     assert len(later) == 2
 
 
+def test_a_tracked_generator_with_a_constant_seed_follows_the_runs_seed(tmp_path):
+    drawn = []
+    for seed in (2, 3):
+        run = Start(tmp_path / str(seed), *SCRIPT, f"seed={seed}").run
+        own = [random.Random(1), np.random.RandomState(1), torch.Generator().manual_seed(1)]
+        run.track(own=own)
+        run.begin()
+        drawn += [own[0].random(), own[1].rand(), torch.rand(1, generator=own[2]).item()]
+    assert len(set(drawn)) == 6
+
+
 def test_an_agent_that_seeds_itself_gets_other_first_weights_for_each_seed(tmp_path):
     task = ["agent=custom", "agent.target=plain_agents:SeedsItself", "env=cartpole"]
     first, second = (Trainer(tmp_path / str(seed), *task, f"seed={seed}").parts.agent for seed in (2, 3))

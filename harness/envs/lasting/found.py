@@ -9,6 +9,7 @@ from harness.config.schema import EnvConfig
 from harness.envs.lasting.attributes import Attributes, Changes, is_gymnasiums
 from harness.envs.lasting.shared import SharedState
 from harness.envs.wrapping.layers import layers_of
+from harness.util import secret_values
 
 AS_MADE = b""  # the record of an env that has not been reset
 
@@ -25,14 +26,16 @@ class Record:
     latest_calls: dict[str, bytes] = field(default_factory=dict)
 
     def packed(self) -> bytes:
-        return _ENCODER.encode(vars(self) | {"changes": vars(self.changes)}).encode()
+        changes = secret_values.sealed_tree(vars(self.changes))
+        return _ENCODER.encode(vars(self) | {"changes": changes}).encode()
 
     @staticmethod
     def unpacked(content: bytes) -> "Record":
         if content == AS_MADE:
             return Record()
         values = json.loads(content, object_hook=_from_json)
-        return Record(**values | {"changes": Changes(**values["changes"])})
+        changes = Changes(**secret_values.unsealed_tree(values["changes"]))
+        return Record(**values | {"changes": changes})
 
 
 @dataclass

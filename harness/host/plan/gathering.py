@@ -1,5 +1,6 @@
 """Collects what a new run takes from elsewhere on the machine: code, data folders and starting weights."""
 
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ from harness.storage.archive import code_archive, project_files
 from harness.storage.folder import Folder, RunFolder
 from harness.storage.inputs import Inputs
 from harness.storage.policies import Policy
+from harness.util.secret_values import Hider
 
 
 def _to_standard_error(text: str) -> None:
@@ -42,7 +44,8 @@ def gather(
 def archive(config: Config, root: Path, say: Callable[[str], None]) -> bytes:
     """Returns the archive of env.code, and says what it leaves out. `root` is the folder of the runs."""
     code = Path(str(config.env.code)).expanduser().resolve()
-    made = code_archive.make(code, {root, *map(Path, config.env.data)}, config.env.include)
+    secrets = Hider(os.environ.get(name, "") for name in config.env.secrets)
+    made = code_archive.make(code, {root, *map(Path, config.env.data)}, config.env.include, secrets)
     if made.notice:
         say(made.notice)
     return made.content

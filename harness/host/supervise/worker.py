@@ -18,7 +18,7 @@ from harness.worker.protocol.messages import Launch, Order, Report
 KILL_WAIT_S = 3.0
 TAIL_LINES = 400
 # The fields of a report, and of an answer in one, that can hold the words of a user's code.
-FREE_TEXTS = ("text", "message", "reason", "end_reason", "inexact_reasons", "notes")
+FREE_TEXTS = ("text", "message", "reason", "failure", "end_reason", "inexact_reasons", "notes")
 
 
 class Worker:

@@ -10,6 +10,7 @@ from pathlib import Path
 from harness.errors import Refused
 from harness.storage.archive import project_files, secret_files
 from harness.storage.archive.project_files import Entry, Project, Reason
+from harness.util.secret_values import Hider
 from harness.util.units import MIB, show_bytes
 
 MAX_BYTES = 100 * MIB
@@ -39,8 +40,13 @@ class Archive:
         return "\n".join([heading, *project_files.describe(self.left_out)])
 
 
-def make(code: Path, skipped: set[Path], include: Sequence[str] = ()) -> Archive:
-    """Archives a folder. `skipped` are folders in it that are not code, and `include` is env.include."""
+def make(
+    code: Path, skipped: set[Path], include: Sequence[str] = (), secrets: Hider | None = None
+) -> Archive:
+    """Archives a folder. `skipped` are folders in it that are not code, and `include` is env.include.
+
+    A file that holds one of the `secrets` is left out too.
+    """
     if not code.is_dir():
         raise Refused(f"env.code={code} is not a folder. Name the folder that holds the env's module.")
     try:
@@ -50,6 +56,8 @@ def make(code: Path, skipped: set[Path], include: Sequence[str] = ()) -> Archive
         for entry in taken:
             member = Member(entry.path.read_bytes(), _mode(project, entry.path))
             is_secret = secret_files.has_secret_content(entry.path, member.content)
+            if secrets and secrets.is_in(member.content):
+                is_secret = True
             if is_secret and not project.is_included(project.top / entry.name):
                 left_out[entry.name] = Reason.SECRET
             else:
