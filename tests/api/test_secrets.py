@@ -147,7 +147,7 @@ class Chatty(CartPoleEnv):
         return super().reset(**arguments)
 
     def step(self, action):
-        if self.fails:
+        if self.fails and self.np_random_seed % 2:
             raise RuntimeError(f"refused {self.requests[-1]}")
         return super().step(action)
 """
@@ -162,5 +162,5 @@ def test_a_secret_in_found_state_in_a_projects_file_or_in_a_failed_evaluation_is
     run = api.train([*task, "train.steps=90", "eval.every_steps=80", f"run.root={tmp_path}/runs"])
     assert run.state == "done", run.message
     assert run.record.exact
-    assert "refused key=<hidden>" in api.evaluate(run.path, ["env.kwargs.fails=true"], episodes=1).failure
+    assert "refused key=<hidden>" in api.evaluate(run.path, ["env.kwargs.fails=true"], episodes=8).failure
     assert with_secret(run.path) == []
