@@ -171,25 +171,37 @@ def _probe(
     config: Config, runtime: Runtime, folder: RunFolder, caps: Caps, turn: claims.Turn | None
 ) -> Footprint:
     """Probes, and probes again with isolated envs or with no evaluation if the env turns out to need that."""
+    found = _probe_once(config, runtime, folder, caps, turn)
+    if isinstance(found, Footprint):
+        return found
+    needs = found
+    isolated = config.but(env={"isolate": True})
+    if needs.get("isolate"):
+        found = _probe_once(isolated, runtime, folder, caps, turn)
+        if isinstance(found, Footprint):
+            return found.model_copy(update=needs)
+        # A process for each env did not make room for a second copy. A single env then needs none.
+        if config.train.total_envs == 1:
+            needs = found
+        else:
+            needs |= found
+            config = isolated
+    _refuse_callbacks_on_evaluation(config, needs["why_no_evaluation"])
+    return _probe(config.but(eval={"every_steps": 0}), runtime, folder, caps, turn).model_copy(update=needs)
+
+
+def _probe_once(
+    config: Config, runtime: Runtime, folder: RunFolder, caps: Caps, turn: claims.Turn | None
+) -> Footprint | dict[str, Any]:
+    """Returns the footprint, or else only what the env needs: `isolate` or `why_no_evaluation`."""
     with one_off.series(runtime, for_probe(config), folder, caps, turn.wait if turn else None) as ask:
         answer = _first_answer(ask, config)
-        found = answer.fields
-        if "isolate" not in found and "why_no_evaluation" not in found:
-            footprint = _footprint_of(answer)
-            if found.get("is_rehearsed"):
-                _restart(footprint, ask, config)
-            return footprint
-
-    if found.get("isolate"):
-        isolated = _probe(config.but(env={"isolate": True}), runtime, folder, caps, turn)
-        # Where a process for each does not help, the one env that is left needs none.
-        is_alone = isolated.why_no_evaluation and config.train.total_envs == 1
-        if not is_alone:
-            return isolated.model_copy(update=found)
-        found = {"why_no_evaluation": isolated.why_no_evaluation}
-    _refuse_callbacks_on_evaluation(config, found["why_no_evaluation"])
-    unevaluated = _probe(config.but(eval={"every_steps": 0}), runtime, folder, caps, turn)
-    return unevaluated.model_copy(update=found)
+        if "isolate" in answer.fields or "why_no_evaluation" in answer.fields:
+            return answer.fields
+        footprint = _footprint_of(answer)
+        if answer.fields.get("is_rehearsed"):
+            _restart(footprint, ask, config)
+        return footprint
 
 
 def _first_answer(ask: one_off.Ask, config: Config) -> one_off.Answer:
