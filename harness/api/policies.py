@@ -12,6 +12,7 @@ from harness.host.runs import status
 from harness.host.runtimes import torch_choice
 from harness.host.supervise.progress import SILENT, Watcher
 from harness.storage import record
+from harness.storage.checkpoints import without_plain_state
 from harness.storage.folder import RunFolder
 from harness.util.paths import absolute
 
@@ -172,4 +173,4 @@ def load_weights(path: PathLike, *, step: int | None = None) -> "dict[str, np.nd
         The arrays that `weights_sha256` covers, by name.
     """
     folder = RunFolder.open(path)
-    return Choice(step=step).policy(folder, record.read(folder)).weights
+    return without_plain_state(Choice(step=step).policy(folder, record.read(folder)).weights)

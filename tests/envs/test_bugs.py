@@ -51,6 +51,7 @@ def test_a_failed_run_goes_on_by_skipping_and_then_with_updated_code_and_is_repr
     code.mkdir()
     source = shutil.copy(ENVS / "awkward.py", code / "awkward.py")
     overrides = [*BUGGY, f"env.code={code}", "env.kwargs.share=0.05", "seed=2", "train.retries=1"]
+    overrides.append("env.ignore_state=[WORLD]")  # It notes the failed seeds, which only how=once reads.
     run = new_run(*overrides, "runtime=local", "budget.memory=1GiB", "checkpoint.every_steps=100")
     assert run.start().wait() == 1
     assert f"env.code={code}" in run.record["message"]

@@ -136,5 +136,5 @@ def test_an_env_of_which_one_may_exist_gets_a_process_or_is_told_what_to_set(tmp
     planned = api.plan([*only, "train.envs=2"])
     assert planned.config.env.isolate
     assert planned.warnings == []
-    with pytest.raises(HarnessError, match=r"set train\.envs=1 train\.runners=0 eval\.every_steps=0"):
+    with pytest.raises(HarnessError, match=r"set train\.envs=1 train\.runners=0"):
         api.plan([*only, "train.envs=2", "env.isolate=true", f"env.kwargs.lock='{tmp_path}/lock'"])
