@@ -32,12 +32,14 @@ if Path("/var/tmp").is_dir():  # /tmp is often in memory, where no run may live.
 
 def pytest_addoption(parser):
     parser.addoption("--shuffle", metavar="TEXT", help="run the tests in an order that this text decides")
-    parser.addoption("--last-start", type=float, metavar="TIME", help="skip tests from this Unix time on")
+    parser.addoption("--end-by", type=float, metavar="TIME", help="skip what may run past this Unix time")
 
 
 def pytest_runtest_setup(item):
-    last_start = item.config.getoption("--last-start")
-    if last_start is not None and time.time() > last_start:
+    end_by = item.config.getoption("--end-by")
+    own_limit = item.get_closest_marker("timeout")
+    limit_s = float(own_limit.args[0] if own_limit else item.config.getini("timeout"))
+    if end_by is not None and time.time() + limit_s > end_by:
         pytest.skip("There is no time left for it. Another commit puts it earlier.")
 
 

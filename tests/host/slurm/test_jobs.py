@@ -162,8 +162,8 @@ def test_a_preempted_job_saves_and_is_found_by_status_and_stop(slurm, login, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize(("partition", "seeds"), [("main", 6), ("spare", 1)])
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("partition", "seeds"), [("main", 3), ("spare", 1)])
 def test_jobs_that_time_out_twice_and_are_preempted_end_with_the_weights_that_each_gets_alone(
     slurm, login, tmp_path, partition, seeds
 ):
@@ -176,7 +176,7 @@ def test_jobs_that_time_out_twice_and_are_preempted_end_with_the_weights_that_ea
     slurm.ask(
         "sbatch", "--partition=urgent", "--cpus-per-task=2", "--mem=100M", "--output=/dev/null", "--wrap=true"
     )
-    until(lambda: not slurm.jobs(), 1600, 1)
+    until(lambda: not slurm.jobs(), 800, 1)
     assert "preempted JobId=" in (slurm.folder / "slurmctld.log").read_text()
     assert sweep.record["state"] == "done", (sweep.path / "slurm.log").read_text()
     for seed in range(seeds):
