@@ -114,7 +114,7 @@ def _drive(bench: Bench, *overrides: str) -> None:
     with bench.run(*overrides) as run:
         finish(run)
         print(f"{' '.join(overrides)}: {time.monotonic() - start:.0f} s; {_costs(run)}")
-        print(f"  {_evaluate(run, DRIVING_EPISODES):.1f} m")
+        print(f"  {_evaluate(run, DRIVING_EPISODES):.1f} m; exact: {run.record['exact']}")
 
 
 def _evaluate(run: Run, episodes: int) -> float:
