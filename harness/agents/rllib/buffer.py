@@ -27,6 +27,8 @@ NOT_SAVED = ("metrics", "rng")
 TRIAL_SLOTS = 2**12
 # Episodes may become shorter than the probe's, and each has a cost of its own.
 MARGIN = 1.25
+# The trial saves once. In a run, the heap still holds pages that earlier saves have freed.
+SLOT_MARGIN = 1.5
 # What a transition's entries in the buffer's indices add to a checkpoint, and to memory while it is written.
 INDEX_SAVED_BYTES = 64
 INDEX_SAVING_BYTES = 128
@@ -75,8 +77,9 @@ class SavedBuffer:
         with _tracing() as peak_bytes:
             saved_bytes = packing.size_bytes(self._packer.pack(episodes * copies))
             saving_bytes = peak_bytes()
+        slots_heap_bytes = max(0, large_heap_bytes - small_heap_bytes)
         return {
-            "heap_bytes_each_slot": max(0, large_heap_bytes - small_heap_bytes) // TRIAL_SLOTS,
+            "heap_bytes_each_slot": int(SLOT_MARGIN * slots_heap_bytes / TRIAL_SLOTS),
             "saved_bytes_each_slot": (large_saved_bytes - small_saved_bytes) // TRIAL_SLOTS,
             "saving_bytes_each": int(MARGIN * saving_bytes / steps) + INDEX_SAVING_BYTES,
             "saved_bytes_each": int(MARGIN * saved_bytes / steps) + INDEX_SAVED_BYTES,

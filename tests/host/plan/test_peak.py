@@ -1,5 +1,7 @@
 """The plan is not under the real peak, and a cached probe is not taken where it could be."""
 
+import pytest
+
 from benchmarks.accuracy import brief_run, with_restart
 from harness.config.compose import compose
 from harness.host.plan import arithmetic, footprint
@@ -35,3 +37,12 @@ def test_other_data_and_another_capacity_for_own_code_are_probed_again(tmp_path)
     assert key("agent.max_capacity=2000") != first
     (tmp_path / "prices.csv").write_text("1,2\n")
     assert key() != first
+
+
+@pytest.mark.slow
+@pytest.mark.docker
+def test_rllibs_buffer_of_a_million_slots_stays_under_its_plan_through_several_saves(new_run):
+    dqn = ["agent=rllib", "agent.algorithm=DQN", "env=cartpole", "runtime=docker", "replay.capacity=1000000"]
+    run = new_run(*dqn, "train.steps=1200", "checkpoint.every_steps=300").start()
+    assert run.wait() == 0, run.output
+    assert 0.85 < run.record["peak_bytes"] / run.record["plan"]["predicted_peak_bytes"] <= 1
