@@ -21,6 +21,7 @@ from harness.config.agents import (
 )
 from harness.config.checking import validate_as
 from harness.config.facts import Fact
+from harness.config.servers import ServerConfig
 from harness.config.values import (
     Amount,
     Auto,
@@ -139,16 +140,6 @@ MAX_TIMED_ENVS = 128  # or a hang among thousands would go unseen for days
 PRESET_ENVS = re.compile(r"harness\.envs\..*|CartPole-v1|Pendulum-v1|ale_py:ALE/.*")
 ATARI = "ale_py:ALE/"
 PRESET_WRAPPER = "gymnasium.wrappers.AtariPreprocessing"
-
-
-class ServerConfig(Section):
-    """A simulator that is a program of its own, as CARLA is."""
-
-    address: Annotated[Annotated[str, _like(r"\S+:\d{1,5}", "HOST:PORT")] | None, Fact.TEXT]
-    image: Annotated[Text | None, Fact.TEXT]
-    command: Annotated[list[str], Fact.LIST]
-    memory: Annotated[Size, Fact.RESUMABLE, Fact.TEXT]
-    gpus: Count
 
 
 class EnvConfig(Section):
@@ -402,8 +393,6 @@ class Config(Section):
         return self
 
     def _check_rllib(self, agent: RllibConfig) -> None:
-        if self.env.own_server:
-            raise ValueError("agent=rllib takes a server only by env.server.address")
         if self.record.is_on:
             raise ValueError("agent=rllib plays its own episodes, which cannot be recorded")
         if self.checkpoint.snapshot_every_steps:
@@ -447,11 +436,20 @@ class Config(Section):
                 "the envs of env.vector=true share one process and fail together, so it takes neither "
                 "env.isolate=true nor env.skip_failing_episodes=true"
             )
-        if self.env.server and self.train.total_envs > 1:
-            raise ValueError("a server holds one world, so train.envs and train.runners may be at most 1")
-        server = self.env.own_server
-        if server and not (server.image and self.env.sidecar):
-            raise ValueError("env.server needs an address, or else an image and env.sidecar=true")
+        for problem in self._server_problems():
+            raise ValueError(problem)
+
+    def _server_problems(self) -> list[str]:
+        if not self.env.server:
+            return []
+        found = self.env.server.problems(
+            agent=self.agent.name,
+            hosts=self.train.hosts,
+            envs=self.train.envs,
+            sidecar=self.env.sidecar,
+            vector=self.env.vector,
+        )
+        return list(found)
 
     @property
     def capacity(self) -> int:
@@ -483,8 +481,17 @@ class Config(Section):
 
     @property
     def eval_every_steps(self) -> int:
-        """The steps between evaluations. It is 0 with a server, which has no room for a second env."""
-        return 0 if self.env.server else self.eval.every_steps
+        """The steps between evaluations. It is 0 if evaluation needs a server, and has none."""
+        if self.env.server and not self.env.server.allows_evaluation(self.train.hosts):
+            return 0
+        return self.eval.every_steps
+
+    @property
+    def evaluates_apart(self) -> bool:
+        """Says whether evaluation during training has a server of its own, and a process for its client."""
+        if not (self.env.server and self.eval_every_steps) or self.agent.own_loop:
+            return False
+        return self.env.server.is_for_evaluation(self.train.hosts)
 
     @property
     def subject(self) -> str:
