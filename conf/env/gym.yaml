@@ -17,7 +17,8 @@ info_keys: [] # numbers in `info` to average into metrics.csv
 
 code: null # a folder with your own modules
 include: [] # files in `code` to archive although they are ignored, linked or look like secrets
-data: [] # folders to mount read-only, at the same path
+data: [] # folders and files to mount read-only, at the same path
+files: [] # the names of those `kwargs` that are paths, so that their files reach every worker
 pip: [] # packages, requirements files, project folders and wheels to add to the image
 requirements: auto # also add what the pyproject.toml or requirements.txt in `code` asks for; or false
 apt: [] # Debian packages to add to the image

@@ -5,6 +5,7 @@ run scripts/key_reference.py. A stored run gets that default, unless `storage/co
 """
 
 import re
+from collections.abc import Callable
 from functools import cache
 from typing import Annotated, Any, Literal, Self
 
@@ -137,7 +138,10 @@ Episodes = Annotated[Positive, Field(le=100_000)]
 MAX_ENVS = 4096
 MAX_TIMED_ENVS = 128  # or a hang among thousands would go unseen for days
 # The envs and wrappers of our presets, whose restarts our own tests cover.
-PRESET_ENVS = re.compile(r"harness\.envs\..*|CartPole-v1|Pendulum-v1|ale_py:ALE/.*")
+# These are known to have no hidden state. The real simulators are not, since they run the user's own model.
+PRESET_ENVS = re.compile(
+    r"harness\.envs\.(?!simulators\.(energyplus|fmu|sumo)).*|CartPole-v1|Pendulum-v1|ale_py:ALE/.*"
+)
 ATARI = "ale_py:ALE/"
 PRESET_WRAPPER = "gymnasium.wrappers.AtariPreprocessing"
 
@@ -158,6 +162,7 @@ class EnvConfig(Section):
     info_keys: Annotated[Several[Text], Fact.LIST]
     code: Annotated[Text | None, Fact.SAME_FOOTPRINT, Fact.PATH, Fact.TEXT]
     data: Annotated[Several[Text], Fact.PATH, Fact.LIST]
+    files: Annotated[Several[Text], Fact.NO_SECRET, Fact.LIST]
     pip: Annotated[Several[Requirement], Fact.LIST]
     apt: Annotated[Several[DebianPackage], Fact.LIST]
     sidecar: Annotated[bool, Fact.RESUMABLE]
@@ -220,6 +225,16 @@ class EnvConfig(Section):
         """Says whether an episode follows from its own env's seed. Of vector envs, only ale-py's do so."""
         is_atari = self.is_preset and self.id.startswith(ATARI)
         return not self.vector or (is_atari and not self.kwargs.get("episodic_life"))
+
+    def kwargs_with_files(self, change: Callable[[str], str]) -> dict[str, Any]:
+        """Returns `kwargs`, with `change` applied to each path in the arguments that `files` lists."""
+
+        def changed(value: Any) -> Any:
+            if isinstance(value, list):
+                return [changed(each) for each in value]
+            return change(value) if isinstance(value, str) and value else value
+
+        return {name: changed(value) if name in self.files else value for name, value in self.kwargs.items()}
 
     def has_own_score(self, *, in_evaluation: bool) -> bool:
         """Says whether returns come from under the wrappers. A stored table goes on as it was begun."""

@@ -51,8 +51,12 @@ def of_folders(folders: Sequence[str]) -> list[DataChecksum]:
 
 
 def of_folder(folder: Path) -> DataChecksum:
-    """Returns the folder's checksum. No file is read again while the system says that none was touched."""
-    files = sorted(_list(folder, "", ()))
+    """Returns a folder's or a file's checksum. Nothing is read again while it has not been touched."""
+    if folder.is_file():
+        files = [_described(folder.name, folder.stat())]
+        folder = folder.parent
+    else:
+        files = sorted(_list(folder, "", ()))
     listing = xxhash.xxh3_128(os.fsencode(folder) + ascii(READ_BYTES).encode())
     for file in files:
         listing.update(ascii(tuple(file)).encode())
@@ -106,10 +110,11 @@ def _list(folder: Path, prefix: str, above: tuple[str, ...]) -> Iterator[_File]:
             if entry.is_dir():
                 yield from _list(Path(entry), f"{prefix}{entry.name}/", (*above, real))
             elif entry.is_file():
-                stat = entry.stat()
-                yield _File(
-                    stat.st_size, prefix + entry.name, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
-                )
+                yield _described(prefix + entry.name, entry.stat())
+
+
+def _described(name: str, stat: os.stat_result) -> _File:
+    return _File(stat.st_size, name, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
 
 
 def _read(folder: Path, files: list[_File]) -> DataChecksum:

@@ -8,6 +8,7 @@ from pathlib import Path
 from harness.config import requirements
 from harness.config.schema import Config
 from harness.errors import HarnessError, Refused
+from harness.host.plan import env_files
 from harness.storage import policies, record
 from harness.storage.archive import code_archive, project_files
 from harness.storage.folder import Folder, RunFolder
@@ -31,6 +32,7 @@ def gather(
         config = config.but(env={"code": str(code)})
         inputs[folder.code.name] = archive(config, folder.path.parent, say)
     require_included(config)
+    config = env_files.located(config, inputs)
     if config.train.init_from:
         try:
             source, policy = _starting_policy(config.train.init_from)
@@ -67,11 +69,11 @@ def require_included(config: Config) -> None:
 
 
 def data_folders(config: Config) -> list[Path]:
-    """Returns the folders of env.data as absolute paths, each once. Raises Refused if one is missing."""
+    """Returns the entries of env.data as absolute paths, each once. Raises Refused if one is missing."""
     folders = list(dict.fromkeys(Path(path).expanduser().resolve() for path in config.env.data))
     for folder in folders:
-        if not folder.is_dir():
-            raise Refused(f"env.data names {folder}, which is not a folder.")
+        if not (folder.is_dir() or folder.is_file()):
+            raise Refused(f"env.data names {folder}, which is not a folder or a file.")
     return folders
 
 

@@ -1,5 +1,7 @@
 """Refuses the settings that a run would take without doing what they ask."""
 
+import shlex
+
 from harness.config import literals, requirements, scripts
 from harness.config.frozen import flatten
 from harness.config.schema import Config
@@ -43,5 +45,5 @@ def _refuse_unmet_packages(config: Config) -> None:
     if unmet:
         raise Refused(
             f"env.pip asks for {', '.join(unmet)}, which this Python does not have. Only an image installs "
-            "packages, so install that yourself, or use runtime=docker."
+            f"packages, so use runtime=docker, or install that yourself: pip install {shlex.join(unmet)}"
         )

@@ -10,7 +10,7 @@ from harness.config import frozen, keys, schema
 from harness.config.agents import RllibConfig
 from harness.config.schema import Config
 from harness.errors import Refused
-from harness.host.plan import gathering, location, planner
+from harness.host.plan import env_files, gathering, location, planner
 from harness.host.plan.planner import Planned
 from harness.host.runs import code_updates, rebasing
 from harness.host.runtimes import choose
@@ -118,6 +118,7 @@ def plan(parent: RunFolder, config: Config, step: int | None, code: bytes | None
     if own.code_checksums:
         parents_inputs[parent.code.name] = code_updates.version(parent, own.code_checksums[-1])
     config = config.but(env={"data": [str(folder) for folder in gathering.data_folders(config)]})
+    config = env_files.located(config, given)
     planned = planner.plan_with(config, location.choose(config), choose.choose(config, say), given, say)
     _require_same_replay(state, planned)
 

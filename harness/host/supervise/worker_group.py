@@ -337,4 +337,5 @@ def _cause_and_detail(worker: Worker, hung_s: float | None) -> tuple[Cause, str]
 def _with_paths_inside(config: Config) -> Config:
     code = config.env.code and in_container(config.env.code)
     data = [in_container(path) for path in config.env.data]
-    return config.but(env={"code": code, "data": data})
+    kwargs = config.env.kwargs_with_files(in_container)
+    return config.but(env={"code": code, "data": data, "kwargs": kwargs})

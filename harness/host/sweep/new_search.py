@@ -81,8 +81,15 @@ def _shared_config(base: Config, plans: list[Planned], space: dict[str, Dimensio
     if not plans[0].plan.footprint.fixed_capacity and "replay.capacity" not in space:
         capacity = min(planned.config.capacity for planned in plans)
     first = plans[0].config
+    kwargs = dict(base.env.kwargs)
+    for name in kwargs.keys() & first.env.files:
+        if f"env.kwargs.{name}" in space:
+            raise Refused(
+                f"A search's trials share their files, so it cannot vary env.kwargs.{name}. Use -m."
+            )
+        kwargs[name] = first.env.kwargs[name]
     return base.but(
-        env={"code": first.env.code, "data": first.env.data},
+        env={"code": first.env.code, "data": first.env.data, "kwargs": kwargs},
         train={"init_from": first.train.init_from},
         runtime={"kind": first.runtime.kind, "image": first.runtime.image},
         replay={"capacity": capacity},

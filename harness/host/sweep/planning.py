@@ -9,7 +9,7 @@ from harness.config import requirements
 from harness.config.schema import Config
 from harness.errors import Refused
 from harness.host.claims import claims
-from harness.host.plan import gathering, planner
+from harness.host.plan import env_files, gathering, planner
 from harness.host.plan.footprint import EnvFailed
 from harness.host.plan.location import Location
 from harness.host.plan.planner import Planned
@@ -112,11 +112,12 @@ class Planner:
             include={"env": {"code", "data", "include", "pip", "requirements"}, "train": {"init_from"}}
         )
         if key not in self._gathered:
-            resolved = requirements.resolved(config, self._say)
+            resolved = requirements.resolved(config.but(env={"files": []}), self._say)
             self._gathered[key] = gathering.gather(resolved, self._folder, self._say)
         found, given = self._gathered[key]
         env = {name: getattr(found.env, name) for name in ("code", "data", "pip", "requirements")}
-        return config.but(env=env, train={"init_from": found.train.init_from}), given
+        config = config.but(env=env, train={"init_from": found.train.init_from})
+        return env_files.located(config, given), given
 
     def _runtime(self, config: Config) -> Runtime:
         key = repr(
