@@ -13,3 +13,4 @@ prioritized: true
 double: true # double Q-learning
 dueling: true # separate heads for the value and the advantages
 epsilon: [[0, 1.0], [6000, 0.02]] # the share of random actions
+temperature: null # explore with the softmax of the Q-values over this, in place of epsilon

@@ -9,6 +9,7 @@ normalize_observations: true
 normalize_rewards: true
 hidden: [64, 64]
 activation: tanh
+critic_hidden: null # the critics' layers for vectors; null is the same as `hidden`
 
 rollout_steps: 1024 # steps in each rollout, over all envs together
 batch_size: 64 # transitions in each update

@@ -5,6 +5,7 @@ defaults:
 
 name: sac
 lr: 0.001
+critic_hidden: null # the critics' layers for vectors; null is the same as `hidden`
 batch_size: 128 # transitions in each update
 tau: 0.01 # how far the targets move at each update
 adam_eps: 1.0e-7

@@ -5,6 +5,7 @@ defaults:
 
 name: td3
 lr: 0.001
+critic_hidden: null # the critics' layers for vectors; null is the same as `hidden`
 batch_size: 128 # transitions in each update
 tau: 0.01 # how far the targets move at each update of the actor
 policy_delay: 2 # critic updates for each of the actor

@@ -30,7 +30,7 @@ class Adam:
     def __init__(
         self,
         parameters: Iterable[torch.Tensor],
-        clip: float,
+        clip: float | None,
         eps: float = 1e-8,
         groups: Mapping[torch.Tensor, str] | None = None,
     ) -> None:
@@ -42,7 +42,7 @@ class Adam:
                 places.setdefault(groups[parameter], []).append(place)
         self.groups = list(places.values())
         self.values = [parameter.detach() for parameter in self.parameters]
-        self.clip = clip
+        self.clip = clip or math.inf
         self.eps = eps
         self.means = [torch.zeros_like(value) for value in self.values]
         self.squares = [torch.zeros_like(value) for value in self.values]

@@ -35,7 +35,7 @@ class Catalog(AnyObservation, DQNCatalog):
 
 
 class Dqn(OffPolicy):
-    """Deep Q-learning, with epsilon-greedy exploration."""
+    """Deep Q-learning, with epsilon-greedy or softmax exploration."""
 
     class Settings(DqnConfig):
         """Their defaults are in conf/agent/dqn.yaml."""
@@ -75,6 +75,8 @@ class Dqn(OffPolicy):
         return self._epsilon_greedy(observations, 1)
 
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
+        if self.settings.temperature is not None:
+            return self._softmax(observations, value_at(self.settings.temperature, step))
         epsilon = value_at(self.settings.epsilon, step)
         if not self._draws_plainly:
             return self._epsilon_greedy(observations, epsilon)
@@ -122,7 +124,15 @@ class Dqn(OffPolicy):
 
     def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:
         metrics, td_errors = self.updater.fit(batch, value_at(self.settings.lr, step))
+        if self.settings.temperature is not None:
+            return metrics | {"temperature": value_at(self.settings.temperature, step)}, td_errors
         return metrics | {"epsilon": value_at(self.settings.epsilon, step)}, td_errors
+
+    def _softmax(self, observations: Observation, temperature: float) -> np.ndarray:
+        """Draws from the softmax of the allowed Q-values: the highest, once Gumbel noise is added."""
+        q_values = self.updater.outputs(self.inputs(observations), exploring=True)
+        noise = self.noise.held(self.exploration.gumbel(size=q_values.shape), "gumbel")
+        return self.best_actions(q_values + temperature * noise, mask_of(observations))
 
     def _epsilon_greedy(self, observations: Observation, epsilon: float) -> np.ndarray:
         """Returns actions under a mask, with correlated noise, or with several groups of choices."""

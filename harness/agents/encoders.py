@@ -11,6 +11,8 @@ from ray.rllib.core.models.configs import CNNEncoderConfig, MLPEncoderConfig, Mo
 from ray.rllib.core.models.torch.base import TorchModel
 from ray.rllib.models.torch.misc import same_padding, valid_padding
 
+from harness.errors import Refused
+
 # A large image gets further halving layers, until its last feature map is no wider than this.
 MAX_MAP_SIDE = 10
 HALVING_LAYER = (3, 2)  # its kernel and stride
@@ -19,6 +21,15 @@ HALVING_LAYER = (3, 2)  # its kernel and stride
 class AnyObservation:
     """Gives an RLlib catalog these encoders. Its model config comes from `learners.with_networks`."""
 
+    observation_space: Any
+    _model_config_dict: dict[str, Any]
+
+    def critic_encoder_config(self) -> Any:
+        """Returns the config of a critic's encoder, which may have other layers than the actor's."""
+        model = self._model_config_dict
+        layers = model.get("critic_hiddens") or model["fcnet_hiddens"]
+        return self._get_encoder_config(self.observation_space, model | {"fcnet_hiddens": layers})
+
     @classmethod
     def _get_encoder_config(cls, observation_space: Any, model_config_dict: dict[str, Any], **_: Any) -> Any:
         is_dict = isinstance(observation_space, spaces.Dict)
@@ -26,6 +37,11 @@ class AnyObservation:
         parts = {name: _part_config(box.shape, model_config_dict) for name, box in boxes.items()}
         if not is_dict and isinstance(parts[""], MLPEncoderConfig):
             return parts[""]
+        if len(parts) > 1 and not model_config_dict["conv_hidden"]:
+            raise Refused(
+                f"agent.conv_hidden needs a size, since that layer joins the {len(parts)} parts of this "
+                "env's observation."
+            )
         return JoinedConfig(
             parts=parts,
             width=model_config_dict["conv_hidden"],
@@ -36,12 +52,16 @@ class AnyObservation:
 @dataclass
 class JoinedConfig(ModelConfig):
     parts: dict[str, Any] = field(default_factory=dict)
-    width: int = 0
+    width: int | None = None  # With None, the one part's output is the encoder's.
     layer_norm: bool = False
 
     @property
     def output_dims(self) -> tuple[int]:
-        return (self.width,)
+        return (self.width or self.parts_width,)
+
+    @property
+    def parts_width(self) -> int:
+        return sum(part.output_dims[0] for part in self.parts.values())
 
     def build(self, framework: str = "torch") -> "Joined":
         return Joined(self)
@@ -54,8 +74,8 @@ class Joined(TorchModel, Encoder):
         TorchModel.__init__(self, config)
         Encoder.__init__(self, config)
         self.parts = torch.nn.ModuleList(part.build(framework="torch") for part in config.parts.values())
-        self.join = torch.nn.Linear(sum(part.output_dims[0] for part in config.parts.values()), config.width)
-        self.norm = torch.nn.LayerNorm(config.width) if config.layer_norm else None
+        self.join = torch.nn.Linear(config.parts_width, config.width) if config.width else None
+        self.norm = torch.nn.LayerNorm(config.width) if config.width and config.layer_norm else None
         self.parts.to(memory_format=torch.channels_last)  # As the images are, which saves a copy a layer.
 
     def _forward(self, inputs: dict[str, Any], **_: Any) -> dict[str, torch.Tensor]:
@@ -63,6 +83,8 @@ class Joined(TorchModel, Encoder):
         encoded = []
         for name, part in zip(self.config.parts, self.parts, strict=True):
             encoded.append(part({"obs": given[name] if name else given})[ENCODER_OUT])
+        if not self.join:
+            return {ENCODER_OUT: encoded[0]}
         joined = self.join(torch.cat(encoded, dim=-1))
         if self.norm:
             joined = self.norm(joined)
@@ -95,9 +117,8 @@ class WithAction(torch.nn.Module):
 
 def _part_config(shape: tuple[int, ...], model: dict[str, Any]) -> Any:
     if len(shape) == 3:
-        return CNNEncoderConfig(
-            input_dims=shape, cnn_filter_specifiers=fitted_layers(model["conv_filters"], *shape[:2])
-        )
+        layers = fitted_layers(model["conv_filters"], *shape[:2], halves=bool(model["conv_hidden"]))
+        return CNNEncoderConfig(input_dims=shape, cnn_filter_specifiers=layers)
     *hidden, last = model["fcnet_hiddens"]
     return MLPEncoderConfig(
         input_dims=shape,
@@ -110,15 +131,17 @@ def _part_config(shape: tuple[int, ...], model: dict[str, Any]) -> Any:
     )
 
 
-def fitted_layers(layers: Sequence[Sequence[Any]], height: int, width: int) -> list[list[Any]]:
+def fitted_layers(
+    layers: Sequence[Sequence[Any]], height: int, width: int, *, halves: bool = True
+) -> list[list[Any]]:
     """Fits layers to an image, in RLlib's form. A kernel shrinks for a small image.
 
     Each layer has its channels, kernel and stride, and may have a padding. A kernel or a stride is one
-    number, or a height and a width.
+    number, or a height and a width. With `halves`, a large image gets further layers.
     """
     fitted: list[list[Any]] = []
     waiting = list(layers)
-    while waiting or (max(height, width) > MAX_MAP_SIDE and min(height, width) >= 3):
+    while waiting or (halves and max(height, width) > MAX_MAP_SIDE and min(height, width) >= 3):
         if waiting:
             channels, kernel, stride, *rest = waiting.pop(0)
         else:

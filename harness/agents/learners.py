@@ -16,6 +16,8 @@ from harness.envs.code import find
 from harness.errors import Refused
 from harness.job.metrics import name_problem
 
+RLLIB_NAMES = {"gelu": "GELU", "leaky_relu": "LeakyReLU"}  # of the activations that it spells otherwise
+
 
 class Logged(dict[str, Any]):
     """Takes the place of a Learner's metrics logger, and keeps only the latest of each value."""
@@ -118,9 +120,14 @@ def with_networks(config: Any, catalog: type, settings: BuiltInConfig, **model: 
     """Gives an RLlib config the networks, and the user's own classes, that an agent's settings name."""
     model |= {
         "fcnet_hiddens": settings.hidden,
-        "fcnet_activation": settings.activation,
-        "head_fcnet_hiddens": [],
+        "fcnet_activation": RLLIB_NAMES.get(settings.activation, settings.activation),
+        "head_fcnet_hiddens": settings.head_hidden,
     }
+    if settings.head_hidden:
+        model["head_fcnet_activation"] = RLLIB_NAMES.get(settings.head_activation, settings.head_activation)
+    critic_hidden = getattr(settings, "critic_hidden", None)
+    if critic_hidden:
+        model["critic_hiddens"] = critic_hidden
     if settings.layer_norm:
         model["layer_norm"] = True
     model |= {"conv_filters": settings.conv, "conv_hidden": settings.conv_hidden, **settings.model}

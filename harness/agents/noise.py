@@ -20,10 +20,13 @@ class Noise:
             self.last["normal"] = noise
         return noise
 
-    def held(self, fresh: np.ndarray) -> np.ndarray:
-        """Returns each env's fresh row, or its last one with the correlation as the probability."""
+    def held(self, fresh: np.ndarray, name: str = "held") -> np.ndarray:
+        """Returns each env's fresh row, or its last one with the correlation as the probability.
+
+        Draws of another kind need another `name`.
+        """
         if not self._correlation:
             return fresh
         keeps = self._rng.random((len(fresh), 1)) < self._correlation
-        self.last["held"] = np.where(keeps, self.last.get("held", fresh), fresh)
-        return self.last["held"]
+        self.last[name] = np.where(keeps, self.last.get(name, fresh), fresh)
+        return self.last[name]

@@ -311,9 +311,11 @@ def _rllib_config(setup: Setup) -> Any:
         vf_clip_param=1e30,
         use_kl_loss=False,
     )
+    are_images = [part.image for part in setup.spec.observation.values()]
+    has_own_critic = bool(settings.critic_hidden) and not all(are_images)
     model: dict[str, Any] = {
         "free_log_std": setup.spec.actions.kind == "continuous",
-        "vf_share_layers": any(part.image for part in setup.spec.observation.values()),
+        "vf_share_layers": any(are_images) and not has_own_critic,
     }
     if settings.recurrent:
         model |= {"recurrent": settings.recurrent, "recurrent_size": settings.recurrent_size}

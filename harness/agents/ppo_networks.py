@@ -38,9 +38,21 @@ class Catalog(AnyObservation, PPOCatalog):
 
     def build_actor_critic_encoder(self, framework: str) -> Any:
         size = self._model_config_dict.get("recurrent_size")
-        if not size:
-            return super().build_actor_critic_encoder(framework)
-        return Recurrent(self.actor_critic_encoder_config, self._model_config_dict["recurrent"], size)
+        has_own_layers = "critic_hiddens" in self._model_config_dict
+        shared = self.actor_critic_encoder_config.shared
+        if size:
+            configs = [self._encoder_config]
+            if not shared:
+                configs.append(self.critic_encoder_config())
+            return Recurrent(configs, self._model_config_dict["recurrent"], size)
+        encoder = super().build_actor_critic_encoder(framework)
+        if has_own_layers and not shared:
+            encoder.critic_encoder = self.critic_encoder_config().build(framework=framework)
+        return encoder
+
+    def build_vf_head(self, framework: str) -> Any:
+        width = self.critic_encoder_config().output_dims[0] + self._model_config_dict.get("recurrent_size", 0)
+        return replace(self.vf_head_config, input_dims=(width,)).build(framework=framework)
 
     def build_pi_head(self, framework: str) -> Any:
         if not self._is_mixed:

@@ -45,15 +45,14 @@ class Memory(torch.nn.Module):
 class Recurrent(torch.nn.Module):
     """PPO's encoder with memory. A state has the actor's part, and then any of a separate critic."""
 
-    def __init__(self, config: Any, kind: str, size: int) -> None:
+    def __init__(self, configs: list[Any], kind: str, size: int) -> None:
+        """`configs` has that of the actor's encoder, and then that of any separate critic's."""
         super().__init__()
-        base = config.base_encoder_config
-        count = 1 if config.shared else 2
-        self.encoders = torch.nn.ModuleList(base.build(framework="torch") for _ in range(count))
-        memories = [Memory(kind, base.output_dims[0], size) for _ in range(count)]
+        self.encoders = torch.nn.ModuleList(config.build(framework="torch") for config in configs)
+        memories = [Memory(kind, config.output_dims[0], size) for config in configs]
         self.memories = torch.nn.ModuleList(memories)
         self.actor_size = memories[0].state_size
-        self.critic_size = 0 if config.shared else memories[1].state_size
+        self.critic_size = sum(memory.state_size for memory in memories[1:])
 
     def forward(self, batch: dict[str, Any]) -> dict[str, Any]:
         """Encodes a batch. Given only the actor's part of a state, it runs only the actor."""

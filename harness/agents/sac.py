@@ -1,5 +1,8 @@
 """SAC with twin critics and a learned temperature, on RLlib's module and loss."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 import torch
 from ray.rllib.algorithms.sac import SACConfig
@@ -27,7 +30,11 @@ HIGHEST_LOG_DEVIATION = 2
 
 class Catalog(AnyObservation, SACCatalog):
     def build_qf_encoder(self, framework: str) -> WithAction:
-        return WithAction(self._encoder_config, self.action_space.shape[0])
+        return WithAction(self.critic_encoder_config(), self.action_space.shape[0])
+
+    def build_qf_head(self, framework: str) -> Any:
+        head = replace(self.qf_head_config, input_dims=self.critic_encoder_config().output_dims)
+        return head.build(framework=framework)
 
 
 class Sac(OffPolicy):

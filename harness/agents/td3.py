@@ -9,6 +9,7 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.learner.utils import make_target_network
 from ray.rllib.core.models.base import ENCODER_OUT
 from ray.rllib.core.models.catalog import Catalog as BaseCatalog
+from ray.rllib.core.models.configs import MLPHeadConfig
 from ray.rllib.core.rl_module.apis import TargetNetworkAPI
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
@@ -26,10 +27,10 @@ from harness.rl.features import Inputs
 
 
 class Network(torch.nn.Module):
-    def __init__(self, encoder: torch.nn.Module, width: int, outputs: int) -> None:
+    def __init__(self, encoder: torch.nn.Module, head: torch.nn.Module) -> None:
         super().__init__()
         self.encoder = encoder
-        self.head = torch.nn.Linear(width, outputs)
+        self.head = head
 
     def forward(self, observations: Any, actions: torch.Tensor | None = None) -> torch.Tensor:
         return self.head(self.encoder({"obs": observations, "actions": actions})[ENCODER_OUT])
@@ -37,10 +38,23 @@ class Network(torch.nn.Module):
 
 class Catalog(AnyObservation, BaseCatalog):
     def build_actor(self) -> Network:
-        return Network(self.build_encoder("torch"), self.latent_dims[0], self.action_space.shape[0])
+        return Network(self.build_encoder("torch"), self._head(self.latent_dims, self.action_space.shape[0]))
 
     def build_critic(self) -> Network:
-        return Network(WithAction(self._encoder_config, self.action_space.shape[0]), self.latent_dims[0], 1)
+        config = self.critic_encoder_config()
+        return Network(WithAction(config, self.action_space.shape[0]), self._head(config.output_dims, 1))
+
+    def _head(self, input_dims: tuple[int], outputs: int) -> torch.nn.Module:
+        model = self._model_config_dict
+        if not model["head_fcnet_hiddens"]:
+            return torch.nn.Linear(input_dims[0], outputs)
+        config = MLPHeadConfig(
+            input_dims=input_dims,
+            hidden_layer_dims=model["head_fcnet_hiddens"],
+            hidden_layer_activation=model["head_fcnet_activation"],
+            output_layer_dim=outputs,
+        )
+        return config.build(framework="torch")
 
 
 class Td3Module(TorchRLModule, TargetNetworkAPI):

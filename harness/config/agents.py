@@ -27,6 +27,9 @@ BatchSize = Annotated[Positive, Field(le=2**20)]
 MaxCapacity = Annotated[Capacity, Fact.SAME_FOOTPRINT]
 OwnSettings = Annotated[dict[str, JsonValue], Fact.OPEN]
 Sides = Positive | tuple[Positive, Positive]  # of a kernel or a stride: both alike, or a height and a width
+ConvLayer = tuple[Positive, Sides, Sides] | tuple[Positive, Sides, Sides, Literal["valid", "same"]]
+Activation = Literal["relu", "tanh", "elu", "silu", "gelu", "leaky_relu"]
+CriticLayers = Annotated[Annotated[list[Positive], Field(min_length=1)] | None, Fact.LIST]
 
 
 class Trainee(Section):
@@ -64,13 +67,15 @@ class BuiltInConfig(ShippedConfig):
     lr: Annotated[Schedule[Amount], Fact.SAME_FOOTPRINT]
     gamma: Annotated[Share, Fact.SAME_FOOTPRINT]
     batch_size: BatchSize
-    grad_clip: Annotated[Amount, Fact.SAME_FOOTPRINT]
+    grad_clip: Annotated[Option[Amount], Fact.SAME_FOOTPRINT]
     normalize_observations: bool
     normalize_rewards: bool
     hidden: Annotated[list[Positive], Field(min_length=1), Fact.LIST]
-    activation: Literal["relu", "tanh", "elu", "silu"]
-    conv: Annotated[list[tuple[Positive, Sides, Sides]], Field(min_length=1), Fact.LIST]
-    conv_hidden: Positive
+    activation: Activation
+    conv: Annotated[list[ConvLayer], Field(min_length=1), Fact.LIST]
+    conv_hidden: Option[Positive]
+    head_hidden: Annotated[list[Positive], Fact.LIST]
+    head_activation: Activation
     module: Annotated[Text | None, Fact.TEXT]
     learner: Annotated[Text | None, Fact.TEXT]
     model: OwnSettings
@@ -92,8 +97,9 @@ def why_not_compiled(settings: BuiltInConfig, gpus: int) -> str | None:
         return "agent.learner is your own"
     if settings.model:
         return "agent.model changes the networks"
-    if settings.activation not in ("relu", "tanh"):
-        return f"agent.activation is {settings.activation}, and not relu or tanh"
+    for key in ("activation", "head_activation"):
+        if getattr(settings, key) not in ("relu", "tanh"):
+            return f"agent.{key} is {getattr(settings, key)}, and not relu or tanh"
     if getattr(settings, "recurrent", None):
         return "the networks are recurrent"
     if gpus:
@@ -120,6 +126,7 @@ class DqnConfig(OffPolicyConfig):
     double: bool
     dueling: bool
     epsilon: Annotated[Schedule[Share], Fact.SAME_FOOTPRINT]
+    temperature: Option[Schedule[Amount]]
 
 
 class SacConfig(OffPolicyConfig):
@@ -128,6 +135,7 @@ class SacConfig(OffPolicyConfig):
     initial_alpha: Annotated[Amount, Fact.SAME_FOOTPRINT]
     target_entropy: Annotated[float | None, Fact.SAME_FOOTPRINT]
     learn_alpha: bool
+    critic_hidden: CriticLayers
 
 
 class Td3Config(OffPolicyConfig):
@@ -137,6 +145,7 @@ class Td3Config(OffPolicyConfig):
     exploration_noise: Annotated[Schedule[Weight], Fact.SAME_FOOTPRINT]
     target_noise: Annotated[Weight, Fact.SAME_FOOTPRINT]
     target_noise_clip: Annotated[Weight, Fact.SAME_FOOTPRINT]
+    critic_hidden: CriticLayers
 
 
 class PpoConfig(BuiltInConfig):
@@ -154,6 +163,7 @@ class PpoConfig(BuiltInConfig):
     recurrent: Option[Literal["lstm", "gru"]]
     recurrent_size: Annotated[Positive, Field(le=2**13)]
     sequence_steps: Positive
+    critic_hidden: CriticLayers
 
     @property
     def max_capacity(self) -> int:

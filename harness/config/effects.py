@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.config import defaults
-from harness.config.agents import BuiltInConfig, OffPolicyConfig, PpoConfig, SacConfig, Trainee
+from harness.config.agents import BuiltInConfig, DqnConfig, OffPolicyConfig, PpoConfig, SacConfig, Trainee
 from harness.config.schema import Config
 from harness.errors import Refused
 
@@ -18,6 +18,8 @@ def check(settings: Trainee, config: Config, prefix: str = "agent.") -> None:
         return
     for key, reason in _idle_by_settings(settings, config, prefix):
         _refuse_if_set(settings, key, reason, prefix)
+    if settings.conv_hidden is None and not isinstance(settings, DqnConfig | PpoConfig):
+        raise Refused(f"{prefix}conv_hidden needs a size, since the critics join an action to that layer.")
     if isinstance(settings, OffPolicyConfig) and settings.hindsight and config.train.overlap:
         raise Refused(
             f"{prefix}hindsight asks the env for rewards between its steps, so it takes no train.overlap."
@@ -45,7 +47,7 @@ def idle_keys(settings: Trainee, *, has_images: bool, has_vectors: bool) -> dict
 
 
 def _refuse_if_set(settings: BuiltInConfig, key: str, reason: str, prefix: str) -> None:
-    value = getattr(settings, key)
+    value = settings.model_dump(mode="json", include={key})[key]
     if value != _default(settings, key):
         raise Refused(f"{prefix}{key}={value} would do nothing, since {reason}.")
 
@@ -65,6 +67,8 @@ def _idle_on_env(settings: Trainee, has_images: bool, has_vectors: bool) -> dict
         idle |= dict.fromkeys(("conv", "conv_hidden"), "the env has no pictures")
     if not has_vectors:
         idle |= dict.fromkeys(("hidden", "activation"), "the env has only pictures")
+        if hasattr(settings, "critic_hidden"):
+            idle["critic_hidden"] = "the env has only pictures"
     return idle
 
 
@@ -76,6 +80,10 @@ def _idle_priorities(settings: Trainee) -> dict[str, str]:
 
 def _idle_by_settings(settings: BuiltInConfig, config: Config, prefix: str) -> Iterator[tuple[str, str]]:
     """Yields each key that has no effect, and why."""
+    if not settings.head_hidden:
+        yield "head_activation", f"{prefix}head_hidden has no layers"
+    if isinstance(settings, DqnConfig) and settings.temperature is not None:
+        yield "epsilon", f"{prefix}temperature is set"
     if isinstance(settings, OffPolicyConfig) and not settings.hindsight:
         yield "hindsight_share", f"{prefix}hindsight is not set"
     if isinstance(settings, SacConfig) and not settings.learn_alpha:
@@ -83,6 +91,8 @@ def _idle_by_settings(settings: BuiltInConfig, config: Config, prefix: str) -> I
     if not isinstance(settings, PpoConfig):
         return
 
+    if settings.model.get("vf_share_layers"):
+        yield "critic_hidden", f"{prefix}model.vf_share_layers gives the critic the actor's layers"
     steps_each = math.ceil(settings.rollout_steps / config.train.total_envs)
     if not settings.recurrent:
         for key in ("recurrent_size", "sequence_steps"):

@@ -55,6 +55,28 @@ EXPORTED void copy(const struct copy *p, i64 task) {
                 clamp(c.from[i * c.from_row_step + j * c.from_column_step], -c.limit, c.limit);
 }
 
+/* A line is one row of a picture's pixels, with their channels. */
+struct shift {
+    const float *from;
+    i64 from_lines, from_line_size;
+    float *to;
+    i64 to_lines, to_line_size, down, across;
+};
+
+/* Copies a picture into one of another size, `down` lines and `across` numbers further on, with zeros round it.
+   That pads, and with negative offsets it crops. A task is one picture. */
+EXPORTED void shift(const struct shift *p, i64 task) {
+    struct shift s = *p;
+    i64 first = s.across < 0 ? 0 : s.across, end = least(s.to_line_size, s.from_line_size + s.across);
+    for (i64 line = 0; line < s.to_lines; line++) {
+        float *restrict to = s.to + (task * s.to_lines + line) * s.to_line_size;
+        for (i64 j = 0; j < s.to_line_size; j++) to[j] = 0;
+        if (line < s.down || line >= s.from_lines + s.down) continue;
+        const float *restrict from = s.from + (task * s.from_lines + line - s.down) * s.from_line_size;
+        for (i64 j = first; j < end; j++) to[j] = from[j - s.across];
+    }
+}
+
 struct column_sums {
     const float *values;
     i64 row_step, rows, columns;

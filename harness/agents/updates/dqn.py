@@ -9,9 +9,15 @@ from harness.agents.distributions import masked
 from harness.agents.updates.base import Result, TorchUpdates
 from harness.agents.updates.compiled import CompiledUpdates
 from harness.agents.updates.graph import Graph, Node, ObservationNodes
+from harness.rl.features import Inputs
 
 
 class TorchDqn(TorchUpdates):
+    def outputs(self, inputs: Inputs, *, exploring: bool) -> np.ndarray:
+        """Returns the Q-values."""
+        with self.agent.acting():
+            return self.agent.module.compute_q_values({"obs": inputs})["qf_preds"].numpy(force=True)
+
     def fit(self, batch: dict[str, Any], lr: float) -> Result:
         module = self.agent.module
         next_inputs = {"obs": batch["new_obs"]}
@@ -35,7 +41,7 @@ class CompiledDqn(CompiledUpdates):
         return [self.module.encoder, self.module.af]
 
     def build_outputs(self, graph: Graph, observation: ObservationNodes) -> np.ndarray:
-        """Adds only the advantages, which are in the same order as the Q-values."""
+        """Adds only the advantages, which differ from the Q-values by one number in each row."""
         return graph.chain(self.module.af, graph.encode(self.module.encoder, observation)).values
 
     def fit(self, batch: dict[str, Any], lr: float) -> Result:

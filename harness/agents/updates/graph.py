@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ OWN_PACKAGES = ("ray.rllib.core.models.", "harness.agents.")
 
 # A parameter's numbers, or those of its gradient or of a copy, as one vector in the order of its memory.
 Numbers = Callable[[torch.Tensor], np.ndarray]
+Padding = tuple[int, int, int, int]  # left, right, top and bottom, as in torch
+NO_PADDING = (0, 0, 0, 0)
 
 
 def own_numbers(tensor: torch.Tensor) -> np.ndarray:
@@ -36,6 +39,7 @@ class Block:
     layer: Any
     norm: Any = None  # a LayerNorm before the activation
     activation: str | None = None
+    padding: Padding = NO_PADDING  # of a convolution's input
 
 
 @dataclass(eq=False)
@@ -48,6 +52,7 @@ class Node:
     inputs: tuple["Node", ...] = ()  # A linear layer takes several as if they were joined.
     norm: Any = None
     norm_fields: tuple[Any, ...] = ()  # with which both of that norm's structs begin
+    padding: Padding = NO_PADDING
 
     def follows(self, other: "Node") -> bool:
         """Says whether this is the other node, or is computed from it."""
@@ -69,6 +74,9 @@ class Graph(Program):
         # Each input's name in the batch, its name among an observation's parts, and its array.
         self.inputs: list[tuple[str, str, np.ndarray]] = []
         self._nodes: dict[object, Node] = {}
+        # A batch of padded pictures is large, so all of one shape take turns in one array.
+        self._padded_arrays: dict[tuple[int, ...], np.ndarray] = {}
+        self._padded_last: dict[tuple[int, ...], tuple[Node, Padding]] = {}
 
     def input(self, name: str, *shape: int, dtype: Any = np.float32) -> np.ndarray:
         """Returns the array into which `feed` copies the batch's column of this name."""
@@ -113,6 +121,8 @@ class Graph(Program):
             for name, part in zip(encoder.config.parts, encoder.parts, strict=True):
                 inputs = [observation[name]] if name else list(observation.values())
                 encoded.append(self.chain(part, *inputs))
+            if not encoder.join:
+                return encoded[0]
             return self._forward(Block(encoder.join, encoder.norm, "relu"), tuple(encoded))
         return self.chain(encoder, *observation.values())
 
@@ -150,7 +160,8 @@ class Graph(Program):
             weight_gradient = parameter_gradients(node.layer.weight).reshape(flat.shape[1], -1)
             self.column_sums(flat, parameter_gradients(node.layer.bias))
             if isinstance(node.layer, nn.Conv2d):
-                patches = _patches(node.inputs[0].values, node.layer).transpose(3, 4, 5, 0, 1, 2)
+                pictures = self._padded(node.inputs[0], node.padding)
+                patches = _patches(pictures, node.layer).transpose(3, 4, 5, 0, 1, 2)
                 transposed = self.empty(*patches.shape[:3], len(weight_gradient))
                 self.long_product(patches, flat, transposed)
                 self.copy(transposed.reshape(weight_gradient.shape[::-1]).T, weight_gradient)
@@ -170,7 +181,7 @@ class Graph(Program):
         key = block.layer, inputs
         if key in self._nodes:
             return self._nodes[key]
-        values = self._affine(block.layer, inputs)
+        values = self._affine(block.layer, inputs, block.padding)
         norm_fields: tuple[Any, ...] = ()
         if block.norm:
             standardized = self.empty(*values.shape)
@@ -179,15 +190,37 @@ class Graph(Program):
             self.add("layer_norm", *norm_fields, values, self.weights(block.norm.bias), float(block.norm.eps))
         if block.activation:
             self.add_each(f"{block.activation}_forward", values.size, values, None, values.size)
-        self._nodes[key] = Node(values, block.layer, block.activation, inputs, block.norm, norm_fields)
-        return self._nodes[key]
+        node = Node(values, block.layer, block.activation, inputs, block.norm, norm_fields, block.padding)
+        self._nodes[key] = node
+        return node
 
-    def _affine(self, layer: Any, inputs: tuple[Node, ...]) -> np.ndarray:
+    def _padded(self, node: Node, padding: Padding) -> np.ndarray:
+        """Returns a node's pictures with zeros round them. They hold until others of that shape come."""
+        if padding == NO_PADDING:
+            return node.values
+        shape = _padded_shape(node.values, padding)
+        if shape not in self._padded_arrays:
+            self._padded_arrays[shape] = self.empty(*shape)
+        if self._padded_last.get(shape) != (node, padding):
+            left, _, top, _ = padding
+            self._shift(node.values, self._padded_arrays[shape], top, left)
+            self._padded_last[shape] = node, padding
+        return self._padded_arrays[shape]
+
+    def _shift(self, source: np.ndarray, target: np.ndarray, down: int, across: int) -> None:
+        """Adds a copy of pictures into those of another size, moved by so many pixels."""
+        fields: list[Any] = []
+        for pictures in (source, target):
+            _, height, width, channels = pictures.shape
+            fields += [pictures, height, width * channels]
+        self.add("shift", *fields, down, across * channels, tasks=self.rows)
+
+    def _affine(self, layer: Any, inputs: tuple[Node, ...], padding: Padding) -> np.ndarray:
         """Adds the product of a linear layer or a convolution, and returns where its result will be."""
         weight = self._matrix(layer)
         bias = self.weights(layer.bias)
         if isinstance(layer, nn.Conv2d):
-            patches = _patches(inputs[0].values, layer)
+            patches = _patches(self._padded(inputs[0], padding), layer)
             values = self.empty(*patches.shape[:3], len(weight))
             self.product(patches, weight.T, values, bias)
             return values
@@ -226,7 +259,12 @@ class Graph(Program):
                 has_gradient = each in gradients
                 if not has_gradient:
                     gradients |= self.empty_gradients(each)
-                if isinstance(node.layer, nn.Conv2d):
+                if node.padding != NO_PADDING:
+                    padded_gradient = self.empty(*_padded_shape(each.values, node.padding))
+                    self._convolve_backward(node.layer, gradient, padded_gradient)
+                    left, _, top, _ = node.padding
+                    self._shift(padded_gradient, gradients[each], -top, -left)
+                elif isinstance(node.layer, nn.Conv2d):
                     self._convolve_backward(node.layer, gradient, gradients[each])
                 else:
                     flat = gradients[each].reshape(self.rows, -1)
@@ -259,11 +297,16 @@ class Graph(Program):
 def _blocks(network: nn.Module) -> list[Block]:
     """Returns the network's layers as blocks. It refuses all that the kernels would compute otherwise."""
     blocks: list[Block] = []
-    for layer in _layers(network):
+    padding = NO_PADDING
+    for layer, following in pairwise([*_layers(network), None]):
+        assert layer is not None
         kind = type(layer)
         is_open = bool(blocks) and not blocks[-1].activation  # The last block can still take a layer.
         if _is_plain_affine(layer):
-            blocks.append(Block(layer))
+            blocks.append(Block(layer, padding=padding))
+            padding = NO_PADDING
+        elif type(layer) is nn.ZeroPad2d and type(following) is nn.Conv2d:
+            padding = layer.padding
         elif is_open and _is_plain_norm(layer) and blocks[-1].layer.weight.ndim == 2 and not blocks[-1].norm:
             blocks[-1].norm = layer
         elif is_open and kind in ACTIVATIONS:
@@ -306,6 +349,12 @@ def _with_columns(inputs: tuple[Node, ...]) -> Iterator[tuple[Node, slice]]:
         width = each.values.size // len(each.values)
         yield each, slice(start, start + width)
         start += width
+
+
+def _padded_shape(pictures: np.ndarray, padding: Padding) -> tuple[int, ...]:
+    count, height, width, channels = pictures.shape
+    left, right, top, bottom = padding
+    return count, top + height + bottom, left + width + right, channels
 
 
 def _patches(pictures: np.ndarray, layer: Any) -> np.ndarray:
