@@ -24,6 +24,9 @@ train:
   portable: auto # the same weights on any x86-64 CPU with AVX2; auto is true where the updates are compiled
   mix_seeds: true # mix the run's seed into a constant with which your code seeds itself
   init_from: null # weights to start from: RUN, RUN@STEP, a checkpoint's folder or a snapshot's file
+  demonstrator: null # your controller, as module:function or module:Class, to play the first steps; see docs/data.md
+  demonstrator_steps: 1000 # env steps that it plays; they count towards `steps`
+  offline: false # learn from replay.start_from alone; `steps`, and every other key in steps, then counts updates
   log_every_steps: 1000 # steps for each row of metrics.csv
   timeout_s: 60 # seconds without a sign of life, outside the env, before the trainer counts as hung
   time_limit: null # a checkpoint and a stop after this long, as in 11h; each start has the whole of it
@@ -39,6 +42,8 @@ eval:
 
 replay:
   capacity: auto # transitions in the replay buffer; auto is what fits in RAM, up to agent.max_capacity
+  start_from: null # data to fill it with first: a Minari dataset's folder, recordings or a run; see docs/data.md
+  checksum: auto # of that data, which is refused if it has another; auto is what the plan finds
 
 checkpoint:
   every_steps: 5000 # steps between two checkpoints

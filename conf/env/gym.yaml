@@ -13,6 +13,7 @@ picture_scale: auto # stretch pictures that fill little of their space's range; 
 frame_stack: 1 # how many of the latest observations the agent sees
 clip_reward: false # learn from rewards clipped to -1..1; returns are reported unclipped
 score: own # returns are the env's own, from under every wrapper; wrapped reports what the wrappers give
+units: own # a demonstrator and given data are for the env itself; wrapped says that they are for it under its wrappers
 info_keys: [] # numbers in `info` to average into metrics.csv
 
 code: null # a folder with your own modules

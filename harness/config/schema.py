@@ -133,6 +133,7 @@ OWN_SBATCH_OPTIONS = {
 Requirement = Annotated[str, _like(REQUIREMENT, "a requirement such as mujoco==3.3.0, or a path")]
 ProjectRequirement = Annotated[str, _like(REQUIREMENT, "a requirement")]
 DebianPackage = Annotated[str, _like(r"[a-z0-9][A-Za-z0-9+.:~=-]*", "a Debian package's name")]
+Checksum = Annotated[str, Field(pattern=r"^xxh3:[0-9a-f]{32}$")]
 Episodes = Annotated[Positive, Field(le=100_000)]
 
 MAX_ENVS = 4096
@@ -177,6 +178,7 @@ class EnvConfig(Section):
     ignore_state: Annotated[Several[Text], Fact.RESUMABLE, Fact.LIST]
     vector: Annotated[bool, Fact.FIXED_IN_FORK]
     score: Literal["own", "wrapped"] | None  # None, in a stored run, is `own` in evaluation alone.
+    units: Annotated[Literal["own", "wrapped"], Fact.FIXED_IN_FORK]
     action_mask: Annotated[Auto[bool], Fact.FIXED_IN_FORK]
     reset_options: Annotated[Arguments, Fact.OPEN, Fact.ARGUMENTS]
     leave_out: Annotated[list[Text], BeforeValidator(_as_texts), Fact.FIXED_IN_FORK, Fact.LIST]
@@ -308,6 +310,9 @@ class TrainConfig(Section):
         Duration | None, Fact.RESUMABLE, Fact.HOST_ONLY, Fact.SAME_FOOTPRINT, Fact.NOT_PACKED, Fact.VERBATIM
     ]
     mix_seeds: bool
+    demonstrator: Annotated[Text | None, Fact.FIXED_IN_FORK, Fact.TEXT]
+    demonstrator_steps: Annotated[Positive, Fact.SAME_FOOTPRINT, Fact.FIXED_IN_FORK, Fact.SEARCHABLE]
+    offline: bool
 
     @property
     def hosts(self) -> int:
@@ -336,6 +341,8 @@ class EvalConfig(Section):
 
 class ReplayConfig(Section):
     capacity: Annotated[Auto[Capacity], Fact.SAME_FOOTPRINT, Fact.FIXED_IN_FORK, Fact.SEARCHABLE]
+    start_from: Annotated[Text | None, Fact.FIXED_IN_FORK, Fact.PATH, Fact.TEXT]
+    checksum: Annotated[Auto[Checksum], Fact.SAME_FOOTPRINT, Fact.FIXED_IN_FORK, Fact.NO_SECRET, Fact.TEXT]
 
 
 class CheckpointConfig(Section):
@@ -405,6 +412,9 @@ class Config(Section):
         self._check_agent()
         self._check_gpu()
         self._check_envs()
+        self._check_data()
+        if self.train.offline:
+            self._check_offline()
         return self
 
     def _check_rllib(self, agent: RllibConfig) -> None:
@@ -437,6 +447,39 @@ class Config(Section):
         if self.env.one_hot is not None and self.agent.uses_env_spaces:
             raise ValueError(
                 "a script gets observations as the env gives them, so env.one_hot would do nothing"
+            )
+
+    def _check_data(self) -> None:
+        agent = self.agent
+        train = self.train
+        if train.demonstrator and agent.own_loop:
+            raise ValueError(f"{agent.own_loop}, so it takes no train.demonstrator")
+        if self.replay.start_from and isinstance(agent, RllibConfig):
+            raise ValueError("agent=rllib has RLlib's own buffer, so it takes no replay.start_from")
+        has_data = train.demonstrator or self.replay.start_from
+        if has_data and agent.name == "ppo":
+            raise ValueError(
+                "agent=ppo learns only from its own actions, so it takes neither train.demonstrator nor "
+                "replay.start_from. Use agent=dqn, sac or td3"
+            )
+        usual_steps = defaults.of_section("train")["demonstrator_steps"]
+        if train.demonstrator_steps != usual_steps and not train.demonstrator:
+            raise ValueError("train.demonstrator_steps would do nothing without train.demonstrator")
+        if self.replay.checksum and not self.replay.start_from:
+            raise ValueError("replay.checksum would do nothing without replay.start_from")
+        if self.env.units == "wrapped" and not has_data:
+            raise ValueError("env.units would do nothing without train.demonstrator or replay.start_from")
+
+    def _check_offline(self) -> None:
+        train = self.train
+        if self.agent.own_loop:
+            raise ValueError(f"{self.agent.own_loop}, so it takes no train.offline")
+        if not self.replay.start_from:
+            raise ValueError("train.offline=true learns from data alone, so it needs replay.start_from=PATH")
+        if train.demonstrator or train.overlap or train.runners or train.envs > 1 or self.record.is_on:
+            raise ValueError(
+                "train.offline=true plays no training episode, so it takes none of train.demonstrator, "
+                "train.envs, train.runners, train.overlap and record.*"
             )
 
     def _check_gpu(self) -> None:
@@ -526,6 +569,8 @@ class Config(Section):
         """Says whether training runs code that is not ours, which may have state that a checkpoint misses."""
         is_built_in = isinstance(self.agent, BuiltInConfig) and not (self.agent.module or self.agent.learner)
         are_ours = all(str(each["_target_"]).startswith("harness.") for each in self.callbacks)
+        if self.train.demonstrator and not self.train.demonstrator.startswith("harness."):
+            return True
         return not (is_built_in and are_ours and self.env.is_preset)
 
     def plain(self) -> dict[str, Any]:
