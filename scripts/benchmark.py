@@ -12,7 +12,9 @@ from bootstrap import ROOT, VENV, become, install, offer_base_image
 
 AGENTS = ("dqn", "ppo", "sac", "td3")
 WORKLOADS = ("cartpole", "ppo", "ppo_many", "sac", "sac_small", "td3", "pixels")
-PRESETS = [path.stem.removeprefix("tuned_") for path in sorted(ROOT.glob("conf/experiment/tuned_*.yaml"))]
+COMPARED = ("energyplus", "fmu", "sumo")  # These have no published mark, but an obvious controller.
+TUNED = [path.stem.removeprefix("tuned_") for path in sorted(ROOT.glob("conf/experiment/tuned_*.yaml"))]
+PRESETS = [name for name in TUNED if not name.endswith(COMPARED)]
 # Each benchmark's module and function, and any arguments.
 BENCHMARKS = {
     **{name: ["tasks", name] for name in ("main", "driving", "laptop", "wide", "others")},
@@ -24,6 +26,9 @@ BENCHMARKS = {
     **{f"pong-{agent}": ["speed", "pong", agent] for agent in ("dqn", "ppo")},
     **{name: ["presets", name] for name in ("scores", "race", "puzzles")},
     **{f"{kind}-{name}": ["presets", kind, name] for kind in ("scores", "race") for name in PRESETS},
+    "steps": ["simulators.steps", "steps"],
+    **{f"steps-{name}": ["simulators.steps", "steps", name] for name in (*COMPARED, "vizdoom")},
+    **{f"compare-{name}": [f"simulators.{name}", "compare"] for name in COMPARED},
     "pictures": ["tasks", "pictures"],
     "replay": ["replay", "replay"],
     **{name: ["starting", name] for name in ("starting", "recovery")},
