@@ -24,7 +24,7 @@ SEEDS = (0, 1, 2)
 UNSEEN_EPISODES = range(1000, 1020)
 PLANNING_EPISODES = range(3)
 # The greens that are tried for a fixed plan: of the minor road, and of the major one.
-GREENS_S = (range(5, 16, 2), range(10, 35, 3))
+GREENS_S = (range(5, 12), range(12, 25, 2))
 PLAN = """<additional><tlLogic id="t" type="static" programID="plan">
 <phase duration="{}" state="GGrr"/><phase duration="2" state="yyrr"/>
 <phase duration="{}" state="rrGG"/><phase duration="2" state="rryy"/>

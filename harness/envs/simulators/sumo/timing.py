@@ -9,7 +9,7 @@ from harness.envs.simulators.sumo import packages
 
 CLOCK_S = 100  # the age of a phase that reads as 1
 # For the default task: how long each phase lasts with its yellow, and the entries of an observation.
-PHASE_S = (15, 30)
+PHASE_S = (10, 20)
 OBSERVATION_SIZE = 12
 
 
