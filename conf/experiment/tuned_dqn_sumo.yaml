@@ -9,7 +9,7 @@ agent:
   hidden: [64, 64]
   layer_norm: true
   batch_size: 128
-  lr: [[0, 0.001], [20000, 0]]
+  lr: [[0, 0.001], [10000, 0]]
   prioritized: false
   gamma: 0.9
   n_step: 3
@@ -18,7 +18,8 @@ agent:
   learning_starts: 500
   epsilon: [[0, 0.5], [3000, 0.02]]
 train:
-  steps: 20000
+  steps: 10000
 eval:
+  every_steps: 5000
   episodes: 3
   best_episodes: 3
