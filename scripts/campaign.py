@@ -64,7 +64,23 @@ WORKLOADS = {
         *("train.envs=2", "train.steps=9000", "replay.capacity=1500"),
     ],
 }
-WITH_SIDECAR = ("dqn-pictures", "ppo", "td3", "dqn-overlap")
+# Real simulators, with episodes short enough that each run ends several. These run in Docker alone.
+REAL = ["agent.learning_starts=100", "agent.batch_size=16", "agent.hidden=[32,32]", "replay.capacity=600"]
+REAL += ["eval.every_steps=700", "eval.episodes=1", "eval.best_episodes=1", "eval.max_steps=20"]
+SIMULATORS = {
+    "sumo": [
+        *("env=sumo", "env.id=hog_sumo:TrafficLight", "env.kwargs.episode_s=400"),
+        *(*REAL, "train.envs=2", "train.steps=3000"),
+    ],
+    "vizdoom": [
+        *("env=gym", "env.id=hog_vizdoom:VizdoomBasic-v1", "env.pip=[vizdoom==1.3.3]", "env.sidecar=true"),
+        *("env.kwargs.frame_skip=4", "env.kwargs.screen_resolution=RES_160X120", "env.frame_stack=2"),
+        *(*REAL, "agent.conv=[[8,8,8]]", "agent.conv_hidden=32", "train.envs=2", "train.steps=3000"),
+    ],
+}
+WORKLOADS |= SIMULATORS
+WITH_SIDECAR = ("dqn-pictures", "ppo", "td3", "dqn-overlap", "vizdoom")
+SIMULATOR_KILLS = 3  # for one fault of each other kind
 MAX_DELAY_S = 0.8
 MOST_UNSTRUCK_RUNS = 5
 DISK_BYTES = 256 * 2**20
@@ -152,6 +168,16 @@ def deal(count: int, names: list[str], rng: random.Random) -> list[str]:
     return deck
 
 
+def kinds_for(workload: str, chosen: list[str]) -> list[str]:
+    """Returns those of the chosen faults that can strike a workload, each as often as it is to be dealt."""
+    kinds = [kind for kind in chosen if workload in WITH_SIDECAR or "sidecar" not in kind]
+    if workload not in SIMULATORS:
+        return [kind for kind in kinds if "simulator" not in kind]
+    if "kill simulator" in kinds:
+        kinds += ["kill simulator"] * (SIMULATOR_KILLS - 1)
+    return kinds
+
+
 def summarize(tallies: dict[str, Tally]) -> int:
     for case, tally in tallies.items():
         print(
@@ -199,7 +225,15 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--jobs", type=int, default=2, help="runs at once")
     parser.add_argument("--root", type=Path, default=ROOT / "runs", help="a folder on a disk")
     parser.add_argument("--forget", action="store_true", help="leave state out of the checkpoints of dqn")
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.cases = [
+        (runtime, workload)
+        for runtime, workload in itertools.product(options.runtimes, options.workloads)
+        if runtime == "docker" or workload not in SIMULATORS
+    ]
+    if not options.cases:
+        parser.error("the real simulators are struck only in Docker")
+    return options
 
 
 def main() -> int:
@@ -209,7 +243,7 @@ def main() -> int:
     folder = Path(tempfile.mkdtemp(prefix="campaign-", dir=options.root.resolve()))
     for source in (ROOT / "scripts" / "campaign_envs", ROOT / "examples"):
         shutil.copytree(source, folder / "code", dirs_exist_ok=True)
-    cases = list(itertools.product(options.runtimes, options.workloads))
+    cases = options.cases
     tallies = read_results(options.results)
 
     def run_case(case: tuple[str, str]) -> None:
@@ -223,9 +257,8 @@ def main() -> int:
             overrides.append(f"train.steps={options.steps}")
         if options.forget and workload == "dqn":
             overrides.append("env.id=forgetful:CartPole-v1")
-        kinds = [kind for kind in options.kinds if workload in WITH_SIDECAR or "sidecar" not in kind]
         rng = random.Random(name)
-        deck = deal(math.ceil(options.faults / len(cases)), kinds, rng)
+        deck = deal(math.ceil(options.faults / len(cases)), kinds_for(workload, options.kinds), rng)
         tallies[name] = campaign(folder / f"{runtime}-{workload}", overrides, deck, rng)
         if options.results:
             with options.results.open("a") as file:

@@ -3,6 +3,7 @@
 import mmap
 import os
 import random
+import re
 import signal
 import struct
 import time
@@ -17,6 +18,9 @@ from driver import Run, fill, is_gone, until
 from harness.worker.protocol.heartbeat import Phase
 
 BLOCK_BYTES = 4096
+# What a process has mapped if it runs a simulator's own code: EnergyPlus, an FMU, SUMO or ViZDoom's engine.
+SIMULATOR_CODE = re.compile(r"/libenergyplusapi|/binaries/[\w-]*linux|/bin/sumo$|/vizdoom/vizdoom$", re.M)
+NOTICE_S = 30  # for a run to notice that its simulator has died or hangs
 
 Fault = Callable[[Run, random.Random], bool]
 
@@ -60,6 +64,25 @@ def kill_supervisor(run: Run, rng: random.Random) -> bool:
 def hang_sidecar(run: Run, rng: random.Random) -> bool:
     job = run.job("sim")
     return job is not None and _seen(run, "hang", job.suspend)
+
+
+def strike_simulator(how: Callable[[psutil.Process], None], run: Run, rng: random.Random) -> bool:
+    """Kills or freezes one of the run's processes that run the simulator's own code.
+
+    It has landed once the run has met the failure. An evaluation only logs one, and plays its episode again.
+    """
+    programs = run.until(lambda: list(filter(_runs_simulator, run.workers())))
+    if not programs:
+        return False
+
+    def failures() -> int:
+        return len(run.events("crash", "hang")) + (run.path / "run.log").read_bytes().count(b"Traceback")
+
+    before = failures()
+    with suppress(psutil.NoSuchProcess, TimeoutError):
+        how(rng.choice(programs))
+        return bool(run.until(lambda: failures() > before, NOTICE_S))
+    return False
 
 
 def out_of_memory(run: Run, rng: random.Random) -> bool:
@@ -182,6 +205,12 @@ def _at_work(job: psutil.Process | None) -> psutil.Process | None:
     return None
 
 
+def _runs_simulator(process: psutil.Process) -> bool:
+    with suppress(OSError):
+        return bool(SIMULATOR_CODE.search(Path(f"/proc/{process.pid}/maps").read_text()))
+    return False
+
+
 def _heartbeat(job: psutil.Process) -> mmap.mmap:
     with Path(f"/proc/{job.pid}/root{job.cmdline()[-1]}/pulse").open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -226,6 +255,8 @@ FAULTS: dict[str, Fault] = {
     "kill sidecar": partial(kill, "sim"),
     "kill supervisor": kill_supervisor,
     "hang sidecar": hang_sidecar,
+    "kill simulator": partial(strike_simulator, psutil.Process.kill),
+    "hang simulator": partial(strike_simulator, psutil.Process.suspend),
     "out of memory": out_of_memory,
     "kill in save": kill_in_save,
     "kill in restore": kill_in_restore,

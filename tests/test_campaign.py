@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from bootstrap import ROOT
-from campaign import CARTPOLE, COMMON
+from campaign import CARTPOLE, COMMON, kinds_for
 from faults import FAULTS
 
 STORAGE = [
@@ -37,7 +37,8 @@ def campaign(root, runtime, workload, kinds, *flags):
 
 @pytest.mark.docker
 def test_kills_hangs_and_ooms_in_containers_leave_one_result(tmp_path):
-    done = campaign(tmp_path, "docker", "dqn-pictures", [name for name in FAULTS if name not in STORAGE])
+    kinds = kinds_for("dqn-pictures", [name for name in FAULTS if name not in STORAGE])
+    done = campaign(tmp_path, "docker", "dqn-pictures", kinds)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "PASSED: 5 faults" in done.stdout, done.stdout + done.stderr
 

@@ -214,7 +214,10 @@ def digest(observation: Observation, reward: float, terminated: bool, truncated:
     """Adds a step to an episode's running hash, which tells whether playing it again gave the same."""
     running = xxh3_64_intdigest(_PACK(reward, terminated, truncated), before)
     for part in observation.values():
-        running = xxh3_64_intdigest(part.tobytes(), running)
+        if part.nbytes > MAX_COPIED_ROW_BYTES:  # A picture is hashed where it lies.
+            running = xxh3_64_intdigest(np.ascontiguousarray(part).data, running)
+        else:
+            running = xxh3_64_intdigest(part.tobytes(), running)
     return running
 
 
