@@ -1,12 +1,14 @@
 """The entry point of all work, which a keeper starts as `python -m harness.worker.main ROLE SCRATCH`."""
 
 import importlib
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from harness.util import temporary
 from harness.worker.protocol.link import Link, run_worker
 from harness.worker.protocol.tasks import (
     DispatcherTask,
@@ -44,6 +46,7 @@ ROLES = {
 
 
 def main(role: Role, scratch: Path) -> NoReturn:
+    os.environ[temporary.VARIABLE] = str(scratch)
     work = role.load()
     prepare: Callable[[Any], bool] | None = None
     if role.imports_agent:
