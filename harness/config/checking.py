@@ -1,5 +1,6 @@
-"""Checks values against a section of the schema, and says in one plain line what is wrong."""
+"""Checks values against a section of the schema, and says in one plain line each what is wrong."""
 
+import copy
 import difflib
 import re
 from typing import Any, TypeVar
@@ -7,29 +8,43 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from harness.config import facts, hydra_keys, peer_names
+from harness.config import defaults, facts, hydra_keys, peer_names
 from harness.config.agents import KINDS
+from harness.config.problems import NotThisAgents, Problems
 from harness.config.values import Section
 from harness.errors import Refused
 
 S = TypeVar("S", bound=Section)
 
 
-class NotThisAgents(Refused):
-    """The chosen agent has no such setting. Another agent may have it."""
-
-    def __init__(self, message: str, key: str = "") -> None:
-        super().__init__(message)
-        self.key = key
-
-
 def validate_as(kind: type[S], values: Any, prefix: str = "") -> S:
     """Returns the checked section, or raises Refused. `prefix` is where it stands in a whole config."""
+    found = Problems()
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        failure = _most_telling(error.errors())
-    raise _refusal(failure, kind, prefix)
+        found.add(_refusal(failure, kind, prefix) for failure in _one_for_each_key(error, kind).values())
+    raise found.refusal()
+
+
+def validate_the_rest(kind: type[S], values: Any, found: Problems) -> S:
+    """Notes each bad value of a whole config, and returns the config with defaults in their places.
+
+    Checks across keys can then go on with that. Where no default would do, this raises Refused.
+    """
+    replaced: set[str] = set()
+    while True:
+        try:
+            return kind.model_validate(values)
+        except ValidationError as error:
+            failures = _one_for_each_key(error, kind)
+        found.add(_refusal(failure, kind, "") for failure in failures.values())
+        places = {".".join(key.split(".")[:2]) for key in failures}
+        if places & {"", "agent", *replaced}:
+            raise found.refusal()
+        found.doubt(places)
+        replaced |= places
+        values = _with_defaults(values, places)
 
 
 def known_keys(kind: type[Section]) -> list[str]:
@@ -43,18 +58,50 @@ def unknown_key(key: str, known: list[str], agent_prefix: str = "") -> str:
     return f"There is no setting {key}.{_advice(key, known, agent_prefix or 'agent.')}"
 
 
-def _most_telling(failures: list[ErrorDetails]) -> ErrorDetails:
+def _with_defaults(values: dict[str, Any], keys: set[str]) -> dict[str, Any]:
+    """Returns the values with the default at each of these keys or sections. One with none is dropped."""
+    values = {name: copy.copy(section) for name, section in values.items()}
+    agent = values.get("agent")
+    agent_name = agent.get("name") if isinstance(agent, dict) else None
+    for key in sorted(keys, reverse=True):  # A section comes after its keys.
+        section, _, name = key.partition(".")
+        usual = defaults.of_section(section, agent_name)
+        if not name and usual == {}:
+            values.pop(section, None)
+        elif not name:
+            values[section] = usual
+        elif isinstance(values.get(section), dict):
+            values[section].pop(name, None)
+            if name in usual:
+                values[section][name] = usual[name]
+    return values
+
+
+def _one_for_each_key(error: ValidationError, kind: type[Section]) -> dict[str, ErrorDetails]:
     """Picks the form that got furthest, since a value that may take several forms fails once for each."""
-    first_place = failures[0]["loc"][:3]
-    of_first_value = [each for each in failures if each["loc"][:3] == first_place]
-    return max(of_first_value, key=lambda each: len(each["loc"]))
+    known = set(known_keys(kind))
+    picked: dict[str, ErrorDetails] = {}
+    for failure in error.errors():
+        path, _ = _path(failure, kind)
+        while path and failure["type"] != "extra_forbidden" and ".".join(path) not in known:
+            path.pop()
+        key = ".".join(path)
+        if key not in picked or len(failure["loc"]) > len(picked[key]["loc"]):
+            picked[key] = failure
+    return picked
+
+
+def _path(failure: ErrorDetails, kind: type[Section]) -> tuple[list[str], str | None]:
+    """Returns where a failure is. Pydantic puts the agent's name into that, so this is returned apart."""
+    path = [str(part) for part in failure["loc"]]
+    field = kind.model_fields.get("agent")
+    if field and field.discriminator and len(path) > 1 and path[0] == "agent":
+        return [path[0], *path[2:]], path[1]
+    return path, None
 
 
 def _refusal(failure: ErrorDetails, kind: type[Section], prefix: str) -> Refused:
-    path = [str(part) for part in failure["loc"]]
-    agent = None
-    if not prefix and len(path) > 1 and path[0] == "agent":
-        agent = path.pop(1)  # Pydantic puts the agent's name into the path.
+    path, agent = _path(failure, kind)
     names = [part for part in path if re.fullmatch(r"[\w.]+", part) and part not in ("int", "float", "bool")]
     key = prefix + ".".join(names)
 

@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import OmegaConfBaseException
 
 from harness.config import (
     checking,
@@ -33,6 +33,7 @@ from harness.config import (
 )
 from harness.config.files import WholeConfig
 from harness.config.folders import GROUPS, Folders
+from harness.config.problems import Problems
 from harness.config.schema import Config
 from harness.config.sweeps import SweepSettings
 from harness.errors import Refused
@@ -63,37 +64,56 @@ OURS_ALONE = Sources()
 
 def compose(typed: Sequence[str], sources: Sources = OURS_ALONE) -> Config:
     """Returns the checked config of a new run."""
-    for line in typed:
-        if line.lstrip("+~ ").startswith(tuple(f"{section}." for section in SWEEP_SECTIONS)):
-            raise Refused(f"{line} is a setting of a sweep. Add -m, or use `python -m harness search`.")
-    return compose_for_sweep(typed, sources)[0]
+    starts = tuple(f"{section}." for section in SWEEP_SECTIONS)
+    of_a_sweep = [line for line in typed if line.lstrip("+~ ").startswith(starts)]
+    found = Problems()
+    found.add(
+        f"{line} is a setting of a sweep. Add -m, or use `python -m harness search`." for line in of_a_sweep
+    )
+    with found.noted():
+        config, _ = compose_for_sweep([line for line in typed if line not in of_a_sweep], sources)
+    found.refuse()
+    return config
 
 
 def compose_for_sweep(typed: Sequence[str], sources: Sources = OURS_ALONE) -> tuple[Config, SweepSettings]:
     """Returns the checked config of a new run, and the settings of the sweep that it is part of."""
-    with plain_errors():
-        parsed = [overrides.parse(line, sources.folders) for line in typed]
+    found = Problems()
+    with found.noted(), plain_errors():
+        parsed = overrides.parse_all(typed, sources.folders, found)
         if sources.whole:
             usual = _compose([], sources, groups=())
             base = {section: usual[section] for section in SWEEP_SECTIONS} | sources.whole.values
             values = _apply(base, parsed, sources)
         else:
             values = _compose(parsed, sources)
-        settings = {section: values.pop(section, None) for section in SWEEP_SECTIONS}
-        config = scripts.with_code(checked(schema.validate(values)))
-        return config, checking.validate_as(SweepSettings, settings)
+            _note_missing(values, found)
+        of_the_sweep = {section: values.pop(section, None) for section in SWEEP_SECTIONS}
+        with found.noted():
+            settings = checking.validate_as(SweepSettings, of_the_sweep)
+        config = checked(schema.validate_the_rest(values, found))
+    found.refuse()
+    return scripts.with_code(config), settings
 
 
 def checked(config: Config) -> Config:
     """Makes the checks that only a new run must pass, and embeds the classes that it names from Python."""
-    keys.refuse_urls(config)
-    config = definitions.embed(config)
-    secret_settings.refuse(config.plain())
-    model_keys.check(config.agent)
-    effects.check(config.agent, config)
-    effects.check_priorities(config.agent)
+    found = Problems()
+    with found.noted():
+        keys.refuse_urls(config)
+    with found.noted():
+        config = definitions.embed(config)
+    with found.noted():
+        secret_settings.refuse(config.plain())
+    with found.noted():
+        model_keys.check(config.agent)
+    with found.noted():
+        effects.check(config.agent, config)
+    with found.noted():
+        effects.check_priorities(config.agent)
     if not config.track.kinds and config.track != config.default_section("track"):
-        raise Refused("track.project would do nothing. Add track.mlflow=URL or track.wandb=online.")
+        found.add(["track.project would do nothing. Add track.mlflow=URL or track.wandb=online."])
+    found.refuse()
     return config
 
 
@@ -106,12 +126,15 @@ def amend(config: Config, typed: Sequence[str]) -> Config:
 
 def changed(config: Config, typed: Sequence[str]) -> Config:
     """Applies any overrides to a run's config."""
-    with plain_errors():
+    found = Problems()
+    with found.noted(), plain_errors():
         sources = Sources(Folders.find())
-        parsed = [overrides.parse(line, sources.folders) for line in typed]
-        amended = schema.validate(_apply(config.plain(), parsed, sources))
-    keys.refuse_urls(amended)
-    secret_settings.refuse(amended.plain(), stored=config.plain())
+        parsed = overrides.parse_all(typed, sources.folders, found)
+        amended = schema.validate_the_rest(_apply(config.plain(), parsed, sources), found)
+        with found.noted():
+            keys.refuse_urls(amended)
+        secret_settings.refuse(amended.plain(), stored=config.plain())
+    found.refuse()
     if amended.env.requirements is None:  # `auto` stands for what the plan found then.
         amended = amended.but(env={"requirements": config.env.requirements})
     return amended
@@ -119,8 +142,10 @@ def changed(config: Config, typed: Sequence[str]) -> Config:
 
 def without_code(typed: Sequence[str]) -> tuple[list[str], str | None]:
     """Returns the other overrides, and the folder that `env.code` is set to."""
+    found = Problems()
     with plain_errors():
-        parsed = [overrides.parse(line, Folders.find()) for line in typed]
+        parsed = overrides.parse_all(typed, Folders.find(), found)
+    found.refuse()
     others = []
     folder = None
     for line, override in zip(typed, parsed, strict=True):
@@ -160,7 +185,7 @@ def _apply(values: dict[str, Any], parsed: list[Override], sources: Sources) -> 
         groups = [override.key_or_group for override in choices]
         chosen = _compose(choices, sources, groups=groups)
         values = values | {group: chosen[group] for group in groups}
-    return _merge(values, _resolved(changes, sources, complete=False))
+    return _merge(values, _resolved(changes, sources))
 
 
 def _merge(base: Any, changes: Any) -> Any:
@@ -172,21 +197,38 @@ def _merge(base: Any, changes: Any) -> Any:
 
 
 def _compose(parsed: list[Override], sources: Sources, *, groups: Sequence[str] | None = None) -> Any:
-    """Returns the plain values. A caller that takes only some `groups` may leave keys without a value."""
+    """Returns the plain values, with `???` for any that is missing. A caller may take only some `groups`."""
     lines = [*sources.hydra_overrides, *(str(override.input_line) for override in parsed)]
     with hydra.initialize_config_dir(str(assets.CONF_DIR), version_base="1.3"):
         shadows.refuse(sources.folders, lines, groups)
         composed = hydra.compose("config", lines)
     deleted = [override.key_or_group for override in parsed if override.is_delete()]
-    return defaults.filled(_resolved(composed, sources, complete=groups is None), deleted)
+    return defaults.filled(_resolved(composed, sources), deleted)
 
 
-def _resolved(config: Any, sources: Sources, *, complete: bool) -> Any:
+def _note_missing(values: dict[str, Any], found: Problems) -> None:
+    missing = list(_missing_keys(values, ""))
+    found.add(f"{key} needs a value: add {key}=... to the command." for key in missing)
+    found.doubt(missing)
+
+
+def _missing_keys(value: Any, key: str) -> Iterator[str]:
+    if value == defaults.NO_DEFAULT:
+        yield key
+    elif isinstance(value, dict):
+        for name, each in value.items():
+            yield from _missing_keys(each, f"{key}.{name}" if key else name)
+    elif isinstance(value, list):
+        for place, each in enumerate(value):
+            yield from _missing_keys(each, f"{key}.{place}")
+
+
+def _resolved(config: Any, sources: Sources) -> Any:
     """Returns a config's plain values, with one time for every `${now:...}` in it."""
     now = sources.now or datetime.now()
     OmegaConf.register_new_resolver("now", lambda pattern: now.strftime(pattern), replace=True)
     try:
-        return OmegaConf.to_container(config, resolve=True, throw_on_missing=complete)
+        return OmegaConf.to_container(config, resolve=True)
     finally:
         setup_globals()  # The caller's own configs get Hydra's clock back.
 
@@ -196,8 +238,6 @@ def plain_errors() -> Iterator[None]:
     """Turns the errors of Hydra, OmegaConf and YAML into refusals of one line."""
     try:
         yield
-    except MissingMandatoryValue as error:
-        raise Refused(f"{error.full_key} needs a value: add {error.full_key}=... to the command.") from error
     except (yaml.YAMLError, UnicodeDecodeError) as error:
         problem = " ".join(str(error).split())
         raise Refused(f"A config file in {assets.CONF_DIR} is not valid UTF-8 YAML: {problem}") from error

@@ -1,36 +1,34 @@
 """Finds the settings of our agents that would do nothing, given the others or the env."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from harness.config import defaults
+from harness.config import defaults, problems
 from harness.config.agents import BuiltInConfig, DqnConfig, OffPolicyConfig, PpoConfig, SacConfig, Trainee
 from harness.config.schema import Config
-from harness.errors import Refused
 
 PRIORITY_KEYS = ("priority_alpha", "priority_beta")
 
 
 def check(settings: Trainee, config: Config, prefix: str = "agent.") -> None:
     """Raises Refused if a key is set that the other settings leave without effect."""
-    if not isinstance(settings, BuiltInConfig):
-        return
-    for key, reason in _idle_by_settings(settings, config, prefix):
-        _refuse_if_set(settings, key, reason, prefix)
+    if isinstance(settings, BuiltInConfig):
+        problems.refuse(_problems(settings, config, prefix))
+
+
+def _problems(settings: BuiltInConfig, config: Config, prefix: str) -> Iterator[str]:
+    yield from _set_in_vain(settings, _idle_by_settings(settings, config, prefix), prefix)
     if settings.conv_hidden is None and not isinstance(settings, DqnConfig | PpoConfig):
-        raise Refused(f"{prefix}conv_hidden needs a size, since the critics join an action to that layer.")
+        yield f"{prefix}conv_hidden needs a size, since the critics join an action to that layer."
     if isinstance(settings, OffPolicyConfig) and settings.hindsight and config.train.overlap:
-        raise Refused(
-            f"{prefix}hindsight asks the env for rewards between its steps, so it takes no train.overlap."
-        )
+        yield f"{prefix}hindsight asks the env for rewards between its steps, so it takes no train.overlap."
 
 
 def check_priorities(settings: Trainee) -> None:
     """Does the same for the keys of prioritized replay. A stored run may have them, so it is spared this."""
     if isinstance(settings, BuiltInConfig):
-        for key, reason in _idle_priorities(settings).items():
-            _refuse_if_set(settings, key, reason, "agent.")
+        problems.refuse(_set_in_vain(settings, _idle_priorities(settings).items(), "agent."))
 
 
 def warnings(settings: Trainee, *, has_images: bool, has_vectors: bool) -> Iterator[str]:
@@ -46,10 +44,12 @@ def idle_keys(settings: Trainee, *, has_images: bool, has_vectors: bool) -> dict
     return _idle_on_env(settings, has_images, has_vectors) | _idle_priorities(settings)
 
 
-def _refuse_if_set(settings: BuiltInConfig, key: str, reason: str, prefix: str) -> None:
-    value = settings.model_dump(mode="json", include={key})[key]
-    if value != _default(settings, key):
-        raise Refused(f"{prefix}{key}={value} would do nothing, since {reason}.")
+def _set_in_vain(settings: BuiltInConfig, idle: Iterable[tuple[str, str]], prefix: str) -> Iterator[str]:
+    """Yields a problem for each of these idle keys that does not have its default."""
+    for key, reason in idle:
+        value = settings.model_dump(mode="json", include={key})[key]
+        if value != _default(settings, key):
+            yield f"{prefix}{key}={value} would do nothing, since {reason}."
 
 
 def _default(settings: BuiltInConfig, key: str) -> Any:

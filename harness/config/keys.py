@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 
 from harness.config import facts
 from harness.config.facts import Fact
+from harness.config.problems import Problems
 from harness.config.schema import Config
 from harness.config.sweeps import SweepSettings
 from harness.util import paths
@@ -63,13 +64,16 @@ def probed_settings(config: Config) -> dict[str, Any]:
 
 def refuse_urls(config: Config) -> None:
     """Raises Refused if a key that takes a path has a URL."""
+    found = Problems()
     for key in having(Fact.PATH):
         value: Any = config
         for name in key.split("."):
             value = getattr(value, name, None)
         for path in value if isinstance(value, list) else [value]:
             if path:
-                paths.refuse_url(path, key)
+                with found.noted():
+                    paths.refuse_url(path, key)
+    found.refuse()
 
 
 def _fields() -> Iterator[tuple[str, FieldInfo]]:

@@ -1,10 +1,11 @@
 """The keys of `agent.model` that our default networks obey. A test holds each one to that."""
 
 import difflib
+from collections.abc import Iterator
 from typing import Any
 
+from harness.config import problems
 from harness.config.agents import BuiltInConfig, Trainee
-from harness.errors import Refused
 
 ENCODER = ("fcnet_hiddens", "fcnet_activation", "conv_filters", "conv_hidden")
 HEAD = ("head_fcnet_hiddens", "head_fcnet_activation")
@@ -29,15 +30,18 @@ RLLIBS = ("fcnet_", "head_fcnet_", "conv_", "fusionnet_", "lstm_", "use_lstm", "
 
 
 def check(settings: Trainee, prefix: str = "agent.") -> None:
-    """Raises Refused for a key that would be ignored.
+    """Raises Refused for the keys that would be ignored.
 
     A user's module may read any key, and a user's learner any that is not about RLlib's networks.
     """
-    if not isinstance(settings, BuiltInConfig) or settings.module:
-        return
+    if isinstance(settings, BuiltInConfig) and not settings.module:
+        problems.refuse(_problems(settings, prefix))
+
+
+def _problems(settings: BuiltInConfig, prefix: str) -> Iterator[str]:
     obeyed = OBEYED[settings.name]
     if "conv_filters" in settings.model:
-        _check_conv_filters(settings.model["conv_filters"], f"{prefix}model.conv_filters")
+        yield from _conv_problems(settings.model["conv_filters"], f"{prefix}model.conv_filters")
     for key, value in settings.model.items():
         is_rllibs = key.startswith(RLLIBS)
         if key in obeyed or (key, value) in HARMLESS or (settings.learner and not is_rllibs):
@@ -52,12 +56,12 @@ def check(settings: Trainee, prefix: str = "agent.") -> None:
             remedy = f"For RLlib's own networks, use agent=rllib with agent.config.model_config.{key}."
         else:
             remedy = f"They read {', '.join(obeyed)}. Your own {prefix}module may read any key."
-        raise Refused(f"The default networks of {settings.name} would ignore {prefix}model.{key}. {remedy}")
+        yield f"The default networks of {settings.name} would ignore {prefix}model.{key}. {remedy}"
 
 
-def _check_conv_filters(layers: Any, key: str) -> None:
+def _conv_problems(layers: Any, key: str) -> Iterator[str]:
     if not (isinstance(layers, list) and layers and all(map(_is_conv_layer, layers))):
-        raise Refused(
+        yield (
             f"{key} is {layers!s:.100}, and must be a list of layers such as [[16,8,4],[32,[3,5],2]]. Each "
             "has its channels, kernel and stride, and may end with `valid` or `same` for its padding. A "
             "kernel or a stride is a positive whole number, or a height and a width."

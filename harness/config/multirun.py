@@ -13,6 +13,7 @@ from hydra.types import RunMode
 
 from harness.config import overrides
 from harness.config.compose import Sources, plain_errors, refusal_for
+from harness.config.problems import Problems
 from harness.config.sweeps import MAX_JOBS
 from harness.errors import Refused
 from harness.util import assets
@@ -22,7 +23,9 @@ from hydra_plugins.harness_launcher import CappedLauncher
 def multirun(typed: Sequence[str], sources: Sources, launch: Callable[[list[list[str]]], list[Any]]) -> None:
     """Expands a sweep, and calls `launch` with each job's overrides. It returns a result for each."""
     with plain_errors():
-        parsed = [overrides.parse(line, sources.folders, multirun=True) for line in typed]
+        found = Problems()
+        parsed = overrides.parse_all(typed, sources.folders, found, multirun=True)
+        found.refuse()
         lines = [*sources.hydra_overrides, *(str(override.input_line) for override in parsed)]
         Plugins.instance().register(CappedLauncher)
         with hydra.initialize_config_dir(str(assets.CONF_DIR), version_base="1.3"):
@@ -38,8 +41,8 @@ def multirun(typed: Sequence[str], sources: Sources, launch: Callable[[list[list
             overrides.count_values(each, sources.folders, MAX_JOBS + 1) for each in latest.values()
         )
     if not 0 < jobs <= MAX_JOBS:
-        found = "more" if jobs else "none"
-        raise Refused(f"A sweep has from 1 to {MAX_JOBS:,} jobs, and this one has {found}.")
+        count = "more" if jobs else "none"
+        raise Refused(f"A sweep has from 1 to {MAX_JOBS:,} jobs, and this one has {count}.")
 
     # Hydra insists on a folder of its own, for a note that nothing needs.
     unused = tempfile.TemporaryDirectory()

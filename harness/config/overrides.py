@@ -1,6 +1,7 @@
 """From `key=value` as people type it to an override that Hydra reads the way that they meant."""
 
 import re
+from collections.abc import Sequence
 from itertools import islice
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -10,6 +11,7 @@ from hydra.errors import HydraException
 from harness.config import checking, keys, literals, spelling
 from harness.config.facts import Fact
 from harness.config.folders import GROUPS, Folders
+from harness.config.problems import Problems
 from harness.errors import Refused
 
 MAX_CHARACTERS = 8192
@@ -50,6 +52,27 @@ def parse(typed: str, folders: Folders, *, multirun: bool = False) -> Override:
     if key in GROUPS and not deletes and not override.is_sweep_override():
         _check_choice(key, str(override.value()), folders)
     return override
+
+
+def parse_all(
+    typed: Sequence[str], folders: Folders, found: Problems, *, multirun: bool = False
+) -> list[Override]:
+    """Returns the overrides that can be read, and notes the problem of each other one.
+
+    It raises Refused for a bad choice from a group, since the other keys would be held to the wrong files.
+    """
+    parsed = []
+    refused_keys = set()
+    for line in typed:
+        try:
+            parsed.append(parse(line, folders, multirun=multirun))
+        except Refused as refusal:
+            found.add([refusal])
+            refused_keys.add(line.partition("=")[0].strip("+~ "))
+    if refused_keys.intersection(GROUPS):
+        raise found.refusal()
+    found.doubt(refused_keys)
+    return parsed
 
 
 def check_key(key: str) -> None:

@@ -5,13 +5,13 @@ run scripts/key_reference.py. A stored run gets that default, unless `storage/co
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
-from harness.config import defaults, literals
+from harness.config import checking, defaults, literals
 from harness.config.agents import (
     KINDS,
     AgentConfig,
@@ -20,8 +20,8 @@ from harness.config.agents import (
     ScriptConfig,
     why_not_compiled,
 )
-from harness.config.checking import validate_as
 from harness.config.facts import Fact
+from harness.config.problems import Problems
 from harness.config.servers import ServerConfig
 from harness.config.values import (
     Amount,
@@ -403,99 +403,96 @@ class Config(Section):
     callbacks: Annotated[Targets, Fact.LIST]
     run: Annotated[RunConfig, Fact.SAME_FOOTPRINT, Fact.NOT_PACKED, Fact.NO_SECRET]
 
-    @model_validator(mode="after")
-    def _fits_together(self) -> Self:
+    def problems(self) -> Iterator[str]:
+        """Yields each way in which keys do not fit together, with its remedy. `validate` refuses them."""
         if self.train.total_envs > MAX_ENVS:
-            raise ValueError(f"train.envs times train.runners may be at most {MAX_ENVS:,}")
+            yield f"train.envs times train.runners may be at most {MAX_ENVS:,}"
         if isinstance(self.agent, RllibConfig):
-            self._check_rllib(self.agent)
-        self._check_agent()
-        self._check_gpu()
-        self._check_envs()
-        self._check_data()
+            yield from self._rllib_problems(self.agent)
+        yield from self._agent_problems()
+        yield from self._gpu_problems()
+        yield from self._env_problems()
+        yield from self._data_problems()
         if self.train.offline:
-            self._check_offline()
-        return self
+            yield from self._offline_problems()
 
-    def _check_rllib(self, agent: RllibConfig) -> None:
+    def _rllib_problems(self, agent: RllibConfig) -> Iterator[str]:
         if self.record.is_on:
-            raise ValueError("agent=rllib plays its own episodes, which cannot be recorded")
+            yield "agent=rllib plays its own episodes, which cannot be recorded. Leave out record.*"
         if self.checkpoint.snapshot_every_steps:
-            raise ValueError(
-                "agent=rllib plays only from whole checkpoints. For snapshots, raise checkpoint.keep"
-            )
+            yield ("agent=rllib plays only from whole checkpoints. For snapshots, raise checkpoint.keep")
         if self.env.action_mask:
-            raise ValueError(agent.no_masks)
+            yield agent.no_masks
 
-    def _check_agent(self) -> None:
+    def _agent_problems(self) -> Iterator[str]:
         if self.agent.own_loop and self.callbacks:
-            raise ValueError(f"{self.agent.own_loop}, so it takes no callbacks")
+            yield f"{self.agent.own_loop}, so it takes no callbacks"
         if isinstance(self.agent, ScriptConfig):
             if self.train.init_from:
-                raise ValueError(f"{self.agent.own_loop}, so it takes no train.init_from")
+                yield f"{self.agent.own_loop}, so it takes no train.init_from"
             if not (self.agent.path or self.agent.args):
-                raise ValueError("agent=script needs agent.path=FILE, or use `harness run -- COMMAND`")
+                yield "agent=script needs agent.path=FILE, or use `harness run -- COMMAND`"
         elif self.env.id == NO_ENV:
-            raise ValueError(f"agent={self.agent.name} needs an env, such as env=cartpole")
+            yield f"agent={self.agent.name} needs an env, such as env=cartpole"
         if self.agent.own_loop and self.train.overlap:
-            raise ValueError(f"{self.agent.own_loop}, so it takes no train.overlap")
+            yield f"{self.agent.own_loop}, so it takes no train.overlap"
         if self.train.overlap and not (self.is_compiled or self.env.sidecar or self.train.runners):
-            raise ValueError(
+            yield (
                 "train.overlap=true needs the envs in another process, unless the agent is dqn, ppo, sac or "
                 "td3 itself, with compiled updates. Set env.sidecar=true or train.runners=1"
             )
         if self.env.one_hot is not None and self.agent.uses_env_spaces:
-            raise ValueError(
-                "a script gets observations as the env gives them, so env.one_hot would do nothing"
+            yield (
+                "a script gets observations as the env gives them, so env.one_hot would do nothing. "
+                "Leave it out"
             )
 
-    def _check_data(self) -> None:
+    def _data_problems(self) -> Iterator[str]:
         agent = self.agent
         train = self.train
         if train.demonstrator and agent.own_loop:
-            raise ValueError(f"{agent.own_loop}, so it takes no train.demonstrator")
+            yield f"{agent.own_loop}, so it takes no train.demonstrator"
         if self.replay.start_from and isinstance(agent, RllibConfig):
-            raise ValueError("agent=rllib has RLlib's own buffer, so it takes no replay.start_from")
+            yield "agent=rllib has RLlib's own buffer, so it takes no replay.start_from"
         has_data = train.demonstrator or self.replay.start_from
         if has_data and agent.name == "ppo":
-            raise ValueError(
+            yield (
                 "agent=ppo learns only from its own actions, so it takes neither train.demonstrator nor "
                 "replay.start_from. Use agent=dqn, sac or td3"
             )
         usual_steps = defaults.of_section("train")["demonstrator_steps"]
         if train.demonstrator_steps != usual_steps and not train.demonstrator:
-            raise ValueError("train.demonstrator_steps would do nothing without train.demonstrator")
+            yield "train.demonstrator_steps would do nothing without train.demonstrator"
         if self.replay.checksum and not self.replay.start_from:
-            raise ValueError("replay.checksum would do nothing without replay.start_from")
+            yield "replay.checksum would do nothing without replay.start_from"
         if self.env.units == "wrapped" and not has_data:
-            raise ValueError("env.units would do nothing without train.demonstrator or replay.start_from")
+            yield "env.units would do nothing without train.demonstrator or replay.start_from"
 
-    def _check_offline(self) -> None:
+    def _offline_problems(self) -> Iterator[str]:
         train = self.train
         if self.agent.own_loop:
-            raise ValueError(f"{self.agent.own_loop}, so it takes no train.offline")
+            yield f"{self.agent.own_loop}, so it takes no train.offline"
         if not self.replay.start_from:
-            raise ValueError("train.offline=true learns from data alone, so it needs replay.start_from=PATH")
+            yield "train.offline=true learns from data alone, so it needs replay.start_from=PATH"
         if train.demonstrator or train.overlap or train.runners or train.envs > 1 or self.record.is_on:
-            raise ValueError(
+            yield (
                 "train.offline=true plays no training episode, so it takes none of train.demonstrator, "
                 "train.envs, train.runners, train.overlap and record.*"
             )
 
-    def _check_gpu(self) -> None:
+    def _gpu_problems(self) -> Iterator[str]:
         if self.budget.gpus and self.train.portable:
-            raise ValueError("train.portable=true is for CPUs, so it needs budget.gpus=0")
+            yield "train.portable=true is for CPUs, so it needs budget.gpus=0"
         if self.budget.gpus and self.runtime.torch == "cpu":
-            raise ValueError("budget.gpus=1 needs a CUDA build of torch. Set runtime.torch=auto")
+            yield "budget.gpus=1 needs a CUDA build of torch. Set runtime.torch=auto"
 
-    def _check_envs(self) -> None:
+    def _env_problems(self) -> Iterator[str]:
         if self.env.vector and (self.env.isolate or self.env.skip_failing_episodes):
-            raise ValueError(
+            yield (
                 "the envs of env.vector=true share one process and fail together, so it takes neither "
                 "env.isolate=true nor env.skip_failing_episodes=true"
             )
-        for problem in self._server_problems():
-            raise ValueError(problem)
+        yield from self._server_problems()
 
     def _server_problems(self) -> list[str]:
         if not self.env.server:
@@ -620,4 +617,15 @@ def default_section(section: str, agent_name: str) -> Section:
 
 
 def validate(values: Any) -> Config:
-    return validate_as(Config, values)
+    """Returns the checked config, or raises one refusal with all of its problems."""
+    found = Problems()
+    config = validate_the_rest(values, found)
+    found.refuse()
+    return config
+
+
+def validate_the_rest(values: Any, found: Problems) -> Config:
+    """Notes all problems, and returns a config for further checks, with a default for each bad value."""
+    config = checking.validate_the_rest(Config, values, found)
+    found.add(f"In this config, {problem}." for problem in config.problems())
+    return config

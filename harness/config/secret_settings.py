@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from harness.config import keys
+from harness.config import keys, problems
 from harness.config.facts import Fact
-from harness.errors import Refused
 from harness.util.secret_values import MIN_CHARACTERS, Hider
 
 PIP_KEYS = ("env.pip", "env.requirements")
@@ -53,12 +52,12 @@ def find(values: dict[str, Any]) -> dict[str, list[str]]:
 def refuse(values: dict[str, Any], stored: dict[str, Any] | None = None) -> None:
     """Raises Refused if a plain config holds a secret, other than one that its run has `stored` already."""
     known = find(stored) if stored else {}
-    for key, secrets in find(values).items():
-        if secrets != known.get(key):
-            raise Refused(
-                f"{key} looks like a secret, and settings are stored, reported and shared. {_remedy(key)} "
-                f"If it is no secret, add env.not_secret=[{key}]."
-            )
+    problems.refuse(
+        f"{key} looks like a secret, and settings are stored, reported and shared. {_remedy(key)} "
+        f"If it is no secret, add env.not_secret=[{key}]."
+        for key, secrets in find(values).items()
+        if secrets != known.get(key)
+    )
 
 
 def hider(values: dict[str, Any]) -> Hider:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from datetime import datetime
 
 from harness.config import compose, frozen
-from harness.config.checking import NotThisAgents
 from harness.config.compose import Sources
+from harness.config.problems import NotThisAgents
 from harness.config.schema import Config
 from harness.config.sweeps import SweepSettings
 from harness.errors import Refused
