@@ -13,6 +13,7 @@ from harness.envs.checks import masks
 from harness.envs.checks.actions import writer_for
 from harness.envs.checks.infos import InfoReader
 from harness.envs.checks.observations import ObservationReader
+from harness.envs.external import ExternalEnv
 from harness.envs.lasting.carrier import KEPT, Carrier, freeze_normalizers
 from harness.envs.lasting.carry import with_found
 from harness.envs.lasting.found import FoundState, Process
@@ -51,6 +52,8 @@ class CheckedEnv:
         evaluates: bool = False,
     ) -> None:
         self.env, self._observation_space, self._action_space = self._make(config, place)
+        innermost = self.env.unwrapped
+        self._external = innermost if isinstance(innermost, ExternalEnv) else None
         self.evaluates = evaluates
         self.time_limit = time_limit_of(self.env)
         has_own_score = config.has_own_score(in_evaluation=evaluates)
@@ -135,8 +138,17 @@ class CheckedEnv:
 
     def end_episode(self) -> Any:
         """Returns the carry of an env that takes no step before its next reset, which so need not set it."""
+        self.cut_short()
         self.found.current = self.found.record()
         return with_found(self._carrier.get() if self._carrier else None, self.found.current)
+
+    def cut_short(self) -> None:
+        """Ends the loop of a simulator that owns it.
+
+        The loop may change the env as it ends, so that must come before any state is recorded or set.
+        """
+        if self._external is not None:
+            self._external.cut_short()
 
     def call(self, packed: bytes) -> calls.Answer:
         """Does a script's call, and keeps it for a new copy of the env."""
@@ -147,6 +159,7 @@ class CheckedEnv:
         return answer
 
     def reset(self, seed: int, carry: Any) -> Observation:
+        self.cut_short()
         if self._carrier and carry is not None:
             self._carrier.set(carry)
         if not self._is_preset:  # Envs draw on these for noise and sticky actions.
@@ -204,7 +217,10 @@ class CheckedEnv:
         return frame[:, :, :3]
 
     def close(self) -> None:
-        self.env.close()
+        try:
+            self.cut_short()  # A subclass's own close() may not.
+        finally:
+            self.env.close()
 
     def _make(self, config: EnvConfig, place: Place) -> tuple[Any, Any, Any]:
         """Returns the env, and the spaces of its observations and actions."""

@@ -18,9 +18,10 @@ from harness.envs.lasting.decoding import Decoder
 from harness.envs.lasting.encoding import SCALARS, Encoder, Node, TooLarge, slots_of
 from harness.envs.lasting.watch import Watch, compared_form
 
-# Links between layers, our own stand-ins for methods, and what is seeded at each reset.
+# Links between layers, our own stand-ins for methods, an ExternalEnv's thread, and what each reset seeds.
 NOT_STATE = re.compile(
     r"env|gym_env|step|reset|spec|_cached_spec|_saved_kwargs|_?(single_)?(action|observation)_space"
+    r"|_ExternalEnv__handoff"
 )
 # Numbers that name something of the operating system's, and mean nothing in another process.
 HANDLE = re.compile(r"(.*_)?(pid|port|fd)")

@@ -47,6 +47,7 @@ class Restorer:
                 self._env.call(call)
             if record.first_seed is not None:
                 self._reset(record.first_seed)
+        self._env.cut_short()
         for call in record.latest_calls.values():
             self._env.call(call)
         if found.attributes:
@@ -99,6 +100,7 @@ class Restorer:
             if self._env.step(action).done:
                 break
         moved = {key for key in unknown if attributes.form(key) != first[key]}
+        self._env.cut_short()
         attributes.restore(record.changes)
         self._reset(record.first_seed)
         for key in unknown:
