@@ -227,10 +227,16 @@ def _resolved(config: Any, sources: Sources) -> Any:
     """Returns a config's plain values, with one time for every `${now:...}` in it."""
     now = sources.now or datetime.now()
     OmegaConf.register_new_resolver("now", lambda pattern: now.strftime(pattern), replace=True)
+    OmegaConf.register_new_resolver("if_set", _if_set, replace=True)
     try:
         return OmegaConf.to_container(config, resolve=True)
     finally:
         setup_globals()  # The caller's own configs get Hydra's clock back.
+
+
+def _if_set(value: object, then: object, otherwise: object) -> object:
+    """Resolves `${if_set:VALUE,THEN,OTHERWISE}`, by which a preset's default follows another key."""
+    return otherwise if value is None else then
 
 
 @contextmanager

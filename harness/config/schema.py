@@ -218,6 +218,8 @@ class EnvConfig(Section):
 
     @property
     def is_preset(self) -> bool:
+        if self.kwargs.get("experiment"):  # CARLA then runs the user's class.
+            return False
         return bool(PRESET_ENVS.fullmatch(self.id)) and all(
             each["_target_"] == PRESET_WRAPPER for each in self.wrappers
         )

@@ -52,7 +52,7 @@ class FoundState:
     """Follows one env's resets and calls, so that it can make a `Record` at any time."""
 
     def __init__(self, env: Any, config: EnvConfig, process: Process) -> None:
-        self._layers = layers_of(env)
+        self._layers = [_holder_of_state(layer) for layer in layers_of(env)]
         self._ignored = config.ignore_state
         self.process = process
         self._places = [] if config.is_preset else _places_to_search(self._layers, config)
@@ -92,6 +92,11 @@ class FoundState:
             return AS_MADE
         shared = self.process.shared.changed(self.process.steps) if self.process.shared else []
         return Record(self.first_seed, self.changes(), shared, self.early_calls, self.latest_calls).packed()
+
+
+def _holder_of_state(layer: Any) -> Any:
+    """Returns a layer, or the user's object if the layer is one of ours that only plays that."""
+    return layer.holder_of_state if hasattr(type(layer), "holder_of_state") else layer
 
 
 def _places_to_search(layers: list[Any], config: EnvConfig) -> list[int]:

@@ -66,6 +66,8 @@ def harmless(config: Config, names: Sequence[str]) -> list[str]:
 
     A counter that only makes a simulator leak, hang or die is such a one, so the trial has its own process.
     """
+    if config.env.server:  # A second client would take the server's world from the run's own.
+        return []
     start = {"config": config.plain(), "path": sys.path, "names": names}
     command = [sys.executable, "-P", "-m", "harness.envs.lasting.trial"]
     with (

@@ -3,10 +3,10 @@
 import gymnasium
 
 EPISODE_STEPS = 300
+CARLA = "harness.envs.simulators.carla.env:Carla"
 
 gymnasium.register(
     "CarlaStub-v0", "harness.envs.simulators.driving.stub:CarlaStub", max_episode_steps=EPISODE_STEPS
 )
-gymnasium.register(
-    "Carla-v0", "harness.envs.simulators.driving.carla_env:Carla", max_episode_steps=EPISODE_STEPS
-)
+gymnasium.register("Carla-v0", CARLA, max_episode_steps=EPISODE_STEPS)
+gymnasium.register("CarlaExperiment-v0", CARLA)  # The user's class ends its episodes itself.
