@@ -1,0 +1,91 @@
+"""Writes a stored run's replay as a Minari dataset."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.config.agents import RllibConfig
+from harness.data.sources import METADATA, OURS, Source
+from harness.errors import Refused
+from harness.host.plan import footprint, given_data, planner
+from harness.host.plan.footprint import Footprint
+from harness.host.results import exporting
+from harness.host.runs import code_updates
+from harness.host.supervise import one_off
+from harness.storage import inputs, policies, record
+from harness.storage.checkpoints import Checkpoints
+from harness.storage.folder import RunFolder
+from harness.worker.protocol.tasks import DatasetTask
+
+DEFAULT_NAME = "replay-v0"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    path: Path
+    step: int  # of the checkpoint whose replay it is
+    steps: int
+    episodes: int
+    headless_episodes: int  # whose first steps the replay no longer had
+    changed_by: list[str]  # what stood between the env's own values and these
+
+
+def export(
+    folder: RunFolder,
+    overrides: Sequence[str],
+    step: int | None,
+    given: Path | None,
+    say: Callable[[str], None],
+    *,
+    wrapped: bool,
+) -> Dataset:
+    """Writes the replay of the checkpoint at `step`, or of the newest. It makes no env."""
+    path = given or folder.exports / DEFAULT_NAME
+    if path.exists() and not _is_our_dataset(path):
+        raise Refused(f"{path} exists, and is no earlier export. Name a new path with --output.")
+    run = record.read(folder)
+    config = code_updates.amend_but_code(folder, run, overrides).here()
+    if isinstance(config.agent, RllibConfig) or not run.counts_steps:
+        raise Refused(f"{config.agent.own_loop}, and keeps no replay of the harness's.")
+    if step is not None:
+        kept = [each.step for each in Checkpoints(folder).all()]
+        step = policies.nearest(folder, step, kept, run.total_envs, "checkpoint, with its replay,")
+    state = policies.checkpoint_state(folder, step)
+    if "replay" not in state:
+        raise Refused("The script does not call run.replay(), so the run keeps no replay.")
+
+    runtime = planner.runtime_of(config, run, run.provenance.latest, say)
+    found = Footprint.model_validate(run.plan["footprint"])
+    if not (found.interface and found.has_own_rewards is not None):  # It had no probe, or an older one.
+        try:
+            found = footprint.measure(config, runtime, inputs.read(folder, run.provenance.inputs_sha256), say)
+        except Refused:
+            if not found.interface:
+                raise
+            say("The env cannot be made here, so the dataset's observation space has no bounds.")
+    task = DatasetTask(
+        footprint=found.model_dump(include={"spec", "interface", "has_own_rewards"}),
+        dataset_id=_dataset_id(path),
+        step=state["step"],
+        is_wrapped=wrapped,
+    )
+    with one_off.scratch_folder("export", {}) as scratch:
+        answer = given_data.ask(config, runtime, scratch, task, Source("run", folder.path, folder))
+        exporting.move(scratch.exports, path)
+    return Dataset(path, state["step"], **answer.fields)
+
+
+def _dataset_id(path: Path) -> str:
+    """Returns an id in Minari's form, NAME-vN, which is the folder's name if that has the form."""
+    name = re.sub(r"[^-\w]", "_", path.name)
+    return name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"
+
+
+def _is_our_dataset(path: Path) -> bool:
+    with suppress(OSError, TypeError, ValueError):
+        has_nothing_else = [each.name for each in path.iterdir()] == ["data"]
+        return has_nothing_else and OURS in json.loads((path / "data" / METADATA).read_bytes())
+    return False
