@@ -26,6 +26,7 @@ class Normalizers:
         for start in range(max(first, self._seen), end, self._settings.batch_size):
             numbers = np.arange(start, min(end, start + self._settings.batch_size))
             batch = replay.read(numbers)
+            replay.beat()  # Given data comes all at once.
             if self._features.moments:
                 self._features.moments.add(self._features.vector(batch.observations))
             self._moments.add(self._running_returns(numbers, batch))

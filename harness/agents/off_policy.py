@@ -16,6 +16,7 @@ from harness.rl.agent import Metrics, Setup
 from harness.util.trees import State
 
 NORMALIZE_EVERY_STEPS = 100
+OFFLINE_IMITATION = 0.4  # TD3+BC's balance, which its authors write as alpha = 2.5
 
 
 class OffPolicy(BuiltIn):
@@ -32,6 +33,10 @@ class OffPolicy(BuiltIn):
         self._hindsight: Hindsight | None = None
         if settings.hindsight:
             self._hindsight = Hindsight(settings.hindsight, settings.hindsight_share)
+        self._is_offline = setup.config.train.offline
+        self._imitation = getattr(settings, "imitation", 0.0)
+        if self._imitation is None:
+            self._imitation = OFFLINE_IMITATION if self._is_offline else 0.0
         self.heap_bytes_per_transition = self._sampler.HEAP_BYTES_EACH
         self._drawn = np.empty(0, np.int64)  # for an update that lags, and whose TD errors are still to come
 
@@ -61,8 +66,12 @@ class OffPolicy(BuiltIn):
         return {"actions": batch.actions}
 
     def learn(self, replay: Replay, steps: range) -> Iterator[Metrics]:
-        self.normalizers.catch_up(replay, NORMALIZE_EVERY_STEPS)
         step = steps[-1]
+        if self._is_offline:
+            self.normalizers.catch_up(replay)
+            yield self._update(replay, step, is_last=True)
+            return
+        self.normalizers.catch_up(replay, NORMALIZE_EVERY_STEPS)
         if step < self.settings.learning_starts:
             return
         count = due(steps, self.settings.update_every_steps) * self.settings.updates_at_once
@@ -91,6 +100,9 @@ class OffPolicy(BuiltIn):
             "n_step": batch.n_steps,
             "weights": weights,
         }
+        if self._imitation:  # Only given actions are imitated, and not the agent's own earlier ones.
+            is_given = batch.numbers < replay.given
+            columns["imitation"] = is_given * np.float32(value_at(self._imitation, step))
         inputs = {"obs": self.inputs(batch.observations), "new_obs": self.inputs(batch.next_observations)}
         self.seed_torch()
         if self.lags:

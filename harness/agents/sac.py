@@ -17,6 +17,7 @@ from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
 from harness.agents.updates.sac import CompiledSac, TorchSac
 from harness.config.agents import SacConfig
+from harness.errors import Refused
 from harness.replay.observations import Observation
 from harness.rl.agent import Setup
 from harness.rl.features import Inputs
@@ -70,6 +71,8 @@ class Sac(OffPolicy):
         self._log_alpha.requires_grad_(settings.learn_alpha)
         provenance.ARITHMETIC_CHANGES.add("clipping by network")
         self._own_distribution = OwnDistribution.of(self.module, (TorchSquashedGaussian,), settings)
+        if self._own_distribution and self._imitation:
+            raise Refused("agent.module draws its own actions, so it needs agent.imitation=0.")
         self.made()
 
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:

@@ -1,12 +1,12 @@
 """Playing, exporting and loading what a run has learned."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from harness.api.arguments import PathLike
 from harness.config.agents import RllibConfig
 from harness.config.mappings import Overrides, typed
 from harness.errors import Refused
-from harness.host.results import evaluating, evaluating_many, exporting
+from harness.host.results import datasets, evaluating, evaluating_many, exporting
 from harness.host.results.trained import Choice, Trained
 from harness.host.runs import status
 from harness.host.runtimes import torch_choice
@@ -97,34 +97,41 @@ def export(
     path: PathLike,
     overrides: Overrides = (),
     *,
-    format: exporting.Format = "onnx",
+    format: exporting.Format | Literal["minari"] = "onnx",
     best: bool = False,
     step: int | None = None,
     output: PathLike | None = None,
     wrapped: bool = False,
     watcher: Watcher = SILENT,
-) -> exporting.Export:
+) -> exporting.Export | datasets.Dataset:
     """Writes a run's policy, with its preprocessing, in a form that needs no harness.
 
-    It is written only if it plays as the run's own policy does.
+    It is written only if it plays as the run's own policy does. With "minari", it writes the run's replay.
 
     Args:
         path: The run's folder.
         overrides: Settings to change while it is made and checked, as a list of `key=value` or a dict.
-        format: "onnx", or "rlmodule" for an RLlib module.
+        format: "onnx", "rlmodule" for an RLlib module, or "minari" for a dataset.
         best: Take the best evaluated policy, and not the latest.
         step: Take the checkpoint or snapshot of this step.
         output: Where to write it. The default is in the run's folder.
-        wrapped: Make a policy for the env under its wrappers, and not for the raw env.
+        wrapped: Make a policy or a dataset for the env under its wrappers, and not for the raw env.
         watcher: Is told of the runtime, and of warnings.
 
     Returns:
-        The export's `path`, the `step` of its policy, and the names of its `inputs`.
+        The export's `path`, the `step` of its policy, and the names of its `inputs`. A dataset has the
+        number of its `steps` and `episodes` in place of those.
     """
-    if format not in ("onnx", "rlmodule"):
-        raise Refused(f"There is no format {format!r}. Choose onnx or rlmodule.")
+    if format not in ("onnx", "rlmodule", "minari"):
+        raise Refused(f"There is no format {format!r}. Choose onnx, rlmodule or minari.")
     folder = RunFolder.open(path)
     given = absolute(output) if output else None
+    if format == "minari":
+        if best:
+            raise Refused(
+                "The best policy has no replay. Leave out --best, or name a checkpoint with --step."
+            )
+        return datasets.export(folder, [ON_CPU, *typed(overrides)], step, given, watcher.say, wrapped=wrapped)
     choice = Choice(best, step)
     target = exporting.destination(folder, given, format, choice)
     changes = [ON_CPU, *typed(overrides)]

@@ -131,7 +131,7 @@ def export(options: Namespace) -> int:
         wrapped=options.wrapped,
         watcher=Terminal(sys.stderr),
     )
-    print(f"The policy of step {done.step:,} is in {done.path}. It takes: {', '.join(done.inputs)}.")
+    print(done)
     return 0
 
 

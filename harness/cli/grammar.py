@@ -40,7 +40,7 @@ COMMANDS = {
         "run overrides episodes best step video output json",
     ),
     "export": (
-        "write a run's policy as ONNX or as an RLlib module",
+        "write a run's policy as ONNX or as an RLlib module, or its replay as a Minari dataset",
         "run overrides format best step wrapped output",
     ),
     "report": ("make an HTML page, figures and tables of runs and sweeps", "runs scale output"),
@@ -55,7 +55,7 @@ COMMANDS = {
 TAKE_A_COMMAND = ("run", "plan", "search", "doctor", "image")
 FLAGS = {
     "best": "the best evaluated policy, not the latest",
-    "wrapped": "a policy for the env under its wrappers, not for the raw env",
+    "wrapped": "a policy or a dataset for the env under its wrappers, not for the raw env",
     "debug": "run in this process, where print and breakpoint() work",
     "detach": "keep training after the terminal closes",
     "dry-run": "only say what would go",
@@ -92,7 +92,12 @@ ARGUMENTS: dict[str, tuple[list[str], dict[str, Any]]] = {
     "pack-file": (["-o", "--output"], {"metavar": "FILE", "help": "where to write (default NAME.pack.zip)"}),
     "format": (
         ["--format"],
-        {"type": str.lower, "choices": ["onnx", "rlmodule"], "default": "onnx", "help": "(default onnx)"},
+        {
+            "type": str.lower,
+            "choices": ["onnx", "rlmodule", "minari"],
+            "default": "onnx",
+            "help": "(default onnx)",
+        },
     ),
     "include": (
         ["--include"],

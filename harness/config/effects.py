@@ -9,6 +9,15 @@ from harness.config.agents import BuiltInConfig, DqnConfig, OffPolicyConfig, Ppo
 from harness.config.schema import Config
 
 PRIORITY_KEYS = ("priority_alpha", "priority_beta")
+PLAYING_KEYS = (
+    "learning_starts",
+    "update_every_steps",
+    "updates_at_once",
+    "noise_correlation",
+    "exploration_noise",
+    "epsilon",
+    "temperature",
+)
 
 
 def check(settings: Trainee, config: Config, prefix: str = "agent.") -> None:
@@ -86,6 +95,13 @@ def _idle_by_settings(settings: BuiltInConfig, config: Config, prefix: str) -> I
         yield "epsilon", f"{prefix}temperature is set"
     if isinstance(settings, OffPolicyConfig) and not settings.hindsight:
         yield "hindsight_share", f"{prefix}hindsight is not set"
+    if isinstance(settings, OffPolicyConfig) and config.train.offline:
+        for key in PLAYING_KEYS:
+            if hasattr(settings, key):
+                yield key, "train.offline=true plays no training episode, and takes one update at each step"
+    has_data = config.train.demonstrator or config.replay.start_from
+    if getattr(settings, "imitation", None) and not has_data:
+        yield "imitation", "neither train.demonstrator nor replay.start_from is set"
     if isinstance(settings, SacConfig) and not settings.learn_alpha:
         yield "target_entropy", f"{prefix}learn_alpha is false"
     if not isinstance(settings, PpoConfig):

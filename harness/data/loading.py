@@ -6,7 +6,7 @@ which each env gets an equal share. Idle steps lead into each share, so that its
 
 import math
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO
 
@@ -25,10 +25,17 @@ from harness.util import durable
 ONLY_ENV = np.arange(1)
 
 
-def load(store: Store, config: Config, spec: Spec, interface: Interface, spool_folder: Path) -> None:
-    """Adds all of the data to an empty store. Raises Refused if it is not what the config's checksum names."""
+def load(
+    store: Store,
+    config: Config,
+    spec: Spec,
+    interface: Interface,
+    spool_folder: Path,
+    beat: Callable[[], None],
+) -> None:
+    """Adds all of the data to an empty store. Raises Refused if it is not what replay.checksum names."""
     assert config.replay.start_from
-    reader = Reader(config, spec, interface, store.beat)
+    reader = Reader(config, spec, interface, beat)
     blocks = reader.blocks(Path(config.replay.start_from))
     if store.layout.envs == 1:
         for block in blocks:
@@ -41,7 +48,7 @@ def load(store: Store, config: Config, spec: Spec, interface: Interface, spool_f
         ):
             spool = Spool(store.layout, steps_file, firsts_file)
             spool.write(blocks)
-            _deal_out(spool, store, survey.lead_steps(config))
+            _deal_out(spool, store, survey.lead_steps(config), beat)
     found = reader.survey()
     survey.require_room(config, found, store.layout.capacity)
     print(f"The replay starts with {found.describe()}.")
@@ -64,7 +71,9 @@ class Spool:
         self.count = 0  # of steps
         self._steps_file = steps_file
         self._firsts_file = firsts_file
-        self._seen_dtype = np.dtype([(name, each.dtype, each.shape) for name, each in layout.observation.items()])
+        self._seen_dtype = np.dtype(
+            [(name, each.dtype, each.shape) for name, each in layout.observation.items()]
+        )
         self.step_dtype = np.dtype(
             [
                 ("seen", self._seen_dtype),
@@ -123,13 +132,13 @@ def _read(file: IO[bytes], dtype: np.dtype, first: int, count: int) -> np.ndarra
     return np.frombuffer(file.read(count * dtype.itemsize), dtype)
 
 
-def _deal_out(spool: Spool, store: Store, lead_steps: int) -> None:
+def _deal_out(spool: Spool, store: Store, lead_steps: int, beat: Callable[[], None]) -> None:
     """Gives each env the next equal share of the steps. Where there is no step, the nearest is idle."""
     envs = store.layout.envs
     share = math.ceil(spool.count / envs)
     rounds_at_once = max(1, PIECE_BYTES // (envs * spool.step_dtype.itemsize))
     for start in range(-lead_steps, share, rounds_at_once):
-        store.beat()
+        beat()
         rounds = np.arange(start, min(share, start + rounds_at_once))
         wanted = rounds[:, None] + share * np.arange(envs)
         numbers = wanted.clip(0, spool.count - 1)
@@ -139,4 +148,6 @@ def _deal_out(spool: Spool, store: Store, lead_steps: int) -> None:
         for place, row in enumerate(steps):
             for env in np.flatnonzero(begins[place]).tolist():
                 store.begin_many(np.array([env]), spool.seen_before(int(numbers[place, env])))
-            store.add(row["action"], row["reward"], row["terminated"], parts_of(row["seen"]), idle=idle[place])
+            store.add(
+                row["action"], row["reward"], row["terminated"], parts_of(row["seen"]), idle=idle[place]
+            )

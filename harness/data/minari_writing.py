@@ -44,7 +44,9 @@ class Writer:
             self._part_names[MASK] = f"infos/{MASK}"
         self._action_names = [_name("actions", path, units.action_space) for path in units.action_paths]
 
-    def write(self, folder: Path, pieces: Iterable[Piece], metadata: dict[str, Any], notes: dict[str, Any]) -> None:
+    def write(
+        self, folder: Path, pieces: Iterable[Piece], metadata: dict[str, Any], notes: dict[str, Any]
+    ) -> None:
         """Makes the dataset's folder. `notes` are for whoever loads it into a run again."""
         data = folder / "data"
         episodes = _by_episode(pieces)

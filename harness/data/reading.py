@@ -113,7 +113,9 @@ class Reader:
         if source.kind == "minari":
             return minari_reading.read(source.path, self._units)
         if not source.run:
-            return Data(stored_runs.recorded_pieces(source.recordings(), self._units, is_guess=True), Changes())
+            return Data(
+                stored_runs.recorded_pieces(source.recordings(), self._units, is_guess=True), Changes()
+            )
         run = record.read(source.run)
         origin = stored_runs.Origin.of(run, run.plan["footprint"])
         self._require_same_spaces(origin.units)

@@ -1,4 +1,4 @@
-"""Reads the replay or the recordings of a stored run, in the env's own units. It changes none of its files."""
+"""Reads the replay or the recordings of a stored run, in the env's own units. It changes no file."""
 
 import math
 import zipfile

@@ -60,5 +60,6 @@ def require_room(config: Config, found: Survey, capacity: int) -> None:
     if rows > 4 * (found.steps - found.idle_steps):
         raise Refused(
             f"The data in replay.start_from has {found.steps:,} steps, which is too few for "
-            f"{config.train.total_envs:,} envs and env.frame_stack={config.env.frame_stack}. Lower train.envs."
+            f"{config.train.total_envs:,} envs and env.frame_stack={config.env.frame_stack}. "
+            "Lower train.envs."
         )

@@ -172,6 +172,14 @@ class NestedPart(ActionPart):
     is_continuous: bool
 
 
+class Bounds(BaseModel):
+    """The bounds of one array of an observation, flat or as one number for all. None is an infinity."""
+
+    low: list[int | float | None] = []
+    high: list[int | float | None] = []
+    are_flags: bool = False  # as in a MultiBinary space
+
+
 class Interface(ActionPart):
     """What lies between an env's own spaces and its `Spec`, so that a policy can do without the env."""
 
@@ -179,5 +187,6 @@ class Interface(ActionPart):
     starts: dict[str, list[int]]  # the first value of each entry that has categories
     limits: dict[str, tuple[float, float]] = {}  # of the parts that are clipped
     zeroed: dict[str, list[int]] = {}  # the entries of a vector that are left out
+    bounds: dict[str, Bounds] = {}  # of the parts that have no categories. An older run has not noted them.
     nested: list[NestedPart] = []  # of a Tuple or Dict action, in place of the one array
     wrappers: Wrappers | None = None  # An older run has not noted them.

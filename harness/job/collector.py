@@ -26,6 +26,7 @@ from harness.replay.layout import Field
 from harness.replay.observations import Observation
 from harness.replay.store import Store
 from harness.storage.folder import RunFolder
+from harness.util.units import round_up
 from harness.worker.protocol import messages
 from harness.worker.protocol.link import Link
 from harness.worker.protocol.tasks import PoolTask
@@ -40,6 +41,7 @@ LOST_STATE = (
     "attributes of the env, or give it by get_state() and set_state(). If no episode depends on it, name it "
     "in env.ignore_state."
 )
+DEMONSTRATOR_RETURN = "demonstrator/return"
 INT64 = np.dtype(np.int64)
 
 
@@ -54,7 +56,7 @@ class Transition:
     truncated: np.ndarray
     next_observations: Observation  # an episode's last, where one has ended
     infos: list[dict[str, Any]]  # the numbers that env.info_keys names
-    ended: list[EndedEpisode]
+    ended: list[EndedEpisode]  # but for those in which a demonstrator has played
     columns: dict[str, Any]  # what is stored with it
     idle: np.ndarray | None = None  # with a vector env that spends a step on each reset: the rows to ignore
 
@@ -84,6 +86,9 @@ class Collector:
         self._envs = config.train.total_envs
         self._all = np.arange(self._envs)
         self._clips = config.env.clip_reward
+        self.demonstrated_steps = 0
+        if config.train.demonstrator and not probe:  # The probe counts every episode.
+            self.demonstrated_steps = round_up(config.train.demonstrator_steps, self._envs)
         self._losses_in_probe = ""
         self._has_lost_state = False
         pool.listener = self
@@ -147,6 +152,7 @@ class Collector:
         rewards = outcomes.rewards
         if self._clips:
             rewards = rewards.clip(-1.0, 1.0)
+        own_episodes = self._agents_own(ended) if ended else ended
         transition = Transition(
             before,
             actions,
@@ -155,18 +161,18 @@ class Collector:
             outcomes.truncated,
             after,
             outcomes.infos(),
-            ended,
+            own_episodes,
             dict(columns),
             idle,
         )
         if self._store:
             own_rewards = learn_from(transition) if learn_from else None
             self._add(self._store, transition, own_rewards)
-        if self.numbers:
-            self._log_numbers()
-        if ended:
-            returns = [episode.total_reward for episode in ended]
-            lengths = [episode.length for episode in ended]
+        if self.numbers and self._status.step > self.demonstrated_steps:
+            self._log_numbers([episode.env for episode in ended if episode not in own_episodes])
+        if own_episodes:
+            returns = [episode.total_reward for episode in own_episodes]
+            lengths = [episode.length for episode in own_episodes]
             self._metrics.add_episodes(self._status.step, returns, lengths)
         if recorder:
             for episode in ended:
@@ -193,7 +199,7 @@ class Collector:
             self._report_cut(problem)
         if self._recorder:
             self._recorder.abandon(episode.env)
-        if episode.length:
+        if episode.length and self._agents_own([episode]):
             self._metrics.add_episodes(
                 self._status.step, [float(episode.total_reward)], [int(episode.length)]
             )
@@ -242,11 +248,22 @@ class Collector:
         recorder.start(self._status.step)
         return recorder
 
-    def _log_numbers(self) -> None:
+    def _agents_own(self, ended: list[EndedEpisode]) -> list[EndedEpisode]:
+        """Returns the episodes in which no demonstrator has played, and logs those that it played alone."""
+        if not self.demonstrated_steps:
+            return ended
+        step = self._status.step
+        if step <= self.demonstrated_steps:
+            self._metrics.add_each(DEMONSTRATOR_RETURN, [episode.total_reward for episode in ended])
+        return [each for each in ended if step - each.length * self._envs >= self.demonstrated_steps]
+
+    def _log_numbers(self, skipped_envs: list[int]) -> None:
         """Logs the step's info keys. New names take their columns in the order of the envs that gave them."""
         keys = [key for key in dict.fromkeys(self._config.env.info_keys) if key in self.numbers]
         for key in sorted(keys, key=self._first_env_with):
             values, given = self.numbers[key]
+            if skipped_envs:
+                given = given & ~np.isin(self._all, skipped_envs)
             numbers = values[given].tolist()
             if numbers:
                 self._metrics.add_each(f"info/{key}", numbers)

@@ -50,6 +50,7 @@ class Replay:
         saved: State | None,
     ) -> None:
         self.capacity = store.layout.capacity
+        self.given = 0  # The transitions below this number are those of given data and of a demonstrator.
         self.convert: Callable[[Batch], Batch] = lambda batch: batch
         self.attached: dict[str, Any] = {}
         self._store = store
@@ -124,6 +125,10 @@ class Replay:
     def beginning(self) -> np.ndarray:
         """Returns the envs whose next step is an episode's first."""
         return self._store.beginning()
+
+    def beat(self) -> None:
+        """Gives a sign of life, for code that reads much of the replay at once."""
+        self._store.beat()
 
     def prioritize(self, batch: Batch, errors: Any) -> None:
         """Sets the priorities of a sampled `batch` from its TD `errors`."""

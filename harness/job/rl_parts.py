@@ -9,6 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from harness.config.schema import Config
+from harness.envs.pool import EnvPool
+from harness.envs.spec import Interface
 from harness.errors import Corrupt, Refused
 from harness.job import env_trials
 from harness.job.collector import Collector, open_pool
@@ -166,11 +168,15 @@ class ReplayPart(Part):
         config = self._config
         collector = self._envs.collector()
         fields = {name: column.field(name) for name, column in columns.items()}
+        if columns or capacity:
+            _refuse_given_steps(config, "stores columns of its own" if columns else "sets its own capacity")
         if not self._store:
             layout = collector.pool.spec.layout(config, capacity or config.capacity, fields)
             self._store = Store(self._folder.replay, layout)
             self._watch(self._store)
             self._store.cut()
+            if config.replay.start_from and not (self.probe or self._link.task.only_begins):
+                self._load(self._store, collector.pool)
             collector.store_into(self._store)
         self._replay = Replay(self._store, collector.pool, config, priorities, self._saved_sampler)
         if config.agent.uses_env_spaces:
@@ -202,6 +208,18 @@ class ReplayPart(Part):
             else:
                 return
 
+    def _load(self, store: Store, pool: EnvPool) -> None:
+        """Adds replay.start_from. A restart before the first checkpoint begins with an empty store again."""
+        from harness.data import loading
+
+        def beat() -> None:
+            self._link.heartbeat.beat(Phase.SAVING)
+            self._link.check_stop()
+
+        interface = Interface.model_validate(pool.description["interface"])
+        loading.load(store, self._config, pool.spec, interface, self._folder.spare, beat)
+        self._status.beat()
+
     def _watch(self, store: Store) -> None:
         store.on_repaired = self._report_repairs
         store.beat = partial(self._link.heartbeat.beat, Phase.WORKING)
@@ -215,3 +233,13 @@ class ReplayPart(Part):
             self._status.inexact(
                 f"From step {step:,} it went on without {findings.lost:,} transitions that damage had taken."
             )
+
+
+def _refuse_given_steps(config: Config, what: str) -> None:
+    """Refuses steps that the agent has not chosen, for a replay that is a rollout or needs more of them."""
+    if config.train.demonstrator or config.replay.start_from:
+        key = "train.demonstrator" if config.train.demonstrator else "replay.start_from"
+        raise Refused(
+            f"{key} is for off-policy learning from a plain replay, and this run {what}, as for a rollout. "
+            "Only the agent's own steps could fill that."
+        )

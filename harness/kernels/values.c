@@ -198,3 +198,25 @@ EXPORTED void td3_actor_loss(const struct td3_actor_loss *p, i64 task) {
     }
     *p->loss = -sum / p->rows;
 }
+
+/* A row of `outputs` has `width` numbers, and the first `size` of them give the actor's action. */
+struct imitate {
+    const float *outputs, *taken, *weights, *values[2];
+    i64 rows, size, width, needs_tanh;
+    float *gradients, *loss;
+};
+
+EXPORTED void imitate(const struct imitate *p, i64 task) {
+    double magnitudes = 0, loss = 0;
+    for (i64 i = 0; i < p->rows; i++) magnitudes += magnitude(lower(p->values[0][i], p->values[1][i]));
+    float scale = magnitudes / p->rows / (p->rows * p->size);
+    for (i64 i = 0; i < p->rows; i++)
+        for (i64 j = 0; j < p->size; j++) {
+            float output = p->outputs[i * p->width + j];
+            float action = p->needs_tanh ? hyperbolic_tangent(output) : output;
+            float error = action - p->taken[i * p->size + j], weighted = scale * p->weights[i] * error;
+            p->gradients[i * p->width + j] += 2 * weighted * (p->needs_tanh ? 1 - action * action : 1);
+            loss += weighted * error;
+        }
+    *p->loss = loss;
+}

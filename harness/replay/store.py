@@ -128,6 +128,24 @@ class Store:
         """Returns the envs whose next step is an episode's first."""
         return np.flatnonzero(self._ages == 0)
 
+    # The next three read what is stored as it is. They repair nothing, and raise Unreadable at any damage.
+
+    def records(self, numbers: np.ndarray) -> np.ndarray:
+        """Returns these transitions' records, of `Layout.step_dtype`."""
+        return self._steps.read(numbers - self._origin)
+
+    def seen_after(self, numbers: np.ndarray) -> Observation:
+        """Returns the frame that each of these transitions led to."""
+        return self._seen.read(numbers - self._origin)
+
+    def seen_before(self, number: int) -> Observation:
+        """Returns the frame on which one transition was taken, as a batch of one."""
+        numbers = np.array([number])
+        record = self.records(numbers)
+        if record["age"][0] == 0:
+            return self._firsts.read(record["episode"])
+        return self.seen_after(numbers - len(self._ages))
+
     def save(self) -> State:
         """Puts all data safely on disk. `spans` says which records of each log this state needs."""
         for log in self._logs.values():

@@ -1,13 +1,16 @@
 """The training loop, as a client of the job. Nothing in it reads a clock or depends on a checkpoint."""
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVarTuple
 
+import numpy as np
 import torch
 
 from harness.config.values import due
 from harness.errors import EnvFault, Refused
 from harness.job import Job
+from harness.job.collector import DEMONSTRATOR_RETURN
 from harness.job.replay import as_array
 from harness.replay.observations import Observation
 from harness.rl import agent as agents
@@ -15,10 +18,13 @@ from harness.rl import callbacks
 from harness.rl.agent import Metrics
 from harness.rl.best import Contest
 from harness.rl.callbacks import Callback
+from harness.rl.demonstrator import SHARED_STATE, Demonstrator
 from harness.rl.evaluation import Evaluator
 from harness.storage import policies, score_columns, scoring
 from harness.worker.protocol import messages
 from harness.worker.protocol.link import Stopped
+
+DEMONSTRATOR_CLIPPED = "demonstrator/clipped"
 
 Explore = Callable[[Observation, int], Any]
 Arguments = TypeVarTuple("Arguments")
@@ -31,6 +37,11 @@ class Loop:
         self.collector = run.collector()
         agent = agents.make(config, self.collector.pool.spec)
         self.agent = agent
+        if config.replay.start_from and agents.overrides(agent, "rewards"):
+            raise Refused(
+                f"{type(agent).__name__} learns from its own rewards(), and the data of replay.start_from "
+                "has the env's. Change the rewards of each batch in learn() instead."
+            )
         self.replay = run.replay(agent.columns, capacity=agent.capacity, priorities=agent.priorities)
         self.evaluator = Evaluator(config, agent, self.collector.pool, run.link)
         self.contest = Contest(config, run.folder, run.link.task.code, run.status, agent, self.evaluator)
@@ -43,14 +54,20 @@ class Loop:
         self._is_learning = False
         self._acts_in_kernels = config.is_compiled
         self.updates = agent.describe_updates()
+        self._is_offline = config.train.offline and not run.probe  # The probe has no data.
+        self._demonstrator: Demonstrator | None = None
+        self._demonstrated_steps = self.collector.demonstrated_steps
 
         run.track(agent=agent, chosen=self._chosen)
+        self._take_given_steps()
         if config.train.init_from and not run.is_resumed:
             agent.train_from(policies.read(run.folder.start_weights).weights)
         run.track(**{f"callbacks.{place}": each for place, each in enumerate(self._callbacks)})
         run.define_weights(agent.weights)
         info_columns = [f"info/{key}" for key in config.env.info_keys]
         run.metrics.declare([*agent.METRICS, score_columns.whole(config), *info_columns])
+        if self._demonstrator:
+            run.metrics.declare([DEMONSTRATOR_RETURN, DEMONSTRATOR_CLIPPED])
         if agent.capacity:
             late_steps = agent.envs if self._overlaps else 0
             run.saver.expect_updates(agent.steps_between_long_updates(), late_steps)
@@ -77,10 +94,15 @@ class Loop:
     def take_turn(self) -> None:
         """Takes one step in every env, and lets the agent learn.
 
-        Under train.overlap, the agent learns from the step before while the envs take this one.
+        Under train.overlap, the agent learns from the step before while the envs take this one. Under
+        train.offline, it only learns.
         """
         agent = self.agent
         step = self._status.step
+        if self._is_offline:
+            self._status.advance(1)
+            self.report(agent.learn(self.replay, range(step + 1, step + 2)))
+            return
         actions = self._choose(agent.explore)
         if not self._overlaps:
             self._take(actions)
@@ -98,6 +120,35 @@ class Loop:
         self._take(self._choose(explore))
         return range(before + 1, self._status.step + 1)
 
+    def _take_given_steps(self) -> None:
+        """Makes the demonstrator, and tells the replay how many transitions are not the agent's own."""
+        run = self.run
+        loaded = {"transitions": 0}
+        if run.config.replay.start_from:
+            _, loaded["transitions"] = self.replay.window
+            run.track(loaded=loaded)
+        self.replay.given = loaded["transitions"] + self._demonstrated_steps
+        if run.config.train.demonstrator:
+            self._demonstrator = Demonstrator(run.config, self.collector.pool)
+            run.track(demonstrator=self._demonstrator.controllers)
+            if run.probe:
+                self._demonstrated_steps = sys.maxsize
+
+    def _demonstrate(self, demonstrator: Demonstrator) -> np.ndarray | None:
+        """Returns the demonstrator's actions. In the probe, it leaves every other turn to the agent."""
+        run = self.run
+        observations = self.collector.pool.observations
+        demonstrator.begin_episodes(self.replay.beginning())
+        if run.probe and run.step // self.agent.envs % 2:
+            return None
+        actions, clipped_share = demonstrator.act(observations)
+        run.log({DEMONSTRATOR_CLIPPED: clipped_share})
+        if run.probe and clipped_share:
+            run.probe.note(f"train.demonstrator's actions are clipped to {self.agent.actions.space}.")
+        if run.probe and not run.step and demonstrator.shares_state(observations):
+            run.probe.note(SHARED_STATE)
+        return actions
+
     def _choose(self, explore: Explore) -> Any:
         """Returns the next actions: those that were drawn before a stop, or else new ones."""
         pool = self.collector.pool
@@ -109,6 +160,10 @@ class Loop:
             beginning = self.replay.beginning()
             if len(beginning):
                 self.agent.begin_episodes(beginning)
+        if self._demonstrator and self._status.step < self._demonstrated_steps:
+            chosen["actions"] = self._demonstrate(self._demonstrator)
+            if chosen["actions"] is not None:
+                return chosen["actions"]
         if self._acts_in_kernels:  # Turning gradients off would take a twentieth of a cheap step.
             actions = explore(pool.observations, self._status.step)
         else:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from harness.util import temporary
 from harness.worker.protocol.link import Link, run_worker
 from harness.worker.protocol.tasks import (
+    DatasetTask,
     DispatcherTask,
     EvaluateTask,
     ExportTask,
@@ -40,6 +41,7 @@ ROLES = {
     "rllib": Role("harness.worker.roles.rllib", TrainerTask),
     "rllib_evaluate": Role("harness.worker.roles.rllib_evaluate", EvaluateTask),
     "rllib_export": Role("harness.worker.roles.rllib_export", ExportTask),
+    "dataset": Role("harness.worker.roles.dataset", DatasetTask),
     "sidecar": Role("harness.worker.roles.sidecar", SidecarTask),
     "dispatcher": Role("harness.host.sweep.dispatcher", DispatcherTask),
 }

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 
+from harness.agents.updates import imitation
 from harness.agents.updates.base import AgentParts, Result, TorchUpdates
 from harness.agents.updates.compiled import CompiledUpdates
 from harness.agents.updates.graph import Graph, Node, ObservationNodes, own_numbers
@@ -20,9 +21,16 @@ class TorchSac(TorchUpdates):
         outputs = self.agent.module._forward_train(batch)
         for parameter in frozen:  # RLlib's pass ends by thawing the critics.
             parameter.requires_grad_(False)
-        grad_norm = optimizer.minimize(loss(batch, outputs), lr)
+        total = loss(batch, outputs)
+        metrics = {}
+        if imitation.COLUMN in batch:  # It pulls the mean alone, so the temperature still sets the deviation.
+            means, _ = outputs["action_dist_inputs"].chunk(2, dim=1)
+            term = imitation.loss(batch, means.tanh(), outputs["q_curr"])
+            metrics[imitation.METRIC] = term.item()
+            total = total + term
+        grad_norm = optimizer.minimize(total, lr)
         loss.move_targets(self.agent.settings.tau)
-        metrics = loss.numbers(critic_loss="qf_loss", actor_loss="policy_loss", alpha="alpha_value")
+        metrics |= loss.numbers(critic_loss="qf_loss", actor_loss="policy_loss", alpha="alpha_value")
         metrics |= loss.numbers(q_mean="qf_mean", td_error="td_error_mean", entropy="logps")
         metrics["grad_norm"] = grad_norm
         metrics["entropy"] = -metrics.get("entropy", 0.0)  # RLlib logs the mean log probability.
@@ -55,9 +63,10 @@ class CompiledSac(CompiledUpdates):
 
     def fit(self, batch: dict[str, Any], lr: float) -> Result:
         noises = {name: torch.randn(batch["actions"].shape) for name in ("noise", "next_noise")}
-        return self.update(batch | noises, lr, ["all"])
+        return self.update(batch | noises, lr, ["all"], imitation.COLUMN in batch)
 
-    def build_update(self, graph: Graph, *_: Any) -> None:
+    def build_update(self, graph: Graph, *variant: Any) -> None:
+        (imitates,) = variant
         step = self.optimizer_steps["all"]
         observation = self.observation(graph, "obs")
         next_observation = self.observation(graph, "new_obs")
@@ -96,6 +105,9 @@ class CompiledSac(CompiledUpdates):
         graph.add(
             "sac_draw_backward", *draw, action_gradient, graph.outputs["alpha"], logit_gradients[logits]
         )
+        if imitates:
+            gradient = logit_gradients[logits]
+            imitation.add_gradient(graph, logits, taken_actions, drawn_values, gradient, needs_tanh=True)
         graph.backward(logit_gradients, step.gradient)
         step.add_to(graph)
         move_targets(graph, self.module, self.settings.tau)

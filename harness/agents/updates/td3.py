@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.agents.updates import imitation
 from harness.agents.updates.base import Result, TorchUpdates
 from harness.agents.updates.compiled import CompiledUpdates
 from harness.agents.updates.graph import Graph, Node, ObservationNodes
@@ -21,8 +22,14 @@ class TorchTd3(TorchUpdates):
         td_errors = self.td_errors()
         if agent.optimizers["critics"].updates % agent.settings.policy_delay == 0:
             actor_loss = agent.loss.learner.compute_actor_loss(agent.module, batch)
-            agent.optimizers["actor"].minimize(actor_loss, lr)
             metrics["actor_loss"] = actor_loss.item()
+            if imitation.COLUMN in batch:
+                with torch.no_grad():
+                    values = agent.module.value_of_policy(batch)
+                term = imitation.loss(batch, agent.module._forward(batch)["actions"], values)
+                metrics[imitation.METRIC] = term.item()
+                actor_loss = actor_loss + term
+            agent.optimizers["actor"].minimize(actor_loss, lr)
             agent.loss.move_targets(agent.settings.tau)
         return metrics, td_errors
 
@@ -39,14 +46,14 @@ class CompiledTd3(CompiledUpdates):
         moves_actor = number % self.settings.policy_delay == 0
         optimizers = ["critics", "actor"] if moves_actor else ["critics"]
         noise = torch.randn(batch["actions"].shape)
-        return self.update(batch | {"noise": noise}, lr, optimizers, moves_actor)
+        return self.update(batch | {"noise": noise}, lr, optimizers, moves_actor, imitation.COLUMN in batch)
 
     def build_update(self, graph: Graph, *variant: Any) -> None:
-        (moves_actor,) = variant
+        moves_actor, imitates = variant
         observation = self.observation(graph, "obs")
         self._build_critics_step(graph, observation, self.observation(graph, "new_obs"))
         if moves_actor:
-            self._build_actors_step(graph, observation)
+            self._build_actors_step(graph, observation, imitates)
             move_targets(graph, self.module, self.settings.tau)
 
     def _build_critics_step(
@@ -75,13 +82,17 @@ class CompiledTd3(CompiledUpdates):
         step.add_to(graph)
         graph.outputs["grad_norm"] = step.norm
 
-    def _build_actors_step(self, graph: Graph, observation: ObservationNodes) -> None:
+    def _build_actors_step(self, graph: Graph, observation: ObservationNodes, imitates: bool) -> None:
         step = self.optimizer_steps["actor"]
         actions = _actions(graph, self.module.actor, observation)
         value = _value(graph, self.module.critics[0], observation, actions)
         gradients = graph.empty_gradients(value)
         graph.add("td3_actor_loss", value.values, graph.rows, gradients[value], *graph.metrics("actor_loss"))
-        graph.backward({actions: graph.gradient_at(actions, gradients)}, step.gradient)
+        action_gradient = graph.gradient_at(actions, gradients)
+        if imitates:
+            taken = Node(graph.input("actions", *self.actions.shape))
+            imitation.add_gradient(graph, actions, taken, [value], action_gradient, needs_tanh=False)
+        graph.backward({actions: action_gradient}, step.gradient)
         step.add_to(graph)
 
 

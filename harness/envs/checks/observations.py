@@ -1,7 +1,7 @@
 """Turns whatever an env returns into flat, checked arrays of its declared space."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,12 @@ from gymnasium import spaces
 
 from harness.config.schema import EnvConfig
 from harness.envs.checks import pictures
-from harness.envs.spec import MASK, Part
+from harness.envs.spec import MASK, Bounds, Interface, Part
 from harness.errors import CannotMakeEnv, EnvFault
 from harness.replay.observations import Observation
 
 MAX_SMALL_VECTOR = 64  # Up to this many numbers, Python checks a vector faster than NumPy does.
+MOST_BOUNDS = 4096  # that are noted one by one, since a run's record holds them as text
 
 
 @dataclass(frozen=True)
@@ -81,12 +82,21 @@ class _Leaf:
             raise EnvFault(f"{self.name}{list(index) or ''} is {raw[index]}{why}")
 
 
+def checker_for(name: str, part: Part, interface: Interface) -> Callable[[Any, tuple[int, ...]], np.ndarray]:
+    """Returns the check that an env gives one part of its observations, for values from elsewhere."""
+    start = np.resize(interface.starts[name], part.shape) if part.categories else 0
+    zeroed = tuple(interface.zeroed.get(name, ()))
+    path = tuple(interface.paths[name])
+    return _Leaf(name, path, part, np.dtype(part.dtype), start, interface.limits.get(name), zeroed).check
+
+
 class ObservationReader:
     def __init__(self, space: spaces.Space[Any], config: EnvConfig, *, hides_mask: bool = True) -> None:
         hidden = {MASK} if config.action_mask and hides_mask else set()
         walk = _Walk(config, hidden)
         self.space = walk.through(space, ())  # less what is left out
         self._leaves = walk.leaves
+        self._spaces = walk.spaces
         walk.require_all_met()
         self.parts = {leaf.name: leaf.part for leaf in self._leaves}
         self.paths = [leaf.path for leaf in self._leaves]
@@ -127,6 +137,7 @@ class ObservationReader:
             "starts": {leaf.name: np.ravel(leaf.start).tolist() for leaf in self._leaves},
             "limits": {leaf.name: leaf.limits for leaf in self._leaves if leaf.limits},
             "zeroed": {leaf.name: leaf.zeroed for leaf in self._leaves if leaf.zeroed},
+            "bounds": {name: _bounds(space) for name, space in self._spaces.items()},
         }
 
     def in_own_units(self, name: str, values: np.ndarray) -> np.ndarray:
@@ -140,6 +151,7 @@ class _Walk:
 
     def __init__(self, config: EnvConfig, hidden: set[str]) -> None:
         self.leaves: list[_Leaf] = []
+        self.spaces: dict[str, spaces.Space[Any]] = {}  # of each leaf that has no categories
         self.met: set[str] = set()  # the names to leave out that the space has
         self._config = config
         self._left_out = {*config.leave_out, *hidden}
@@ -164,6 +176,8 @@ class _Walk:
             categories = None if self._config.one_hot is False else tuple(counts.ravel().tolist())
             part = Part(shape=counts.shape, dtype="int64", categories=categories)
             self.leaves.append(_Leaf(name, path, part, np.dtype("int64"), space.start))
+            if not categories:
+                self.spaces[name] = spaces.Box(space.start, space.start + counts - 1, counts.shape, np.int64)
             return space
         if isinstance(space, spaces.Box | spaces.MultiBinary):
             return self._array(space, name, path)
@@ -218,6 +232,7 @@ class _Walk:
         if math.prod(space.shape):
             part = pictures.part_of(space, self._config)
             self.leaves.append(_Leaf(name, path, part, np.dtype(space.dtype), 0, limits, zeroed))
+            self.spaces[name] = space
         return space
 
     def _entries_left_out(self, shape: tuple[int, ...], name: str) -> tuple[int, ...]:
@@ -249,6 +264,18 @@ class _Walk:
         if is_float:
             return low, high
         return float(math.ceil(low)), float(math.floor(high))
+
+
+def _bounds(space: spaces.Space[Any]) -> Bounds:
+    if not isinstance(space, spaces.Box):
+        return Bounds(are_flags=True)
+    return Bounds(low=_as_list(space.low, space.low.min()), high=_as_list(space.high, space.high.max()))
+
+
+def _as_list(bounds: np.ndarray, widest: np.generic) -> list[int | float | None]:
+    if bounds.size > MOST_BOUNDS or (bounds == widest).all():
+        bounds = np.asarray(widest)
+    return [each + 0 if math.isfinite(each) else None for each in bounds.ravel().tolist()]
 
 
 def _dotted(path: tuple[Any, ...]) -> str:

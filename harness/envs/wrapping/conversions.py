@@ -69,6 +69,7 @@ class Wrappers(BaseModel):
     actions: list[ActionStep] = []  # in the order in which they act
     carried: list[str] = []  # the wrappers that those two stand for
     unknown: list[str] = []  # Only playing the env shows whether these change observations or actions.
+    rewards: list[str] = []  # Gymnasium's wrappers that change rewards, and their subclasses
     obstacle: str | None = None  # why no policy can be made for the raw env
     part_of_env: str | None = None  # a wrapper that the raw env is taken to include
 

@@ -111,6 +111,8 @@ def _follow(layer: Any, depth: int, observation: Any, found: Wrappers) -> Any:
     """Adds one wrapper to what is found, and returns the observation that it gives."""
     name = type(layer).__name__
     kind, own_methods = _gymnasium_kind(layer)
+    if "Reward" in kind:
+        found.rewards.append(name)
     if not own_methods and kind in HARMLESS:
         return observation
     is_vectorized = isinstance(getattr(layer, "wrapper", None), gymnasium.Wrapper)

@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from harness.config.agents import ScriptConfig
 from harness.config.schema import Config
+from harness.data import survey
 from harness.errors import Refused
 from harness.host.plan.footprint import Footprint
 from harness.host.supervise.policy import Caps
@@ -31,6 +32,8 @@ JOB_UNIT_BYTES = 256 * MIB
 TRACKER_BYTES = {"mlflow": 192 * MIB, "wandb": 128 * MIB}  # Their senders were seen to take 180 and 96 MiB.
 COPIES_OF_ACTIONS = 2.125  # one in buffers that grow by an eighth, and one while a checkpoint is written
 MIN_CAPACITY = 1000
+MOST_CAPACITY = 10**9
+ROOM_FOR_EACH_GIVEN = 2  # with replay.capacity=auto, so that the first steps do not push given data out
 LEAST_SCRIPT_BYTES = 128 * MIB
 MOST_RECORD_BYTES = GIB  # with record.disk=auto
 EPISODE_ROW_BYTES = 48
@@ -88,6 +91,8 @@ def compute(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
 
     working = _with_margin(footprint.trainer_bytes) + footprint.growth_bytes
     working += int(COPIES_OF_ACTIONS * _actions_bytes(config, footprint))
+    if footprint.data:
+        working += footprint.data.reader_bytes
     room = trainer_bytes - working - TRAINER_LIBRARY_BYTES
     transition_bytes = footprint.heap_bytes_each + 2 * footprint.heap_bytes_each_slot
     layout = footprint.layout(config, 1)
@@ -112,8 +117,13 @@ def compute(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
         capacity = ceiling
     else:
         capacity = _round_down(most)
+    if footprint.data:
+        roomy = min(ROOM_FOR_EACH_GIVEN * footprint.data.rows(config), MOST_CAPACITY)
+        if not given and capacity < roomy:
+            return compute(config.but(replay={"capacity": roomy}), footprint, memory_bytes)
+        survey.require_room(config, footprint.data, capacity)
 
-    held = min(capacity, config.train.steps)
+    held = min(capacity, _stored_steps(config, footprint))
     predicted_trainer = working + _heap_bytes(config, footprint, capacity)
     predicted_sims = sims * _with_margin(footprint.sim_bytes) + _with_margin(footprint.server_bytes)
     disk_bytes = _disk_bytes(config, footprint, capacity)
@@ -175,8 +185,14 @@ def _actions_bytes(config: Config, footprint: Footprint) -> int:
     return envs * longest * Field(shape=actions.shape, dtype=actions.dtype).nbytes
 
 
+def _stored_steps(config: Config, footprint: Footprint) -> int:
+    """Returns how many transitions go into the replay in all, with those of replay.start_from."""
+    given = footprint.data.rows(config) if footprint.data else 0
+    return given if config.train.offline else given + config.train.steps
+
+
 def _heap_bytes(config: Config, footprint: Footprint, capacity: int) -> int:
-    held = min(capacity, config.train.steps)
+    held = min(capacity, _stored_steps(config, footprint))
     return _slots(capacity) * footprint.heap_bytes_each_slot + held * footprint.heap_bytes_each
 
 
@@ -279,8 +295,15 @@ def _disk_bytes(config: Config, footprint: Footprint, capacity: int) -> int:
     checkpoint = _with_margin(footprint.checkpoint_bytes, LOOSE_MARGIN) + footprint.growth_bytes
     layout = footprint.layout(config, capacity)
     if layout:
-        replay = layout.disk_bytes(steps, keep * max(every_steps, layout.envs), footprint.episode_steps)
-        checkpoint += min(capacity, steps) * footprint.heap_bytes_each
+        stored_steps = _stored_steps(config, footprint)
+        episode_steps = footprint.episode_steps
+        data = footprint.data
+        if data:
+            episode_steps = min(episode_steps, data.steps / (data.episodes + layout.envs))
+        if data and layout.envs > 1:  # It goes through a spool.
+            replay = data.steps * layout.bytes_per_transition(episode_steps)
+        replay += layout.disk_bytes(stored_steps, keep * max(every_steps, layout.envs), episode_steps)
+        checkpoint += min(capacity, stored_steps) * footprint.heap_bytes_each
     checkpoint += _saved_buffer_bytes(config, footprint, capacity) + _actions_bytes(config, footprint)
 
     checkpoints = (keep + 2) * checkpoint  # One more while it is written, and room for the best policy.

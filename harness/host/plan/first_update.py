@@ -9,6 +9,8 @@ from harness.util.units import round_up
 def too_short(config: Mapping[str, Any], footprint: Mapping[str, Any], steps: int) -> str | None:
     """Returns a warning if nothing is learned in `steps`. The config and footprint are in stored form."""
     train = config["train"]
+    if train["offline"]:
+        return None
     settings = config["agent"]
     prefix = "agent."
     if footprint.get("settings"):  # The probe gives those only for a subclass of one of our agents.

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from harness.config import keys
 from harness.config.agents import CustomConfig, ScriptConfig
 from harness.config.schema import Config
+from harness.data.survey import Survey
 from harness.envs.spec import Interface, Spec
 from harness.errors import HarnessError, Refused
 from harness.host.claims import claims
@@ -75,6 +76,8 @@ class Footprint(BaseModel):
     inexact_reasons: list[str] = []
     notes: list[str] = []
     updates: str | None = None  # how an agent in our loop learns, and why so
+    has_own_rewards: bool | None = None  # of an agent in our loop: whether it stores others than the env's
+    data: Survey | None = None  # of replay.start_from, which the planner adds
 
     def layout(self, config: Config, capacity: int) -> Layout | None:
         """Returns the layout of the run's replay, or None if it has none of ours."""

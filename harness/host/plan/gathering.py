@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.config import requirements
 from harness.config.schema import Config
 from harness.errors import HarnessError, Refused
-from harness.host.plan import env_files
+from harness.host.plan import env_files, given_data
 from harness.storage import policies, record
 from harness.storage.archive import code_archive, project_files
 from harness.storage.folder import Folder, RunFolder
@@ -27,6 +27,9 @@ def gather(
     """Returns the config with its paths made absolute, and the run's inputs."""
     inputs = {}
     config = config.but(env={"data": [str(path) for path in data_folders(config)]})
+    config = with_full_data_path(config)
+    if config.replay.start_from:
+        given_data.source_of(config)  # It refuses a wrong path before any probe.
     if config.env.code:
         code = Path(config.env.code).expanduser().resolve()
         config = config.but(env={"code": str(code)})
@@ -43,11 +46,19 @@ def gather(
     return config, inputs
 
 
+def with_full_data_path(config: Config) -> Config:
+    """Returns the config with replay.start_from as an absolute path."""
+    if not config.replay.start_from:
+        return config
+    return config.but(replay={"start_from": str(Path(config.replay.start_from).expanduser().resolve())})
+
+
 def archive(config: Config, root: Path, say: Callable[[str], None]) -> bytes:
     """Returns the archive of env.code, and says what it leaves out. `root` is the folder of the runs."""
     code = Path(str(config.env.code)).expanduser().resolve()
     secrets = Hider(os.environ.get(name, "") for name in config.env.secrets)
-    made = code_archive.make(code, {root, *map(Path, config.env.data)}, config.env.include, secrets)
+    data = [*config.env.data, *filter(None, [config.replay.start_from])]
+    made = code_archive.make(code, {root, *map(Path, data)}, config.env.include, secrets)
     if made.notice:
         say(made.notice)
     return made.content

@@ -34,16 +34,24 @@ def source_of(config: Config) -> Source:
     except Refused as refusal:
         raise Refused(f"replay.start_from: {refusal}") from refusal
     if source.run and locks.is_owned(source.run):
-        raise Refused(f"replay.start_from: {source.run.path} is training, so its data changes. Stop it first.")
+        raise Refused(
+            f"replay.start_from: {source.run.path} is training, so its data changes. Stop it first."
+        )
     return source
 
 
 def survey(
-    config: Config, footprint: Footprint, runtime: Runtime, say: Callable[[str], None], turn: claims.Turn | None
+    config: Config,
+    footprint: Footprint,
+    runtime: Runtime,
+    say: Callable[[str], None],
+    turn: claims.Turn | None,
 ) -> Survey:
-    """Returns what the data holds. Raises Refused if the run could not learn from it, or if it has changed."""
+    """Returns what the data holds. Raises Refused if the run could not learn from it, or it has changed."""
     if not (footprint.interface and footprint.stores_steps):
-        raise Refused("replay.start_from fills the replay of run.replay(), and the script does not call that.")
+        raise Refused(
+            "replay.start_from fills the replay of run.replay(), and the script does not call that."
+        )
     source = source_of(config)
     cached = assets.cache_dir() / "surveys" / f"{_key(config, footprint, runtime, source)}.json"
     try:

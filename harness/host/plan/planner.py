@@ -13,6 +13,7 @@ import psutil
 from harness.config import requirements, schema, scripts
 from harness.config.agents import CustomConfig
 from harness.config.schema import Config
+from harness.data.survey import Survey
 from harness.envs.spec import MASK
 from harness.errors import Refused
 from harness.host.claims import claims
@@ -21,6 +22,7 @@ from harness.host.plan import (
     cautions,
     footprint,
     gathering,
+    given_data,
     location,
     obedience,
     probe_job,
@@ -175,7 +177,8 @@ def plan_again(
     known = None
     if stored.measured and not code and _has_same_processes(config, schema.validate(record.config)):
         known = stored
-    planned = plan_with(config, where, runtime, given, say, turn=turn, known=known)
+    loaded = stored.data if in_place and record.checkpoint_step else None
+    planned = plan_with(config, where, runtime, given, say, turn=turn, known=known, loaded=loaded)
     if code and stored.measured:
         found = planned.plan.footprint
         if found.spec != stored.spec or found.columns != stored.columns:
@@ -222,10 +225,12 @@ def plan_with(
     *,
     turn: claims.Turn | None = None,
     known: Footprint | None = None,
+    loaded: Survey | None = None,
 ) -> Planned:
     """Probes the run, unless its footprint is `known`, and works out its caps, capacity and disk.
 
-    What is free on the machine now does not refuse a run that has a `turn`, or goes to Slurm.
+    What is free on the machine now does not refuse a run that has a `turn`, or goes to Slurm. `loaded` is the
+    data of replay.start_from, if a checkpoint already holds that.
     """
     following.require_installed(config.track)
     config = scripts.settle(config, given.get(where.folder.code.name))
@@ -239,6 +244,10 @@ def plan_with(
 
     found = known or _measure(config, where, runtime, given, say, turn)
     config = _with_findings(config, found, say)
+    if config.replay.start_from:
+        data = loaded or given_data.survey(config, found, runtime, say, turn)
+        found = found.model_copy(update={"data": data})
+        config = config.but(replay={"checksum": data.checksum})
     if is_sent and not config.budget.memory:
         plan = arithmetic.for_a_job(config, found)
     else:

@@ -32,6 +32,17 @@ class Dataset:
     headless_episodes: int  # whose first steps the replay no longer had
     changed_by: list[str]  # what stood between the env's own values and these
 
+    def __str__(self) -> str:
+        words = f"The replay of step {self.step:,} is in {self.path}. "
+        words += f"It has {self.steps:,} steps in {self.episodes:,} episodes."
+        if self.headless_episodes:
+            words += f" The replay no longer had the first steps of {self.headless_episodes:,} of them."
+        if self.changed_by:
+            words += (
+                f" Its values are as they were under {', '.join(self.changed_by)}, and not the env's own."
+            )
+        return words
+
 
 def export(
     folder: RunFolder,

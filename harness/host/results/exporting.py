@@ -35,6 +35,9 @@ class Export:
     wrappers: list[str] = field(default_factory=list)  # those whose work the policy does itself
     played_steps: int = 0  # of the raw env, in which it was checked; 0 if it was shown random observations
 
+    def __str__(self) -> str:
+        return f"The policy of step {self.step:,} is in {self.path}. It takes: {', '.join(self.inputs)}."
+
 
 class _EnvOutOfReach(Refused):
     def __init__(self, failed: one_off.OneOffFailed) -> None:
@@ -131,7 +134,7 @@ def _ask_worker(
         except one_off.OneOffFailed as failed:
             raise _explained(failed) from failed
         if path:
-            _move(scratch.exports, path)
+            move(scratch.exports, path)
     return answer.fields
 
 
@@ -155,7 +158,7 @@ def export_rllib(trained: Trained, path: Path, *, wrapped: bool) -> Export:
         archive.extractall(scratch, [name for name in archive.namelist() if name.startswith(RLLIB_MODULES)])
         modules = Path(scratch, RLLIB_MODULES)
         single = modules / "default_policy"
-        _move(single if single.is_dir() else modules, path)
+        move(single if single.is_dir() else modules, path)
     return Export(path, trained.policy.step, ["obs"])
 
 
@@ -174,7 +177,7 @@ def _require_nothing_before_rllib_module(trained: Trained) -> None:
         )
 
 
-def _move(made: Path, path: Path) -> None:
+def move(made: Path, path: Path) -> None:
     """Moves a file or a folder so that it arrives whole, also from another disk."""
     with durable.writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)

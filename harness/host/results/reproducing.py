@@ -161,6 +161,7 @@ def _warning(configs: list[Config], recipe: Recipe) -> str:
         "It uses the images": images,
         "It is given these variables of your environment": secrets,
         "It can read the folders": [folder for env in envs for folder in env.data],
+        "It learns from the data in": [each.replay.start_from for each in configs if each.replay.start_from],
         "Its author kept back, as secret, what the run may need": recipe.withheld,
     }
     lines = ["This runs the code of the pack's author, so go on only if you trust them."]

@@ -11,6 +11,7 @@ from harness.config.agents import RllibConfig
 from harness.config.schema import Config
 from harness.errors import Refused
 from harness.host.plan import env_files, gathering, location, planner
+from harness.host.plan.footprint import Footprint
 from harness.host.plan.planner import Planned
 from harness.host.runs import code_updates, rebasing
 from harness.host.runtimes import choose
@@ -119,7 +120,9 @@ def plan(parent: RunFolder, config: Config, step: int | None, code: bytes | None
         parents_inputs[parent.code.name] = code_updates.version(parent, own.code_checksums[-1])
     config = config.but(env={"data": [str(folder) for folder in gathering.data_folders(config)]})
     config = env_files.located(config, given)
-    planned = planner.plan_with(config, location.choose(config), choose.choose(config, say), given, say)
+    loaded = Footprint.model_validate(run.plan["footprint"]).data
+    where = location.choose(config)
+    planned = planner.plan_with(config, where, choose.choose(config, say), given, say, loaded=loaded)
     _require_same_replay(state, planned)
 
     changed = [key for key in frozen.differences(old, planned.config) if not keys.resume_may_change(key)]

@@ -6,10 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 from harness.config import scripts, variables
 from harness.config.schema import Config, ServerConfig
+from harness.data import sources
+from harness.errors import Refused
 from harness.host.claims.claims import Claim
 from harness.host.runtimes.base import Runtime, WorkerSpec, in_container
 from harness.host.supervise import excerpts
@@ -91,7 +94,7 @@ class WorkerGroup:
             threads=config.train.threads,
             is_portable=config.is_portable,
             network=config.env.opens_network,
-            data=tuple(config.env.data),
+            data=tuple(dict.fromkeys([*config.env.data, *_given_data(config, task)])),
             gpus=claim.gpus[: config.budget.gpus],
         )
 
@@ -334,7 +337,19 @@ def _cause_and_detail(worker: Worker, hung_s: float | None) -> tuple[Cause, str]
     return "crash", describe_exit(worker.exit.code if worker.exit else None)
 
 
+def _given_data(config: Config, task: PoolTask) -> list[str]:
+    """Returns what a trainer must see of replay.start_from. After its first checkpoint, that may be gone."""
+    if not config.replay.start_from or not isinstance(task, TrainerTask) or task.probe:
+        return []
+    try:
+        return [str(sources.find(Path(config.replay.start_from)).root)]
+    except Refused:
+        return []
+
+
 def _with_paths_inside(config: Config) -> Config:
+    start_from = config.replay.start_from and in_container(config.replay.start_from)
+    config = config.but(replay={"start_from": start_from})
     code = config.env.code and in_container(config.env.code)
     data = [in_container(path) for path in config.env.data]
     kwargs = config.env.kwargs_with_files(in_container)

@@ -76,6 +76,20 @@ class ExportTask(PoolTask):
         return "rllib_export" if self.agent_name == "rllib" else "export"
 
 
+class DatasetTask(PoolTask):
+    """A task to survey the data at `source`. With a `dataset_id`, it is to write that run's replay."""
+
+    source: str = ""
+    footprint: dict[str, Any] = field(default_factory=dict)  # what the probe has found of the env's spaces
+    dataset_id: str = ""
+    step: int = 0  # of the run's checkpoint
+    is_wrapped: bool = False  # whether values that are not the env's own will do
+
+    @property
+    def role(self) -> str:
+        return "dataset"
+
+
 class SidecarTask(RunTask):
     """A task to serve envs to the worker that waits at this rendezvous."""
 

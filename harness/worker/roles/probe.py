@@ -45,6 +45,7 @@ def main(link: Link) -> None:
     loop = Loop(run)
     agent = loop.agent
     probe.found["updates"] = loop.updates
+    probe.found["has_own_rewards"] = agents.overrides(agent, "rewards")
     probe.found["heap_bytes_each"] += agent.heap_bytes_per_transition
     if isinstance(run.config.agent, CustomConfig):  # With our defaults for it, so that the config is whole.
         ours = set(agent.default_settings()) - {"max_capacity"}
