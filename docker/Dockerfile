@@ -18,6 +18,7 @@ FROM packages AS extras
 COPY apt.txt pip.txt certificates.pem /opt/build/
 COPY local /opt/build/local
 # As with pip, a line's index wins over the host's, and each index is searched for a version that fits.
+# A script that keeps its own versions brings script_packages.py, which gives it an environment apart.
 # A package that has no wheel is tried again with the usual build tools.
 # direct_url.json notes where a package came from, with any token in that address.
 RUN set -eu; \
@@ -30,7 +31,11 @@ RUN set -eu; \
         rm -rf /var/lib/apt/lists/*; \
     }; \
     packages() { \
-        UV_COMPILE_BYTECODE=0 /opt/venv/bin/uv pip install -c /opt/build/requirements.lock -r /opt/build/pip.txt; \
+        if [ -f /opt/build/local/script_packages.py ]; then \
+            /opt/venv/bin/python -P /opt/build/local/script_packages.py @/opt/build/local/arguments.txt; \
+        else \
+            UV_COMPILE_BYTECODE=0 /opt/venv/bin/uv pip install -c /opt/build/requirements.lock -r /opt/build/pip.txt; \
+        fi; \
     }; \
     if [ -s /opt/build/apt.txt ]; then debian $(cat /opt/build/apt.txt); fi; \
     if ! packages 2>/opt/build/said; then \

@@ -44,6 +44,7 @@ from harness.worker.protocol import messages
 from harness.worker.protocol.link import NOT_EXPECTED, SCRIPT_VARIABLE, TAKEN, Link, Stopped
 from harness.worker.protocol.tasks import TrainerTask
 from harness.worker.roles import script
+from harness.worker.roles.script_scalars import ScalarWatch
 
 NOTICE = "Debugging: all runs in this process, with no container, memory cap, sidecar or restart."
 _PYTHON = re.compile(r"python[\d.]*")
@@ -100,6 +101,8 @@ class Session:
         else:
             self._check_data()
             ending = Ending("done")
+        if not self.record.counts_steps:
+            self.record.steps = self.link.heartbeat.read()["step"]
         self._updater.close(ending.state, ending.message)
         self.folder.stop_request.unlink(missing_ok=True)
         return ending
@@ -222,7 +225,7 @@ def _debug(
 
 def _run_script(link: Link, folder: RunFolder) -> None:
     program, *words = link.task.command
-    runs_here = _is_plain_python(program, words)
+    runs_here = _is_plain_python(program, words) and not link.task.config["agent"]["venv"]
     uses_job = link.task.config["agent"]["uses_job"]
     with locks.write(folder):
         script.prepare_work(link, folder)
@@ -235,8 +238,10 @@ def _run_script(link: Link, folder: RunFolder) -> None:
         code.define(link.task.config["env"].get("definitions"), link.scratch)
         os.environ[SCRIPT_VARIABLE] = TAKEN if uses_job else NOT_EXPECTED
         run = script_job.adopt(link if uses_job else None)
+        scalars = None
         if not run:
             script.announce(link)
+            scalars = ScalarWatch(link, folder)
         try:
             if runs_here:
                 exit_code = _run_python(words)
@@ -252,6 +257,8 @@ def _run_script(link: Link, folder: RunFolder) -> None:
                 run.close_envs()
         finally:
             script_job.adopt(None)
+            if scalars:  # Only now, since its imports would cross those of a script in this process.
+                scalars.finish()
         link.send(messages.Finished(answer={} if run else {"end_reason": script.EXITED}))
 
 

@@ -46,10 +46,10 @@ def ending(result: Result) -> str:
 
 def _facts(record: Record) -> list[str]:
     facts = []
-    if record.counts_steps:
+    if record.counts_steps or record.steps:
         facts.append(f"{record.steps:,} steps")
-        if record.recent_return is not None:
-            facts.append(f"return {record.recent_return:,.1f}")
+    if record.recent_return is not None:
+        facts.append(f"return {record.recent_return:,.1f}")
     if record.peak_bytes:
         facts.append(f"peak memory {show_bytes(record.peak_bytes)}")
     facts.append(f"restarts {record.restarts}")

@@ -130,8 +130,13 @@ def _status_cells(run: dict[str, Any]) -> list[str]:
         return [f"{run['kind']}: {tally}"]
     if "steps" not in run:
         return []
+    steps = f"{run['steps']:,}"
+    if run["counts_steps"]:
+        steps += f" of {run['total_steps']:,}"
+    elif not run["steps"]:
+        steps = "-"
     return [
-        f"{run['steps']:,} of {run['total_steps']:,}" if run["counts_steps"] else "-",
+        steps,
         _number(run["recent_return"]),
         str(run["restarts"]),
         _peak(run["peak_bytes"]),

@@ -87,7 +87,7 @@ class Terminal:
                 self._redraw(Group(rows, summary))
             elif now >= self._due:
                 running = [job for job in jobs if job.state == "running"]
-                positions = [f"{job.job} at {job.steps:,} of {job.total_steps:,}" for job in running]
+                positions = map(_job_position, running)
                 self.say(" | ".join([summary, *positions]))
                 self._due = now + PLAIN_LINE_S
 
@@ -163,9 +163,14 @@ def _view(progress: Progress, rate: float | None) -> Table:
     return outer
 
 
+def _job_position(job: JobStatus) -> str:
+    text = f"{job.job} at {job.steps:,}"
+    return f"{text} of {job.total_steps:,}" if job.total_steps else text
+
+
 def _position(progress: Progress, rate: float | None) -> str:
     if not progress.total_steps:
-        return "the script is running"
+        return f"the script is at step {progress.step:,}" if progress.step else "the script is running"
     text = f"step {progress.step:,} of {progress.total_steps:,}"
     if rate:
         steps_left = max(0, progress.total_steps - progress.step)
@@ -178,7 +183,7 @@ def _learning(progress: Progress, rate: float | None) -> str:
     restarts = f"restarts {progress.restarts}"
     if progress.sim_restarts:
         restarts += f", of the simulator {progress.sim_restarts}"
-    if not progress.total_steps:
+    if not (progress.total_steps or progress.step):
         return restarts
     recent = "-" if progress.recent_return is None else f"{progress.recent_return:,.1f}"
     return f"return {recent} | {rate or 0:,.0f} steps/s | {restarts}"

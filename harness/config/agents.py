@@ -202,6 +202,11 @@ class ScriptConfig(Trainee):
     args: Annotated[list[str], BeforeValidator(_words), Fact.LIST]
     settings: OwnSettings
     uses_job: Annotated[Auto[bool], Fact.FIXED_IN_FORK]
+    # The plan of a new run makes this `own`. So None, in a stored run, is `harness`.
+    packages: Auto[Literal["own", "harness"]]
+    python: Annotated[Auto[Text], Fact.VERBATIM]
+    image: Annotated[Text | None, Fact.TEXT]
+    venv: Annotated[Text | None, Fact.PATH, Fact.TEXT]
     max_capacity: MaxCapacity
 
 

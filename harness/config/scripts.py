@@ -1,4 +1,4 @@
-"""A script's command line, and whether the script uses harness.job. Pure, given its code's archive."""
+"""A script's command line, and whether the script uses harness.job. It reads the code, and runs none."""
 
 import ast
 import io
@@ -6,9 +6,10 @@ import posixpath
 import re
 import sys
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import pairwise
 from pathlib import Path
 
 from harness.config.agents import ScriptConfig, as_word
@@ -21,6 +22,8 @@ SHELLS = ("sh", "bash", "dash", "zsh")
 MAX_READ_BYTES = 2 * MIB
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
 _WORD = re.compile(r"[\w./-]+")
+
+Read = Callable[[str], bytes | None]  # gives a file of the code by its name, or None if there is none
 
 
 def command(config: Config) -> list[str]:
@@ -71,12 +74,37 @@ def settle(config: Config, archive: bytes | None) -> Config:
     args = [_portable(word, code) for word in agent.args]
     uses_job = agent.uses_job
     if uses_job is None:
-        uses_job = _imports_job(archive, (path,) if path else tuple(args))
+        uses_job = _archive_imports_job(archive, (path,) if path else tuple(args))
     if not uses_job:
         _refuse_what_needs_job(config)
         if not path:
             _refuse_dropped_settings(agent, args)
     return config.but(agent={"path": path, "args": args, "uses_job": uses_job})
+
+
+def with_uses_job(config: Config) -> Config:
+    """Resolves `uses_job` from the folder of the code, since the image depends on it and comes first."""
+    agent = config.agent
+    if not isinstance(agent, ScriptConfig) or agent.uses_job is not None or not config.env.code:
+        return config
+    words, read = _in_folder(config)
+    return config.but(agent={"uses_job": _imports_job(read, words)})
+
+
+def named_files(config: Config) -> Iterator[tuple[str, bytes]]:
+    """Yields the name and the content of each Python file of env.code that the command names."""
+    words, read = _in_folder(config)
+    names = [name for word in words for name in (word, *_WORD.findall(word))]
+    names += [f"{module.replace('.', '/')}.py" for option, module in pairwise(words) if option == "-m"]
+    for name in dict.fromkeys(map(posixpath.normpath, names)):
+        content = read(name)
+        if content and _is_python(name, content):
+            yield name, content
+
+
+def is_plain(config: Config) -> bool:
+    """Says whether the run is of a script that does not use harness.job."""
+    return isinstance(config.agent, ScriptConfig) and config.agent.uses_job is False
 
 
 def unused_keys(config: Config) -> list[str]:
@@ -140,11 +168,43 @@ def _names(archive: bytes) -> frozenset[str]:
     return frozenset(zipfile.ZipFile(io.BytesIO(archive)).namelist())
 
 
+def _in_folder(config: Config) -> tuple[tuple[str, ...], Read]:
+    """Returns the command's words as they would be in an archive, and the way to read the folder itself."""
+    agent = config.agent
+    assert isinstance(agent, ScriptConfig)
+    code = Path(str(config.env.code)).expanduser().resolve()
+    read = partial(_read_folder, code)
+    if not agent.path:
+        return tuple(_portable(word, code) for word in agent.args), read
+    name = posixpath.normpath(agent.path)
+    if read(name) is None:
+        name = _inside(code, Path(name).expanduser().resolve()) or name
+    return (name,), read
+
+
+def _read_folder(code: Path, name: str) -> bytes | None:
+    path = code / name
+    with suppress(OSError, ValueError):
+        if not (Path(name).is_absolute() or name.startswith("../")) and path.is_file():
+            return path.read_bytes() if path.stat().st_size <= MAX_READ_BYTES else b""
+    return None
+
+
 @lru_cache(maxsize=64)
-def _imports_job(archive: bytes, words: tuple[str, ...]) -> bool:
-    """Follows the command to the files that it names, and those to their own imports or words."""
+def _archive_imports_job(archive: bytes, words: tuple[str, ...]) -> bool:
     files = zipfile.ZipFile(io.BytesIO(archive))
-    unread = set(_names(archive))
+
+    def read(name: str) -> bytes | None:
+        if name not in _names(archive):
+            return None
+        return files.read(name) if files.getinfo(name).file_size <= MAX_READ_BYTES else b""
+
+    return _imports_job(read, words)
+
+
+def _imports_job(read: Read, words: tuple[str, ...]) -> bool:
+    """Follows the command to the files that it names, and those to their own imports or words."""
+    tried: set[str] = set()
     roots = {"", "src"}
     waiting = []
     for word in words:
@@ -153,15 +213,22 @@ def _imports_job(archive: bytes, words: tuple[str, ...]) -> bool:
         word = waiting.pop()
         if any(f"{word}.".startswith(f"{module}.") for module in JOB_MODULES):
             return True
-        for name in _files(word, roots) & unread:
-            unread.remove(name)
-            content = files.read(name) if files.getinfo(name).file_size <= MAX_READ_BYTES else b""
-            if name.endswith(".py") or b"python" in content.partition(b"\n")[0]:
+        for name in _files(word, roots) - tried:
+            tried.add(name)
+            content = read(name)
+            if content is None:
+                continue
+            if _is_python(name, content):
                 roots.add(posixpath.dirname(name))
                 waiting += _imports(content, posixpath.dirname(name))
             elif name.endswith(".sh") or content.startswith(b"#!"):
                 waiting += _WORD.findall(content.decode(errors="replace"))
     return False
+
+
+def _is_python(name: str, content: bytes) -> bool:
+    first_line = content.partition(b"\n")[0]
+    return name.endswith(".py") or b"python" in first_line or b"uv run" in first_line
 
 
 def _files(word: str, roots: set[str]) -> set[str]:

@@ -1,21 +1,12 @@
 """Writes metrics.csv again, for TensorBoard. Each start writes it anew, so no stretch shows twice."""
 
 import shutil
-import sys
 import time
 
 from harness.storage import tables
 from harness.storage.folder import RunFolder
 from harness.util import durable
-
-# tensorboardX imports torch if it can, for a type hint. That would cost a script without torch 300 MiB.
-_has_torch = sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-try:
-    from tensorboardX.proto.event_pb2 import Event
-    from tensorboardX.record_writer import RecordWriter
-finally:
-    if not _has_torch:
-        del sys.modules["torch"]
+from harness.util.event_protos import Event, RecordWriter
 
 
 class Board:

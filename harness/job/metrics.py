@@ -12,13 +12,17 @@ from harness.job.board import Board
 from harness.job.parts import Part
 from harness.storage import tables
 from harness.storage.folder import RunFolder
-from harness.storage.tables import EPISODE_COLUMNS, Table, as_text
+from harness.storage.tables import (
+    EPISODE_COLUMNS,
+    MAX_COLUMNS,
+    MAX_NAME_CHARACTERS,
+    RECENT_EPISODES,
+    Table,
+    as_text,
+)
 from harness.util.trees import State
 
-RECENT_EPISODES = 20
 FIRST_COLUMNS = ("step", "return")
-MAX_COLUMNS = 1000
-MAX_NAME_CHARACTERS = 200
 
 
 class Metrics(Part):

@@ -134,6 +134,14 @@ class RunFolder(Folder):
         return self.path / "tensorboard"
 
     @property
+    def scalars(self) -> Path:
+        return self.spare / "scalars.db"
+
+    @property
+    def script_starts(self) -> Path:
+        return self.spare / "starts.json"
+
+    @property
     def recordings(self) -> Path:
         return self.path / "recordings"
 

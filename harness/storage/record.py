@@ -64,6 +64,7 @@ class Provenance(BaseModel):
     asked: StoredConfig | None = None
     parents: list[Parent] = []  # of a fork: its parent last, after that one's own
     begun_anew: str | None = None  # the time of the last --from-start
+    rewinds: int = 0  # how often a script without harness.job has begun its steps anew
     script_sha256: str | None = None  # of a script under plain python, whose run has no archive
 
     @property
@@ -115,7 +116,7 @@ class Record(BaseModel):
 
     @property
     def counts_steps(self) -> bool:
-        """Says whether the run has steps. A script that does not use harness.job has none."""
+        """Says whether the harness counts its steps. A script without harness.job has only those it logs."""
         return self.config["agent"].get("uses_job") is not False
 
     @property

@@ -23,6 +23,9 @@ from harness.util.trees import State
 from harness.util.units import MIB
 
 EPISODE_COLUMNS = ("step", "return", "length")
+RECENT_EPISODES = 20  # whose mean is a run's recent return
+MAX_COLUMNS = 1000  # of metrics.csv
+MAX_NAME_CHARACTERS = 200
 NEGATIVE = re.compile(r"-\d+\.?\d*(e[-+]?\d+)?")
 
 

@@ -12,6 +12,7 @@ PACKAGE_DIR = Path(__file__).resolve().parent.parent
 _SHIPPED_IN = PACKAGE_DIR if (PACKAGE_DIR / "conf").is_dir() else PACKAGE_DIR.parent
 CONF_DIR = _SHIPPED_IN / "conf"
 DOCKER_DIR = _SHIPPED_IN / "docker"
+SCRIPT_VENV = "/opt/script"  # in an image that was built for a script's own packages
 
 
 def cache_dir() -> Path:

@@ -4,7 +4,7 @@ import importlib.metadata
 import platform
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +20,6 @@ def setting(
     threads: int, gpus: int = 0, *, convolves: bool = False, only_draws: bool = False
 ) -> dict[str, str]:
     """Returns what this process runs on. The supervisor compares it from one start of a run to the next."""
-    packages = dict(_packages())
     found = {
         "python": platform.python_version(),
         "system": f"{sys.platform} {platform.machine()}",
@@ -40,17 +39,19 @@ def setting(
         "harness_arithmetic": " + ".join([ARITHMETIC, *sorted(ARITHMETIC_CHANGES)]),
         "harness_source": assets.source_digest(),
     }
-    return found | {f"package {name}": packages[name] for name in sorted(packages) if name != "harness"}
+    return found | packages(importlib.metadata.distributions())
 
 
-def _packages() -> Iterator[tuple[str, str]]:
-    """Yields each package's name and version. Parsing their whole descriptions would slow every start."""
-    for each in importlib.metadata.distributions():
+def packages(distributions: Iterable[importlib.metadata.Distribution]) -> dict[str, str]:
+    """Returns a setting's key and the version of each package. Of two with one name, the later counts."""
+    versions = {}
+    for each in distributions:  # Parsing their whole descriptions would slow every start.
         text = each.read_text("METADATA") or each.read_text("PKG-INFO") or ""
         name = re.search(r"^Name: *(\S+)", text, re.M)
         version = re.search(r"^Version: *(\S+)", text, re.M)
         if name and version:
-            yield name[1].lower(), version[1]
+            versions[name[1].lower()] = version[1]
+    return {f"package {name}": versions[name] for name in sorted(versions) if name != "harness"}
 
 
 def _cpu_name() -> str:

@@ -2,7 +2,7 @@
 
 import math
 
-from harness.config import effects, requirements
+from harness.config import effects, requirements, scripts
 from harness.config.agents import PpoConfig
 from harness.config.schema import NO_ENV, Config
 from harness.host.plan import first_update
@@ -29,7 +29,7 @@ def inexact_reasons(config: Config, footprint: Footprint) -> list[str]:
     """Returns why a restart may change the run's result, as far as that is known before it starts."""
     if config.agent.inexact_reason:
         return [config.agent.inexact_reason]
-    if _is_plain_script(config):
+    if scripts.is_plain(config):
         return [PLAIN_SCRIPT]
     if not footprint.repeatable:
         return [UNREPEATABLE]
@@ -73,7 +73,7 @@ def _about_the_agent(config: Config, footprint: Footprint) -> list[str]:
         found += effects.warnings(agent, has_images=any(are_images), has_vectors=not all(are_images))
 
     makes_own_envs = footprint.measured and agent.uses_env_spaces and not footprint.spec
-    if _is_plain_script(config):
+    if scripts.is_plain(config):
         found.append(UNKNOWN)
     elif makes_own_envs and config.env.id != NO_ENV:
         found.append(f"The script does not call run.envs(), so the harness makes no {config.env.id}.")
@@ -91,7 +91,3 @@ def _about_the_agent(config: Config, footprint: Footprint) -> list[str]:
                 f"looks no further ahead than that. Try agent.rollout_steps={USUAL_STEPS_EACH * envs}."
             )
     return found
-
-
-def _is_plain_script(config: Config) -> bool:
-    return getattr(config.agent, "uses_job", None) is False

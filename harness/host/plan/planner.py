@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from harness.config import requirements, schema, scripts
-from harness.config.agents import CustomConfig
+from harness.config.agents import CustomConfig, ScriptConfig
 from harness.config.schema import Config
 from harness.data.survey import Survey
 from harness.envs.spec import MASK
@@ -132,6 +132,8 @@ def plan_unsupervised(config: Config, *, archives_code: bool) -> Planned:
     asked = config
     where = location.choose(config)
     if archives_code:
+        if isinstance(config.agent, ScriptConfig):
+            config = requirements.resolved(config, lambda text: print(text, file=sys.stderr))
         config, given = gathering.gather(config, where.folder)
         config = scripts.settle(config, given.get(where.folder.code.name))
     else:

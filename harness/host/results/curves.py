@@ -81,7 +81,8 @@ def _of_run(run: RunSummary, width: int) -> dict[str, Binned]:
     end = (run.record.steps - 1) // width
     if returns and end > max(returns):
         returns[end] = run.record.steps, returns[max(returns)][1]
-    metrics[EPISODES] = returns
+    if returns:  # A script may log only means of its returns.
+        metrics[EPISODES] = returns
     whole = score_columns.whole(schema.validate(run.record.config))
     if whole != score_columns.WHOLE:
         metrics[OLD_EVALUATIONS] = metrics.pop(score_columns.WHOLE, {})

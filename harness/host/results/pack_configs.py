@@ -77,7 +77,8 @@ def pinned(config: Config, setting: dict[str, str]) -> Config:
         except InvalidRequirement:
             return line
         version = versions.get(canonicalize_name(wanted.name))
-        if wanted.url or not version:
+        is_locked = canonicalize_name(wanted.name) in requirements.locked()  # The pack has the lock itself.
+        if wanted.url or is_locked or not version:
             return line
         wanted.specifier = SpecifierSet(f"=={version}")
         return str(wanted)

@@ -44,7 +44,7 @@ def status(folder: RunFolder | SweepFolder, queue: submissions.Queue = commands.
         return found | {"state": "stopped", "message": DROPPED}
     if owned is None:
         return found | {"state": "unknown", "message": "Its lock cannot be tried from this account."}
-    if isinstance(folder, RunFolder):
+    if isinstance(folder, RunFolder) and found["counts_steps"]:
         saved_step = max(Checkpoints(folder).steps(), default=0)
         found |= {"steps": saved_step, "checkpoint_step": saved_step}
     return found | {"state": "stopped", "message": ORPHANED}

@@ -9,7 +9,7 @@ import psutil
 from harness.config import variables
 from harness.config.schema import Config
 from harness.errors import Refused
-from harness.host.runtimes import podman, torch_choice
+from harness.host.runtimes import extras, own_image, podman, torch_choice
 from harness.host.runtimes.base import Kind, Runtime
 from harness.host.runtimes.local import LocalRuntime
 from harness.host.runtimes.steps import Steps
@@ -58,6 +58,8 @@ def choose(
     engines = podman.engines() if kind == "auto" else [kind]
     if config.env.own_server:
         remedy = SERVER_REMEDY
+    elif own_image.image_of(config):
+        remedy = own_image.WITHOUT_IT
     elif needs_container:
         remedy = PACK_REMEDY
     else:
@@ -68,9 +70,11 @@ def choose(
             return _engine(engine, config, say, recorded_image)
         except _NoEngine as reason:
             reasons.append(str(reason))
+        except extras.Conflict:  # Another runtime would not mend it.
+            raise
         except Refused as failure:
             raise Refused(f"{failure}\n{remedy}") from failure
-    if kind != "auto" or config.env.own_server or needs_container:
+    if kind != "auto" or config.env.own_server or needs_container or own_image.image_of(config):
         raise Refused(" ".join([*reasons, remedy]))
     say("\n".join(reasons))
     return _local(config, say, "falling back to ")
@@ -86,6 +90,7 @@ def _local(config: Config, say: Say, how: str) -> Runtime:
 def _apptainer(config: Config, say: Say, recorded_image: str | None) -> Runtime:
     from harness.host.runtimes import apptainer, image_file
 
+    own_image.refuse_in(config, "in Apptainer")
     image_file.program()
     path, labels = _image_file(config, say, recorded_image)
     if labels["harness.id"] != recorded_image:
@@ -136,6 +141,7 @@ def _engine(kind: Kind, config: Config, say: Say, recorded_image: str | None) ->
             f"This engine has a machine of its own, where {address} is not yours. Set "
             f"env.server.address=host.docker.internal:{port}."
         )
+    runtime.is_users_image = bool(own_image.image_of(config))
     failures: tuple[type[Exception], ...] = (StoreError, *containers.ENGINE_ERRORS)
     try:
         runtime.image_id = _engine_image(kind, runtime.client, config, say, recorded_image)

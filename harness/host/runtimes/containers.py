@@ -20,7 +20,7 @@ from docker.utils.socket import SocketError, frames_iter
 import docker
 from harness.config.schema import ServerConfig
 from harness.errors import HarnessError, Refused
-from harness.host.runtimes import base, podman
+from harness.host.runtimes import base, own_image, podman
 from harness.host.runtimes.base import INSIDE, KEEPER_ARGUMENTS, PYTHON, Kind, WorkerSpec
 from harness.storage import locks
 from harness.storage.folder import RunFolder
@@ -78,6 +78,7 @@ class DockerRuntime:
         """Connects to an engine. Raises Refused, with the reason, unless it answers and can enforce a cap."""
         self.kind = kind
         self.image_id: str | None = None
+        self.is_users_image = False  # with only a keeper of ours in it
         try:
             environment = {"DOCKER_HOST": podman.address()} if kind == "podman" else None
             self.client = docker.from_env(timeout=120 if environment else 10, environment=environment)
@@ -115,6 +116,9 @@ class DockerRuntime:
             "auto_remove": True,
             "log_config": LogConfig(type=LogConfig.types.NONE),
         }
+        if self.is_users_image:
+            options["entrypoint"] = [own_image.PYTHON, *KEEPER_ARGUMENTS]
+            options["environment"] = spec.environment | own_image.VARIABLES
         if spec.server:
             options |= _server_options(spec.server)
             if spec.gpus and "nvidia" in self._info.get("Runtimes", ()):

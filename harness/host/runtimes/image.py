@@ -9,7 +9,8 @@ from filelock import FileLock
 
 from docker import DockerClient
 from harness.config.schema import Config
-from harness.host.runtimes import building, stages, torch_choice
+from harness.errors import Refused
+from harness.host.runtimes import building, own_image, stages, torch_choice
 from harness.host.runtimes.building import BuildLog, Say
 from harness.host.runtimes.stages import REPOSITORY as REPOSITORY
 from harness.host.runtimes.stages import Stage
@@ -30,11 +31,7 @@ def find(client: DockerClient, name: str) -> str | None:
 
 def ensure(client: DockerClient, config: Config, say: Say) -> str:
     """Returns the id of the image for today's lock and source, building what is missing."""
-
-    def has_packages(build: str) -> bool:
-        return bool(find(client, stages.stages(config, build)[0].tag))
-
-    wanted = stages.stages(config, torch_choice.pick(config, has_packages))
+    wanted = _wanted(client, config)
     image_id = find(client, wanted[-1].tag)
     if image_id:
         return image_id
@@ -44,9 +41,23 @@ def ensure(client: DockerClient, config: Config, say: Say) -> str:
         for stage in wanted:
             if not find(client, stage.tag):
                 say(stage.announcement)
-                _build(client, below or _get_base(client, config, say), stage)
+                _build(client, stage.base or below or _get_base(client, config, say), stage)
             below = stage.tag
     return str(client.images.get(wanted[-1].tag).id)
+
+
+def _wanted(client: DockerClient, config: Config) -> list[Stage]:
+    users_image = own_image.image_of(config)
+    if users_image:
+        image_id = find(client, users_image)
+        if not image_id:
+            raise Refused(f"agent.image={users_image} is not here. Build it, or pull it, and try again.")
+        return own_image.wanted(config, image_id)
+
+    def has_packages(build: str) -> bool:
+        return bool(find(client, stages.packages_tag(config, build)))
+
+    return stages.stages(config, torch_choice.pick(config, has_packages))
 
 
 def _get_base(client: DockerClient, config: Config, say: Say) -> str:

@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from harness.config.schema import Config
 from harness.errors import Refused
-from harness.host.runtimes import building, stages, torch_choice
+from harness.host.runtimes import building, own_image, stages, torch_choice
 from harness.host.runtimes.building import BuildLog, Say
 from harness.host.runtimes.stages import Stage
 from harness.util import assets, durable
@@ -45,6 +45,7 @@ def is_built(config: Config) -> bool:
 
 def ensure(config: Config, say: Say) -> Path:
     """Returns the file in the cache for today's lock and source, which is built if it is missing."""
+    own_image.refuse_in(config, "in Apptainer")
     build = torch_choice.pick(config, lambda each: cached(id_of(config, each)).exists())
     path = cached(id_of(config, build))
     if path.exists():
@@ -83,7 +84,7 @@ def check(path: Path, found: dict[str, str], config: Config) -> None:
     wrong = []
     if found["harness.source"] != assets.source_digest():
         wrong.append("another version of the harness")
-    if found["harness.extras"] != _extras(config):
+    if found["harness.extras"] != _extras(config, build):
         wrong.append("other env.pip, env.apt or project requirements")
     if not has_torch:
         wrong.append(f"torch's {build} build")
@@ -98,12 +99,15 @@ def id_of(config: Config, build: str) -> str:
     return PREFIX + stages.stages(config, build)[-1].tag.rpartition("-")[2]
 
 
-def _extras(config: Config) -> str:
+def _extras(config: Config, build: str) -> str:
     """Returns a digest of the extra packages.
 
     It covers their names alone, since a project may lie at another path on the machine that has the copy.
     """
-    lines = [Path(line).name for line in (*config.env.pip, *(config.env.requirements or ()), *config.env.apt)]
+    added = stages.added_to(config, build)
+    lines = [Path(line).name for line in (*added.pip, *added.requirements, *config.env.apt)]
+    if added.is_apart:
+        lines.append(f"apart, in Python {added.python}")
     return assets.digest({"extras": "\n".join(sorted(lines)).encode()})
 
 
@@ -167,7 +171,7 @@ def _definition(config: Config, build: str) -> str:
         "%labels",
         f"harness.id {id_of(config, build)}",
         f"harness.source {assets.source_digest()}",
-        f"harness.extras {_extras(config)}",
+        f"harness.extras {_extras(config, build)}",
         f"harness.torch {build}",
         f"{version.IMAGE_LABEL} {version.label()}",
     ]

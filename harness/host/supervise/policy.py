@@ -66,7 +66,7 @@ def decide(history: History, failure: Failure, now: Situation) -> Decision:
     if now.work_changed:
         return _decide_for_changed_work(history, failure, now)
     progressed = now.checkpoint_step > history.checkpoint_step or failure.step > history.highest_step
-    if progressed:
+    if progressed and now.work_changed is None:  # The steps that a script only logs are no progress.
         history = History(now.checkpoint_step, failure.step, 0, history.short_lives)
     else:
         history = replace(history, tries_without_progress=history.tries_without_progress + 1)

@@ -47,6 +47,7 @@ class RecordUpdater:
         match report:
             case messages.Progressed():
                 self._record.recent_return = report.recent_return
+                self._record.provenance.rewinds = report.rewinds
                 return  # It comes often, and the next save takes it along.
             case messages.Setting():
                 self._compare_setting(self._image | report.setting)
@@ -103,7 +104,7 @@ class RecordUpdater:
         record = self._record
         record.state = state
         record.message = message
-        if state == "stopped":
+        if state == "stopped" and record.counts_steps:
             record.steps = record.checkpoint_step
         self._journal.event(state, record.steps, message=message)
         self._journal.close()
@@ -111,7 +112,8 @@ class RecordUpdater:
     def _restored(self, restored: messages.Restored) -> None:
         record = self._record
         step = restored.step
-        self._at_checkpoint(restored)
+        if record.counts_steps:  # Any other run has what its script has logged, in all of its starts.
+            self._at_checkpoint(restored)
         self.start_step = step
         record.skipped = [skip for skip in record.skipped if skip.step <= step]
         for code_update in record.mended:

@@ -3,7 +3,8 @@
 import shlex
 from collections.abc import Callable
 
-from harness.config import model_keys, secret_settings
+from harness.config import model_keys, requirements, scripts, secret_settings
+from harness.config.agents import ScriptConfig
 from harness.config.schema import Config
 from harness.config.sweeps import Dimension, SearchConfig, SweepSettings
 from harness.errors import Refused
@@ -88,7 +89,10 @@ def _shared_config(base: Config, plans: list[Planned], space: dict[str, Dimensio
                 f"A search's trials share their files, so it cannot vary env.kwargs.{name}. Use -m."
             )
         kwargs[name] = first.env.kwargs[name]
-    return base.but(
+    packages = requirements.settled(first)
+    if any(requirements.settled(planned.config) != packages for planned in plans):
+        raise Refused("A search's trials share their packages, and its space would give them others. Use -m.")
+    return base.but(**packages).but(
         env={"code": first.env.code, "data": first.env.data, "kwargs": kwargs},
         train={"init_from": first.train.init_from},
         runtime={"kind": first.runtime.kind, "image": first.runtime.image},
@@ -98,11 +102,9 @@ def _shared_config(base: Config, plans: list[Planned], space: dict[str, Dimensio
 
 def _check_metric(search: SearchConfig, planned: Planned, say: Say) -> None:
     footprint = planned.plan.footprint
-    if not footprint.measured:
-        raise Refused(
-            "A search compares trials by metrics.csv, and this script does not use harness.job, so it has "
-            "none. Have it call run.log(), or try every value with -m."
-        )
+    if scripts.is_plain(planned.config):
+        _describe_scalars(search, planned.config, say)
+        return
     if trial_scores.is_evaluated(search.metric, planned.config) and not planned.config.eval_every_steps:
         raise Refused("This env allows no evaluation during training. Set search.metric=return.")
     if search.metric in footprint.metrics:
@@ -112,3 +114,14 @@ def _check_metric(search: SearchConfig, planned: Planned, say: Say) -> None:
     if not planned.config.logs_own_names:
         raise Refused(f"{problem}. Choose from: {known}.")
     say(f"Warning: {problem} in the probe, which had {known}. A trial that never logs it fails.")
+
+
+def _describe_scalars(search: SearchConfig, config: Config, say: Say) -> None:
+    """Says how a search goes for a script without harness.job, of which no probe has told anything."""
+    assert isinstance(config.agent, ScriptConfig)
+    say(f"Trials are compared by {search.metric}, from the script's TensorBoard scalars.")
+    if "steps" not in scripts.placeholders(config.agent):
+        say(
+            f"Trials can be pruned from the script's step {search.grace_steps:,} up to train.steps, which is "
+            f"{config.train.steps:,}. If the script has another length, set train.steps to that."
+        )

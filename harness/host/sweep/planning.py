@@ -109,20 +109,23 @@ class Planner:
 
     def _gather(self, config: Config) -> tuple[Config, Inputs]:
         key = config.model_dump_json(
-            include={"env": {"code", "data", "include", "pip", "requirements"}, "train": {"init_from"}}
+            include={
+                "agent": {"path", "args", *requirements.SCRIPT_KEYS},
+                "env": {"code", "data", "include", "pip", "requirements"},
+                "train": {"init_from"},
+            }
         )
         if key not in self._gathered:
             resolved = requirements.resolved(config.but(env={"files": []}), self._say)
             self._gathered[key] = gathering.gather(resolved, self._folder, self._say)
         found, given = self._gathered[key]
-        env = {name: getattr(found.env, name) for name in ("code", "data", "pip", "requirements")}
+        config = config.but(**requirements.settled(found))
+        env = {"code": found.env.code, "data": found.env.data}
         config = config.but(env=env, train={"init_from": found.train.init_from})
         return env_files.located(config, given), given
 
     def _runtime(self, config: Config) -> Runtime:
-        key = repr(
-            (config.runtime, config.env.pip, config.env.requirements, config.env.apt, config.env.own_server)
-        )
+        key = repr((config.runtime, requirements.settled(config), config.env.apt, config.env.own_server))
         if key not in self._runtimes:
             self._runtimes[key] = choose.choose(config, self._say)
         return self._runtimes[key]

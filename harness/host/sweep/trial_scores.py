@@ -3,11 +3,12 @@
 import math
 import statistics
 from collections import deque
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from harness.config import schema
+from harness.config import schema, scripts
 from harness.config.schema import Config
 from harness.config.sweeps import SearchConfig
 from harness.storage import score_columns, tables
@@ -47,7 +48,7 @@ class Scorer:
 
     def has_reached(self, job: RunFolder, rung: int) -> bool:
         """Says whether the tables hold all that this rung's score needs."""
-        return any(row["step"] >= rung for row in tables.numbers(job, job.metrics))
+        return any(row["step"] >= rung for row in self._rows(job))
 
     def at_rung(self, job: RunFolder, rung: int) -> Mark | None:
         """Returns a trial's score at a rung, or None if it has no fair one and is not compared there."""
@@ -57,7 +58,10 @@ class Scorer:
         return mark if mark and self.has_enough_episodes(mark) else None
 
     def at_end(self, job: RunFolder) -> Mark | None:
-        return self._at(job, self.base.train.steps)
+        step = self.base.train.steps
+        if scripts.is_plain(self.base):  # It ends where it likes.
+            step = int(max((row["step"] for row in self._rows(job)), default=0))
+        return self._at(job, step)
 
     def has_enough_episodes(self, mark: Mark) -> bool:
         return mark.episodes is None or mark.episodes >= self.search.episodes
@@ -75,9 +79,16 @@ class Scorer:
         percentile = 100 * (1 - 1 / self.search.reduction)
         return sign * own.score < float(np.percentile(rivals, percentile))
 
+    def _rows(self, job: RunFolder) -> Iterator[Row]:
+        """Yields a trial's rows. One of a script's writers may be ahead, so there only the metric's count."""
+        rows = tables.numbers(job, job.metrics)
+        if scripts.is_plain(self.base):
+            return (row for row in rows if self.search.metric in row)
+        return rows
+
     def _at(self, job: RunFolder, step: int) -> Mark | None:
         rows = []
-        for row in tables.numbers(job, job.metrics):
+        for row in self._rows(job):
             rows.append(row)
             if row["step"] >= step:
                 break

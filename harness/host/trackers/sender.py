@@ -61,10 +61,13 @@ def _follow(folder: RunFolder, library: Any, order: Order, ended: threading.Even
                 source = Source(folder)
                 tracker = library.Tracker(source, order.settings)
                 yield Report(run=folder.path)
-                while not is_last:
+                while not (is_last or source.is_outdated):
                     tracker.send(source.new_rows())
                     is_last = ended.wait(POLL_S)
                 tracker.send(source.new_rows())
+                if source.is_outdated:
+                    tracker.close("stopped")
+                    continue
                 tracker.close(_state(folder, source, is_live=order.linger_s is not None))
             yield Report(run=folder.path, is_complete=True)
             return

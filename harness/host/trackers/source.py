@@ -1,8 +1,14 @@
-"""A run as a tracker gets it: only the rows that a checkpoint holds, since no restart takes those back."""
+"""A run as a tracker gets it: only the rows that a checkpoint holds, since no restart takes those back.
+
+A script without harness.job has no checkpoints, so its rows go as they come.
+"""
 
 import csv
 import hashlib
 import json
+import math
+import os
+import time
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
@@ -35,6 +41,9 @@ class Source:
         provenance = self.record.provenance
         config = self.record.without_secrets().config
         known_by = [provenance.created, provenance.begun_anew, config["run"]["root"], config["run"]["name"]]
+        self._rewinds = provenance.rewinds
+        if self._rewinds:  # No tracker lets go of a point, so a script that begins anew is a new run there.
+            known_by.append(self._rewinds)
         self.id = hashlib.sha256(json.dumps(known_by).encode()).hexdigest()[:24]
         self.name = folder.path.relative_to(folder.root).as_posix()
         self.sweep = self.name.rpartition("/")[0] or None
@@ -49,6 +58,12 @@ class Source:
         self._events = _Tail(folder.events)
         self._checkpoints: list[tuple[int, float]] = []
         self._step = -1
+        self._last_steps: dict[str, int] = {}  # of each name, for a script without harness.job
+
+    @property
+    def is_outdated(self) -> bool:
+        """Says whether the run's script has begun anew since this was made."""
+        return self.record.provenance.rewinds != self._rewinds
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -63,6 +78,9 @@ class Source:
     def new_rows(self) -> Iterator[Row]:
         """Yields the rows that have not been given yet. Rows of one step come as one."""
         self.record = record.read(self.folder)
+        if not self.record.counts_steps:
+            yield from self._new_scalars()
+            return
         waiting = None
         self._note_checkpoints()
         for step, values in self._new_lines(self.record.checkpoint_step):
@@ -76,7 +94,17 @@ class Source:
         if waiting:
             yield waiting
 
-    def _new_lines(self, last_step: int) -> Iterator[tuple[int, dict[str, float]]]:
+    def _new_scalars(self) -> Iterator[Row]:
+        """Yields each name's values past its last step. A slow writer's may go into rows that were read."""
+        if self.is_outdated:
+            return
+        for step, values in self._new_lines(math.inf):
+            new = {name: value for name, value in values.items() if step > self._last_steps.get(name, -1)}
+            self._last_steps |= dict.fromkeys(new, step)
+            if new:
+                yield Row(step, time.time(), new)
+
+    def _new_lines(self, last_step: float) -> Iterator[tuple[int, dict[str, float]]]:
         for line in self._metrics.lines():
             with suppress(ValueError):
                 step, *cells = line.split(",")
@@ -107,13 +135,16 @@ class _Tail:
         self.first_line = ""
         self._path = path
         self._offset = 0
+        self._inode = 0
 
     def lines(self) -> Iterator[str]:
         """Yields the lines that have not been read. A line counts as read once the next is asked for."""
         with suppress(FileNotFoundError), self._path.open("rb") as file:
             first_line = file.readline().decode(errors="replace").rstrip("\r\n")
             file.seek(max(0, self._offset - 1))
-            if first_line != self.first_line or file.read(1) != b"\n":
+            inode = os.fstat(file.fileno()).st_ino
+            if first_line != self.first_line or inode != self._inode or file.read(1) != b"\n":
+                self._inode = inode
                 self.first_line = first_line
                 self._offset = file.seek(0)
             for line in file:

@@ -1,5 +1,6 @@
 """A run in Weights & Biases. Online, W&B says where the run stands. Offline, each start writes it anew."""
 
+import json
 import shutil
 import tempfile
 from collections.abc import Iterable
@@ -10,6 +11,8 @@ from harness.config.schema import TrackConfig
 from harness.host.trackers.source import Row, Source
 
 CONNECT_S = 30
+SCRIPT_STEP = "step"  # No other column has this name.
+LAST_STEPS = "harness/last_steps"
 # All of these would describe the sending process, and not the run.
 LEFT_OUT = ("x_disable_stats", "x_disable_meta", "x_disable_machine_info", "disable_git", "disable_code")
 
@@ -36,8 +39,15 @@ class Tracker:
             settings=wandb.Settings(init_timeout=CONNECT_S, **quiet, **dict.fromkeys(LEFT_OUT, True)),
         )
         self._next_step = self._run.step
+        self._last_steps: dict[str, int] = {}
+        if not source.record.counts_steps:
+            self._run.define_metric("*", step_metric=SCRIPT_STEP)
+            self._last_steps = json.loads(self._run.summary.get(LAST_STEPS, "{}"))
 
     def send(self, rows: Iterable[Row]) -> None:
+        if not self._source.record.counts_steps:
+            self._send_scalars(rows)
+            return
         for row in rows:
             if row.step >= self._next_step and row.values:
                 self._run.log(row.values | {"_timestamp": row.time}, step=row.step, commit=True)
@@ -46,3 +56,14 @@ class Tracker:
         self._run.summary.update({f"harness/{name}": value for name, value in self._source.facts.items()})
         self._run.finish(exit_code=int(state == "failed"))
         self._scratch.cleanup()
+
+    def _send_scalars(self, rows: Iterable[Row]) -> None:
+        """Sends a script's own steps as an axis, since a writer may lag and W&B's step only rises."""
+        before = dict(self._last_steps)
+        for row in rows:
+            new = {name: value for name, value in row.values.items() if row.step > before.get(name, -1)}
+            if new:
+                self._run.log(new | {SCRIPT_STEP: row.step})
+                self._last_steps |= dict.fromkeys(new, row.step)
+        if self._last_steps != before:
+            self._run.summary[LAST_STEPS] = json.dumps(self._last_steps)

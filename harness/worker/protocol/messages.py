@@ -176,6 +176,7 @@ class Checkpointed(Saved):
 class Progressed(Report):
     kind = "progress"
     recent_return: float | None
+    rewinds: int = 0  # how often a script without harness.job has begun its steps anew
 
 
 class Corrupted(Report):

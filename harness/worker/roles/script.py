@@ -1,7 +1,7 @@
 """The trainer and the probe for `agent=script`: it runs the user's command in the run's work/.
 
 A script that uses harness.job calls back at a rendezvous, and its messages are passed on. Any other is only
-watched. This module shares the script's cap, so it imports little.
+watched, and its scalars are read. This module shares the script's cap, so it imports little.
 """
 
 import json
@@ -26,7 +26,6 @@ from harness.errors import Refused
 from harness.storage import locks
 from harness.storage.folder import RunFolder
 from harness.util import durable
-from harness.worker import provenance
 from harness.worker.keeper import process_tree
 from harness.worker.protocol import messages, rendezvous
 from harness.worker.protocol.heartbeat import Phase
@@ -38,6 +37,8 @@ from harness.worker.protocol.link import (
     StreamLink,
     script_address,
 )
+from harness.worker.roles import script_python
+from harness.worker.roles.script_scalars import ScalarWatch
 
 POLL_S = 0.1
 LOOK_EVERY_S = 0.5
@@ -85,31 +86,34 @@ def prepare_work(link: Link, folder: RunFolder) -> None:
 
 def announce(link: Link) -> None:
     """Sends what a job says at its start, for a script that has no job."""
-    threads = link.task.config["train"]["threads"]
-    link.send(messages.Setting(setting=provenance.setting(threads)))
+    link.send(messages.Setting(setting=script_python.setting(link.task.config)))
     link.send(messages.Restored())
 
 
 def start(link: Link, folder: RunFolder, address: str) -> subprocess.Popen[bytes]:
     """Starts the user's command, with `address` as its way to this worker."""
-    environment = dict(os.environ)
-    own_programs = str(Path(sys.executable).parent)
-    environment["PATH"] = os.pathsep.join([own_programs, os.environ.get("PATH", os.defpath)])
+    environment = script_python.variables(link.task.config)
     environment["PYTHONFAULTHANDLER"] = "1"
     environment[SCRIPT_VARIABLE] = address
     import_paths = code.import_roots(folder.work)[1:]
     if import_paths:
-        if os.environ.get("PYTHONPATH"):
-            import_paths.append(os.environ["PYTHONPATH"])
+        if environment.get("PYTHONPATH"):
+            import_paths.append(environment["PYTHONPATH"])
         environment["PYTHONPATH"] = os.pathsep.join(import_paths)
     # Without malloc's caches, as our own agents run, a loop of small tensors is some 7% slower.
     environment.pop("GLIBC_TUNABLES", None)
+    program, *words = link.task.command
+    if Path(program).name == program:  # Windows would look beside our own Python first.
+        program = shutil.which(program, path=environment.get("PATH")) or program
     try:
-        return subprocess.Popen(link.task.command, cwd=folder.work, env=environment)
+        return subprocess.Popen([program, *words], cwd=folder.work, env=environment)
     except OSError as error:
+        remedy = "In Docker, list other programs in env.apt or env.pip."
+        if link.task.config["agent"]["image"]:
+            remedy = "Any other must be on the PATH of agent.image, which may have python3 and no python."
         raise Refused(
             f"The command {link.task.command[0]} cannot be started: {error.strerror}. A file of your own "
-            "must be in env.code and executable. In Docker, list other programs in env.apt or env.pip."
+            f"must be in env.code and executable. {remedy}"
         ) from error
 
 
@@ -117,7 +121,9 @@ def _run_plain(link: Link, folder: RunFolder) -> None:
     """Runs a script that does not use harness.job. Any activity of its processes is a sign of life."""
     announce(link)
     link.heartbeat.beat(Phase.WORKING)  # From here on, a stop gives it time to save.
+    scalars = ScalarWatch(link, folder)
     script = start(link, folder, NOT_EXPECTED)
+    scalars.start()
     last_activity = None
     is_interrupted = False
     while not _ends_within(script, LOOK_EVERY_S):
@@ -132,10 +138,13 @@ def _run_plain(link: Link, folder: RunFolder) -> None:
     if is_interrupted:
         while process_tree.living(keep_pid=script.pid):  # A shell may end before the program that it ran.
             time.sleep(POLL_S)
+        scalars.finish()
         raise Stopped
     left = process_tree.living()
     if left:
         print(f"The command has ended, and the {len(left)} processes that it left running are ended too.")
+        process_tree.kill_all()
+    scalars.finish()
     if script.returncode:
         link.send(_crash(script))
     else:
@@ -144,6 +153,7 @@ def _run_plain(link: Link, folder: RunFolder) -> None:
 
 def _run_job(link: StreamLink, folder: RunFolder) -> None:
     """Runs a script that uses harness.job, and gives the last word for it if it gives none."""
+    script_python.require_ours(link.task.config)
     relay = _Relay(link)
     script = start(link, folder, relay.address)
     while not _ends_within(script, POLL_S):
