@@ -1,0 +1,78 @@
+"""A replay as a Minari dataset, which Minari itself reads back."""
+
+import numpy as np
+import pytest
+from controllers import Heater, Panel
+from shapes import Spaced
+
+from harness.data import hdf5, pieces
+from harness.data.units import Units
+from harness.envs.checks.actions import writer_for
+from harness.envs.spec import Interface
+from tests.agents.batches import spaced
+from tests.given.runs import HEATER, OFFLINE, PANEL, everything, export, heater_episodes, write_dataset
+from tests.inprocess import Trainer
+
+RAMP = ["train.demonstrator=controllers:ramp"]
+
+
+@pytest.fixture(autouse=True, params=[3, 100])
+def _sizes_of_pieces(monkeypatch, request):
+    monkeypatch.setattr(pieces, "MOST_STEPS_EACH", request.param)
+    monkeypatch.setattr(hdf5, "EPISODES_FOR_EACH_OPENING", request.param)
+
+
+def test_a_dataset_comes_out_as_it_went_in(tmp_path):
+    episodes = heater_episodes()
+    data = write_dataset(tmp_path / "in", episodes, Heater)
+    trainer = Trainer(tmp_path / "run", *OFFLINE, data, "env.frame_stack=2", "train.steps=1").train()
+    dataset = export(trainer, tmp_path / "out")
+    assert dataset.observation_space == Heater.observation_space
+    assert dataset.action_space == Heater.action_space
+    assert dataset.total_steps == 38
+    for found, expected in zip(dataset, episodes, strict=True):
+        for name, values in expected.items():
+            np.testing.assert_allclose(getattr(found, name), values, rtol=1e-7, err_msg=name)
+
+
+def test_an_overwritten_ring_gives_each_envs_partial_episodes(tmp_path):
+    overrides = [*HEATER, *RAMP, "train.envs=2", "replay.capacity=26", "train.steps=46"]
+    dataset = export(Trainer(tmp_path / "run", *overrides).train(), tmp_path / "out")
+    times = [episode.observations[:, 0].tolist() for episode in dataset]
+    assert times == [[3, 4, 5, 6, 7], [0, 1, 2, 3, 4, 5, 6, 7], [0, 1, 2]] * 2
+    for episode in dataset:
+        np.testing.assert_array_equal(episode.actions[:, 0], episode.observations[1:, 1])
+        np.testing.assert_allclose(episode.actions[:, 0], 10 + 2.5 * episode.observations[:-1, 0])
+        assert episode.truncations.tolist() == [False] * (len(episode) - 1) + [True]
+    notes = dataset.storage.get_episode_metadata(range(3))
+    assert [each.get("lacks_first_steps", False) for each in notes] == [True, False, False]
+
+    again = Trainer(tmp_path / "again", *HEATER, f"replay.start_from={tmp_path}/out", "env.frame_stack=3")
+    stacks = everything(again).observations["observation"][:, :, 0].astype(int).tolist()
+    assert set(map(tuple, stacks)) == {tuple(np.arange(time - 2, time + 1).clip(0)) for time in range(7)}
+
+
+def test_pictures_nested_parts_and_masks_come_back_without_loss(tmp_path):
+    first = Trainer(tmp_path / "first", *PANEL, "train.steps=17").train()
+    dataset = export(first, tmp_path / "out")
+    assert dataset.observation_space == Panel.observation_space
+    assert dataset.action_space == Panel.action_space
+    assert dataset[0].observations["dials"][0].tolist() == list(range(5, 13))
+    assert dataset[0].actions.tolist() == dataset[0].rewards.tolist()
+    assert dataset[0].terminations[-1]
+    assert not dataset[0].truncations.any()
+    second = Trainer(tmp_path / "second", *PANEL, f"replay.start_from={tmp_path}/out")
+    np.testing.assert_equal(vars(everything(second)), vars(everything(first)))
+
+
+@pytest.mark.parametrize("does", ["discrete", "multi_discrete", "box", "matrix", "unbounded", "mixed"])
+def test_any_action_is_converted_as_the_env_converts_it(tmp_path, does):
+    trainer = Trainer(tmp_path, "agent=ppo", *spaced("nested", does), "agent.hidden=[4]")
+    interface = Interface.model_validate(trainer.pool.description["interface"])
+    units = Units(trainer.spec, Interface.model_validate_json(interface.model_dump_json()), scales_actions=True)
+    space = Spaced(sees="nested", does=does).action_space
+    assert units.action_space == space
+    (action,) = trainer.spec.actions.draw(1, np.random.default_rng(0))
+    own = units.arrays_of(writer_for(space, scale=True).write(action))
+    np.testing.assert_equal(units.write_actions(action[None]), own)
+    np.testing.assert_allclose(units.read_actions(own)[0], action, atol=1e-6)
