@@ -133,7 +133,7 @@ class Units:
         counts = self.spec.actions.choices[first : first + math.prod(shape)]
         if not counts:
             bounds = np.array([part.low, part.high])
-            bounds = np.where(np.abs(bounds) >= NO_BOUND, np.sign(bounds) * np.inf, bounds)
+            bounds = np.where(np.abs(bounds) >= NO_BOUND, np.copysign(np.inf, bounds), bounds)
             return _box(bounds[0].tolist(), bounds[1].tolist(), shape, dtype)
         if dtype is np.int8 and set(counts) == {2}:
             return _flags(shape)

@@ -38,7 +38,7 @@ def test_it_plays_the_first_steps_in_the_envs_own_units(tmp_path, name, more):
 
 def test_no_episode_in_which_it_played_counts_as_the_agents(tmp_path):
     stop = "callbacks=[{_target_: harness.rl.StopAtReturn, target: -135, on: training, episodes: 1}]"
-    own = ["agent=custom", "agent.target=controllers:Plain", "env.info_keys=[power]", stop]
+    own = ["agent=custom", "agent.target=given_agents:Plain", "env.info_keys=[power]", stop]
     overrides = [*HEATER[:2], *own, *playing("ramp", 17), "train.steps=35", "train.log_every_steps=7"]
     trainer = Trainer(tmp_path, *overrides).train()
     episodes = rows(trainer.folder.episodes)
@@ -94,7 +94,7 @@ def test_a_number_past_its_bounds_is_stored_as_the_env_got_it(tmp_path):
             [*HEATER, *playing("ramp"), "env.wrappers=[gymnasium.wrappers.NormalizeObservation]"],
             "agent.normalize_observations",
         ),
-        ([*HEATER[:2], "agent=custom", "agent.target=controllers:WithColumns", *playing("ramp")], "columns"),
+        ([*HEATER[:2], "agent=custom", "agent.target=given_agents:WithColumns", *playing("ramp")], "columns"),
     ],
 )
 def test_what_cannot_be_played_is_refused(tmp_path, overrides, words):

@@ -157,8 +157,8 @@ def test_a_damaged_dataset_is_refused_and_its_env_is_never_made(tmp_path, data):
         ([*HEATER, "env.wrappers=[gymnasium.wrappers.NormalizeReward]"], "agent.normalize_rewards"),
         ([*HEATER, "env.wrappers=[gymnasium.wrappers.FlattenObservation]"], "env.units=wrapped"),
         ([*HEATER, "env.wrappers=[{_target_: gymnasium.wrappers.ClipReward, min_reward: 0}]"], "ClipReward"),
-        ([*HEATER[:2], "agent=custom", "agent.target=controllers:WithColumns"], "columns"),
-        ([*HEATER[:2], "agent=custom", "agent.target=controllers:WithRewards"], "its own rewards"),
+        ([*HEATER[:2], "agent=custom", "agent.target=given_agents:WithColumns"], "columns"),
+        ([*HEATER[:2], "agent=custom", "agent.target=given_agents:WithRewards"], "its own rewards"),
     ],
 )
 def test_a_run_that_would_misread_the_data_is_refused(tmp_path, data, overrides, words):

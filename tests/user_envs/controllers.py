@@ -4,8 +4,6 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from harness import rl
-
 LENGTH = 7
 
 
@@ -52,6 +50,19 @@ class Panel(gymnasium.Env):
     def seen(self):
         camera = self.np_random.integers(0, 256, (40, 40, 3), np.uint8)
         return {"camera": camera, "dials": (5 + self.time, np.int8([1, self.time % 2]))}
+
+
+class Camera(gymnasium.Env):
+    """Has large pictures, which the networks take little time over."""
+
+    observation_space = spaces.Box(0, 255, (256, 256, 3), np.uint8)
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros((256, 256, 3), np.uint8), {}
+
+    def step(self, action):
+        return np.zeros((256, 256, 3), np.uint8), 0.0, True, False, {}
 
 
 def ramp(observation):
@@ -114,25 +125,3 @@ calls = {"count": 0}
 def counting(observation):
     calls["count"] += 1
     return 10 + calls["count"] % 13
-
-
-class Plain(rl.Agent):
-    """Acts in the middle, and notes how much it could learn from."""
-
-    def explore(self, observations, step):
-        return np.zeros((self.envs, 1))
-
-    def greedy(self, inputs):
-        return inputs[:, :1] * 0
-
-    def learn(self, replay, steps):
-        yield {"held": len(replay), "given": replay.given}
-
-
-class WithColumns(Plain):
-    columns = {"logp": rl.Column()}  # noqa: RUF012
-
-
-class WithRewards(Plain):
-    def rewards(self, transition):
-        return transition.rewards + 1
