@@ -12,3 +12,4 @@ adam_eps: 1.0e-7
 initial_alpha: 0.2 # the first temperature
 learn_alpha: true # false keeps the temperature at initial_alpha
 target_entropy: null # what the temperature aims for; null is minus the number of action dimensions
+imitation: auto # how strongly the actor is kept near given actions; auto is 0.4 under train.offline, and else 0

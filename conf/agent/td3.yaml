@@ -12,3 +12,4 @@ policy_delay: 2 # critic updates for each of the actor
 exploration_noise: 0.1 # the deviation of the noise on actions, which run from -1 to 1
 target_noise: 0.2 # the deviation of the noise on the target's actions
 target_noise_clip: 0.5 # the largest size of that noise
+imitation: auto # how strongly the actor is kept near given actions; auto is 0.4 under train.offline, and else 0

@@ -62,6 +62,8 @@ def plan(planned: Planned) -> Group:
     row("= trainer cap", plan.trainer_bytes)
     working = plan.trainer_bytes - TRAINER_LIBRARY_BYTES - plan.replay_room_bytes
     growth = f", and {show_bytes(measured.growth_bytes)} still to fill" if measured.growth_bytes else ""
+    if measured.data:
+        growth += f", and {show_bytes(measured.data.reader_bytes)} to read the data"
     row(
         "- trainer at work",
         working,
@@ -103,6 +105,13 @@ def _remarks(planned: Planned) -> list[str]:
         )
     if planned.plan.footprint.updates:
         lines.append(f"Updates: {planned.plan.footprint.updates}.")
+    data = planned.plan.footprint.data
+    if data:
+        lines.append(f"Data: {data.describe()}. It takes {data.rows(planned.config):,} of the transitions.")
+    if planned.config.train.offline:
+        lines.append(
+            f"Offline: each of the {planned.config.train.steps:,} steps is an update, with no env step."
+        )
     if planned.is_portable:
         lines.append("Portable: it gives the same weights on any x86-64 CPU with AVX2.")
     lines += [f"Warning: {each}" for each in planned.warnings]

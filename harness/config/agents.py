@@ -135,6 +135,7 @@ class SacConfig(OffPolicyConfig):
     initial_alpha: Annotated[Amount, Fact.SAME_FOOTPRINT]
     target_entropy: Annotated[float | None, Fact.SAME_FOOTPRINT]
     learn_alpha: bool
+    imitation: Auto[Schedule[Weight]]
     critic_hidden: CriticLayers
 
 
@@ -142,6 +143,7 @@ class Td3Config(OffPolicyConfig):
     name: Literal["td3"]
     tau: Annotated[Share, Fact.SAME_FOOTPRINT]
     policy_delay: Positive
+    imitation: Auto[Schedule[Weight]]
     exploration_noise: Annotated[Schedule[Weight], Fact.SAME_FOOTPRINT]
     target_noise: Annotated[Weight, Fact.SAME_FOOTPRINT]
     target_noise_clip: Annotated[Weight, Fact.SAME_FOOTPRINT]

@@ -69,7 +69,9 @@ def test_pictures_nested_parts_and_masks_come_back_without_loss(tmp_path):
 def test_any_action_is_converted_as_the_env_converts_it(tmp_path, does):
     trainer = Trainer(tmp_path, "agent=ppo", *spaced("nested", does), "agent.hidden=[4]")
     interface = Interface.model_validate(trainer.pool.description["interface"])
-    units = Units(trainer.spec, Interface.model_validate_json(interface.model_dump_json()), scales_actions=True)
+    units = Units(
+        trainer.spec, Interface.model_validate_json(interface.model_dump_json()), scales_actions=True
+    )
     space = Spaced(sees="nested", does=does).action_space
     assert units.action_space == space
     (action,) = trainer.spec.actions.draw(1, np.random.default_rng(0))

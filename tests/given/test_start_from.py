@@ -87,7 +87,9 @@ def test_jpeg_pictures_nested_parts_and_masks_arrive(tmp_path, data_format):
     data = write_dataset(tmp_path / "data", [episode], Panel, data_format)
     batch = everything(Trainer(tmp_path / "run", *PANEL, data))
     seen = batch.next_observations
-    np.testing.assert_allclose(seen["observation['camera']"][:, 0], episode["observations"]["camera"][1:], atol=1)
+    np.testing.assert_allclose(
+        seen["observation['camera']"][:, 0], episode["observations"]["camera"][1:], atol=1
+    )
     assert seen["observation['dials'][0]"].ravel().tolist() == [1, 2, 3]
     np.testing.assert_array_equal(seen["action_mask"][:, 0], episode["infos"]["action_mask"][1:])
     assert batch.actions.tolist() == [2, 0, 1]
@@ -173,7 +175,13 @@ def test_loose_recordings_give_what_their_run_stored(tmp_path):
     np.testing.assert_equal(vars(everything(second)), vars(everything(first)))
 
 
-ONLINE = [*HEATER, "train.envs=2", "agent.update_every_steps=10", "replay.capacity=200", "agent.imitation=0.2"]
+ONLINE = [
+    *HEATER,
+    "train.envs=2",
+    "agent.update_every_steps=10",
+    "replay.capacity=200",
+    "agent.imitation=0.2",
+]
 
 
 @pytest.mark.parametrize("how", WAYS)
@@ -217,7 +225,13 @@ def test_offline_each_step_is_an_update_and_no_env_steps(tmp_path, data, monkeyp
 
 @pytest.mark.parametrize("agent", ["sac", "td3"])
 def test_only_given_actions_are_imitated(tmp_path, data, monkeypatch, agent):
-    overrides = [*HEATER, f"agent={agent}", data, "train.demonstrator=controllers:ramp", "agent.batch_size=500"]
+    overrides = [
+        *HEATER,
+        f"agent={agent}",
+        data,
+        "train.demonstrator=controllers:ramp",
+        "agent.batch_size=500",
+    ]
     trainer = Trainer(tmp_path / "run", *overrides, "train.demonstrator_steps=7", "agent.imitation=0.5")
     for _ in range(20):
         trainer.run.status.is_in_turn = True

@@ -122,7 +122,9 @@ def test_one_episode_that_is_larger_than_the_cap_goes_in_through_a_kill_and_out(
     with h5py.File(folder / "main_data.hdf5", "w") as file:
         episode = file.create_group("episode_0")
         shape = (steps + 1, 256, 256, 3)
-        pictures = episode.create_dataset("observations", shape, np.uint8, chunks=(1, *shape[1:]), fillvalue=7)
+        pictures = episode.create_dataset(
+            "observations", shape, np.uint8, chunks=(1, *shape[1:]), fillvalue=7
+        )
         pictures[steps] = 9
         assert pictures.nbytes > GIB
         episode["actions"] = np.linspace(-1, 1, steps)

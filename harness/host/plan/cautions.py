@@ -42,6 +42,7 @@ def warnings(config: Config, footprint: Footprint, runtime_kind: str) -> list[st
     others = [
         *_about_the_setting(config, runtime_kind),
         *_about_the_agent(config, footprint),
+        *_about_given_steps(config, footprint),
         *footprint.notes,
     ]
     return inexact + list(dict.fromkeys(others))
@@ -90,4 +91,18 @@ def _about_the_agent(config: Config, footprint: Footprint) -> list[str]:
                 f"A rollout has only {steps_each} of each env's steps, so PPO "
                 f"looks no further ahead than that. Try agent.rollout_steps={USUAL_STEPS_EACH * envs}."
             )
+    return found
+
+
+def _about_given_steps(config: Config, footprint: Footprint) -> list[str]:
+    train = config.train
+    found = []
+    if train.demonstrator and train.demonstrator_steps >= train.steps:
+        found.append("train.demonstrator plays all of train.steps, so the agent plays only in evaluation.")
+    if train.offline and config.agent.name == "dqn":
+        found.append("DQN has no term that keeps it near the data, so it may overrate untried actions.")
+    if footprint.data and not train.offline and config.replay.capacity:
+        free = config.replay.capacity - footprint.data.rows(config)
+        if free < train.steps:
+            found.append(f"From step {free:,} on, new steps push the data of replay.start_from out.")
     return found

@@ -93,6 +93,8 @@ def revealed(values: dict[str, Any], here: Path) -> dict[str, Any]:
     config = _neutral(schema.validate(values))
     packages = map(requirements.local_part, [*config.env.pip, *(config.env.requirements or ())])
     paths = [*map(Path, config.env.data), *(package[0] for package in packages if package)]
+    if config.replay.start_from:
+        paths.append(Path(config.replay.start_from))
     for path in paths:
         if not path.is_relative_to(here) or ".." in path.parts:
             raise Refused(f"The pack asks to read {str(path)!r:.200}, which is outside the folder of data.")
@@ -112,6 +114,8 @@ def _neutral(config: Config) -> Config:
 
 def _paths_in(config: Config) -> Iterator[Path]:
     yield from map(Path, config.env.data)
+    if config.replay.start_from:
+        yield Path(config.replay.start_from)
     for line in (*config.env.pip, *(config.env.requirements or ())):
         local = requirements.local_part(line)
         if local and local[0].is_absolute():

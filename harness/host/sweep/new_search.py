@@ -96,7 +96,11 @@ def _shared_config(base: Config, plans: list[Planned], space: dict[str, Dimensio
         env={"code": first.env.code, "data": first.env.data, "kwargs": kwargs},
         train={"init_from": first.train.init_from},
         runtime={"kind": first.runtime.kind, "image": first.runtime.image},
-        replay={"capacity": capacity},
+        replay={
+            "capacity": capacity,
+            "start_from": first.replay.start_from,
+            "checksum": first.replay.checksum,
+        },
     )
 
 

@@ -93,13 +93,14 @@ class Planner:
 
         Otherwise a comparison of two jobs would also compare their buffers.
         """
-        groups: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)
+        groups: dict[tuple[str | None, ...], dict[int, int]] = defaultdict(dict)
         for number, (job, plan) in enumerate(zip(jobs, plans, strict=True)):
             if not isinstance(plan, Planned):
                 continue
             is_automatic = not (job.config.replay.capacity or plan.plan.footprint.fixed_capacity)
             if is_automatic:
-                groups[job.config.agent.name, job.config.env.id][number] = plan.config.capacity
+                group = (job.config.agent.name, job.config.env.id, job.config.replay.start_from)
+                groups[group][number] = plan.config.capacity
         for capacities in groups.values():
             smallest = min(capacities.values())
             for number, capacity in capacities.items():
@@ -113,6 +114,7 @@ class Planner:
                 "agent": {"path", "args", *requirements.SCRIPT_KEYS},
                 "env": {"code", "data", "include", "pip", "requirements"},
                 "train": {"init_from"},
+                "replay": {"start_from"},
             }
         )
         if key not in self._gathered:
@@ -122,6 +124,7 @@ class Planner:
         config = config.but(**requirements.settled(found))
         env = {"code": found.env.code, "data": found.env.data}
         config = config.but(env=env, train={"init_from": found.train.init_from})
+        config = gathering.with_full_data_path(config)
         return env_files.located(config, given), given
 
     def _runtime(self, config: Config) -> Runtime:
