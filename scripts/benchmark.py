@@ -26,6 +26,7 @@ BENCHMARKS = {
     **{f"pong-{agent}": ["speed", "pong", agent] for agent in ("dqn", "ppo")},
     **{name: ["presets", name] for name in ("scores", "race", "puzzles")},
     **{f"{kind}-{name}": ["presets", kind, name] for kind in ("scores", "race") for name in PRESETS},
+    "birdview": ["simulators.birdview", "birdview"],
     "steps": ["simulators.steps", "steps"],
     **{f"steps-{name}": ["simulators.steps", "steps", name] for name in (*COMPARED, "vizdoom")},
     **{f"compare-{name}": [f"simulators.{name}", "compare"] for name in COMPARED},

@@ -3,7 +3,7 @@ defaults:
   - gym
   - _self_
 
-id: harness.envs.driving:${if_set:${.kwargs.experiment},CarlaExperiment-v0,Carla-v0}
+id: harness.envs.driving:${if_set:kwargs.experiment,CarlaExperiment-v0,Carla-v0}
 kwargs:
   address: ${env.server.address}
   experiment: null # your task, as module:Class in env.code; null is lane keeping
@@ -19,7 +19,7 @@ kwargs:
   timeout_s: 30 # seconds to wait for the server's answer, or for a sensor's data
   size: null # lane keeping's pixels a side; null is 64
   continuous: null # true gives lane keeping a pedal and a wheel
-frame_stack: ${if_set:${.kwargs.experiment},1,4} # an experiment's class may stack frames itself
+frame_stack: ${if_set:kwargs.experiment,1,4} # an experiment's class may stack frames itself
 pip: [carla==0.9.16]
 sidecar: true
 server:

@@ -234,8 +234,9 @@ def _resolved(config: Any, sources: Sources) -> Any:
         setup_globals()  # The caller's own configs get Hydra's clock back.
 
 
-def _if_set(value: object, then: object, otherwise: object) -> object:
-    """Resolves `${if_set:VALUE,THEN,OTHERWISE}`, by which a preset's default follows another key."""
+def _if_set(key: str, then: object, otherwise: object, *, _parent_: Any) -> object:
+    """Resolves `${if_set:KEY,THEN,OTHERWISE}`, by which a default follows another key of its section."""
+    value = OmegaConf.select(_parent_, f".{key}", default=defaults.NO_DEFAULT)
     return otherwise if value is None else then
 
 

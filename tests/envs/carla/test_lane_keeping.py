@@ -4,6 +4,7 @@ import pytest
 
 from harness.config.compose import compose
 from harness.envs.checks.checked import CheckedEnv
+from harness.errors import Refused
 from tests.envs.carla.support import FAKE, ON_THE_STRAIGHT
 
 
@@ -24,6 +25,11 @@ def test_it_has_four_frames_and_a_time_limit_and_an_experiment_has_neither(serve
     assert CheckedEnv(ours).time_limit == 300
     assert theirs.frame_stack == 1
     assert CheckedEnv(theirs).time_limit is None
+
+
+def test_an_experiment_that_is_still_to_be_named_is_asked_for():
+    with pytest.raises(Refused, match=r"env\.kwargs\.experiment needs a value"):
+        compose(["env=carla", "env.kwargs.experiment=???"])
 
 
 def test_an_idle_car_ends_its_episode_after_thirty_steps(make):
