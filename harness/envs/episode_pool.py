@@ -1,8 +1,9 @@
 """The pool for envs whose episodes each follow from a seed and actions, and are rebuilt from those."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import compress
+import itertools
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from harness.envs.lasting import carry
 from harness.envs.lasting.losses import Losses
 from harness.envs.outcomes import Outcome, Outcomes, first_digests
 from harness.envs.pool import KEPT_DYING, NOT_THE_SAME, EnvPool, Step
+from harness.envs.saved_states import MAX_CALLS, MOST_LOSSES, SavedState, Saving
 from harness.envs.transport.clients import HostClient, Lost
 from harness.errors import EnvFault, Refused
 from harness.replay.observations import Observation
@@ -26,7 +28,10 @@ MOST_SKIPS_IN_A_ROW = 20  # besides one for each env
 
 
 class EpisodePool(EnvPool):
-    """Steps envs that reset one by one, and rebuilds each episode from its seed and actions."""
+    """Steps envs that reset one by one, and rebuilds each episode from its seed and actions.
+
+    If the env can save its state, a long episode is rebuilt from that. See `saved_states.py`.
+    """
 
     def __init__(self, config: Config, clients: Sequence[HostClient], link: Link[PoolTask]) -> None:
         super().__init__(config, clients, link)
@@ -38,6 +43,8 @@ class EpisodePool(EnvPool):
         self._rebuilt_steps = 0  # their sum
         self._is_new = False  # whether the last call made an env
         self._losses = Losses()
+        self._saving = Saving(config)
+        self._can_save = False  # whether the env saves the state of a long episode
 
     def truncate(self) -> None:
         envs = list(filter(self._episodes.length, range(self._config.train.total_envs)))
@@ -75,6 +82,7 @@ class EpisodePool(EnvPool):
             "past": self._past,
             "episodes": self._episodes.save(),
             "harmless": self._losses.harmless,
+            "saving": self._saving.save(),
         }
 
     def load(self, state: State) -> None:
@@ -82,6 +90,7 @@ class EpisodePool(EnvPool):
         self._past = state["past"]
         self._episodes.load(state["episodes"])
         self._losses.harmless = state["harmless"]
+        self._saving.load(state["saving"])
 
     def _do_call(self, env: int, call: bytes, *, is_read_only: bool) -> calls.Answer:
         """Does a script's call on one env, and keeps it for a restart.
@@ -132,6 +141,8 @@ class EpisodePool(EnvPool):
         ended = []
         before = self._stacks.push_all(outcomes.observations)
         self._episodes.advance(actions, outcomes)
+        if self._episodes.steps >= self._saving.due_step:
+            self.is_ready = False
         # Looking for a byte is faster than any().
         if 1 in outcomes.terminated.tobytes() or 1 in outcomes.truncated.tobytes():
             for env in (outcomes.terminated | outcomes.truncated).nonzero()[0].tolist():
@@ -183,11 +194,14 @@ class EpisodePool(EnvPool):
             description = self._make(host, slot)
             if episodes.carries[env] is None:
                 episodes.carries[env] = description["carry"]
+            self._can_save = description["saves_episodes"]
         self._is_new = True
         under_way = [env for env in envs if env not in episodes.waiting]
         problems = {}
         if self._is_told_to_cut():
             problems = dict.fromkeys(filter(episodes.length, under_way), KEPT_DYING)
+            if self._can_save:
+                self._saving.give_up(KEPT_DYING)
             losses += self._losses.of_giving_up(records)
             for env in envs:  # The env may be dying of that very state.
                 episodes.carries[env] = carry.with_found(episodes.carries[env], None)
@@ -255,7 +269,15 @@ class EpisodePool(EnvPool):
         return chosen, seen, failure
 
     def _rebuild(self, host: int, envs: list[int]) -> dict[int, str]:
-        """Plays episodes again from their seeds. Returns, for each that did not come back, why not.
+        """Brings episodes back to where they stand. Returns, for each that did not come back, why not."""
+        bases = {env: self._episodes.bases[env] for env in envs if env in self._episodes.bases}
+        problems = self._replay(host, [env for env in envs if env not in bases], {})
+        if bases:
+            problems |= self._replay(host, list(bases), bases)
+        return problems
+
+    def _replay(self, host: int, envs: list[int], states: dict[int, SavedState]) -> dict[int, str]:
+        """Plays episodes again: all from their seeds, or all from these `states`. Returns the problems.
 
         The longest begins first, so that all take their last step together, as they did the first time.
         """
@@ -267,16 +289,17 @@ class EpisodePool(EnvPool):
         calls_due: dict[int, list[tuple[int, bytes]]] = {}  # likewise, each with its env
         for env in envs:
             log = episodes.actions(env)
-            length = episodes.length(env)
             if log is None:
-                problems[env] = f"its {length:,} steps are more than env.max_rebuild_steps"
+                problems[env] = self._too_long(env)
                 continue
+            length = episodes.length(env) - (states[env].length if states else 0)
             logs.append(log)
-            lengths[env] = length
+            lengths[env] = episodes.steps_to_rebuild(env)
             resets_due.setdefault(length, []).append(env)
             self._note_rebuilt(env, length)
-            for steps_before, call in episodes.calls.get(env, ()):
-                calls_due.setdefault(length - steps_before, []).append((env, call))
+            calls_before = states[env].calls if states else 0
+            for steps_before, call in episodes.calls.get(env, [])[calls_before:]:
+                calls_due.setdefault(episodes.length(env) - steps_before, []).append((env, call))
         spec = self.spec.actions
         actions = np.frombuffer(b"".join(logs), spec.dtype).reshape(-1, *spec.shape)
         ends = lengths.cumsum()  # of each env's actions, among all
@@ -287,20 +310,27 @@ class EpisodePool(EnvPool):
         self._link.heartbeat.set_rebuilt(self._rebuilt_steps, under_way=longest > 0)
         for left in range(longest, -1, -1):
             if left in resets_due:
-                begun, begun_digests = self._begin_again(host, resets_due[left], problems)
+                if states:
+                    begun = self._load_states(host, {env: states[env] for env in resets_due[left]}, problems)
+                    begun_digests = [states[env].digest for env in begun]
+                else:
+                    begun, begun_digests = self._begin_again(host, resets_due[left], problems)
                 playing = np.append(playing, np.array(begun, int))
                 digests += begun_digests
             for env, call in calls_due.get(left, ()):
                 if env not in problems:
                     self._call(host, "call", env % self._per_host, call)
             if left and len(playing):
-                outcomes = self._play_again(host, playing, actions[ends[playing] - left])
+                played = actions[ends[playing] - left]
+                outcomes = self._play_again(host, playing, played)
+                if not states:  # Else the listener has either heard of these steps, or missed the first ones.
+                    self.listener.played_again(playing, played, outcomes)
                 digests = outcomes.digests(digests)
                 going = ~(outcomes.terminated | outcomes.truncated)
                 if not going.all():
                     problems |= dict.fromkeys(playing[~going].tolist(), NOT_THE_SAME)
                     playing = playing[going]
-                    digests = list(compress(digests, going))
+                    digests = list(itertools.compress(digests, going))
         self._link.heartbeat.set_rebuilt(self._rebuilt_steps)
 
         for env, digest in zip(playing.tolist(), digests, strict=True):
@@ -333,8 +363,128 @@ class EpisodePool(EnvPool):
         self._link.check_stop()
         outcomes = Outcomes(*self._call(host, "step_many", envs - host * self._per_host, actions))
         self._stacks.push(envs, outcomes.observations)
-        self.listener.played_again(envs, actions, outcomes)
         return outcomes
+
+    def _too_long(self, env: int) -> str:
+        problem = f"its {self._episodes.steps_to_rebuild(env):,} steps are more than env.max_rebuild_steps"
+        if self._saving.problem:
+            problem += f", and {self._saving.problem}"
+        return problem
+
+    def _load_states(self, host: int, states: dict[int, SavedState], problems: dict[int, str]) -> list[int]:
+        """Takes envs to these states. Returns those that got there, and adds the others to `problems`."""
+        for env, state in states.items():
+            slot = env % self._per_host
+            self._link.check_stop()
+            _, _, failure = self._reset(host, [env], [self._episodes.seeds[env]])
+            if not failure:
+                for _, call in self._episodes.calls.get(env, [])[: state.calls]:
+                    self._call(host, "call", slot, call)
+                failure = self._call(host, "load_episode", slot, state.content)
+            if failure:
+                problems[env] = f"loading its saved state failed with {failure}"
+            self._stacks.put(env, state.frames)
+        return [env for env in states if env not in problems]
+
+    def _save_long_episodes(self) -> None:
+        episodes = self._episodes
+        saving = self._saving
+        if episodes.steps < saving.due_step:
+            return
+        if not (self._can_save and saving.every_steps):
+            saving.due_step = math.inf
+            return
+        envs = range(self._config.train.total_envs)
+        for host in range(len(self._clients)):
+            self._check_candidates(host)
+        for env in envs:
+            if saving.is_due(episodes.length(env)) and env not in episodes.candidates:
+                self._save_state(env)
+        waits = [saving.steps_until_due(episodes.length(env), episodes.candidates.get(env)) for env in envs]
+        saving.due_step = episodes.steps + min(waits)
+
+    def _save_state(self, env: int) -> None:
+        """Gives an episode a candidate, or gives up saving."""
+        episodes = self._episodes
+        host, slot = divmod(env, self._per_host)
+        while True:
+            calls_made = len(episodes.calls.get(env, ()))
+            if not episodes.length(env) or episodes.actions(env) is None or calls_made > MAX_CALLS:
+                return
+            try:
+                content = self._call(host, "save_episode", slot, self._saving.max_bytes_each)
+                break
+            except Lost as loss:
+                self.recover(host, loss)
+                self._prepare(host)
+        if isinstance(content, str):
+            self._saving.give_up(content)
+            return
+        length = episodes.length(env)
+        episodes.candidates[env] = SavedState(
+            length=length,
+            digest=episodes.digests[env],
+            calls=calls_made,
+            frames=self._stacks.of(env),
+            content=content,
+            check_length=self._saving.check_length(length),
+        )
+
+    def _check_candidates(self, host: int) -> None:
+        """Lets a host's episodes go on from their candidates, where those are due and pass their check."""
+        for losses in itertools.count(1):
+            due = self._due_candidates(host)
+            if not due:
+                return
+            try:
+                self._try_candidates(host, due)
+            except Lost as loss:
+                if losses == MOST_LOSSES:
+                    self._reject(list(due), "the env kept dying when it was given its saved state")
+                self.recover(host, loss)
+            self._prepare(host)
+
+    def _due_candidates(self, host: int) -> dict[int, SavedState]:
+        due = {}
+        for env, state in sorted(self._episodes.candidates.items()):
+            if env // self._per_host != host or self._episodes.length(env) < state.check_length:
+                continue
+            if self._episodes.actions(env) is None:  # A resume has lowered env.max_rebuild_steps.
+                del self._episodes.candidates[env]
+            else:
+                due[env] = state
+        return due
+
+    def _try_candidates(self, host: int, due: dict[int, SavedState]) -> None:
+        """Rebuilds episodes from their candidates, and from where they began for each that fails."""
+        try:
+            problems = self._replay(host, list(due), due)
+        except (Lost, MemoryError):
+            raise
+        except Exception as error:
+            problems = dict.fromkeys(due, f"a step failed with {error!s:.300}")
+        for env in due.keys() - problems.keys():
+            self._episodes.rebase(env)
+            self._saving.has_passed = True
+        if not problems:
+            return
+        failed = sorted(problems)
+        problem = problems[failed[0]]
+        if problem == NOT_THE_SAME:
+            problem = "the episode went another way, so that state is incomplete"
+        self._reject(failed, f"the env's saved state failed its check ({problem})")
+        for env in failed:  # It may be in any state.
+            self._call(host, "drop", env % self._per_host)
+            self._make(host, env % self._per_host)
+        self._is_new = True
+        self._restore_found(host, failed)
+        for env, problem in sorted(self._rebuild(host, failed).items()):
+            self._cut(env, problem)
+
+    def _reject(self, envs: list[int], problem: str) -> None:
+        self._saving.give_up(problem)
+        for env in envs:
+            self._episodes.candidates.pop(env, None)
 
     def _note_rebuilt(self, env: int, steps: int) -> None:
         self._rebuilt_steps += steps - self._rebuilt.pop(env, 0)

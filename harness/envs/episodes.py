@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from harness.envs.outcomes import Outcomes, digest, first_digests, rows_of
+from harness.envs.saved_states import SavedState
 from harness.envs.spec import Spec
 from harness.replay.observations import Observation
 from harness.util.trees import State
@@ -35,22 +36,38 @@ class Episodes:
         self.digests = [0] * envs
         self._returns = [0.0] * envs
         self.waiting = set(range(envs))  # for a reset
-        self._steps = 0  # that every env has taken
+        self.steps = 0  # that every env has taken
         self._starts = [0] * envs  # the step at which each episode began
-        self._actions = [bytearray() for _ in range(envs)]
+        # Of a long episode: the saved state from which it is rebuilt, and a later one that awaits its check.
+        self.bases: dict[int, SavedState] = {}
+        self.candidates: dict[int, SavedState] = {}
+        self._actions = [bytearray() for _ in range(envs)]  # since the reset, or since the base
+        self._actions_starts = [0] * envs  # the step at which those begin
         # A script's calls of an env in its episode, each with the number of steps before it.
         self.calls: dict[int, list[tuple[int, bytes]]] = {}
         self._limit = max_rebuild_steps
         self._too_long: set[int] = set()
 
     def length(self, env: int) -> int:
-        return self._steps - self._starts[env]
+        return self.steps - self._starts[env]
 
     def actions(self, env: int) -> bytes | None:
-        """Returns an episode's actions so far, or None if it has not begun or is too long to rebuild."""
-        if env in self._too_long or env in self.waiting or self.length(env) > self._limit:
+        """Returns the actions that rebuild an episode, or None if it has not begun or they are too many."""
+        if env in self._too_long or env in self.waiting or self.steps_to_rebuild(env) > self._limit:
             return None
         return bytes(self._actions[env])
+
+    def steps_to_rebuild(self, env: int) -> int:
+        return self.steps - self._actions_starts[env]
+
+    def rebase(self, env: int) -> None:
+        """Makes an episode's candidate its base, and drops the actions before that."""
+        base = self.candidates.pop(env)
+        start = self._starts[env] + base.length
+        action_bytes = len(self._actions[env]) // self.steps_to_rebuild(env)
+        del self._actions[env][: (start - self._actions_starts[env]) * action_bytes]
+        self._actions_starts[env] = start
+        self.bases[env] = base
 
     def begin(self, envs: list[int], first_number: int, seeds: list[int], observations: Observation) -> None:
         for env, number, seed, first in zip(envs, count(first_number), seeds, first_digests(observations)):
@@ -64,7 +81,7 @@ class Episodes:
 
         No Python runs for each env: `map` loops in C, and a deque of length 0 only uses it up.
         """
-        self._steps += 1
+        self.steps += 1
         if len(actions) == 1:  # This does the same as the other branch, in a third of the time.
             reward = outcomes.rewards.item()
             self._returns[0] += reward if outcomes.own_rewards is None else outcomes.own_rewards.item()
@@ -76,32 +93,35 @@ class Episodes:
             self._returns = list(map(add, self._returns, outcomes.scores.tolist()))
             self.digests = outcomes.digests(self.digests)
             deque(map(bytearray.extend, self._actions, rows_of(actions)), 0)
-        if self._steps % DROP_EVERY_STEPS == 0:
-            are_too_long = map(lt, self._starts, repeat(self._steps - self._limit))
+        if self.steps % DROP_EVERY_STEPS == 0:
+            are_too_long = map(lt, self._actions_starts, repeat(self.steps - self._limit))
             self._too_long.update(compress(count(), are_too_long))
             deque(map(bytearray.clear, map(self._actions.__getitem__, self._too_long)), 0)
 
     def end(self, env: int, carry: Any) -> EndedEpisode:
-        ended = EndedEpisode(env, self._returns[env], self._steps - self._starts[env])
+        ended = EndedEpisode(env, self._returns[env], self.steps - self._starts[env])
         self.carries[env] = carry
         self.seeds[env] = None
         self.numbers[env] = 0
         self.digests[env] = 0
         self._returns[env] = 0.0
-        self._starts[env] = self._steps
+        self._starts[env] = self.steps
         self._actions[env].clear()
+        self._actions_starts[env] = self.steps
+        self.bases.pop(env, None)
+        self.candidates.pop(env, None)
         self._too_long.discard(env)
         self.calls.pop(env, None)
         self.waiting.add(env)
         return ended
 
     def note_call(self, env: int, call: bytes) -> None:
-        if self.length(env) <= self._limit:
+        if self.steps_to_rebuild(env) <= self._limit:
             self.calls.setdefault(env, []).append((self.length(env), call))
 
     def digests_under_way(self) -> list[int]:
         """Returns the digest of each episode that has taken a step."""
-        return list(compress(self.digests, map(lt, self._starts, repeat(self._steps))))
+        return list(compress(self.digests, map(lt, self._starts, repeat(self.steps))))
 
     def save(self) -> list[State]:
         return [
@@ -114,6 +134,8 @@ class Episodes:
                 "digest": self.digests[env],
                 "number": self.numbers[env],
                 "calls": self.calls.get(env, []),
+                "base": self.bases[env]._asdict() if env in self.bases else None,
+                "candidate": self.candidates[env]._asdict() if env in self.candidates else None,
             }
             for env, seed in enumerate(self.seeds)
         ]
@@ -125,8 +147,14 @@ class Episodes:
             self.numbers[env] = state["number"]
             self.digests[env] = state["digest"]
             self._returns[env] = state["total_reward"]
-            self._starts[env] = self._steps - state["length"]
+            self._starts[env] = self.steps - state["length"]
             self._actions[env] = bytearray(state["actions"] or b"")
+            self._actions_starts[env] = self._starts[env]
+            if state["base"]:
+                self.bases[env] = SavedState(**state["base"])
+                self._actions_starts[env] += self.bases[env].length
+            if state["candidate"]:
+                self.candidates[env] = SavedState(**state["candidate"])
             if state["calls"]:
                 self.calls[env] = state["calls"]
         self.waiting = {env for env, seed in enumerate(self.seeds) if seed is None}
@@ -161,6 +189,15 @@ class Stacks:
         """Fills the stacks of these envs with the first frames of their episodes."""
         for name, stacks in self.observations.items():
             stacks[envs] = observations[name][:, None]
+
+    def of(self, env: int) -> Observation:
+        """Returns a copy of one env's stack."""
+        return {name: stacks[env].copy() for name, stacks in self.observations.items()}
+
+    def put(self, env: int, frames: Observation) -> None:
+        """Sets one env's stack, in place."""
+        for name, stacks in self.observations.items():
+            stacks[env] = frames[name]
 
     def push(self, envs: np.ndarray, observations: Observation) -> None:
         """Adds a frame for each of these envs, in place."""

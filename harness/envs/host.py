@@ -15,6 +15,7 @@ from harness.envs.lasting import shared
 from harness.envs.lasting.carry import found_in
 from harness.envs.lasting.found import Process
 from harness.envs.lasting.restoring import Restorer
+from harness.envs.lasting.under_way import CannotSave, EpisodeUnderWay, can_save
 from harness.envs.making import Place
 from harness.envs.outcomes import Outcome, Outcomes, stacked
 from harness.envs.stepping import Stepping
@@ -24,6 +25,7 @@ from harness.replay.observations import Observation
 from harness.util import seeds
 from harness.util.streams import Streams
 from harness.util.trees import State
+from harness.util.units import show_bytes
 
 # The observations of the resets that were done, and what the next one failed with, if one did.
 Resets = tuple[Observation, str | None]
@@ -53,6 +55,8 @@ class EnvHost:
         "restore_found",
         "find_harmless",
         "end_episode",
+        "save_episode",
+        "load_episode",
         "call",
         "send_whole_info",
     )
@@ -67,6 +71,7 @@ class EnvHost:
         self._sends_whole_info = False
         self._made_with: dict[int, EnvConfig] = {}
         self._watches: dict[int, Watch] = {}
+        self._under_way: dict[int, EpisodeUnderWay] = {}  # for the envs that can save an episode
 
     def describe(self, slot: int, host: int = 0) -> State:
         """Describes the slot's env, and makes it if need be. `host` is this one's index among the run's."""
@@ -79,6 +84,7 @@ class EnvHost:
             "interface": env.interface().model_dump(),
             "carry": env.carry(),
             "time_limit": env.time_limit,
+            "saves_episodes": slot in self._under_way,
             "doubts": env.doubts(),
             "layers": env.class_names(),
             "spaces": env.spaces() if self._config.agent.uses_env_spaces else None,
@@ -112,6 +118,33 @@ class EnvHost:
         self._streams[slot].enter()
         return self._envs[slot].end_episode()
 
+    def save_episode(self, slot: int, max_bytes: int) -> bytes | str:
+        """Returns the state of the slot's episode, or as text why it cannot be saved."""
+        self._streams[slot].enter()
+        try:
+            content = self._under_way[slot].save()
+        except CannotSave as reason:
+            return str(reason)
+        except MemoryError:
+            raise
+        except Exception as error:
+            return f"saving the env's state failed with {_reported(error)}"
+        if len(content) > max_bytes:
+            return f"the env's state has {show_bytes(len(content))}, and may have {show_bytes(max_bytes)}"
+        return content
+
+    def load_episode(self, slot: int, content: bytes) -> str | None:
+        """Takes an env that has just been reset to a saved state. Returns the failure, if there is one."""
+        self._streams[slot].enter()
+        try:
+            self._under_way[slot].load(content)
+        except MemoryError:
+            raise
+        except Exception as error:
+            self._make_anew(slot)
+            return _reported(error)
+        return None
+
     def call(self, slot: int, packed: bytes) -> calls.Answer:
         self._streams[slot].enter()
         return self._envs[slot].call(packed)
@@ -139,7 +172,10 @@ class EnvHost:
             if found is not None and found != self._envs[slot].found.current:
                 self._restorer(slot).restore(found)
             self._seed_streams(slot, seed)
-            return self._envs[slot].reset(seed, carry)
+            observation = self._envs[slot].reset(seed, carry)
+            if slot in self._under_way:
+                self._under_way[slot].note_reset()
+            return observation
         except Exception as error:
             return self._skippable(slot, error)
 
@@ -187,6 +223,7 @@ class EnvHost:
 
     def drop(self, slot: int) -> None:
         """Forgets an env that has failed, so that the next `describe` makes it anew."""
+        self._under_way.pop(slot, None)
         with suppress(Exception):
             self._envs.pop(slot).close()
 
@@ -210,9 +247,9 @@ class EnvHost:
         may_skip = self._config.env.skip_failing_episodes and is_training
         if not may_skip or isinstance(error, MemoryError):
             raise error
-        traceback.print_exception(error)
+        failure = _reported(error)
         self._make_anew(slot)
-        return f"{type(error).__name__}: {error!s:.300}"
+        return failure
 
     def _restorer(self, slot: int) -> Restorer:
         return Restorer(self._envs[slot], partial(self._make_anew, slot), partial(self._seed_streams, slot))
@@ -238,6 +275,8 @@ class EnvHost:
             raise
         self._envs[slot].sends_whole_info = self._sends_whole_info
         self._made_with[slot] = config
+        if can_save(self._envs[slot], config):
+            self._under_way[slot] = EpisodeUnderWay(self._envs[slot], config)
         if slot in self._watches:
             self._watches[slot] = Watch(self._envs[slot].env)
 
@@ -251,3 +290,9 @@ class EnvHost:
         runners = self._config.train.runners
         worker_index = self._index + 1 if runners else self._index  # RLlib's runners count from 1.
         return Place(worker_index=worker_index, vector_index=slot, num_workers=runners)
+
+
+def _reported(error: Exception) -> str:
+    """Prints an error's traceback for the log, and returns the error as a short text."""
+    traceback.print_exception(error)
+    return f"{type(error).__name__}: {error!s:.300}"

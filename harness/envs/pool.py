@@ -109,6 +109,7 @@ class EnvPool(ABC):
                 self._stacks.detach()
                 for host in range(len(self._clients)):
                     self._prepare(host)
+                self._save_long_episodes()
                 self._told_to_cut = False
                 self.is_ready = True
         finally:
@@ -243,6 +244,9 @@ class EnvPool(ABC):
     @abstractmethod
     def _begin_episodes(self, host: int) -> None:
         """Resets each of a host's envs that is in no episode."""
+
+    def _save_long_episodes(self) -> None:  # noqa: B027
+        """Saves and checks the states that are due, in a pool that does so between steps."""
 
     @abstractmethod
     def _request_step(self, host: int, actions: np.ndarray) -> None: ...

@@ -1,6 +1,9 @@
 """Tries the envs for the probe, before any training: whether they repeat, and may share a process."""
 
+import math
+
 from harness.config.schema import Config
+from harness.envs import saved_states
 from harness.envs.checks import trials
 from harness.envs.pool import EnvPool
 from harness.envs.spec import Spec
@@ -31,6 +34,9 @@ def run(pool: EnvPool, config: Config, probe: Probe, status: Status) -> None:
     if pool.description.get("has_state") is False:
         probe.note(NO_STATE)
         probe.will_grow(MAX_TAPE_BYTES)
+    longest = probe.found["time_limit"] or math.inf
+    if pool.description["saves_episodes"] and longest > saved_states.interval(env):
+        probe.will_grow(2 * saved_states.MAX_BYTES)
 
     is_evaluated = config.eval_every_steps and not config.agent.own_loop
     has_second_copy = is_evaluated or (config.train.envs > 1 and not env.vector)

@@ -15,7 +15,7 @@ import numpy as np
 from harness.storage import renames
 from harness.util.trees import State
 
-CHECKPOINT_FORMAT = 3
+CHECKPOINT_FORMAT = 4
 
 KIND = "$kind"
 OWN_ATTRIBUTES = "agent.own_attributes."
@@ -29,6 +29,8 @@ def checkpoint(state: State, stored_format: int) -> State:
         state = _from_1(state)
     if stored_format < 3:
         state = _from_2(state)
+    if stored_format < 4:
+        state = _from_3(state)
     _rename_classes([state.get("tracked"), state.get("found")])
     return state
 
@@ -80,6 +82,17 @@ def _from_2(state: State) -> State:
             _fill_built_in_agent(node)
         if node.keys() >= {"factor", "_peak", "_seen"}:
             _fill_scale(node)
+    return state
+
+
+def _from_3(state: State) -> State:
+    """Adds the saved states of long episodes, of which an older run has none and takes none."""
+    pool = state.get("envs", {})
+    if "episodes" in pool:
+        pool["saving"] = {"every_steps": 0, "has_passed": False, "problem": None}
+        for episode in pool["episodes"]:
+            episode["base"] = None
+            episode["candidate"] = None
     return state
 
 

@@ -45,8 +45,12 @@ class Changes:
 class Attributes:
     """Reads and sets the attributes of an env's layers. Make it right after the env's first reset."""
 
-    def __init__(self, layers: Sequence[Any], places: Sequence[int], ignored: Sequence[str]) -> None:
-        """Notes the first value of each attribute. `places` are the layers to look at."""
+    def __init__(self, layers: Sequence[Any], places: Sequence[int], ignored: Sequence[str], *, of_gymnasium: bool = False) -> None:
+        """Notes the first value of each attribute. `places` are the layers to look at.
+
+        Gymnasium's own wrappers are passed over without `of_gymnasium`, since a reset renews what they hold.
+        """
+        self._of_gymnasium = of_gymnasium
         self._layers = layers
         self._places = places
         self._ignored = ignored
@@ -200,7 +204,7 @@ class Attributes:
             NOT_STATE.fullmatch(name)
             or HANDLE.fullmatch(name)
             or is_ignored(f"{kind.__name__}.{name}", self._ignored)
-            or (is_gymnasiums(kind) and name != "func")
+            or (is_gymnasiums(kind) and name != "func" and not self._of_gymnasium)
         )
         self._keys[place][name] = None if is_passed_over else f"{place}.{name}"
         return self._keys[place][name]

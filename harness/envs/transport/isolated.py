@@ -30,6 +30,12 @@ class IsolatedHost(EnvHost):
     def end_episode(self, slot: int) -> Any:
         return self._call("end_episode", slot)
 
+    def save_episode(self, slot: int, max_bytes: int) -> Any:
+        return self._call("save_episode", slot, max_bytes)
+
+    def load_episode(self, slot: int, content: bytes) -> Any:
+        return self._call("load_episode", slot, content)
+
     def call(self, slot: int, packed: bytes) -> Any:
         return self._call("call", slot, packed)
 

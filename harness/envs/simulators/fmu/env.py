@@ -108,8 +108,8 @@ class Fmu(gymnasium.Env[np.ndarray, Any]):
         else:
             self._free()
             self._instance = Instance(self._model)
-        starts = self._starts.draw(self.np_random)
-        self._instance.start(starts, self._clock.start_s, self._clock.stop_s, self._tolerance)
+        self._drawn = self._starts.draw(self.np_random)
+        self._instance.start(self._drawn, self._clock.start_s, self._clock.stop_s, self._tolerance)
         self._steps = 0
         return self._observation(self._instance.read(self._output_batches)), {}
 
@@ -143,10 +143,12 @@ class Fmu(gymnasium.Env[np.ndarray, Any]):
         assert self._model and self._instance
         if not self._model.can_save:
             return None
-        return {"steps": self._steps, "fmu": self._instance.save()}
+        return {"setup": self._setup(), "steps": self._steps, "fmu": self._instance.save()}
 
     def load_episode(self, state: dict[str, Any]) -> None:
         assert self._instance
+        if state["setup"] != self._setup():  # The state would bring back the old parameters, as in a fork.
+            raise ValueError("the FMU, its parameters or its step have changed since")
         self._instance.load(state["fmu"])
         self._steps = state["steps"]
 
@@ -155,6 +157,12 @@ class Fmu(gymnasium.Env[np.ndarray, Any]):
 
     def set_state(self, state: None) -> None:
         """Does nothing, as `get_state` gives nothing."""
+
+    def _setup(self) -> list[Any]:
+        """Returns what the episode under way was begun with."""
+        assert self._model
+        values = {each.name: np.ravel(value).tolist() for each, value in self._drawn.items()}
+        return [self._model.description.guid, self._clock.start_s, self._clock.step_s, self._tolerance, values]
 
     def _free(self) -> None:
         instance = self._instance

@@ -9,6 +9,7 @@ from typing import Any
 
 from pythonfmu import DefaultExperiment, Fmi2Causality, Fmi2Slave, Fmi2Variability, Integer, Real
 
+GUID = "0b9f6d1c-52c7-4f0e-9a57-7d2f3c1e8a64"
 OUTFLOW = 0.04  # metres of level each second, at a level of 1 m
 PUMP_GAIN = 1.2  # a pump's full flow, as a multiple of that
 HEIGHT_M = 1.0
@@ -22,6 +23,7 @@ class Tanks(Fmi2Slave):
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
+        self.guid = GUID  # Each process packs its own copy, and they are all one FMU.
         self.pump1 = 0.0
         self.pump2 = 0.0
         self.level1 = 0.4
