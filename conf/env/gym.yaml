@@ -33,6 +33,7 @@ network: false # give the containers a network
 timeout_s: 60 # seconds for one step or reset
 start_timeout_s: 600 # seconds for starting the env and its first reset
 max_rebuild_steps: 30000 # a longer episode is cut short after a failure, not played again
+save_state_every_steps: 5000 # for an env that can save an episode, as many FMUs can; 0 for never
 carry_state: true # keep what get_state gives, of the env and each wrapper, and Gymnasium's normalizers
 ignore_state: [] # attributes of the env on which no episode depends, so that a restart need not keep them
 isolate: auto # a process for each env; auto is true where two copies in one process disturb each other

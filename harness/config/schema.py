@@ -172,6 +172,7 @@ class EnvConfig(Section):
     timeout_s: Annotated[Amount, Fact.RESUMABLE, Fact.SAME_FOOTPRINT]
     start_timeout_s: Annotated[Amount, Fact.RESUMABLE, Fact.SAME_FOOTPRINT]
     max_rebuild_steps: Annotated[Count, Fact.RESUMABLE, Fact.SAME_FOOTPRINT]
+    save_state_every_steps: Annotated[Count, Fact.FIXED_IN_FORK]
     carry_state: Annotated[bool, Fact.FIXED_IN_FORK]
     isolate: Annotated[Auto[bool], Fact.RESUMABLE]
     skip_failing_episodes: Annotated[bool, Fact.RESUMABLE]

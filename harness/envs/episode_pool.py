@@ -1,9 +1,9 @@
 """The pool for envs whose episodes each follow from a seed and actions, and are rebuilt from those."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-import itertools
 from typing import Any
 
 import numpy as np

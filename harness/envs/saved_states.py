@@ -1,10 +1,10 @@
 """Decides when the state of a long episode is saved, so that a rebuild need not begin at its seed.
 
 A saved state is first a candidate. Some steps later the pool rebuilds the episode from it, and so checks it.
-If those steps come out the same, the episode goes on from the rebuilt state, and the candidate is its new base.
+If those steps come out the same, the episode goes on in the rebuilt env, with the candidate as its base.
 
-So the unbroken run, too, has only what the saved state holds. A restart then cannot differ from it, even where
-an env has left something out that shows too late for the check.
+So the unbroken run, too, has only what the saved state holds. A restart then cannot differ from it, even
+where an env has left something out that shows too late for the check.
 """
 
 import math

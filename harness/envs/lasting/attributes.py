@@ -45,7 +45,14 @@ class Changes:
 class Attributes:
     """Reads and sets the attributes of an env's layers. Make it right after the env's first reset."""
 
-    def __init__(self, layers: Sequence[Any], places: Sequence[int], ignored: Sequence[str], *, of_gymnasium: bool = False) -> None:
+    def __init__(
+        self,
+        layers: Sequence[Any],
+        places: Sequence[int],
+        ignored: Sequence[str],
+        *,
+        of_gymnasium: bool = False,
+    ) -> None:
         """Notes the first value of each attribute. `places` are the layers to look at.
 
         Gymnasium's own wrappers are passed over without `of_gymnasium`, since a reset renews what they hold.

@@ -162,7 +162,13 @@ class Fmu(gymnasium.Env[np.ndarray, Any]):
         """Returns what the episode under way was begun with."""
         assert self._model
         values = {each.name: np.ravel(value).tolist() for each, value in self._drawn.items()}
-        return [self._model.description.guid, self._clock.start_s, self._clock.step_s, self._tolerance, values]
+        return [
+            self._model.description.guid,
+            self._clock.start_s,
+            self._clock.step_s,
+            self._tolerance,
+            values,
+        ]
 
     def _free(self) -> None:
         instance = self._instance
