@@ -6,8 +6,7 @@ exec 3<&0
 server=$!
 (read -r _order <&3; kill -9 "$server") &
 
-report() {
-    used=0 kills=0
+read_cgroup() {
     for file in memory.stat memory.events memory/memory.stat memory/memory.oom_control; do
         [ -r "/sys/fs/cgroup/$file" ] && while read -r name value; do
             case "$file:$name" in
@@ -16,8 +15,27 @@ report() {
             esac
         done <"/sys/fs/cgroup/$file"
     done
+}
+
+# Under Apptainer the processes are the container's own, and the cgroup is not.
+read_processes() {
+    for file in /proc/[0-9]*/smaps_rollup; do
+        while read -r name kib _unit; do
+            case "$name" in
+                Pss_Anon: | Pss_Shmem:) used=$((used + kib * 1024)) ;;
+            esac
+        done <"$file"
+    done 2>/dev/null
+    [ "$used" -gt "$HARNESS_WATCHED_CAP_BYTES" ] && kills=1
+}
+
+report() {
+    used=0
+    if [ -n "$HARNESS_WATCHED_CAP_BYTES" ]; then read_processes; else read_cgroup; fi
     [ "$used" -gt "${peak:=0}" ] && peak=$used
-    echo "{\"kind\": \"$1\", \"used_bytes\": $used, \"peak_bytes\": $peak, \"oom\": $kills, \"code\": $2}"
+    # The empty line ends any line that the server has left unfinished.
+    [ "$1" = exit ] && echo
+    echo "{\"kind\": \"$1\", \"used_bytes\": $used, \"peak_bytes\": $peak, \"oom\": ${kills:=0}, \"code\": $2}"
 }
 
 while kill -0 "$server" 2>/dev/null && [ "${kills:-0}" = 0 ]; do

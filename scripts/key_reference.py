@@ -9,7 +9,7 @@ from pydantic import BaseModel, JsonValue
 from pydantic.fields import FieldInfo
 
 from bootstrap import ROOT
-from harness.config import agents, schema, sweeps
+from harness.config import agents, schema, servers, sweeps
 
 PAGE = ROOT / "docs/keys.md"
 HEAD = """# Every key
@@ -147,14 +147,14 @@ def page() -> str:
     def group(title: str, name: str, model: type[BaseModel], file: str) -> str:
         return table(title, f"{name}.", list(rows(model, entries(f"{name}/{file}"))))
 
-    server = rows(schema.ServerConfig, entries("env/carla"), "server.")
+    server = rows(servers.ServerConfig, entries("env/shared/server"))
     return "\n".join(
         [
             HEAD,
             table("The run", "", list(rows(schema.Config, entries("config")))),
             group("The budget, as in budget=laptop", "budget", schema.BudgetConfig, "laptop"),
             group("The env, as in env=gym", "env", schema.EnvConfig, "gym"),
-            table("A server, as in env=carla", "env.", list(server)),
+            table("A server", "env.server.", list(server)),
             table("Every agent", "agent.", [LABEL]),
             *agent_tables(),
             group("The runtime", "runtime", schema.RuntimeConfig, "auto"),

@@ -5,7 +5,6 @@ defaults:
 
 id: harness.envs.driving:${if_set:kwargs.experiment,CarlaExperiment-v0,Carla-v0}
 kwargs:
-  address: ${env.server.address}
   experiment: null # your task, as module:Class in env.code; null is lane keeping
   # The class's constructor gets these five as one dict. What is not set, it may fill in itself.
   hero: {} # blueprint, sensors and spawn_points
@@ -23,8 +22,9 @@ frame_stack: ${if_set:kwargs.experiment,1,4} # an experiment's class may stack f
 pip: [carla==0.9.16]
 sidecar: true
 server:
-  address: null # HOST:PORT of a server that you run, in place of the image
-  image: carlasim/carla:0.9.16 # the image that the harness starts the server from
-  command: [/bin/bash, CarlaUE4.sh, -RenderOffScreen, -nosound] # what it runs there
-  memory: 8GiB # its own cap, out of budget.memory
-  gpus: 1 # GPUs for the server
+  image: carlasim/carla:0.9.16
+  command: [/bin/bash, CarlaUE4.sh, -RenderOffScreen, -nosound, "-carla-rpc-port={port}"]
+  ports: 4 # RPC, streaming, secondary, and the traffic manager
+  default_port: 2000
+  memory: 8GiB
+  gpus: 1

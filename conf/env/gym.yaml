@@ -28,7 +28,7 @@ secrets: [] # names of variables that are read from your environment at each sta
 not_secret: [] # keys whose values only look like secrets
 
 sidecar: false # run the env in a container of its own, with its own memory cap
-server: null # a simulator that is a program of its own, as in env=carla
+server: null # a simulator that is a program of its own; see docs/servers.md
 network: false # give the containers a network
 timeout_s: 60 # seconds for one step or reset
 start_timeout_s: 600 # seconds for starting the env and its first reset

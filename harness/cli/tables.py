@@ -53,12 +53,18 @@ def plan(planned: Planned) -> Group:
         row("= the script's cap", plan.trainer_bytes)
         return Group(table, *map(_line, lines))
     if plan.sims:
-        server = f", and {show_bytes(plan.server_bytes)} for the server" if plan.server_bytes else ""
+        hosts = config.train.hosts
         row(
             "- simulator cap",
-            plan.sim_bytes,
-            f"{plan.sims} x {show_bytes(measured.sim_bytes)} measured{server}",
+            hosts * plan.caps.sim_bytes,
+            f"{hosts} x {show_bytes(measured.sim_bytes)} measured",
         )
+        if plan.server_bytes:
+            each = f"{hosts} x env.server.memory; one took {show_bytes(measured.server_bytes)}"
+            row("- server cap", hosts * plan.server_bytes, each)
+        if plan.evaluation_bytes:
+            own = "its own server and sidecar" if plan.server_bytes else "its own sidecar"
+            row("- evaluation", plan.evaluation_bytes, own)
     row("= trainer cap", plan.trainer_bytes)
     working = plan.trainer_bytes - TRAINER_LIBRARY_BYTES - plan.replay_room_bytes
     growth = f", and {show_bytes(measured.growth_bytes)} still to fill" if measured.growth_bytes else ""

@@ -28,6 +28,7 @@ from harness.config import (
     schema,
     scripts,
     secret_settings,
+    servers,
     shadows,
     source,
 )
@@ -185,7 +186,8 @@ def _apply(values: dict[str, Any], parsed: list[Override], sources: Sources) -> 
         groups = [override.key_or_group for override in choices]
         chosen = _compose(choices, sources, groups=groups)
         values = values | {group: chosen[group] for group in groups}
-    return _merge(values, _resolved(changes, sources))
+    merged = _merge(values, _resolved(changes, sources))
+    return servers.completed(merged, [override.key_or_group for override in parsed])
 
 
 def _merge(base: Any, changes: Any) -> Any:
@@ -203,7 +205,8 @@ def _compose(parsed: list[Override], sources: Sources, *, groups: Sequence[str] 
         shadows.refuse(sources.folders, lines, groups)
         composed = hydra.compose("config", lines)
     deleted = [override.key_or_group for override in parsed if override.is_delete()]
-    return defaults.filled(_resolved(composed, sources), deleted)
+    values = defaults.filled(_resolved(composed, sources), deleted)
+    return servers.completed(values, [override.key_or_group for override in parsed])
 
 
 def _note_missing(values: dict[str, Any], found: Problems) -> None:

@@ -35,6 +35,11 @@ def of_section(section: str, agent_name: object = None) -> Any:
     return copy.deepcopy(_parsed(assets.CONF_DIR / "config.yaml").get(section, {}))
 
 
+def of_server() -> dict[str, Any]:
+    """Returns the defaults of env.server, for a config that has one."""
+    return _read("env/shared/server")
+
+
 def filled(values: dict[str, Any], deleted: Collection[str]) -> dict[str, Any]:
     """Returns the values with the default of each key that a user's own file in a group has left out."""
     result = dict(values)

@@ -8,7 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from harness.config import checking, keys, literals, spelling
+from harness.config import checking, keys, literals, server_overrides, spelling
 from harness.config.facts import Fact
 from harness.config.folders import GROUPS, Folders
 from harness.config.problems import Problems
@@ -168,7 +168,9 @@ def _respelled(value: str, choices: list[str]) -> str:
 
 def _in_hydras_grammar(key: str, value: str, multirun: bool) -> str:
     if keys.has(key, Fact.ARGUMENTS):
-        return literals.in_hydras_grammar(value)
+        return literals.in_hydras_grammar(server_overrides.with_quoted_placeholders(value))
+    if server_overrides.is_for(key, value):
+        return server_overrides.in_hydras_grammar(value)
     if key in ("env.pip", "env.apt") and not _has_any(value, "'\"$") and not value.startswith("choice("):
         return _package_lists(value)
     if key == "launcher.options" and not _has_any(value, "'\""):

@@ -520,6 +520,11 @@ class Config(Section):
         return max(self.budget.gpus, self.env.own_server.gpus if self.env.own_server else 0)
 
     @property
+    def servers_bytes(self) -> int:
+        """The caps of the servers that the harness starts for training, one for each runner."""
+        return self.train.hosts * self.env.own_server.memory if self.env.own_server else 0
+
+    @property
     def cpus(self) -> float:
         """The number of CPUs that the run keeps busy."""
         return self.budget.cpus or self.train.threads + max(0, self.train.runners - 1)
@@ -580,6 +585,11 @@ class Config(Section):
     def for_workers(self) -> dict[str, Any]:
         """Returns the whole config's plain values, with the default in each key that only the host reads."""
         return self.with_defaults(Fact.HOST_ONLY).plain()
+
+    def for_playing(self) -> "Config":
+        """Returns a copy for `eval` and `export`, whose one env needs only one host and one server."""
+        server = self.env.server.for_playing(self.train.hosts) if self.env.server else None
+        return self.but(train={"envs": self.train.total_envs, "runners": 0}, env={"server": server})
 
     def here(self) -> "Config":
         """Returns a copy for work on this machine, wherever the run is sent to train."""

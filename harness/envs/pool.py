@@ -67,6 +67,7 @@ class EnvPool(ABC):
     """What the two kinds of pool share. Each client reaches one `EnvHost`, which has `train.envs` envs."""
 
     listener: Listener
+    evaluation_client: HostClient | None = None  # if the evaluation env has a host of its own, for its server
 
     def __init__(self, config: Config, clients: Sequence[HostClient], link: Link[PoolTask]) -> None:
         self._config = config
@@ -155,9 +156,29 @@ class EnvPool(ABC):
     def call_evaluation_env(self, method: str, *arguments: Any) -> Any:
         """Calls a host's method for the evaluation env, which is not stepped with the others.
 
-        After Lost, call `recover(0, loss)`.
+        After Lost, call `recover_evaluation`.
         """
-        return self._call(0, method, self._per_host, *arguments)
+        if not self.evaluation_client:
+            return self._call(0, method, self._per_host, *arguments)
+        try:
+            return call(self.evaluation_client, method, self._per_host, *arguments)
+        finally:
+            streams.OWN.enter()
+
+    def recover_evaluation(self, loss: Lost) -> None:
+        """Replaces the host of the evaluation env."""
+        if self.evaluation_client:
+            self.evaluation_client.replace(loss)
+        else:
+            self.recover(0, loss)
+
+    def renew_first(self) -> None:
+        """Makes the first env anew. A server that the harness has started is replaced with it."""
+        if self._config.env.own_server:
+            self.recover(0, Lost(is_meant=True))
+        else:
+            self.call_first("drop")
+        self.call_first("describe")
 
     def send_whole_infos(self) -> None:
         """Makes each later step's `infos` hold all plain values, and not only those of env.info_keys."""
@@ -197,7 +218,7 @@ class EnvPool(ABC):
 
     def close(self) -> None:
         """Closes every host. The work is already safe, so an env that fails to close fails nothing."""
-        for client in self._clients:
+        for client in filter(None, [*self._clients, self.evaluation_client]):
             with suppress(Exception):
                 client.close()
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from harness.envs.episodes import EndedEpisode
 from harness.envs.outcomes import Numbers, Outcomes
 from harness.envs.pool import NOT_THE_SAME, EnvPool
 from harness.envs.spec import MASK
+from harness.envs.transport import served_clients
 from harness.envs.transport.clients import HostClient, LocalClient, RunnerClient, SidecarClient
 from harness.envs.vector.pool import VectorPool
 from harness.errors import Refused
@@ -313,7 +314,11 @@ def _newest(stacks: Observation) -> Observation:
 
 def open_pool(config: Config, link: Link[PoolTask]) -> EnvPool:
     kind = EpisodePool if config.env.seeds_each_episode else VectorPool
-    return kind(config, open_hosts(config, link), link)
+    pool = kind(config, open_hosts(config, link), link)
+    if config.evaluates_apart:
+        open_host = partial(served_clients.open_host, config, link, config.train.hosts)
+        pool.evaluation_client = served_clients.OnDemand(open_host)
+    return pool
 
 
 def open_hosts(config: Config, link: Link[PoolTask]) -> list[HostClient]:
@@ -325,6 +330,8 @@ def open_hosts(config: Config, link: Link[PoolTask]) -> list[HostClient]:
         raise Refused(
             "The script calls run.envs(), and the config names no env. Add one, such as env=cartpole."
         )
+    if config.env.server:
+        return [served_clients.open_host(config, link, index) for index in range(config.train.hosts)]
     if not (link.is_supervised and (config.env.sidecar or config.train.runners)):
         return [LocalClient(config, link) for _ in range(config.train.hosts)]
     if config.env.sidecar:

@@ -16,6 +16,10 @@ SHARED_PROCESS = (
     "Two copies of the env in one process disturb each other, and env.isolate=false keeps them there. Leave "
     "that setting out."
 )
+ONE_WORLD = (
+    "Two envs on one server disturb each other, so it holds only one world. Leave env.server.shared out, and "
+    "use train.runners for more envs."
+)
 ONE_VECTOR = "two copies of the vector env in one process disturb each other"
 NO_SECOND = "a second copy of the env fails ({})"
 MOST_ONE_HOT_COLUMNS = 2**19
@@ -38,10 +42,12 @@ def run(pool: EnvPool, config: Config, probe: Probe, status: Status) -> None:
     if pool.description["saves_episodes"] and longest > saved_states.interval(env):
         probe.will_grow(2 * saved_states.MAX_BYTES)
 
-    is_evaluated = config.eval_every_steps and not config.agent.own_loop
+    is_evaluated = config.eval_every_steps and not (config.agent.own_loop or config.evaluates_apart)
     has_second_copy = is_evaluated or (config.train.envs > 1 and not env.vector)
     if env.is_preset or not has_second_copy:
         return
+    if env.server and env.isolate and played_alone is not None and trials.is_disturbed(pool, played_alone):
+        raise Refused(ONE_WORLD)
     if played_alone is not None and not env.isolate and trials.is_disturbed(pool, played_alone):
         if env.vector:
             probe.answer({"why_no_evaluation": ONE_VECTOR})

@@ -173,7 +173,7 @@ class Evaluator:
             except Lost as loss:
                 problem = str(loss)
                 self._is_made = False
-                self._pool.recover(0, loss)
+                self._pool.recover_evaluation(loss)
         self.last_failure = problem
         self._link.send(messages.EpisodeLeftOut(step=step, episode=episode, reason=problem))
         return None

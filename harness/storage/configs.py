@@ -21,7 +21,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from harness.config import defaults, files, keys, schema
+from harness.config import defaults, files, keys, schema, servers
 from harness.config.agents import KINDS
 from harness.config.effects import PRIORITY_KEYS
 from harness.config.facts import Fact
@@ -125,6 +125,17 @@ ADDED_IN_3: Values = {
 }
 
 
+# A server of version 2 had only these keys. It was neither told its port nor checked.
+SERVER_KEYS_IN_2 = {"address", "image", "command", "memory", "gpus"}
+ADDED_TO_SERVER_IN_3: Values = {
+    "ports": 1,
+    "default_port": 2000,
+    "ready": "none",
+    "shared": False,
+    "evaluation": False,
+}
+
+
 def migrated(stored: Any) -> Any:
     """Returns a config's plain values in today's form. What is malformed is left for the schema to refuse."""
     if not isinstance(stored, dict):
@@ -133,6 +144,7 @@ def migrated(stored: Any) -> Any:
     agent = values.get("agent")
     agent_name = agent.get("name") if isinstance(agent, dict) else None
     _replace_cpu_torch(values)
+    _complete_server(values.get("env"))
     for section, name in later_keys(agent_name):
         if name is None:
             if section not in values:
@@ -221,6 +233,15 @@ def _replace_cpu_torch(values: Values) -> None:
     # Without an image it chose only what to install, where runtime.torch=cpu would refuse another build.
     if was_asked and runtime.get("kind") != "local":
         runtime["torch"] = "cpu"
+
+
+def _complete_server(env: Any) -> None:
+    server = env.get("server") if isinstance(env, dict) else None
+    if not isinstance(server, dict):
+        return
+    if server.keys() == SERVER_KEYS_IN_2 and not servers.PLACEHOLDER.search(str(server["command"])):
+        server = ADDED_TO_SERVER_IN_3 | server
+    env["server"] = servers.with_defaults(server)
 
 
 def _reset_idle_priorities(agent: Any) -> None:

@@ -15,6 +15,7 @@ from harness.worker.protocol.tasks import (
     DispatcherTask,
     EvaluateTask,
     ExportTask,
+    ServerTask,
     SidecarTask,
     Task,
     TrainerTask,
@@ -43,6 +44,7 @@ ROLES = {
     "rllib_export": Role("harness.worker.roles.rllib_export", ExportTask),
     "dataset": Role("harness.worker.roles.dataset", DatasetTask),
     "sidecar": Role("harness.worker.roles.sidecar", SidecarTask),
+    "server": Role("harness.worker.roles.server", ServerTask),
     "dispatcher": Role("harness.host.sweep.dispatcher", DispatcherTask),
 }
 

@@ -41,8 +41,7 @@ def _find_repeat(pool: EnvPool) -> Repeat | None:
     if found_in(pool.description["carry"]) is None:
         return None
     # Its attributes may explain that. Then a new copy begins alike, and repeats itself once they are set.
-    pool.call_first("drop")
-    pool.call_first("describe")
+    pool.renew_first()
     if _play(pool, REPEAT_SEEDS[0], given) != first:
         return None
     carry = pool.call_first("describe")["carry"]

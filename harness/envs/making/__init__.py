@@ -14,6 +14,7 @@ import numpy as np
 
 from harness.config import literals
 from harness.config.schema import EnvConfig
+from harness.envs import served
 from harness.envs.code import find
 from harness.envs.making import ids, old_gym
 from harness.errors import CannotMakeEnv
@@ -47,7 +48,8 @@ def make(config: EnvConfig, place: Place = FIRST) -> Any:
     `env.id` is a registered id, or `module:Name` for a class or function that needs no registering. An env
     with `possible_agents` may be PettingZoo's or RLlib's. Any other is Gymnasium's.
     """
-    env = construct(config, lambda: _construct(config.id, decoded("env.kwargs", config.kwargs), place))
+    kwargs = served.kwargs_of(config)
+    env = construct(config, lambda: _construct(config.id, decoded("env.kwargs", kwargs), place))
     if not hasattr(env, "possible_agents"):
         _require_gymnasium_env(env, config.id)
         old_gym.convert_spaces(env)

@@ -1,6 +1,7 @@
 """A host of envs in a child process, which shares its parent's memory cap and its fate."""
 
 import json
+import os
 import subprocess
 import sys
 from contextlib import suppress
@@ -29,7 +30,7 @@ class ChildEnded(RuntimeError):
 class Child:
     """A process that serves a host. It starts at once, and is first waited for when it is called."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, variables: dict[str, str] | None = None) -> None:
         self._listener = Listener()
         self._channel: Channel | None = None
         start = {
@@ -39,7 +40,7 @@ class Child:
             "config": config.plain(),
         }
         command = [sys.executable, "-P", "-m", "harness.envs.transport.serving"]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE)
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | (variables or {}))
         assert self._process.stdin
         with suppress(BrokenPipeError), self._process.stdin as pipe:
             pipe.write(json.dumps(start).encode())

@@ -24,11 +24,12 @@ class RunnerDied(BaseException):
 
 
 class Lost(Exception):
-    """A host's process is gone, with every episode in it."""
+    """A host's process is gone, with every episode in it. One that `is_meant` to go has not failed."""
 
-    def __init__(self, hung_s: float | None = None) -> None:
+    def __init__(self, hung_s: float | None = None, *, is_meant: bool = False) -> None:
         super().__init__("the simulator hung" if hung_s else "the simulator was lost")
         self.hung_s = hung_s
+        self.is_meant = is_meant
 
 
 class HostClient(Protocol):
@@ -96,8 +97,8 @@ class LocalClient:
 class RunnerClient:
     """A child of the trainer, which shares its cap and its fate: if it dies or hangs, both start again."""
 
-    def __init__(self, config: Config, link: Link[Task]) -> None:
-        self._child = Child(config)
+    def __init__(self, config: Config, link: Link[Task], variables: dict[str, str] | None = None) -> None:
+        self._child = Child(config, variables)
         self._heartbeat = link.heartbeat
         self._patience = Patience()
 
@@ -170,20 +171,22 @@ class SidecarClient:
         if self._channel:
             self._channel.close()
         self._channel = None
-        self._ask_for_sidecar(loss.hung_s)
+        self._ask_for_sidecar(loss.hung_s, is_meant=loss.is_meant)
 
     def close(self) -> None:
         if self._channel:
             self._channel.close()
         self._listener.close()
 
-    def _ask_for_sidecar(self, hung_s: float | None) -> None:
+    def _ask_for_sidecar(self, hung_s: float | None, *, is_meant: bool = False) -> None:
         token = self._listener.new_token()
         port = self._listener.port
         self._patience = Patience()
         self._gone = SimGone(subject=token)
         where = self._link.heartbeat.read()
-        self._link.send(SimWanted(index=self._index, port=port, token=token, hung_s=hung_s, **where))
+        self._link.send(
+            SimWanted(index=self._index, port=port, token=token, hung_s=hung_s, is_meant=is_meant, **where)
+        )
 
     def _accept(self) -> Channel:
         connection = self._listener.accept(self._waiting)

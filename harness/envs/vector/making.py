@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from harness.config.schema import ATARI, PRESET_WRAPPER, EnvConfig
+from harness.envs import served
 from harness.envs.making import construct, decoded, factory_of, wrapped
 from harness.envs.making.ids import registered_id
 from harness.errors import CannotMakeEnv
@@ -16,7 +17,7 @@ PREPROCESSING = {"noop_max": 30, "frame_skip": 4, "screen_size": 84, "grayscale_
 
 
 def make_vector(config: EnvConfig, count: int) -> VectorEnv[Any, Any, Any]:
-    arguments = decoded("env.kwargs", config.kwargs)
+    arguments = decoded("env.kwargs", served.kwargs_of(config))
     wrappers = list(config.wrappers)
     if "num_envs" in arguments:
         raise CannotMakeEnv("A vector env gets num_envs from train.envs. Set that in place of env.kwargs.")

@@ -56,7 +56,8 @@ class Plan(BaseModel):
 
     memory_bytes: int
     sims: int
-    server_bytes: int  # the part of `sim_bytes` that is a server's own cap
+    server_bytes: int  # the cap of each sidecar's server. These are part of `sim_bytes`.
+    evaluation_bytes: int = 0  # the part of `sim_bytes` that is for evaluation's own sidecar and server
     predicted_trainer_bytes: int
     replay_room_bytes: int
     capacity_in_ram: int
@@ -69,7 +70,7 @@ class Plan(BaseModel):
 
     @property
     def caps(self) -> Caps:
-        each = (self.sim_bytes - self.server_bytes) // max(1, self.sims)
+        each = self.sim_bytes // max(1, self.sims) - self.server_bytes
         return Caps(self.trainer_bytes, each, self.sims, self.server_bytes)
 
     @property
@@ -81,11 +82,17 @@ def compute(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
     """Shares `memory_bytes` out, and sizes the replay. Raises Refused if the run cannot fit."""
     if not footprint.measured:
         return _unmeasured(config, footprint, memory_bytes)
-    sims = config.train.hosts if config.env.sidecar else 0
     server_bytes = config.env.own_server.memory if config.env.own_server else 0
-    sim_bytes = server_bytes
-    if sims:
-        sim_bytes += sims * _sim_cap(config, footprint)
+    sims = 0
+    sim_bytes = 0
+    evaluation_bytes = 0
+    if config.env.sidecar:
+        each_bytes = _sim_cap(config, footprint) + server_bytes
+        sims = config.train.hosts
+        if config.evaluates_apart:
+            sims += 1
+            evaluation_bytes = each_bytes
+        sim_bytes = sims * each_bytes
     tracker_bytes = _tracker_bytes(config)
     trainer_bytes = memory_bytes - sim_bytes - tracker_bytes
 
@@ -106,11 +113,14 @@ def compute(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
     else:
         least_room = min(MIN_CAPACITY, ceiling) * transition_bytes
     if room < least_room:
-        raise Refused(_too_small(memory_bytes, working, least_room, sim_bytes, tracker_bytes))
+        problem = _too_small(memory_bytes, working, least_room, sim_bytes, tracker_bytes)
+        if evaluation_bytes:
+            problem += f" With env.server.evaluation=false it needs {show_bytes(evaluation_bytes)} less."
+        raise Refused(problem)
 
     in_ram = room // transition_bytes if transition_bytes else ceiling
-    # A tracker must not change the result, so it takes nothing from a replay that can lie on disk.
-    most = (room + tracker_bytes) // transition_bytes if layout else in_ram
+    # Trackers and evaluation must not change the result, so they take nothing from a replay on disk.
+    most = (room + tracker_bytes + evaluation_bytes) // transition_bytes if layout else in_ram
     if given:
         capacity = given
     elif most >= ceiling:
@@ -125,7 +135,7 @@ def compute(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
 
     held = min(capacity, _stored_steps(config, footprint))
     predicted_trainer = working + _heap_bytes(config, footprint, capacity)
-    predicted_sims = sims * _with_margin(footprint.sim_bytes) + _with_margin(footprint.server_bytes)
+    predicted_sims = sims * (_with_margin(footprint.sim_bytes) + _with_margin(footprint.server_bytes))
     disk_bytes = _disk_bytes(config, footprint, capacity)
     record_bytes = _record_bytes(config, disk_bytes)
     return Plan(
@@ -137,6 +147,7 @@ def compute(config: Config, footprint: Footprint, memory_bytes: int) -> Plan:
         memory_bytes=memory_bytes,
         sims=sims,
         server_bytes=server_bytes,
+        evaluation_bytes=evaluation_bytes,
         predicted_trainer_bytes=predicted_trainer,
         replay_room_bytes=room,
         capacity_in_ram=in_ram,

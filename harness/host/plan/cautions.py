@@ -57,8 +57,6 @@ def _about_the_setting(config: Config, runtime_kind: str) -> list[str]:
         found.append("budget.cpus is enforced only in Docker.")
     if env.apt and runtime_kind == "local":
         found.append("env.apt is installed only in an image.")
-    if env.server:
-        found.append("A server holds one world, so there is no evaluation during training.")
     if runtime_kind == "local":
         missing = requirements.unmet_here(env.requirements or [])
         if missing:

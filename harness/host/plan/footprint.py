@@ -130,7 +130,7 @@ def measure(
 
 def totals_to_try(config: Config, most_bytes: int) -> list[int]:
     """Returns the memory for each try: the budget, then the most, so a refusal can name one that works."""
-    least_bytes = LEAST_CAPS_BYTES + _server_bytes(config)
+    least_bytes = LEAST_CAPS_BYTES + config.servers_bytes
     first_bytes = min(most_bytes, max(config.budget.memory or 0, least_bytes))
     return sorted({first_bytes, most_bytes})
 
@@ -159,7 +159,11 @@ def _measure_here(config: Config, runtime: Runtime, inputs: Inputs, turn: claims
                 footprint = _probe(config, runtime, folder, _caps(config, total_bytes), turn)
                 break
             except one_off.OneOffFailed as error:
-                if error.failure.cause == "oom" and total_bytes < most_bytes:
+                if (
+                    error.failure.cause == "oom"
+                    and error.failure.role != "server"
+                    and total_bytes < most_bytes
+                ):
                     continue
                 archive = inputs.get(folder.code.name)
                 advice = (
@@ -189,7 +193,7 @@ def _probe(
         else:
             needs |= found
             config = isolated
-    _refuse_callbacks_on_evaluation(config, needs["why_no_evaluation"])
+    refuse_callbacks_on_evaluation(config, needs["why_no_evaluation"])
     return _probe(config.but(eval={"every_steps": 0}), runtime, folder, caps, turn).model_copy(update=needs)
 
 
@@ -244,7 +248,7 @@ def _restart(footprint: Footprint, ask: one_off.Ask, config: Config) -> None:
         footprint.notes += found["notes"]
 
 
-def _refuse_callbacks_on_evaluation(config: Config, cause: str) -> None:
+def refuse_callbacks_on_evaluation(config: Config, cause: str) -> None:
     for callback in config.callbacks:
         name = str(callback["_target_"])
         if name.startswith("harness.") and callback.get("on") != "training":
@@ -259,17 +263,16 @@ def _input_bytes(inputs: Inputs) -> int:
     return sum(len(content) for content in inputs.values())
 
 
-def _server_bytes(config: Config) -> int:
-    return config.env.own_server.memory if config.env.own_server else 0
-
-
 def _caps(config: Config, total_bytes: int) -> Caps:
-    """Shares the probe's memory out. The sidecars get a third of what the server leaves, or their budget."""
+    """Shares the probe's memory out. The sidecars get a third of what the servers leave, or their budget."""
     if not config.env.sidecar:
         return Caps(total_bytes, 0, 0)
     sims = config.train.hosts
-    server_bytes = _server_bytes(config)
-    rest_bytes = total_bytes - server_bytes
+    server = config.env.own_server
+    if config.evaluates_apart and not server:  # The probe starts no server for evaluation.
+        sims += 1
+    server_bytes = server.memory if server else 0
+    rest_bytes = total_bytes - config.servers_bytes
     sim_bytes = rest_bytes // 3 // sims // MIB * MIB
     if config.budget.sim_memory and sim_bytes < config.budget.sim_memory < rest_bytes // sims:
         sim_bytes = config.budget.sim_memory
@@ -293,6 +296,8 @@ def _refusal(error: one_off.OneOffFailed, total_bytes: int, advice: str) -> Refu
 def _remedy(failure: Failure) -> str:
     """Returns a sentence to append, with its leading space, or nothing."""
     match failure.cause:
+        case "oom" if failure.role == "server":
+            return " Raise env.server.memory, and budget.memory with it."
         case "oom" if failure.role == "sim":
             return " Close other programs, or give it more with budget.sim_memory and budget.memory."
         case "oom":

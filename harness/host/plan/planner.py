@@ -26,6 +26,7 @@ from harness.host.plan import (
     location,
     obedience,
     probe_job,
+    server_room,
     slowdown,
     slurm_jobs,
 )
@@ -41,12 +42,11 @@ from harness.storage import inputs
 from harness.storage.folder import RunFolder
 from harness.storage.inputs import Inputs
 from harness.storage.record import Record
-from harness.util.units import GIB, MIB, exact_bytes, show_bytes
+from harness.util.units import MIB, exact_bytes, show_bytes
 from harness.worker import portable
 
 AUTO_SHARE_OF_FREE = 0.75
 AUTO_UNIT_BYTES = 256 * MIB
-SERVER_COMPANY_BYTES = GIB  # the least that a trainer and a sidecar could do with
 
 Say = Callable[[str], None]
 
@@ -86,7 +86,11 @@ class Planned:
 
     @property
     def warnings(self) -> list[str]:
-        return self.location.warnings + cautions.warnings(self.config, self.plan.footprint, self.runtime.kind)
+        return [
+            *self.location.warnings,
+            *cautions.warnings(self.config, self.plan.footprint, self.runtime.kind),
+            *server_room.warnings(self.config, self.plan, self.runtime.kind),
+        ]
 
     def summary(self) -> dict[str, Any]:
         """Returns the plan as run.json stores it."""
@@ -242,10 +246,12 @@ def plan_with(
     memory_bytes = _budget_bytes(config, room)
     if not (turn or is_sent):
         _check_machine(config, memory_bytes, room, runtime)
-    _check_server(config, memory_bytes)
+    server_room.check(config, memory_bytes)
 
     found = known or _measure(config, where, runtime, given, say, turn)
+    server_room.require_our_envs(config, found)
     config = _with_findings(config, found, say)
+    config = server_room.settled(config, found, memory_bytes)
     if config.replay.start_from:
         data = loaded or given_data.survey(config, found, runtime, say, turn)
         found = found.model_copy(update={"data": data})
@@ -275,15 +281,6 @@ def _budget_bytes(config: Config, room: claims.Room) -> int:
     if config.launcher.is_slurm:
         return arithmetic.MOST_JOB_BYTES
     return max(auto_bytes(room.free_bytes), AUTO_UNIT_BYTES)
-
-
-def _check_server(config: Config, memory_bytes: int) -> None:
-    server = config.env.own_server
-    if server and memory_bytes < server.memory + SERVER_COMPANY_BYTES:
-        raise Refused(
-            f"budget.memory={exact_bytes(memory_bytes)} leaves too little beside env.server.memory="
-            f"{exact_bytes(server.memory)}. Set budget.memory={exact_bytes(server.memory + 4 * GIB)}."
-        )
 
 
 def _measure(

@@ -99,13 +99,16 @@ def caps(trained: Trained) -> Caps:
             raise Refused("The run was planned without a sidecar, so it is evaluated without one.")
         sims = 1
         sim_bytes = budget.sim_memory or plan.caps.sim_bytes
+    server_bytes = config.env.own_server.memory if config.env.own_server else 0
     memory_bytes = budget.memory or plan.memory_bytes
-    least_bytes = min(plan.memory_bytes, plan.trainer_floor_bytes + sim_bytes + plan.server_bytes)
+    least_bytes = (
+        min(plan.memory_bytes - plan.server_bytes, plan.trainer_floor_bytes + sim_bytes) + server_bytes
+    )
     if memory_bytes < least_bytes:
         raise Refused(
             f"budget.memory={exact_bytes(memory_bytes)} is too small. Set it to {least_bytes // MIB + 1}MiB."
         )
-    return Caps(memory_bytes - sim_bytes - plan.server_bytes, sim_bytes, sims, plan.server_bytes)
+    return Caps(memory_bytes - sim_bytes - server_bytes, sim_bytes, sims, server_bytes)
 
 
 def evaluate(
@@ -120,7 +123,7 @@ def evaluate(
         given = given | {ARCHIVE: trained.rllib_archive()}
     else:
         task = EvaluateTask(spec=trained.spec, video=bool(videos), longest_episode=longest_episode)
-        config = config.but(train={"envs": config.train.total_envs, "runners": 0})
+        config = config.for_playing()
     limits = caps(trained)
     if videos:
         with durable.writing(videos):

@@ -119,9 +119,7 @@ def _ask_worker(
     """Runs the export worker, with the env unless it is given an interface, and keeps what it wrote."""
     plan = trained.plan
     # It makes only the evaluation's env, so that needs no process of its own.
-    config = trained.config.but(
-        train={"envs": trained.config.train.total_envs, "runners": 0}, env={"isolate": False}
-    )
+    config = trained.config.for_playing().but(env={"isolate": False})
     caps = Caps(plan.trainer_floor_bytes + EXPORTER_BYTES, 0, 0)
     if interface:
         config = config.but(budget={"gpus": 0}, env={"server": None})

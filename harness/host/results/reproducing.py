@@ -154,7 +154,7 @@ def _warning(configs: list[Config], recipe: Recipe) -> str:
     envs = [config.env for config in configs]
     packages = [line for env in envs for line in (*env.pip, *(env.requirements or ()), *env.apt)]
     images = {config.runtime.base_image for config in configs} - {compose.compose([]).runtime.base_image}
-    images |= {str(env.own_server.image) for env in envs if env.own_server}
+    images |= {env.own_server.image for env in envs if env.own_server and env.own_server.image}
     secrets = [*(name for env in envs for name in env.secrets), *requirements.variables_in(packages)]
     lists: dict[str, Collection[str]] = {
         "It installs": packages,
@@ -170,7 +170,8 @@ def _warning(configs: list[Config], recipe: Recipe) -> str:
     else:
         lines.append("It runs in a container, which is no sure defence against hostile code.")
     lines += [f"{words}: {', '.join(sorted(set(names)))}." for words, names in lists.items() if names]
-    if any(env.opens_network for env in envs):
+    in_apptainer = configs[-1].runtime.kind == "apptainer" or configs[-1].runtime.image
+    if any(env.opens_network or (env.own_server and in_apptainer) for env in envs):
         lines.append("It opens the network.")
     return "\n".join("".join(filter(str.isprintable, line)) for line in lines)
 

@@ -23,6 +23,8 @@ from harness.worker.protocol.rendezvous import SOCKETS_VARIABLE
 CLOSED = ["--containall", "--no-home", "--no-eval", "--no-mount=bind-paths,cwd,hostfs", "--pwd=/tmp"]
 NO_NETWORK = ["--net", "--network=none"]
 SOCKETS = "/mnt/sockets"
+# Tells docker/server.sh to add up its processes' memory, since it sees the machine's cgroup and not its own.
+WATCHED_CAP_VARIABLE = "HARNESS_WATCHED_CAP_BYTES"
 TRIAL_CAP_BYTES = 256 * MIB
 _READ_CAP = "from harness.worker.keeper.memory import Cgroup; print(Cgroup.own().limit_bytes())"
 
@@ -51,7 +53,7 @@ class ApptainerRuntime(LocalRuntime):
 
     def attempt(self, options: list[str], *command: str) -> subprocess.CompletedProcess[str]:
         """Runs a command in the image to its end, with those options of Apptainer's."""
-        words = [*self._exec(options), *command]
+        words = [*self._exec(options, str(self.path)), *command]
         return subprocess.run(
             words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
         )
@@ -77,18 +79,26 @@ class ApptainerRuntime(LocalRuntime):
             options += NO_NETWORK
         if self.enforcer == "Apptainer":
             options += _cap(spec.cap_bytes)
-        variables = spec.environment | base.IMAGE_VARIABLES | {SOCKETS_VARIABLE: SOCKETS}
-        keeper = [PYTHON, *KEEPER_ARGUMENTS, spec.role, spec.folder.name]
+        if spec.server and spec.server.image:
+            image = spec.server.image
+            variables = spec.server.variables | {"HOME": "/tmp", WATCHED_CAP_VARIABLE: str(spec.cap_bytes)}
+            if spec.gpus:
+                variables["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpus)
+            keeper = spec.server.under_keeper()
+        else:
+            image = str(self.path)
+            variables = spec.environment | base.IMAGE_VARIABLES | {SOCKETS_VARIABLE: SOCKETS}
+            keeper = [PYTHON, *KEEPER_ARGUMENTS, spec.role, spec.folder.name]
         command = [
-            *self._exec(options),
+            *self._exec(options, image),
             "env",
             *(f"{name}={value}" for name, value in variables.items()),
             *keeper,
         ]
         return LocalProcess(command, {}, temp, "/tmp/job", step)
 
-    def _exec(self, options: list[str]) -> list[str]:
-        return [self._program, "--silent", "--nocolor", "exec", *CLOSED, *options, str(self.path)]
+    def _exec(self, options: list[str], image: str) -> list[str]:
+        return [self._program, "--silent", "--nocolor", "exec", *CLOSED, *options, image]
 
 
 def _cap(cap_bytes: int) -> list[str]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Literal, Protocol
 
-from harness.config.schema import ServerConfig
 from harness.storage.folder import Folder, RunFolder
+from harness.util.assets import DOCKER_DIR
 from harness.util.units import MIB
 from harness.worker import portable
 
@@ -34,6 +34,20 @@ class Process(Protocol):
 
 
 @dataclass(frozen=True)
+class ServerProgram:
+    """One server of env.server, with its port filled in."""
+
+    image: str | None  # its own, in place of ours
+    command: tuple[str, ...]
+    port: int
+    variables: dict[str, str]
+
+    def under_keeper(self) -> list[str]:
+        """Returns the command for an image of its own, which has a shell and need not have Python."""
+        return ["/bin/sh", "-c", (DOCKER_DIR / "server.sh").read_text(), "keeper", *self.command]
+
+
+@dataclass(frozen=True)
 class WorkerSpec:
     """What one worker may use."""
 
@@ -45,7 +59,7 @@ class WorkerSpec:
     threads: int
     network: bool
     data: tuple[str, ...] = ()  # folders that it may read
-    server: ServerConfig | None = None  # a simulator's own image, in place of ours
+    server: ServerProgram | None = None
     beside: Process | None = None  # whose loopback it shares
     gpus: tuple[str, ...] = ()  # by their UUIDs
     is_portable: bool = False

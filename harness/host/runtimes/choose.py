@@ -48,15 +48,16 @@ def choose(
         kind = "apptainer"
     elif kind == "auto" and config.launcher.is_slurm:  # An engine's containers would be outside the job.
         kind = "local"
-    if config.env.own_server and kind in ("local", "apptainer"):
-        raise Refused(f"Starting the simulator's server needs Docker. {SERVER_REMEDY}")
+    server_image = config.env.own_server.image if config.env.own_server else None
+    if server_image:
+        _require_server_image_fits(server_image, kind)
     if kind == "local":
         return _local(config, say, "")
     if kind == "apptainer":
         return _apptainer(config, say, recorded_image)
 
     engines = podman.engines() if kind == "auto" else [kind]
-    if config.env.own_server:
+    if server_image:
         remedy = SERVER_REMEDY
     elif own_image.image_of(config):
         remedy = own_image.WITHOUT_IT
@@ -74,10 +75,23 @@ def choose(
             raise
         except Refused as failure:
             raise Refused(f"{failure}\n{remedy}") from failure
-    if kind != "auto" or config.env.own_server or needs_container or own_image.image_of(config):
+    if kind != "auto" or server_image or needs_container or own_image.image_of(config):
         raise Refused(" ".join([*reasons, remedy]))
     say("\n".join(reasons))
     return _local(config, say, "falling back to ")
+
+
+def _require_server_image_fits(image: str, kind: str) -> None:
+    if kind == "local":
+        raise Refused(
+            f"Starting the simulator's server from {image} needs Docker, Podman or Apptainer. To start a "
+            f"program of this machine, set env.server.image=null and env.server.command. {SERVER_REMEDY}"
+        )
+    if kind == "apptainer" and not (Path(image).is_absolute() and Path(image).exists()):
+        raise Refused(
+            f"Under Apptainer, env.server.image is the absolute path of an image file, and {image} is none. "
+            "Make one with: apptainer pull server.sif docker://IMAGE"
+        )
 
 
 def _local(config: Config, say: Say, how: str) -> Runtime:
@@ -134,14 +148,13 @@ def _engine(kind: Kind, config: Config, say: Say, recorded_image: str | None) ->
         runtime = containers.DockerRuntime(kind)
     except Refused as reason:
         raise _NoEngine(str(reason)) from reason
-    address = config.env.server.address if config.env.server else None
-    if runtime.is_apart and address and address.startswith(LOOPBACK):
-        port = address.rpartition(":")[2]
-        raise _NoEngine(
-            f"This engine has a machine of its own, where {address} is not yours. Set "
-            f"env.server.address=host.docker.internal:{port}."
-        )
-    runtime.is_users_image = bool(own_image.image_of(config))
+    for address in config.env.server.addresses if config.env.server else ():
+        if runtime.is_apart and address.startswith(LOOPBACK):
+            port = address.rpartition(":")[2]
+            raise _NoEngine(
+                f"This engine has a machine of its own, where {address} is not yours. Set "
+                f"env.server.address=host.docker.internal:{port}."
+            )
     failures: tuple[type[Exception], ...] = (StoreError, *containers.ENGINE_ERRORS)
     try:
         runtime.image_id = _engine_image(kind, runtime.client, config, say, recorded_image)
@@ -166,7 +179,7 @@ def _engine_image(
     from harness.host.runtimes import image
 
     server = config.env.own_server
-    if server and not image.find(client, str(server.image)):
+    if server and server.image and not image.find(client, server.image):
         raise Refused(f"The simulator's image is not here. Fetch it with: {kind} pull {server.image}")
     if recorded_image:
         own = image.find(client, recorded_image) if recorded_image.startswith("sha256:") else None

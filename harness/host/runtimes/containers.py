@@ -18,13 +18,11 @@ from docker.types import DeviceRequest, LogConfig, Mount
 from docker.utils.socket import SocketError, frames_iter
 
 import docker
-from harness.config.schema import ServerConfig
 from harness.errors import HarnessError, Refused
 from harness.host.runtimes import base, own_image, podman
 from harness.host.runtimes.base import INSIDE, KEEPER_ARGUMENTS, PYTHON, Kind, WorkerSpec
 from harness.storage import locks
 from harness.storage.folder import RunFolder
-from harness.util.assets import DOCKER_DIR
 from harness.util.units import MIB
 
 SCRATCH_BYTES = 512 * MIB  # in memory, and counted against the cap as it fills
@@ -120,7 +118,9 @@ class DockerRuntime:
             options["entrypoint"] = [own_image.PYTHON, *KEEPER_ARGUMENTS]
             options["environment"] = spec.environment | own_image.VARIABLES
         if spec.server:
-            options |= _server_options(spec.server)
+            if spec.server.image:
+                options |= _own_image_options(spec.server)
+            options["environment"] |= {"NVIDIA_DRIVER_CAPABILITIES": "all"}
             if spec.gpus and "nvidia" in self._info.get("Runtimes", ()):
                 # Before Docker 29.2, only this runtime brings the Vulkan driver along.
                 options["environment"] |= {"NVIDIA_VISIBLE_DEVICES": ",".join(spec.gpus)}
@@ -231,16 +231,15 @@ def _root_cause(error: BaseException) -> BaseException:
     return _root_cause(deeper) if deeper else error
 
 
-def _server_options(server: ServerConfig) -> dict[str, Any]:
+def _own_image_options(server: base.ServerProgram) -> dict[str, Any]:
     """Returns the options for someone else's image, which keeps its own user, files and environment.
 
     The caps and the lifeline are ours.
     """
-    keeper = (DOCKER_DIR / "server.sh").read_text()
     return {
         "image": server.image,
-        "entrypoint": ["/bin/sh", "-c", keeper, "keeper", *server.command],
-        "environment": {"NVIDIA_DRIVER_CAPABILITIES": "all"},
+        "entrypoint": server.under_keeper(),
+        "environment": dict(server.variables),
         "read_only": False,
         "user": None,
         "group_add": None,

@@ -27,6 +27,7 @@ class Failure:
     rebuilt_steps: int = 0
     eval_episode: int | None = None
     excerpt: str = ""  # the user's part of its traceback, and its last output
+    place: str = ""  # of a server or its sidecar, where a run has several: "runner 2", or "evaluation"
 
     def __str__(self) -> str:
         what = {
@@ -36,7 +37,8 @@ class Failure:
             "hang": "hung",
             "corrupt": "read damaged data",
         }[self.cause]
-        text = f"{NAMES[self.role]} {what}"
+        whose = f" for {self.place}" if self.place else ""
+        text = f"{NAMES[self.role]}{whose} {what}"
         if self.detail:
             text += f" ({self.detail})"
         return text

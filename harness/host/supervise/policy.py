@@ -14,11 +14,11 @@ class Caps:
     trainer_bytes: int
     sim_bytes: int  # for each sidecar
     sims: int
-    server_bytes: int = 0
+    server_bytes: int = 0  # for each sidecar's server
 
     @property
     def total_bytes(self) -> int:
-        return self.trainer_bytes + self.sims * self.sim_bytes + self.server_bytes
+        return self.trainer_bytes + self.sims * (self.sim_bytes + self.server_bytes)
 
 
 # A process that died after N steps is likely to again, so its successor checkpoints at this share of N.
@@ -38,6 +38,7 @@ class History:
     highest_step: int = -1
     tries_without_progress: int = 0
     short_lives: int = 0  # in a row, of a script whose only progress was to change its folder
+    places: frozenset[str] = frozenset()  # whose servers have failed since the last progress
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,11 @@ def decide(history: History, failure: Failure, now: Situation) -> Decision:
     progressed = now.checkpoint_step > history.checkpoint_step or failure.step > history.highest_step
     if progressed and now.work_changed is None:  # The steps that a script only logs are no progress.
         history = History(now.checkpoint_step, failure.step, 0, history.short_lives)
-    else:
+    if failure.place and failure.place not in history.places:
+        # Servers that leak alike all fail at one step, and each deserves its first try.
+        history = replace(history, places=history.places | {failure.place})
+        return retry(history, failure, now)
+    if not progressed:
         history = replace(history, tries_without_progress=history.tries_without_progress + 1)
     tries = history.tries_without_progress
     again = retry(history, failure, now)

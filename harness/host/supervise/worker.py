@@ -31,12 +31,13 @@ class Worker:
         *,
         secrets: Sequence[str] = (),
         after: "Worker | None" = None,
+        obstacle: str = "",
     ) -> None:
         """Starts a keeper within the limits of `spec`, and gives it the launch.
 
         `deliver` is called from another thread, last of all with `Gone`. `secrets` names those of the
         launch's variables that no report may show. `after` is a worker that has ended and has a spare,
-        which then does this work under the same keeper.
+        which then does this work under the same keeper. With an `obstacle`, it crashes of that unstarted.
         """
         self.cap_bytes = spec.cap_bytes
         self.started = time.time()
@@ -54,6 +55,8 @@ class Worker:
         if after:
             self.process = after.process
             self._output = after._output
+        elif obstacle:
+            self.last_word = messages.Crashed(message=obstacle)
         else:
             try:
                 self.process = runtime.start(spec)

@@ -9,22 +9,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from harness.config import scripts, variables
-from harness.config.schema import Config, ServerConfig
+from harness.config import scripts, servers, variables
+from harness.config.schema import Config
 from harness.data import sources
 from harness.errors import Refused
 from harness.host.claims.claims import Claim
-from harness.host.runtimes.base import Runtime, WorkerSpec, in_container
+from harness.host.runtimes.base import Runtime, ServerProgram, WorkerSpec, in_container
 from harness.host.supervise import excerpts
 from harness.host.supervise.failure import NAMES, Cause, Failure, Role, cause_of
 from harness.host.supervise.policy import Caps
+from harness.host.supervise.server import Server
 from harness.host.supervise.worker import Standby, Worker
 from harness.storage.folder import RunFolder
 from harness.worker.keeper.process_tree import describe_exit
 from harness.worker.protocol import messages
 from harness.worker.protocol.heartbeat import Phase
 from harness.worker.protocol.messages import Launch, Report
-from harness.worker.protocol.tasks import PoolTask, RunTask, SidecarTask, TrainerTask
+from harness.worker.protocol.tasks import PoolTask, RunTask, ServerTask, SidecarTask, TrainerTask
 
 TICK_S = 0.1
 # A longer gap between two ticks is the machine asleep or the supervisor suspended, and no hang.
@@ -62,7 +63,7 @@ class WorkerGroup:
         """
         self.caps = caps
         self.sims: dict[int, Worker] = {}
-        self.server: Worker | None = None
+        self.servers: dict[int, Server] = {}  # each by its sidecar's index
         self._runtime = runtime
         self._config = config
         self._folder = folder
@@ -110,8 +111,8 @@ class WorkerGroup:
         closes_itself = not error and isinstance(self.trainer.last_word, messages.Finished | messages.Halted)
         for sim in self.sims.values():
             sim.end(patience_s=SIM_EXIT_WAIT_S if closes_itself else 0)
-        if self.server:
-            self.server.end()
+        for server in self.servers.values():
+            server.end()
         self._claim.note_use(0)
 
     def events(self) -> Iterator[Report | Failure | None]:
@@ -130,8 +131,7 @@ class WorkerGroup:
                 pass
             else:
                 if worker is not self.trainer:
-                    if isinstance(message, messages.Gone) and worker in self._tokens:
-                        self.trainer.tell(messages.SimGone(subject=self._tokens[worker]))
+                    self._hear_from_sim(worker, message)
                 elif isinstance(message, messages.Gone):
                     return
                 elif isinstance(message, messages.SimWanted):
@@ -171,8 +171,8 @@ class WorkerGroup:
         workers = {"trainer": self.trainer}
         for index, sim in self.sims.items():
             workers[f"sim{index or ''}"] = sim
-        if self.server:
-            workers["server"] = self.server
+        for index, server in self.servers.items():
+            workers[f"server{index or ''}"] = server.worker
         return workers
 
     def peaks(self) -> dict[str, int]:
@@ -203,7 +203,7 @@ class WorkerGroup:
         uses_job = getattr(self._config.agent, "uses_job", False)
         has_turns = not command and not self._is_one_off
         launch = replace(
-            self._launch(task),
+            self._launch(task, self._users_server(0)),
             grace_s=TURN_GRACE_S if uses_job else STOP_GRACE_S,
             turn_grace_s=TURN_GRACE_S if has_turns else 0,
             wants_spare=bool(self._standby),
@@ -211,69 +211,125 @@ class WorkerGroup:
         predecessor = self._standby.take(self._trainer_spec.cap_bytes) if self._standby else None
         return self._start(self._trainer_spec, launch, predecessor)
 
+    def _hear_from_sim(self, worker: Worker, message: Report) -> None:
+        """Takes in a report of a sidecar or a server."""
+        if isinstance(message, messages.Gone) and worker in self._tokens:
+            self.trainer.tell(messages.SimGone(subject=self._tokens[worker]))
+        elif isinstance(message, messages.ServerUp):
+            for index, server in self.servers.items():
+                if self.sims[index] is worker:
+                    server.is_up = True
+
     def _replace_sim(self, wanted: messages.SimWanted) -> Iterator[Failure]:
         """Yields the failure of the sidecar that had this place, if one had, and then starts another."""
         if wanted.index in self.sims:
-            yield self._retire(self.sims[wanted.index], wanted)
+            failure = None if wanted.is_meant else self._sim_failure(wanted)
+            self._retire(wanted.index)
+            if failure:
+                yield failure
         if self._stopping:
             return
+        env = self._config.env
         spec = replace(
             self._trainer_spec,
             role="probe" if self._is_one_off else "sim",
-            access="code" if self._config.env.code else "none",
+            access="code" if env.code else "none",
             cap_bytes=self.caps.sim_bytes,
             beside=self.trainer.process,
             gpus=(),
         )
-        if self._config.env.own_server:
-            self.server = self._start_server(spec, self._config.env.own_server)
-            self._tokens[self.server] = wanted.token
-        sim = self._start(spec, self._launch(SidecarTask(port=wanted.port, token=wanted.token)))
+        address = self._users_server(wanted.index)
+        obstacle = ""
+        if env.own_server:
+            if self._runtime.kind == "apptainer":  # Its containers can share no network but the machine's.
+                spec = replace(spec, network=True)
+            shares_network = spec.network or self._runtime.kind == "local"
+            server = Server(env.own_server, partial(self._start_server, spec), shares_network=shares_network)
+            self.servers[wanted.index] = server
+            self._tokens[server.worker] = wanted.token
+            address = server.variables
+            obstacle = server.obstacle
+        launch = self._launch(SidecarTask(port=wanted.port, token=wanted.token), address)
+        sim = self._start(spec, launch, obstacle=obstacle)
         self.sims[wanted.index] = sim
         self._tokens[sim] = wanted.token
 
-    def _start_server(self, sim_spec: WorkerSpec, server: ServerConfig) -> Worker:
-        """Starts a simulator's own image, which keeps its own environment and gets no task."""
+    def _start_server(self, sim_spec: WorkerSpec, program: ServerProgram, obstacle: str) -> Worker:
+        """Starts a server beside its sidecar. An image of its own keeps its environment, and gets no task."""
+        assert self._config.env.server
         spec = replace(
             sim_spec,
-            access="none",
+            role="probe" if self._is_one_off else "server",
             cap_bytes=self.caps.server_bytes,
-            server=server,
-            gpus=self._claim.gpus[: server.gpus],
+            server=program,
+            gpus=self._claim.gpus[: self._config.env.server.gpus],
         )
-        launch = Launch(role="server", task={}, sample_s=self._sample_s)
-        return Worker(self._runtime, spec, launch, partial(self._deliver, spec.role))
+        if program.image:
+            spec = replace(spec, access="none")
+            launch = Launch(role="server", task={}, sample_s=self._sample_s)
+            return Worker(self._runtime, spec, launch, partial(self._deliver, spec.role), obstacle=obstacle)
+        task = ServerTask(command=list(program.command), port=program.port)
+        return self._start(spec, self._launch(task, program.variables), obstacle=obstacle)
 
-    def _retire(self, sim: Worker, wanted: messages.SimWanted) -> Failure:
-        """Ends a sidecar and its server, and returns the failure of the one that went first."""
-        server = self.server
-        patience_s = 0 if wanted.hung_s else SIM_EXIT_WAIT_S
-        server_went_first = server and server.ends_within(patience_s)
-        sim.end(patience_s=0 if server else patience_s, hung=bool(wanted.hung_s))
-        if server and server_went_first:
-            failure = self._failure("server", server, wanted, None)
+    def _users_server(self, index: int) -> dict[str, str]:
+        """Returns the variable that leads a host of envs to its server, if the user runs that."""
+        server = self._config.env.server
+        address = server.address_of(index) if server else None
+        return {servers.VARIABLE: address} if address else {}
+
+    def _sim_failure(self, wanted: messages.SimWanted) -> Failure:
+        """Returns the failure of a sidecar that its trainer has lost, or its server's if that came first."""
+        sim = self.sims[wanted.index]
+        server = self.servers.get(wanted.index)
+        has_hung = bool(wanted.hung_s)
+        if not server:
+            sim.end(patience_s=0 if has_hung else SIM_EXIT_WAIT_S, hung=has_hung)
+            return self._failure("sim", sim, wanted, wanted.hung_s)
+
+        if server.is_to_blame(sim, has_hung=has_hung):
+            hung_s = None if server.worker.ends_within(0) else wanted.hung_s
+            failure = server.explained(self._failure("server", server.worker, wanted, hung_s), hung_s)
         else:
+            sim.end(hung=has_hung)
             failure = self._failure("sim", sim, wanted, wanted.hung_s)
+            theirs = excerpts.of(list(server.worker.tail)).text(NAMES["server"])
+            failure = replace(
+                failure, excerpt="\n".join(filter(None, [failure.excerpt, self.explain(theirs)]))
+            )
+        return replace(failure, place=self._place(wanted.index))
+
+    def _place(self, index: int) -> str:
+        if index == self._config.train.hosts:
+            return "evaluation"
+        return f"runner {index + 1}" if self._config.train.hosts > 1 else ""
+
+    def _retire(self, index: int) -> None:
+        """Ends a sidecar and its server."""
+        self.sims[index].end()
+        self._tokens.pop(self.sims[index], None)
+        server = self.servers.get(index)
         if server:
             server.end()
-            self._tokens.pop(server, None)
-        self._tokens.pop(sim, None)
+            self._tokens.pop(server.worker, None)
         self.peaks()  # Notes theirs before they are replaced.
-        return failure
 
-    def _launch(self, task: RunTask) -> Launch:
+    def _launch(self, task: RunTask, address: dict[str, str]) -> Launch:
+        """Returns the launch of a task. `address` has the variable that leads to its server, if any."""
         env = self._config.env
         task = replace(task, **self._of_every_task)
         return Launch(
             role=task.role,
             task=asdict(task),
             sample_s=self._sample_s,
-            variables=variables.for_worker(env.variables, env.secrets),
+            variables=variables.for_worker(env.variables, env.secrets) | address,
         )
 
-    def _start(self, spec: WorkerSpec, launch: Launch, after: Worker | None = None) -> Worker:
+    def _start(
+        self, spec: WorkerSpec, launch: Launch, after: Worker | None = None, obstacle: str = ""
+    ) -> Worker:
         deliver = partial(self._deliver, spec.role)
-        return Worker(self._runtime, spec, launch, deliver, secrets=self._config.env.secrets, after=after)
+        secrets = self._config.env.secrets
+        return Worker(self._runtime, spec, launch, deliver, secrets=secrets, after=after, obstacle=obstacle)
 
     def _deliver(self, role: str, worker: Worker, report: Report) -> None:
         if isinstance(report, messages.Output):

@@ -9,6 +9,7 @@ from harness.config.schema import Config
 from harness.config.sweeps import Dimension, SearchConfig, SweepSettings
 from harness.errors import Refused
 from harness.host.plan.planner import Planned
+from harness.host.plan.server_room import NO_EVALUATION
 from harness.host.sweep import running, search_space, starting, trial_scores
 from harness.host.sweep.closing import SweepResult
 from harness.host.sweep.planning import SweepJob
@@ -82,6 +83,9 @@ def _shared_config(base: Config, plans: list[Planned], space: dict[str, Dimensio
     if not plans[0].plan.footprint.fixed_capacity and "replay.capacity" not in space:
         capacity = min(planned.config.capacity for planned in plans)
     first = plans[0].config
+    base = base.but(
+        env={"server": min(plans, key=lambda planned: planned.config.eval_every_steps).config.env.server}
+    )
     kwargs = dict(base.env.kwargs)
     for name in kwargs.keys() & first.env.files:
         if f"env.kwargs.{name}" in space:
@@ -110,7 +114,9 @@ def _check_metric(search: SearchConfig, planned: Planned, say: Say) -> None:
         _describe_scalars(search, planned.config, say)
         return
     if trial_scores.is_evaluated(search.metric, planned.config) and not planned.config.eval_every_steps:
-        raise Refused("This env allows no evaluation during training. Set search.metric=return.")
+        why = [text for text in planned.warnings if text.startswith(NO_EVALUATION)]
+        problem = why[0] if why else "This env allows no evaluation during training."
+        raise Refused(f"{problem} To search without it, set search.metric=return.")
     if search.metric in footprint.metrics:
         return
     problem = f"search.metric={search.metric} is no column of metrics.csv"

@@ -28,7 +28,8 @@ class Need:
 
     @staticmethod
     def of(config: Config) -> "Need":
-        return Need(config.budget.memory or LEAST_AUTO_JOB_BYTES, config.cpus, config.gpus)
+        least_bytes = LEAST_AUTO_JOB_BYTES + config.servers_bytes
+        return Need(config.budget.memory or least_bytes, config.cpus, config.gpus)
 
 
 @dataclass(frozen=True)

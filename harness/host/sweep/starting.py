@@ -17,7 +17,7 @@ from harness.host.runs import lifecycle
 from harness.host.runtimes.local import LocalRuntime
 from harness.host.supervise.deadline import Deadline
 from harness.host.supervise.progress import SweepWatcher
-from harness.host.sweep import resources
+from harness.host.sweep import resources, shared_servers
 from harness.host.sweep.launcher import Launcher
 from harness.host.sweep.planning import Planner, SweepJob
 from harness.host.sweep.resources import Need
@@ -90,6 +90,7 @@ def new_site(
         )
 
     if first.launcher.is_slurm:
+        shared_servers.require_turns(configs, first.launcher.at_once)
         unknown = Resources(memory_bytes=None, cpus=None, reserve_bytes=0, worker_bytes=0, slots=0)
         probe_bytes = auto_bytes(claims.room(LocalRuntime()).unheld_bytes)
         yield site(unknown, probe_bytes, None)
@@ -101,6 +102,7 @@ def new_site(
     needs = [Need.of(config) for config in configs]
     with launcher.started(kind, settings.sweep, needs) as pool:
         shares = launcher.share_out(pool, needs)
+        shared_servers.require_turns(configs, shares.slots)
         probe_bytes = min(resources.room_bytes(pool, shares), launcher.machine_bytes - shares.reserve_bytes)
         yield site(shares, probe_bytes, resources.auto_job_bytes(pool, shares))
 

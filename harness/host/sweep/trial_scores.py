@@ -150,6 +150,8 @@ def metric_for(asked: str, base: Config) -> str:
     """Resolves search.metric=auto. The greedy policy's return does not depend on how a trial explores."""
     if asked != AUTO:
         return asked
+    if base.evaluates_apart and base.env.own_server and not base.env.own_server.evaluation:
+        return RETURN  # Whether there is an evaluation depends on the budget, and the metric must not.
     return EVALUATED if base.eval_every_steps and not base.agent.own_loop else RETURN
 
 

@@ -145,6 +145,13 @@ class SimWanted(Position):
     port: int
     token: str
     hung_s: float | None
+    is_meant: bool = False  # The one before it has not failed.
+
+
+class ServerUp(Report):
+    """From a sidecar, whose server has passed its check."""
+
+    kind = "server_up"
 
 
 class Setting(Report):

@@ -101,6 +101,17 @@ class SidecarTask(RunTask):
         return "sidecar"
 
 
+class ServerTask(RunTask):
+    """A task to run a simulator's server, which has no image of its own."""
+
+    command: list[str]
+    port: int
+
+    @property
+    def role(self) -> str:
+        return "server"
+
+
 class DispatcherTask(Task):
     """A task to start or join Ray, and to run a sweep's jobs on it."""
 

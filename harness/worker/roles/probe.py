@@ -151,7 +151,10 @@ def _evaluate(loop: "Loop") -> None:
     from harness.envs.transport.clients import Lost
     from harness.rl.evaluation import EnvFailed
 
-    if loop.run.config.eval_every_steps:
+    config = loop.run.config
+    if config.evaluates_apart and config.env.own_server:  # It would take what training's server takes.
+        return
+    if config.eval_every_steps:
         with suppress(EnvFailed, Lost):  # The env may fail in evaluation without failing training.
             loop.evaluator.play(1, EVAL_STEPS)
 
