@@ -7,7 +7,10 @@ defaults:
 
 agent:
   hidden: [64, 64]
-  gamma: 0.95
+  gamma: 0.8
+  lr: [[0, 0.003], [30000, 0.0002]]
+  exploration_noise: 0.2
+  target_noise: 0.1
   normalize_observations: true
 train:
   steps: 30000
