@@ -69,7 +69,7 @@ REAL = ["agent.learning_starts=100", "agent.batch_size=16", "agent.hidden=[32,32
 REAL += ["eval.every_steps=700", "eval.episodes=1", "eval.best_episodes=1", "eval.max_steps=20"]
 SIMULATORS = {
     "sumo": [
-        *("env=sumo", "env.id=hog_sumo:TrafficLight", "env.kwargs.episode_s=400"),
+        *("env=sumo", "env.id=hog_sumo:TrafficLight", "env.kwargs.episode_seconds=400"),
         *(*REAL, "train.envs=2", "train.steps=3000"),
     ],
     "vizdoom": [

@@ -11,12 +11,12 @@ kwargs:
   light: null # the id of the light to control, in a net with several
   reward: queue # or diff-waiting-time, pressure, average-speed, or module:function
   observation_class: null # module:Class, in place of sumo-rl's default with the age of the phase
-  begin_s: 0 # the simulation's time at an episode's start
-  episode_s: 1000 # simulated seconds in an episode
-  step_s: 5 # simulated seconds between two actions
-  yellow_s: 2 # between two green phases
-  min_green_s: 5 # until then, an action that asks for another phase does nothing
-  max_green_s: null # after this, the light goes on to its next phase
+  start_seconds: 0 # the simulation's time at an episode's start
+  episode_seconds: 1000 # simulated seconds in an episode
+  step_seconds: 5 # simulated seconds between two actions
+  yellow_seconds: 2 # between two green phases
+  min_green_seconds: 5 # until then, an action that asks for another phase does nothing
+  max_green_seconds: null # after this, the light goes on to its next phase
   own_program: false # the light runs the net's program and ignores the actions, for a comparison
   options: [] # further options of SUMO's program, as in [--scale, 1.5]
   warnings: false # write SUMO's warnings into the log

@@ -17,14 +17,14 @@ from harness.envs.simulators.sumo.settings import Settings
 
 OVERRIDES = ["env=sumo"]
 TASK = Settings()
-TURN_STEPS = 4 * TASK.episode_s // TASK.step_s
+TURN_STEPS = 4 * TASK.episode_seconds // TASK.step_seconds
 EXPERIMENT = "+experiment=tuned_dqn_sumo"
 SEEDS = (0, 1, 2)
 # SUMO's own seeds. A run draws those of its episodes from 2**31, so it has hardly met these.
 UNSEEN_EPISODES = range(1000, 1020)
-PLANNING_EPISODES = range(3)
+PLANNING_EPISODES = range(10)
 # The greens that are tried for a fixed plan: of the minor road, and of the major one.
-GREENS_S = (range(5, 12), range(12, 25, 2))
+GREENS_S = (range(7, 12), range(16, 25, 2))
 PLAN = """<additional><tlLogic id="t" type="static" programID="plan">
 <phase duration="{}" state="GGrr"/><phase duration="2" state="yyrr"/>
 <phase duration="{}" state="rrGG"/><phase duration="2" state="rryy"/>
@@ -53,7 +53,7 @@ def bare_steps(count: int) -> float:
         env = sumo_rl.SumoEnvironment(
             str(examples[TASK.net]),
             str(examples[TASK.routes]),
-            num_seconds=TASK.episode_s,
+            num_seconds=TASK.episode_seconds,
             reward_fn=TASK.reward,
             single_agent=True,
             add_system_info=False,
@@ -79,7 +79,7 @@ def compare(bench: Bench) -> None:
         plan = _write_plan(folder, greens_s)
         fixed = {
             "the net's own program": _play(folder, lambda _: 0, own_program=True),
-            "`controller`, the best plan in whole steps": _play(folder, controller),
+            "`controller`, a plan in whole steps": _play(folder, controller),
             f"the best plan, with greens of {greens_s[0]} s and {greens_s[1]} s": _play(
                 folder, lambda _: 0, own_program=True, additional=plan
             ),
@@ -113,7 +113,11 @@ def _best_greens(folder: Path) -> tuple[int, ...]:
 
     def waiting_s(greens_s: tuple[int, ...]) -> float:
         task = Settings(additional=_write_plan(folder, greens_s), options=_trip_options(folder))
-        command = [str(packages.home() / "bin" / "sumo"), *task.sumo_options(), f"--end={task.episode_s}"]
+        command = [
+            str(packages.home() / "bin" / "sumo"),
+            *task.sumo_options(),
+            f"--end={task.episode_seconds}",
+        ]
         total_s = 0.0
         for seed in PLANNING_EPISODES:
             subprocess.run([*command, f"--seed={seed}"], check=True, capture_output=True)

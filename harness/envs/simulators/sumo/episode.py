@@ -32,11 +32,11 @@ class Episode:
         settings = task.settings
         self._settings = settings
         self._constants = arguments.package("traci.constants", "sumo")
-        self._green_from_s = settings.begin_s
-        self.sim_step = float(settings.begin_s)
-        self.begin_time = settings.begin_s
-        self.sim_max_time = settings.begin_s + settings.episode_s
-        self.delta_time = settings.step_s
+        self._green_from_s = settings.start_seconds
+        self.sim_step = float(settings.start_seconds)
+        self.begin_time = settings.start_seconds
+        self.sim_max_time = settings.start_seconds + settings.episode_seconds
+        self.delta_time = settings.step_seconds
         self.fixed_ts = settings.own_program
         self.observation_class = task.observer
         self.vehicles: dict[str, Any] = {}  # sumo-rl's notes of their waiting
@@ -56,13 +56,13 @@ class Episode:
 
     def advance(self, phase: int) -> None:
         """Asks for a green phase, and runs the simulation for one step of the env."""
-        left_s = self._settings.step_s
+        left_s = self._settings.step_seconds
         if not self.fixed_ts:
             self.signal.set_next_phase(self._within_max_green(phase))
         if self.signal.is_yellow:
-            self._run(self._settings.yellow_s)
+            self._run(self._settings.yellow_seconds)
             self._green_from_s = int(self.sim_step)
-            left_s -= self._settings.yellow_s
+            left_s -= self._settings.yellow_seconds
         self._run(left_s)
 
     def info(self) -> dict[str, float]:
@@ -88,8 +88,8 @@ class Episode:
 
     def _within_max_green(self, phase: int) -> int:
         """Returns the next phase in place of one that would stay green for too long."""
-        most_s = self._settings.max_green_s
-        green_s = self.sim_step + self._settings.step_s - self._green_from_s
+        most_s = self._settings.max_green_seconds
+        green_s = self.sim_step + self._settings.step_seconds - self._green_from_s
         if most_s and phase == self.signal.green_phase and green_s > most_s:
             return (phase + 1) % self.signal.num_green_phases
         return phase
@@ -109,11 +109,11 @@ class Episode:
         signal = packages.sumo_rl().TrafficSignal(
             self,
             self._light(),
-            settings.step_s,
-            settings.yellow_s,
-            settings.min_green_s,
-            settings.max_green_s,
-            settings.begin_s,
+            settings.step_seconds,
+            settings.yellow_seconds,
+            settings.min_green_seconds,
+            settings.max_green_seconds,
+            settings.start_seconds,
             task.reward,
             self.sumo,
         )

@@ -17,12 +17,12 @@ SUMO_RL_NAMES = {
     "net_file": "net",
     "route_file": "routes",
     "reward_fn": "reward",
-    "num_seconds": "episode_s",
-    "begin_time": "begin_s",
-    "delta_time": "step_s",
-    "yellow_time": "yellow_s",
-    "min_green": "min_green_s",
-    "max_green": "max_green_s",
+    "num_seconds": "episode_seconds",
+    "begin_time": "start_seconds",
+    "delta_time": "step_seconds",
+    "yellow_time": "yellow_seconds",
+    "min_green": "min_green_seconds",
+    "max_green": "max_green_seconds",
     "fixed_ts": "own_program",
     "sumo_warnings": "warnings",
     "additional_sumo_cmd": "options",
@@ -42,19 +42,19 @@ class Settings(BaseModel):
     light: str | None = None
     reward: Any = "queue"
     observation_class: Any = None
-    begin_s: NonNegativeInt = 0
-    episode_s: PositiveInt = 1000
-    step_s: PositiveInt = 5
-    yellow_s: PositiveInt = 2
-    min_green_s: NonNegativeInt = 5
-    max_green_s: PositiveInt | None = None
+    start_seconds: NonNegativeInt = 0
+    episode_seconds: PositiveInt = 1000
+    step_seconds: PositiveInt = 5
+    yellow_seconds: PositiveInt = 2
+    min_green_seconds: NonNegativeInt = 5
+    max_green_seconds: PositiveInt | None = None
     own_program: bool = False
     options: list[str] = []
     warnings: bool = False
 
     def sumo_options(self) -> list[str]:
         """Returns the options of SUMO's program, but for the seed. It refuses a file that is not there."""
-        options = ["--net-file", _file("net", self.net, "*.net.xml"), "--begin", str(self.begin_s)]
+        options = ["--net-file", _file("net", self.net, "*.net.xml"), "--begin", str(self.start_seconds)]
         if not self.routes:
             raise CannotMakeEnv("env.kwargs.routes names no file, so there would be no traffic.")
         options += ["--route-files", _files("routes", self.routes, "*.rou.xml")]
@@ -111,18 +111,22 @@ def _unknown(name: str) -> str:
 
 def _conflicts(settings: Settings) -> list[str]:
     problems = []
-    step_s = settings.step_s
-    if step_s <= settings.yellow_s:
-        problems.append(f"env.kwargs.step_s={step_s} must be longer than yellow_s={settings.yellow_s}.")
-    if settings.max_green_s:
-        shortest_phase_s = math.ceil((settings.yellow_s + settings.min_green_s) / step_s) * step_s
-        if settings.max_green_s < shortest_phase_s:
+    step_seconds = settings.step_seconds
+    if step_seconds <= settings.yellow_seconds:
+        problems.append(
+            f"env.kwargs.step_seconds={step_seconds} must be longer than yellow_seconds={settings.yellow_seconds}."
+        )
+    if settings.max_green_seconds:
+        shortest_phase_s = (
+            math.ceil((settings.yellow_seconds + settings.min_green_seconds) / step_seconds) * step_seconds
+        )
+        if settings.max_green_seconds < shortest_phase_s:
             problems.append(
-                f"env.kwargs.max_green_s must be at least {shortest_phase_s}, which is yellow_s and "
-                "min_green_s in whole steps."
+                f"env.kwargs.max_green_seconds must be at least {shortest_phase_s}, which is yellow_seconds and "
+                "min_green_seconds in whole steps."
             )
         if settings.own_program:
-            problems.append("env.kwargs.max_green_s cannot be kept with own_program=true.")
+            problems.append("env.kwargs.max_green_seconds cannot be kept with own_program=true.")
     return problems
 
 

@@ -32,7 +32,7 @@ class TimedObservation:
 def controller(observation: np.ndarray) -> int:
     """Returns the phase that fixed-time lights show next, on the default task.
 
-    Of all plans in whole steps, this one has the least waiting there.
+    Its greens of 8 s and 18 s are in the ratio of the two roads' traffic.
     """
     if np.shape(observation) != (OBSERVATION_SIZE,):
         raise ValueError("This fixed-time plan is for the default net and observation of env=sumo.")
