@@ -112,6 +112,8 @@ def checked(config: Config) -> Config:
         effects.check(config.agent, config)
     with found.noted():
         effects.check_priorities(config.agent)
+    with found.noted():
+        effects.check_demonstrator(config)
     if not config.track.kinds and config.track != config.default_section("track"):
         found.add(["track.project would do nothing. Add track.mlflow=URL or track.wandb=online."])
     found.refuse()

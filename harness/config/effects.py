@@ -40,6 +40,13 @@ def check_priorities(settings: Trainee) -> None:
         problems.refuse(_set_in_vain(settings, _idle_priorities(settings).items(), "agent."))
 
 
+def check_demonstrator(config: Config) -> None:
+    """Does the same for the demonstrator's steps. Only the host can, since an image has no conf/."""
+    usual_steps = defaults.of_section("train")["demonstrator_steps"]
+    if config.train.demonstrator_steps != usual_steps and not config.train.demonstrator:
+        problems.refuse(["train.demonstrator_steps would do nothing without train.demonstrator."])
+
+
 def warnings(settings: Trainee, *, has_images: bool, has_vectors: bool) -> Iterator[str]:
     """Names each key that is set and does nothing on this env. One experiment may serve several envs."""
     given = settings.model_dump(mode="json")

@@ -463,9 +463,6 @@ class Config(Section):
                 "agent=ppo learns only from its own actions, so it takes neither train.demonstrator nor "
                 "replay.start_from. Use agent=dqn, sac or td3"
             )
-        usual_steps = defaults.of_section("train")["demonstrator_steps"]
-        if train.demonstrator_steps != usual_steps and not train.demonstrator:
-            yield "train.demonstrator_steps would do nothing without train.demonstrator"
         if self.replay.checksum and not self.replay.start_from:
             yield "replay.checksum would do nothing without replay.start_from"
         if self.env.units == "wrapped" and not has_data:

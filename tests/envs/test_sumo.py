@@ -252,7 +252,8 @@ def test_a_killed_sumo_fails_the_step_and_the_next_episode_is_whole(make):
 
 
 def test_sumo_ends_with_a_killed_env_and_needs_no_sumo_home():
-    code = "from harness.envs.simulators.sumo import *; env = TrafficLight(); env.reset(); print(flush=True); input()"
+    code = "from harness.envs.simulators.sumo import *; env = TrafficLight()"
+    code += "; env.reset(); print(flush=True); input()"
     variables = {name: value for name, value in os.environ.items() if name != "SUMO_HOME"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, env=variables, **pipes) as holder:

@@ -111,19 +111,16 @@ def _unknown(name: str) -> str:
 
 def _conflicts(settings: Settings) -> list[str]:
     problems = []
-    step_seconds = settings.step_seconds
-    if step_seconds <= settings.yellow_seconds:
-        problems.append(
-            f"env.kwargs.step_seconds={step_seconds} must be longer than yellow_seconds={settings.yellow_seconds}."
-        )
+    step_s = settings.step_seconds
+    yellow_s = settings.yellow_seconds
+    if step_s <= yellow_s:
+        problems.append(f"env.kwargs.step_seconds={step_s} must be longer than yellow_seconds={yellow_s}.")
     if settings.max_green_seconds:
-        shortest_phase_s = (
-            math.ceil((settings.yellow_seconds + settings.min_green_seconds) / step_seconds) * step_seconds
-        )
+        shortest_phase_s = math.ceil((yellow_s + settings.min_green_seconds) / step_s) * step_s
         if settings.max_green_seconds < shortest_phase_s:
             problems.append(
-                f"env.kwargs.max_green_seconds must be at least {shortest_phase_s}, which is yellow_seconds and "
-                "min_green_seconds in whole steps."
+                f"env.kwargs.max_green_seconds must be at least {shortest_phase_s}, which is yellow_seconds "
+                "and min_green_seconds in whole steps."
             )
         if settings.own_program:
             problems.append("env.kwargs.max_green_seconds cannot be kept with own_program=true.")
