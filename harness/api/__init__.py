@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from harness.api.cleaning import clean as clean
     from harness.api.diagnosis import doctor as doctor
     from harness.api.images import image as image
+    from harness.api.importing import import_config as import_config
     from harness.api.inspection import status as status
     from harness.api.inspection import verify as verify
     from harness.api.planning import plan as plan
@@ -37,6 +38,7 @@ _HOMES = {
     "harness.api.cleaning": ["clean"],
     "harness.api.diagnosis": ["doctor"],
     "harness.api.images": ["image"],
+    "harness.api.importing": ["import_config"],
     "harness.api.inspection": ["status", "verify"],
     "harness.api.planning": ["plan"],
     "harness.api.policies": ["evaluate", "evaluate_all", "export", "load_policy", "load_weights"],

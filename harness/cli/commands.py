@@ -46,6 +46,20 @@ def search(options: Namespace) -> int:
         return _conclude(result, terminal)
 
 
+def import_config(options: Namespace) -> int:
+    imported = api.import_config(
+        options.file,
+        options.overrides,
+        output=options.output,
+        entry=options.entry,
+        algorithm=options.algorithm,
+        force=options.force,
+        config_dir=options.config_dir,
+    )
+    print(reports.imported(imported))
+    return 0
+
+
 def resume(options: Namespace) -> int:
     with Terminal(sys.stdout) as terminal:
         result = api.resume(

@@ -28,6 +28,10 @@ COMMANDS = {
     "run": ("the same for any command: run [key=value ...] -- COMMAND", f"{NEW} multirun detach debug"),
     "plan": ("show what fits the budget, and train nothing", f"{NEW} json"),
     "search": ("search for the best settings, stopping poor trials early", f"{NEW} detach"),
+    "import": (
+        "turn an RLlib config or an entry of RL Zoo into an experiment file",
+        "foreign overrides experiment-file entry algorithm force config-dir",
+    ),
     "resume": ("go on with a run or a sweep", "run overrides detach from-start debug"),
     "fork": (
         "train a new run from a checkpoint of another, under changed settings",
@@ -59,6 +63,7 @@ FLAGS = {
     "debug": "run in this process, where print and breakpoint() work",
     "detach": "keep training after the terminal closes",
     "dry-run": "only say what would go",
+    "force": "replace the file if it exists",
     "from-start": "put all progress aside, and train from step 0",
     "json": "print JSON",
     "repair": "repair what a second copy or the replay's parity can",
@@ -89,6 +94,13 @@ ARGUMENTS: dict[str, tuple[list[str], dict[str, Any]]] = {
     ),
     "original": (["run"], {"metavar": "RUN_OR_PACK", "help": "a run's folder, or a file from `pack`"}),
     "data": (["--data"], {"metavar": "DIR", "help": "where the data that a pack needs is (default .)"}),
+    "foreign": (["file"], {"metavar": "FILE", "help": "YAML, JSON or Python. It is read, and never run"}),
+    "experiment-file": (
+        ["-o", "--output"],
+        {"metavar": "FILE", "help": "where to write (default conf/experiment/NAME.yaml)"},
+    ),
+    "entry": (["--entry"], {"metavar": "NAME", "help": "which of the file's entries, such as CartPole-v1"}),
+    "algorithm": (["--algorithm"], {"metavar": "NAME", "help": "such as ppo, if the file does not say"}),
     "pack-file": (["-o", "--output"], {"metavar": "FILE", "help": "where to write (default NAME.pack.zip)"}),
     "format": (
         ["--format"],

@@ -13,6 +13,7 @@ from harness.host.supervise.signals import interrupt, on_stop_signals
 from harness.worker import portable
 
 INTERRUPTED = 130
+FUNCTIONS = {"eval": "evaluate", "import": "import_config"}  # where Python has taken a command's name
 
 
 def run() -> NoReturn:
@@ -33,7 +34,7 @@ def main(arguments: Sequence[str]) -> int:
             name, options = grammar.parse(list(arguments))
             from harness.cli import commands
 
-            command = getattr(commands, "evaluate" if name == "eval" else name)
+            command = getattr(commands, FUNCTIONS.get(name, name))
             return command(options)
     except HarnessError as error:
         print(error, file=sys.stderr)

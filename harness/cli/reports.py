@@ -13,6 +13,7 @@ from harness.storage.folder import SweepFolder
 from harness.util.units import show_bytes
 
 if TYPE_CHECKING:
+    from harness.api.importing import Imported
     from harness.api.tracking import Sent
     from harness.api.training import Result
     from harness.host.results.evaluating import Evaluation
@@ -142,3 +143,26 @@ def reproduction(result: Reproduction) -> str:
         lines = [f"The second run did not finish, and matches so far. {result.ending.message}"]
     changed = name_changes(result.changes) or "nothing in the software or hardware"
     return "\n".join([*lines, f"Changed: {changed}.", f"The second run is in {result.folder.path}"])
+
+
+def imported(done: Imported) -> str:
+    """Returns what became of each key, and how to train the file."""
+    given_by_reason: dict[str, list[str]] = {}
+    for finding in done.not_needed:
+        given_by_reason.setdefault(finding.outcome, []).append(finding.given)
+    sections = {
+        "Translated": [f"{each.given} -> {each.outcome}" for each in done.translated],
+        "Not needed here": [f"{', '.join(given)}: {why}" for why, given in given_by_reason.items()],
+        "Without an equal": [f"{each.given}: {each.outcome}" for each in done.without_equal],
+    }
+    lines = [f"Read as {done.source}."]
+    for title, findings in sections.items():
+        lines += ["", f"{title}:", *(f"  {each}" for each in findings or ["nothing"])]
+    lines += ["", f"The experiment is {done.path}."]
+    if done.missing:
+        lines.append(f"The file does not give {' or '.join(done.missing)}, so a command must.")
+    if done.command:
+        lines.append(f"Train it with: {done.command}")
+    else:
+        lines.append("To train it, put it in conf/experiment/ as NAME.yaml, and give +experiment=NAME.")
+    return "\n".join(lines)

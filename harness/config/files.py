@@ -47,8 +47,11 @@ def read_text(path: Path) -> str:
     return text
 
 
-def load(content: bytes) -> Any:
-    """Returns the values of a YAML file, or raises Refused."""
+def load(content: bytes, bounded_loader: type[yaml.SafeLoader] | None = None) -> Any:
+    """Returns the values of a YAML file, or raises Refused.
+
+    Aliases are taken only with a loader that itself limits what they expand to.
+    """
     if len(content) > MAX_BYTES:
         raise Refused("It is larger than 1 MiB.")
     odd = _NO_BREAK_SPACE.search(content)
@@ -56,8 +59,8 @@ def load(content: bytes) -> Any:
         line = content.count(b"\n", 0, odd.end()) + 1
         raise Refused(f"At line {line} is a no-break space, as from a web page. Type a plain space there.")
     try:
-        _refuse_nesting_and_aliases(content)
-        return yaml.load(content, _Loader)
+        _refuse_nesting_and_aliases(content, takes_aliases=bool(bounded_loader))
+        return yaml.load(content, bounded_loader or _Loader)
     except yaml.MarkedYAMLError as error:
         assert error.problem_mark
         problem = error.problem
@@ -86,7 +89,7 @@ def with_numbers_as_typed(values: Any, text: str, paths: Iterable[list[str]]) ->
     return values
 
 
-def _refuse_nesting_and_aliases(content: bytes) -> None:
+def _refuse_nesting_and_aliases(content: bytes, *, takes_aliases: bool) -> None:
     """Guards against a small file that would take endless time or memory to load."""
     depth = 0
     for event in yaml.parse(content):
@@ -94,7 +97,7 @@ def _refuse_nesting_and_aliases(content: bytes) -> None:
             depth += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             depth -= 1
-        if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
+        if depth > MAX_DEPTH or (isinstance(event, yaml.AliasEvent) and not takes_aliases):
             assert event.start_mark
             what = f"over {MAX_DEPTH} levels of nesting" if depth > MAX_DEPTH else "an alias"
             raise Refused(f"At line {event.start_mark.line + 1} it has {what}, which a config may not.")

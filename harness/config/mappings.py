@@ -44,6 +44,11 @@ def literal(value: Any) -> str:
     return _Writer().value(value, "")
 
 
+def without_references(text: str) -> str:
+    """Escapes each ${...}, which OmegaConf would read as a reference, and the backslashes before it."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
 def _flat(given: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in given.items():
         key = f"{prefix}{name}"
@@ -86,8 +91,7 @@ class _Writer:
         if isinstance(value, int | float):
             return repr(value)
         if isinstance(value, str | PurePath):
-            # OmegaConf would read ${...} as a reference, and the backslashes before one as escapes.
-            return quoted(re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value)))
+            return quoted(without_references(str(value)))
         if isinstance(value, tuple) and is_argument:
             return self.value({literals.TUPLE: list(value)}, key, depth)
         if hasattr(value, "itemsize") and is_argument and not callable(value):  # a NumPy dtype
