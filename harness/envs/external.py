@@ -1,15 +1,17 @@
 """An env for a simulator that owns the loop, and calls its controller."""
 
 import copy
+import shutil
 from abc import ABC, abstractmethod
 from functools import partial
+from pathlib import Path
 from typing import Any, SupportsFloat
 
 import gymnasium
 
 from harness.envs.handoff import Ended, EpisodeCutShort, Handoff
 from harness.errors import EnvFault
-from harness.util import streams
+from harness.util import streams, temporary
 
 Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 SEEDS = 2**31  # Many simulators take a seed as a C int.
@@ -49,12 +51,16 @@ class ExternalEnv(gymnasium.Env[Any, Any], ABC):
         An episode's first reward is dropped. If the episode is cut short here, this calls `stop_simulation`.
         From then on it returns the last action at once.
         """
-        handoff = self.__handoff
-        if handoff is None:
-            raise EnvFault("exchange() may only be called while simulate() runs.")
         # A loop that is cut short may write to these again before they are read.
         step = (copy.deepcopy(observation), copy.copy(reward), False, False, dict(info or {}))
-        return handoff.exchange(step)
+        return self.__running("exchange").exchange(step)
+
+    def temporary_folder(self) -> Path:
+        """Makes a folder that is removed when the episode ends, and in a run also after a crash or a kill."""
+        cleanups = self.__running("temporary_folder").cleanups
+        folder = temporary.folder("episode-")
+        cleanups.callback(shutil.rmtree, folder, ignore_errors=True)
+        return folder
 
     def stop_simulation(self) -> None:
         """Ends the loop of an episode that is cut short. It is called once, from within `exchange`.
@@ -103,6 +109,11 @@ class ExternalEnv(gymnasium.Env[Any, Any], ABC):
 
     def close(self) -> None:
         self.cut_short()
+
+    def __running(self, method: str) -> Handoff:
+        if self.__handoff is None:
+            raise EnvFault(f"{method}() may only be called while simulate() runs.")
+        return self.__handoff
 
 
 def _last_step(returned: Any) -> Step:

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
@@ -65,6 +65,7 @@ class Handoff(threading.Thread):
         self._deadline: float | None = None  # once the loop has been asked to stop
         self._error: BaseException | None = None  # the first
         self._is_given_up = False
+        self.cleanups = ExitStack()  # for when the loop has ended
 
     def start(self) -> Any:
         """Starts the loop, and returns what it first exchanges, or how it has `Ended`."""
@@ -112,7 +113,7 @@ class Handoff(threading.Thread):
 
     def _note(self, error: BaseException) -> None:
         is_stopping = self._deadline is not None
-        if self._error or (is_stopping and isinstance(error, EpisodeCutShort)):
+        if self._error is not None or (is_stopping and isinstance(error, EpisodeCutShort)):
             return
         if is_stopping:
             error.add_note(WHILE_STOPPING)
@@ -130,8 +131,10 @@ class Handoff(threading.Thread):
 
     def _reply(self) -> Any:
         reply = self._replies.get()
-        if isinstance(reply, Ended) and not self._is_given_up:
-            self.join()
+        if isinstance(reply, Ended):
+            if not self._is_given_up:
+                self.join()
+            self.cleanups.close()
         return reply
 
 

@@ -6,7 +6,6 @@ import random
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -89,7 +88,7 @@ class Failing(Tank):
     def simulate(self, seed):
         with (
             socket.create_server(("127.0.0.1", 0)) as server,
-            tempfile.NamedTemporaryFile() as file,
+            (self.temporary_folder() / "output").open("w") as file,
             subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child,
         ):
             with (self.notes / "held").open("a") as held:

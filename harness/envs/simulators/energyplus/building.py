@@ -1,0 +1,69 @@
+"""A building's file, made ready for one episode: its days, no reports, and the files that it reads."""
+
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path, PureWindowsPath
+
+from harness.envs.simulators.energyplus import formats, periods
+from harness.envs.simulators.energyplus.periods import Period
+from harness.errors import CannotMakeEnv
+
+# These only write files. The two that stay change the results, and add meters.
+REPORTS = re.compile(r"Output(Control)?:(?!Diagnostics|EnvironmentalImpactFactors)", re.IGNORECASE)
+SCHEDULES_FROM_FILES = ("Schedule:File", "Schedule:File:Shading")
+ONLY_THE_WEATHER_FILE = {
+    "run_simulation_for_sizing_periods": "No",
+    "run_simulation_for_weather_file_run_periods": "Yes",
+}
+
+
+class Building:
+    def __init__(self, path: Path, schedule_files: Sequence[Path]) -> None:
+        self._text = formats.read_text(path)
+        self._schedule_files = {each.name.casefold(): each for each in schedule_files}
+        model = formats.parse(self._text)
+        run_periods = model.read("RunPeriod")
+        self.run_period = periods.of_building(run_periods[0] if run_periods else {})
+        self._require_schedule_files(model)
+
+    def write(self, folder: Path, period: Period, *, lists_variables: bool = False) -> Path:
+        """Writes the building into a folder, to be simulated for this period, and returns its path."""
+        model = formats.parse(self._text)
+        model.remove(REPORTS.match)
+        model.keep_first("RunPeriod")
+        model.update("RunPeriod", 0, period.fields())
+        model.update("SimulationControl", 0, ONLY_THE_WEATHER_FILE)
+        if lists_variables:
+            model.update("Output:VariableDictionary", 0, {"key_field": "regular"})
+        for kind, number, name in _files_of(model):
+            copy = shutil.copyfile(self._schedule_files[name.casefold()], folder / name)
+            model.update(kind, number, {"file_name": str(copy)})
+        path = folder / f"building{model.SUFFIX}"
+        path.write_text(model.text(), "utf-8")
+        return path
+
+    def _require_schedule_files(self, model: formats.Model) -> None:
+        """Refuses a file that the config does not name, since it would have no mount and no checksum."""
+        needed = {name.casefold(): name for _, _, name in _files_of(model)}
+        missing = [name for key, name in needed.items() if key not in self._schedule_files]
+        if missing:
+            raise CannotMakeEnv(
+                f"The building reads schedules from {', '.join(missing)}. List their paths in "
+                "env.kwargs.schedule_files."
+            )
+        for key, path in self._schedule_files.items():
+            if key not in needed:
+                raise CannotMakeEnv(
+                    f"env.kwargs.schedule_files has {path}, which the building does not read."
+                )
+
+
+def _files_of(model: formats.Model) -> list[tuple[str, int, str]]:
+    """Returns the kind and number of each object that reads a file, and that file's name without a folder."""
+    return [
+        (kind, number, PureWindowsPath(str(fields["file_name"])).name)
+        for kind in SCHEDULES_FROM_FILES
+        for number, fields in enumerate(model.read(kind))
+        if "file_name" in fields
+    ]
