@@ -17,7 +17,7 @@ from driver import Run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python quick)\n(.*?)^```", re.M | re.S)
-WITH_OWN_TEST = ("carla.md", "sweeps.md", "results.md", "tutorial.md")
+WITH_OWN_TEST = ("own-building.md", "carla.md", "sweeps.md", "results.md", "tutorial.md")
 NETWORK_CALLS = "trace=connect,bind,sendto,sendmsg,sendmmsg"
 LOOPBACK = re.compile(r"(::ffff:)?127\.[\d.]+|::1")
 
@@ -55,6 +55,19 @@ def test_the_tutorial_survives_its_kill_and_ends_with_a_table(tmp_path):
     # All fast seeds are at the top score, so their interval allows for one that fails, and is wide.
     assert float(slow["high"]) < float(fast["mean"])
     assert float(slow["mean"]) < float(fast["low"])
+
+
+@pytest.mark.slow
+@pytest.mark.docker
+@pytest.mark.timeout(600)
+def test_the_page_for_a_building_ends_with_a_score_on_other_weather_and_a_search(tmp_path):
+    run_page(ROOT / "docs/own-building.md", tmp_path)
+    run = Run(tmp_path / "runs/warehouse")
+    assert run.record["exact"]
+    assert "info/degree_hours" in (run.path / "metrics.csv").read_text()
+    assert "newark.epw" in "".join(path.read_text() for path in run.path.glob("evals/*.json"))
+    assert "building.idf" in (tmp_path / "runs/tuning/best.yaml").read_text()
+    assert list(tmp_path.rglob("eplusout*")) == []
 
 
 @pytest.mark.docker

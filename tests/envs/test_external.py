@@ -11,7 +11,7 @@ from pathlib import Path
 import gymnasium
 import psutil
 import pytest
-from looping import Failing, Sorter, Tank
+from looping import Failing, Hut, Sorter, Tank
 
 from harness.envs import EpisodeCutShort, ExternalEnv
 from harness.errors import EnvFault
@@ -187,6 +187,25 @@ def test_an_error_in_the_loops_cleanup_is_not_lost(no_thread_left):
     env.reset()
     with pytest.raises(OSError, match="no licence"):
         env.close()
+
+
+def test_a_temporary_folder_lasts_as_long_as_its_episode():
+    env = Scripted(lambda env, _: env.exchange(0, 0, {"folder": env.temporary_folder()}))
+    _, info = env.reset()
+    (info["folder"] / "output").touch()
+    env.close()
+    assert not info["folder"].exists()
+
+
+def test_the_real_energyplus_is_stopped_from_its_own_callback(no_thread_left):
+    env = Hut()
+    first, _ = env.reset(seed=0)
+    env.step(1)
+    again, _ = env.reset(seed=0)
+    env.close()
+    assert again == first
+    assert env.timesteps == 1
+    assert env.exit_code == 0
 
 
 @pytest.mark.parametrize("envs", [1, 3])

@@ -11,8 +11,10 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
+from pyenergyplus.api import EnergyPlusAPI
 
 from harness.envs import ExternalEnv
+from harness.envs.simulators.energyplus import engine
 
 LIBC = ctypes.CDLL(None)
 
@@ -73,6 +75,34 @@ class Sorter(ExternalEnv):
             done += 1
         self.has_returned = True
         return calls, 1.0
+
+
+class Hut(ExternalEnv):
+    """EnergyPlus through its own API, which calls back from C."""
+
+    observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (1,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def simulate(self, seed):
+        self.api = EnergyPlusAPI()
+        self.state = self.api.state_manager.new_state()
+        self.timesteps = 0
+        self.api.runtime.callback_end_zone_timestep_after_zone_reporting(self.state, self.on_timestep)
+        weather = min(engine.examples("weather").values())
+        options = ["-d", self.temporary_folder(), "-w", weather, Path(__file__).parent / "hut" / "hut.idf"]
+        self.exit_code = self.api.runtime.run_energyplus(self.state, list(map(str, options)))
+        self.api.state_manager.delete_state(self.state)
+        return [0.0], 0.0
+
+    def on_timestep(self, state):
+        exchange = self.api.exchange
+        if not exchange.warmup_flag(state):
+            self.timesteps += 1
+            handle = exchange.get_variable_handle(state, "Zone Air Temperature", "Room")
+            self.exchange([exchange.get_variable_value(state, handle)], 0.0)
+
+    def stop_simulation(self):
+        self.api.runtime.stop_simulation(self.state)
 
 
 class Failing(Tank):

@@ -9,7 +9,7 @@ from harness.config import compose, frozen, schema
 from harness.config.agents import RllibConfig
 from harness.config.schema import Config
 from harness.errors import Refused
-from harness.host.plan import arithmetic, footprint, planner
+from harness.host.plan import arithmetic, env_files, footprint, planner
 from harness.host.plan.arithmetic import Plan
 from harness.host.results import env_states
 from harness.host.runs import code_updates
@@ -162,7 +162,18 @@ def _with_overrides(folder: RunFolder, run: Record, overrides: Sequence[str], *,
     config = code_updates.amend_but_code(folder, run, defaults + others)
     if varied:
         config = compose.changed(config, varied)
+        config = _with_other_files(folder, run, stored, config)
     return config.here()
+
+
+def _with_other_files(folder: RunFolder, run: Record, stored: Config, config: Config) -> Config:
+    """Locates the files that an override names. The run's own stay where they were found at its start."""
+    env = config.env
+    other = [name for name in env.files if env.kwargs.get(name) != stored.env.kwargs.get(name)]
+    if not other:
+        return config
+    given = inputs.read(folder, run.provenance.inputs_sha256)
+    return env_files.located(config.but(env={"files": other}), given).but(env={"files": env.files})
 
 
 def _begins_with(override: str, *starts: str) -> bool:
