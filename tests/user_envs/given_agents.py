@@ -19,7 +19,7 @@ class Plain(rl.Agent):
 
 
 class WithColumns(Plain):
-    columns = {"logp": rl.Column()}  # noqa: RUF012
+    columns = {"logp": rl.Column()}
 
 
 class WithRewards(Plain):
