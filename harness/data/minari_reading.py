@@ -56,7 +56,8 @@ def read(folder: Path, units: Units) -> Data:
     else:
         raise Refused(f"Its format is {kind!r:.40}, and not hdf5, arrow or parquet.")
     changes = Changes.model_validate(metadata.get(OURS, {}).get("changes", {}))
-    return Data(_pieces(episodes, units), changes)
+    bounds = _bounds(json.loads(metadata.get("observation_space", "{}")), units)
+    return Data(_pieces(episodes, units), changes, bounds)
 
 
 def _pieces(episodes: Iterator[StoredEpisode], units: Units) -> Iterator[Piece]:
@@ -119,18 +120,32 @@ def _picture(content: bytes, name: str, shape: tuple[int, ...]) -> np.ndarray:
         return np.asarray(image)
 
 
+def _space_at(described: dict[str, Any], path: Keys) -> dict[str, Any]:
+    """Returns Minari's description of one array of a space, which is empty if the space has none there."""
+    for key in path:
+        inner = described.get("subspaces", {})
+        if isinstance(inner, list):
+            inner = {str(place): each for place, each in enumerate(inner)}
+        described = inner.get(str(key), {})
+    return described
+
+
+def _bounds(described: dict[str, Any], units: Units) -> dict[str, tuple[Any, Any]]:
+    bounds = {}
+    for name in units.spec.inputs:
+        space = _space_at(described, units.interface.paths[name])
+        if "low" in space:
+            bounds[name] = (space["low"], space["high"])
+        elif "start" in space:
+            counts = space["nvec"] if "nvec" in space else space["n"]
+            bounds[name] = (space["start"], np.add(space["start"], counts) - 1)
+    return bounds
+
+
 def _require_same_actions(described: dict[str, Any], units: Units) -> None:
     """Refuses another action space, since the same numbers would mean other actions there."""
     for path, space in zip(units.action_paths, units.action_spaces, strict=True):
-        theirs: Any = described
-        try:
-            for key in path:
-                inner = theirs["subspaces"]
-                theirs = inner[key if isinstance(inner, list) else str(key)]
-            is_same = _is_same(theirs, space)
-        except (LookupError, TypeError, ValueError):
-            is_same = False
-        if not is_same:
+        if not _is_same(_space_at(described, path), space):
             raise Refused(
                 f"Its action space is {json.dumps(described):.300}, and the env takes "
                 f"{units.spec.actions.space}."
@@ -138,7 +153,7 @@ def _require_same_actions(described: dict[str, Any], units: Units) -> None:
 
 
 def _is_same(theirs: dict[str, Any], space: spaces.Space[Any]) -> bool:
-    if theirs["type"] != type(space).__name__:
+    if theirs.get("type") != type(space).__name__:
         return False
     for name in theirs.keys() & {"low", "high", "n", "nvec", "start"}:
         own = np.ravel(getattr(space, name)).astype(float).clip(-NO_BOUND, NO_BOUND)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -45,6 +46,7 @@ class Data:
 
     pieces: Iterator[Piece]
     changes: Changes
+    bounds: Mapping[str, tuple[Any, Any]]  # the lowest and highest values of each part, where it tells them
 
 
 @dataclass(frozen=True)

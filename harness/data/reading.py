@@ -16,7 +16,7 @@ from harness.data.changes import Changes
 from harness.data.pieces import Data, Start, Steps
 from harness.data.sources import Source
 from harness.data.survey import Survey, require_checksum
-from harness.data.units import Units
+from harness.data.units import NO_BOUND, TOLERANCE, Units
 from harness.envs.spec import MASK, Interface, Spec
 from harness.errors import EnvFault, HarnessError, Refused
 from harness.replay.observations import Observation
@@ -78,6 +78,8 @@ class Reader:
             data = self._open(source)
             own = Changes.of(self._config.env, self._units.interface)
             changes.require_fit_for_data(own, data.changes, self._config.env)
+            if self._config.env.units == "own":
+                self._require_same_bounds(data)
             for piece in data.pieces:
                 self._beat()
                 if isinstance(piece, Start):
@@ -113,16 +115,17 @@ class Reader:
         if source.kind == "minari":
             return minari_reading.read(source.path, self._units)
         if not source.run:
-            return Data(
-                stored_runs.recorded_pieces(source.recordings(), self._units, is_guess=True), Changes()
-            )
+            pieces = stored_runs.recorded_pieces(source.recordings(), self._units, is_guess=True)
+            return Data(pieces, Changes(), {})
         run = record.read(source.run)
         origin = stored_runs.Origin.of(run, run.plan["footprint"])
         self._require_same_spaces(origin.units)
         if source.kind == "run":
-            return Data(stored_runs.replay_pieces(source.run, origin.units), origin.in_replay)
+            return Data(
+                stored_runs.replay_pieces(source.run, origin.units), origin.in_replay, origin.units.bounds()
+            )
         pieces = stored_runs.recorded_pieces(source.recordings(), origin.units, is_guess=False)
-        return Data(pieces, origin.in_recordings)
+        return Data(pieces, origin.in_recordings, origin.units.bounds())
 
     def _require_same_spaces(self, theirs: Units) -> None:
         ours = self._units
@@ -134,6 +137,22 @@ class Reader:
                 raise Refused(f"It has no {name}. It has: {', '.join(theirs.spec.observation):.300}.")
             if other.shape != part.shape:
                 raise Refused(f"Its {name} has the shape {other.shape}, and the env has {part.shape}.")
+
+    def _require_same_bounds(self, data: Data) -> None:
+        """Refuses observations whose range is another, as that of bytes is for pictures from 0 to 1."""
+        for name, ours in self._units.bounds().items():
+            if name not in data.bounds or name in self._units.interface.limits:
+                continue
+            own_range = np.array([np.min(ours[0]), np.max(ours[1])], float)
+            low, high = data.bounds[name]
+            their_range = np.array([np.min(low), np.max(high)], float)
+            are_known = (np.abs(own_range) < NO_BOUND) & (np.abs(their_range) < NO_BOUND)
+            if not np.allclose(own_range[are_known], their_range[are_known], TOLERANCE, 0):
+                raise Refused(
+                    f"Its {name} has the range {their_range.tolist()}, and the env's has "
+                    f"{own_range.tolist()}. If its values are as this run's env gives them all the same, set "
+                    "env.units=wrapped."
+                )
 
     def _begin(self, start: Start) -> None:
         self._start = start

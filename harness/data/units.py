@@ -46,6 +46,10 @@ class Units:
         names = list(self.spec.inputs)
         return _space_of([self.interface.paths[name] for name in names], list(map(self._part_space, names)))
 
+    def bounds(self) -> dict[str, tuple[Any, Any]]:
+        """Returns the lowest and the highest values of each part of an observation."""
+        return {name: _bounds_of(self._part_space(name)) for name in self.spec.inputs}
+
     def read_observations(self, own: Observation) -> Observation:
         """Returns checked observations in the agent's form."""
         seen = {name: check(own[name], own[name].shape[:1]) for name, check in self._checkers.items()}
@@ -181,6 +185,16 @@ def _space_of(paths: Sequence[Path], leaves: Sequence[spaces.Space[Any]]) -> spa
         return spaces.Dict([(str(key), inner) for key, inner in items])
 
     return nested(paths, leaves, spaces.Tuple, with_text_keys)
+
+
+def _bounds_of(space: spaces.Space[Any]) -> tuple[Any, Any]:
+    if isinstance(space, spaces.Box):
+        return space.low, space.high
+    if isinstance(space, spaces.Discrete):
+        return space.start, space.start + space.n - 1
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.start, space.start + space.nvec - 1
+    return 0, 1
 
 
 def _box(low: list[float], high: list[float], shape: tuple[int, ...], dtype: Any) -> spaces.Box:

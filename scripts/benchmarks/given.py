@@ -1,4 +1,4 @@
-"""What demonstrations save, and what is learned from data alone. Every return is on the same unseen episodes."""
+"""What demonstrations save, and what is learned from data alone. All returns are on the same episodes."""
 
 import statistics
 from collections.abc import Callable
@@ -21,7 +21,7 @@ OFFLINE = ["env=pendulum", "budget=small", "agent.hidden=[64,64]", "train.offlin
 
 
 def demonstrations(bench: Bench) -> None:
-    """Prints the tanks' returns without and with demonstrations. The score is the plain config's last mean."""
+    """Prints the tanks' returns without and with demonstrations. The score is the last mean without."""
     env = Fmu()
     plain: dict[int, list[float]] = {steps: [] for steps in PLAIN_STEPS}
     for seed in SEEDS:

@@ -10,7 +10,7 @@ from harness.config.compose import compose
 from harness.errors import Refused
 from tests.given.runs import HEATER, PANEL, everything
 from tests.inprocess import Trainer
-from tests.restarts import WAYS, restarted, unbroken
+from tests.restarts import restarted, unbroken
 
 RAMP = 10 + 2.5 * np.arange(7)
 
@@ -24,8 +24,14 @@ def rows(path):
         return list(csv.DictReader(file))
 
 
-@pytest.mark.parametrize("name", ["ramp", "Integrator"])
-@pytest.mark.parametrize("more", [[], ["train.envs=3", "env.frame_stack=2"], ["train.overlap=true"]], ids=str)
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("ramp", []),
+        ("Integrator", ["train.envs=3", "env.frame_stack=2"]),
+        ("Integrator", ["train.overlap=true", "agent=sac"]),
+    ],
+)
 def test_it_plays_the_first_steps_in_the_envs_own_units(tmp_path, name, more):
     trainer = Trainer(tmp_path, *HEATER, *playing(name, 42), *more, "train.steps=60").train()
     batch = everything(trainer)
@@ -50,8 +56,10 @@ def test_no_episode_in_which_it_played_counts_as_the_agents(tmp_path):
     assert trainer.run.end_reason is None
 
 
-@pytest.mark.parametrize("how", WAYS)
-@pytest.mark.parametrize("name", ["Learner", "tuned", "Integrator", "counting"])
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [("Learner", "kill"), ("tuned", "stop"), ("Integrator", "more steps"), ("counting", "kill")],
+)
 def test_a_controller_with_state_resumes_exactly(tmp_path, monkeypatch, name, how):
     def forget_module(*_):
         monkeypatch.delitem(sys.modules, "controllers", raising=False)

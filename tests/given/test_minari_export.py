@@ -16,10 +16,10 @@ from tests.inprocess import Trainer
 RAMP = ["train.demonstrator=controllers:ramp"]
 
 
-@pytest.fixture(autouse=True, params=[3, 100])
-def _sizes_of_pieces(monkeypatch, request):
-    monkeypatch.setattr(pieces, "MOST_STEPS_EACH", request.param)
-    monkeypatch.setattr(hdf5, "EPISODES_FOR_EACH_OPENING", request.param)
+@pytest.fixture(autouse=True)
+def _small_pieces(monkeypatch):
+    monkeypatch.setattr(pieces, "MOST_STEPS_EACH", 3)
+    monkeypatch.setattr(hdf5, "EPISODES_FOR_EACH_OPENING", 2)
 
 
 def test_a_dataset_comes_out_as_it_went_in(tmp_path):

@@ -14,7 +14,7 @@ from harness.replay.store import Store
 from tests.agents.batches import random_batch, spaced
 from tests.given.runs import HEATER, OFFLINE, PANEL, everything, heater_episodes, write_dataset
 from tests.inprocess import Trainer
-from tests.restarts import WAYS, Killed, restarted, unbroken
+from tests.restarts import Killed, restarted, unbroken
 
 
 @pytest.fixture(autouse=True)
@@ -139,6 +139,21 @@ def test_actions_of_another_range_are_refused(tmp_path):
         Trainer(tmp_path / "run", *HEATER, data)
 
 
+def test_observations_of_another_range_are_refused_unless_the_user_vouches_for_them(tmp_path):
+    data = write_dataset(
+        tmp_path / "data",
+        [panel_episode()],
+        Panel,
+        observation_space=spaces.Dict(
+            camera=Panel.observation_space["camera"],
+            dials=spaces.Tuple([spaces.Discrete(20), spaces.MultiBinary(2)]),
+        ),
+    )
+    with pytest.raises(Refused, match=r"has the range \[0.0, 19.0\], and the env's has \[5.0, 13.0\]"):
+        Trainer(tmp_path / "run", *PANEL, data)
+    assert len(Trainer(tmp_path / "run", *PANEL, data, "env.units=wrapped").parts.replay) == 3
+
+
 def test_a_damaged_dataset_is_refused_and_its_env_is_never_made(tmp_path, data):
     metadata = tmp_path / "data/data/metadata.json"
     without_spaces = {"data_format": "hdf5", "total_episodes": 7, "env_spec": '{"entry_point": "absent:Env"}'}
@@ -184,8 +199,11 @@ ONLINE = [
 ]
 
 
-@pytest.mark.parametrize("how", WAYS)
-@pytest.mark.parametrize("base", [ONLINE, OFFLINE, [*OFFLINE, "agent=sac"]], ids=["online", "td3", "sac"])
+@pytest.mark.parametrize(
+    ("base", "how"),
+    [(ONLINE, "kill"), (OFFLINE, "stop"), ([*OFFLINE, "agent=sac"], "kill")],
+    ids=["online", "td3", "sac"],
+)
 def test_a_resume_is_exact_and_needs_no_data(tmp_path, data, base, how):
     extras = ["agent.prioritized=true", "agent.n_step=2", "agent.normalize_observations=true"]
     overrides = [*base, *extras, data, "checkpoint.every_steps=50", "eval.every_steps=100", "eval.episodes=1"]

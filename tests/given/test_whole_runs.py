@@ -87,7 +87,8 @@ def test_a_fork_needs_no_data_and_a_pack_needs_the_same(tmp_path):
     write_dataset(tmp_path / "logs", episodes, Heater)
     with pytest.raises(Refused, match="has changed"):
         api.reproduce(pack, place, data=tmp_path, yes=True)
-    assert "has changed" in api.resume(first.path, from_start=True).message
+    with pytest.raises(Refused, match="has changed"):
+        api.resume(first.path, from_start=True)
 
 
 def test_a_sweeps_jobs_share_a_relative_path_and_its_checksum(tmp_path, monkeypatch):

@@ -167,6 +167,7 @@ def plan_again(
     in_place: bool,
     turn: claims.Turn | None = None,
     code: bytes | None = None,
+    from_start: bool = False,
 ) -> Planned:
     """Plans a stored run with its inputs and image: `in_place` to go on, or else in a new folder.
 
@@ -183,7 +184,7 @@ def plan_again(
     known = None
     if stored.measured and not code and _has_same_processes(config, schema.validate(record.config)):
         known = stored
-    loaded = stored.data if in_place and record.checkpoint_step else None
+    loaded = stored.data if in_place and record.checkpoint_step and not from_start else None
     planned = plan_with(config, where, runtime, given, say, turn=turn, known=known, loaded=loaded)
     if code and stored.measured:
         found = planned.plan.footprint

@@ -70,7 +70,8 @@ def export(
 
     runtime = planner.runtime_of(config, run, run.provenance.latest, say)
     found = Footprint.model_validate(run.plan["footprint"])
-    if not (found.interface and found.has_own_rewards is not None):  # It had no probe, or an older one.
+    has_older_probe = found.has_own_rewards is None and not config.agent.own_loop
+    if not found.interface or has_older_probe:
         try:
             found = footprint.measure(config, runtime, inputs.read(folder, run.provenance.inputs_sha256), say)
         except Refused:

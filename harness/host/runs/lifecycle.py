@@ -153,7 +153,7 @@ def reopen(
         if run.state == "failed" and not (change.code_path or asked):
             reopening.mention_other_code(folder, run, change.config, watcher.say)
 
-        planned = _plan_again(folder, run, change, watcher, turn, is_here=is_here)
+        planned = _plan_again(folder, run, change, watcher, turn, is_here=is_here, from_start=from_start)
         is_sent = planned.config.launcher.is_slurm
         summary = planned.summary()
         # A run that trains inside its Slurm job keeps launcher=slurm in its stored config.
@@ -182,6 +182,7 @@ def _plan_again(
     turn: claims.Turn | None,
     *,
     is_here: bool,
+    from_start: bool,
 ) -> Planned:
     """Plans the next start, and removes the containers that the last one has left."""
     config = change.config
@@ -190,7 +191,14 @@ def _plan_again(
     if is_here:
         config = config.here()
     planned = planner.plan_again(
-        config, folder, run, watcher.say, in_place=True, turn=turn, code=change.new_code
+        config,
+        folder,
+        run,
+        watcher.say,
+        in_place=True,
+        turn=turn,
+        code=change.new_code,
+        from_start=from_start,
     )
     planned.runtime.remove_leftovers(folder)
     return planned
