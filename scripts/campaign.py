@@ -21,7 +21,7 @@ from pathlib import Path
 
 from bootstrap import ROOT, offer_base_image
 from driver import Run, small_disk
-from faults import FAULTS, is_training
+from faults import FAULTS, is_training, let_train
 
 COMMON = ["train.log_every_steps=250", "train.retries=50", "env.timeout_s=3", "budget.memory=1400MiB"]
 COMMON += ["env.start_timeout_s=20"]  # A sidecar may be hung while it starts.
@@ -67,20 +67,32 @@ WORKLOADS = {
 # Real simulators, with episodes short enough that each run ends several. These run in Docker alone.
 REAL = ["agent.learning_starts=100", "agent.batch_size=16", "agent.hidden=[32,32]", "replay.capacity=600"]
 REAL += ["eval.every_steps=700", "eval.episodes=1", "eval.best_episodes=1", "eval.max_steps=20"]
+REAL += ["train.envs=2", "train.steps=1600"]
 SIMULATORS = {
-    "sumo": [
-        *("env=sumo", "env.id=hog_sumo:TrafficLight", "env.kwargs.episode_seconds=400"),
-        *(*REAL, "train.envs=2", "train.steps=3000"),
+    "energyplus": [
+        *("agent=sac", "env=energyplus", "env.id=hog_simulators:EnergyPlus", *REAL),
+        *("env.kwargs.episode_days=2", "env.kwargs.step_minutes=20"),
+        *("env.timeout_s=8", "budget.memory=2GiB"),  # Each reset warms the building up.
     ],
+    # Its episodes are too long to be played again, so they come back only through their saved state.
+    "fmu": [
+        *("agent=td3", "env=fmu", "env.id=hog_simulators:Fmu", "env.sidecar=true", *REAL, "train.steps=6000"),
+        *("env.kwargs.episode_seconds=2000", "env.max_rebuild_steps=200"),
+    ],
+    "sumo": ["env=sumo", "env.id=hog_simulators:TrafficLight", "env.kwargs.episode_seconds=400", *REAL],
     "vizdoom": [
-        *("env=gym", "env.id=hog_vizdoom:VizdoomBasic-v1", "env.pip=[vizdoom==1.3.3]", "env.sidecar=true"),
+        *("env=gym", "env.id=hog_simulators:vizdoom", "env.pip=[vizdoom==1.3.3]", "env.sidecar=true"),
         *("env.kwargs.frame_skip=4", "env.kwargs.screen_resolution=RES_160X120", "env.frame_stack=2"),
-        *(*REAL, "agent.conv=[[8,8,8]]", "agent.conv_hidden=32", "train.envs=2", "train.steps=3000"),
+        *(*REAL, "agent.conv=[[8,8,8]]", "agent.conv_hidden=32"),
     ],
 }
 WORKLOADS |= SIMULATORS
-WITH_SIDECAR = ("dqn-pictures", "ppo", "td3", "dqn-overlap", "vizdoom")
+WITH_SIDECAR = ("dqn-pictures", "ppo", "td3", "dqn-overlap", "fmu", "vizdoom")
 SIMULATOR_KILLS = 3  # for one fault of each other kind
+# A real simulator is slow to start. So this share of its faults waits for up to so many steps of training,
+# and the others fall into its start or the rebuilding of its episodes.
+WAITING_SHARE = 0.75
+MAX_WAIT_STEPS = 120
 MAX_DELAY_S = 0.8
 MOST_UNSTRUCK_RUNS = 5
 DISK_BYTES = 256 * 2**20
@@ -96,7 +108,9 @@ class Tally:
     wrong: list[str] = field(default_factory=list)
 
 
-def campaign(folder: Path, overrides: list[str], deck: list[str], rng: random.Random) -> Tally:
+def campaign(
+    folder: Path, overrides: list[str], deck: list[str], rng: random.Random, *, is_real: bool
+) -> Tally:
     """Starts run after run, until every fault of the deck has landed on one."""
     folder.mkdir(parents=True)
     unbroken = Run(folder / "unbroken", *overrides).start()
@@ -113,7 +127,7 @@ def campaign(folder: Path, overrides: list[str], deck: list[str], rng: random.Ra
             run = Run(root / f"run{tally.runs}", *overrides, f"checkpoint.every_steps={interval}")
             run.output_file = folder / f"run{tally.runs}.out"
             try:
-                _strike_until_done(run.start(), deck, rng, tally)
+                _strike_until_done(run.start(), deck, rng, tally, is_real=is_real)
             finally:
                 run.end()
             lost = _most_steps_lost(run)
@@ -130,10 +144,13 @@ def campaign(folder: Path, overrides: list[str], deck: list[str], rng: random.Ra
     return tally
 
 
-def _strike_until_done(run: Run, deck: list[str], rng: random.Random, tally: Tally) -> None:
+def _strike_until_done(run: Run, deck: list[str], rng: random.Random, tally: Tally, *, is_real: bool) -> None:
     """Strikes a run from its first checkpoint on, since it has nothing to go on from before that."""
     while len(deck) > 0 and run.until(lambda: bool(run.record.get("checkpoint_step")) and is_training(run)):
-        time.sleep(rng.uniform(0, MAX_DELAY_S))
+        if is_real and rng.random() < WAITING_SHARE:
+            let_train(run, rng.randint(1, MAX_WAIT_STEPS))
+        else:
+            time.sleep(rng.uniform(0, MAX_DELAY_S))
         if FAULTS[deck[-1]](run, rng):
             tally.landed[deck.pop()] += 1
     run.wait()
@@ -251,7 +268,7 @@ def main() -> int:
         name = f"{runtime} {workload}, seed {options.seed}"
         if name in tallies and not tallies[name].wrong:
             return
-        overrides = [*WORKLOADS[workload], *COMMON, f"runtime={runtime}", f"seed={options.seed}"]
+        overrides = [*COMMON, *WORKLOADS[workload], f"runtime={runtime}", f"seed={options.seed}"]
         overrides.append(f"env.code={folder / 'code'}")
         if options.steps:
             overrides.append(f"train.steps={options.steps}")
@@ -259,7 +276,8 @@ def main() -> int:
             overrides.append("env.id=forgetful:CartPole-v1")
         rng = random.Random(name)
         deck = deal(math.ceil(options.faults / len(cases)), kinds_for(workload, options.kinds), rng)
-        tallies[name] = campaign(folder / f"{runtime}-{workload}", overrides, deck, rng)
+        is_real = workload in SIMULATORS
+        tallies[name] = campaign(folder / f"{runtime}-{workload}", overrides, deck, rng, is_real=is_real)
         if options.results:
             with options.results.open("a") as file:
                 print(json.dumps([name, vars(tallies[name])]), file=file)

@@ -20,7 +20,7 @@ from harness.worker.protocol.heartbeat import Phase
 BLOCK_BYTES = 4096
 # What a process has mapped if it runs a simulator's own code: EnergyPlus, an FMU, SUMO or ViZDoom's engine.
 SIMULATOR_CODE = re.compile(r"/libenergyplusapi|/binaries/[\w-]*linux|/bin/sumo$|/vizdoom/vizdoom$", re.M)
-NOTICE_S = 30  # for a run to notice that its simulator has died or hangs
+UNHARMED_STEPS = 100  # A run that goes on for so long had no use for the process that was struck.
 
 Fault = Callable[[Run, random.Random], bool]
 
@@ -37,6 +37,20 @@ def is_training(run: Run) -> bool:
 
 def step_of(job: psutil.Process) -> int:
     return struct.unpack_from("q", _heartbeat(job))[0]
+
+
+def step_now(run: Run) -> int:
+    """Returns the trainer's step, or 0 while there is none."""
+    job = run.job("trainer")
+    with suppress(psutil.Error, OSError, IndexError):
+        return step_of(job) if job else 0
+    return 0
+
+
+def let_train(run: Run, steps: int) -> None:
+    """Waits until the trainer has taken so many more steps, or the run has ended."""
+    wanted = step_now(run) + steps
+    run.until(lambda: step_now(run) >= wanted)
 
 
 def kill(role: str, run: Run, rng: random.Random) -> bool:
@@ -71,7 +85,7 @@ def strike_simulator(how: Callable[[psutil.Process], None], run: Run, rng: rando
 
     It has landed once the run has met the failure. An evaluation only logs one, and plays its episode again.
     """
-    programs = run.until(lambda: list(filter(_runs_simulator, run.workers())))
+    programs = run.until(lambda: _simulators(run))
     if not programs:
         return False
 
@@ -79,10 +93,13 @@ def strike_simulator(how: Callable[[psutil.Process], None], run: Run, rng: rando
         return len(run.events("crash", "hang")) + (run.path / "run.log").read_bytes().count(b"Traceback")
 
     before = failures()
-    with suppress(psutil.NoSuchProcess, TimeoutError):
+    try:
         how(rng.choice(programs))
-        return bool(run.until(lambda: failures() > before, NOTICE_S))
-    return False
+    except psutil.NoSuchProcess:
+        return False
+    unharmed_step = step_now(run) + UNHARMED_STEPS
+    run.until(lambda: failures() > before or step_now(run) > unharmed_step)
+    return failures() > before
 
 
 def out_of_memory(run: Run, rng: random.Random) -> bool:
@@ -203,6 +220,15 @@ def _at_work(job: psutil.Process | None) -> psutil.Process | None:
             return next(iter(job.children()), None)
         return job
     return None
+
+
+def _simulators(run: Run) -> list[psutil.Process]:
+    """Returns the run's processes with a simulator's code, but for those whose children run it for them."""
+    found = list(filter(_runs_simulator, run.workers()))
+    with suppress(psutil.Error):
+        parents = {process.ppid() for process in found}
+        return [process for process in found if process.pid not in parents]
+    return []
 
 
 def _runs_simulator(process: psutil.Process) -> bool:
