@@ -155,6 +155,7 @@ def _engine(kind: Kind, config: Config, say: Say, recorded_image: str | None) ->
                 f"This engine has a machine of its own, where {address} is not yours. Set "
                 f"env.server.address=host.docker.internal:{port}."
             )
+    runtime.is_users_image = bool(own_image.image_of(config))
     failures: tuple[type[Exception], ...] = (StoreError, *containers.ENGINE_ERRORS)
     try:
         runtime.image_id = _engine_image(kind, runtime.client, config, say, recorded_image)

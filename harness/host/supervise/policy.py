@@ -66,8 +66,10 @@ def decide(history: History, failure: Failure, now: Situation) -> Decision:
     """Returns how to go on after a failure that counts against the run, or why to give up."""
     if now.work_changed:
         return _decide_for_changed_work(history, failure, now)
+    if now.work_changed is not None:  # The steps that a script only logs are no progress.
+        failure = replace(failure, step=0)
     progressed = now.checkpoint_step > history.checkpoint_step or failure.step > history.highest_step
-    if progressed and now.work_changed is None:  # The steps that a script only logs are no progress.
+    if progressed:
         history = History(now.checkpoint_step, failure.step, 0, history.short_lives)
     if failure.place and failure.place not in history.places:
         # Servers that leak alike all fail at one step, and each deserves its first try.
