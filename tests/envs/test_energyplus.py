@@ -19,6 +19,7 @@ from harness.envs.checks.checked import CheckedEnv
 from harness.envs.simulators.energyplus import EnergyPlus, child, controller, engine, office, periods
 from harness.errors import CannotMakeEnv, EnvFault
 from harness.util import temporary
+from harness.util.units import MIB
 from tests import restarts
 from tests.inprocess import Trainer
 from tests.support import ENVS
@@ -263,16 +264,16 @@ def test_the_preset_alone_makes_the_office():
 
 
 def test_the_process_that_energyplus_leaks_in_is_replaced_and_no_episode_shows_it(monkeypatch, scratch):
-    monkeypatch.setattr(engine, "SIMULATIONS_A_PROCESS", 3)
-    env = hut()
-    first = observations(play(env))
+    monkeypatch.setattr(engine, "MOST_GROWTH_BYTES", MIB)
+    env = EnergyPlus(episode_days=1)
+    first = observations(play(env, act=controller))
     descriptors = psutil.Process().num_fds()
     pids = set()
     for _ in range(6):
-        assert observations(play(env)) == first
+        assert observations(play(env, act=controller)) == first
         (process,) = simulators()
         pids.add(process.pid)
-    assert len(pids) == 3
+    assert len(pids) > 1
     assert psutil.Process().num_fds() == descriptors
     assert list(scratch.iterdir()) == []
 

@@ -20,32 +20,33 @@ ONLY_THE_WEATHER_FILE = {
 
 class Building:
     def __init__(self, path: Path, schedule_files: Sequence[Path]) -> None:
-        self._text = formats.read_text(path)
         self._schedule_files = {each.name.casefold(): each for each in schedule_files}
-        model = formats.parse(self._text)
+        model = formats.parse(formats.read_text(path))
         run_periods = model.read("RunPeriod")
         self.run_period = periods.of_building(run_periods[0] if run_periods else {})
-        self._require_schedule_files(model)
+        model.remove(REPORTS.match)
+        model.keep_first("RunPeriod")
+        model.update("SimulationControl", 0, ONLY_THE_WEATHER_FILE)
+        self._model = model
+        self._files = _files_of(model)
+        self._require_schedule_files()
 
     def write(self, folder: Path, period: Period, *, lists_variables: bool = False) -> Path:
         """Writes the building into a folder, to be simulated for this period, and returns its path."""
-        model = formats.parse(self._text)
-        model.remove(REPORTS.match)
-        model.keep_first("RunPeriod")
+        model = self._model
         model.update("RunPeriod", 0, period.fields())
-        model.update("SimulationControl", 0, ONLY_THE_WEATHER_FILE)
         if lists_variables:
             model.update("Output:VariableDictionary", 0, {"key_field": "regular"})
-        for kind, number, name in _files_of(model):
+        for kind, number, name in self._files:
             copy = shutil.copyfile(self._schedule_files[name.casefold()], folder / name)
             model.update(kind, number, {"file_name": str(copy)})
         path = folder / f"building{model.SUFFIX}"
         path.write_text(model.text(), "utf-8")
         return path
 
-    def _require_schedule_files(self, model: formats.Model) -> None:
+    def _require_schedule_files(self) -> None:
         """Refuses a file that the config does not name, since it would have no mount and no checksum."""
-        needed = {name.casefold(): name for _, _, name in _files_of(model)}
+        needed = {name.casefold(): name for _, _, name in self._files}
         missing = [name for key, name in needed.items() if key not in self._schedule_files]
         if missing:
             raise CannotMakeEnv(

@@ -140,6 +140,7 @@ class Simulation:
         actuators = [exchange.get_actuator_handle(state, *each) for each in request["actuators"]]
         listed = exchange.get_api_data(state) if NO_HANDLE in variables + meters + actuators else []
         return {
+            "pid": os.getpid(),  # On Windows, a virtual environment's python.exe only starts this process.
             "variables": variables,
             "meters": meters,
             "actuators": actuators,

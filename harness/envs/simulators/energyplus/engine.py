@@ -1,6 +1,6 @@
 """Runs simulations in a process of their own, and reports EnergyPlus's errors.
 
-EnergyPlus never frees about a megabyte of each simulation, so the process is replaced now and then.
+EnergyPlus never frees about a megabyte of each simulation, so a process that has grown is replaced.
 """
 
 import re
@@ -13,13 +13,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from harness.envs.simulators import arguments
 from harness.envs.simulators.energyplus import child
 from harness.errors import CannotMakeEnv
 from harness.util import temporary
+from harness.util.units import MIB
 from harness.worker.keeper.process_tree import describe_exit
 
-SIMULATIONS_A_PROCESS = 10
+MOST_GROWTH_BYTES = 24 * MIB
+SETTLING_SIMULATIONS = 2  # After these, only a leak makes the process grow.
 ERROR = re.compile(r"^ *\*\* +(?:Severe|Fatal) +\*\*.*(?:\n *\*\* +~~~ +\*\*.*)*", re.MULTILINE)
 MOST_ERROR_CHARACTERS = 2000
 
@@ -39,6 +43,8 @@ class Engine:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._simulations = 0  # that the process has begun
+        self._pid = 0
+        self._settled_bytes = 0
         self._folder: Path | None = None
         self._has_begun = False
         self._is_waiting = False  # whether the simulation waits for an answer
@@ -49,7 +55,7 @@ class Engine:
         `write` puts the building into a folder, and returns its path.
         """
         self.stop()
-        if self._process is None or self._simulations >= SIMULATIONS_A_PROCESS:
+        if self._needs_new_process():
             self._start_process()
         self._simulations += 1
         self._has_begun = False
@@ -59,6 +65,7 @@ class Engine:
             child.JSON, wanted | {"folder": str(self._folder), "options": list(map(str, options))}
         )
         self._has_begun = True
+        self._pid = handles["pid"]
         return handles
 
     def ask(self, kind: int, content: Any) -> Any:
@@ -118,6 +125,15 @@ class Engine:
         assert self._folder
         path = self._folder / f"eplusout{suffix}"
         return path.read_text("utf-8", errors="replace") if path.exists() else ""
+
+    def _needs_new_process(self) -> bool:
+        if self._process is None or self._process.poll() is not None:
+            return True
+        held_bytes: int = psutil.Process(self._pid).memory_info().rss
+        if self._simulations <= SETTLING_SIMULATIONS:
+            self._settled_bytes = held_bytes
+            return False
+        return held_bytes > self._settled_bytes + MOST_GROWTH_BYTES
 
     def _start_process(self) -> None:
         self._end_process()
