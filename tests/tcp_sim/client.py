@@ -16,7 +16,8 @@ class Tank(gymnasium.Env):
             raise ValueError(f"The variable has {address}, and the arguments have {host} and {port}.")
         host, _, port = address.rpartition(":")
         self.port = int(port)
-        self.stream = socket.create_connection((host, self.port)).makefile("rw")
+        self.host = host
+        self.stream = None
         self.episodes = 0
 
     def reset(self, *, seed=None, options=None):
@@ -31,11 +32,13 @@ class Tank(gymnasium.Env):
         return level, -abs(float(level[0]) - 0.5), False, self.steps == 25, {}
 
     def ask(self, line):
+        self.stream = self.stream or socket.create_connection((self.host, self.port)).makefile("rw")
         print(line, file=self.stream, flush=True)
         return np.array([float(self.stream.readline())], np.float32)
 
     def close(self):
-        self.stream.close()
+        if self.stream:
+            self.stream.close()
 
 
 def greets(host, port):

@@ -7,8 +7,10 @@ from typing import Any
 
 from harness.config import servers
 from harness.config.schema import Config
+from harness.envs.outcomes import Outcome, Outcomes
 from harness.envs.transport.clients import HostClient, LocalClient, Lost, RunnerClient, SidecarClient
 from harness.errors import EnvFault
+from harness.worker.protocol.heartbeat import Phase
 from harness.worker.protocol.link import Link
 from harness.worker.protocol.rendezvous import TICK_S
 from harness.worker.protocol.tasks import Task
@@ -69,16 +71,34 @@ class _InThisProcess(LocalClient):
 class _WithOwnServer(SidecarClient):
     """A sidecar whose server the supervisor watches. What it says once that has ended is not believed."""
 
+    def request(self, method: str, *arguments: Any) -> None:
+        self._method = method
+        super().request(method, *arguments)
+
     def result(self) -> Any:
         try:
             result = super().result()
         except EnvFault:  # Half an answer from a dying server looks like a fault of the env.
-            for _ in range(NEWS_TICKS):
-                self._require_server()
-                time.sleep(TICK_S)
+            self._wait_for_news()
             raise
+        if self._env.skip_failing_episodes and self._has_failure(result):  # So does no answer.
+            self._wait_for_news()
         self._require_server()
         return result
+
+    def _has_failure(self, result: Any) -> bool:
+        """Says whether a result has a failure for which the pool may skip an episode."""
+        if self._method == "step_many":
+            return bool(Outcomes(*result).failures)
+        if self._method == "step":
+            return bool(Outcome(*result).failure)
+        return self._method == "reset_many" and bool(result[1])
+
+    def _wait_for_news(self) -> None:
+        for _ in range(NEWS_TICKS):
+            self._require_server()
+            self._link.heartbeat.beat(Phase.WORKING)
+            time.sleep(TICK_S)
 
     def _require_server(self) -> None:
         if self._link.take(self._gone):

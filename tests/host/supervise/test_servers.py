@@ -154,15 +154,18 @@ def test_an_image_of_its_own_ends_with_a_killed_supervisor_and_the_run_goes_on(n
 @pytest.mark.timeout(300)
 def test_a_local_server_with_a_check_of_the_users_ends_with_its_keeper_and_its_supervisor(new_run):
     check = ["env.server.ready=client:greets", "env.variables.GREETING=hi", command("--loading-s=1.5")]
-    run = new_run(*SERVED, *check, "train.steps=1000000", "eval.every_steps=0", "runtime=local").start()
+    endless = ["train.steps=1000000", "eval.every_steps=0", "env.skip_failing_episodes=true"]
+    run = new_run(*SERVED, *check, *endless, "runtime=local").start()
     assert run.until(lambda: run.record.get("steps")), run.output
-    (first,) = simulators(run)
+    strike(run, simulators(run)[0], signal.SIGKILL)
+    (second,) = simulators(run)
     strike(run, run.keepers("server")[0], signal.SIGKILL)
-    assert is_gone(first)
+    assert is_gone(second)
     everything = run.workers()
     run.end()
     until(lambda: all(map(is_gone, everything)), timeout_s=60)
-    assert [event["role"] for event in run.events(*FAILURES)] == ["server"]
+    assert [event["role"] for event in run.events(*FAILURES)] == ["server", "server"]
+    assert run.events("skipped") == []
 
 
 @pytest.mark.slow
@@ -192,6 +195,15 @@ def test_a_server_that_does_not_serve_is_refused_with_its_last_words(overrides, 
     assert done.returncode == 2, done.stderr
     for each in words:
         assert each in " ".join(done.stderr.split())
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(100)
+def test_a_default_port_that_another_program_has_is_refused(own_servers, tmp_path):
+    port = own_servers().partition(":")[2]
+    fixed = [f"env.server.command=[python,sim.py,{port}]", f"env.server.default_port={port}"]
+    done = harness("plan", *SERVED, *fixed, "runtime=local", f"run.root={tmp_path}")
+    assert f"another run or program has its port, {port}" in " ".join(done.stderr.split())
 
 
 def test_debug_says_that_it_starts_no_server(tmp_path):
