@@ -64,7 +64,7 @@ WORKLOADS = {
         *("train.envs=2", "train.steps=9000", "replay.capacity=1500"),
     ],
 }
-# Real simulators, with episodes short enough that each run ends several. These run in Docker alone.
+# Real simulators, with episodes short enough that each run ends several. They run when named, in Docker.
 REAL = ["agent.learning_starts=100", "agent.batch_size=16", "agent.hidden=[32,32]", "replay.capacity=600"]
 REAL += ["eval.every_steps=700", "eval.episodes=1", "eval.best_episodes=1", "eval.max_steps=20"]
 REAL += ["train.envs=2", "train.steps=1600"]
@@ -86,7 +86,6 @@ SIMULATORS = {
         *(*REAL, "agent.conv=[[8,8,8]]", "agent.conv_hidden=32"),
     ],
 }
-WORKLOADS |= SIMULATORS
 WITH_SIDECAR = ("dqn-pictures", "ppo", "td3", "dqn-overlap", "fmu", "vizdoom")
 SIMULATOR_KILLS = 3  # for one fault of each other kind
 # A real simulator is slow to start. So this share of its faults waits for up to so many steps of training,
@@ -233,7 +232,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--faults", type=int, default=300, help="over all the runtimes and workloads named")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--runtimes", nargs="+", default=["docker", "local"], choices=["docker", "local"])
-    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=[*WORKLOADS, *SIMULATORS])
     parser.add_argument("--kinds", nargs="+", default=list(FAULTS), choices=list(FAULTS))
     parser.add_argument(
         "--results", type=Path, help="a file that collects parts; what has passed is not run again"
@@ -268,7 +267,12 @@ def main() -> int:
         name = f"{runtime} {workload}, seed {options.seed}"
         if name in tallies and not tallies[name].wrong:
             return
-        overrides = [*COMMON, *WORKLOADS[workload], f"runtime={runtime}", f"seed={options.seed}"]
+        overrides = [
+            *COMMON,
+            *(WORKLOADS | SIMULATORS)[workload],
+            f"runtime={runtime}",
+            f"seed={options.seed}",
+        ]
         overrides.append(f"env.code={folder / 'code'}")
         if options.steps:
             overrides.append(f"train.steps={options.steps}")

@@ -44,6 +44,15 @@ def test_kills_hangs_and_ooms_in_containers_leave_one_result(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.docker
+@pytest.mark.timeout(600)
+def test_kills_of_sumos_own_program_leave_one_result(tmp_path):
+    done = campaign(tmp_path, "docker", "sumo", ["kill simulator"] * 2, "--steps=900")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "PASSED: 2 faults" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.slow
 def test_storage_faults_leave_one_result(tmp_path, mount_disk):
     mount_disk(2**24)  # The campaign mounts its own, and this skips if it could not.
     done = campaign(tmp_path, "local", "own-script", STORAGE, "--steps=5000")

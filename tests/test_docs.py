@@ -17,7 +17,7 @@ from driver import Run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python quick)\n(.*?)^```", re.M | re.S)
-WITH_OWN_TEST = ("own-building.md", "carla.md", "sweeps.md", "results.md", "tutorial.md")
+WITH_OWN_TEST = ("own-building.md", "carla.md", "sumo.md", "sweeps.md", "results.md", "tutorial.md")
 NETWORK_CALLS = "trace=connect,bind,sendto,sendmsg,sendmmsg"
 LOOPBACK = re.compile(r"(::ffff:)?127\.[\d.]+|::1")
 
@@ -68,6 +68,16 @@ def test_the_page_for_a_building_ends_with_a_score_on_other_weather_and_a_search
     assert "newark.epw" in "".join(path.read_text() for path in run.path.glob("evals/*.json"))
     assert "building.idf" in (tmp_path / "runs/tuning/best.yaml").read_text()
     assert list(tmp_path.rglob("eplusout*")) == []
+
+
+@pytest.mark.slow
+@pytest.mark.docker
+@pytest.mark.timeout(600)
+def test_the_sumo_page_scores_a_policy_and_the_lights_own_program(tmp_path):
+    run_page(ROOT / "docs/sumo.md", tmp_path)
+    run = Run(tmp_path / "runs/rush")
+    assert run.record["exact"]
+    assert len(list(run.path.glob("evals/*.json"))) == 2
 
 
 @pytest.mark.docker
