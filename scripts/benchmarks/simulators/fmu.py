@@ -57,7 +57,7 @@ def bare_steps(count: int) -> float:
 
 
 def compare(bench: Bench) -> None:
-    """Prints the returns on the same unseen episodes. The constant is the best one for those very episodes."""
+    """Prints the returns on the same unseen episodes. The constant is the best for those very episodes."""
     row("pumps", "return", "episodes with more than the constant input")
     env = Fmu()
     found = optimize.minimize(
