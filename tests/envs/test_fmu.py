@@ -9,11 +9,14 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from bootstrap import ROOT
+from driver import Run
 from harness.envs.simulators.fmu import Fmu, controller, model
 from harness.envs.simulators.fmu.instance import FmuFailed
 from harness.errors import CannotMakeEnv
 from harness.util import temporary
 from tests.fmus.build import EXPERIMENT, plant
+from tests.test_docs import run_page
 
 USUAL = {"inputs": ["u"], "outputs": ["x"], "reward": "cost"}
 ONCE = 'canBeInstantiatedOnlyOncePerProcess="true"'
@@ -284,3 +287,15 @@ def test_a_fixed_parameter_of_the_tanks_is_no_longer_drawn():
     env.close()
     assert set(starts[:, 0]) == {0.5}
     assert len(set(starts[:, 1])) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.docker
+@pytest.mark.timeout(400)
+def test_the_pages_commands_go_from_a_users_fmu_to_an_export(tmp_path):
+    run_page(ROOT / "docs/fmu.md", tmp_path)
+    run = Run(tmp_path / "runs/tanks")
+    assert run.record["plan"]["runtime"] == "docker"
+    assert run.record["config"]["replay"]["capacity"] == 5_000_000
+    assert run.record["exact"]
+    assert (run.path / "export/latest.onnx").exists()

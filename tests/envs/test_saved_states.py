@@ -137,7 +137,7 @@ def test_a_checked_episode_is_recorded_with_each_step_once(tmp_path):
 
 def supervised(folder, *more, **built):
     overrides = [*plant(folder, **built), "budget=small", "runtime=local", "env.max_rebuild_steps=200"]
-    return [*overrides, "train.steps=6000", "checkpoint.every_steps=500", *more]
+    return [*overrides, "train.steps=3500", "checkpoint.every_steps=500", *more]
 
 
 def kill(run, role, after_step):
@@ -160,7 +160,7 @@ def test_real_kills_in_an_episode_that_is_too_long_to_play_again_change_nothing(
     assert whole.record["config"]["env"]["isolate"] is True
 
     broken = new_run(*overrides, "train.envs=2", "env.sidecar=true").start()
-    scratches = [kill(broken, "sidecar", 1000), kill(broken, "trainer", 3000)]
+    scratches = [kill(broken, "sim", 500), kill(broken, "trainer", 1500)]
     assert broken.wait() == 0, broken.output
     assert broken.record["restarts"] >= 1
     assert broken.record["exact"]
