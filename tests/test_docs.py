@@ -17,7 +17,7 @@ from driver import Run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python quick)\n(.*?)^```", re.M | re.S)
-WITH_OWN_TEST = ("own-building.md", "carla.md", "sumo.md", "sweeps.md", "results.md", "tutorial.md")
+WITH_OWN_TEST = ("fmu.md", "own-building.md", "carla.md", "sumo.md", "sweeps.md", "results.md", "tutorial.md")
 NETWORK_CALLS = "trace=connect,bind,sendto,sendmsg,sendmmsg"
 LOOPBACK = re.compile(r"(::ffff:)?127\.[\d.]+|::1")
 

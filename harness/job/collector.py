@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from harness.config.schema import NO_ENV, Config
-from harness.envs.episode_pool import EpisodePool
 from harness.envs.episodes import EndedEpisode
 from harness.envs.outcomes import Numbers, Outcomes
 from harness.envs.pool import NOT_THE_SAME, EnvPool
+from harness.envs.saving_pool import SavingPool
 from harness.envs.spec import MASK
 from harness.envs.transport import served_clients
 from harness.envs.transport.clients import HostClient, LocalClient, RunnerClient, SidecarClient
@@ -313,7 +313,7 @@ def _newest(stacks: Observation) -> Observation:
 
 
 def open_pool(config: Config, link: Link[PoolTask]) -> EnvPool:
-    kind = EpisodePool if config.env.seeds_each_episode else VectorPool
+    kind = SavingPool if config.env.seeds_each_episode else VectorPool
     pool = kind(config, open_hosts(config, link), link)
     if config.evaluates_apart:
         open_host = partial(served_clients.open_host, config, link, config.train.hosts)

@@ -206,7 +206,7 @@ def _size_of(dimension: Any, sizes: Mapping[str, Any]) -> int:
 
 
 def _arrays_of_elements(declared: list[Variable]) -> list[Variable]:
-    """Returns an array `x` for the scalars `x[1]`, `x[2]` and so on, where they are all of one kind."""
+    """Returns an array `x` for the scalars `x[1]`, `x[2]` and so on, where they are alike in all else."""
     found: dict[str, dict[tuple[int, ...], Variable]] = {}
     for variable in declared:
         element = ELEMENT.fullmatch(variable.name)
@@ -217,13 +217,11 @@ def _arrays_of_elements(declared: list[Variable]) -> list[Variable]:
     for name, by_index in found.items():
         elements = [by_index[index] for index in sorted(by_index)]
         shape = tuple(len(set(axis)) for axis in zip(*by_index, strict=False))
-        kinds = {(each.type, each.causality, each.is_tunable, each.has_start) for each in elements}
+        kinds = {replace(each, name=name, references=()) for each in elements}
         if len(kinds) > 1 or math.prod(shape) != len(elements):
             continue
         references = tuple(each.references[0] for each in elements)
-        low = max(each.low for each in elements)
-        high = min(each.high for each in elements)
-        arrays.append(replace(elements[0], name=name, references=references, shape=shape, low=low, high=high))
+        arrays.append(replace(kinds.pop(), references=references, shape=shape))
     return arrays
 
 
