@@ -30,6 +30,8 @@ BENCHMARKS = {
     "steps": ["simulators.steps", "steps"],
     **{f"steps-{name}": ["simulators.steps", "steps", name] for name in (*COMPARED, "vizdoom")},
     **{f"compare-{name}": [f"simulators.{name}", "compare"] for name in COMPARED},
+    "demonstrations": ["given", "demonstrations"],
+    "offline": ["given", "offline", "td3", "sac"],
     "pictures": ["tasks", "pictures"],
     "replay": ["replay", "replay"],
     **{name: ["starting", name] for name in ("starting", "recovery")},

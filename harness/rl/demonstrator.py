@@ -93,7 +93,7 @@ class Demonstrator:
                 streams.OWN.seed(0)
                 actions, _ = self.act(stacks)
                 answers.append(actions)
-        return not np.array_equal(*answers)
+        return not np.array_equal(answers[0], answers[1])
 
     def _ask(self, controller: Any, seen: Observation) -> Any:
         own = {name: part[0].copy() for name, part in self._units.write_observations(seen).items()}
