@@ -83,6 +83,6 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_implicit_resolver(f"{TAG}float", EXPONENT, list("-+0123456789"))
-_Loader.add_constructor(f"{TAG}timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor(f"{TAG}timestamp", lambda _, node: node.value)
 for _tag in (None, f"{TAG}binary", f"{TAG}set"):
-    _Loader.add_constructor(_tag, _Loader.construct_other)  # type: ignore[arg-type]
+    _Loader.add_constructor(_tag, _Loader.construct_other)

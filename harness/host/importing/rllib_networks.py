@@ -132,8 +132,10 @@ def _filters(translation: Translation, model: Model) -> list[list[Any]] | None:
         side = translation.count("model.dim", 1) if envs.is_atari(translation) else CAR_RACING_SIDE
         translation.defaults[key] = FILTERS.get(side, FILTERS[84])
     filters = translation.value(key) or translation.defaults[key]
-    if filters is None or (isinstance(filters, list | tuple) and all(map(_is_layer, filters))):
-        return filters and [[list(each) if are_sizes(each) else each for each in layer] for layer in filters]
+    if filters is None:
+        return None
+    if isinstance(filters, list | tuple) and all(map(_is_layer, filters)):
+        return [[list(each) if are_sizes(each) else each for each in layer] for layer in filters]
     translation.problems.add([f"{key}={shown(filters)}: must be layers such as [[16, [8, 8], 4]]."])
     return None
 

@@ -15,7 +15,7 @@ ONLY_APPOS = (
     "use_circular_buffer circular_buffer_num_batches circular_buffer_iterations_per_batch"
 )
 # Each of today's names, and then its older ones. A schedule takes the place of its number.
-RENAMED = {
+RENAMED: dict[str, tuple[str, ...]] = {
     "lr": ("lr_schedule", "lr"),
     "entropy_coeff": ("entropy_coeff_schedule", "entropy_coeff"),
     "num_epochs": ("num_epochs", "num_sgd_iter"),
@@ -33,7 +33,8 @@ def translate(translation: Translation, algorithm: str) -> None:
         names += ONLY_APPOS.split()
     else:
         del renamed["lambda_"]
-    spellings: dict[str, tuple[str, ...]] = {name: (name,) for name in names} | renamed
+    spellings: dict[str, tuple[str, ...]] = {name: (name,) for name in names}
+    spellings |= renamed
     for name in rllib_keys.MODEL:
         older = name.replace("head_", "post_")
         spellings[f"model_config.{name}"] = tuple(

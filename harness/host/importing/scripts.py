@@ -61,7 +61,7 @@ def read(text: str, module: str) -> Any:
         if name in experiments:
             name = f"{name}_{number}"
         stop = built.stop or script.stop or script.examples_stop
-        config = built.settings | script.lost
+        config: dict[str, Any] = built.settings | script.lost
         if isinstance(config.get("env"), str):
             config["env"] = script.envs.get(config["env"], config["env"])
         experiments[name] = {"run": built.algorithm, "config": config, "stop": stop}
@@ -267,7 +267,7 @@ class Script(Expressions):
 
     def _given(self, method: str, node: ast.Call) -> dict[str, Any]:
         """Returns the settings that a method is called with."""
-        given = {}
+        given: dict[str, Any] = {}
         names = SETTERS.get(method, [])
         for place, argument in enumerate(node.args):
             value = self.value(argument)

@@ -37,7 +37,7 @@ def translate(translation: Translation) -> None:
 def _add_wrapper(translation: Translation, given: Any) -> None:
     """Adds a wrapper that is given as its name, or as {name: its arguments}."""
     name = given
-    arguments = {}
+    arguments: Any = {}
     if isinstance(given, dict) and len(given) == 1:
         ((name, arguments),) = given.items()
     if isinstance(name, Code) and name.name:
