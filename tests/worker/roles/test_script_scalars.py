@@ -33,9 +33,9 @@ PEAKS_AT_3 = """
 x = float(sys.argv[1].partition("=")[2])
 for step in range(1, 101):
     log("charts/episodic_return", step - 10 * abs(x - 3), step)
-    if step == 60:  # Only the best goes on by itself, so any other must be pruned.
+    if step == 60 and pathlib.Path(os.environ["BEST"]).exists():  # A trial after the best must be pruned.
         writer.close()
-        time.sleep(0 if x == 3 or not pathlib.Path(os.environ["BEST"]).exists() else 200)
+        time.sleep(200)
 writer.close()
 if x == 3:
     pathlib.Path(os.environ["BEST"]).touch()
@@ -91,7 +91,11 @@ def test_logged_steps_are_no_progress_for_a_script_that_saves_nothing(new_run, s
 @pytest.mark.timeout(200)
 def test_a_search_finds_the_best_trial_by_its_scalars_and_prunes_others(new_run, script, tmp_path):
     settings = [f"env.variables.BEST={tmp_path}/best", "train.steps=100", "sweep.cpus=1", "sweep.memory=3GiB"]
-    space = ["search.space={agent.settings.x: [0, 1, 2, 3, 5, 7]}", "search.trials=6"]
+    space = [
+        "search.space={agent.settings.x: [0, 1, 2, 3, 5, 7]}",
+        "search.trials=6",
+        "search.reduction=1000",
+    ]
     search = new_run("search", *script(PEAKS_AT_3), *settings, *space, kind=Sweep).start()
     assert search.wait() == 0, search.output
     jobs = {json.loads(row["agent.settings.x"]): row for row in search.table}
