@@ -14,7 +14,7 @@ from harness.host.plan.planner import Planned
 from harness.host.results import packs
 from harness.host.results.recipes import Recipe
 from harness.host.runs import code_updates, forking, lifecycle
-from harness.host.runtimes import choose
+from harness.host.runtimes import choose, own_image
 from harness.host.supervise.progress import Watcher
 from harness.host.supervise.record_updater import differences
 from harness.host.supervise.supervisor import Ending
@@ -155,6 +155,7 @@ def _warning(configs: list[Config], recipe: Recipe) -> str:
     packages = [line for env in envs for line in (*env.pip, *(env.requirements or ()), *env.apt)]
     images = {config.runtime.base_image for config in configs} - {compose.compose([]).runtime.base_image}
     images |= {env.own_server.image for env in envs if env.own_server and env.own_server.image}
+    images |= set(filter(None, map(own_image.image_of, configs)))
     secrets = [*(name for env in envs for name in env.secrets), *requirements.variables_in(packages)]
     lists: dict[str, Collection[str]] = {
         "It installs": packages,

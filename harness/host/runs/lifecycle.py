@@ -232,6 +232,7 @@ def _begin_anew(folder: RunFolder, run: Record, planned: Planned, watcher: Watch
     run.last_error = None
     run.inexact_reasons = planned.inexact_reasons
     run.provenance.parents = []
+    run.provenance.rewinds = 0
     run.provenance.begun_anew = now()
 
 
