@@ -41,7 +41,7 @@ def check_priorities(settings: Trainee) -> None:
 
 
 def check_demonstrator(config: Config) -> None:
-    """Does the same for the demonstrator's steps. Only the host can, since an image has no conf/."""
+    """Does the same for the demonstrator's steps."""
     usual_steps = defaults.of_section("train")["demonstrator_steps"]
     if config.train.demonstrator_steps != usual_steps and not config.train.demonstrator:
         problems.refuse(["train.demonstrator_steps would do nothing without train.demonstrator."])

@@ -20,11 +20,14 @@ def cache_dir() -> Path:
 
 
 def source_files() -> dict[str, bytes]:
-    """Returns the package's source, and the agents' defaults for subclasses, by their paths in the image."""
+    """Returns the package's source and defaults, by their paths in the image.
+
+    A worker needs the defaults for a subclass of our agents, and to read an older run whose replay it loads.
+    """
     files = {}
     for path in sorted([*PACKAGE_DIR.rglob("*.py"), *PACKAGE_DIR.glob("kernels/*.[ch]")]):
         files[f"harness/{path.relative_to(PACKAGE_DIR).as_posix()}"] = path.read_bytes()
-    for path in sorted((CONF_DIR / "agent").rglob("*.yaml")):
+    for path in sorted(set(CONF_DIR.rglob("*.yaml")) - set(CONF_DIR.glob("experiment/*"))):
         files[f"harness/conf/{path.relative_to(CONF_DIR).as_posix()}"] = path.read_bytes()
     return files
 
