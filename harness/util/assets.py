@@ -11,6 +11,16 @@ PACKAGE_DIR = Path(__file__).resolve().parent.parent
 # A wheel has these folders inside the package, and a checkout has them beside it.
 _SHIPPED_IN = PACKAGE_DIR if (PACKAGE_DIR / "conf").is_dir() else PACKAGE_DIR.parent
 CONF_DIR = _SHIPPED_IN / "conf"
+# The files in that which hold each key's default. A user's own files beside them stay out of images.
+DEFAULTS = (
+    "config.yaml",
+    "agent/**/*.yaml",
+    "budget/laptop.yaml",
+    "env/gym.yaml",
+    "env/shared/server.yaml",
+    "launcher/here.yaml",
+    "runtime/auto.yaml",
+)
 DOCKER_DIR = _SHIPPED_IN / "docker"
 SCRIPT_VENV = "/opt/script"  # in an image that was built for a script's own packages
 
@@ -27,7 +37,7 @@ def source_files() -> dict[str, bytes]:
     files = {}
     for path in sorted([*PACKAGE_DIR.rglob("*.py"), *PACKAGE_DIR.glob("kernels/*.[ch]")]):
         files[f"harness/{path.relative_to(PACKAGE_DIR).as_posix()}"] = path.read_bytes()
-    for path in sorted(set(CONF_DIR.rglob("*.yaml")) - set(CONF_DIR.glob("experiment/*"))):
+    for path in sorted(path for pattern in DEFAULTS for path in CONF_DIR.glob(pattern)):
         files[f"harness/conf/{path.relative_to(CONF_DIR).as_posix()}"] = path.read_bytes()
     return files
 
