@@ -8,7 +8,7 @@ import pytest
 
 from harness.config.compose import compose
 from harness.errors import Refused
-from tests.given.runs import HEATER, PANEL, everything
+from tests.given.runs import HEATER, PANEL, everything, export
 from tests.inprocess import Trainer
 from tests.restarts import restarted, unbroken
 
@@ -73,6 +73,17 @@ def test_a_controller_with_state_resumes_exactly(tmp_path, monkeypatch, name, ho
     assert again.run.is_resumed
     assert again.run.inexact_reasons == []
     assert again.result == unbroken(tmp_path / "unbroken", overrides).result
+
+
+def test_a_vector_envs_idle_steps_neither_blur_the_handover_nor_reach_a_dataset(tmp_path):
+    overrides = ["env=cartpole", "env.vector=true", "agent.hidden=[4]", "train.envs=2", "train.runners=2"]
+    trainer = Trainer(tmp_path / "run", *overrides, *playing("to_the_right", 100), "train.steps=400").train()
+    ended = [each for each in export(trainer, tmp_path / "out") if each.terminations[-1]]
+    own = [len(each) for each in ended if not each.actions.all()]
+    reported = rows(trainer.folder.episodes)
+    assert 0 < len(reported) <= len(own)
+    assert len(ended) - len(reported) == 4 * 3  # Each env begins three episodes in its first 25 steps.
+    assert all(abs(each.observations[0]).max() <= 0.05 for each in ended)
 
 
 def test_it_sees_nested_observations_and_the_mask(tmp_path):

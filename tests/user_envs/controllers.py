@@ -74,6 +74,10 @@ def last_allowed(observation, action_mask):
     return np.flatnonzero(action_mask)[-1] - 1
 
 
+def to_the_right(observation):
+    return 1
+
+
 def lowest(observation):
     return -1
 
