@@ -319,12 +319,12 @@ def test_a_killed_sidecar_leaves_no_output_and_an_edit_does_not_reach_the_run(ne
     overrides += ["budget.memory=2GiB", "train.steps=2048", "eval.every_steps=1024", "eval.episodes=2"]
     run = new_run(*overrides, "env.sidecar=true", "checkpoint.every_steps=256").start()
     assert run.until(lambda: run.events("checkpoint")), run.output
-    sidecar = run.job("sidecar")
+    sidecar = run.job("sim")
     folder = Path(sidecar.cmdline()[-1])
     outputs = run.until(lambda: list(folder.glob("energyplus-*")), every_s=0.01)
     (project / "hut.idf").write_text("no building")
     sidecar.kill()
     assert run.wait() == 0, run.output
     assert not outputs[0].exists()
-    assert run.events("failure")
+    assert run.events("crash", "oom")
     assert run.record["exact"]
