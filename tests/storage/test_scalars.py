@@ -11,6 +11,8 @@ from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.plugins.scalar import summary_v2 as tf2_scalars
 from tensorboard.plugins.text import summary_v2 as tf2_text
 
+from harness.config.compose import compose_for_sweep
+from harness.host.sweep.trial_scores import Scorer
 from harness.storage import event_files, tables
 from harness.storage.folder import RunFolder
 from harness.storage.scalar_reader import ScalarReader
@@ -133,6 +135,20 @@ def test_each_episode_gets_a_row_and_one_steps_episodes_get_their_mean(script):
     assert script.column("return") == [(10, 2), (20, 8)]
     assert [list(row.values()) for row in script.rows("episodes")] == [[10, 1, 2], [10, 3, 6], [20, 8, 16]]
     assert script.reader.standing == (20, 4, 0)
+
+
+def test_a_trial_is_scored_where_the_writer_of_its_metric_stands(script):
+    overrides = ["agent=script", "agent.path=a.py", "agent.uses_job=false", "train.steps=50"]
+    base, settings = compose_for_sweep([*overrides, "search.metric=return", "search.grace_steps=25"])
+    scorer = Scorer(settings.search, base)
+    script.log("loss", [90], folder="ahead")
+    script.append(b"".join(event(RETURN, step, step) for step in range(1, 25)))
+    script.rows()
+    assert scorer.at_rung(script.folder, 25) is None
+    script.append(b"".join(event(RETURN, step, step) for step in range(25, 81)))
+    script.rows()
+    assert scorer.at_rung(script.folder, 25).score == 15.5
+    assert scorer.at_end(script.folder) == (70.5, 80, 20, None)
 
 
 def test_pieces_of_several_writers_in_any_order_give_the_table_of_one_reading(script):

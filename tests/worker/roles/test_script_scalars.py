@@ -30,15 +30,15 @@ while not pathlib.Path("go").exists():
     time.sleep(0.1)
 """
 PEAKS_AT_3 = """
-x = float(sys.argv[1].partition("=")[2])
+distance = abs(float(sys.argv[1].partition("=")[2]) - 3)
+best = pathlib.Path(os.environ["BEST"])
 for step in range(1, 101):
-    log("charts/episodic_return", step - 10 * abs(x - 3), step)
-    if step == 60 and pathlib.Path(os.environ["BEST"]).exists():  # A trial after the best must be pruned.
+    log("charts/episodic_return", step - 10 * distance, step)
+    if step == 60 and best.exists() and distance > float(best.read_text()):  # Only pruning ends this trial.
         writer.close()
         time.sleep(200)
 writer.close()
-if x == 3:
-    pathlib.Path(os.environ["BEST"]).touch()
+best.write_text(str(distance))
 """
 
 
@@ -92,7 +92,7 @@ def test_logged_steps_are_no_progress_for_a_script_that_saves_nothing(new_run, s
 def test_a_search_finds_the_best_trial_by_its_scalars_and_prunes_others(new_run, script, tmp_path):
     settings = [f"env.variables.BEST={tmp_path}/best", "train.steps=100", "sweep.cpus=1", "sweep.memory=3GiB"]
     space = [
-        "search.space={agent.settings.x: [0, 1, 2, 3, 5, 7]}",
+        "search.space={agent.settings.x: [0, 1, 2, 3, 7, 9]}",
         "search.trials=6",
         "search.reduction=1000",
     ]
