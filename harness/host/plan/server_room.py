@@ -59,10 +59,10 @@ def warnings(config: Config, plan: Plan, runtime_kind: str) -> list[str]:
     if not (server.shared or server.could_serve_evaluation(config.train.hosts)):
         way = "Add one to env.server.address" if server.address else "Put {port} in env.server.command"
         found.append(f"{NO_EVALUATION} that needs a server of its own. {way}.")
-    elif server.shared or server.address:
+    elif server.shared or server.address or _needed_bytes(plan) <= plan.memory_bytes:
         found.append(f"{NO_EVALUATION} env.server.evaluation is false.")
     else:
-        found.append(f"{NO_EVALUATION} the plan has no server for it. {_remedy(plan)}")
+        found.append(f"{NO_EVALUATION} the budget has no room for its server. {_remedy(plan)}")
     return found
 
 
@@ -93,8 +93,6 @@ def _remedy(plan: Plan) -> str:
         f"One takes {show_bytes(_pair_bytes(plan))} with its client, and the replay leaves "
         f"{show_bytes(max(0, _free_bytes(plan)))}."
     )
-    if _needed_bytes(plan) <= plan.memory_bytes:
-        return f"{sizes} For one, set env.server.evaluation=true."
     budget = exact_bytes(round_up(_needed_bytes(plan), ADVICE_UNIT_BYTES))
     return (
         f"{sizes} For one, set budget.memory={budget} replay.capacity={plan.replay_capacity} "

@@ -87,7 +87,7 @@ def test_the_users_servers_each_get_one_runner_and_evaluation_changes_no_weight(
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     """A run with two runners and no evaluation, whose budget has no room for that."""
-    overrides = [*SERVED, command(), "train.runners=2", STEPS, "runtime=local", "budget.memory=1700MiB"]
+    overrides = [*SERVED, command(), "train.runners=2", STEPS, "runtime=local", "budget.memory=1800MiB"]
     run = Run(tmp_path_factory.mktemp("unbroken") / "run", *overrides, "env.server.memory=220MiB")
     assert run.start().wait() == 0, run.output
     return run
