@@ -134,7 +134,7 @@ def test_one_episode_that_is_larger_than_the_cap_goes_in_through_a_kill_and_out(
 
     overrides = ["env=gym", "env.id=controllers:Camera", f"env.code={ENVS}", "runtime=docker", *OFFLINE[2:]]
     overrides += ["agent.conv=[[2,16,16]]", "agent.conv_hidden=4", "budget.memory=1GiB", "train.steps=20"]
-    overrides += [f"replay.start_from={folder.parent}"]
+    overrides += [f"replay.start_from={folder.parent}", "replay.capacity=7000"]
     unbroken = new_run(*overrides).start()
     assert unbroken.wait() == 0, unbroken.output
     assert unbroken.record["plan"]["replay_capacity"] > unbroken.record["plan"]["capacity_in_ram"]
