@@ -3,7 +3,7 @@
 from typing import Any
 
 import gymnasium
-import hog  # noqa: F401
+import hog  # type: ignore[import-not-found]  # noqa: F401
 
 from harness.envs.simulators.energyplus import EnergyPlus
 from harness.envs.simulators.fmu import Fmu
