@@ -63,7 +63,8 @@ class _Leaf:
         # Always a copy: envs reuse their buffers. A sequence has just been copied.
         array = raw.astype(self.dtype, order="C", copy=not isinstance(value, tuple | list))
         if self.dtype.kind == "f":
-            if array.size > MAX_SMALL_VECTOR or not math.isfinite(sum(array.ravel().tolist())):
+            is_small = not rows and array.size <= MAX_SMALL_VECTOR
+            if not (is_small and math.isfinite(sum(array.ravel().tolist()))):
                 self._require(np.isfinite(array), raw, "")
         elif raw.dtype != self.dtype:
             self._require(array == raw, raw, f", which its space's {self.dtype} cannot hold")
