@@ -265,6 +265,7 @@ OFF: dict[str, tuple[Any, ...]] = {
         (True,),  # which equals 1
     ),
     "batch_mode": ("truncate_episodes",),
+    "observation_filter": ("NoFilter",),
     "td_error_loss_fn": ("huber",),
     "input": ("sampler",),
     "exploration_config.type": ("StochasticSampling",),
