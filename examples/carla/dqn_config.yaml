@@ -5,8 +5,8 @@ num_cpus_per_worker: 4
 rollout_fragment_length: 8
 timesteps_per_iteration: 10000
 train_batch_size: 32
-learning_starts: 10000
-buffer_size: 50000
+learning_starts: 2000
+buffer_size: 10000
 lr: 0.0005
 exploration_config:
   type: SoftQ

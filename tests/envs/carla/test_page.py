@@ -1,6 +1,5 @@
 """Runs the commands of docs/carla.md on examples/carla, with the fake in the server's place."""
 
-import csv
 import json
 import shlex
 import shutil
@@ -17,8 +16,6 @@ SHORT = [
     "train.steps=120",
     "agent.learning_starts=80",
     "env.kwargs.config.others.most_steps=15",
-    "eval.episodes=2",
-    "eval.best_episodes=2",
 ]
 
 
@@ -46,8 +43,17 @@ def test_an_rllib_config_and_its_class_train_in_3_gib_with_a_server_for_each_run
     run_page(page, folder)
 
     run = Run(folder / "runs/town")
-    print(json.dumps(run.record, indent=1), run.events("oom", "crash", "hang"))
-    with (run.path / "episodes.csv").open() as file:
-        episodes = list(csv.DictReader(file))
-    assert episodes
+    record = run.record
+    assert record["steps"] == 120
+    assert record["exact"] is True
+    assert run.events("oom", "crash", "hang") == []
+    assert record["peaks"].keys() == {"trainer", "sim", "server", "sim1", "server1"}
+    assert record["peak_bytes"] < 3 * 2**30
+    assert record["plan"]["footprint"]["spec"]["observation"]["observation"]["shape"] == [300, 300, 12]
+    agent = record["config"]["agent"]
+    assert len(agent["conv"]) == 7
+    assert agent["head_hidden"] == [256, 512]
+    assert agent["temperature"] == 0.5
+    (evaluation,) = (run.path / "evals").glob("*.json")
+    assert len(json.loads(evaluation.read_text())["returns"]) == 10
     assert run.containers() == []
