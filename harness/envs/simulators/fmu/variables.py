@@ -106,7 +106,9 @@ class Variable:
     def _problem_with(self, entry: Any) -> str | None:
         if not self.is_number:
             return None if isinstance(entry, str) else "takes text"
-        if not isinstance(entry, int | float | np.number | np.bool_) or not abs(entry) < math.inf:
+        if isinstance(entry, np.generic):
+            entry = entry.item()
+        if not isinstance(entry, int | float) or not abs(entry) < math.inf:
             return "takes a finite number"
         if not self.is_real and entry != int(entry):
             return "takes a whole number"
@@ -153,7 +155,7 @@ def by_name(key: str, given: Any) -> dict[str, Any]:
     """Returns an argument that maps names to values. It joins what an override split at a dot."""
     if not isinstance(given, Mapping):
         raise CannotMakeEnv(f"env.kwargs.{key} must map names to values, and is {given!r:.200}.")
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in given.items():
         if isinstance(value, Mapping):
             flat |= {f"{name}.{inner}": each for inner, each in by_name(key, value).items()}
