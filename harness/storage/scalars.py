@@ -63,7 +63,7 @@ class Scalars:
             rows = self._database.execute("SELECT * FROM series")
             self.series = {Series(*values): number for number, *values in rows}
             rows = self._database.execute("SELECT * FROM files")
-            self.sources = {row[0]: Source(*row[:2], Position(*row[2:])) for row in rows}
+            self.sources = {name: Source(name, head, Position(*rest)) for name, head, *rest in rows}
         except BaseException:
             self.close()
             raise
