@@ -125,7 +125,7 @@ def test_the_sweeps_pages_sweep_and_search_stay_on_loopback_and_leave_nothing_be
 
 def test_every_link_leads_somewhere():
     for page in PAGES:
-        for link in re.findall(r"\]\(([^)]+)\)", page.read_text()):
+        for link in re.findall(r"\]\((?!https:)([^)]+)\)", page.read_text()):
             target, _, anchor = link.partition("#")
             path = page.parent / target if target else page
             assert path.exists(), (page.name, target)
