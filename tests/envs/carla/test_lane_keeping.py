@@ -55,6 +55,7 @@ def test_a_server_runs_under_its_own_cap_and_is_replaced_when_it_leaks_past_it(n
         f"env.server.image={engine.image_id}",
         "env.server.gpus=0",
         "env.server.memory=160MiB",
+        "env.server.evaluation=false",
         f"env.server.command=[/opt/venv/bin/python,'{FAKE}/server.py','200','{{port}}']",
         f"env.data='{FAKE}'",
     ]
