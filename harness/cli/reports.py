@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from harness.host.plan.first_update import too_short
 from harness.storage import job_status
 from harness.storage.archive import project_files
-from harness.storage.folder import SweepFolder
+from harness.storage.folder import RunFolder, SweepFolder
+from harness.storage.scoring import cut_words
 from harness.util.units import show_bytes
 
 if TYPE_CHECKING:
@@ -39,17 +40,23 @@ def ending(result: Result) -> str:
         warning = too_short(record.config, record.plan["footprint"], record.steps)
         if warning:
             lines.append(warning)
-    lines.append(f"Done: {', '.join(_facts(record))}.")
+    lines.append(f"Done: {', '.join(_facts(RunFolder(result.path), record))}.")
     lines += _troubles(record)
     lines.append(f"The run is in {result.path}")
     return "\n".join(lines)
 
 
-def _facts(record: Record) -> list[str]:
+def _facts(folder: RunFolder, record: Record) -> list[str]:
+    from harness.storage import offline_score
+
     facts = []
     if record.counts_steps or record.steps:
         facts.append(f"{record.steps:,} steps")
-    if record.recent_return is not None:
+    score = offline_score.latest(folder, record)
+    if score:
+        cut = f" ({cut_words(score['cut_at'])})" if score["cut_at"] else ""
+        facts.append(f"evaluation's return {score['mean_return']:,.1f}{cut} at step {score['step']:,}")
+    elif record.recent_return is not None:
         facts.append(f"return {record.recent_return:,.1f}")
     if record.peak_bytes:
         facts.append(f"peak memory {show_bytes(record.peak_bytes)}")

@@ -152,11 +152,19 @@ def _status_cells(run: dict[str, Any]) -> list[str]:
         steps = "-"
     return [
         steps,
-        _number(run["recent_return"]),
+        _return(run),
         str(run["restarts"]),
         _peak(run["peak_bytes"]),
         "yes" if run["exact"] else "no",
     ]
+
+
+def _return(run: dict[str, Any]) -> str:
+    score = run.get("evaluation")
+    if not score:
+        return _number(run["recent_return"])
+    cut = f", {cut_words(score['cut_at'])}" if score["cut_at"] else ""
+    return f"{_number(score['mean_return'])} (evaluation{cut})"
 
 
 def jobs(all_jobs: list[JobStatus]) -> Group:

@@ -136,6 +136,12 @@ def unmet_here(lines: list[str], *, if_missing: bool = True) -> list[str]:
     return unmet
 
 
+def installed(line: str) -> str:
+    """Returns the name and the version of the package that this Python has for a requirement."""
+    name = Requirement(line).name
+    return f"{name} {importlib.metadata.version(name)}"
+
+
 def shown(line: str) -> str:
     """Returns a line without the password in its URL."""
     return Hider(secret_settings.in_urls(line)).hide(line)

@@ -147,9 +147,18 @@ def _require_same_actions(described: dict[str, Any], units: Units) -> None:
     for path, space in zip(units.action_paths, units.action_spaces, strict=True):
         if not _is_same(_space_at(described, path), space):
             raise Refused(
-                f"Its action space is {json.dumps(described):.300}, and the env takes "
-                f"{units.spec.actions.space}."
+                f"Its action space is {_shown(described):.300}, and the env takes {units.spec.actions.space}."
             )
+
+
+def _shown(described: dict[str, Any]) -> str:
+    """Returns a space as Gymnasium shows it, or as it is stored if it describes none."""
+    from minari.serialization import deserialize_space
+
+    try:
+        return str(deserialize_space(described))
+    except (AssertionError, LookupError, NotImplementedError, TypeError, ValueError):
+        return json.dumps(described)
 
 
 def _is_same(theirs: dict[str, Any], space: spaces.Space[Any]) -> bool:

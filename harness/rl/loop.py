@@ -1,6 +1,5 @@
 """The training loop, as a client of the job. Nothing in it reads a clock or depends on a checkpoint."""
 
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVarTuple
 
@@ -25,6 +24,7 @@ from harness.worker.protocol import messages
 from harness.worker.protocol.link import Stopped
 
 DEMONSTRATOR_CLIPPED = "demonstrator/clipped"
+REHEARSED_DEMONSTRATOR_TURNS = 4  # The rest of a rehearsed restart is the agent's.
 
 Explore = Callable[[Observation, int], Any]
 Arguments = TypeVarTuple("Arguments")
@@ -132,15 +132,16 @@ class Loop:
             self._demonstrator = Demonstrator(run.config, self.collector.pool)
             run.track(demonstrator=self._demonstrator.controllers)
             if run.probe:
-                self._demonstrated_steps = sys.maxsize
+                self._demonstrated_steps = run.config.train.demonstrator_steps
 
-    def _demonstrate(self, demonstrator: Demonstrator) -> np.ndarray | None:
-        """Returns the demonstrator's actions. In the probe, it leaves every other turn to the agent."""
+    def _demonstrate(self, demonstrator: Demonstrator) -> np.ndarray:
+        """Returns the demonstrator's actions. In the probe, it stops for good early in the rehearsal."""
         run = self.run
         observations = self.collector.pool.observations
         demonstrator.begin_episodes(self.replay.beginning())
-        if run.probe and run.step // self.agent.envs % 2:
-            return None
+        if run.probe and run.probe.is_rehearsing:
+            handover = run.step + REHEARSED_DEMONSTRATOR_TURNS * self.agent.envs
+            self._demonstrated_steps = min(self._demonstrated_steps, handover)
         actions, clipped_share = demonstrator.act(observations)
         run.log({DEMONSTRATOR_CLIPPED: clipped_share})
         if run.probe and clipped_share:
@@ -161,9 +162,16 @@ class Loop:
             if len(beginning):
                 self.agent.begin_episodes(beginning)
         if self._demonstrator and self._status.step < self._demonstrated_steps:
+            if self.run.probe:  # It tries the agent too, whose actions no env takes.
+                self._explore(explore)
             chosen["actions"] = self._demonstrate(self._demonstrator)
-            if chosen["actions"] is not None:
-                return chosen["actions"]
+        else:
+            chosen["actions"] = self._explore(explore)
+        return chosen["actions"]
+
+    def _explore(self, explore: Explore) -> np.ndarray:
+        """Returns the agent's checked actions, and keeps the columns that come with them."""
+        pool = self.collector.pool
         if self._acts_in_kernels:  # Turning gradients off would take a twentieth of a cheap step.
             actions = explore(pool.observations, self._status.step)
         else:
@@ -171,9 +179,8 @@ class Loop:
                 actions = explore(pool.observations, self._status.step)
         if isinstance(actions, tuple):
             actions, columns = actions
-            chosen["columns"] = {name: as_array(column) for name, column in columns.items()}
-        chosen["actions"] = self.collector.checked(actions)
-        return chosen["actions"]
+            self._chosen["columns"] = {name: as_array(column) for name, column in columns.items()}
+        return self.collector.checked(actions)
 
     def _take(self, actions: Any) -> None:
         chosen = self._chosen

@@ -103,7 +103,7 @@ def test_a_stored_run_keeps_the_image_that_it_began_with(project):
 @pytest.mark.parametrize(
     ("source", "overrides", "words"),
     [
-        ("", ["runtime=local"], r"pins gymnasium==0\.29\.1.*agent\.venv"),
+        ("", ["runtime=local"], r"pins gymnasium==0\.29\.1, and this Python has gymnasium 1\..*agent\.venv"),
         (JOB, ["runtime=local"], r"pins gymnasium==0\.29\.1.*harness\.job"),
         (INLINE, ["runtime=local"], r"asks for Python <3\.11"),
         ("", ["agent.python=newest"], "must be a version"),

@@ -135,7 +135,9 @@ def test_a_bad_value_is_refused_with_its_place(tmp_path, name, place, value, wor
 
 def test_actions_of_another_range_are_refused(tmp_path):
     data = write_dataset(tmp_path / "data", heater_episodes(), Heater, action_space=spaces.Box(0, 30, (1,)))
-    with pytest.raises(Refused, match=r"Its action space is .* and the env takes Box\(10.0, 30.0"):
+    with pytest.raises(
+        Refused, match=r"Its action space is Box\(0.0, 30.0, .*, and the env takes Box\(10.0, 30.0"
+    ):
         Trainer(tmp_path / "run", *HEATER, data)
 
 

@@ -56,6 +56,18 @@ def test_a_run_its_recordings_and_its_export_are_the_same_data(tmp_path, monkeyp
     assert plans[0].plan.transitions_held == 70
 
 
+@pytest.mark.parametrize("steps", [101, 1000])
+def test_in_the_probe_a_demonstrator_sees_each_step_of_its_episodes(steps):
+    playing = ["train.demonstrator=controllers:Watchful", f"train.demonstrator_steps={steps}"]
+    planned = api.plan([*HEATER, *HERE, *playing, "train.envs=2", "train.steps=2000"])
+    assert planned.inexact_reasons == []
+
+
+def test_the_probe_finds_a_demonstrator_that_a_restart_changes():
+    planned = api.plan([*HEATER, *HERE, "train.demonstrator=controllers:unseeded", "train.steps=2000"])
+    assert planned.inexact_reasons
+
+
 def test_values_that_are_not_the_envs_own_leave_and_enter_only_as_such(tmp_path):
     run = train(tmp_path, "clipped", *HEATER, "env.clip_reward=true", "train.steps=10").path
     with pytest.raises(Refused, match=r"because of env\.clip_reward=true"):

@@ -1,5 +1,7 @@
 """Envs whose every value is known beforehand, and controllers for them."""
 
+import os
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -82,6 +84,10 @@ def lowest(observation):
     return -1
 
 
+def unseeded(observation):
+    return 10 + int.from_bytes(os.urandom(2)) / 4096
+
+
 def too_hot(observation):
     return [45]
 
@@ -103,6 +109,16 @@ class Integrator:
     def __call__(self, observation):
         self.power += 2.5
         return self.power
+
+
+class Watchful(Integrator):
+    """Fails unless it has seen each step of its episode, and the env has taken its last action."""
+
+    def __call__(self, observation):
+        time, power = observation
+        assert self.power == 7.5 + 2.5 * time
+        assert not time or power == self.power
+        return super().__call__(observation)
 
 
 class Learner:

@@ -64,8 +64,9 @@ def _refuse_unmet_pins(config: Config, agent: ScriptConfig) -> None:
     script_pins.require_python(agent.python, platform.python_version(), remedy)
     unmet = requirements.unmet_here([*config.env.pip, *(config.env.requirements or ())], if_missing=False)
     if unmet:
+        installed = ", ".join(dict.fromkeys(map(requirements.installed, unmet)))
         raise Refused(
-            f"The script pins {', '.join(unmet):.600}, and this Python has other versions. {remedy} "
+            f"The script pins {', '.join(unmet):.600}, and this Python has {installed:.600}. {remedy} "
             "To overrule the pins in its files, set agent.packages=harness."
         )
 

@@ -29,13 +29,19 @@ class Dataset:
     step: int  # of the checkpoint whose replay it is
     steps: int
     episodes: int
-    headless_episodes: int  # whose first steps the replay no longer had
+    headless_episodes: int  # which do not begin at a reset
     changed_by: list[str]  # what stood between the env's own values and these
+    has_given_data: bool
 
     def __str__(self) -> str:
         words = f"The replay of step {self.step:,} is in {self.path}. "
         words += f"It has {self.steps:,} steps in {self.episodes:,} episodes."
-        if self.headless_episodes:
+        if self.headless_episodes and self.has_given_data:
+            words += (
+                f" No reset begins {self.headless_episodes:,} of them. Each is the rest of a given episode "
+                "that envs shared, which loses no step, or its first steps were overwritten or not given."
+            )
+        elif self.headless_episodes:
             words += f" The replay no longer had the first steps of {self.headless_episodes:,} of them."
         if self.changed_by:
             words += (
@@ -87,7 +93,7 @@ def export(
     with one_off.scratch_folder("export", {}) as scratch:
         answer = given_data.ask(config, runtime, scratch, task, Source("run", folder.path, folder))
         exporting.move(scratch.exports, path)
-    return Dataset(path, state["step"], **answer.fields)
+    return Dataset(path, state["step"], has_given_data=bool(config.replay.start_from), **answer.fields)
 
 
 def _dataset_id(path: Path) -> str:
