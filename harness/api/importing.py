@@ -12,7 +12,7 @@ from harness.config.compose import plain_errors
 from harness.config.folders import Folders
 from harness.config.problems import Problems
 from harness.errors import Refused
-from harness.host.importing import entries, reading
+from harness.host.importing import entries, origins, reading
 from harness.host.importing.experiment import Experiment
 from harness.host.importing.translation import NO_CLASS, Finding, is_count
 from harness.util import durable, paths
@@ -54,9 +54,15 @@ def import_config(
     steps = int(asked) if is_count(asked) else None
 
     translation, source, label = entries.translate(reading.read(path), path, entry, algorithm, steps)
-    translation.problems.refuse()
     experiment = Experiment(translation, parsed)
-    experiment.check(folders)
+    try:
+        experiment.check(folders)
+    except Refused as refusal:
+        typed = [each.key_or_group for each in parsed]
+        translation.problems.add(origins.reworded(refusal, translation, typed))
+        if not translation.problems:
+            raise
+    translation.problems.refuse()
 
     target = paths.absolute(output) if output else _usual_path(path, label, folders)
     if target.exists() and target.samefile(path):

@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from harness.config import defaults, facts, hydra_keys, peer_names
 from harness.config.agents import KINDS
+from harness.config.folders import GROUPS
 from harness.config.problems import NotThisAgents, Problems
 from harness.config.values import Section
 from harness.errors import Refused
@@ -119,11 +120,22 @@ def _refusal(failure: ErrorDetails, kind: type[Section], prefix: str) -> Refused
     problem = failure["msg"].removeprefix("Value error, ").replace("Input should", "must")
     if failure["type"] in ("model_type", "model_attributes_type"):
         problem = "must hold keys of its own"
+        if key in GROUPS:
+            problem = _how_to_choose(key, failure["input"])
     if not key:
         return Refused(f"In this config, {problem}.")
     if isinstance(failure["input"], dict) and failure["type"] == "value_error" and "." not in key:
         return Refused(f"In {key}, {problem}.")
     return Refused(f"{key}={str(failure['input'])[:80]}: {problem}.")
+
+
+def _how_to_choose(group: str, given: Any) -> str:
+    """Returns the advice for a file that has a name where a group's keys belong."""
+    name = given if isinstance(given, str) and re.fullmatch(r"[\w./-]{1,80}", given) else "NAME"
+    return (
+        f"{group} is a config group. In an experiment file, write `defaults: [override /{group}: {name}]` "
+        f"in its place. Or add {group}={name} to the command, and leave it out of the file"
+    )
 
 
 def _unknown_to(agent: str, key: str, config: type[Section]) -> str:

@@ -77,3 +77,18 @@ def test_a_resumes_overrides_are_listed_too():
     config = compose.compose([])
     with pytest.raises(Refused, match="This config has 3 problems"):
         compose.changed(config, ["train.stpes=1", "checkpoint.keep=0", "budget.gpus=7"])
+
+
+@pytest.mark.parametrize(
+    "choice", ["runtime: local", "env: cartpole", "agent: ppo", "budget: small", "launcher: slurm"]
+)
+def test_a_groups_choice_written_as_a_key_gets_advice_that_works(tmp_path, choice):
+    file = tmp_path / "experiment/mine.yaml"
+    file.parent.mkdir()
+    sources = compose.Sources(Folders(tmp_path))
+    file.write_text(f"# @package _global_\n{choice}\n")
+    (problem,) = problems(["+experiment=mine"], sources)
+    advice = f"defaults: [override /{choice}]"
+    assert advice in problem
+    file.write_text(f"# @package _global_\n{advice}\n")
+    assert compose.compose(["+experiment=mine"], sources) == compose.compose([choice.replace(": ", "=")])

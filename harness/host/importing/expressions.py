@@ -3,11 +3,12 @@
 import ast
 import operator
 import warnings
+from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
 from harness.errors import Refused
-from harness.host.importing.values import Code, require_small
+from harness.host.importing.values import ANY_KEYS, Code, members, merged, require_small
 
 ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -55,9 +56,15 @@ def is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
+def part_of(node: ast.expr, *wholes: Any) -> Code:
+    """Returns an unknown value that may be, or hold, what is within these."""
+    parts = [each for whole in wholes for each in ([whole] if isinstance(whole, Code) else members(whole))]
+    return Code(ast.unparse(node), holds=tuple(parts))
+
+
 class Expressions:
     def __init__(self) -> None:
-        self.names: dict[str, Any] = {}
+        self.names: ChainMap[str, Any] = ChainMap()
 
     def value(self, node: ast.expr) -> Any:
         match node:
@@ -68,10 +75,9 @@ class Expressions:
             case ast.Tuple():
                 return tuple(self.value(each) for each in node.elts)
             case ast.Dict():
-                names = [key and self.key(key) for key in node.keys]
-                return self._mapping(names, node.values)
-            case ast.Name() if node.id in self.names:
-                return self.names[node.id]
+                return self._dict(node)
+            case ast.Name():
+                return self.names[node.id] if node.id in self.names else self.code(node)
             case ast.Attribute():
                 return self.attribute(node)
             case ast.Subscript():
@@ -87,7 +93,14 @@ class Expressions:
                 return self._first_true(node)
             case ast.JoinedStr():
                 return self._text(node)
+        return self.unfollowed(node)
+
+    def unfollowed(self, node: ast.expr) -> Code:
         return self.code(node)
+
+    def entries(self, value: Any) -> Any:
+        """Returns what a subscript of the value looks into."""
+        return value
 
     def code(self, node: ast.expr) -> Code:
         return Code(ast.unparse(node))
@@ -104,45 +117,49 @@ class Expressions:
         name = last_name(node.func)
         arguments = [self.value(each) for each in node.args]
         if name == "dict" and all(isinstance(each, dict) for each in arguments):
-            return (arguments[0] if arguments else {}) | self.keywords(node)
+            return merged(arguments[0] if arguments else {}, self.keywords(node), node.lineno)
         if name in ("int", "float") and len(arguments) == 1:
             try:
                 return int(arguments[0]) if name == "int" else float(arguments[0])
             except (OverflowError, TypeError, ValueError):
-                pass
-        return self.code(node)
+                return self.code(node)
+        return part_of(node, *map(self.entries, arguments), self.keywords(node))
 
     def keywords(self, node: ast.Call) -> dict[str, Any]:
-        return self._mapping([each.arg for each in node.keywords], [each.value for each in node.keywords])
+        found: dict[str, Any] = {}
+        for each in node.keywords:
+            found |= {each.arg: self.value(each.value)} if each.arg else self.spread(each.value)
+        return found
 
-    def _mapping(self, names: list[Any], nodes: list[ast.expr]) -> dict[str, Any]:
-        """Returns a dict of the pairs. A name of None stands for `**`."""
-        found = {}
-        for name, node in zip(names, nodes, strict=True):
-            value = self.value(node)
-            if name is not None:
-                found[name] = value
-            elif isinstance(value, dict):
-                found |= value
+    def spread(self, node: ast.expr) -> dict[str, Any]:
+        """Returns the entries that `**` would take from an expression."""
+        value = self.entries(self.value(node))
+        return value if isinstance(value, dict) else {f"{ANY_KEYS}{node.lineno}": part_of(node, value)}
+
+    def _dict(self, node: ast.Dict) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in zip(node.keys, node.values, strict=True):
+            if key:
+                found[self.key(key)] = self.value(value)
             else:
-                found[f"** at line {node.lineno}"] = self.code(node)
+                found = merged(found, self.spread(value), value.lineno)
         return found
 
     def _item(self, node: ast.Subscript) -> Any:
-        owner = self.value(node.value)
+        owner = self.entries(self.value(node.value))
         key = self.key(node.slice)
-        return owner[key] if isinstance(owner, dict) and key in owner else self.code(node)
+        return owner[key] if isinstance(owner, dict) and key in owner else part_of(node, owner)
 
     def _arithmetic(self, node: ast.BinOp) -> Any:
         left = self.value(node.left)
         right = self.value(node.right)
         if isinstance(node.op, ast.BitOr) and isinstance(left, dict) and isinstance(right, dict):
-            return left | right
+            return merged(left, right, node.right.lineno)
         if isinstance(node.op, ast.Mult) and isinstance(left, list) and type(right) is int:
             return left * right if 0 <= len(left) * right <= LONGEST_REPEAT and left else self.code(node)
         is_small = all(is_number(each) and abs(each) <= LARGEST_NUMBER for each in (left, right))
         if not is_small or type(node.op) not in ARITHMETIC:
-            return self.code(node)
+            return part_of(node, left, right)
         if isinstance(node.op, ast.Pow) and abs(right) > LARGEST_POWER:
             return self.code(node)
         try:
@@ -152,10 +169,11 @@ class Expressions:
         return result if is_number(result) else self.code(node)
 
     def _first_true(self, node: ast.BoolOp) -> Any:
-        for each in node.values:
+        for place, each in enumerate(node.values, 1):
             value = self.value(each)
             if isinstance(value, Code):
-                return self.code(node)
+                rest = self.unfollowed(ast.Tuple(node.values[place:], ast.Load()))
+                return Code(ast.unparse(node), holds=(value, rest))
             if value:
                 break
         return value

@@ -60,9 +60,9 @@ def put_memory(translation: Translation, size_key: str, steps: int, *keys: str) 
 
 def put_tau(translation: Translation, moves_per_ours: float, *keys: str, note: str = "") -> None:
     """Sets how far the targets move, where the source moves them so many times for each of our moves."""
-    tau = min(max(translation.number("tau"), 0), 1)
-    if moves_per_ours == 1:
-        translation.put({"agent.tau": translation.number("tau")}, "tau", *keys)
+    tau = translation.number("tau")
+    if moves_per_ours == 1 or not 0 <= tau <= 1:  # The experiment's check refuses a bad one.
+        translation.put({"agent.tau": tau}, "tau", *keys, note=note or "its targets move as often as ours")
         return
     nearest = {"agent.tau": rounded(1 - (1 - tau) ** moves_per_ours)}
     why = note or "our targets move at each update"

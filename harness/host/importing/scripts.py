@@ -4,11 +4,12 @@ import ast
 import copy
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
-from harness.host.importing.expressions import Expressions, last_name, parse
-from harness.host.importing.values import Code, require_small
+from harness.host.importing.changes import READING_METHODS, Built
+from harness.host.importing.expressions import last_name, parse, part_of
+from harness.host.importing.statements import Statements
+from harness.host.importing.values import ANY_KEYS, Code, merged, require_small
 
 # As in PPOConfig(), PPOTrainer(config=...) and PPO(config=...).
 CONFIG_CLASS = re.compile(r"([A-Z][A-Za-z0-9]*)Config")
@@ -22,7 +23,14 @@ SETTERS = {
 }
 GROUPS_OF_SETTINGS = ("environment", "env_runners", "rollouts", "learners", "training", "rl_module")
 WITH_A_DICT = ("update", "update_from_dict", "from_dict")
-WITHOUT_SETTINGS = ("to_dict", "build", "build_algo", "build_learner", "validate", "freeze", "get")
+WITHOUT_SETTINGS = ("to_dict", "build", "build_algo", "build_learner", "validate", "freeze")
+DICT_METHODS = (*READING_METHODS, "pop", "popitem", "setdefault", "clear")
+ENV_KEYS = ("env", "env_config")
+# Functions of Ray's and of argparse's that leave their arguments as they are.
+RAYS_READERS = (
+    "run Tuner RunConfig TuneConfig register_env run_rllib_example_script_experiment check_learning_achieved "
+    "add_argument set_defaults"
+)
 # Constants of RLlib's whose value is not their name in lower case.
 CONSTANTS = {"ENV_RUNNER_RESULTS": "env_runners", "EVALUATION_RESULTS": "evaluation"}
 EXAMPLES_PARSER = "add_rllib_example_script_args"
@@ -34,25 +42,14 @@ EXAMPLES_ARGUMENTS = {
     "framework": "torch",
 }
 EXAMPLES_STOPS = {"timesteps": "num_env_steps_sampled_lifetime", "reward": "episode_return_mean"}
-ARGUMENTS = Code("the command's arguments")
 # Unlike a dict's, a DefaultModelConfig's own default for this overrides that of PPO.
 MODEL_CLASS_DEFAULTS = {"vf_share_layers": True}
-
-
-@dataclass(eq=False)
-class Built:
-    """An AlgorithmConfig, or a dict that is handed to an algorithm."""
-
-    algorithm: str
-    settings: dict[str, Any] = field(default_factory=dict)
-    name: str = ""
-    stop: Any = None
 
 
 def read(text: str, module: str) -> Any:
     """Returns the file's configs as Tune's experiments by name, or else RL Zoo's `hyperparams`."""
     script = Script(module)
-    script.follow(parse(text).body)
+    script.follow_module(parse(text).body)
     if not script.configs:
         return script.names.get("hyperparams")
     experiments = {}
@@ -68,56 +65,38 @@ def read(text: str, module: str) -> Any:
     return experiments
 
 
-class Script(Expressions):
-    """A function's body, a loop's or a branch is a block, which may or may not run.
-
-    What a block does to its own values counts. A change to an outer value is noted as `Code` beside it.
-    """
-
+class Script(Statements):
     def __init__(self, module: str) -> None:
-        super().__init__()
-        self.configs: list[Built] = []
+        super().__init__(module)
         self.stop: Any = None
         self.examples_stop: dict[str, Any] = {}
         self.envs: dict[str, Code] = {}  # the classes that are registered, by their names
         self.lost: dict[str, Code] = {}  # changes to what may be one of the configs
-        self._module = module
         self._arguments: dict[str, Any] = {}  # the defaults of the command's options
-        self._block: object = None
-        self._homes: dict[int, tuple[Any, object]] = {}  # each dict and its block, by its id
-
-    def follow(self, statements: list[ast.stmt]) -> None:
-        for statement in statements:
-            self._follow(statement)
-
-    def value(self, node: ast.expr) -> Any:
-        value = super().value(node)
-        settings = value.settings if isinstance(value, Built) else value
-        if isinstance(settings, dict):
-            self._homes.setdefault(id(settings), (settings, self._block))
-        return value
+        self._parsed = Code("the command's arguments", holds=(self._arguments,))
 
     def attribute(self, node: ast.Attribute) -> Any:
         owner = self.value(node.value)
-        if owner is ARGUMENTS:
+        if owner is self._parsed:
             return self._arguments.get(node.attr, self.code(node))
-        if isinstance(owner, Built):
+        if isinstance(owner, Built) and node.attr not in (*GROUPS_OF_SETTINGS, *WITH_A_DICT):
             return owner.settings.get(node.attr, self.code(node))
         if not (isinstance(owner, Code) and owner.name):
-            return self.code(node)
+            return Code(ast.unparse(node), holds=(owner,))
         if node.attr == "DEFAULT_CONFIG":
             return {}
-        return Code(ast.unparse(node), f"{owner.name.replace(':', '.')}:{node.attr}")
+        return Code(ast.unparse(node), f"{owner.name.replace(':', '.')}:{node.attr}", owner.holds)
 
     def call(self, node: ast.Call) -> Any:
         name = last_name(node.func)
-        owner = self.value(node.func.value) if isinstance(node.func, ast.Attribute) else None
-        if isinstance(owner, Built):
+        owner = self._owner(node.func) if isinstance(node.func, ast.Attribute) else None
+        if isinstance(owner, Built) and name not in DICT_METHODS:
             return self._call_config(owner, name, node)
-        if isinstance(owner, dict):
-            return self._call_dict(owner, name, node)
+        if isinstance(owner, Built | dict | list):
+            return self._call_container(self.entries(owner), name, node)
         if name in ("dict", "int", "float"):
             return super().call(node)
+        called = owner if isinstance(node.func, ast.Attribute) else self.value(node.func)
         arguments = [self.value(each) for each in node.args]
         keywords = self.keywords(node)
         if isinstance(owner, Code) and name in GROUPS_OF_SETTINGS:
@@ -139,58 +118,14 @@ class Script(Expressions):
             return MODEL_CLASS_DEFAULTS | keywords
         if name in ("grid_search", "choice") and arguments and isinstance(arguments[0], list):
             return {"grid_search": arguments[0]}
-        return ARGUMENTS if name == "parse_args" else self.code(node)
+        if name == "parse_args":
+            return self._parsed
+        is_imported = not self.defines(called)
+        if is_imported and (name in RAYS_READERS.split() or _algorithm(TRAINER_CLASS, name)):
+            return self.code(node)
+        return self.call_other(node, called, arguments, keywords)
 
-    def _follow(self, statement: ast.stmt) -> None:
-        match statement:
-            case ast.Assign():
-                value = self.value(statement.value)
-                for target in statement.targets:
-                    self._assign(target, value)
-            case ast.AnnAssign(value=ast.expr() as node):
-                self._assign(statement.target, self.value(node))
-            case ast.AugAssign():
-                changed = ast.BinOp(statement.target, statement.op, statement.value)
-                self._assign(statement.target, self.value(changed))
-            case ast.Expr(value=ast.expr() as node) | ast.Return(value=ast.expr() as node):
-                self.value(node)
-            case ast.Import() | ast.ImportFrom():
-                self._import(statement)
-            case ast.ClassDef():
-                self.names[statement.name] = Code(statement.name, f"{self._module}:{statement.name}")
-            case ast.FunctionDef():
-                self.names[statement.name] = Code(statement.name, f"{self._module}:{statement.name}")
-                parameters = [each.arg for each in ast.walk(statement.args) if isinstance(each, ast.arg)]
-                self._follow_block(statement.body, parameters)
-            case ast.If() if ast.unparse(statement.test) == "__name__ == '__main__'":
-                self.follow(statement.body)
-            case ast.With() | ast.Try():
-                self.follow(statement.body)
-            case ast.If() | ast.While() | ast.For():
-                self._follow_branches(statement)
-
-    def _follow_branches(self, statement: ast.If | ast.While | ast.For) -> None:
-        varying = _names_in(statement.target) if isinstance(statement, ast.For) else []
-        for body in (statement.body, statement.orelse):
-            for name, value in self._follow_block(body, varying).items():
-                if name not in self.names and isinstance(value, Built):
-                    self.names[name] = value
-                elif value is not self.names.get(name):
-                    self.names[name] = Code(f"{name}, which line {statement.lineno} may change")
-
-    def _follow_block(self, body: list[ast.stmt], unknown: list[str]) -> dict[str, Any]:
-        """Follows statements that may not run. Returns the names as they would be afterwards."""
-        outer_names = self.names
-        outer_block = self._block
-        self.names = outer_names | {name: Code(name) for name in unknown}
-        self._block = body
-        self.follow(body)
-        inner_names = self.names
-        self.names = outer_names
-        self._block = outer_block
-        return inner_names
-
-    def _import(self, statement: ast.Import | ast.ImportFrom) -> None:
+    def bring_in(self, statement: ast.Import | ast.ImportFrom) -> None:
         for each in statement.names:
             name = each.asname or each.name
             if isinstance(statement, ast.Import):
@@ -202,67 +137,56 @@ class Script(Expressions):
             else:
                 self.names[name] = Code(name, f"{statement.module}:{each.name}")
 
-    def _assign(self, target: ast.expr, value: Any) -> None:
+    def assign(self, target: ast.expr, value: Any) -> None:
+        super().assign(target, value)
         if isinstance(target, ast.Name):
-            self.names[target.id] = value
             if isinstance(value, Built) and not value.name:
                 value.name = target.id
             if target.id == "stop":
                 self.stop = value
-        elif isinstance(target, ast.Attribute | ast.Subscript):
+
+    def assign_unseen(self, target: ast.Attribute | ast.Subscript, owner: Any, value: Any) -> None:
+        super().assign_unseen(target, owner, value)
+        if isinstance(owner, Code) and "config" in last_name(target.value).lower():
             key = target.attr if isinstance(target, ast.Attribute) else self.key(target.slice)
-            owner = self._changeable(target.value)
-            if owner is not None:
-                self._change(owner, {key: value}, target.lineno)
-            elif isinstance(target, ast.Subscript) and "config" in last_name(target.value).lower():
-                self._note_lost([key], target.lineno)
-        else:
-            self.names |= {name: Code(name) for name in _names_in(target)}
+            self._note_lost([key], target.lineno)
 
-    def _changeable(self, node: ast.expr) -> dict[str, Any] | None:
-        """Returns the dict that an expression stands for. One of RLlib's defaults, as `model`, is made."""
-        if not isinstance(node, ast.Attribute | ast.Subscript):
-            value = self.value(node)
-            if value is ARGUMENTS:
-                return self._arguments
-            return value.settings if isinstance(value, Built) else _as_dict(value)
-        owner = self._changeable(node.value)
-        if owner is None:
+    def changeable(self, node: ast.expr) -> Any:
+        value = super().changeable(node)
+        return self._arguments if value is self._parsed else value
+
+    def _owner(self, method: ast.Attribute) -> Any:
+        """Returns what a method is called on. In `config.model.update(...)`, that is made if need be."""
+        if method.attr == "update" and isinstance(method.value, ast.Attribute | ast.Subscript):
+            return self.changeable(method.value)
+        return self.value(method.value)
+
+    def _call_container(self, owner: Any, name: str, node: ast.Call) -> Any:
+        if name == "update" and isinstance(owner, dict):
+            self.changes.update(owner, self._given(name, node), node.lineno)
             return None
-        key = node.attr if isinstance(node, ast.Attribute) else self.key(node.slice)
-        inner = owner.setdefault(key, {})
-        self._homes.setdefault(id(inner), (inner, self._home(owner)))
-        return _as_dict(inner)
-
-    def _home(self, settings: dict[str, Any]) -> object:
-        return self._homes.get(id(settings), (None, None))[1]
-
-    def _change(self, settings: dict[str, Any], changes: dict[str, Any], line: int) -> None:
-        if self._home(settings) is self._block:
-            settings.update(changes)
-            return
-        for key in changes:
-            settings[f"{key} at line {line}"] = Code("a change that may or may not be reached")
-
-    def _call_dict(self, owner: dict[str, Any], name: str, node: ast.Call) -> Any:
-        if name == "copy":
-            return dict(owner)
-        if name == "update":
-            self._change(owner, self._given(name, node), node.lineno)
-        return self.code(node)
+        arguments = [self.value(each) for each in node.args]
+        return self.changes.call(owner, name, arguments, self.code(node), node.lineno)
 
     def _call_config(self, built: Built, name: str, node: ast.Call) -> Any:
         if name in WITHOUT_SETTINGS or name.startswith("get_"):
-            self._change(built.settings, _only(self.keywords(node), "env"), node.lineno)
+            self.changes.update(built.settings, _only(self.keywords(node), "env"), node.lineno)
             return built if name == "to_dict" else self.code(node)
         if name == "copy":
             require_small(built.settings)
             return self._new(Built(built.algorithm, copy.deepcopy(built.settings)))
+        line = node.end_lineno or node.lineno
         changes = self._given(name, node)
         for key, value in changes.items():  # RLlib merges these into what it has.
-            if isinstance(value, dict) and isinstance(built.settings.get(key), dict):
-                changes[key] = built.settings[key] | value
-        self._change(built.settings, changes, node.end_lineno or node.lineno)
+            old = built.settings.get(key)
+            if isinstance(value, dict) and isinstance(old, dict):
+                changes[key] = merged(old, value, line)
+            elif isinstance(value, dict) and isinstance(old, Code):
+                changes[key] = {f"{ANY_KEYS}{line}": old} | value
+        out_of_reach = () if name in ("environment", *WITH_A_DICT) else ENV_KEYS
+        kept = {key: built.settings[key] for key in out_of_reach if key in built.settings.keys() - changes}
+        self.changes.update(built.settings, changes, line)
+        built.settings |= kept
         return built
 
     def _given(self, method: str, node: ast.Call) -> dict[str, Any]:
@@ -270,13 +194,12 @@ class Script(Expressions):
         given: dict[str, Any] = {}
         names = SETTERS.get(method, [])
         for place, argument in enumerate(node.args):
-            value = self.value(argument)
-            if method in WITH_A_DICT and isinstance(value, dict):
-                given |= value
+            if method in WITH_A_DICT:
+                given |= self.spread(argument)
             elif place < len(names):
-                given[names[place]] = value
+                given[names[place]] = self.value(argument)
             else:
-                given[f"{method} at line {argument.lineno}"] = self.code(argument)
+                given[f"{method} at line {argument.lineno}"] = part_of(argument, self.value(argument))
         return given | self.keywords(node)
 
     def _note_lost(self, keys: Iterable[str], line: int) -> None:
@@ -336,13 +259,5 @@ def _algorithm(pattern: re.Pattern[str], name: str) -> str | None:
     return found[1].upper() if found and found[1].upper() in ALGORITHMS else None
 
 
-def _as_dict(value: Any) -> dict[str, Any] | None:
-    return value if isinstance(value, dict) else None
-
-
 def _only(values: dict[str, Any], key: str) -> dict[str, Any]:
     return {key: values[key]} if key in values else {}
-
-
-def _names_in(node: ast.expr) -> list[str]:
-    return [each.id for each in ast.walk(node) if isinstance(each, ast.Name)]

@@ -40,6 +40,8 @@ class Translation:
         self.not_needed: list[Finding] = []
         self.without_equal: list[Finding] = []
         self.problems = Problems()
+        self.refused: set[str] = set()  # the keys whose values were bad, and have stand-ins
+        self.origins: dict[str, tuple[str, ...]] = {}  # the file's keys behind each of ours
         self.steps = steps
         self.has_pictures = False  # as far as the file tells
         self._whole = set(whole)
@@ -110,6 +112,7 @@ class Translation:
     def put(self, ours: Mapping[str, Any], *keys: str, note: str = "") -> None:
         """Sets our keys to what those of the file mean."""
         self.settings |= ours
+        self.origins |= dict.fromkeys(ours, keys)
         self._report(self.translated, keys, _typed(ours) + (f" ({note})" if note else ""))
 
     def copy(self, read: Callable[[str], Any], pairs: Mapping[str, str]) -> None:
@@ -127,6 +130,7 @@ class Translation:
         """Says that these keys have no equal, and sets what comes nearest."""
         if nearest:
             self.settings |= nearest
+            self.origins |= dict.fromkeys(nearest, keys)
             why += f". The nearest is {_typed(nearest)}"
         self._report(self.without_equal, keys, why)
 
@@ -171,6 +175,7 @@ class Translation:
             return value
         if value is not None:
             self.problems.add([f"{key}={shown(value)}: must be {what}."])
+            self.refused.add(key)
         return self.defaults.get(key)
 
     def _report(self, findings: list[Finding], keys: tuple[str, ...], outcome: str) -> None:

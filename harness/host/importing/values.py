@@ -1,7 +1,7 @@
 """The values that are read from another library's file: plain data, and marks for what is not."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from harness.config.files import MAX_DEPTH
@@ -9,6 +9,7 @@ from harness.errors import Refused
 
 MOST_VALUES = 100_000
 SHOWN_CHARACTERS = 80
+ANY_KEYS = "** at line "  # begins the key that marks a dict as having unknown keys
 TOO_LARGE = (
     f"It expands to over {MOST_VALUES:,} values or {MAX_DEPTH} levels of nesting, which a config may not."
 )
@@ -20,6 +21,21 @@ class Code:
 
     text: str
     name: str | None = None  # as `module:name`, if it is only the name of something
+    holds: tuple[Any, ...] = field(default=(), compare=False, repr=False)  # what a change to it may reach
+
+    def __deepcopy__(self, _: Any) -> "Code":
+        return self
+
+
+def unsure(line: int, *possible: Any) -> Code:
+    return Code(f"a value that line {line} may change", holds=possible)
+
+
+def merged(old: dict[str, Any], new: dict[str, Any], line: int) -> dict[str, Any]:
+    """Returns `old | new`. If `new` has unknown keys, it may replace any of the old values."""
+    if any(str(key).startswith(ANY_KEYS) for key in new):
+        old = {key: unsure(line, value) for key, value in old.items()}
+    return old | new
 
 
 def require_small(values: Any) -> None:
@@ -28,7 +44,7 @@ def require_small(values: Any) -> None:
     count = 0
     while waiting:
         value, depth = waiting.pop()
-        inner = _inner(value)
+        inner = members(value)
         count += len(inner)
         if count > MOST_VALUES or depth > MAX_DEPTH:
             raise Refused(TOO_LARGE)
@@ -36,7 +52,7 @@ def require_small(values: Any) -> None:
 
 
 def has_code(value: Any) -> bool:
-    return isinstance(value, Code) or any(map(has_code, _inner(value)))
+    return isinstance(value, Code) or any(map(has_code, members(value)))
 
 
 def shown(value: Any) -> str:
@@ -60,7 +76,7 @@ def _typed(value: Any) -> str:
     return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
 
 
-def _inner(value: Any) -> list[Any]:
+def members(value: Any) -> list[Any]:
     if isinstance(value, dict):
         return list(value.values())
     return list(value) if isinstance(value, list | tuple) else []

@@ -293,8 +293,19 @@ def _sac(translation: Translation, _: int) -> None:
 
     # Their interval counts the updates of one round, and each round begins with a move.
     at_once = max(translation.settings["agent.updates_at_once"], 1)
-    moves = math.ceil(at_once / translation.count("target_update_interval", 1))
-    networks.put_tau(translation, moves / at_once, "target_update_interval")
+    interval = translation.count("target_update_interval", 1)
+    moves = math.ceil(at_once / interval)
+    note = ""
+    if interval > 1 and at_once == 1:
+        note = (
+            "the interval does nothing: Stable-Baselines3 counts it anew in each round of gradient_steps, "
+            "and a round of one update always moves the targets"
+        )
+    elif interval > 1:
+        note = (
+            f"Stable-Baselines3 moves the targets at {moves} of a round's {at_once} updates, and we at each"
+        )
+    networks.put_tau(translation, moves / at_once, "target_update_interval", note=note)
     if translation.flag("use_sde"):
         every_steps = translation.settings["agent.update_every_steps"] // translation.count("n_envs", 1)
         is_by_episode = "episode" in shown(translation.value("train_freq"))

@@ -145,3 +145,47 @@ def test_the_command_prints_three_lists_and_how_to_train(imported, tmp_path, cap
     assert "noisy=true: our DQN is neither" in lacking
     assert f"python -m harness +experiment=mine --config-dir {tmp_path / 'other'}" in ending
     assert "override /budget: small" in (tmp_path / "other/experiment/mine.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "starts"),
+    [
+        (
+            "ppo.yml",
+            "CartPole-v1: {gamma: 1.5, batch_size: -4, learning_rate: fast, n_epochs: 2.5, clip_range: -1}",
+            ["batch_size=-4", "clip_range=-1", "gamma=1.5", "learning_rate=fast", "n_epochs=2.5"],
+        ),
+        (
+            "a.yaml",
+            SMALL.replace("lr: 1e-3", "gamma: 1.5, train_batch_size: lots, model: {fcnet_hiddens: big}"),
+            ["gamma=1.5", "model.fcnet_hiddens=big", "train_batch_size=lots"],
+        ),
+        (
+            "sac.yml",
+            "Pendulum-v1: {n_envs: 1, tau: 3, gradient_steps: 4, target_update_interval: 2, gamma: x}",
+            ["gamma=x", "tau=3, target_update_interval=2"],
+        ),
+    ],
+)
+def test_all_bad_values_are_listed_at_once_under_their_own_names(imported, name, text, starts):
+    with pytest.raises(Refused) as refusal:
+        imported(name, text)
+    lines = str(refusal.value).splitlines()[1:]
+    assert sorted(line.removeprefix("- ").partition(":")[0] for line in lines) == starts
+
+
+def test_a_bad_value_of_the_command_keeps_our_name(imported):
+    with pytest.raises(Refused, match=r"^agent\.lr=-1"):
+        imported("a.yaml", SMALL, "agent.lr=-1")
+
+
+@pytest.mark.parametrize(
+    ("updates", "tau", "reason"),
+    [(1, 0.5, "the interval does nothing"), (8, 1 - 0.5**0.25, "2 of a round's 8")],
+)
+def test_sacs_target_interval_is_explained(updates, tau, reason):
+    values = {"tau": 0.5, "target_update_interval": 4, "gradient_steps": updates}
+    done = zoo.translate(values, "sac", "Pendulum-v1", None)
+    (finding,) = [each for each in done.translated + done.without_equal if "tau" in each.keys]
+    assert done.settings["agent.tau"] == pytest.approx(tau, rel=1e-5)
+    assert reason in finding.outcome

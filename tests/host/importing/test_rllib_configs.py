@@ -189,11 +189,10 @@ def test_a_script_is_followed_and_not_run(imported, tmp_path):
     assert done.agent.rollout_steps == 600
     assert done.agent.batch_size == 100
     assert done.agent.lr == 2e-4
-    assert done.agent.epochs == 4
     assert done.agent.hidden == [32, 32]
     assert done.agent.model["vf_share_layers"]
     assert done.agent.normalize_observations
-    lacking = {"env_config.seed", "gamma", "lambda_", "num_epochs at line 27", "vf_clip_param"}
+    lacking = {"env_config.seed", "gamma", "lambda_", "num_epochs", "vf_clip_param"}
     assert done.keys("without_equal") == lacking
 
 
@@ -232,8 +231,9 @@ def test_a_change_that_cannot_be_followed_is_reported(imported):
         register_env("maze", lambda settings: Maze(settings))
         def make():
             return DQNConfig().environment("maze")
-        make().training(lr=0.5)
+        make()
+        load().training(lr=0.5)
     """
     done = imported("made.py", text)
     assert done.config.env.id == "mazes:Maze"
-    assert done.keys("without_equal") == {"lr at line 6"}
+    assert done.keys("without_equal") == {"lr at line 7"}
