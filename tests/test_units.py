@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.util.units import GIB, MIB, exact_bytes, parse_bytes
+from harness.util.units import GIB, MIB, exact_bytes, parse_bytes, show_return
 
 
 @pytest.mark.parametrize(
@@ -25,3 +25,10 @@ def test_an_ambiguous_size_says_why(text, why):
 @given(st.integers(1, 2**60) | st.integers(1, 2**20).map(lambda count: count * MIB))
 def test_a_written_size_reads_back_exactly(count):
     assert parse_bytes(exact_bytes(count)) == count
+
+
+@pytest.mark.parametrize(
+    ("value", "text"), [(0.02304, "0.023"), (-0.5, "-0.5"), (-0.0, "0"), (1, "1.0"), (-1205.04, "-1,205.0")]
+)
+def test_a_small_return_keeps_its_digits(value, text):
+    assert show_return(value) == text

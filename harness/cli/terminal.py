@@ -17,7 +17,7 @@ from harness.cli import tables
 from harness.host.supervise.progress import Progress
 from harness.storage import job_status
 from harness.storage.job_status import JobStatus
-from harness.util.units import show_bytes
+from harness.util.units import show_bytes, show_return
 
 REFRESH_S = 0.5
 PLAIN_LINE_S = 10.0
@@ -185,7 +185,7 @@ def _learning(progress: Progress, rate: float | None) -> str:
         restarts += f", of the simulator {progress.sim_restarts}"
     if not (progress.total_steps or progress.step):
         return restarts
-    recent = "-" if progress.recent_return is None else f"{progress.recent_return:,.1f}"
+    recent = "-" if progress.recent_return is None else show_return(progress.recent_return)
     return f"return {recent} | {rate or 0:,.0f} steps/s | {restarts}"
 
 

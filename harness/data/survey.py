@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from harness.config.schema import Config
 from harness.errors import Refused
+from harness.util.units import show_episodes, show_return
 
 KINDS = {"minari": "a Minari dataset", "recordings": "recordings", "run": "a run's replay"}
 
@@ -26,8 +27,8 @@ class Survey(BaseModel):
 
     def describe(self) -> str:
         return (
-            f"{self.steps:,} steps in {self.episodes:,} episodes with a mean return of "
-            f"{self.mean_return:z,.1f}, from {KINDS[self.kind]} with the checksum {self.checksum}"
+            f"{self.steps:,} steps in {show_episodes(self.episodes)} with a mean return of "
+            f"{show_return(self.mean_return)}, from {KINDS[self.kind]} with the checksum {self.checksum}"
         )
 
 

@@ -270,7 +270,7 @@ class EnvHost:
         try:
             self._envs[slot] = self._new_env(slot, config, scale_actions=scale_actions)
         except Exception as error:
-            if (slot or self._index) and self._config.train.total_envs > 1:
+            if self._may_have_other_copy(slot) and self._config.train.total_envs > 1:
                 error.add_note(ONLY_ONE)
             raise
         self._envs[slot].sends_whole_info = self._sends_whole_info
@@ -279,6 +279,11 @@ class EnvHost:
             self._under_way[slot] = EpisodeUnderWay(self._envs[slot], config)
         if slot in self._watches:
             self._watches[slot] = Watch(self._envs[slot].env)
+
+    def _may_have_other_copy(self, slot: int) -> bool:
+        """Says whether an env may have been made before this slot's. Under `eval`, none has."""
+        follows_a_training_env = 0 < slot < self._config.train.envs
+        return bool(self._envs or self._index or follows_a_training_env)
 
     def _new_env(self, slot: int, config: EnvConfig, *, scale_actions: bool) -> CheckedEnv:
         evaluates = slot >= self._config.train.envs

@@ -1,4 +1,4 @@
-"""Sizes and durations, as people type and read them."""
+"""Sizes, durations and returns, as people type and read them."""
 
 import re
 from decimal import Decimal
@@ -48,6 +48,15 @@ def show_bytes(count: float) -> str:
             decimals = 2 if unit >= GIB else 1
             return f"{count / unit:.{decimals}f} {name}"
     return f"{count:.0f} B"
+
+
+def show_return(value: float) -> str:
+    """Returns a return with one decimal, or with three significant digits if it is smaller than 1."""
+    return f"{value:,.1f}" if abs(value) >= 1 else f"{value:z.3g}"
+
+
+def show_episodes(count: int) -> str:
+    return "1 episode" if count == 1 else f"{count:,} episodes"
 
 
 def round_up(count: float, unit: int) -> int:

@@ -6,6 +6,7 @@ from rich.console import Console
 
 from harness.cli import tables
 from harness.cli.terminal import Terminal
+from harness.host.results.evaluating import Evaluation
 from harness.host.supervise.progress import Gauge, Progress
 from harness.storage.job_status import JobStatus
 
@@ -48,3 +49,8 @@ def test_a_narrow_live_view_still_tells_jobs_apart(width, shown):
     out = io.StringIO()
     Console(file=out, width=width).print(tables.job_rows([job], [], fold=False))
     assert shown in out.getvalue().splitlines()[1]
+
+
+def test_eval_shows_a_small_return_of_one_episode():
+    done = Evaluation(0.02304, 0.0, 1, 0, step=8, returns=[0.02304], lengths=[3], videos=[])
+    assert done.describe() == "Mean return 0.023, deviation 0, over 1 episode, with the policy of step 8."

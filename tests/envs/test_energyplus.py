@@ -139,6 +139,39 @@ def test_an_episode_may_be_a_whole_run_period_that_passes_the_new_year():
     assert steps[-1][4]["day_of_year"] == 2
 
 
+@pytest.mark.parametrize(
+    ("period", "first_day", "summer_hours"), [(["01-06", "01-08"], 6, 0), (["07-05", "07-07"], 186, 1)]
+)
+def test_the_hour_and_the_day_give_one_moment(period, first_day, summer_hours):
+    infos = [step[4] for step in play(hut(run_period=period, episode_days=None, step_minutes=None))]
+    hours = [24 * (info["day_of_year"] - first_day) + info["hour"] - summer_hours for info in infos]
+    assert hours == [timestep / 4 for timestep in range(2, 3 * 96 + 1)]
+    assert [info["day_of_week"] for info in infos] == [info["day_of_year"] % 7 for info in infos]
+    assert [info["is_holiday"] for info in infos] == [info["day_of_year"] == 7 for info in infos]
+
+
+def days_of(steps):
+    return {info["day_of_year"]: (info["day_of_week"], info["is_holiday"]) for *_, info in steps}
+
+
+def test_the_days_after_new_year_are_the_next_years_wherever_an_episode_begins(tmp_path):
+    building = edited(tmp_path, "Feast, 1/7", "Feast, 1/3")
+    winter = {"building": building, "run_period": ["12-31", "01-04"]}
+    whole = days_of(play(hut(**winter, episode_days=None)))
+    assert whole == {365: (1, False), 1: (2, False), 2: (3, False), 3: (4, True), 4: (5, False)}
+    env = hut(**winter, episode_days=2)
+    for seed in range(4):
+        assert days_of(play(env, seed)).items() <= whole.items()
+
+
+@pytest.mark.parametrize(
+    ("day", "year"), [("12-01", 2017), ("01-02", 2018), ("03-31", 2018), ("04-01", 2017)]
+)
+def test_a_run_period_keeps_the_year_that_the_building_gives_its_first_day(day, year):
+    own = periods.Period(date(2017, 11, 1), date(2018, 3, 31))
+    assert periods.chosen([day, day], own).first.year == year
+
+
 def test_a_leap_day_that_the_weather_lacks_is_passed_over(tmp_path):
     building = edited(tmp_path, "1, 2, , 1, 20, , Wednesday", "2, 28, 2016, 3, 1, 2016")
     assert len(play(hut(building=building, episode_days=None))) == 2 * 24 - 1

@@ -123,6 +123,15 @@ def test_an_env_of_the_old_gym_trains_and_resumes(tmp_path, name):
     assert whole.result[1].endswith(b",7\n")
 
 
+@pytest.mark.parametrize(
+    ("slot", "host", "is_hinted"), [(0, 0, False), (1, 0, True), (0, 1, True), (2, 0, False)]
+)
+def test_only_a_copy_that_may_follow_another_is_told_of_it(slot, host, is_hinted):
+    with pytest.raises(HarnessError) as raised:
+        made("env.id=styles:Missing", "train.envs=2", slot=slot, host=host)
+    assert ("first copy" in str(getattr(raised.value, "__notes__", ""))) == is_hinted
+
+
 @pytest.mark.slow
 def test_an_env_of_which_one_may_exist_gets_a_process_or_is_told_what_to_set(tmp_path):
     only = [

@@ -2,11 +2,12 @@
 
 import math
 
-from harness.config import effects, requirements, scripts
+from harness.config import effects, files, requirements, scripts
 from harness.config.agents import PpoConfig
-from harness.config.schema import NO_ENV, Config
+from harness.config.schema import NO_ENV, Config, EnvConfig
 from harness.host.plan import first_update
 from harness.host.plan.footprint import Footprint
+from harness.util import assets
 
 # Of each env, in a rollout.
 LEAST_STEPS_EACH = 4
@@ -55,13 +56,19 @@ def _about_the_setting(config: Config, runtime_kind: str) -> list[str]:
         found.append("The network is open, for env.network or env.server.address.")
     if config.budget.cpus and runtime_kind in ("local", "apptainer") and not config.launcher.is_slurm:
         found.append("budget.cpus is enforced only in Docker.")
-    if env.apt and runtime_kind == "local":
+    if env.apt and runtime_kind == "local" and not _is_apt_of_preset(env):
         found.append("env.apt is installed only in an image.")
     if runtime_kind == "local":
         missing = requirements.unmet_here(env.requirements or [])
         if missing:
             found.append(f"The project requires {', '.join(missing)}, which only an image would install.")
     return found
+
+
+def _is_apt_of_preset(env: EnvConfig) -> bool:
+    """Says whether env.apt has only what a shipped config of this env lists."""
+    presets = (files.load(path.read_bytes()) for path in (assets.CONF_DIR / "env").glob("*.yaml"))
+    return any(each.get("id") == env.id and set(env.apt) <= set(each.get("apt", ())) for each in presets)
 
 
 def _about_the_agent(config: Config, footprint: Footprint) -> list[str]:

@@ -17,7 +17,7 @@ from harness.storage.evaluations import Conditions, Kept
 from harness.storage.folder import RunFolder
 from harness.storage.scoring import Score
 from harness.util import durable
-from harness.util.units import MIB, exact_bytes
+from harness.util.units import MIB, exact_bytes, show_episodes, show_return
 from harness.worker.protocol.tasks import EvaluateTask
 
 
@@ -64,7 +64,10 @@ class Evaluation:
                 f"No score for {policy}: the env failed in {self.failed_episodes} of {tried} episodes, and "
                 f"the others need not be typical. The last failure: {cause}"
             )
-        figures = f"{self.mean_return:z,.1f}, deviation {self.std_return:,.1f}, over {self.episodes} episodes"
+        deviation = show_return(self.std_return or 0.0)
+        figures = (
+            f"{show_return(self.mean_return)}, deviation {deviation}, over {show_episodes(self.episodes)}"
+        )
         if not self.cut_at:
             return f"Mean return {figures}, with {policy}."
         return (
@@ -137,7 +140,7 @@ def evaluate(
             answer = one_off.run(runtime, config, scratch, task, limits, wait, tick)
         except one_off.OneOffFailed as failed:
             if is_varied and failed.error in ("Refused", "CannotMakeEnv"):
-                raise Refused(str(failed)) from failed
+                raise Refused(failed.summary) from failed
             raise
         filmed = _collect(scratch, videos, trained.policy.step) if videos else []
 

@@ -54,7 +54,9 @@ def test_eval_plays_a_step_in_a_changed_env_and_the_report_keeps_it_apart(traine
     found = api.evaluate(copy, ["+env.kwargs.sutton_barto_reward=true"], episodes=3, step=250)
     assert found.step == 250
     assert found.returns == [-1] * 3
-    with pytest.raises(api.Refused, match="wheels"):
+    with pytest.raises(api.Refused, match="wheels") as refusal:
         api.evaluate(copy, ["+env.kwargs.wheels=4"])
+    assert "Traceback" not in str(refusal.value)
+    assert "first copy" not in str(refusal.value)
     table = (api.report(copy).parent / "summary.csv").read_text()
     assert '"policy of step 250, env.kwargs.sutton_barto_reward=True",1,0,3,-1.0' in table

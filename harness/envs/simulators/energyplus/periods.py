@@ -52,10 +52,14 @@ def of_building(fields: Fields) -> Period:
 
 
 def chosen(run_period: Sequence[str], own: Period) -> Period:
-    """Returns the period that env.kwargs.run_period gives, in the year of the building's `own`."""
+    """Returns the period that env.kwargs.run_period gives, on the calendar of the building's `own`."""
     try:
         first, last = (datetime.strptime(f"{own.first.year}-{each}", "%Y-%m-%d") for each in run_period)
-        return _from(first.year, (first.month, first.day), (last.month, last.day))
+        begin = first.month, first.day
+        next_year = first.year + 1
+        owns_it_next_year = (next_year, *begin) <= (own.last.year, own.last.month, own.last.day)
+        year = next_year if first.date() < own.first and owns_it_next_year else first.year
+        return _from(year, begin, (last.month, last.day))
     except ValueError as error:
         raise CannotMakeEnv(
             f"env.kwargs.run_period={list(run_period)} must be a first and a last day of {own.first.year}, "
