@@ -11,7 +11,7 @@ from harness.storage import job_status
 from harness.storage.archive import project_files
 from harness.storage.folder import RunFolder, SweepFolder
 from harness.storage.scoring import cut_words
-from harness.util.units import show_bytes
+from harness.util.units import show_bytes, show_return
 
 if TYPE_CHECKING:
     from harness.api.importing import Imported
@@ -55,9 +55,10 @@ def _facts(folder: RunFolder, record: Record) -> list[str]:
     score = offline_score.latest(folder, record)
     if score:
         cut = f" ({cut_words(score['cut_at'])})" if score["cut_at"] else ""
-        facts.append(f"evaluation's return {score['mean_return']:,.1f}{cut} at step {score['step']:,}")
+        shown = show_return(score["mean_return"])
+        facts.append(f"evaluation's return {shown}{cut} at step {score['step']:,}")
     elif record.recent_return is not None:
-        facts.append(f"return {record.recent_return:,.1f}")
+        facts.append(f"return {show_return(record.recent_return)}")
     if record.peak_bytes:
         facts.append(f"peak memory {show_bytes(record.peak_bytes)}")
     facts.append(f"restarts {record.restarts}")

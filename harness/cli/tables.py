@@ -13,7 +13,7 @@ from harness.host.slurm.allocation import SUPERVISOR_BYTES
 from harness.storage import job_status
 from harness.storage.job_status import JobStatus
 from harness.storage.scoring import cut_words
-from harness.util.units import show_bytes
+from harness.util.units import show_bytes, show_return
 
 if TYPE_CHECKING:
     from harness.host.diagnosis import Check
@@ -256,7 +256,7 @@ def _served(planned: Planned) -> str:
 def _number(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:,.1f}" if abs(value) >= 1 else f"{value:.3g}"
+    return show_return(value)
 
 
 def _peak(peak_bytes: int | None) -> str:

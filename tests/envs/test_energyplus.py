@@ -155,7 +155,8 @@ def days_of(steps):
 
 
 def test_the_days_after_new_year_are_the_next_years_wherever_an_episode_begins(tmp_path):
-    building = edited(tmp_path, "Feast, 1/7", "Feast, 1/3")
+    building = edited(tmp_path, "Wednesday;", "Wednesday, No, No, No;")  # No holiday leaves a weekend.
+    building.write_text(building.read_text().replace("Feast, 1/7", "Feast, 1/3"))
     winter = {"building": building, "run_period": ["12-31", "01-04"]}
     whole = days_of(play(hut(**winter, episode_days=None)))
     assert whole == {365: (1, False), 1: (2, False), 2: (3, False), 3: (4, True), 4: (5, False)}
