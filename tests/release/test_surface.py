@@ -12,6 +12,11 @@ from bootstrap import ROOT
 # CHANGELOG.md has each of these.
 CHANGED = {
     "env.action_mask=False",
+    "env.kwargs.address=None",
+    "env.kwargs.continuous=False",
+    "env.kwargs.size=64",
+    "env.kwargs.town=Town04",
+    "env.server.command=['/bin/bash', 'CarlaUE4.sh', '-RenderOffScreen', '-nosound']",
     "eval.max_steps=2000",
     "key runtime.cpu_torch",
     "runtime.cpu_torch=False",

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from harness.errors import Corrupt, Diverged, Refused
 from harness.storage.checkpoints import ARRAYS, MANIFEST, SUMS, Checkpoints
 from harness.storage.folder import RunFolder
+from harness.storage.migrations import CHECKPOINT_FORMAT
 from harness.storage.policies import Policy
 
 STATE = {
@@ -98,7 +99,7 @@ def test_endless_nesting_is_corrupt(checkpoints):
 
 
 def test_a_newer_format_is_refused_and_not_thrown_away(checkpoints):
-    forge(checkpoints.path(5), MANIFEST, b'{"format": 4}')
+    forge(checkpoints.path(5), MANIFEST, json.dumps({"format": CHECKPOINT_FORMAT + 1}).encode())
     with pytest.raises(Refused, match="Upgrade"):
         checkpoints.restore(lambda state: None, expected=True)
     assert checkpoints.steps() == [5]
