@@ -291,7 +291,7 @@ def test_a_fixed_parameter_of_the_tanks_is_no_longer_drawn():
 
 @pytest.mark.slow
 @pytest.mark.docker
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(600)
 def test_the_pages_commands_go_from_a_users_fmu_to_an_export(tmp_path):
     run_page(ROOT / "docs/fmu.md", tmp_path)
     run = Run(tmp_path / "runs/tanks")

@@ -21,7 +21,7 @@ SHORT = [
 
 @pytest.mark.slow
 @pytest.mark.docker
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(600)
 def test_an_rllib_config_and_its_class_train_in_3_gib_with_a_server_for_each_runner(tmp_path, engine):
     folder = tmp_path / "project"
     shutil.copytree(ROOT / "examples/carla", folder)

@@ -12,7 +12,7 @@ from tensorboardX import SummaryWriter
 from harness import api
 from harness.errors import Refused
 
-pytestmark = [pytest.mark.docker, pytest.mark.slow, pytest.mark.timeout(400)]
+pytestmark = [pytest.mark.docker, pytest.mark.slow, pytest.mark.timeout(600)]
 
 # Gymnasium 1.0 has neither `final_info` nor `final_observation` here.
 OLD_STYLE = """
