@@ -54,7 +54,7 @@ def main() -> None:
     unknown = set(chosen) - set(BENCHMARKS)
     if unknown:
         parser.error(f"no benchmark is called {unknown.pop()}")
-    python = install(peers=True)
+    python = install(dev=True, peers=True)
     offer_base_image()
     if Path(sys.prefix).resolve() != VENV.resolve():
         become(python, *sys.argv)

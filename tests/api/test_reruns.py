@@ -14,7 +14,7 @@ LOCAL = [*CARTPOLE, "runtime=local", "budget=small", "eval.every_steps=0"]
 
 def test_one_command_starts_a_run_goes_on_with_it_and_finds_it_done(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "requirements.txt").write_text("six\n")
+    (tmp_path / "requirements.txt").write_text("packaging\n")
     command = [*LOCAL, "run.if_exists=resume", "env.pip=requirements.txt", "replay.capacity=auto"]
     first = api.train([*command, "train.steps=100000000", "train.time_limit=1s"])
     assert first.state == "stopped"

@@ -128,7 +128,6 @@ def test_an_evaluation_can_film_the_envs_own_drawing():
 
 
 def test_atari_has_the_spaces_of_its_preset_and_resumes_exactly(tmp_path):
-    pytest.importorskip("ale_py")
     game = ["env=atari", "env.id=ale_py:ALE/Breakout-v5"]
 
     def play(folder, steps):
