@@ -79,14 +79,17 @@ SIMULATORS = {
         *("agent=td3", "env=fmu", "env.id=hog_simulators:Fmu", "env.sidecar=true", *REAL, "train.steps=6000"),
         *("env.kwargs.episode_seconds=2000", "env.max_rebuild_steps=200"),
     ],
-    "sumo": ["env=sumo", "env.id=hog_simulators:TrafficLight", "env.kwargs.episode_seconds=400", *REAL],
+    "sumo": [
+        *("env=sumo", "env.id=hog_simulators:TrafficLight", "env.sidecar=true", *REAL),
+        "env.kwargs.episode_seconds=400",
+    ],
     "vizdoom": [
         *("env=gym", "env.id=hog_simulators:vizdoom", "env.pip=[vizdoom==1.3.3]", "env.sidecar=true"),
         *("env.kwargs.frame_skip=4", "env.kwargs.screen_resolution=RES_160X120", "env.frame_stack=2"),
         *(*REAL, "agent.conv=[[8,8,8]]", "agent.conv_hidden=32"),
     ],
 }
-WITH_SIDECAR = ("dqn-pictures", "ppo", "td3", "dqn-overlap", "fmu", "vizdoom")
+WITH_SIDECAR = ("dqn-pictures", "ppo", "td3", "dqn-overlap", "fmu", "sumo", "vizdoom")
 SIMULATOR_KILLS = 3  # for one fault of each other kind
 # A real simulator is slow to start. So this share of its faults waits for up to so many steps of training,
 # and the others fall into its start or the rebuilding of its episodes.

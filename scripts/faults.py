@@ -19,7 +19,7 @@ from harness.worker.protocol.heartbeat import Phase
 
 BLOCK_BYTES = 4096
 # What a process has mapped if it runs a simulator's own code: EnergyPlus, an FMU, SUMO or ViZDoom's engine.
-SIMULATOR_CODE = re.compile(r"/libenergyplusapi|/binaries/[\w-]*linux|/bin/sumo$|/vizdoom/vizdoom$", re.M)
+SIMULATOR_CODE = re.compile(r"/libenergyplusapi|/binaries/[\w-]*linux|/_libsumo|/vizdoom/vizdoom$", re.M)
 UNHARMED_STEPS = 100  # A run that goes on for so long had no use for the process that was struck.
 
 Fault = Callable[[Run, random.Random], bool]

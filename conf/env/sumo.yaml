@@ -18,9 +18,9 @@ kwargs:
   min_green_seconds: 5 # until then, an action that asks for another phase does nothing
   max_green_seconds: null # after this, the light goes on to its next phase
   own_program: false # the light runs the net's program and ignores the actions, for a comparison
-  options: [] # further options of SUMO's program, as in [--scale, 1.5]
+  options: [] # further options of SUMO, as in [--scale, 1.5]
   warnings: false # write SUMO's warnings into the log
 files: [net, routes, additional]
 info_keys: [system_total_waiting_time, system_mean_waiting_time, system_total_stopped, system_backlog]
-pip: [eclipse-sumo==1.28.0, sumo-data==1.29.0, sumo-rl==1.4.5, sumolib==1.28.0, traci==1.28.0, pettingzoo==1.28.0]
+pip: [libsumo==1.28.0, sumo-data==1.29.0, sumo-rl==1.4.5, sumolib==1.28.0, traci==1.28.0, pettingzoo==1.28.0]
 apt: [libx11-6, libxext6, libxrender1, libgl1, libatomic1, libexpat1]

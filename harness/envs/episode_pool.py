@@ -44,6 +44,7 @@ class EpisodePool(EnvPool):
         self._losses = Losses()
         self._saving = Saving(config)
         self._can_save = False  # whether the env saves the state of a long episode
+        self._time_limit: int | None = None  # of an episode
 
     def truncate(self) -> None:
         envs = list(filter(self._episodes.length, range(self._config.train.total_envs)))
@@ -194,6 +195,7 @@ class EpisodePool(EnvPool):
             if episodes.carries[env] is None:
                 episodes.carries[env] = description["carry"]
             self._can_save = description["saves_episodes"]
+            self._time_limit = description["time_limit"]
         self._is_new = True
         under_way = [env for env in envs if env not in episodes.waiting]
         problems = {}

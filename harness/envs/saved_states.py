@@ -3,8 +3,9 @@
 A saved state is first a candidate. Some steps later the pool rebuilds the episode from it, and so checks it.
 If those steps come out the same, the episode goes on in the rebuilt env, with the candidate as its base.
 
-So the unbroken run, too, has only what the saved state holds. A restart then cannot differ from it, even
-where an env has left something out that shows too late for the check.
+A state may lack something that shows only much later, such as a timer. So a run's first check waits until the
+episode is all but over, or as long as it can be played again, and no episode loads a state before that.
+From then on the unbroken run, too, has only what the saved state holds, so a restart cannot differ from it.
 """
 
 import math
@@ -17,8 +18,7 @@ from harness.util.units import MIB
 
 MAX_BYTES = 16 * MIB  # of one state for each env. A base and a candidate are held at once.
 MAX_CALLS = 1000  # of a script, in one episode. A rebuild repeats them all.
-# A run's first check plays a whole interval again, and each later one this share of it.
-CHECKED_SHARE = 0.02
+CHECKED_SHARE = 0.02  # of an interval, in each check after a run's first
 LEAST_CHECKED_STEPS = 16
 MOST_LOSSES = 3  # of a host, in one check
 
@@ -44,6 +44,7 @@ class Saving:
 
     def __init__(self, config: Config) -> None:
         self.every_steps = interval(config.env)
+        self._max_rebuild_steps = config.env.max_rebuild_steps
         self.max_bytes_each = MAX_BYTES // config.train.total_envs
         self.has_passed = False  # a check
         self.problem: str | None = None  # why no more states are saved
@@ -58,10 +59,13 @@ class Saving:
         """Says whether an episode of this length is saved now."""
         return not self.problem and length > 0 and length % self.every_steps == 0
 
-    def check_length(self, length: int) -> int:
-        """Returns the length at which a state that is saved at this one is checked."""
+    def check_length(self, length: int, time_limit: int | None) -> int | None:
+        """Returns the length at which a state that is saved now is checked, or None if it cannot be."""
         if not self.has_passed:
-            return length + self.every_steps
+            latest = self._max_rebuild_steps - self._max_rebuild_steps % self.every_steps
+            if time_limit:
+                latest = min(latest, time_limit - 1)
+            return latest if latest - length >= min(LEAST_CHECKED_STEPS, self.every_steps) else None
         steps = max(LEAST_CHECKED_STEPS, math.ceil(CHECKED_SHARE * self.every_steps))
         return length + min(steps, self.every_steps)
 

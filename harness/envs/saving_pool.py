@@ -36,6 +36,10 @@ class SavingPool(EpisodePool):
         """Gives an episode a candidate, or gives up saving."""
         episodes = self._episodes
         host, slot = divmod(env, self._per_host)
+        length = episodes.length(env)
+        check_length = self._saving.check_length(length, self._time_limit)
+        if check_length is None:
+            return
         while True:
             calls_made = len(episodes.calls.get(env, ()))
             if not episodes.length(env) or episodes.actions(env) is None or calls_made > MAX_CALLS:
@@ -49,14 +53,13 @@ class SavingPool(EpisodePool):
         if isinstance(content, str):
             self._saving.give_up(content)
             return
-        length = episodes.length(env)
         episodes.candidates[env] = SavedState(
             length=length,
             digest=episodes.digests[env],
             calls=calls_made,
             frames=self._stacks.of(env),
             content=content,
-            check_length=self._saving.check_length(length),
+            check_length=check_length,
         )
 
     def _check_candidates(self, host: int) -> None:

@@ -18,6 +18,7 @@ from harness.host.runtimes import (
     containers,
     image,
     image_file,
+    own_image,
     podman,
     stages,
     torch_builds,
@@ -66,6 +67,11 @@ def check_all(config: Config) -> list[Check]:
         checks = []
     else:
         runtime, checks = _engine(config)
+    if is_local:
+        try:
+            own_image.refuse_in(config, "without a container")
+        except Refused as reason:
+            checks.append(Check("agent.image", "problem", "It cannot be used.", str(reason)))
     if is_local and torch_choice.installed():
         try:
             torch_choice.require_here(config, SILENT.say)
@@ -104,10 +110,34 @@ def _built(engine: DockerRuntime, config: Config) -> tuple[str | None, list[str]
     return None, []
 
 
+def _tags(engine: DockerRuntime, config: Config) -> list[str]:
+    """Returns the tags of the stages of the image that a run of this config would have."""
+    users_image = own_image.image_of(config)
+    if not users_image:
+        return _built(engine, config)[1]
+    image_id = image.find(engine.client, users_image)
+    return [stage.tag for stage in own_image.wanted(config, image_id)] if image_id else []
+
+
+def _users_images(engine: DockerRuntime, config: Config) -> Iterator[Check]:
+    server = config.env.own_server
+    names = {"agent.image": own_image.image_of(config), "env.server.image": server.image if server else None}
+    for key, name in names.items():
+        if not name:
+            continue
+        if image.find(engine.client, name):
+            yield Check(key, "ok", f"{name} is here.")
+        else:
+            yield Check(
+                key, "problem", f"{name} is not here.", f"Build it, or run: {engine.kind} pull {name}"
+            )
+
+
 def _in_engine(engine: DockerRuntime, config: Config) -> Iterator[Check]:
     version = engine.client.version()["Version"]
     yield Check(engine.kind, "ok", f"Engine {version} answers, with {engine.cpus()} CPUs.")
-    _, tags = _built(engine, config)
+    yield from _users_images(engine, config)
+    tags = _tags(engine, config)
     built = [tag for tag in tags if image.find(engine.client, tag)]
     if built and tags[-2] in built:  # The last stage is only the source, which takes seconds.
         yield Check("image", "ok", f"{built[-1]} is built.")
@@ -143,6 +173,7 @@ def _apptainer(config: Config) -> tuple[ApptainerRuntime | None, list[Check]]:
     except Refused as reason:
         return None, [Check("apptainer", "problem", "It is not installed.", str(reason))]
     try:
+        own_image.refuse_in(config, "in Apptainer")
         if not (config.runtime.image or image_file.is_built(config)):
             return None, [*checks, NOT_BUILT]
         runtime = choose.choose(config, SILENT.say)
@@ -199,6 +230,8 @@ def _gpu(runtime: DockerRuntime | ApptainerRuntime | None, config: Config) -> Ch
         return Check("gpu", bad, "nvidia-smi lists none.", "Install NVIDIA's driver, or set budget.gpus=0.")
     names = ", ".join(f"{gpu.name} ({show_bytes(gpu.memory_bytes)})" for gpu in found)
     names += f", with driver {found[0].driver}"
+    if own_image.image_of(config):
+        return Check("gpu", "ok", f"{names}. No update was tried, since agent.image has its own packages.")
     suited = torch_builds.suited(found[0].driver, [gpu.capability for gpu in found])
     if not suited:
         oldest = [*torch_builds.CUDA][-1]

@@ -4,7 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
-from datetime import date
+from datetime import date, timedelta
 from itertools import pairwise
 from pathlib import Path
 
@@ -16,7 +16,15 @@ from pyenergyplus.api import EnergyPlusAPI
 from harness.config.compose import compose
 from harness.config.mappings import typed
 from harness.envs.checks.checked import CheckedEnv
-from harness.envs.simulators.energyplus import EnergyPlus, child, controller, engine, office, periods
+from harness.envs.simulators.energyplus import (
+    EnergyPlus,
+    child,
+    controller,
+    engine,
+    holidays,
+    office,
+    periods,
+)
 from harness.errors import CannotMakeEnv, EnvFault
 from harness.util import temporary
 from harness.util.units import MIB
@@ -163,6 +171,45 @@ def test_the_days_after_new_year_are_the_next_years_wherever_an_episode_begins(t
     env = hut(**winter, episode_days=2)
     for seed in range(4):
         assert days_of(play(env, seed)).items() <= whole.items()
+
+
+def with_moving_days(tmp_path):
+    """Returns a hut from Friday, 1 December 2017, whose holidays and summer time follow rules."""
+    building = edited(tmp_path, "1, 2, , 1, 20, , Wednesday", "12, 1, 2017, 3, 31, 2019")
+    days = "RunPeriodControl:SpecialDays, King, 3rd Monday in January, 2, Holiday;\n"
+    days += "RunPeriodControl:SpecialDays, Late, Last Monday in December, 1, Holiday;\n"
+    text = building.read_text().replace("4/1, 10/1", "2nd Sunday in January, 1st Sunday in November")
+    building.write_text(text + days)
+    return building
+
+
+@pytest.mark.parametrize(("first", "in_2017"), [("12-20", [359]), ("12-28", []), ("12-31", [])])
+def test_holidays_and_summer_time_after_new_year_are_those_of_the_new_year(tmp_path, first, in_2017):
+    env = hut(building=with_moving_days(tmp_path), run_period=[first, "01-18"], episode_days=None)
+    noons = [info for *_, info in play(env) if info["hour"] == 12]
+    # 7 January 2018 is a Sunday, so that holiday moves to the Monday.
+    assert [info["day_of_year"] for info in noons if info["is_holiday"]] == [*in_2017, 8, 15, 16]
+    late_hours = [info["day_of_year"] for *_, info in play(env) if info["hour"] == 25]
+    assert late_hours == [14, 15, 16, 17, 18]
+
+
+def test_an_episode_in_which_a_date_is_a_holiday_only_once_is_refused(tmp_path):
+    env = hut(building=with_moving_days(tmp_path), episode_days=None)
+    with pytest.raises(CannotMakeEnv, match="their dates differ from year to year"):
+        env.reset(seed=0)
+
+
+@pytest.mark.parametrize("summer", [((3, 12), (11, 5)), ((10, 1), (4, 2))])
+@pytest.mark.parametrize("shift", [-1, 6])
+def test_any_episode_of_358_days_has_one_calendar(summer, shift):
+    moved = [date(2018, *day) + timedelta(shift) for day in summer]
+    years = {
+        2017: holidays.Calendar({(5, 29): "Holiday"}, summer),
+        2018: holidays.Calendar({(5, 28): "Holiday"}, tuple((each.month, each.day) for each in moved)),
+    }
+    for period in periods.episodes(periods.Period(date(2017, 1, 9), date(2018, 12, 23)), 358):
+        calendar = holidays.joined(period, years)
+        assert calendar.is_summer((7, 1)) != calendar.is_summer((1, 1))
 
 
 @pytest.mark.parametrize(

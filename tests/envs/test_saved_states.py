@@ -63,7 +63,7 @@ def test_a_restart_and_an_unbroken_run_end_as_one_that_saves_no_state(tmp_path, 
 
 
 def test_a_restart_plays_only_the_steps_since_the_saved_state(tmp_path, monkeypatch):
-    overrides = [*plant(tmp_path), "env.save_state_every_steps=50"]
+    overrides = [*plant(tmp_path), "env.save_state_every_steps=50", "env.max_rebuild_steps=200"]
     Trainer(tmp_path / "run", *overrides, "train.steps=280").train()
     steps = []
     step = Fmu.step
@@ -91,6 +91,15 @@ def test_a_state_that_does_not_serve_leaves_the_episode_as_it_is_and_rebuilt_fro
     assert broken.sent("inexact") == []
     too_long = restarted(tmp_path / "too_long", [*overrides, "env.max_rebuild_steps=100"], 200)
     assert why in too_long.sent("inexact")[0]["reason"]
+
+
+@pytest.mark.parametrize("end", ["env.max_rebuild_steps=110", "env.kwargs.episode_seconds=45"])
+def test_a_timer_of_several_intervals_that_a_state_lacks_is_found_before_any_is_used(tmp_path, end):
+    overrides = [*plant(tmp_path, build.LACKS_COUNT), end]
+    never = unbroken(tmp_path / "never", [*overrides, "env.save_state_every_steps=0"])
+    whole = unbroken(tmp_path / "whole", [*overrides, "env.save_state_every_steps=10"])
+    assert whole.result == never.result
+    assert "that state is incomplete" in whole.pool.save()["saving"]["problem"]
 
 
 def test_what_a_state_lacks_and_no_check_shows_is_lost_alike_with_and_without_a_restart(tmp_path):

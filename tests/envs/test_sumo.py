@@ -4,8 +4,8 @@ import os
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib import metadata
 from itertools import groupby
 from xml.etree import ElementTree
 
@@ -14,11 +14,10 @@ import psutil
 import pytest
 
 from bootstrap import ROOT
-from driver import is_gone, until
 from harness.config.compose import compose
 from harness.envs.simulators.sumo import TrafficLight, controller, packages
-from harness.envs.simulators.sumo.program import SumoEnded
 from harness.envs.simulators.sumo.settings import Settings
+from harness.envs.simulators.sumo.simulation import SumoFailed
 from harness.errors import CannotMakeEnv
 from tests.restarts import restarted, unbroken
 from tests.support import QUICK
@@ -32,16 +31,14 @@ def make():
     envs = []
 
     def make_env(**kwargs):
+        for env in envs:
+            env.close()
         envs.append(TrafficLight(**{"episode_seconds": 150} | kwargs))
         return envs[-1]
 
     yield make_env
     for env in envs:
         env.close()
-
-
-def sumos():
-    return [child for child in psutil.Process().children() if child.name() == "sumo"]
 
 
 def play(env, seed):
@@ -79,7 +76,8 @@ def test_the_presets_kwargs_are_the_defaults():
 @pytest.mark.parametrize(
     ("reward", "step", "yellow", "green"), [("diff-waiting-time", 5, 2, 5), ("pressure", 4, 3, 9)]
 )
-def test_every_step_is_that_of_sumo_rls_own_env(make, reward, step, yellow, green):
+def test_every_step_is_that_of_sumo_rls_own_env(make, monkeypatch, reward, step, yellow, green):
+    monkeypatch.setenv("SUMO_BINARY", str(metadata.distribution("eclipse-sumo").locate_file("sumo/bin/sumo")))
     timings = {"step_seconds": step, "yellow_seconds": yellow, "min_green_seconds": green}
     ours = play(make(reward=reward, observation_class=SUMO_RLS_OBSERVATION, **timings), seed=7)
     examples = packages.examples("*.xml")
@@ -109,11 +107,16 @@ def test_the_seed_alone_decides_the_traffic(make):
     assert play(env, None) != first
 
 
-def test_envs_that_start_at_once_each_reach_their_own_sumo(make):
-    envs = [make(episode_seconds=40) for _ in range(3)]
-    alone = list(map(play, envs, range(3)))
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(play, envs, range(3))) == alone
+def test_a_second_env_is_refused_until_the_first_is_closed(make):
+    first = make()
+    whole = play(first, 0)
+    with pytest.raises(CannotMakeEnv, match="one simulation in a process"):
+        TrafficLight()
+    assert play(first, 0) == whole
+    make(**GRID, light=1).reset(seed=1)
+    with pytest.raises(CannotMakeEnv, match="one simulation in a process"):
+        first.reset(seed=0)
+    assert play(make(), 0) == whole
 
 
 def test_the_other_lights_keep_their_programs(make, tmp_path):
@@ -209,7 +212,7 @@ def test_files_as_people_save_them_give_the_same_episode(make, tmp_path):
 def test_a_bad_setting_is_refused_with_its_cause(kwargs, message):
     with pytest.raises(CannotMakeEnv, match=message):
         TrafficLight(**kwargs)
-    assert sumos() == []
+    assert not packages.libsumo().isLoaded()
 
 
 def test_a_fault_late_in_the_routes_is_told_in_sumos_words(make, tmp_path):
@@ -217,54 +220,35 @@ def test_a_fault_late_in_the_routes_is_told_in_sumos_words(make, tmp_path):
     lines = [f'<trip id="{time}" depart="{time}" from="n_t" to="{edge}"/>' for time, edge in trips]
     (tmp_path / "late.rou.xml").write_text(f"<routes>{''.join(lines)}</routes>")
     env = make(routes=tmp_path / "late.rou.xml", episode_seconds=700)
-    with pytest.raises(SumoEnded, match="nowhere"):
+    with pytest.raises(SumoFailed, match="nowhere"):
         play(env, 0)
 
 
-def test_nothing_listens_in_an_episode_and_nothing_is_left_after_it(make, tmp_path, monkeypatch):
+def test_no_socket_is_ever_opened_and_another_sumo_home_is_not_used(tmp_path, closed_network):
+    code = "from harness.envs.simulators.sumo import *; env = TrafficLight(); env.reset(); print(env.step(0))"
+    trace = ["strace", "--follow-forks", "--seccomp-bpf", "--trace=bind,listen", f"--output={tmp_path}/calls"]
+    variables = os.environ | {"SUMO_HOME": str(tmp_path)}
+    subprocess.run([*closed_network, *trace, sys.executable, "-c", code], cwd=ROOT, env=variables, check=True)
+    assert re.findall(r"(bind|listen)\(", (tmp_path / "calls").read_text()) == []
+
+
+def test_nothing_is_left_after_an_episode(make, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    make().close()
     descriptors = psutil.Process().num_fds()
     env = make()
     env.reset(seed=0)
-    env.reset(seed=1)
-    (sumo,) = sumos()
-    assert [each.status for each in sumo.net_connections()] == [psutil.CONN_ESTABLISHED]
     play(env, 2)
-    assert sumos() == []
     env.reset(seed=3)
-    sumo = sumos()[0]
-    sumo.suspend()
     env.close()
-    assert sumos() == []
+    assert not packages.libsumo().isLoaded()
     assert psutil.Process().num_fds() <= descriptors
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_killed_sumo_fails_the_step_and_the_next_episode_is_whole(make):
-    env = make()
-    whole = play(env, 0)
-    env.reset(seed=0)
-    sumos()[0].kill()
-    with pytest.raises(SumoEnded, match="killed by signal 9"):
-        env.step(0)
-    assert play(env, 0) == whole
-
-
-def test_sumo_ends_with_a_killed_env_and_needs_no_sumo_home():
-    code = "from harness.envs.simulators.sumo import *; env = TrafficLight()"
-    code += "; env.reset(); print(flush=True); input()"
-    variables = {name: value for name, value in os.environ.items() if name != "SUMO_HOME"}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, env=variables, **pipes) as holder:
-        holder.stdout.readline()
-        (sumo,) = psutil.Process(holder.pid).children()
-        holder.kill()
-    assert until(lambda: is_gone(sumo), 60)
-
-
 def test_a_restart_in_the_middle_of_several_envs_episodes_changes_nothing(tmp_path):
-    overrides = [*QUICK, "env=sumo", "env.kwargs.episode_seconds=350", "train.envs=2"]
+    overrides = [*QUICK, "env=sumo", "env.kwargs.episode_seconds=350", "train.envs=2", "env.isolate=true"]
     overrides += ["checkpoint.every_steps=180", "eval.every_steps=200", "eval.episodes=1"]
     overrides += ["eval.best_episodes=1", "eval.max_steps=10"]
     whole = unbroken(tmp_path / "whole", overrides)

@@ -1,23 +1,23 @@
 """SUMO's default task: its bare steps, and the shipped config beside fixed-time lights."""
 
 import itertools
+import os
 import statistics
-import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 from xml.etree import ElementTree
 
 from benchmarks.bench import Bench, finish, row
 from harness import api
 from harness.envs.simulators.sumo import TrafficLight, controller, packages
 from harness.envs.simulators.sumo.settings import Settings
+from harness.envs.simulators.sumo.simulation import Simulation
 
 OVERRIDES = ["env=sumo"]
 TASK = Settings()
-TURN_STEPS = 4 * TASK.episode_seconds // TASK.step_seconds
+TURN_STEPS = 20 * TASK.episode_seconds // TASK.step_seconds
 EXPERIMENT = "+experiment=tuned_dqn_sumo"
 SEEDS = (0, 1, 2)
 # SUMO's own seeds. A run draws those of its episodes from 2**31, so it has hardly met these.
@@ -36,39 +36,28 @@ def action(step: int) -> int:
 
 
 def bare_steps(count: int) -> float:
-    """Returns the seconds for so many steps of sumo-rl's own env, at its leanest.
-
-    It computes no `info`, and traci is spared its sleep of a second at each reset.
-    """
-    sumo_rl = packages.sumo_rl()
-    import traci
-
-    connect = traci.connect
-
-    def connect_soon(port: int, retries: int, host: str, process: Any, wait_s: float, *rest: Any) -> Any:
-        return connect(port, 5000, host, process, 0.002, *rest)
-
+    """Returns the seconds for so many steps of sumo-rl's own env at its fastest: on libsumo, with no info."""
+    os.environ["LIBSUMO_AS_TRACI"] = "quiet"
     examples = packages.examples("*.xml")
-    with mock.patch("traci.main.connect", connect_soon):
-        env = sumo_rl.SumoEnvironment(
-            str(examples[TASK.net]),
-            str(examples[TASK.routes]),
-            num_seconds=TASK.episode_seconds,
-            reward_fn=TASK.reward,
-            single_agent=True,
-            add_system_info=False,
-            add_per_agent_info=False,
-            sumo_warnings=False,
-            additional_sumo_cmd="--no-step-log",
-        )
-        is_over = True
-        began = time.perf_counter()
-        for step in range(count):
-            if is_over:
-                env.reset(seed=step)
-            _, _, _, is_over, _ = env.step(action(step))
-        env.close()
-        return time.perf_counter() - began
+    env = packages.sumo_rl().SumoEnvironment(
+        str(examples[TASK.net]),
+        str(examples[TASK.routes]),
+        num_seconds=TASK.episode_seconds,
+        reward_fn=TASK.reward,
+        single_agent=True,
+        add_system_info=False,
+        add_per_agent_info=False,
+        sumo_warnings=False,
+        additional_sumo_cmd="--no-step-log",
+    )
+    is_over = True
+    began = time.perf_counter()
+    for step in range(count):
+        if is_over:
+            env.reset(seed=step)
+        _, _, _, is_over, _ = env.step(action(step))
+    env.close()
+    return time.perf_counter() - began
 
 
 def compare(bench: Bench) -> None:
@@ -113,14 +102,11 @@ def _best_greens(folder: Path) -> tuple[int, ...]:
 
     def waiting_s(greens_s: tuple[int, ...]) -> float:
         task = Settings(additional=_write_plan(folder, greens_s), options=_trip_options(folder))
-        command = [
-            str(packages.home() / "bin" / "sumo"),
-            *task.sumo_options(),
-            f"--end={task.episode_seconds}",
-        ]
         total_s = 0.0
         for seed in PLANNING_EPISODES:
-            subprocess.run([*command, f"--seed={seed}"], check=True, capture_output=True)
+            simulation = Simulation([*task.sumo_options(), f"--seed={seed}"])
+            simulation.connection.simulationStep(task.episode_seconds)
+            simulation.close()
             total_s += _waiting_s(folder)
         return total_s
 

@@ -1,11 +1,13 @@
 """A building's file, made ready for one episode: its days, no reports, and the files that it reads."""
 
+import copy
 import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
 from harness.envs.simulators.energyplus import formats, periods
+from harness.envs.simulators.energyplus.holidays import Calendar
 from harness.envs.simulators.energyplus.periods import Period
 from harness.errors import CannotMakeEnv
 
@@ -15,6 +17,11 @@ SCHEDULES_FROM_FILES = ("Schedule:File", "Schedule:File:Shading")
 ONLY_THE_WEATHER_FILE = {
     "run_simulation_for_sizing_periods": "No",
     "run_simulation_for_weather_file_run_periods": "Yes",
+}
+NO_RULES_FOR_DAYS = {
+    "use_weather_file_holidays_and_special_days": "No",
+    "use_weather_file_daylight_saving_period": "No",
+    "apply_weekend_holiday_rule": "No",
 }
 
 
@@ -31,15 +38,20 @@ class Building:
         self._files = _files_of(model)
         self._require_schedule_files()
 
-    def write(self, folder: Path, period: Period, *, lists_variables: bool = False) -> Path:
-        """Writes the building into a folder, to be simulated for this period, and returns its path."""
-        model = self._model
+    def write(
+        self, folder: Path, period: Period, calendar: Calendar | None = None, *, lists_variables: bool = False
+    ) -> Path:
+        """Writes the building into a folder, to be simulated for this period, and returns its path.
+
+        A `calendar` takes the place of the building's and the weather file's own.
+        """
+        model = _with_calendar(self._model, calendar) if calendar else self._model
         model.update("RunPeriod", 0, period.fields())
         if lists_variables:
             model.update("Output:VariableDictionary", 0, {"key_field": "regular"})
         for kind, number, name in self._files:
-            copy = shutil.copyfile(self._schedule_files[name.casefold()], folder / name)
-            model.update(kind, number, {"file_name": str(copy)})
+            own = shutil.copyfile(self._schedule_files[name.casefold()], folder / name)
+            model.update(kind, number, {"file_name": str(own)})
         path = folder / f"building{model.SUFFIX}"
         path.write_text(model.text(), "utf-8")
         return path
@@ -58,6 +70,19 @@ class Building:
                 raise CannotMakeEnv(
                     f"env.kwargs.schedule_files has {path}, which the building does not read."
                 )
+
+
+def _with_calendar(original: formats.Model, calendar: Calendar) -> formats.Model:
+    model = copy.deepcopy(original)
+    model.remove(lambda kind: kind.lower().startswith("runperiodcontrol:"))
+    model.update("RunPeriod", 0, NO_RULES_FOR_DAYS)
+    for number, ((month, day), kind) in enumerate(calendar.special_days.items()):
+        fields = {"start_date": f"{month}/{day}", "duration": 1, "special_day_type": kind}
+        model.update("RunPeriodControl:SpecialDays", number, fields)
+    if calendar.summer_time:
+        first, last = (f"{month}/{day}" for month, day in calendar.summer_time)
+        model.update("RunPeriodControl:DaylightSavingTime", 0, {"start_date": first, "end_date": last})
+    return model
 
 
 def _files_of(model: formats.Model) -> list[tuple[str, int, str]]:

@@ -76,8 +76,8 @@ class Engine:
         self._is_waiting = True
         return answer
 
-    def stop(self) -> str:
-        """Ends any simulation and removes its files. Returns its list of variables, if it wrote one."""
+    def stop(self, wanted_suffix: str | None = None) -> str:
+        """Ends any simulation and removes its files. Returns the text of its output with that suffix."""
         if not self._is_waiting:
             if self._folder:  # An interrupt has left it running.
                 self.close()
@@ -86,11 +86,11 @@ class Engine:
         if exit_code:
             raise self._failure(f"exit code {exit_code}")
         errors = self._errors()
-        variables = self._output(".rdd")
+        wanted = self._output(wanted_suffix) if wanted_suffix else ""
         self._remove_folder()
         if errors:
             warnings.warn(f"EnergyPlus went on after these errors:\n{errors}", stacklevel=1)
-        return variables
+        return wanted
 
     def close(self) -> None:
         self._end_process()

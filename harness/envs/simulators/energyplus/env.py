@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 
 from harness.envs.simulators import arguments
-from harness.envs.simulators.energyplus import child, engine, handles, office, periods, settings
+from harness.envs.simulators.energyplus import child, engine, handles, holidays, office, periods, settings
 from harness.envs.simulators.energyplus.building import Building
 from harness.envs.simulators.energyplus.clock import OBSERVED
 from harness.envs.simulators.energyplus.episode import Episode, Values
@@ -69,6 +69,7 @@ class EnergyPlus(gymnasium.Env[np.ndarray, np.ndarray]):
         self._periods = periods.episodes(whole, self._settings.episode_days)
         self._engine = engine.Engine()
         self._episode: Episode | None = None
+        self._calendars: dict[int, holidays.Calendar] = {}  # by year
 
         size = len(self._settings.variables) + len(self._settings.meters) + len(self._settings.clock)
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (size,), np.float32)
@@ -84,8 +85,8 @@ class EnergyPlus(gymnasium.Env[np.ndarray, np.ndarray]):
         super().reset(seed=seed)
         self._episode = None
         period = self._periods[self.np_random.integers(len(self._periods))]
-        write = partial(self._building.write, period=period)
         try:
+            write = partial(self._building.write, period=period, calendar=self._calendar(period))
             given = self._engine.begin(write, self._weather, handles.wanted(self._settings))
             plan = handles.checked(self._settings, given, partial(self._survey, period))
             episode = Episode(self._settings, period, self._reward, given["timesteps_an_hour"])
@@ -125,12 +126,23 @@ class EnergyPlus(gymnasium.Env[np.ndarray, np.ndarray]):
     def set_state(self, state: None) -> None:
         """Does nothing, as `get_state` gives nothing."""
 
+    def _calendar(self, period: Period) -> holidays.Calendar | None:
+        """Returns None for a period within one year, in which EnergyPlus needs no help."""
+        if period.first.year == period.last.year:
+            return None
+        for year in range(period.first.year, period.last.year + 1):
+            if year not in self._calendars:
+                write = partial(self._building.write, period=holidays.day_in(year, period))
+                self._engine.begin(write, self._weather, {"variables": [], "meters": [], "actuators": []})
+                self._calendars[year] = holidays.of_year(year, self._engine.stop(".eio"))
+        return holidays.joined(period, self._calendars)
+
     def _survey(self, period: Period, name: str) -> tuple[dict[str, Any], str]:
         """Simulates with every key of a variable, and has EnergyPlus list all variables."""
         write = partial(self._building.write, period=period, lists_variables=True)
         wanted = {"variables": [(name, "*")], "meters": [], "actuators": []}
         given = self._engine.begin(write, self._weather, wanted)
-        return given, self._engine.stop()
+        return given, self._engine.stop(".rdd")
 
 
 def _task(**given: Any) -> dict[str, Any]:

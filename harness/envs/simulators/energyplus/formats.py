@@ -26,7 +26,12 @@ IDF_FIELDS = {
         "end_day_of_month",
         "end_year",
         "day_of_week_for_start_day",
+        "use_weather_file_holidays_and_special_days",
+        "use_weather_file_daylight_saving_period",
+        "apply_weekend_holiday_rule",
     ),
+    "RunPeriodControl:DaylightSavingTime": ("start_date", "end_date"),
+    "RunPeriodControl:SpecialDays": ("name", "start_date", "duration", "special_day_type"),
     "Schedule:File": ("name", "schedule_type_limits_name", "file_name"),
     "Schedule:File:Shading": ("file_name",),
     "SimulationControl": (
@@ -56,7 +61,7 @@ class Idf:
     def update(self, kind: str, number: int, fields: Fields) -> None:
         """Sets fields of one object of a kind, which is added if it is missing. None makes a field blank."""
         if number == len(self._of_kind(kind)):
-            self._objects.append([kind, "harness"] if "name" in IDF_FIELDS[kind] else [kind])
+            self._objects.append([kind, f"harness {number}"] if "name" in IDF_FIELDS[kind] else [kind])
         values = self._of_kind(kind)[number]
         for name, value in fields.items():
             place = 1 + IDF_FIELDS[kind].index(name)
@@ -95,7 +100,7 @@ class EpJson:
     def update(self, kind: str, number: int, fields: Fields) -> None:
         objects = self._kinds.setdefault(kind, {})
         if number == len(objects):
-            objects["harness"] = {}
+            objects[f"harness {number}"] = {}
         values = list(objects.values())[number]
         for name, value in fields.items():
             values[name] = value

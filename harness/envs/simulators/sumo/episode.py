@@ -1,12 +1,12 @@
-"""One episode: a process of SUMO of its own, and sumo-rl's `TrafficSignal` for the light under control."""
+"""One episode: a simulation of its own, and sumo-rl's `TrafficSignal` for the light under control."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from harness.envs.simulators import arguments
 from harness.envs.simulators.sumo import packages
-from harness.envs.simulators.sumo.program import Program
 from harness.envs.simulators.sumo.settings import Settings
+from harness.envs.simulators.sumo.simulation import Simulation
 from harness.errors import CannotMakeEnv
 
 STOPPED_M_PER_S = 0.1  # Below this, SUMO counts a vehicle as waiting.
@@ -40,9 +40,9 @@ class Episode:
         self.fixed_ts = settings.own_program
         self.observation_class = task.observer
         self.vehicles: dict[str, Any] = {}  # sumo-rl's notes of their waiting
-        self.program = Program([*task.options, "--seed", str(seed)], shows_warnings=settings.warnings)
-        self.sumo = self.program.connection
-        with self.program.watched():
+        self.simulation = Simulation([*task.options, "--seed", str(seed)])
+        self.sumo = self.simulation.connection
+        with self.simulation.watched():
             self._require_fitting_options()
             self.signal = self._make_signal(task)
             self.ts_ids = [self.signal.id]

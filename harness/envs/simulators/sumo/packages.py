@@ -1,8 +1,9 @@
-"""Finds SUMO's program, sumo-rl and its example nets."""
+"""Finds libsumo, sumo-rl and its example nets."""
 
+import io
 import os
+from contextlib import redirect_stdout
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 
@@ -10,16 +11,18 @@ from harness.envs.simulators import arguments
 
 
 @cache
-def home() -> Path:
-    """Returns the SUMO_HOME of the package eclipse-sumo. Another SUMO on the machine decides no result."""
-    arguments.package("sumo", "sumo")
-    # The module that was just imported may be a sumo.py of the user's own.
-    return Path(str(metadata.distribution("eclipse-sumo").locate_file("sumo")))
+def libsumo() -> ModuleType:
+    """Imports libsumo, with the data of its own package. Another SUMO on the machine decides no result."""
+    home = Path(arguments.package("sumo_data", "sumo").__path__[0])
+    projections = str(home / "data" / "proj")
+    os.environ.update(SUMO_HOME=str(home), PROJ_DATA=projections, PROJ_LIB=projections)
+    with redirect_stdout(io.StringIO()):  # It warns of any pyarrow, though it has its own copy of Arrow.
+        return arguments.package("libsumo", "sumo")
 
 
 def sumo_rl() -> ModuleType:
     """Imports sumo-rl, which insists on a SUMO_HOME."""
-    os.environ.setdefault("SUMO_HOME", str(home()))
+    libsumo()
     return arguments.package("sumo_rl", "sumo")
 
 

@@ -53,7 +53,7 @@ class Settings(BaseModel):
     warnings: bool = False
 
     def sumo_options(self) -> list[str]:
-        """Returns the options of SUMO's program, but for the seed. It refuses a file that is not there."""
+        """Returns the options of SUMO, but for the seed. It refuses a file that is not there."""
         options = ["--net-file", _file("net", self.net, "*.net.xml"), "--begin", str(self.start_seconds)]
         if not self.routes:
             raise CannotMakeEnv("env.kwargs.routes names no file, so there would be no traffic.")
