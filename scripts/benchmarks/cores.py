@@ -19,6 +19,8 @@ from harness.worker import portable
 
 LOOK_S = 1.0
 READ_S = 0.02  # between two looks for new processes, and two readings of their CPU time
+# Some machines set these, and OpenBLAS then leaves the CPU's widest instructions unused.
+HOLD_BLAS_BACK = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
 def time_run(bench: Bench, cores: int, *overrides: str) -> Turn:
@@ -56,6 +58,8 @@ def peer(name: str, cores: int, *overrides: str) -> Iterator[Callable[[], Turn]]
         environment |= portable.variables(compose(list(overrides)).is_portable)
     else:
         del environment["GLIBC_TUNABLES"]  # It saves memory, and costs time.
+        for variable in HOLD_BLAS_BACK:
+            environment.pop(variable, None)
     environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX would take most of a GPU's memory.
     pipe = subprocess.PIPE
     with (

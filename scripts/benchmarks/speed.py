@@ -18,15 +18,14 @@ from harness.host.runtimes.base import worker_environment
 
 PEERS = {
     "cartpole": ("sb3", "sbx", "bare"),
-    "ppo": ("sb3", "sbx", "rltools"),
+    "ppo": ("sb3", "sbx", "rltools", "rejax"),
     "ppo_many": ("sb3", "sbx", "rltools"),
+    "ppo_vector": ("sb3", "sbx", "rejax"),
     "sac": ("sb3", "sbx", "rltools"),
-    "sac_small": ("sb3", "sbx", "rltools"),
+    "sac_small": ("sb3", "sbx", "rltools", "rejax"),
     "td3": ("sb3", "sbx", "rltools"),
     "pixels": ("sb3", "sbx", "bare"),
 }
-# Other ways of ours to do a workload, which take their turns in its rounds.
-VARIANTS: dict[str, tuple[str, ...]] = {"ppo_many": ("ppo_vector",)}
 # Steps, and steps between checkpoints, where a config's own would be timed too briefly or too long.
 LENGTHS = {"cartpole": (48000, 16000), "pixels": (1200, 600), "ppo": (61440, 20480), "td3": (2000, 1000)}
 RLLIB_WORKLOADS = ("cartpole", "ppo", "sac", "pixels")
@@ -44,18 +43,18 @@ GPU_STRETCHES = {"cartpole": 3000, "sac": 400, "pixels": 2000, "pong_ppo": 3072}
 
 
 def speed(bench: Bench, *workloads: str) -> None:
-    _on_one_core(bench, {workload: PEERS[workload] for workload in workloads or PEERS}, VARIANTS)
+    _on_one_core(bench, {workload: PEERS[workload] for workload in workloads or PEERS})
 
 
 def rllib(bench: Bench) -> None:
-    _on_one_core(bench, dict.fromkeys(RLLIB_WORKLOADS, ("rllib",)), {})
+    _on_one_core(bench, dict.fromkeys(RLLIB_WORKLOADS, ("rllib",)))
 
 
 def pong(bench: Bench, *agents: str) -> None:
     """Times Pong on two cores, by the clock."""
     row("workload", "steps/s", "SB3's", "ratio")
     for workload in (f"pong_{agent}" for agent in agents or ("dqn", "ppo")):
-        found = _race(bench, 2, (workload,), ("sb3_tuned",))
+        found = _race(bench, 2, workload, ("sb3_tuned",))
         ours = _by_clock(found[workload])
         theirs = _by_clock(found["sb3_tuned"])
         row(f"bench_{workload}", spread(ours), spread(theirs), ratio(ours, theirs))
@@ -72,7 +71,7 @@ def gpu(bench: Bench, *workloads: str) -> None:
             f"train.steps={2 * stretch}",
             f"checkpoint.every_steps={stretch}",
         ]
-        found = _race(replace(bench, overrides=own + bench.overrides), GPU_CORES, (workload,), ("sb3", "sbx"))
+        found = _race(replace(bench, overrides=own + bench.overrides), GPU_CORES, workload, ("sb3", "sbx"))
         ours, *peers = map(_by_clock, found.values())
         row(f"bench_{workload}", spread(ours), *(f"{spread(its)} | {ratio(ours, its)}" for its in peers))
 
@@ -134,33 +133,25 @@ def _plain_ppo_rate() -> float:
     return (TURNS - WARM_TURNS) * TURN_STEPS / (times[TURNS - 1] - times[WARM_TURNS - 1])
 
 
-def _on_one_core(
-    bench: Bench, peers: dict[str, tuple[str, ...]], variants: dict[str, tuple[str, ...]]
-) -> None:
+def _on_one_core(bench: Bench, peers: dict[str, tuple[str, ...]]) -> None:
     row("workload", "steps a CPU second", "steps/s", "peer", "its steps a CPU second", "ratio")
     for workload, names in peers.items():
-        ours = (workload, *variants.get(workload, ()))
-        found = _race(bench, 1, ours, names)
-        theirs = {name: _by_cpu(found[name]) for name in names}
-        if "sbx" in theirs:
-            theirs = {"the faster of sb3 and sbx": list(map(max, theirs["sb3"], theirs["sbx"])), **theirs}
-        for name in ours:
-            rates = _by_cpu(found[name])
-            start = [f"bench_{name}", spread(rates), spread(_by_clock(found[name]))]
-            for peer, its in theirs.items():
-                row(*start, peer, spread(its), ratio(rates, its))
-                start = [""] * len(start)
+        found = _race(bench, 1, workload, names)
+        rates = _by_cpu(found[workload])
+        start = [f"bench_{workload}", spread(rates), spread(_by_clock(found[workload]))]
+        for name in names:
+            theirs = _by_cpu(found[name])
+            row(*start, name, spread(theirs), ratio(rates, theirs))
+            start = [""] * len(start)
 
 
-def _race(bench: Bench, count: int, ours: tuple[str, ...], peers: tuple[str, ...]) -> dict[str, list[Turn]]:
-    """Times each contender on `count` cores. The peers take their sizes from the first of our workloads."""
-    contenders: dict[str, Callable[[], Turn]] = {
-        name: partial(cores.time_run, bench, count, *_experiment(name)) for name in ours
-    }
+def _race(bench: Bench, count: int, workload: str, peers: tuple[str, ...]) -> dict[str, list[Turn]]:
+    """Times each contender on `count` cores. The peers take their sizes from the workload's config."""
+    overrides = _experiment(workload)
+    contenders: dict[str, Callable[[], Turn]] = {workload: partial(cores.time_run, bench, count, *overrides)}
     with ExitStack() as started:
         for name in peers:
-            peer = cores.peer(name, count, *_experiment(ours[0]), *bench.overrides)
-            contenders[name] = started.enter_context(peer)
+            contenders[name] = started.enter_context(cores.peer(name, count, *overrides, *bench.overrides))
         return bench.interleave(contenders)
 
 
