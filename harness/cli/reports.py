@@ -7,11 +7,10 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from harness.host.plan.first_update import too_short
-from harness.storage import job_status
+from harness.storage import job_status, latest_return
 from harness.storage.archive import project_files
 from harness.storage.folder import RunFolder, SweepFolder
-from harness.storage.scoring import cut_words
-from harness.util.units import show_bytes, show_return
+from harness.util.units import show_bytes
 
 if TYPE_CHECKING:
     from harness.api.importing import Imported
@@ -47,18 +46,12 @@ def ending(result: Result) -> str:
 
 
 def _facts(folder: RunFolder, record: Record) -> list[str]:
-    from harness.storage import offline_score
-
     facts = []
     if record.counts_steps or record.steps:
         facts.append(f"{record.steps:,} steps")
-    score = offline_score.latest(folder, record)
-    if score:
-        cut = f" ({cut_words(score['cut_at'])})" if score["cut_at"] else ""
-        shown = show_return(score["mean_return"])
-        facts.append(f"evaluation's return {shown}{cut} at step {score['step']:,}")
-    elif record.recent_return is not None:
-        facts.append(f"return {show_return(record.recent_return)}")
+    shown = latest_return.shown(record.recent_return, latest_return.offline_score(folder, record))
+    if shown:
+        facts.append(f"return {shown}")
     if record.peak_bytes:
         facts.append(f"peak memory {show_bytes(record.peak_bytes)}")
     facts.append(f"restarts {record.restarts}")

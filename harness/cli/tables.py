@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from harness.host.slurm.allocation import SUPERVISOR_BYTES
-from harness.storage import job_status
+from harness.storage import job_status, latest_return
 from harness.storage.job_status import JobStatus
 from harness.storage.scoring import cut_words
 from harness.util.units import show_bytes, show_return
@@ -152,19 +152,11 @@ def _status_cells(run: dict[str, Any]) -> list[str]:
         steps = "-"
     return [
         steps,
-        _return(run),
+        latest_return.shown(run["recent_return"], run.get("evaluation")) or "-",
         str(run["restarts"]),
         _peak(run["peak_bytes"]),
         "yes" if run["exact"] else "no",
     ]
-
-
-def _return(run: dict[str, Any]) -> str:
-    score = run.get("evaluation")
-    if not score:
-        return _number(run["recent_return"])
-    cut = f", {cut_words(score['cut_at'])}" if score["cut_at"] else ""
-    return f"{_number(score['mean_return'])} (evaluation{cut})"
 
 
 def jobs(all_jobs: list[JobStatus]) -> Group:
@@ -191,7 +183,7 @@ def job_rows(shown: list[JobStatus], shared: list[str], *, fold: bool) -> Table:
         steps = f"{job.steps:,}"
         if job.steps < job.total_steps:
             steps += f" of {job.total_steps:,}"
-        figures = [steps, _number(job.recent_return)]
+        figures = [steps, latest_return.shown(job.recent_return, job.evaluation) or "-"]
         if has_scores:
             figures.append(_number(job.score))
         figures += [_peak(job.peak_bytes), str(job.restarts)]

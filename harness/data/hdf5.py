@@ -8,10 +8,10 @@ import h5py
 import numpy as np
 
 from harness.data.pieces import Column
+from harness.data.sources import HDF5_FILE
 from harness.envs.wrapping.conversions import Path as Keys
 from harness.errors import Refused
 
-FILE = "main_data.hdf5"
 # The library keeps what it has met of a file in memory until that is closed.
 EPISODES_FOR_EACH_OPENING = 200
 
@@ -48,10 +48,10 @@ class Hdf5Episode:
 def episodes(folder: Path, count: int, not_from_reset: str) -> Iterator[Hdf5Episode]:
     """Yields each episode, which can be read until the next is asked for."""
     for first in range(0, count, EPISODES_FOR_EACH_OPENING):
-        with h5py.File(folder / FILE, "r", locking=False) as file:
+        with h5py.File(folder / HDF5_FILE, "r", locking=False) as file:
             for number in range(first, min(count, first + EPISODES_FOR_EACH_OPENING)):
                 name = f"episode_{number}"
                 if name not in file:
-                    raise Refused(f"Its metadata counts {count:,} episodes, and {FILE} has no {name}.")
+                    raise Refused(f"Its metadata counts {count:,} episodes, and {HDF5_FILE} has no {name}.")
                 group = file[name]
                 yield Hdf5Episode(name, group, is_reset=not group.attrs.get(not_from_reset, False))

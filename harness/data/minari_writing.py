@@ -12,10 +12,10 @@ import numpy as np
 from gymnasium import spaces
 from minari.serialization import serialize_space
 
-from harness.data import hdf5
+from harness.data import hdf5, seals
 from harness.data.minari_reading import NOT_FROM_RESET
 from harness.data.pieces import Piece, Start, Steps
-from harness.data.sources import METADATA, OURS
+from harness.data.sources import HDF5_FILE, METADATA, OURS
 from harness.data.units import Units
 from harness.envs.spec import MASK
 from harness.envs.wrapping.conversions import Path as Keys
@@ -53,7 +53,7 @@ class Writer:
         with durable.writing(data):
             data.mkdir(parents=True)
             for first in episodes:
-                with h5py.File(data / hdf5.FILE, "a", track_order=True, locking=False) as file:
+                with h5py.File(data / HDF5_FILE, "a", track_order=True, locking=False) as file:
                     for episode in chain([first], islice(episodes, hdf5.EPISODES_FOR_EACH_OPENING)):
                         self._write_episode(file, episode)
         if not self.steps:
@@ -65,11 +65,12 @@ class Writer:
             "jpeg_encoding": False,
             "observation_space": serialize_space(self._units.observation_space),
             "action_space": serialize_space(self._units.action_space),
-            "dataset_size": round((data / hdf5.FILE).stat().st_size / 1e6, 1),
+            "dataset_size": round((data / HDF5_FILE).stat().st_size / 1e6, 1),
             "minari_version": minari.__version__,
             OURS: notes,
         }
         durable.write(data / METADATA, json.dumps(metadata).encode())
+        seals.add(folder)
 
     def _write_episode(self, file: Any, pieces: Iterator[Any]) -> None:
         start: Start = next(pieces)

@@ -9,6 +9,7 @@ import xxhash
 from harness.errors import Refused
 from harness.storage.folder import RunFolder, SweepFolder
 
+HDF5_FILE = "main_data.hdf5"
 METADATA = "metadata.json"
 OURS = "harness"  # the key of our notes in that
 RECORDING = ".npz"

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import chain
 
 from harness.errors import HarnessError
-from harness.storage import locks, record, sweeps
+from harness.storage import latest_return, locks, record, sweeps
 from harness.storage.folder import SweepFolder
 from harness.storage.sweeps import Entry
 from harness.storage.tables import as_csv
@@ -44,6 +44,7 @@ class JobStatus:
     restarts: int = 0  # of its trainer and its simulators
     exact: bool | None = None
     cause: str | None = None
+    evaluation: latest_return.OfflineScore | None = None  # of an offline job, which has no `recent_return`
 
     @property
     def is_finished(self) -> bool:
@@ -84,6 +85,7 @@ def of_job(folder: SweepFolder, entry: Entry, *, trust: bool = False) -> JobStat
         steps=run.steps,
         total_steps=run.config["train"]["steps"] if run.counts_steps else 0,
         recent_return=run.recent_return,
+        evaluation=latest_return.offline_score(job, run),
         peak_bytes=run.peak_bytes,
         restarts=run.restarts + run.sim_restarts,
         exact=run.exact,
@@ -157,7 +159,8 @@ def write_table(folder: SweepFolder, jobs: Sequence[JobStatus]) -> None:
     """Writes jobs.csv, which has COLUMNS and then a column for each swept key."""
     rows = []
     for job, swept_values in zip(jobs, swept([job.overrides for job in jobs]), strict=True):
-        cells = asdict(job) | {"overrides": shlex.join(job.overrides), "return": job.recent_return}
+        cells = asdict(job) | {"overrides": shlex.join(job.overrides)}
+        cells["return"] = latest_return.value(job.recent_return, job.evaluation)
         rows.append({column: cells[column] for column in COLUMNS} | swept_values)
     columns = list(rows[0]) if rows else COLUMNS
     durable.replace(folder.table, as_csv(columns, rows))

@@ -1,14 +1,23 @@
 """A replay as a Minari dataset, which Minari itself reads back."""
 
+import json
+
+import h5py
 import numpy as np
 import pytest
 from controllers import Heater, Panel
 from shapes import Spaced
 
-from harness.data import hdf5, pieces
+from harness import api
+from harness.config.compose import compose
+from harness.data import hdf5, pieces, seals
 from harness.data.units import Units
 from harness.envs.checks.actions import writer_for
 from harness.envs.spec import Interface
+from harness.errors import Refused
+from harness.host.results import exporting
+from harness.storage.folder import RunFolder
+from harness.storage.record import Provenance, Record
 from tests.agents.batches import spaced
 from tests.given.runs import HEATER, OFFLINE, PANEL, everything, export, heater_episodes, write_dataset
 from tests.inprocess import Trainer
@@ -78,3 +87,57 @@ def test_any_action_is_converted_as_the_env_converts_it(tmp_path, does):
     own = units.arrays_of(writer_for(space, scale=True).write(action))
     np.testing.assert_equal(units.write_actions(action[None]), own)
     np.testing.assert_allclose(units.read_actions(own)[0], action, atol=1e-6)
+
+
+def _edit_rewards(data):
+    with h5py.File(data / "main_data.hdf5", "a") as file:
+        file["episode_0/rewards"][0] = 1
+
+
+def _name_an_author(data):
+    metadata = json.loads((data / "metadata.json").read_text())
+    (data / "metadata.json").write_text(json.dumps(metadata | {"author": ["me"]}))
+
+
+def _add_notes(data):
+    (data / "notes.txt").write_text("mine")
+
+
+def _leave(data):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (_edit_rewards, "has been changed"),
+        (_name_an_author, "has been changed"),
+        (_add_notes, "has been changed"),
+        (_leave, "the data that this run started from"),
+    ],
+)
+def test_an_export_replaces_no_dataset_that_somebody_needs(tmp_path, change, words):
+    out = tmp_path / "out"
+    export(Trainer(tmp_path / "first", *HEATER, "train.steps=5").train(), out)
+    assert seals.is_unbroken(out)
+    change(out / "data")
+    folder = RunFolder(tmp_path / "run")
+    folder.path.mkdir()
+    folder.make_subfolders()
+    config = compose([*OFFLINE, f"replay.start_from={out}"]).plain()
+    Record(provenance=Provenance(command=[], created="", inputs_sha256={}), config=config, plan={}).write(
+        folder
+    )
+    with pytest.raises(Refused, match=words):
+        api.export(folder.path, format="minari", output=out)
+
+
+def test_no_export_replaces_a_folder_that_has_gained_a_file(tmp_path):
+    for name in ("new/weights", "old/weights", "old/notes"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    with pytest.raises(Refused, match="has notes, which this export would delete"):
+        exporting.move(tmp_path / "new", tmp_path / "old")
+    (tmp_path / "old/notes").unlink()
+    exporting.move(tmp_path / "new", tmp_path / "old")
+    assert (tmp_path / "old/weights").read_text() == "new/weights"

@@ -48,6 +48,8 @@ def test_a_run_its_recordings_and_its_export_are_the_same_data(tmp_path, monkeyp
     assert dataset.spec.total_steps == 70
     assert dataset[9].actions.ravel().tolist() == [10, 12.5, 15, 17.5, 20, 22.5, 25]
 
+    assert api.export(first.path, format="minari").steps == 70  # It replaces the first export.
+
     monkeypatch.chdir(first.path)
     paths = (".", "recordings", "export/replay-v0")
     plans = [api.plan([*OFFLINE, *HERE, f"replay.start_from={path}"]) for path in paths]

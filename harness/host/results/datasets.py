@@ -1,14 +1,13 @@
 """Writes a stored run's replay as a Minari dataset."""
 
-import json
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.config.agents import RllibConfig
-from harness.data.sources import METADATA, OURS, Source
+from harness.data import seals
+from harness.data.sources import Source
 from harness.errors import Refused
 from harness.host.plan import footprint, given_data, planner
 from harness.host.plan.footprint import Footprint
@@ -18,6 +17,7 @@ from harness.host.supervise import one_off
 from harness.storage import inputs, policies, record
 from harness.storage.checkpoints import Checkpoints
 from harness.storage.folder import RunFolder
+from harness.storage.record import Record
 from harness.worker.protocol.tasks import DatasetTask
 
 DEFAULT_NAME = "replay-v0"
@@ -61,9 +61,8 @@ def export(
 ) -> Dataset:
     """Writes the replay of the checkpoint at `step`, or of the newest. It makes no env."""
     path = given or folder.exports / DEFAULT_NAME
-    if path.exists() and not _is_our_dataset(path):
-        raise Refused(f"{path} exists, and is no earlier export. Name a new path with --output.")
     run = record.read(folder)
+    _require_replaceable(path, run)
     config = code_updates.amend_but_code(folder, run, overrides).here()
     if isinstance(config.agent, RllibConfig) or not run.counts_steps:
         raise Refused(f"{config.agent.own_loop}, and keeps no replay of the harness's.")
@@ -92,6 +91,7 @@ def export(
     )
     with one_off.scratch_folder("export", {}) as scratch:
         answer = given_data.ask(config, runtime, scratch, task, Source("run", folder.path, folder))
+        _require_replaceable(path, run)  # The worker may have taken long.
         exporting.move(scratch.exports, path)
     return Dataset(path, state["step"], has_given_data=bool(config.replay.start_from), **answer.fields)
 
@@ -102,8 +102,15 @@ def _dataset_id(path: Path) -> str:
     return name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"
 
 
-def _is_our_dataset(path: Path) -> bool:
-    with suppress(OSError, TypeError, ValueError):
-        has_nothing_else = [each.name for each in path.iterdir()] == ["data"]
-        return has_nothing_else and OURS in json.loads((path / "data" / METADATA).read_bytes())
-    return False
+def _require_replaceable(path: Path, run: Record) -> None:
+    """Refuses a path at which an export would delete anything but an unchanged earlier one."""
+    if not path.exists():
+        return
+    if not seals.is_unbroken(path):
+        raise Refused(
+            f"{path} exists, and is no earlier export, or has been changed since. Name a new path with "
+            "--output."
+        )
+    given = run.config["replay"]["start_from"]
+    if given and Path(given).is_relative_to(path.resolve()):
+        raise Refused(f"{path} is the data that this run started from. Name a new path with --output.")

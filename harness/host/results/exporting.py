@@ -177,6 +177,7 @@ def _require_nothing_before_rllib_module(trained: Trained) -> None:
 
 def move(made: Path, path: Path) -> None:
     """Moves a file or a folder so that it arrives whole, also from another disk."""
+    _require_nothing_added(made, path)
     with durable.writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix="") as side:
@@ -185,3 +186,15 @@ def move(made: Path, path: Path) -> None:
             if path.is_dir():
                 path.rename(Path(side, "o"))
             draft.replace(path)
+
+
+def _require_nothing_added(made: Path, path: Path) -> None:
+    """Refuses to replace a folder that has more than the new export, since that may be the user's."""
+    if not path.is_dir():
+        return
+    for entry in path.rglob("*"):
+        name = entry.relative_to(path)
+        if not (made / name).exists():
+            raise Refused(
+                f"{path} has {name}, which this export would delete. Name a new path with --output."
+            )

@@ -32,10 +32,10 @@ from harness.host.results.groups import Group
 from harness.host.results.run_summary import RunSummary
 from harness.host.runs import lifecycle
 from harness.host.runs.status import runs_of, status
-from harness.storage import job_status, score_columns, scoring, sweeps
+from harness.storage import job_status, latest_return, score_columns, scoring, sweeps
 from harness.storage.folder import RunFolder, SweepFolder
 from harness.util import durable
-from harness.util.units import MIB, show_bytes
+from harness.util.units import MIB, show_bytes, show_return
 
 MAX_CURVES = 10
 MAX_METRICS = 24
@@ -292,6 +292,7 @@ def _template() -> jinja2.Template:
     environment.globals |= {
         "version": __version__,
         "most_restarts": MAX_RESTARTS_LISTED,
+        "shown_return": latest_return.shown,
         "tally": job_status.tally,
         "shared_overrides": job_status.shared_overrides,
         "key_cells": score_tables.key_cells,
@@ -304,4 +305,4 @@ def _template() -> jinja2.Template:
 def _number(value: float | None) -> str:
     if value is None:
         return ""
-    return f"{value:,}" if isinstance(value, int) else f"{value:,.1f}"
+    return f"{value:,}" if isinstance(value, int) else show_return(value)

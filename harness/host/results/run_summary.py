@@ -8,7 +8,7 @@ from typing import Any
 from harness.config import secret_settings
 from harness.host.results import leaks
 from harness.host.runs.status import status
-from harness.storage import memory_log, record, tables
+from harness.storage import latest_return, memory_log, record, tables
 from harness.storage.folder import RunFolder
 from harness.storage.journal import read_events
 from harness.storage.record import Record
@@ -52,6 +52,10 @@ class RunSummary:
                 known = [*extremes, row["return"]]
                 extremes = [min(known), max(known)]
         return extremes
+
+    @cached_property
+    def offline_score(self) -> latest_return.OfflineScore | None:
+        return latest_return.offline_score(self.folder, self.record)
 
     @staticmethod
     def read(name: str, folder: RunFolder, swept: dict[str, str]) -> "RunSummary":

@@ -15,6 +15,7 @@ from harness.storage.evaluations import Kept
 
 FINAL = "final policy"
 TRAINING = "end of training, not a score"
+OFFLINE = "last evaluation in offline training"
 OLD_WAY = "scored the old way"
 
 
@@ -52,9 +53,10 @@ def by_measure(groups: list[Group]) -> dict[str, list[Row]]:
         for kind, by_seed in by_kind.items():
             found[kind].append((group, by_seed))
     rows = {kind: _rows(each) for kind, each in found.items()}
-    stand_ins = [row for row in map(_end_of_training, groups) if row.returns]
-    if lacks_evaluations and stand_ins:
-        rows[TRAINING] = stand_ins
+    for kind, row_of in ((TRAINING, _end_of_training), (OFFLINE, _end_of_offline_training)):
+        stand_ins = [row for row in map(row_of, groups) if row.returns]
+        if lacks_evaluations and stand_ins:
+            rows[kind] = stand_ins
     return rows
 
 
@@ -110,3 +112,13 @@ def _end_of_training(group: Group) -> Row:
     return Row(
         group, {run.config["seed"]: run.recent_return for run in done if run.recent_return is not None}
     )
+
+
+def _end_of_offline_training(group: Group) -> Row:
+    returns = {}
+    cut_at = None
+    for run in group.runs:
+        if run.state == "done" and run.offline_score:
+            returns[run.record.config["seed"]] = run.offline_score["mean_return"]
+            cut_at = cut_at or run.offline_score["cut_at"]
+    return Row(group, returns, cut_at=cut_at)

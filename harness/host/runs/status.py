@@ -9,7 +9,7 @@ from typing import Any
 from harness.errors import HarnessError, Refused
 from harness.host.slurm import commands, submissions
 from harness.host.slurm.commands import SlurmJob
-from harness.storage import job_status, locks, offline_score, record, sweeps
+from harness.storage import job_status, latest_return, locks, record, sweeps
 from harness.storage.checkpoints import Checkpoints
 from harness.storage.folder import Folder, RunFolder, SweepFolder, find
 
@@ -126,7 +126,7 @@ def _in_slurm_arrays(found: dict[str, Any], sent: dict[str, SlurmJob]) -> dict[s
 def _of_run(folder: RunFolder) -> dict[str, Any]:
     run = record.read(folder)
     own = run.model_dump(mode="json", exclude={"plan", "provenance", "config", "starts"})
-    score = offline_score.latest(folder, run)
+    score = latest_return.offline_score(folder, run)
     if score:
         own["evaluation"] = score
     return {

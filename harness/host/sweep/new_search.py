@@ -22,11 +22,17 @@ Say = Callable[[str], None]
 def resolved(settings: SweepSettings, base: Config, space: dict[str, Dimension], say: Say) -> SweepSettings:
     """Returns a search's settings with its space written out, and no `auto` left."""
     search = settings.search
+    metric = trial_scores.metric_for(search.metric, base)
+    if base.train.offline and metric == trial_scores.RETURN:
+        raise Refused(
+            "train.offline=true plays no training episode, so no trial would have a return. Set "
+            f"search.metric={trial_scores.EVALUATED}."
+        )
     grace_steps = search.grace_steps or max(1, base.train.steps // 4)
     values = {
         "grace_steps": min(grace_steps, base.train.steps),
         "space": {key: dimension.model_dump(exclude_defaults=True) for key, dimension in space.items()},
-        "metric": trial_scores.metric_for(search.metric, base),
+        "metric": metric,
         "trials": search_space.distinct_trials(search.trials, space, say),
     }
     return settings.model_copy(update={"search": search.model_copy(update=values)})
