@@ -2,21 +2,26 @@
 
 import copy
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from harness.config.schema import Config
 from harness.data import changes
 from harness.data.changes import Changes
 from harness.data.units import Units
 from harness.envs.code import find
-from harness.envs.pool import EnvPool
 from harness.envs.spec import MASK, Interface
 from harness.errors import EnvFault, Refused
+from harness.job import Job
+from harness.job.collector import DEMONSTRATOR_RETURN
+from harness.job.probe import Probe
+from harness.job.replay import Replay
 from harness.replay.observations import Observation
 from harness.util import streams
 
+CLIPPED = "demonstrator/clipped"
+REHEARSED_TURNS = 4  # The rest of a rehearsed restart is the agent's.
 SHARED_STATE = (
     "train.demonstrator gave two actions for one observation, and all envs share that function. If it "
     "remembers earlier steps, make it a class with __call__, so that each env gets its own."
@@ -36,8 +41,16 @@ class Demonstrator:
     At each episode's start, such a copy is told to `reset()`, or is made anew if it has no such method.
     """
 
-    def __init__(self, config: Config, pool: EnvPool) -> None:
+    METRICS = (DEMONSTRATOR_RETURN, CLIPPED)
+
+    def __init__(self, run: Job, replay: Replay) -> None:
+        config = run.config
         assert config.train.demonstrator
+        pool = run.collector().pool
+        self.steps = config.train.demonstrator_steps  # It plays each turn that begins before this step.
+        self._run = run
+        self._pool = pool
+        self._replay = replay
         self._named = f"train.demonstrator={config.train.demonstrator}"
         interface = Interface.model_validate(pool.description["interface"])
         changes.require_fit_for_demonstrator(Changes.of(config.env, interface), config.env)
@@ -54,7 +67,29 @@ class Demonstrator:
         if not self._takes_mask:
             self._require_call(first, "with one argument, the observation", None)
 
-    def begin_episodes(self, envs: np.ndarray) -> None:
+    def play(self, try_agent: Callable[[], object]) -> np.ndarray:
+        """Returns each env's next action in the agent's form. Only the probe calls `try_agent`."""
+        probe = self._run.probe
+        if probe:  # It tries the agent too, whose actions no env takes.
+            try_agent()
+        self._begin_episodes(self._replay.beginning())
+        actions, clipped_share = self._act(self._pool.observations)
+        self._run.log({CLIPPED: clipped_share})
+        if probe:
+            self._serve_probe(probe, clipped_share)
+        return actions
+
+    def _serve_probe(self, probe: Probe, clipped_share: float) -> None:
+        """Adds its notes to the plan, and stops playing for good early in the rehearsal."""
+        step = self._run.step
+        if probe.is_rehearsing:
+            self.steps = min(self.steps, step + REHEARSED_TURNS * len(self.controllers.each))
+        if clipped_share:
+            probe.note(f"train.demonstrator's actions are clipped to {self._pool.spec.actions.space}.")
+        if not step and self._shares_state(self._pool.observations):
+            probe.note(SHARED_STATE)
+
+    def _begin_episodes(self, envs: np.ndarray) -> None:
         if self._is_function:
             return
         for env in envs.tolist():
@@ -65,7 +100,7 @@ class Demonstrator:
             else:
                 self.controllers.each[env] = self._make()
 
-    def act(self, stacks: Observation) -> tuple[np.ndarray, float]:
+    def _act(self, stacks: Observation) -> tuple[np.ndarray, float]:
         """Returns each env's action in the agent's form, and the share of them that had to be clipped."""
         actions = []
         clipped = 0
@@ -83,7 +118,7 @@ class Demonstrator:
             clipped += int(self._units.are_outside(arrays).sum())
         return np.concatenate(actions), clipped / len(actions)
 
-    def shares_state(self, stacks: Observation) -> bool:
+    def _shares_state(self, stacks: Observation) -> bool:
         """Says whether several envs play with one function that seems to remember its earlier calls."""
         if not self._is_function or len(self.controllers.each) == 1:
             return False
@@ -91,7 +126,7 @@ class Demonstrator:
         for _ in range(2):
             with streams.borrowed():
                 streams.OWN.seed(0)
-                actions, _ = self.act(stacks)
+                actions, _ = self._act(stacks)
                 answers.append(actions)
         return not np.array_equal(answers[0], answers[1])
 

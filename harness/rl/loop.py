@@ -1,6 +1,7 @@
 """The training loop, as a client of the job. Nothing in it reads a clock or depends on a checkpoint."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeVarTuple
 
 import numpy as np
@@ -9,7 +10,6 @@ import torch
 from harness.config.values import due
 from harness.errors import EnvFault, Refused
 from harness.job import Job
-from harness.job.collector import DEMONSTRATOR_RETURN
 from harness.job.replay import as_array
 from harness.replay.observations import Observation
 from harness.rl import agent as agents
@@ -17,14 +17,11 @@ from harness.rl import callbacks
 from harness.rl.agent import Metrics
 from harness.rl.best import Contest
 from harness.rl.callbacks import Callback
-from harness.rl.demonstrator import SHARED_STATE, Demonstrator
+from harness.rl.demonstrator import Demonstrator
 from harness.rl.evaluation import Evaluator
 from harness.storage import policies, score_columns, scoring
 from harness.worker.protocol import messages
 from harness.worker.protocol.link import Stopped
-
-DEMONSTRATOR_CLIPPED = "demonstrator/clipped"
-REHEARSED_DEMONSTRATOR_TURNS = 4  # The rest of a rehearsed restart is the agent's.
 
 Explore = Callable[[Observation, int], Any]
 Arguments = TypeVarTuple("Arguments")
@@ -56,7 +53,6 @@ class Loop:
         self.updates = agent.describe_updates()
         self._is_offline = config.train.offline and not run.probe  # The probe has no data.
         self._demonstrator: Demonstrator | None = None
-        self._demonstrated_steps = self.collector.demonstrated_steps
 
         run.track(agent=agent, chosen=self._chosen)
         self._take_given_steps()
@@ -67,7 +63,7 @@ class Loop:
         info_columns = [f"info/{key}" for key in config.env.info_keys]
         run.metrics.declare([*agent.METRICS, score_columns.whole(config), *info_columns])
         if self._demonstrator:
-            run.metrics.declare([DEMONSTRATOR_RETURN, DEMONSTRATOR_CLIPPED])
+            run.metrics.declare(Demonstrator.METRICS)
         if agent.capacity:
             late_steps = agent.envs if self._overlaps else 0
             run.saver.expect_updates(agent.steps_between_long_updates(), late_steps)
@@ -127,28 +123,10 @@ class Loop:
         if run.config.replay.start_from:
             _, loaded["transitions"] = self.replay.window
             run.track(loaded=loaded)
-        self.replay.given = loaded["transitions"] + self._demonstrated_steps
+        self.replay.given = loaded["transitions"] + self.collector.demonstrated_steps
         if run.config.train.demonstrator:
-            self._demonstrator = Demonstrator(run.config, self.collector.pool)
+            self._demonstrator = Demonstrator(run, self.replay)
             run.track(demonstrator=self._demonstrator.controllers)
-            if run.probe:
-                self._demonstrated_steps = run.config.train.demonstrator_steps
-
-    def _demonstrate(self, demonstrator: Demonstrator) -> np.ndarray:
-        """Returns the demonstrator's actions. In the probe, it stops for good early in the rehearsal."""
-        run = self.run
-        observations = self.collector.pool.observations
-        demonstrator.begin_episodes(self.replay.beginning())
-        if run.probe and run.probe.is_rehearsing:
-            handover = run.step + REHEARSED_DEMONSTRATOR_TURNS * self.agent.envs
-            self._demonstrated_steps = min(self._demonstrated_steps, handover)
-        actions, clipped_share = demonstrator.act(observations)
-        run.log({DEMONSTRATOR_CLIPPED: clipped_share})
-        if run.probe and clipped_share:
-            run.probe.note(f"train.demonstrator's actions are clipped to {self.agent.actions.space}.")
-        if run.probe and not run.step and demonstrator.shares_state(observations):
-            run.probe.note(SHARED_STATE)
-        return actions
 
     def _choose(self, explore: Explore) -> Any:
         """Returns the next actions: those that were drawn before a stop, or else new ones."""
@@ -161,10 +139,8 @@ class Loop:
             beginning = self.replay.beginning()
             if len(beginning):
                 self.agent.begin_episodes(beginning)
-        if self._demonstrator and self._status.step < self._demonstrated_steps:
-            if self.run.probe:  # It tries the agent too, whose actions no env takes.
-                self._explore(explore)
-            chosen["actions"] = self._demonstrate(self._demonstrator)
+        if self._demonstrator and self._status.step < self._demonstrator.steps:
+            chosen["actions"] = self._demonstrator.play(partial(self._explore, explore))
         else:
             chosen["actions"] = self._explore(explore)
         return chosen["actions"]
