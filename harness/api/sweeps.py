@@ -5,7 +5,7 @@ from harness.api.arguments import PathLike
 from harness.config.mappings import Overrides, typed
 from harness.config.multirun import multirun
 from harness.host.supervise.progress import SILENT, SweepWatcher
-from harness.host.sweep import lifecycle
+from harness.host.sweep import composing, lifecycle
 from harness.host.sweep.closing import SweepResult
 from harness.host.sweep.starting import Request
 from harness.storage.job_status import JobStatus
@@ -41,7 +41,7 @@ def sweep(
         results.append(lifecycle.multirun(jobs, request))
         return results[0].jobs
 
-    multirun(overrides, sources, launch)
+    multirun(overrides, sources, launch, composing.note_problems)
     return results[0]
 
 

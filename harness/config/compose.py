@@ -113,7 +113,7 @@ def checked(config: Config) -> Config:
     with found.noted():
         effects.check_priorities(config.agent)
     with found.noted():
-        effects.check_demonstrator(config)
+        effects.check_given_steps(config)
     if not config.track.kinds and config.track != config.default_section("track"):
         found.add(["track.project would do nothing. Add track.mlflow=URL or track.wandb=online."])
     found.refuse()

@@ -40,11 +40,20 @@ def check_priorities(settings: Trainee) -> None:
         problems.refuse(_set_in_vain(settings, _idle_priorities(settings).items(), "agent."))
 
 
-def check_demonstrator(config: Config) -> None:
-    """Does the same for the demonstrator's steps."""
+def check_given_steps(config: Config) -> None:
+    """Does the same for the demonstrator's steps, and for the callbacks of an offline run."""
+    found = []
     usual_steps = defaults.of_section("train")["demonstrator_steps"]
     if config.train.demonstrator_steps != usual_steps and not config.train.demonstrator:
-        problems.refuse(["train.demonstrator_steps would do nothing without train.demonstrator."])
+        found.append("train.demonstrator_steps would do nothing without train.demonstrator.")
+    for callback in config.callbacks:
+        name = str(callback["_target_"])
+        if config.train.offline and name.startswith("harness.") and callback.get("on") == "training":
+            found.append(
+                f"{name} with on=training would do nothing, since train.offline=true plays no training "
+                "episode. Use on=evaluation."
+            )
+    problems.refuse(found)
 
 
 def warnings(settings: Trainee, *, has_images: bool, has_vectors: bool) -> Iterator[str]:

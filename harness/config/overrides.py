@@ -57,10 +57,7 @@ def parse(typed: str, folders: Folders, *, multirun: bool = False) -> Override:
 def parse_all(
     typed: Sequence[str], folders: Folders, found: Problems, *, multirun: bool = False
 ) -> list[Override]:
-    """Returns the overrides that can be read, and notes the problem of each other one.
-
-    It raises Refused for a bad choice from a group, since the other keys would be held to the wrong files.
-    """
+    """Returns the overrides that can be read, and notes the problem of each other one."""
     parsed = []
     refused_keys = set()
     for line in typed:
@@ -69,10 +66,15 @@ def parse_all(
         except Refused as refusal:
             found.add([refusal])
             refused_keys.add(line.partition("=")[0].strip("+~ "))
+    go_on_without(refused_keys, found)
+    return parsed
+
+
+def go_on_without(refused_keys: set[str], found: Problems) -> None:
+    """Lets the other checks go on. With a bad choice from a group they cannot, so that raises Refused."""
     if refused_keys.intersection(GROUPS):
         raise found.refusal()
     found.doubt(refused_keys)
-    return parsed
 
 
 def check_key(key: str) -> None:

@@ -35,10 +35,9 @@ class Problems:
         """Notes each problem once, unless it names a key that is in doubt."""
         for problem in problems:
             refusal = Refused(problem) if isinstance(problem, str) else problem
-            if isinstance(refusal, BadConfig) and refusal.parts:
-                self.add(refusal.parts)
-            elif not any(_names(str(refusal), key) for key in self._doubted):
-                self._found.setdefault(str(refusal), refusal)
+            for part in parts_of(refusal):
+                if not any(_names(str(part), key) for key in self._doubted):
+                    self._found.setdefault(str(part), part)
 
     def doubt(self, keys: Iterable[str]) -> None:
         """Says that these keys were refused. Later checks see stand-ins, so their word on them is void."""
@@ -65,8 +64,7 @@ class Problems:
         lines = [f"This config has {len(parts):,} problems:", *(f"- {each}" for each in parts[:MOST_LISTED])]
         if len(parts) > MOST_LISTED:
             lines.append(f"These are the first {MOST_LISTED}.")
-        keys = [each.key for each in parts if isinstance(each, NotThisAgents)]
-        whole = NotThisAgents("\n".join(lines), keys[0]) if keys else BadConfig("\n".join(lines))
+        whole = BadConfig("\n".join(lines))
         whole.parts = parts
         return whole
 
@@ -76,6 +74,13 @@ def refuse(problems: Iterable[str | Refused]) -> None:
     found = Problems()
     found.add(problems)
     found.refuse()
+
+
+def parts_of(refusal: Refused) -> Sequence[Refused]:
+    """Returns a refusal for each of the problems that this one lists."""
+    if isinstance(refusal, BadConfig) and refusal.parts:
+        return refusal.parts
+    return [refusal]
 
 
 def _names(message: str, key: str) -> bool:

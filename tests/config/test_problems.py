@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness import api
 from harness.config import compose
 from harness.config.folders import Folders
 from harness.errors import Refused
@@ -92,3 +93,20 @@ def test_a_groups_choice_written_as_a_key_gets_advice_that_works(tmp_path, choic
     assert advice in problem
     file.write_text(f"# @package _global_\n{advice}\n")
     assert compose.compose(["+experiment=mine"], sources) == compose.compose([choice.replace(": ", "=")])
+
+
+def test_a_sweep_lists_its_unknown_keys_with_its_bad_values():
+    overrides = ["seed=1,2", "trian.steps=5", "agent.gamma=0.9,2", "checkpoint.keep=0", "sweep.memory=4g,8g"]
+    with pytest.raises(Refused) as refusal:
+        api.sweep([*overrides, "env=gym", "env.id=choice("])
+    first, *others = str(refusal.value).splitlines()
+    assert first == "This config has 5 problems:"
+    for words in ("trian.steps", "agent.gamma=2", "checkpoint.keep=0", "whole sweep", "Cannot read env.id"):
+        assert sum(words in line for line in others) == 1, words
+
+
+@pytest.mark.parametrize("more", [[], ["trian.steps=5"]])
+def test_a_sweep_over_agents_lists_no_key_that_only_defines_one_of_them(more):
+    with pytest.raises(Refused, match=r"agent=dqn has no setting agent\.clip") as refusal:
+        api.sweep(["agent=dqn,custom", "agent.clip=0.1", "agent.target=a.B", *more])
+    assert "agent.target" not in str(refusal.value).replace("agent.target=a.B", "")

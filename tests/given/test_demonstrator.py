@@ -8,11 +8,12 @@ import pytest
 
 from harness.config.compose import compose
 from harness.errors import Refused
-from tests.given.runs import HEATER, PANEL, everything, export
+from tests.given.runs import HEATER, OFFLINE, PANEL, everything, export
 from tests.inprocess import Trainer
 from tests.restarts import restarted, unbroken
 
 RAMP = 10 + 2.5 * np.arange(7)
+STOP_ON_TRAINING = "{_target_: harness.rl.StopAtReturn, target: 1, on: training}"
 
 
 def playing(name, steps=70):
@@ -131,6 +132,10 @@ def test_what_cannot_be_played_is_refused(tmp_path, overrides, words):
         (["agent=rllib", "agent.algorithm=SAC", "replay.start_from=a"], "takes no replay.start_from"),
         (["agent=td3", "train.demonstrator_steps=5"], "would do nothing"),
         (["agent=td3", "agent.imitation=1"], "would do nothing"),
+        (
+            [*OFFLINE, "replay.start_from=a", f"callbacks=[{STOP_ON_TRAINING}]"],
+            "on=training would do nothing",
+        ),
         (["agent=td3", "train.offline=true"], "needs replay.start_from"),
         (["agent=td3", "train.offline=true", "replay.start_from=a", "train.envs=2"], "plays no training"),
         (["agent=td3", "train.offline=true", "replay.start_from=a", "agent.learning_starts=5"], "do nothing"),

@@ -8,12 +8,13 @@ from datetime import datetime
 
 from harness.config import compose, frozen
 from harness.config.compose import Sources
-from harness.config.problems import NotThisAgents
+from harness.config.problems import NotThisAgents, Problems, parts_of
 from harness.config.schema import Config
 from harness.config.sweeps import SweepSettings
 from harness.errors import Refused
 from harness.host.sweep.planning import SweepJob, refusal_of
 
+MOST_JOBS_CHECKED = 50  # of a sweep that is refused anyway
 WHOLE_SWEEPS = ("run.", "sweep.", "search.", "launcher")
 # These say what a custom, RLlib or script agent is. In a sweep over agents, the others go without them.
 DEFINING = ("agent.target", "agent.settings", "agent.algorithm", "agent.config", "agent.path", "agent.args")
@@ -28,7 +29,7 @@ def compose_all(
 ) -> tuple[list[SweepJob], SweepSettings]:
     """Returns the jobs and the sweep's own settings. A problem with any job refuses them all."""
     sources = replace(sources, now=datetime.now())
-    agents = {line for typed in each_jobs_overrides for line in typed if line.startswith("agent=")}
+    varies_agent = _varies_agent(each_jobs_overrides)
     jobs = []
     each_jobs_settings = []
     problems = defaultdict(list)
@@ -36,7 +37,7 @@ def compose_all(
     left_out: dict[str, str] = {}  # overrides that some agent does not take, each with the reason
     for number, typed in enumerate(each_jobs_overrides):
         try:
-            kept, config, settings = _compose(typed, sources, left_out if len(agents) > 1 else None)
+            kept, config, settings = _compose(typed, sources, left_out if varies_agent else None)
         except Refused as refusal:
             problems[str(refusal)].append(number)
             continue
@@ -54,6 +55,29 @@ def compose_all(
     return _each_once(jobs, say), each_jobs_settings[-1]
 
 
+def note_problems(each_jobs_overrides: Sequence[list[str]], sources: Sources, found: Problems) -> None:
+    """Adds the problems of each job to those for which the sweep is refused already."""
+    varies_agent = _varies_agent(each_jobs_overrides)
+    for typed in _with_each_override(each_jobs_overrides):
+        with found.noted():
+            _compose(typed, sources, {} if varies_agent else None)
+
+
+def _with_each_override(each_jobs_overrides: Sequence[list[str]]) -> list[list[str]]:
+    """Returns the first few jobs that between them try each override, since a refusal should be quick."""
+    tried: set[str] = set()
+    jobs = []
+    for typed in each_jobs_overrides:
+        if not jobs or not tried.issuperset(typed):
+            tried.update(typed)
+            jobs.append(typed)
+    return jobs[:MOST_JOBS_CHECKED]
+
+
+def _varies_agent(each_jobs_overrides: Sequence[list[str]]) -> bool:
+    return len({line for typed in each_jobs_overrides for line in typed if line.startswith("agent=")}) > 1
+
+
 def _compose(
     typed: list[str], sources: Sources, left_out: dict[str, str] | None
 ) -> tuple[list[str], Config, SweepSettings]:
@@ -63,13 +87,23 @@ def _compose(
     """
     try:
         config, settings = compose.compose_for_sweep(typed, sources)
-    except NotThisAgents as refusal:
+    except Refused as refusal:
         if left_out is None:
             raise
-        others = [line for line in typed if line.startswith((f"{refusal.key}=", f"{refusal.key}."))]
-        if not (others and refusal.key in DEFINING):
-            raise Refused(f"{refusal} {OWN_FILE}") from refusal
-        left_out |= dict.fromkeys(others, str(refusal))
+        found = Problems()
+        others = {}
+        for part in parts_of(refusal):
+            if not isinstance(part, NotThisAgents):
+                found.add([part])
+                continue
+            found.add([f"{part} {OWN_FILE}"])
+            if part.key in DEFINING:
+                others |= {
+                    line: str(part) for line in typed if line.startswith((f"{part.key}=", f"{part.key}."))
+                }
+        if not others:
+            raise found.refusal() from refusal
+        left_out |= others
         return _compose([line for line in typed if line not in others], sources, left_out)
     return typed, config, settings
 
