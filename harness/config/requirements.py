@@ -11,7 +11,7 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from harness.config import files, script_pins, scripts, secret_settings
+from harness.config import files, lock_files, script_pins, scripts, secret_settings
 from harness.config.agents import ScriptConfig
 from harness.config.schema import PIP_OPTIONS, REQUIREMENT, Config
 from harness.errors import Refused
@@ -33,10 +33,11 @@ Say = Callable[[str], None]
 Versions = dict[str, list[str]]
 
 
-def resolved(config: Config, say: Say) -> Config:
+def resolved(config: Config, say: Say, *, runs_here: bool = False) -> Config:
     """Returns the config with each file's lines in its place, paths absolute, and env.requirements filled.
 
     A script keeps all that it pins. In any other run, our own versions overrule the lines of files.
+    `runs_here` says that the run has this Python's packages, whatever its runtime.
     """
     config = _with_script_settings(config)
     agent = config.agent
@@ -56,7 +57,11 @@ def resolved(config: Config, say: Say) -> Config:
         pip += taken(lines) if _INCLUDE.fullmatch(entry) else lines
     own = config.env.requirements or []
     if config.env.requirements is None and config.env.code:
-        own, python = _of_project(config, say)
+        own, python = _of_project(config)
+        if keeps_pins and not any(map(_INCLUDE.fullmatch, config.env.pip)):
+            _refuse_unread_pins(config, own, runs_here=runs_here or config.runtime.kind == "local")
+        elif not keeps_pins and lock_files.has_poetrys_table(_code_folder(config)):
+            say("Poetry's own table of dependencies is not read. `poetry export` gives a file for env.pip.")
         own = taken(own)
         if isinstance(agent, ScriptConfig) and keeps_pins and not agent.python:
             config = config.but(agent={"python": script_pins.python_pin(python)})
@@ -167,9 +172,9 @@ def _with_script_settings(config: Config) -> Config:
     return config
 
 
-def _of_project(config: Config, say: Say) -> tuple[list[str], object]:
+def _of_project(config: Config) -> tuple[list[str], object]:
     """Returns the lines and the `requires-python` of a script's inline metadata, or else of its project."""
-    code = Path(str(config.env.code)).expanduser().resolve()
+    code = _code_folder(config)
     inline = script_pins.inline_metadata(config) if isinstance(config.agent, ScriptConfig) else None
     lines: list[str] = []
     python = None
@@ -182,7 +187,7 @@ def _of_project(config: Config, say: Say) -> tuple[list[str], object]:
         else:
             for name in filter(lambda name: (code / name).is_file(), PROJECT_FILES):
                 lines += _read(code / name, 0)
-            python = _python_of_project(code / PROJECT_FILES[0], say)
+            python = _python_of_project(code / PROJECT_FILES[0])
     except Refused as problem:
         raise Refused(
             f"The project's {name} cannot be obeyed. {problem} Fix the file, or name what the env "
@@ -191,15 +196,31 @@ def _of_project(config: Config, say: Say) -> tuple[list[str], object]:
     return [line for line in dict.fromkeys(lines) if not _names_folder(line, code)], python
 
 
-def _python_of_project(path: Path, say: Say) -> object:
+def _python_of_project(path: Path) -> object:
     """Returns the `requires-python` of a pyproject.toml that has been read without fault, if there is one."""
     if not path.is_file():
         return None
-    tables = tomllib.loads(_text(path))
-    project = tables.get("project", {})
-    if "dependencies" in tables.get("tool", {}).get("poetry", {}) and "dependencies" not in project:
-        say("Poetry's own table of dependencies is not read. `poetry export` gives a file for env.pip.")
-    return project.get("requires-python")
+    return tomllib.loads(_text(path)).get("project", {}).get("requires-python")
+
+
+def _code_folder(config: Config) -> Path:
+    return Path(str(config.env.code)).expanduser().resolve()
+
+
+def _refuse_unread_pins(config: Config, lines: list[str], *, runs_here: bool) -> None:
+    """Refuses a script whose lock file or Poetry table may ask for other versions than it would get."""
+    code = _code_folder(config)
+    inline = script_pins.inline_metadata(config)
+    locks = lock_files.find(code, inline[0] if inline else None)
+    pins = [wanted for wanted in map(_parsed, lines) if wanted]
+    for lock in locks:
+        if runs_here:
+            lock_files.require_installed(lock)
+        else:
+            lock_files.require_exported(lock, pins)
+    has_own_file = inline or (code / PROJECT_FILES[1]).is_file()
+    if not (locks or has_own_file) and lock_files.has_poetrys_table(code):
+        raise Refused(lock_files.POETRYS_TABLE)
 
 
 def _names_folder(line: str, folder: Path) -> bool:

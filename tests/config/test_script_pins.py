@@ -1,5 +1,6 @@
 """Which packages and which Python a script gets, under each runtime."""
 
+import importlib.metadata
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from harness import api
 from harness.config import requirements, schema
 from harness.config.compose import compose
 from harness.errors import Refused
+from harness.host.results import pack_configs
 from harness.host.runtimes import own_image, stages
 from harness.storage import configs
 
@@ -151,3 +153,51 @@ import harness.storage.scalar_reader
     keeper, _ = own_image.wanted(compose([]), "sha256:0")
     locked = re.findall(r"^([\w-]+)==", keeper.files["keeper.lock"].decode(), re.M)
     assert set(locked) == set(own_image.KEEPER_PACKAGES)
+
+
+def lock_of(name, version):
+    if name == "Pipfile.lock":
+        return f'{{"default": {{"gymnasium": {{"version": "=={version}"}}}}}}'
+    table = "packages" if name == "pylock.toml" else "package"
+    itself = f'[[{table}]]\nname = "numpy"\nversion = "0.1"\nsource = {{editable = "."}}\n'
+    return f'{itself}[[{table}]]\nname = "Gymnasium"\nversion = "{version}"\n'
+
+
+@pytest.mark.parametrize("name", ["uv.lock", "poetry.lock", "pdm.lock", "pylock.toml", "Pipfile.lock"])
+def test_a_script_never_runs_with_other_versions_than_its_lock_has(project, tmp_path, name):
+    overrides = project(pins="gymnasium\n")
+    lock = tmp_path / "code" / name
+    lock.write_text(lock_of(name, "0.29.1"))
+    with pytest.raises(Refused, match=rf"versions are in {name}.*env\.pip=pins\.txt"):
+        resolved(overrides)
+    with pytest.raises(Refused, match=r"has gymnasium 1\.\S+ in place of 0\.29\.1"):
+        resolved([*overrides, "runtime=local"])
+    assert resolved(project()).env.requirements == ["gymnasium==0.29.1", "torch"]
+    lock.write_text(lock_of(name, importlib.metadata.version("gymnasium")))
+    assert resolved([*project(pins="gymnasium\n"), "runtime=local"]).env.requirements == ["gymnasium"]
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "text", "words"),
+    [
+        ("", "pyproject.toml", '[tool.poetry.dependencies]\ngymnasium = "^0.29"', "poetry export"),
+        (JOB, "uv.lock", lock_of("uv.lock", "0.29.1"), "uv export"),
+        (INLINE, "train.py.lock", lock_of("uv.lock", "0.29.1"), r"uv export --script train\.py"),
+        ("", "uv.lock", "package = 3", "cannot be read"),
+    ],
+)
+def test_each_remedy_for_pins_that_are_not_read_works(project, tmp_path, source, name, text, words):
+    overrides = project(source)
+    (tmp_path / "code/requirements.txt").rename(tmp_path / "pins.txt")
+    (tmp_path / "code" / name).write_text(text)
+    with pytest.raises(Refused, match=words):
+        resolved(overrides)
+    assert "gymnasium==0.29.1" in resolved([*overrides, f"env.pip={tmp_path}/pins.txt"]).env.pip
+    assert resolved([*overrides, "env.requirements=false"]).env.requirements == []
+    assert resolved([*overrides, "agent.packages=harness"]).env.requirements == []
+
+
+def test_a_pack_holds_a_scripts_own_version_of_one_of_our_packages(project):
+    config = resolved(project(pins="gymnasium<1\ntorch\n"))
+    setting = {"package gymnasium": "0.29.1", "package torch": "2.7.1+cpu"}
+    assert pack_configs.pinned(config, setting).env.requirements == ["gymnasium==0.29.1", "torch"]

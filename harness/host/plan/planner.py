@@ -137,7 +137,7 @@ def plan_unsupervised(config: Config, *, archives_code: bool) -> Planned:
     where = location.choose(config)
     if archives_code:
         if isinstance(config.agent, ScriptConfig):
-            config = requirements.resolved(config, lambda text: print(text, file=sys.stderr))
+            config = requirements.resolved(config, lambda text: print(text, file=sys.stderr), runs_here=True)
         config, given = gathering.gather(config, where.folder)
         config = scripts.settle(config, given.get(where.folder.code.name))
     else:
@@ -252,11 +252,11 @@ def plan_with(
     found = known or _measure(config, where, runtime, given, say, turn)
     server_room.require_our_envs(config, found)
     config = _with_findings(config, found, say)
-    config = server_room.settled(config, found, memory_bytes)
     if config.replay.start_from:
         data = loaded or given_data.survey(config, found, runtime, say, turn)
         found = found.model_copy(update={"data": data})
         config = config.but(replay={"checksum": data.checksum})
+    config = server_room.settled(config, found, memory_bytes)
     if is_sent and not config.budget.memory:
         plan = arithmetic.for_a_job(config, found)
     else:

@@ -77,9 +77,12 @@ def pinned(config: Config, setting: dict[str, str]) -> Config:
         except InvalidRequirement:
             return line
         version = versions.get(canonicalize_name(wanted.name))
-        is_locked = canonicalize_name(wanted.name) in requirements.locked()  # The pack has the lock itself.
-        if wanted.url or is_locked or not version:
+        if wanted.url or not version:
             return line
+        if canonicalize_name(wanted.name) in requirements.locked():
+            if not requirements.conflicts([line], requirements.locked()):
+                return line  # The pack has the lock itself.
+            version = version.partition("+")[0]  # The build of torch depends on the machine.
         wanted.specifier = SpecifierSet(f"=={version}")
         return str(wanted)
 

@@ -3,10 +3,12 @@ import re
 import pytest
 
 from harness.config.compose import compose
+from harness.data.survey import Survey
 from harness.envs.spec import Actions, Part, Spec
 from harness.errors import Refused
-from harness.host.plan import arithmetic, server_room
+from harness.host.plan import arithmetic, location, planner, server_room
 from harness.host.plan.footprint import Footprint
+from harness.host.runtimes.local import LocalRuntime
 from harness.host.sweep import shared_servers
 from harness.host.sweep.resources import Need
 from harness.util.units import GIB, MIB
@@ -54,6 +56,20 @@ def test_a_plan_with_no_room_names_settings_that_give_it():
     assert roomy.replay_capacity == plan.replay_capacity
     assert roomy.capacity_in_ram >= roomy.replay_capacity
     assert server_room.warnings(config, roomy, "local") == []
+
+
+def test_given_data_keeps_its_room_before_evaluation_gets_a_server(tmp_path, monkeypatch):
+    monkeypatch.setattr(planner, "_check_machine", lambda *_: None)
+    monkeypatch.setattr(arithmetic, "check_disk", lambda *_: None)
+    short = ["train.steps=1000", "budget.memory=5GiB"]
+    assert planned(*short)[0].evaluates_apart
+    config = compose([*SERVED, *short, "replay.start_from=logs", f"run.root={tmp_path}"])
+    checksum = f"xxh3:{0:032}"
+    data = Survey(kind="run", steps=50_000, idle_steps=0, episodes=9, mean_return=0, checksum=checksum)
+    where = location.choose(config)
+    found = planner.plan_with(config, where, LocalRuntime(), {}, print, known=FOUND, loaded=data)
+    assert found.plan.capacity_in_ram >= found.plan.transitions_held
+    assert not found.config.evaluates_apart
 
 
 def test_an_evaluation_that_is_required_is_refused_with_no_room():
