@@ -66,7 +66,7 @@ def note_problems(each_jobs_overrides: Sequence[list[str]], sources: Sources, fo
 def _with_each_override(each_jobs_overrides: Sequence[list[str]]) -> list[list[str]]:
     """Returns the first few jobs that between them try each override, since a refusal should be quick."""
     tried: set[str] = set()
-    jobs = []
+    jobs: list[list[str]] = []
     for typed in each_jobs_overrides:
         if not jobs or not tried.issuperset(typed):
             tried.update(typed)
@@ -91,7 +91,7 @@ def _compose(
         if left_out is None:
             raise
         found = Problems()
-        others = {}
+        others: dict[str, str] = {}
         for part in parts_of(refusal):
             if not isinstance(part, NotThisAgents):
                 found.add([part])
