@@ -1,14 +1,16 @@
-"""A project's lock files and Poetry's table. Nothing is installed from them, so a script is held to them."""
+"""A project's locks and other files of pins. Nothing is installed from them, so a script is held to them."""
 
 import importlib.metadata
 import json
+import re
 import tomllib
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from harness.errors import Refused
@@ -28,6 +30,13 @@ POETRYS_TABLE = (
     "The script's packages are in Poetry's own table, which the harness does not read. Run `poetry lock` and "
     f"`{EXPORT_COMMANDS['poetry.lock']}`, and add env.pip=pins.txt. {WITHOUT_PINS}"
 )
+OTHER_FILES = ("setup.py", "setup.cfg", "environment.yml", "environment.yaml")
+# A requirement in quotes or on a line of its own. conda writes a single `=`.
+PIN = re.compile(
+    r"""(?:["']|^[ \t-]{0,20})([\w.-]{1,80})(?:\[[\w,-]{0,80}\])? ?((?:[<>=~!]=? ?\d[\w.*]*,? ?){1,4})""",
+    re.M,
+)
+CONDA_NAMES = {"pytorch": "torch"}
 
 
 @dataclass(frozen=True)
@@ -81,6 +90,40 @@ def require_exported(lock: Lock, pins: list[Requirement]) -> None:
         f"The script's versions are in {lock.name}, from which the harness installs nothing. To get them, "
         f"{_export_words(lock)} If this Python has them, runtime=local will do. {WITHOUT_PINS}"
     )
+
+
+def require_no_other_pins(code: Path, given: set[str], versions_of: Callable[[str], list[str]]) -> None:
+    """Raises Refused if one of the OTHER_FILES excludes the version that the script would get of a package.
+
+    The packages in `given` have a line that is read, and that overrules these files.
+    """
+    for path in filter(Path.is_file, map(code.joinpath, OTHER_FILES)):
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            found = PIN.findall(file.read(MIB))
+        unmet = []
+        for written, wanted in found:
+            name = canonicalize_name(CONDA_NAMES.get(written, written))
+            if name not in given and _excludes(wanted.strip(", "), versions_of(name)):
+                unmet.append(written + wanted.strip(", "))
+        if unmet:
+            raise Refused(
+                f"The script's {path.name} asks for {', '.join(unmet):.600}, and nothing is installed "
+                f"from that file. Put those pins into requirements.txt or env.pip. {WITHOUT_PINS}"
+            )
+
+
+def _excludes(wanted: str, versions: list[str]) -> bool:
+    conda = re.match(r"=(\d+(\.\d+)*)", wanted)
+    try:
+        allowed = SpecifierSet(f"=={conda[1]}.*" if conda else wanted)
+    except InvalidSpecifier:
+        return False
+    return bool(versions) and not any(allowed.contains(each, prereleases=True) for each in versions)
+
+
+def installed(name: str) -> list[str]:
+    """Returns this Python's version of a package, or none."""
+    return [each.version for each in importlib.metadata.distributions(name=name)][:1]
 
 
 def _export_words(lock: Lock) -> str:

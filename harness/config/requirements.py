@@ -208,7 +208,7 @@ def _code_folder(config: Config) -> Path:
 
 
 def _refuse_unread_pins(config: Config, lines: list[str], *, runs_here: bool) -> None:
-    """Refuses a script whose lock file or Poetry table may ask for other versions than it would get."""
+    """Refuses a script whose lock file, or other file that is not read, may ask for other versions."""
     code = _code_folder(config)
     inline = script_pins.inline_metadata(config)
     locks = lock_files.find(code, inline[0] if inline else None)
@@ -221,6 +221,10 @@ def _refuse_unread_pins(config: Config, lines: list[str], *, runs_here: bool) ->
     has_own_file = inline or (code / PROJECT_FILES[1]).is_file()
     if not (locks or has_own_file) and lock_files.has_poetrys_table(code):
         raise Refused(lock_files.POETRYS_TABLE)
+    if not inline:
+        given = set(map(_name, [*lines, *config.env.pip]))
+        versions_of = lock_files.installed if runs_here else lambda name: locked().get(name, [])
+        lock_files.require_no_other_pins(code, given, versions_of)
 
 
 def _names_folder(line: str, folder: Path) -> bool:

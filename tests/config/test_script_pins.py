@@ -197,6 +197,25 @@ def test_each_remedy_for_pins_that_are_not_read_works(project, tmp_path, source,
     assert resolved([*overrides, "agent.packages=harness"]).env.requirements == []
 
 
+@pytest.mark.parametrize("runtime", ["local", "docker"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("setup.py", 'setup(version="1.0", install_requires=["numpy>=1", "gymnasium[box2d]>=0.28,<1"])'),
+        ("setup.cfg", "[options]\ninstall_requires =\n    numpy\n    gymnasium == 0.29.1\n"),
+        ("environment.yml", "dependencies:\r\n  - python=3.9\r\n  - gymnasium=0.29.1=py39_0\r\n"),
+    ],
+)
+def test_a_pin_in_a_file_that_is_not_read_is_met_or_refused(project, tmp_path, runtime, name, text):
+    overrides = [*project(pins=""), f"runtime={runtime}"]
+    (tmp_path / "code" / name).write_text(text)
+    with pytest.raises(Refused, match=rf"{name} asks for gymnasium[^ ]"):
+        resolved(overrides)
+    assert resolved([*overrides, "env.pip=gymnasium==0.29.1"]).env.pip == ["gymnasium==0.29.1"]
+    (tmp_path / "code" / name).write_text(text.replace("gymnasium", "unheard-of"))
+    assert resolved(overrides).env.requirements == []
+
+
 def test_a_pack_holds_a_scripts_own_version_of_one_of_our_packages(project):
     config = resolved(project(pins="gymnasium<1\ntorch\n"))
     setting = {"package gymnasium": "0.29.1", "package torch": "2.7.1+cpu"}
