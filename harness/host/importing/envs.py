@@ -114,7 +114,8 @@ def add_package(translation: Translation, name: str) -> None:
 def put_kwargs(translation: Translation, key: str, values: Any) -> None:
     """Gives the env the arguments that stand at this key."""
     kwargs = translation.arguments(values, key)
-    translation.put({"env.kwargs": translation.settings.get("env.kwargs", {}) | kwargs}, key)
+    if not isinstance(values, Code):
+        translation.put({"env.kwargs": translation.settings.get("env.kwargs", {}) | kwargs}, key)
 
 
 def _translate_atari(translation: Translation, key: str, name: re.Match[str]) -> None:

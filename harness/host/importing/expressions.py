@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.errors import Refused
-from harness.host.importing.values import ANY_KEYS, Code, members, merged, require_small
+from harness.host.importing.values import ANY_KEYS, Code, is_class, members, merged, require_small
 
 ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -106,8 +106,10 @@ class Expressions:
         return Code(ast.unparse(node))
 
     def key(self, node: ast.expr) -> Any:
-        """Returns the key of a dict that the expression stands for."""
+        """Returns the key of a dict that the expression stands for, or `Code` if that may be any text."""
         value = self.value(node)
+        if isinstance(value, Code) and not is_class(value):
+            return value
         return value if isinstance(value, str | int) else ast.unparse(node)
 
     def attribute(self, node: ast.Attribute) -> Any:
@@ -134,21 +136,34 @@ class Expressions:
     def spread(self, node: ast.expr) -> dict[str, Any]:
         """Returns the entries that `**` would take from an expression."""
         value = self.entries(self.value(node))
-        return value if isinstance(value, dict) else {f"{ANY_KEYS}{node.lineno}": part_of(node, value)}
+        return value if isinstance(value, dict) else self.unknown_entries(node, value)
+
+    def unknown_entries(self, node: ast.expr, whole: Any) -> dict[str, Any]:
+        """Returns a dict that may have the parts of a value, under any keys."""
+        return {f"{ANY_KEYS}{node.lineno}": part_of(node, whole)}
+
+    def missing(self, node: ast.expr, owner: dict[str, Any], key: Any) -> Code:
+        """Returns the value of an entry that a dict is not known to have."""
+        return self.code(node)
 
     def _dict(self, node: ast.Dict) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in zip(node.keys, node.values, strict=True):
-            if key:
-                found[self.key(key)] = self.value(value)
-            else:
+            name: Any = self.key(key) if key else None
+            if not key:
                 found = merged(found, self.spread(value), value.lineno)
+            elif isinstance(name, Code):
+                found = merged(found, self.unknown_entries(value, (self.value(value),)), key.lineno)
+            else:
+                found[name] = self.value(value)
         return found
 
     def _item(self, node: ast.Subscript) -> Any:
         owner = self.entries(self.value(node.value))
         key = self.key(node.slice)
-        return owner[key] if isinstance(owner, dict) and key in owner else part_of(node, owner)
+        if not isinstance(owner, dict) or isinstance(key, Code):
+            return part_of(node, owner)
+        return owner[key] if key in owner else self.missing(node, owner, key)
 
     def _arithmetic(self, node: ast.BinOp) -> Any:
         left = self.value(node.left)
@@ -156,7 +171,8 @@ class Expressions:
         if isinstance(node.op, ast.BitOr) and isinstance(left, dict) and isinstance(right, dict):
             return merged(left, right, node.right.lineno)
         if isinstance(node.op, ast.Mult) and isinstance(left, list) and type(right) is int:
-            return left * right if 0 <= len(left) * right <= LONGEST_REPEAT and left else self.code(node)
+            is_short = 0 <= len(left) * right <= LONGEST_REPEAT
+            return left * right if is_short and left else part_of(node, left)
         is_small = all(is_number(each) and abs(each) <= LARGEST_NUMBER for each in (left, right))
         if not is_small or type(node.op) not in ARITHMETIC:
             return part_of(node, left, right)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from harness.host.importing import networks, rllib_keys
 from harness.host.importing.translation import Translation, are_sizes, rounded
-from harness.host.importing.values import Code
+from harness.host.importing.values import Code, is_class
 
 RAY_1_DQN_FRAGMENT = 4
 ADAM_EPSILON = 1e-7  # of RLlib's SAC and TD3
@@ -140,7 +140,7 @@ def _replay(translation: Translation) -> None:
         translation.put({"agent.n_step": translation.count("n_step", 1)}, "n_step")
 
     kind = translation.given.get("replay_buffer_config.type")
-    if isinstance(kind, Code):
+    if isinstance(kind, Code) and is_class(kind):
         translation.given["replay_buffer_config.type"] = kind.text
     key = translation.spelling(
         "replay_buffer_config.type", "prioritized_replay", "replay_buffer_config.prioritized_replay"

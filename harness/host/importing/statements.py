@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.errors import Refused
-from harness.host.importing.changes import Built, Changes, contents, forget, reachable
+from harness.host.importing.changes import Built, Changes, Unset, contents, reachable
 from harness.host.importing.expressions import Expressions, last_name, part_of
 from harness.host.importing.values import Code, unsure
 
@@ -20,6 +20,9 @@ READERS = (
 )
 COPIERS = "dict list tuple set sorted reversed enumerate zip min max copy"
 REACH_ALL_NAMES = ("exec", "eval", "globals", "locals")
+# Keys of a scope that no name can have.
+RESULT = "return"
+IS_CLASS = "class"
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -32,19 +35,30 @@ class Function:
     defaults: dict[str, Any]
     was_followed: bool = False
     is_running: bool = False
+    may_be_running: bool = False
 
 
 class Statements(Expressions):
     def __init__(self, module: str) -> None:
         super().__init__()
         self.configs: list[Built] = []
-        self.changes = Changes()
+        self.changes = Changes(self._call_escaped, self._spend)
         self._module = module
         self._functions: dict[int, Function] = {}  # by the id of the value that stands for each
         self._steps = 0
+        self._shared: set[str] = set()  # the names that may be bound anew at any time
+        self._exposed: set[str] = set()  # the names whose values may be changed at any time
+        self._all_names: set[str] = set()
+        self._bindings: list[tuple[Any, str, Any]] = []  # each scope, name and value so far
+        self._reads: list[tuple[str, Any]] = []  # each name and value so far
 
     def follow_module(self, statements: list[ast.stmt]) -> None:
         """Follows a file, and then each function that it does not call, since another file may."""
+        module = ast.Module(statements, [])
+        self._all_names = set(_bound(module))
+        for each in ast.walk(module):
+            if isinstance(each, ast.Global | ast.Nonlocal):
+                self._shared.update(each.names)
         self._follow_all(statements)
         followed = 0
         while followed < len(self._functions):  # A function may define others.
@@ -56,12 +70,21 @@ class Statements(Expressions):
 
     def value(self, node: ast.expr) -> Any:
         self._spend(1)
-        value = super().value(node)
+        value = self._lambda(node) if isinstance(node, ast.Lambda) else super().value(node)
         self.changes.note(contents(value))
+        if isinstance(node, ast.Name):
+            self._reads.append((node.id, self.names.get(node.id)))
         return value
 
     def entries(self, value: Any) -> Any:
         return contents(value)
+
+    def unknown_entries(self, node: ast.expr, whole: Any) -> dict[str, Any]:
+        self.escape(part_of(node, whole), node.lineno)
+        return super().unknown_entries(node, whole)
+
+    def missing(self, node: ast.expr, owner: dict[str, Any], key: Any) -> Code:
+        return Code(ast.unparse(node), holds=(Unset(owner, key),))
 
     def unfollowed(self, node: ast.expr) -> Code:
         """Follows the parts of an expression as a block, for what they may change."""
@@ -69,18 +92,24 @@ class Statements(Expressions):
         self._spend(len(inner))
         used = tuple(self.names.get(each.id) for each in inner if isinstance(each, ast.Name))
         own = {name: Code(name, holds=used) for name in _bound(node)}
-        with self.changes.block(), self._scope(self.names.new_child(own)):
+        is_lazy = isinstance(node, ast.GeneratorExp)
+        block = self._at_any_time(self.names, node.lineno) if is_lazy else self.changes.block()
+        with block, self._scope(self.names.new_child(own)):
             parts = tuple(self.value(each) for each in _expressions(node))
         for each in inner:
             if isinstance(each, ast.NamedExpr):
-                self.names[each.target.id] = unsure(each.lineno, *used)
+                self.bind(each.target.id, unsure(each.lineno, *used), each.lineno)
+        if isinstance(node, ast.Yield | ast.YieldFrom):
+            self.escape(parts, node.lineno)
         if isinstance(node, ast.Compare | ast.UnaryOp | ast.FormattedValue):
             return self.code(node)
         return Code(ast.unparse(node), holds=parts)
 
     def defines(self, value: Any) -> bool:
-        """Says whether a value is one of the script's own functions."""
-        return id(value) in self._functions
+        """Says whether a value is, or may hold, one of the script's own functions."""
+        reached = reachable(value)
+        self._spend(len(reached))
+        return any(id(each) in self._functions for each in reached)
 
     def call_other(self, node: ast.Call, called: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         """Follows a function of the script's. Any other may change all that it is given."""
@@ -89,34 +118,46 @@ class Statements(Expressions):
             given = _parameters(function, node, arguments, keywords)
             if given is not None:
                 return self._call(function, given)
-        name = "" if function else last_name(node.func)
+        name = "" if self.defines(called) else last_name(node.func)
+        if keywords and self.defines(keywords.get("key")):
+            name = ""
         if name in READERS.split():
             return self.code(node)
         if name in COPIERS.split():
             return part_of(node, *map(contents, arguments), keywords)
         if name in REACH_ALL_NAMES and isinstance(node.func, ast.Name):
             self.escape(tuple(self.names.values()), node.lineno)
-            self._unbind(list(self.names), node.lineno)
+            self.unbind_all(node.lineno)
+            if name == "globals":
+                self._shared.update(self._all_names)
         given_values = (called, *arguments, *keywords.values())
         self.escape(given_values, node.lineno)
         return Code(ast.unparse(node), holds=given_values)
 
     def escape(self, value: Any, line: int) -> None:
-        """Makes all that a value holds unknown, since code that is not followed may change or call it."""
-        reached = reachable(value)
-        self._spend(len(reached))
-        for each in reached:
-            forget(each, line)
-        for each in reached:
-            if id(each) in self._functions:
-                self._maybe_call(self._functions[id(each)])
+        self.changes.escape(value, line)
+
+    def bind(self, name: str, value: Any, line: int) -> None:
+        is_shared = name in self._shared
+        self.names[name] = unsure(line, value) if is_shared else value
+        self._bindings.append((self.names.maps[0], name, value))
+        if is_shared or (name in self._exposed and len(self.names.maps) == 1):
+            self.escape(value, line)
+
+    def unbind_all(self, line: int) -> None:
+        """Makes each name unknown, in every scope that has it."""
+        for scope in self.names.maps:
+            self._spend(len(scope))
+            for name, value in scope.items():
+                scope[name] = unsure(line, value)
+                self._bindings.append((scope, name, value))
 
     def bring_in(self, statement: ast.Import | ast.ImportFrom) -> None:
         raise NotImplementedError
 
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
-            self.names[target.id] = value
+            self.bind(target.id, value, target.lineno)
         elif isinstance(target, ast.Attribute | ast.Subscript):
             owner = self.changeable(target.value)
             key = self._key_of(target)
@@ -138,7 +179,7 @@ class Statements(Expressions):
         owner = self.changeable(node.value)
         key = self._key_of(node)
         if isinstance(owner, dict) and key is not None:
-            return contents(self.changes.section(owner, key))
+            return contents(self.changes.section(owner, key, node.lineno))
         return part_of(node, owner)
 
     def _key_of(self, node: ast.Attribute | ast.Subscript) -> Any:
@@ -147,9 +188,13 @@ class Statements(Expressions):
         return key if isinstance(key, str | int) else None
 
     def _follow_all(self, statements: list[ast.stmt]) -> None:
-        for statement in statements:
+        """Follows statements. Those after one that may jump, such as by `return`, are a block."""
+        for place, statement in enumerate(statements, 1):
             self._spend(1)
             self._follow(statement)
+            if place < len(statements) and _may_jump(statement):
+                self._follow_branch(statements[place:], statement.lineno)
+                break
 
     def _follow(self, statement: ast.stmt) -> None:
         match statement:
@@ -165,16 +210,14 @@ class Statements(Expressions):
                 for target in statement.targets:
                     self._delete(target)
             case ast.Return(value=ast.expr() as node):
-                self.names["return"] = unsure(node.lineno, self.names.maps[0].get("return"), self.value(node))
+                self.names[RESULT] = unsure(node.lineno, self.names.maps[0].get(RESULT), self.value(node))
             case ast.Import() | ast.ImportFrom():
                 self.bring_in(statement)
             case ast.ClassDef():
-                with self._scope(self.names.new_child()):
-                    self._follow_all(statement.body)
-                    inner = tuple(self.names.maps[0].values())
-                self.names[statement.name] = Code(statement.name, f"{self._module}:{statement.name}", inner)
+                self._define_class(statement)
             case ast.FunctionDef() | ast.AsyncFunctionDef():
-                self._define(statement)
+                code = Code(statement.name, f"{self._module}:{statement.name}")
+                self._decorate(statement, self._function(statement, code))
             case ast.If() if ast.unparse(statement.test) == "__name__ == '__main__'":
                 self._follow_all(statement.body)
             case ast.With() | ast.AsyncWith():
@@ -182,10 +225,18 @@ class Statements(Expressions):
                     value = self.value(item.context_expr)
                     if item.optional_vars:
                         self.assign(item.optional_vars, part_of(item.optional_vars, value))
+                if any("suppress" in ast.unparse(item.context_expr) for item in statement.items):
+                    self._follow_branch(statement.body, statement.lineno, may_fail=True)
+                else:
+                    self._follow_all(statement.body)
+            case ast.Try(handlers=[]):
                 self._follow_all(statement.body)
+                self._follow_all(statement.finalbody)
             case ast.Try() | ast.TryStar():
-                self._follow_all(statement.body + statement.orelse)
+                self._follow_branch(statement.body + statement.orelse, statement.lineno, may_fail=True)
                 for handler in statement.handlers:
+                    if handler.name:
+                        self.bind(handler.name, unsure(handler.lineno), handler.lineno)
                     self._follow_branch(handler.body, handler.lineno)
                 self._follow_all(statement.finalbody)
             case ast.If():
@@ -197,8 +248,11 @@ class Statements(Expressions):
             case ast.Match():
                 subject = self.value(statement.subject)
                 for case in statement.cases:
-                    self.names.update(dict.fromkeys(_bound(case.pattern), unsure(statement.lineno, subject)))
-                    self._follow_branch(case.body, statement.lineno)
+                    line = case.pattern.lineno
+                    for name in _bound(case.pattern):
+                        self.bind(name, unsure(line, subject, self.names.get(name)), line)
+                    guard = [ast.Expr(case.guard)] if case.guard else []
+                    self._follow_branch([*guard, *case.body], line)
             case _:
                 for node in _expressions(statement):
                     self.value(node)
@@ -213,7 +267,8 @@ class Statements(Expressions):
             self.changes.update(old, self.spread(statement.value), line)
         else:
             new = self.value(ast.BinOp(statement.target, statement.op, statement.value))
-            self.escape(old, line)
+            if isinstance(old, Code | list):
+                self.escape((old, new), line)
             self.assign(statement.target, new)
 
     def _delete(self, target: ast.expr) -> None:
@@ -225,88 +280,142 @@ class Statements(Expressions):
             elif key in owner:
                 self.changes.remove(owner, key, target.lineno)
         elif isinstance(target, ast.Name):
-            self.names[target.id] = Code(target.id)
+            self.bind(target.id, Code(target.id), target.lineno)
         else:
             for each in _expressions(target):
                 self._delete(each)
 
     def _follow_loop(self, loop: ast.While | ast.For | ast.AsyncFor) -> None:
-        over = self.value(loop.test if isinstance(loop, ast.While) else loop.iter)
-        for name in _bound(loop):  # A round may see what an earlier one has left.
-            if name in self.names:
-                self.names[name] = unsure(loop.lineno, self.names[name])
-        if not isinstance(loop, ast.While):
-            self.assign(loop.target, part_of(loop.target, over))
-        self._follow_branch(loop.body, loop.lineno)
+        """Follows rounds until they hand on nothing new, since each sees what an earlier one has left."""
+        if isinstance(loop, ast.While):
+            first: ast.stmt = ast.Expr(loop.test)
+        else:
+            name = f"the items at line {loop.lineno}"
+            self.names[name] = part_of(loop.target, contents(self.value(loop.iter)))
+            first = ast.Assign([loop.target], ast.Name(name, ast.Load()))
+        outer = {id(each): each for each in reachable(tuple(self.names.values()))}
+        self._spend(len(outer))
+        configs = list(self.configs)
+        handed_on = None
+        while True:
+            self.configs = list(configs)
+            self._follow_branch([first, *loop.body], loop.lineno, may_fail=True)
+            former = handed_on
+            handed_on = {name: self._reach(self.names.get(name), outer) for name in _bound(loop)}
+            if handed_on == former:
+                break
         self._follow_branch(loop.orelse, loop.lineno)
 
-    def _follow_branch(self, body: list[ast.stmt], line: int) -> None:
+    def _reach(self, value: Any, outer: dict[int, Any]) -> set[Any]:
+        """Returns which of the outer values, and which unset keys, a change to a value may reach."""
+        reached = reachable(value)
+        self._spend(len(reached))
+        keys = {each.key for each in reached if isinstance(each, Unset)}
+        return keys | outer.keys() & {id(each) for each in reached if isinstance(each, list | dict | Code)}
+
+    def _follow_branch(self, body: list[ast.stmt], line: int, *, may_fail: bool = False) -> None:
+        """Follows a block. Each name that it binds may then have any value that it has had."""
         own = self.names.maps[0]
         before = dict(own)
-        self._spend(len(before) // 100)
-        with self.changes.block():
+        start = len(self._bindings)
+        with self.changes.block() as block:
             self._follow_all(body)
-        for name, value in list(own.items()):
-            if name not in before and isinstance(value, Built):
-                self.changes.adopt(value.settings)
-            elif name not in before or value is not before[name]:
-                own[name] = unsure(line, before.get(name), value)
+        self._spend((len(before) + len(self._bindings) - start) // 100)
+        bound: dict[str, list[Any]] = {}
+        for scope, name, value in self._bindings[start:]:
+            if scope is own:
+                bound.setdefault(name, []).append(value)
+        for name, values in bound.items():
+            value = own[name]
+            is_new_config = isinstance(value, Built) and name not in before and not may_fail
+            if not (is_new_config and self.changes.adopt(value.settings, block)):
+                own[name] = unsure(line, before.get(name), *values)
 
-    def _define(self, node: Definition) -> None:
+    def _define_class(self, node: ast.ClassDef) -> None:
+        bases = [self.value(each) for each in node.bases]
+        with self._scope(self.names.new_child({IS_CLASS: None})):
+            self._follow_all(node.body)
+            inner = (*self.names.maps[0].values(), *bases)
+        self._decorate(node, Code(node.name, f"{self._module}:{node.name}", inner))
+
+    def _decorate(self, node: Definition | ast.ClassDef, code: Code) -> None:
+        """Binds the name of a function or a class. A decorator of the script's own may call it at once."""
+        decorators = tuple(self.value(each) for each in node.decorator_list)
+        self.bind(node.name, code, node.lineno)
+        if self.defines(decorators):
+            self.escape((decorators, code), node.lineno)
+
+    def _lambda(self, node: ast.Lambda) -> Code:
+        result = ast.copy_location(ast.Return(node.body), node)
+        definition = ast.FunctionDef(name="lambda", args=node.args, body=[result], decorator_list=[])
+        return self._function(ast.copy_location(definition, node), self.code(node))
+
+    def _function(self, node: Definition, code: Code) -> Code:
         named = [each.arg for each in (*node.args.posonlyargs, *node.args.args)]
         pairs = [
             *zip(reversed(named), reversed(node.args.defaults), strict=False),
             *zip([each.arg for each in node.args.kwonlyargs], node.args.kw_defaults, strict=True),
         ]
         defaults = {name: self.value(each) for name, each in pairs if each}
-        code = Code(node.name, f"{self._module}:{node.name}")
-        self._functions[id(code)] = Function(code, node, self.names, defaults)
-        self.names[node.name] = code
+        scope = ChainMap(*(each for each in self.names.maps if IS_CLASS not in each))
+        self._functions[id(code)] = Function(code, node, scope, defaults)
+        return code
 
     def _call(self, function: Function, given: dict[str, Any]) -> Any:
-        """Returns a function's result. One that may return early is a block."""
+        """Returns a function's result, which is unknown if it may return early."""
         *body, last = function.node.body
-        result = last.value if isinstance(last, ast.Return) else None
-        others = body if result else function.node.body
         with self._running(function, given):
-            if any(isinstance(each, ast.Return) for statement in others for each in ast.walk(statement)):
-                self._follow_branch(function.node.body, function.node.lineno)
-                return self.names.maps[0].get("return")
-            self._follow_all(others)
-            return self.value(result) if result else None
+            if isinstance(last, ast.Return) and last.value and not any(map(_may_jump, body)):
+                self._follow_all(body)
+                return self.value(last.value)
+            self._follow_all(function.node.body)
+            return self.names.maps[0].get(RESULT)
 
-    def _maybe_call(self, function: Function) -> None:
-        """Follows a function that may be called at some time, with any arguments."""
-        if function.is_running:
-            return
-        known = list(self.configs) if function.was_followed else self.configs
+    def _call_escaped(self, reached: list[Any]) -> None:
+        """Follows the script's functions among values that have escaped. Their results escape too."""
+        for each in reached:
+            function = self._functions.get(id(each))
+            if function and not function.may_be_running:
+                function.may_be_running = True
+                with self._at_any_time(function.scope, function.node.lineno):
+                    self.escape(self._maybe_call(function), function.node.lineno)
+                function.may_be_running = False
+
+    def _maybe_call(self, function: Function) -> Any:
+        """Follows a function that may be called with any arguments, and returns its result."""
+        known = list(self.configs) if function.was_followed else None
         names = _bound(function.node.args)
         given = {name: Code(name, holds=(function.defaults.get(name),)) for name in names}
-        with self._running(function, given), self.changes.block():
-            self._follow_all(function.node.body)
-        self.configs = known
+        with self.changes.block():
+            result = self._call(function, given)
+        if known is not None:
+            self.configs = known
+        return result
+
+    @contextmanager
+    def _at_any_time(self, scope: ChainMap[str, Any], line: int) -> Iterator[None]:
+        """Is a block that may also run later. If it changes an outer value, all that it reads escapes."""
+        first_read = len(self._reads)
+        first_change = len(self.changes.changed)
+        with self.changes.block() as block:
+            yield
+        if any(home < block for home in self.changes.changed[first_change:]):
+            outer = {name: value for name, value in self._reads[first_read:] if scope.get(name) is value}
+            new = {name: value for name, value in outer.items() if name not in self._exposed}
+            self._exposed.update(name for name in outer if name in self._all_names)
+            self.escape(tuple(new.values()), line)
 
     @contextmanager
     def _running(self, function: Function, given: dict[str, Any]) -> Iterator[None]:
+        was_running = function.is_running
         function.was_followed = True
         function.is_running = True
-        inner = list(ast.walk(function.node))
-        self._spend(len(inner))
-        with self._scope(function.scope.new_child(given)):
+        self._spend(len(list(ast.walk(function.node))))
+        with self._scope(function.scope.new_child()):
+            for name, value in given.items():
+                self.bind(name, value, function.node.lineno)
             yield
-            own = self.names.maps[0]
-            for each in inner:
-                if isinstance(each, ast.Global | ast.Nonlocal):
-                    self._unbind([name for name in each.names if name in own], each.lineno)
-        function.is_running = False
-
-    def _unbind(self, names: list[str], line: int) -> None:
-        """Makes names unknown in every scope that has them."""
-        for name in names:
-            value = unsure(line, *(scope.get(name) for scope in self.names.maps))
-            for scope in self.names.maps:
-                if name in scope or scope is self.names.maps[-1]:
-                    scope[name] = value
+        function.is_running = was_running
 
     @contextmanager
     def _scope(self, names: ChainMap[str, Any]) -> Iterator[None]:
@@ -326,6 +435,16 @@ def _is_plain(node: Definition) -> bool:
     if isinstance(node, ast.AsyncFunctionDef) or node.decorator_list or node.args.vararg or node.args.kwarg:
         return False
     return not any(isinstance(each, ast.Yield | ast.YieldFrom) for each in ast.walk(node))
+
+
+def _may_jump(node: ast.AST, kinds: tuple[type, ...] = (ast.Return, ast.Break, ast.Continue)) -> bool:
+    """Says whether a statement may leave out those that follow it."""
+    if isinstance(node, ast.expr | ast.FunctionDef | ast.AsyncFunctionDef):
+        return False
+    if isinstance(node, ast.While | ast.For | ast.AsyncFor):
+        returns = any(_may_jump(each, (ast.Return,)) for each in node.body)
+        return returns or any(_may_jump(each, kinds) for each in node.orelse)
+    return isinstance(node, kinds) or any(_may_jump(each, kinds) for each in ast.iter_child_nodes(node))
 
 
 def _parameters(
@@ -357,5 +476,7 @@ def _bound(node: ast.AST) -> list[str]:
             case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
                 names.append(name)
             case ast.MatchAs(name=str() as name) | ast.MatchStar(name=str() as name):
+                names.append(name)
+            case ast.MatchMapping(rest=str() as name):
                 names.append(name)
     return names

@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 
 from harness.config import literals
 from harness.config.problems import Problems
-from harness.host.importing.values import has_code, printable, shown
+from harness.host.importing.values import Code, has_code, printable, shown
 
 IS_CODE = "only running the code would give its value"
 LARGEST = 1e15
@@ -96,6 +96,9 @@ class Translation:
 
     def arguments(self, values: Any, key: str) -> Any:
         """Returns an env's or a wrapper's arguments as a config holds them, without those that it cannot."""
+        if isinstance(values, Code):
+            self.lacks(key, why=f"{IS_CODE}. It is left out")
+            return {}
         if not isinstance(values, dict):
             self.problems.add([f"{key}={shown(values)}: must hold keys of its own."])
             return {}

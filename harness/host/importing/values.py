@@ -1,6 +1,7 @@
 """The values that are read from another library's file: plain data, and marks for what is not."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,9 +32,19 @@ def unsure(line: int, *possible: Any) -> Code:
     return Code(f"a value that line {line} may change", holds=possible)
 
 
+def is_open(values: dict[str, Any]) -> bool:
+    """Says whether a dict has unknown keys."""
+    return any(str(key).startswith(ANY_KEYS) for key in values)
+
+
+def is_class(value: Any) -> bool:
+    """Says whether a value is written as the name of a class, such as `nn.Tanh`."""
+    return isinstance(value, Code) and bool(re.fullmatch(r"(\w+\.)*[A-Z]\w*[a-z]\w*", value.text))
+
+
 def merged(old: dict[str, Any], new: dict[str, Any], line: int) -> dict[str, Any]:
     """Returns `old | new`. If `new` has unknown keys, it may replace any of the old values."""
-    if any(str(key).startswith(ANY_KEYS) for key in new):
+    if is_open(new):
         old = {key: unsure(line, value) for key, value in old.items()}
     return old | new
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from harness.config import literals
 from harness.host.importing import envs
-from harness.host.importing.translation import Translation, are_sizes
-from harness.host.importing.values import Code, shown
+from harness.host.importing.translation import IS_CODE, Translation, are_sizes
+from harness.host.importing.values import ANY_KEYS, Code, shown
 
 ATARI_WRAPPER = "stable_baselines3.common.atari_wrappers.AtariWrapper"
 ATARI_ARGUMENTS = ("noop_max", "frame_skip", "screen_size")  # which Gymnasium's wrapper has too
@@ -42,6 +42,9 @@ def _add_wrapper(translation: Translation, given: Any) -> None:
         ((name, arguments),) = given.items()
     if isinstance(name, Code) and name.name:
         name = name.name
+    if isinstance(name, Code) or str(name).startswith(ANY_KEYS):
+        translation.differs("one of env_wrapper", f"{IS_CODE}. It is left out")
+        return
     if not isinstance(name, str):
         translation.problems.add([f"env_wrapper has {shown(given)}: must be a name, or {{name: arguments}}."])
         return

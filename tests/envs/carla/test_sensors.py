@@ -51,8 +51,9 @@ def test_a_sensor_gets_its_transform_and_its_attributes_in_their_own_types(make)
     assert env.reset(seed=0)[1]["camera"][1].shape == (6, 8, 3)
 
 
-def test_a_slow_sensor_holds_its_value_and_begins_anew_with_each_episode(make):
-    env = make(hero=hero(slow=GNSS | {"sensor_tick": 0.15}))
+@pytest.mark.parametrize("timestep", [0.05, "0.05"])
+def test_a_slow_sensor_holds_its_value_and_begins_anew_with_each_episode(make, timestep):
+    env = make(hero=hero(slow=GNSS | {"sensor_tick": 0.15}), timestep=timestep)
     for _ in range(2):
         first, _ = env.reset(seed=0)[1]["slow"]
         assert [sensed(env, STAND)["slow"][0] - first for _ in range(7)] == [0, 0, 3, 3, 3, 6, 6]

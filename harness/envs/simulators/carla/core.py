@@ -32,7 +32,7 @@ class Core:
     """Has the `client`, the `world`, its `map`, the `hero`, and a `traffic_manager` if there is traffic."""
 
     def __init__(self, timestep_s: object, timeout_s: object, has_map_assets: object) -> None:
-        self._timestep_s = scene.positive_number("timestep", timestep_s, most=MAX_TIMESTEP_S)
+        self.timestep_s = scene.positive_number("timestep", timestep_s, most=MAX_TIMESTEP_S)
         self._timeout_s = scene.positive_number("timeout_s", timeout_s)
         self._has_map_assets = scene.flag("enable_map_assets", has_map_assets)
         self.client: Any = None
@@ -68,7 +68,7 @@ class Core:
         self._traffic.spawn(traffic_seed, start.location)
         frame = self._tick()
         self._traffic.walk()
-        settling_ticks = max(math.ceil(round(SETTLING_S / self._timestep_s, 6)), LEAST_SETTLING_TICKS)
+        settling_ticks = max(math.ceil(round(SETTLING_S / self.timestep_s, 6)), LEAST_SETTLING_TICKS)
         for _ in range(settling_ticks - LEAST_SETTLING_TICKS):
             self._sensors.forget(frame)
             frame = self._tick()
@@ -125,7 +125,7 @@ class Core:
         settings = carla.WorldSettings(
             synchronous_mode=True,
             no_rendering_mode=not self._scene.needs_rendering,
-            fixed_delta_seconds=self._timestep_s,
+            fixed_delta_seconds=self.timestep_s,
         )
         self.world = self.client.get_world()
         self._closing.callback(lambda: self.world.apply_settings(carla.WorldSettings(synchronous_mode=False)))

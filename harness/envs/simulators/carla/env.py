@@ -70,7 +70,9 @@ class Carla(gymnasium.Env[Any, Any]):
 
         # A class may have filled in defaults of its own.
         own = getattr(self.experiment, "config", None)
-        wanted = scene.read(scene.merged(given, own) if isinstance(own, Mapping) else given, timestep)
+        if isinstance(own, Mapping):
+            given = scene.merged(given, own)
+        wanted = scene.read(given, self.core.timestep_s)
         self.core.start(address or os.environ.get("HARNESS_SERVER") or DEFAULT_ADDRESS, wanted)
 
     @property
