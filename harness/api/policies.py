@@ -111,7 +111,7 @@ def export(
     Args:
         path: The run's folder.
         overrides: Settings to change while it is made and checked, as a list of `key=value` or a dict.
-        format: "onnx", "rlmodule" for an RLlib module, or "minari" for a dataset.
+        format: "onnx", "c" for one C file, "rlmodule" for an RLlib module, or "minari" for a dataset.
         best: Take the best evaluated policy, and not the latest.
         step: Take the checkpoint or snapshot of this step.
         output: Where to write it. The default is in the run's folder.
@@ -122,8 +122,8 @@ def export(
         The export's `path`, the `step` of its policy, and the names of its `inputs`. A dataset has the
         number of its `steps` and `episodes` in place of those.
     """
-    if format not in ("onnx", "rlmodule", "minari"):
-        raise Refused(f"There is no format {format!r}. Choose onnx, rlmodule or minari.")
+    if format not in ("onnx", "c", "rlmodule", "minari"):
+        raise Refused(f"There is no format {format!r}. Choose onnx, c, rlmodule or minari.")
     folder = RunFolder.open(path)
     given = absolute(output) if output else None
     if format == "minari":

@@ -44,7 +44,7 @@ COMMANDS = {
         "run overrides episodes best step video output json",
     ),
     "export": (
-        "write a run's policy as ONNX or as an RLlib module, or its replay as a Minari dataset",
+        "write a run's policy as ONNX, C or an RLlib module, or its replay as a Minari dataset",
         "run overrides format best step wrapped output",
     ),
     "report": ("make an HTML page, figures and tables of runs and sweeps", "runs scale output"),
@@ -106,7 +106,7 @@ ARGUMENTS: dict[str, tuple[list[str], dict[str, Any]]] = {
         ["--format"],
         {
             "type": str.lower,
-            "choices": ["onnx", "rlmodule", "minari"],
+            "choices": ["onnx", "c", "rlmodule", "minari"],
             "default": "onnx",
             "help": "(default onnx)",
         },

@@ -15,12 +15,13 @@ from harness.host.results import evaluating
 from harness.host.results.trained import Choice, Trained
 from harness.host.supervise import one_off
 from harness.host.supervise.policy import Caps
+from harness.storage import c_exports
 from harness.storage.folder import RunFolder
 from harness.util import durable
 from harness.util.units import GIB
 from harness.worker.protocol.tasks import ExportTask
 
-Format = Literal["onnx", "rlmodule"]
+Format = Literal["onnx", "c", "rlmodule"]
 
 EXPORTER_BYTES = GIB  # for torch's tracer, on top of what the trainer was measured to need
 RLLIB_MODULES = "learner_group/learner/rl_module"
@@ -55,6 +56,9 @@ def destination(folder: RunFolder, given: Path | None, kind: Format, choice: Cho
     if kind == "onnx":
         path = given or folder.exports / f"{choice}.onnx"
         is_export = path.is_file() and path.suffix == ".onnx"
+    elif kind == "c":
+        path = given or folder.exports / f"{choice}.c"
+        is_export = c_exports.is_export(path)
     else:
         path = given or folder.exports / f"{choice}-rllib"
         is_export = (path / RL_MODULE_MARK).is_file()
@@ -120,7 +124,7 @@ def _ask_worker(
     plan = trained.plan
     # It makes only the evaluation's env, so that needs no process of its own.
     config = trained.config.for_playing().but(env={"isolate": False})
-    caps = Caps(plan.trainer_floor_bytes + EXPORTER_BYTES, 0, 0)
+    caps = Caps(plan.trainer_floor_bytes + _exporter_bytes(trained, kind), 0, 0)
     if interface:
         config = config.but(budget={"gpus": 0}, env={"server": None})
     elif config.env.sidecar:
@@ -134,6 +138,14 @@ def _ask_worker(
         if path:
             move(scratch.exports, path)
     return answer.fields
+
+
+def _exporter_bytes(trained: Trained, kind: str) -> int:
+    """Returns the memory that writing and checking an export may take, beside the trainer's own."""
+    if kind != "c":
+        return EXPORTER_BYTES
+    weights = sum(each.size for each in trained.policy.weights.values())
+    return EXPORTER_BYTES + min(weights, c_exports.MOST_WEIGHTS) * c_exports.COMPILER_BYTES_PER_WEIGHT
 
 
 def _explained(failed: one_off.OneOffFailed) -> HarnessError:

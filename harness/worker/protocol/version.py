@@ -13,7 +13,7 @@ from harness.util import assets
 from harness.worker.protocol import messages, tasks
 
 # Raise it when a field or a role changes its meaning, or when the keeper's module moves.
-PROTOCOL = 3
+PROTOCOL = 4
 IMAGE_LABEL = "harness.protocol"
 
 

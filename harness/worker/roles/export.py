@@ -38,6 +38,7 @@ def main(link: Link[ExportTask]) -> None:
         episodes = export_check.play_drawn(module, trained_agent(config, spec, policy))
     else:
         module, episodes = play_in_env(config, open_pool(config, link), policy, link)
+    link.heartbeat.beat(Phase.SAVING)  # A compiler may take long over a large policy.
     play = write(module, task.format, folder.exports, config, policy)
     export_check.require_same(module, play, episodes, lambda: link.heartbeat.beat(Phase.WORKING))
     answer = {
@@ -75,11 +76,14 @@ def write(module: "Portable", kind: str, path: Path, config: Config, policy: Pol
     """Writes the policy in a format, and returns a function that plays what was written."""
     from harness.agents import exports
     from harness.rl import export_check
+    from harness.rl.c_export import compiled, source
 
     notes = exports.notes(module, config, policy)
     if kind == "onnx":
         exports.write_onnx(module, path, notes)
         return exports.read_onnx(path)
+    if kind == "c":
+        return compiled.read(path, source.write_policy(module, path, notes))
     if kind == "rlmodule":
         exports.write_rl_module(module, path, notes)
         return exports.read_rl_module(path)

@@ -16,6 +16,7 @@ from harness.rl.policy import Actor
 from harness.rl.resizing import Resize
 from harness.storage import policies
 from harness.worker.roles import export
+from tests.c_programs import require_no_warning
 from tests.inprocess import Trainer
 
 SMALL = ["agent=ppo", "env=gym", "agent.hidden=[16]", "agent.conv=[[4,4,4]]", "agent.conv_hidden=16"]
@@ -123,6 +124,8 @@ def test_an_export_plays_the_raw_env_as_the_agent_plays_the_wrapped_one(tmp_path
     path = tmp_path / "policy.onnx"
     require_same(module, export.write(module, "onnx", path, trainer.config, policy), episodes[:3])
     require_same(module, with_onnx_runtime(path), episodes)
+    require_same(module, export.write(module, "c", tmp_path / "policy.c", trainer.config, policy), episodes)
+    require_no_warning(tmp_path / "policy.c")
 
 
 @pytest.mark.parametrize("name", ["picture", "delay, time and flatten"])
@@ -169,7 +172,8 @@ def test_a_users_wrapper_that_changes_only_rewards_is_no_obstacle(tmp_path):
     require_same(module, export_check.in_torch(module), episodes)
 
 
-def test_it_is_the_written_file_that_is_checked(tmp_path):
+@pytest.mark.parametrize("kind", ["onnx", "c"])
+def test_it_is_the_written_file_that_is_checked(tmp_path, kind):
     overrides = ["agent=custom", "agent.target=wrapped:Alternating", "env=gym", "env.id=score_envs:Sign"]
     trainer = Trainer(tmp_path / "run", *overrides, "train.steps=10").train()
     policy = policies.latest(trainer.folder)
@@ -178,7 +182,7 @@ def test_it_is_the_written_file_that_is_checked(tmp_path):
     require_same(module, export_check.in_torch(module), episodes)
     with pytest.raises(Refused, match="keep nothing between calls"):
         require_same(
-            module, export.write(module, "onnx", tmp_path / "a.onnx", trainer.config, policy), episodes
+            module, export.write(module, kind, tmp_path / f"a.{kind}", trainer.config, policy), episodes
         )
 
 
