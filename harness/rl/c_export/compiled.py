@@ -11,15 +11,11 @@ import numpy as np
 import torch
 
 from harness.errors import Refused
-from harness.rl.c_export.function import NOT_A_NUMBER, OUT_OF_RANGE
+from harness.rl.c_export.function import FAILURES
 from harness.rl.c_export.source import NAME, Signature
 from harness.rl.export_check import Arrays, Play
 
 FLAGS = ["-std=c99", "-O2", "-g0", "-fPIC", "-ffp-contract=off", "-fno-stack-protector"]
-FAILURES = {
-    NOT_A_NUMBER: "the observation or the action has a NaN",
-    OUT_OF_RANGE: "an index or a divisor inside it is out of range",
-}
 
 
 def read(path: Path, signature: Signature) -> Play:

@@ -14,8 +14,14 @@ from harness.storage.c_exports import MOST_WEIGHTS
 
 MOST_SCRATCH_ENTRIES = 64_000_000
 INDENT = "    "
-NOT_A_NUMBER = 1  # The function returns these.
+NOT_A_NUMBER = 1
 OUT_OF_RANGE = 2
+NO_CHOICE = 3
+FAILURES = {  # by the status that the function then returns
+    NOT_A_NUMBER: "the observation or the action has a NaN",
+    OUT_OF_RANGE: "an index or a divisor inside the policy is out of range",
+    NO_CHOICE: "an action mask leaves nothing to choose",
+}
 
 Value = Any  # an Array, or a tensor or a number that does not depend on the inputs
 
@@ -79,7 +85,7 @@ class Function:
         self.line(f"{variable} = {expression};")
         return variable
 
-    def fail_if(self, condition: str, status: int) -> None:
+    def fail_if(self, condition: str, status: int | str) -> None:
         self.line(f"if ({condition}) return {status};")
 
     def new(self, shape: Sequence[int], dtype: torch.dtype) -> Array:

@@ -13,7 +13,7 @@ from torch import Tensor
 from harness.envs.spec import MASK
 from harness.rl.c_export import graph
 from harness.rl.c_export.arrays import Array, Block, c_type, literal, row_major
-from harness.rl.c_export.function import INDENT, NOT_A_NUMBER, OUT_OF_RANGE, Function
+from harness.rl.c_export.function import FAILURES, INDENT, NO_CHOICE, NOT_A_NUMBER, Function
 from harness.rl.portable import STATE, Portable
 from harness.storage.c_exports import FIRST_LINE
 
@@ -21,12 +21,7 @@ NAME = "policy_act"
 MOST_NAME_LENGTH = 56  # C99 tells names apart by their first 63 characters.
 NUMBERS_PER_LINE = 6
 
-USAGE = f"""
-Each array is flat, and its last axis varies fastest.
-It returns 0 once it has written its outputs. Otherwise it writes none, and returns
-    {NOT_A_NUMBER} if the observation or the action has a NaN, or
-    {OUT_OF_RANGE} if an index or a divisor inside the policy is out of range.
-
+USAGE = """
 This is C99. It needs only the standard math library, and allocates nothing.
 To give the function another name, compile with -DPOLICY_ACT=name. It is the file's only name.
 Its scratch space is static. To call it from several threads at once, compile as C11
@@ -63,8 +58,8 @@ class Signature:
         return f"int {name}({', '.join(parameters)})"
 
 
-class _WithNanFlag(torch.nn.Module):
-    """Gives a policy's outputs, and last whether the observation that it used, or its action, has a NaN."""
+class _WithStatus(torch.nn.Module):
+    """Gives a policy's outputs, and last a status. That is 0 unless the action cannot be trusted."""
 
     def __init__(self, policy: Portable) -> None:
         super().__init__()
@@ -74,8 +69,13 @@ class _WithNanFlag(torch.nn.Module):
         parts, memory = self.policy.observe(given)
         outputs = self.policy.respond(parts, memory, given)
         checked = [*parts.values(), *outputs[: len(self.policy.action_names)]]
-        flags = [each.isnan().any() for each in checked if each.is_floating_point()]
-        return [*outputs, torch.stack(flags).any()]
+        has_nan = torch.stack([each.isnan().any() for each in checked if each.is_floating_point()]).any()
+        status = has_nan * NOT_A_NUMBER
+        if MASK in self.policy.input_names:
+            mask = given[self.policy.input_names.index(MASK)]
+            for flags in mask.split(list(self.policy.spec.actions.choices), dim=1):
+                status = status.where(flags.any(), NO_CHOICE)
+        return [*outputs, status]
 
 
 def write_policy(policy: Portable, path: Path, notes: Mapping[str, str]) -> Signature:
@@ -89,7 +89,7 @@ def write_policy(policy: Portable, path: Path, notes: Mapping[str, str]) -> Sign
     if STATE in inputs:
         remarks.append("Begin each episode with a state of zeros, and feed each next_state back.")
         remarks.append("The two may be the same array.")
-    return write(_WithNanFlag(policy), inputs, policy.output_names, path, remarks, notes)
+    return write(_WithStatus(policy), inputs, policy.output_names, path, remarks, notes)
 
 
 def write(
@@ -100,12 +100,13 @@ def write(
     remarks: Sequence[str],
     notes: Mapping[str, str],
 ) -> Signature:
-    """Writes a module whose last output says whether it met a NaN. `notes` may be anybody's text."""
+    """Writes a module whose last output is the status to return. `notes` may be anybody's text."""
     identifiers = _identifiers([*examples, *output_names])
     inputs = {name: _argument(identifiers[name], example) for name, example in examples.items()}
     function = Function()
-    *results, has_nan = graph.translate(function, module, list(inputs.values()))
-    function.fail_if(function.read(has_nan, [], [], torch.bool), NOT_A_NUMBER)
+    *results, status = graph.translate(function, module, list(inputs.values()))
+    variable = function.assign("status", torch.int64, function.read(status, [], [], torch.int64))
+    function.fail_if(variable, f"(int){variable}")
 
     # An output may be given the same memory as an input, so none is written until all are known.
     given = {each.block for each in inputs.values()}
@@ -157,7 +158,10 @@ def _comment(
     for verb, arrays in (("takes", signature.inputs), ("gets", signature.outputs)):
         for name, array in arrays.items():
             lines.append(f"{array.block.array} {verb} {_quoted(name)}, of shape {list(array.shape[1:])}.")
-    lines += [*remarks, *USAGE.splitlines(), ""]
+    lines += ["Each array is flat, and its last axis varies fastest.", *remarks, ""]
+    lines.append("It returns 0 once it has written its outputs. Otherwise it writes none, and returns:")
+    lines += [f"{INDENT}{status} if {cause}." for status, cause in FAILURES.items()]
+    lines += [*USAGE.splitlines(), ""]
     constant_bytes = sum(len(each) * _entry_bytes(c_type(each.dtype)) for each in function.constants.values())
     scratch_bytes = sum(size * _entry_bytes(kind) for kind, size in function.scratch.values())
     lines += [f"It has {constant_bytes:,} bytes of constants, and {scratch_bytes:,} of scratch space.", ""]

@@ -27,7 +27,6 @@ PICTURES = ["env=carla_stub", "env.kwargs.size=20", "env.sidecar=false"]
 CASES = {
     "dqn on pictures": ["agent=dqn", *PICTURES, "agent.conv=[[4,[5,4],2,same],[4,3,1]]"],
     "dqn on parts": ["agent=dqn", *SPACED, "env.kwargs={sees: nested, does: multi_discrete}"],
-    "dqn with masks": ["agent=dqn", *MASKED, "env.kwargs={source: observation, does: several}"],
     "ppo with a nested action": ["agent=ppo", *MASKED, "env.kwargs={source: observation, does: mixed}"],
     "lstm": ["agent=ppo", "env=pendulum", "agent.recurrent=lstm", "env.frame_stack=2"],
     "own distribution": ["agent=sac", "env=pendulum", "agent.module=own_parts:OffsetSac"],
@@ -79,6 +78,16 @@ def test_a_nan_gives_no_action_unless_the_policy_leaves_that_entry_out(tmp_path)
         play([np.float32([[0, math.nan, 0, 0]])])
 
 
+def test_a_mask_that_leaves_one_part_nothing_to_choose_gives_no_action(tmp_path):
+    several = "env.kwargs={source: observation, does: several}"
+    module, play, episodes = exported(tmp_path, "agent=dqn", *MASKED, several)
+    export_check.require_same(module, play, episodes, lambda: None)
+    board, mask = (each[:1].numpy() for each in module.examples())
+    mask[0, 0] = True
+    with pytest.raises(Refused, match="leaves nothing to choose"):
+        play([board, mask])
+
+
 def test_the_docs_example_prints_the_action_of_the_runs_policy(tmp_path):
     overrides = ["agent=ppo", "env=cartpole", "runtime=local", "budget=small", "eval.every_steps=0"]
     run = api.train([*overrides, "train.steps=4096", f"run.root={tmp_path}"]).path
@@ -123,7 +132,7 @@ def test_users_text_stays_text(tmp_path):
     keys = [*AWKWARD, "a b", "a-b", "x" * 90, "x" * 91, "", "__LINE__"]
     names = [f"observation.{key}" for key in keys]
     path = tmp_path / "policy.c"
-    signature = write_adding(path, 1.0, names, {"env": "".join(AWKWARD)})
+    signature = write_adding(path, 1.0, names, {"env": "".join(AWKWARD), "statistics": '{"a": [0.5]}'})
     require_no_warning(path)
     action, _ = compiled.read(path, signature)([np.float32([[2**place, 0]]) for place in range(len(names))])
     assert action[0, 0] == 2 ** len(names) - 1
@@ -131,6 +140,7 @@ def test_users_text_stays_text(tmp_path):
     comment = path.read_text("ascii").partition("*/")[0]
     assert list(map(json.loads, re.findall(r'takes (".*"), of shape', comment))) == names
     assert json.loads(re.search(r"env: (.*)", comment)[1]) == "".join(AWKWARD)
+    assert json.loads(re.search(r"statistics: (.*)", comment)[1]) == {"a": [0.5]}
 
 
 def test_fast_math_is_refused_by_the_file(tmp_path):
