@@ -51,6 +51,11 @@ EXAMPLES_ARGUMENTS = {
 EXAMPLES_STOPS = {"timesteps": "num_env_steps_sampled_lifetime", "reward": "episode_return_mean"}
 # Unlike a dict's, a DefaultModelConfig's own default for this overrides that of PPO.
 MODEL_CLASS_DEFAULTS = {"vf_share_layers": True}
+# The sections of Ray 1's DEFAULT_CONFIG, which all of its shallow copies share.
+DEFAULT_SECTIONS = (
+    "model env_config exploration_config evaluation_config replay_buffer_config multiagent optimizer "
+    "optimization Q_model policy_model q_model_config policy_model_config"
+)
 DIFFERING = Code("one of several values")
 
 
@@ -67,6 +72,9 @@ def read(text: str, module: str) -> Any:
             name = f"{name}_{number}"
         stop = built.stop if built.has_own_stop else built.stop or script.stop or script.examples_stop
         config: dict[str, Any] = _agreed(built.trained or [built.settings, *built.dicts]) | script.lost
+        for section in DEFAULT_SECTIONS.split():
+            if config.get(section) == {}:
+                del config[section]
         for one, other in SYNONYMS.items():
             if one in config and other in config and config[one] != config[other]:
                 config[one] = config[other] = Code("a value that is set under two names")
@@ -103,7 +111,7 @@ class Script(Statements):
         if not (isinstance(owner, Code) and owner.name) or owner.holds:
             return Code(ast.unparse(node), holds=(owner,))
         if node.attr == "DEFAULT_CONFIG":
-            return self._defaults.setdefault(owner.name, {})
+            return self._default_config(owner.name)
         return Code(ast.unparse(node), f"{owner.name.replace(':', '.')}:{node.attr}")
 
     def missing(self, node: ast.expr, owner: dict[str, Any], key: Any) -> Code:
@@ -170,7 +178,7 @@ class Script(Statements):
             if isinstance(statement, ast.Import):
                 value = Code(name, each.name if each.asname else name)
             elif each.name == "DEFAULT_CONFIG":
-                value = self._defaults.setdefault(str(statement.module), {})
+                value = self._default_config(str(statement.module))
             elif each.name.isupper() and str(statement.module).startswith(WITH_CONSTANTS):
                 value = CONSTANTS.get(each.name, each.name.lower())
             else:
@@ -197,6 +205,9 @@ class Script(Statements):
             return self.entries(self.value(node))
         value = super().changeable(node)
         return self._arguments if value is self._parsed else value
+
+    def _default_config(self, module: str) -> dict[str, Any]:
+        return self._defaults.setdefault(module, {section: {} for section in DEFAULT_SECTIONS.split()})
 
     def _owner(self, method: ast.Attribute) -> Any:
         """Returns what a method is called on. In `config.model.update(...)`, that is made if need be."""

@@ -211,6 +211,19 @@ def test_an_old_scripts_dict_is_followed(imported):
     assert done.agent.update_every_steps == 4
 
 
+@pytest.mark.parametrize(("copied", "hidden"), [("{}.copy()", [8]), ("copy.deepcopy({})", [256, 256])])
+def test_shallow_copies_of_an_old_default_config_share_their_sections(imported, copied, hidden):
+    text = f"""
+        import copy
+        from ray.rllib.agents import dqn
+        config = {copied.format("dqn.DEFAULT_CONFIG")}
+        other = dqn.DEFAULT_CONFIG.copy()
+        other["model"]["fcnet_hiddens"] = [8]
+        trainer = dqn.DQNTrainer(config=config, env="Acrobot-v1")
+    """
+    assert imported("old.py", text).agent.hidden == hidden
+
+
 def test_a_script_with_two_configs_needs_a_choice(imported):
     text = "slow = DQNConfig().environment('CartPole-v1')\nfast = slow.copy().training(lr=0.5)\n"
     with pytest.raises(Refused, match="Choose one with --entry: slow, fast"):

@@ -118,7 +118,7 @@ def test_each_fault_replaces_one_server_and_leaves_the_weights(new_run, unbroken
     assert run.record["restarts"] == 0
     assert run.record["exact"] is True
     assert run.result[:2] == unbroken.result[:2]
-    assert all(map(is_gone, everything))
+    until(lambda: all(map(is_gone, everything)), timeout_s=10)  # A killed process takes a moment to go.
 
 
 @pytest.mark.slow

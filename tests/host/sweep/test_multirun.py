@@ -61,7 +61,7 @@ def test_ctrl_c_and_kill_9_lose_nothing_and_resume_skips_what_is_done(new_run, t
     sweep.supervisor.send_signal(signal.SIGINT)
     assert sweep.wait() == 130, sweep.output
     assert sweep.containers() == [], sweep.output
-    assert all(map(is_gone, processes)), sweep.output
+    until(lambda: all(map(is_gone, processes)), timeout_s=10)
     assert long.events("checkpoint")[-1]["reason"] in ("stop", "schedule")
     assert sweep.table[1]["state"] == "stopped"
 
