@@ -10,7 +10,7 @@ from harness.errors import Refused
 
 MOST_VALUES = 100_000
 SHOWN_CHARACTERS = 80
-ANY_KEYS = "** at line "  # begins the key that marks a dict as having unknown keys
+ANY_KEYS = "any other key at line "  # begins the key that marks a dict as having unknown keys
 TOO_LARGE = (
     f"It expands to over {MOST_VALUES:,} values or {MAX_DEPTH} levels of nesting, which a config may not."
 )

@@ -27,10 +27,10 @@ def train(config: Config) -> Iterator[int]:
         iterations = OFF_POLICY_ITERATIONS
         each = iterations * envs
 
-    @jax.jit
-    def advance(state: Any) -> Any:
+    def iterate(state: Any) -> Any:
         return jax.lax.fori_loop(0, iterations, lambda _, now: algorithm.train_iteration(now), state)
 
+    advance = jax.jit(iterate)
     # The second call compiles again, since the first has changed the types of the state's counters.
     state = advance(advance(algorithm.init_state(jax.random.PRNGKey(0))))
     for steps in count(3 * each, each):
