@@ -81,7 +81,7 @@ SIMULATORS = {
     ],
     "sumo": [
         *("env=sumo", "env.id=hog_simulators:TrafficLight", "env.sidecar=true", *REAL),
-        "env.kwargs.episode_seconds=400",
+        *("env.kwargs.episode_seconds=400", "train.steps=6000"),
     ],
     "vizdoom": [
         *("env=gym", "env.id=hog_simulators:vizdoom", "env.pip=[vizdoom==1.3.3]", "env.sidecar=true"),

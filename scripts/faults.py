@@ -109,9 +109,10 @@ def out_of_memory(run: Run, rng: random.Random) -> bool:
     seconds to hand out a GiB. The hog is then ended as hung, and has not landed.
     """
     job = _at_work(run.job("sim" if run.record["config"]["env"]["sidecar"] else "trainer"))
-    if job is None or not run.until(lambda: _catches(job, signal.SIGRTMIN)):
+    hog = run.until(lambda: _hog_under(job)) if job else None
+    if hog is None:
         return False
-    return _seen(run, "oom", lambda: job.send_signal(signal.SIGRTMIN), unless="hang")
+    return _seen(run, "oom", lambda: hog.send_signal(signal.SIGRTMIN), unless="hang")
 
 
 def kill_in_save(run: Run, rng: random.Random) -> bool:
@@ -219,6 +220,13 @@ def _at_work(job: psutil.Process | None) -> psutil.Process | None:
         if job and "script" in job.cmdline():
             return next(iter(job.children()), None)
         return job
+    return None
+
+
+def _hog_under(job: psutil.Process) -> psutil.Process | None:
+    """Returns the job if it has made an env of hog.py, or else a child that holds an isolated one."""
+    with suppress(psutil.Error):
+        return next((each for each in [job, *job.children()] if _catches(each, signal.SIGRTMIN)), None)
     return None
 
 
