@@ -9,6 +9,7 @@
 See docs/own-script.md. Importing this does not import torch.
 """
 
+from harness.compiler import compiled
 from harness.job.core import Job
 from harness.job.hindsight import Hindsight
 from harness.job.joining import current
@@ -16,4 +17,4 @@ from harness.job.replay import Column, Replay
 from harness.job.state import Stateful, leave_out
 from harness.replay.store import Batch
 
-__all__ = ["Batch", "Column", "Hindsight", "Job", "Replay", "Stateful", "current", "leave_out"]
+__all__ = ["Batch", "Column", "Hindsight", "Job", "Replay", "Stateful", "compiled", "current", "leave_out"]

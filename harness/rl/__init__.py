@@ -1,7 +1,7 @@
 """The agent interface in plain torch, callbacks, and the loop that runs them. See docs/own-agent.md."""
 
 from harness.envs.episodes import EndedEpisode
-from harness.job import Batch, Column, Hindsight, Replay
+from harness.job import Batch, Column, Hindsight, Replay, compiled
 from harness.job.collector import Transition
 from harness.replay.observations import Observation
 from harness.rl.agent import Agent, Metrics, Settings, Setup
@@ -23,4 +23,5 @@ __all__ = [
     "StopAtReturn",
     "StopWithoutImprovement",
     "Transition",
+    "compiled",
 ]

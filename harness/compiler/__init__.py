@@ -1,0 +1,28 @@
+"""Runs a function of tensors, written in plain torch, as one program of the kernels. See docs/compiled.md.
+
+Importing this does not import torch.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """Makes a function or a method run in our kernels, with its backward passes and optimizer steps.
+
+    It takes tensors, arrays and numbers, also in tuples, lists and dicts. Arrays arrive as tensors.
+    """
+    from harness.compiler.calls import Calls
+
+    calls = Calls()
+
+    # A checkpoint finds what the function reaches through this closure, so it must be a plain function.
+    @functools.wraps(function, updated=())
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        return calls.call(function, arguments, keywords)
+
+    return call

@@ -1,0 +1,312 @@
+"""Python's numbers in a trace: those that change from call to call, and those that `.item()` gives.
+
+Each stands in for a float or an int, and notes what is done with it. A followed number must give the same
+bits as a constant would, because a restarted process has not yet seen it change.
+"""
+
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
+
+from harness.compiler.places import NUMBERS
+from harness.compiler.recorder import BRANCH, Recorder
+
+Formula = Callable[[Sequence[Any]], Any]  # It takes the values of all the followed numbers.
+
+ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+# With a tensor of one entry in a number's place, these give the same bits forwards and backwards.
+TAKE_TENSORS = {
+    "add",
+    "sub",
+    "rsub",
+    "mul",
+    "div",
+    "truediv",
+    "rdiv",
+    "rtruediv",
+    "radd",
+    "rmul",
+    *COMPARISONS,
+}
+TAKE_TENSORS |= {"iadd", "isub", "imul", "idiv", "itruediv"}
+CLAMPS = {"clamp": ("min", "max"), "clip": ("min", "max"), "clamp_min": ("min",), "clamp_max": ("max",)}
+LEAVE_TORCH = ("numpy", "tolist", "__array__", "__dlpack__", "__float__", "__int__", "__index__", "__bool__")
+ITEM_USES = (
+    "The result of .item() may be returned, stored, and used in sums and products. Keep it as a tensor."
+)
+INVALID = "A distribution got a value outside its range, such as a NaN"
+
+
+class Number:
+    """What a followed number and an item share."""
+
+    __array_priority__ = 1  # so that NumPy's scalars leave their operators to ours
+
+    def __init__(self, numbers: "Numbers", kind: type) -> None:
+        self.numbers = numbers
+        self.kind = kind
+
+    def plain(self) -> Any:
+        """Returns its value, on which the program then depends."""
+        raise NotImplementedError
+
+    def tensor(self, dtype: torch.dtype) -> Tensor:
+        raise NotImplementedError
+
+    def apply(self, operation: Callable[..., Any], *operands: Any) -> Any:
+        if not all(isinstance(each, (Number, bool, *NUMBERS)) for each in operands):
+            if any(isinstance(each, Tensor) for each in operands):
+                return NotImplemented
+            return operation(*map(plain, operands))
+        if any(type(each) is Item for each in operands):
+            return Item.combine(self.numbers, operation, operands)
+        return Followed.combine(self.numbers, operation, operands)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.kind
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        """Lets torch's functions take it as an argument, which `Numbers` then replaces."""
+        return NotImplemented
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(self.kind, name):
+            raise AttributeError(name)
+        return getattr(self.plain(), name)
+
+    def __bool__(self) -> bool:
+        return bool(plain(self.apply(operator.ne, self, 0)))
+
+    def __neg__(self) -> Any:
+        return self.apply(operator.neg, self)
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __abs__(self) -> Any:
+        return self.apply(operator.abs, self)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(self.plain(), dtype)
+
+
+def _define_operators() -> None:
+    def forwards(operation: Callable[..., Any]) -> Any:
+        return lambda self, other: self.apply(operation, self, other)
+
+    def backwards(operation: Callable[..., Any]) -> Any:
+        return lambda self, other: self.apply(operation, other, self)
+
+    def on_the_value(function: Callable[..., Any]) -> Any:
+        return lambda self, *more: function(self.plain(), *more)
+
+    for name in (*ARITHMETIC, *COMPARISONS):
+        setattr(Number, f"__{name}__", forwards(getattr(operator, name)))
+    for name in ARITHMETIC:
+        setattr(Number, f"__r{name}__", backwards(getattr(operator, name)))
+    for function in (float, int, operator.index, round, hash, repr, str, format):
+        setattr(Number, f"__{function.__name__}__", on_the_value(function))
+
+
+_define_operators()
+
+
+class Followed(Number):
+    """A number that Python works out before each run, from the present values of the followed numbers."""
+
+    def __init__(self, numbers: "Numbers", path: str, formula: Formula) -> None:
+        self.value = formula(numbers.values)
+        super().__init__(numbers, type(self.value))
+        self.path = path
+        self.formula = formula
+        self._tensors: dict[torch.dtype, Tensor] = {}
+
+    @staticmethod
+    def combine(numbers: "Numbers", operation: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        formulas = [each.formula if type(each) is Followed else _constant(each) for each in operands]
+        paths = dict.fromkeys(each.path for each in operands if type(each) is Followed)
+        made = Followed(
+            numbers, " or ".join(paths), lambda values: operation(*[each(values) for each in formulas])
+        )
+        return made.plain() if made.kind in (bool, np.bool_) else made
+
+    def plain(self) -> Any:
+        self.numbers.guards.append((self.path, self.formula, self.value))
+        return self.value
+
+    def tensor(self, dtype: torch.dtype) -> Tensor:
+        if dtype not in self._tensors:
+            if not dtype.is_floating_point:
+                self.numbers.guards.append((self.path, lambda values: type(self.formula(values)), self.kind))
+            with self.numbers.recorder.paused():
+                self._tensors[dtype] = torch.tensor(self.value, dtype=dtype)
+                self.numbers.recorder.adopt(self._tensors[dtype])
+                self.numbers.inputs.append((self.formula, self._tensors[dtype].numpy()))
+        return self._tensors[dtype]
+
+
+class Item(Number):
+    """A number that the program itself works out, as a float64 or an int64."""
+
+    def __init__(self, numbers: "Numbers", tensor: Tensor) -> None:
+        kind = float if tensor.is_floating_point() else int
+        super().__init__(numbers, bool if tensor.dtype == torch.bool else kind)
+        self.held = tensor
+
+    @staticmethod
+    def combine(numbers: "Numbers", operation: Callable[..., Any], operands: Sequence[Any]) -> "Item":
+        is_whole = operation is not operator.truediv and all(isinstance(each, int) for each in operands)
+        dtype = torch.int64 if is_whole else torch.float64
+        return Item(numbers, operation(*[_as_tensor(each, dtype) for each in operands]))
+
+    def plain(self) -> Any:
+        raise self.numbers.recorder.refuse("This use of .item(), as in a branch or in `math`,", ITEM_USES)
+
+    def tensor(self, dtype: torch.dtype) -> Tensor:
+        return self.held.to(dtype)
+
+
+def plain(value: Any) -> Any:
+    return value.plain() if issubclass(type(value), Number) else value
+
+
+class Numbers(TorchFunctionMode):
+    """Stands between the function and torch, wherever a number goes in or comes out."""
+
+    def __init__(self, recorder: Recorder, values: Sequence[Any]) -> None:
+        super().__init__()
+        self.recorder = recorder
+        self.values = values
+        self.guards: list[tuple[str, Formula, Any]] = []  # what each formula gave, and must give again
+        self.inputs: list[tuple[Formula, np.ndarray]] = []  # where the program reads each formula's value
+        self.has_gone_backward = False
+
+    def follow(self, path: str, place: int) -> Any:
+        """Returns what stands for one of the values, which is a number or a tuple of them."""
+        if type(self.values[place]) is not tuple:
+            return Followed(self, path, operator.itemgetter(place))
+        return tuple(Followed(self, path, _entry(place, at)) for at in range(len(self.values[place])))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name == "item":
+            tensor = args[0].detach().reshape(())
+            wide = torch.float64 if tensor.is_floating_point() else torch.int64
+            return Item(self, tensor.to(torch.bool if tensor.dtype == torch.bool else wide, copy=True))
+        if name == "__bool__" and _is_validation():
+            self.recorder.require(args[0], ValueError, INVALID)
+            return True
+        if name in LEAVE_TORCH:
+            raise self.recorder.refuse(f"Reading a tensor's value in Python ({name.strip('_')})", BRANCH)
+        if name == "__set__" and func.__self__.__name__ == "data":
+            raise self.recorder.refuse("Assigning to .data", "Write .data.copy_(...) in its place.")
+        if name in ("backward", "grad"):
+            self.has_gone_backward = True
+        leaves = _pytree.tree_leaves((args, kwargs))
+        if name in ("tensor", "as_tensor", "asarray", "new_tensor"):
+            data = args[-1] if args else kwargs.get("data")
+            if isinstance(data, list | tuple) and any(
+                isinstance(each, Tensor) for each in _pytree.tree_leaves(data)
+            ):
+                raise self.recorder.refuse(f"torch.{name} of a list of tensors", "Use torch.stack.")
+        if any(issubclass(type(each), Number) for each in leaves):
+            found = _with_numbers(func, name, args, kwargs)
+            if found is not NotImplemented:
+                return found
+            args, kwargs = _pytree.tree_map(plain, (args, kwargs))
+        if name == "one_hot":
+            return self._one_hot(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _one_hot(self, index: Tensor, num_classes: int = -1) -> Tensor:
+        """Stands in for torch's, which reads the indices in order to check them."""
+        if num_classes < 0:
+            raise self.recorder.refuse("one_hot without num_classes", "Give it num_classes.")
+        self.recorder.require((index >= 0) & (index < num_classes), RuntimeError, "A class is out of range")
+        return (index.unsqueeze(-1) == torch.arange(num_classes)).long()
+
+
+def _with_numbers(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls a function of torch's with tensors in the place of numbers, or returns NotImplemented."""
+    base = name.strip("_")
+    if (
+        base in ("tensor", "as_tensor")
+        and issubclass(type(args[0]), Number)
+        and not kwargs.get("requires_grad")
+    ):
+        return args[0].tensor(kwargs.get("dtype") or torch.tensor(args[0].kind(0)).dtype).clone()
+    if base == "broadcast_tensors":  # A distribution does this with its parameters.
+        tensors = [each for each in args if isinstance(each, Tensor)]
+        dtype = tensors[0].dtype if tensors else torch.get_default_dtype()
+        return func(*[each if isinstance(each, Tensor) else _as_tensor(each, dtype) for each in args])
+    if not (args and isinstance(args[0], Tensor)):
+        return NotImplemented
+    first, *rest = args
+    if base in CLAMPS and first.is_floating_point() and kwargs.keys() <= {"min", "max"}:
+        found = _clamp(first, **dict(zip(CLAMPS[base], rest, strict=False)), **kwargs)
+        return first.copy_(found) if name.endswith("_") and found is not NotImplemented else found
+    if base in ("add", "sub") and kwargs.keys() == {"alpha"} and isinstance(rest[0], Tensor):
+        if rest[0].dtype == first.dtype and rest[0].shape == first.shape:
+            return func(first, rest[0] * _beside(first, kwargs["alpha"]))
+    elif base in TAKE_TENSORS and len(rest) == 1 and not kwargs:
+        return func(first, _beside(first, rest[0], is_division="div" in base))
+    elif base == "lerp" and len(rest) == 2 and not kwargs and isinstance(rest[0], Tensor):
+        if not (torch.is_grad_enabled() and (first.requires_grad or rest[0].requires_grad)):
+            return func(first, rest[0], _beside(first, rest[1]))
+    return NotImplemented
+
+
+def _beside(tensor: Tensor, number: Any, *, is_division: bool = False) -> Tensor:
+    """Returns a number as a tensor of the type that torch would give it beside this one."""
+    dtype = torch.result_type(tensor, 0.0 if is_division else number.__class__(0))
+    return _as_tensor(number, dtype if dtype.is_floating_point else torch.int64)
+
+
+def _as_tensor(number: Any, dtype: torch.dtype) -> Tensor:
+    return number.tensor(dtype) if issubclass(type(number), Number) else torch.tensor(number, dtype=dtype)
+
+
+def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Any:
+    """Clamps with the gradient that torch has for numbers, which at a bound is not the one for tensors."""
+    if isinstance(min, Tensor) or isinstance(max, Tensor):
+        return NotImplemented
+    passes = _has_gradient_at_a_bound()
+    if min is not None:
+        low = _beside(x, min)
+        x = torch.where(x < low if passes else x <= low, low, x)
+    if max is not None:
+        high = _beside(x, max)
+        x = torch.where(x > high if passes else x >= high, high, x)
+    return x
+
+
+@cache
+def _has_gradient_at_a_bound() -> bool:
+    with torch._C._DisableTorchDispatch(), torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(0, 1), x)[0])
+
+
+def _is_validation() -> bool:
+    """Says whether the code that asks for a tensor's truth is a distribution's check of its values."""
+    return sys._getframe(2).f_globals.get("__name__") == "torch.distributions.distribution"
+
+
+def _constant(value: Any) -> Formula:
+    return lambda _: value
+
+
+def _entry(place: int, at: int) -> Formula:
+    return lambda values: values[place][at]

@@ -1,0 +1,196 @@
+"""Steps torch's usual optimizers with tensors alone, where their own code would read the step count.
+
+Each step is held to the optimizer's own, which a copy of it takes. Any other optimizer is traced as it is.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import hardshrink
+from torch.optim import Optimizer
+from torch.optim import optimizer as hooks
+from torch.utils import _pytree
+
+from harness.compiler import agreement
+from harness.compiler.numbers import Followed, Number
+from harness.compiler.recorder import Recorder
+
+TINY = 1e-36  # A moment below this is zero, since CPUs are slow on the denormal numbers that would follow.
+
+Group = dict[str, Any]
+State = dict[str, Any]
+
+
+def _gradient(parameter: Tensor, group: Group, *, decays: bool = True) -> Tensor:
+    gradient = parameter.grad
+    assert gradient is not None
+    if group["maximize"]:
+        gradient = -gradient
+    return gradient + parameter * group["weight_decay"] if decays and group["weight_decay"] else gradient
+
+
+def _moment(state: State, name: str, parameter: Tensor) -> Tensor:
+    if name not in state:
+        state[name] = torch.zeros_like(parameter)
+    return state[name]
+
+
+def _count_step(state: State) -> Tensor:
+    if "step" not in state:
+        state["step"] = torch.zeros(())
+    return state["step"].add_(1)
+
+
+def _average(moment: Tensor, values: Tensor, kept: Any) -> Tensor:
+    return moment.copy_(hardshrink(moment * kept + values * (1 - kept), TINY))
+
+
+def _adam(parameter: Tensor, group: Group, state: State, *, is_decoupled: bool = False) -> None:
+    is_decoupled = is_decoupled or group.get("decoupled_weight_decay", False)
+    gradient = _gradient(parameter, group, decays=not is_decoupled)
+    step = _count_step(state).double()
+    first, second = group["betas"]
+    mean = _average(_moment(state, "exp_avg", parameter), gradient, first)
+    square = _average(_moment(state, "exp_avg_sq", parameter), gradient * gradient, second)
+    if group["amsgrad"]:
+        square = _moment(state, "max_exp_avg_sq", parameter).clamp_min_(square)
+    corrections = [1 - torch.as_tensor(beta, dtype=torch.float64) ** step for beta in (first, second)]
+    size = (corrections[0].reciprocal() * group["lr"]).to(parameter.dtype)
+    change = mean * size / (square.sqrt() * corrections[1].rsqrt().to(parameter.dtype) + group["eps"])
+    if is_decoupled and group["weight_decay"]:
+        parameter.copy_(parameter * (1 - group["lr"] * group["weight_decay"]) - change)
+    else:
+        parameter.sub_(change)
+
+
+def _rmsprop(parameter: Tensor, group: Group, state: State) -> None:
+    gradient = _gradient(parameter, group)
+    _count_step(state)
+    square = _average(_moment(state, "square_avg", parameter), gradient * gradient, group["alpha"])
+    if group["centered"]:
+        mean = _average(_moment(state, "grad_avg", parameter), gradient, group["alpha"])
+        square = square - mean * mean
+    change = gradient / (square.sqrt() + group["eps"])
+    if group["momentum"] > 0:
+        velocity = _moment(state, "momentum_buffer", parameter)
+        change = velocity.copy_(hardshrink(velocity * group["momentum"] + change, TINY))
+    parameter.sub_(change * group["lr"])
+
+
+def _sgd(parameter: Tensor, group: Group, state: State) -> None:
+    change = _gradient(parameter, group)
+    if group["momentum"]:
+        velocity = state.get("momentum_buffer")
+        if velocity is None:
+            velocity = change.clone()
+            state["momentum_buffer"] = velocity
+        else:
+            velocity.copy_(hardshrink(velocity * group["momentum"] + change * (1 - group["dampening"]), TINY))
+        change = change + velocity * group["momentum"] if group["nesterov"] else velocity
+    parameter.sub_(change * group["lr"])
+
+
+STEPS: dict[type, Callable[[Tensor, Group, State], None]] = {
+    torch.optim.Adam: _adam,
+    torch.optim.AdamW: lambda *arguments: _adam(*arguments, is_decoupled=True),
+    torch.optim.RMSprop: _rmsprop,
+    torch.optim.SGD: _sgd,
+}
+
+
+class Steps:
+    """Takes the place of each `optimizer.step()` in a trace. `stepped` has the optimizers."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.stepped: list[Optimizer] = []
+        self._recorder = recorder
+        self._groups: dict[Optimizer, list[Group]] = {}
+
+    @contextmanager
+    def replacing(self) -> Iterator[None]:
+        before = hooks.register_optimizer_step_pre_hook(self._before)
+        after = hooks.register_optimizer_step_post_hook(self._after)
+        try:
+            yield
+        finally:
+            before.remove()
+            after.remove()
+            for optimizer, groups in self._groups.items():
+                optimizer.param_groups = groups
+
+    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._recorder.is_paused:
+            return
+        self.stepped.append(optimizer)
+        name = type(optimizer).__name__
+        if type(optimizer) not in STEPS:
+            return
+        if any([*args[1:], *kwargs.values()]):
+            raise self._recorder.refuse(f"{name}.step with a closure", "Call the closure before the step.")
+        if optimizer._optimizer_step_pre_hooks or any(
+            each["differentiable"] for each in optimizer.param_groups
+        ):
+            raise self._recorder.refuse(
+                f"{name} with a hook, or with differentiable=True,", "Step it outside."
+            )
+        with self._recorder.paused():
+            twin = _twin(optimizer)
+            before = [each.clone() for each in _parameters(twin)]
+            twin.step()
+        with torch.no_grad():
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        has_state = type(optimizer) is not torch.optim.SGD or group["momentum"]
+                        STEPS[type(optimizer)](
+                            parameter, group, optimizer.state[parameter] if has_state else {}
+                        )
+        with self._recorder.paused():
+            for ours, theirs, start in zip(_parameters(optimizer), _parameters(twin), before, strict=True):
+                difference = agreement.difference_of_steps(
+                    *(each.numpy(force=True) for each in (ours, theirs, start))
+                )
+                if difference:
+                    raise self._recorder.refuse(
+                        f"{name}.step, for which the kernels give {difference},", agreement.BUG
+                    )
+        # The optimizer's own step follows, and finds nothing to do.
+        self._groups[optimizer] = optimizer.param_groups
+        optimizer.param_groups = []
+
+    def _after(self, optimizer: Optimizer, *_: Any) -> None:
+        if optimizer in self._groups:
+            optimizer.param_groups = self._groups.pop(optimizer)
+
+
+def announce(optimizers: list[Optimizer]) -> None:
+    """Calls the hooks that follow any optimizer's step, by which a job learns of an update."""
+    for hook in hooks._global_optimizer_post_hooks.values():
+        for optimizer in optimizers:
+            hook(optimizer, (optimizer,), {})
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _twin(optimizer: Optimizer) -> Optimizer:
+    """Returns an optimizer with copies of this one's parameters, gradients and state."""
+
+    def copied(value: Any) -> Any:
+        if issubclass(type(value), Number):
+            return value.value if type(value) is Followed else value.held.item()
+        return value.detach().clone() if isinstance(value, Tensor) else value
+
+    twin = copy.copy(optimizer)
+    twin.param_groups = _pytree.tree_map(copied, optimizer.param_groups)
+    twin.state = defaultdict(dict)
+    for parameter, own in zip(_parameters(optimizer), _parameters(twin), strict=True):
+        own.grad = copied(parameter.grad)
+        twin.state[own] = _pytree.tree_map(copied, optimizer.state.get(parameter, {}))
+    return twin

@@ -1,0 +1,93 @@
+"""Refuses what a function does besides torch, and a program would not do again: draws, clocks and output."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import numpy as np
+from torch.utils import _pytree
+
+from harness.compiler import places, sources
+from harness.compiler.recorder import BRANCH, Recorder
+from harness.compiler.sources import NotCompiled
+
+OUTSIDE = "It would happen only once. Do it outside the compiled function."
+DRAW_IN_TORCH = "Draw with torch, or draw outside the compiled function and pass the numbers in."
+# Each function in C by its module or class, and its name. None stands for all of them.
+REFUSED = {
+    "time": (None, OUTSIDE),
+    "datetime": ({"now", "utcnow", "today"}, OUTSIDE),
+    "builtins": ({"print", "input"}, OUTSIDE),
+    "io": ({"open"}, OUTSIDE),
+    "_io": ({"open"}, OUTSIDE),
+    "TextIOWrapper": ({"write", "read", "readline"}, OUTSIDE),
+    "posix": ({"urandom"}, DRAW_IN_TORCH),
+    "nt": ({"urandom"}, DRAW_IN_TORCH),
+    "Random": (None, DRAW_IN_TORCH),
+    "Generator": ({"manual_seed", "seed", "set_state", "get_state"}, OUTSIDE),
+    "Tensor": ({"numpy", "tolist"}, BRANCH),
+}
+
+
+@contextmanager
+def refusing_effects(recorder: Recorder, search: places.Search) -> Iterator[None]:
+    """Watches the calls of functions in C, and compares the states of NumPy's generators afterwards."""
+
+    def on_event(frame: FrameType, event: str, function: Any) -> None:
+        if event != "c_call":
+            return
+        owner = function.__module__ or function.__qualname__.partition(".")[0]
+        names, remedy = REFUSED.get(owner, ((), ""))
+        if (names is None or function.__name__ in names) and _is_users_call(frame, owner):
+            recorder.refuse(f"{owner}.{function.__name__}()".removeprefix("builtins."), remedy)
+
+    generators = {path: each for path, each in search.objects if isinstance(each, places.GENERATORS)}
+    generators["numpy.random"] = np.random.mtrand._rand
+    states = {path: _state(each) for path, each in generators.items()}
+    profiler = sys.getprofile()
+    sys.setprofile(on_event)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+        if profiler and hasattr(profiler, "enable"):  # as cProfile's has, which is no function
+            profiler.enable()
+        else:
+            sys.setprofile(profiler)
+    for path, generator in generators.items():
+        if _state(generator) != states[path] and not recorder.refusal:
+            raise NotCompiled(f"A draw from {path} cannot be compiled. {DRAW_IN_TORCH}")
+
+
+def _is_users_call(frame: FrameType | None, owner: str) -> bool:
+    """Says whether the user's code makes this call, and not torch, an import or a warning."""
+    if owner == "Tensor":
+        return bool(frame and not sources.is_library(frame.f_globals.get("__name__")))
+    is_direct = True
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(("importlib", "warnings", "harness.compiler.optimizers")):
+            return False
+        if module.startswith("torch") and is_direct and owner != "Generator":
+            return False
+        if module == "harness.compiler.tracing":
+            return not is_direct
+        is_direct = is_direct and sources.is_library(module)
+        frame = frame.f_back
+    return False
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, random.SystemRandom):
+        return None
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    state = (
+        generator.bit_generator.state
+        if isinstance(generator, np.random.Generator)
+        else generator.get_state(False)
+    )
+    return [np.asarray(each).tolist() for each in _pytree.tree_leaves(state)]

@@ -1,0 +1,305 @@
+"""Traces one call of a function, undoes all that it did, and builds the program that does it again."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.compiler import agreement, arguments, effects, lowering, optimizers, passes, places, purity
+from harness.compiler.arguments import Arguments
+from harness.compiler.assembly import Assembled
+from harness.compiler.effects import Snapshot, Target
+from harness.compiler.numbers import Followed, Item, Numbers, plain
+from harness.compiler.programs import Maker, Traced
+from harness.compiler.recorder import TYPES, Recorder
+from harness.compiler.sources import NotCompiled
+from harness.compiler.steps import Buffer, Unsupported, views_of
+from harness.compiler.watch import Watch
+from harness.kernels.program import Memory
+
+
+class Trace:
+    """With `follows` false, the function gets its plain numbers, and the program holds only for those."""
+
+    def __init__(
+        self, name: str, watch: Watch, given: Arguments, values: Sequence[Any], *, follows: bool
+    ) -> None:
+        self._name = name
+        self._watch = watch
+        self._search = watch.search
+        self._given = given
+        self._follows = follows
+        self._recorder = Recorder()
+        self._numbers = Numbers(self._recorder, values)
+        self._optimizers = optimizers.Steps(self._recorder)
+        self._states: dict[Buffer, int] = {}  # with the number of a tensor that has it
+        self._inputs: list[tuple[Tensor, Buffer]] = []
+        self._numbers_met = len(watch.followed)
+        self._results: list[Tensor] = []
+        self._result_numbers: dict[int, int] = {}  # by the id of the traced tensor
+        self._traced: list[
+            tuple[Tensor, Tensor]
+        ] = []  # what the program writes, and what the trace gave for it
+        self._renames: dict[Buffer, Buffer] = {}
+        self._expected_states: list[tuple[np.ndarray, np.ndarray]] = []
+
+    def build(self, function: Callable[..., Any], args: Any, kwargs: Any, memory: Memory) -> Traced:
+        recorder = self._recorder
+        for number, place in enumerate(self._search.tensors):
+            tensor = place.value
+            if torch.nn.parameter.is_lazy(tensor):
+                raise self._refusal(f"{place.path} is lazy", "Give its layer an input before the first call.")
+            if places.has_memory(tensor) and tensor.dtype in TYPES:
+                self._states.setdefault(recorder.adopt(tensor, is_state=True), number)
+        containers: list[Any] = []
+        args, kwargs = arguments.rebuilt((args, kwargs), self._stand_in, containers)
+        contents = [list((arguments.items_of(each) or {}).values()) for each in containers]
+        with self._undoing() as snapshot:
+            with ExitStack() as stack:
+                stack.enter_context(_without_onednn())
+                stack.enter_context(purity.refusing_effects(recorder, self._search))
+                stack.enter_context(self._optimizers.replacing())
+                stack.enter_context(recorder)
+                stack.enter_context(self._numbers)
+                returned = function(*args, **kwargs)
+            if recorder.refusal:
+                raise recorder.refusal
+            for container, before in zip(containers, contents, strict=True):
+                if list(map(id, (arguments.items_of(container) or {}).values())) != list(map(id, before)):
+                    raise self._refusal("it changes a dict or a list among its arguments", effects.OUTSIDE)
+            try:
+                return self._program(returned, snapshot, memory)
+            except Unsupported as error:
+                raise self._refusal(
+                    f"it gives a tensor {error}", "Give one of torch's usual types."
+                ) from None
+
+    def check(self) -> None:
+        """Refuses the program unless its first run has given the very bits that the trace gave."""
+        pairs = [(found.numpy(force=True), expected.numpy(force=True)) for found, expected in self._traced]
+        for found, expected in [*pairs, *self._expected_states]:
+            if not np.array_equal(found, expected, equal_nan=True):
+                raise self._refusal("its program does not give what its trace gave", agreement.BUG)
+
+    def _stand_in(self, leaf: Any) -> Any:
+        """Returns what the function is given for one leaf of its arguments."""
+        if type(leaf) in places.NUMBERS:
+            self._numbers_met += 1
+            return self._number("a number among its arguments", self._numbers_met - 1)
+        if not arguments.is_data(leaf):
+            return leaf
+        if isinstance(leaf, np.ndarray) and leaf.dtype not in TYPES.values():
+            raise self._refusal(f"it is given an array of {leaf.dtype}", "Convert that, or leave it out.")
+        tensor = arguments.as_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
+        if tensor.dtype not in TYPES or tensor.layout != torch.strided:
+            raise self._refusal(
+                f"it is given a tensor of {tensor.dtype}, {tensor.layout}", "Convert that first."
+            )
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise self._refusal(
+                "an argument needs a gradient", "Detach it, or compute it inside the function."
+            )
+        with torch.inference_mode(False):
+            own = tensor.detach().clone(memory_format=torch.contiguous_format)
+        self._inputs.append((own, self._recorder.adopt(own)))
+        return own.detach()  # The function may change this one's shape in place.
+
+    def _number(self, path: str, place: int) -> Any:
+        followed = self._numbers.follow(path, place)
+        if self._follows:
+            return followed
+        return tuple(map(plain, followed)) if type(followed) is tuple else plain(followed)
+
+    @contextmanager
+    def _undoing(self) -> Iterator[Snapshot]:
+        """Puts the followed numbers in their places, and afterwards all state back as it was."""
+        recorder = self._recorder
+        before = Snapshot(self._search)
+        try:
+            for number, place in enumerate(self._watch.followed):
+                place.set(self._number(place.path, number))
+            yield Snapshot(self._search)
+        finally:
+            before.restore()
+            for memory, copy in recorder.overwritten:
+                memory[:] = copy
+            for generator, state in recorder.generator_states.items():
+                generator.set_state(state)
+
+    def _program(self, returned: Any, snapshot: Snapshot, memory: Memory) -> Traced:
+        recorder = self._recorder
+        assigned, others = snapshot.changes()
+        if others:
+            raise self._refusal(f"it changes {others[0]} in place", effects.OUTSIDE)
+        self._require_own_arguments()
+        make_returned = self._maker(returned, "it returns")
+        assignments = []
+        for target, value in assigned:
+            if not self._is_over_old_gradient(target, value):
+                assignments.append((target, self._maker(value, f"it sets {target.path} to", is_stored=True)))
+        written_inputs = []
+        for number, (tensor, _) in enumerate(self._inputs):
+            if self._is_written(tensor):
+                written_inputs.append((number, self._copy_out(tensor)))
+        self._note_states()
+
+        kept = {recorder.adopt(holder) for holder, _ in self._traced}
+        steps = passes.optimize(passes.renamed(recorder.steps, self._renames), kept)
+        used = {view.buffer for step in steps for view in views_of(step)}
+        inputs = [
+            (number, own, own.numpy()) for number, (own, buffer) in enumerate(self._inputs) if buffer in used
+        ]
+        return Traced(
+            kernels=Assembled(steps, memory),
+            faults=recorder.faults,
+            guards=self._numbers.guards,
+            inputs=inputs,
+            numbers=self._numbers.inputs,
+            keys=[(self._generator_number(each), key) for each, key in recorder.keys.items()],
+            states=[(number, buffer) for buffer, number in self._states.items() if buffer in used],
+            results=self._results,
+            written_inputs=written_inputs,
+            assignments=assignments,
+            returned=make_returned,
+            stepped=[
+                self._search.numbers[id(each)]
+                for each in self._optimizers.stepped
+                if id(each) in self._search.numbers
+            ],
+        )
+
+    def _maker(self, value: Any, what: str, *, is_stored: bool = False) -> Maker:
+        """Returns what makes this value anew after each run."""
+        kind = type(value)
+        if kind is Followed:
+            formula = value.formula
+            return lambda run: formula(run.numbers)
+        if kind is Item:
+            array = self._copy_out(value.held).numpy()
+            return lambda _: array.item()
+        if issubclass(kind, Tensor):
+            return self._tensor_maker(value, what, is_stored=is_stored)
+        if issubclass(kind, places.CONSTANTS):
+            return lambda _: value
+        if id(value) in self._search.numbers:
+            number = self._search.numbers[id(value)]
+            return lambda run: run.search.objects[number][1]
+        items = arguments.items_of(value)
+        if items is None:
+            raise self._refusal(
+                f"{what} a {kind.__name__}", "Use tensors and numbers, in tuples, lists or dicts."
+            )
+        make = arguments.maker_of(value)
+        makers = [self._maker(each, what, is_stored=is_stored) for each in items.values()]
+        return lambda run: make([each(run) for each in makers])
+
+    def _tensor_maker(self, tensor: Tensor, what: str, *, is_stored: bool) -> Maker:
+        if is_stored and self._recorder.view(tensor).buffer.is_state:
+            raise self._refusal(f"{what} a tensor that is kept elsewhere too", "Use .clone(), or .copy_().")
+        if tensor.requires_grad and not self._numbers.has_gone_backward:
+            remedy = "Call backward() inside the function, or use .detach() or torch.no_grad()."
+            raise self._refusal(f"{what} a tensor that needs a gradient", remedy)
+        if id(tensor) not in self._result_numbers:
+            self._result_numbers[id(tensor)] = len(self._results)
+            self._results.append(self._copy_out(tensor))
+        number = self._result_numbers[id(tensor)]
+        return lambda run: run.tensors[number]
+
+    def _copy_out(self, tensor: Tensor) -> Tensor:
+        """Adds the step that copies a tensor to where Python finds it after a run, and returns that."""
+        recorder = self._recorder
+        source = recorder.view(tensor)
+        holder = torch.empty_like(tensor, requires_grad=False)
+        recorder.adopt(holder)
+        if source.count:
+            recorder.steps += lowering.copy(recorder.view(holder), source)
+        self._traced.append((holder, tensor.detach().clone()))
+        return holder
+
+    def _is_over_old_gradient(self, target: Target, new: Any) -> bool:
+        """Has a new gradient written where the last one was, if that can be, and says whether it can."""
+        if target.key is not places.MISSING or not isinstance(new, Tensor):
+            return False
+        place = self._search.places[target.number]
+        old = place.value
+        if (
+            place.key != "grad"
+            or old is None
+            or places.layout(old) != places.layout(new)
+            or new.requires_grad
+        ):
+            return False
+        recorder = self._recorder
+        source = recorder.view(new)
+        out = recorder.view(old)
+        holders = [
+            each for each in self._search.tensors if recorder.storage(each.value) is recorder.storage(old)
+        ]
+        if source.buffer.is_state or len(holders) > 1 or not out.count:
+            return False
+        is_free = all(view.buffer is not out.buffer for step in recorder.steps for view in views_of(step))
+        fits = source.buffer.count == out.count == out.buffer.count and source.buffer.memory is None
+        if is_free and fits and source.buffer not in self._renames:
+            self._renames[source.buffer] = out.buffer
+        elif is_free:
+            recorder.steps += lowering.copy(out, source)
+        else:
+            return False
+        self._traced.append((old, new.detach().clone()))
+        return True
+
+    def _require_own_arguments(self) -> None:
+        """Refuses a write that a second name for the same memory would see, since each argument is copied."""
+        given = [
+            arguments.as_tensor(each) if isinstance(each, np.ndarray) else each for each in self._given.data
+        ]
+        states = [place.value for place in self._search.tensors if places.has_memory(place.value)]
+        pairs = [(state, each) for state in states if self._is_written(state) for each in given]
+        for number, (own, _) in enumerate(self._inputs):
+            if self._is_written(own):
+                pairs += [(given[number], each) for each in (*given[:number], *given[number + 1 :], *states)]
+        if any(
+            np.may_share_memory(a.numpy(force=True), b.numpy(force=True))
+            for a, b in pairs
+            if b.dtype in TYPES
+        ):
+            raise self._refusal(
+                "it writes to memory that an argument shares with another tensor", "Pass a clone."
+            )
+
+    def _is_written(self, tensor: Tensor) -> bool:
+        storage = self._recorder.storage(tensor)
+        return bool(storage and storage.is_written)
+
+    def _note_states(self) -> None:
+        for place in self._search.tensors:
+            if places.has_memory(place.value) and self._is_written(place.value):
+                array = place.value.numpy(force=True)
+                self._expected_states.append((array, array.copy()))
+
+    def _generator_number(self, generator: torch.Generator) -> int | None:
+        if generator._cdata == torch.default_generator._cdata:
+            return None
+        for number, (_, each) in enumerate(self._search.objects):
+            if isinstance(each, torch.Generator) and each._cdata == generator._cdata:
+                return number
+        raise self._refusal(
+            "it draws from a generator that it makes itself", "Make that outside the function."
+        )
+
+    def _refusal(self, cause: str, remedy: str) -> NotCompiled:
+        return NotCompiled(f"{self._name} cannot be compiled: {cause}. {remedy}")
+
+
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    """Has torch write a recurrent layer with products, and not call a library for the whole of it."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
