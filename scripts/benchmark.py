@@ -33,6 +33,7 @@ BENCHMARKS = {
     "demonstrations": ["given", "demonstrations"],
     "offline": ["given", "offline", "td3", "sac"],
     "pictures": ["tasks", "pictures"],
+    "compiling": ["compiling", "compiling"],
     "replay": ["replay", "replay"],
     **{name: ["starting", name] for name in ("starting", "recovery")},
     **{name: ["checking", name] for name in ("start", "trail")},

@@ -23,6 +23,7 @@ class Arguments:
         for each in (*args, *kwargs.values()):
             self._add(each)
         self.signature = tuple(self._marks)
+        self.key = self.signature, *map(id, self.objects)
 
     def _add(self, value: Any) -> None:
         kind = type(value)

@@ -3,6 +3,8 @@
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -22,75 +24,127 @@ KEPT_WATCHES = 8  # for each set of objects among the arguments
 KEPT_OWNERS = 256
 
 Description = tuple[tuple[str, Hashable], ...]
-Watched = tuple[Watch, list[Traced] | None]  # None says that its tensors are on another device.
+Watched = tuple[Watch, list[Traced]]
+
+
+@dataclass
+class Call:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    given: Arguments
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__qualname__", type(self.function).__name__)
+
+    def roots(self) -> dict[str, Any]:
+        """Returns the objects from which its state is reached, by the names that messages give them."""
+        roots = {"the function": self.function}
+        for place, each in enumerate(self.given.objects):
+            is_self = not place and hasattr(type(each), getattr(self.function, "__name__", ""))
+            roots["self" if is_self else f"argument {place + 1}"] = each
+        return roots
+
+    def values(self, watch: Watch) -> list[Any]:
+        """Returns the followed numbers, for a watch that was just made."""
+        return [place.value for place in watch.followed] + self.given.numbers
 
 
 class Calls:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._memory = Memory()
-        self._names: set[str] = set()  # of the attributes that the function may read
+        self._run: set[CodeType] = set()  # the user's code that the traces have run
         self._followed: set[str] = set()  # the paths of the numbers that were seen to change
         self._programs: dict[tuple[Hashable, Description], list[Traced]] = defaultdict(list)
         self._watches: dict[Hashable, list[Watched]] = {}
         self._traces: Counter[Hashable] = Counter()
         self._last_traced: dict[str, Hashable] = {}
+        self._elsewhere: dict[Hashable, torch.Tensor] = {}  # for some calls, a tensor on another device
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Another compiled function or an export may be tracing this one.
         if torch._C._len_torch_dispatch_stack() or torch.compiler.is_compiling() or torch._C._is_tracing():
-            return _eagerly(function, args, kwargs)  # Another compiled function or an export is tracing it.
+            return _eagerly(function, args, kwargs, None)
         given = Arguments(args, kwargs)
+        elsewhere = self._elsewhere.get(given.key) if self._elsewhere else None
+        if elsewhere is not None and not elsewhere.is_cpu:
+            return _eagerly(function, args, kwargs, elsewhere.device)
         with self._lock:
-            watch, programs, values = self._find(function, given)
-            if programs is None:
-                return _eagerly(function, args, kwargs, _device(watch, given))
-            cause = None
-            for program in programs:
-                cause = program.failed_guard(values)
-                if not cause:
-                    return program.run(watch, given, values)
-            name = getattr(function, "__qualname__", type(function).__name__)
-            self._count_trace(name, given, watch, cause)
-            try:
-                trace = Trace(name, watch, given, values, follows=True)
-                program = trace.build(function, args, kwargs, self._memory)
-            except (TypeError, ValueError, AttributeError, RuntimeError):
-                if not values:
-                    raise
-                # Some code takes only real numbers. If that was not the cause, the error comes again.
-                trace = Trace(name, watch, given, values, follows=False)
-                program = trace.build(function, args, kwargs, self._memory)
-            returned = program.run(watch, given, values)
-            trace.check()
-            programs.append(program)
-            return returned
+            watches = self._watches.get(given.key, [])
+            for place, (watch, programs) in enumerate(watches):
+                values = watch.numbers()
+                if values is None:
+                    continue
+                values += given.numbers
+                for program in programs:
+                    if not program.failed_guard(values):
+                        if place:
+                            watches.insert(0, watches.pop(place))
+                        return program.run(watch, given, values)
+            return self._call_in_new_state(Call(function, args, kwargs, given))
 
-    def _find(
-        self, function: Callable[..., Any], given: Arguments
-    ) -> tuple[Watch, list[Traced] | None, list[Any]]:
-        """Returns a watch on the present state, the programs for that, and the followed numbers' values."""
-        key = given.signature, *map(id, given.objects)
-        watches = self._watches.get(key, [])
-        for place, (watch, programs) in enumerate(watches):
-            values = watch.numbers()
-            if values is not None:
-                if place:
-                    watches.insert(0, watches.pop(place))
-                return watch, programs, values + given.numbers
-        roots = {"the function": function}
-        for place, each in enumerate(given.objects):
-            roots[f"argument {place + 1}" if place or not _is_method_of(function, each) else "self"] = each
-        search = places.search(roots, self._names)
+    def _call_in_new_state(self, call: Call) -> Any:
+        watch, programs = self._watch(call)
+        values = call.values(watch)
+        cause = None
+        for program in programs:
+            cause = program.failed_guard(values)
+            if not cause:
+                self._keep(call, watch, programs)
+                return program.run(watch, call.given, values)
+
+        wide = self._wide_watch(call)
+        for each in (*(place.value for place in wide.search.tensors), *call.given.data):
+            if isinstance(each, torch.Tensor) and not each.is_cpu:
+                _remember(self._elsewhere, call.given.key, each)
+                return _eagerly(call.function, call.args, call.kwargs, each.device)
+        self._count_trace(call, watch, cause)
+        was_open = places.is_open(self._run)
+        try:
+            trace, program = self._trace(call, wide)
+        except NotCompiled:
+            if places.is_open(self._run) == was_open:
+                raise
+            wide = self._wide_watch(call)  # It may have lacked an attribute whose name the code works out.
+            trace, program = self._trace(call, wide)
+        watch, programs = self._watch(call)
+        if watch.search.describe(self._followed) != wide.search.describe(self._followed):
+            trace, program = self._trace(call, watch)
+        self._last_traced = dict(watch.search.describe(self._followed))
+        returned = program.run(watch, call.given, call.values(watch))
+        trace.check()
+        programs.append(program)
+        self._keep(call, watch, programs)
+        return returned
+
+    def _trace(self, call: Call, watch: Watch) -> tuple[Trace, Traced]:
+        values = call.values(watch)
+        building = call.function, call.args, call.kwargs, self._memory, self._run
+        try:
+            trace = Trace(call.name, watch, call.given, values, follows=True)
+            return trace, trace.build(*building)
+        except (TypeError, ValueError, AttributeError, RuntimeError):
+            if not values:
+                raise
+        # Some code takes only real numbers. If that was not the cause, the error comes again.
+        trace = Trace(call.name, watch, call.given, values, follows=False)
+        return trace, trace.build(*building)
+
+    def _watch(self, call: Call) -> Watched:
+        """Returns a new watch on the present state, and the programs that were traced in such a state."""
+        search = places.search(call.roots(), self._run)
         self._follow_what_has_changed(search)
-        watch = Watch(search, self._followed)
-        programs = None
-        if _device(watch, given).type == "cpu":
-            programs = self._programs[given.signature, search.describe(self._followed)]
-        self._watches.pop(key, None)
-        self._watches[key] = [(watch, programs), *watches[: KEPT_WATCHES - 1]]
-        if len(self._watches) > KEPT_OWNERS:
-            del self._watches[next(iter(self._watches))]
-        return watch, programs, [place.value for place in watch.followed] + given.numbers
+        description = search.describe(self._followed)
+        return Watch(search, self._followed), self._programs[call.given.signature, description]
+
+    def _wide_watch(self, call: Call) -> Watch:
+        return Watch(places.search(call.roots(), self._run, is_wide=True), self._followed)
+
+    def _keep(self, call: Call, watch: Watch, programs: list[Traced]) -> None:
+        older = self._watches.get(call.given.key, [])[: KEPT_WATCHES - 1]
+        _remember(self._watches, call.given.key, [(watch, programs), *older])
 
     def _follow_what_has_changed(self, search: places.Search) -> None:
         for place in search.places:
@@ -99,8 +153,10 @@ class Calls:
                 if self._last_traced.get(place.path, described) != described:
                     self._followed.add(place.path)
 
-    def _count_trace(self, name: str, given: Arguments, watch: Watch, cause: str | None) -> None:
+    def _count_trace(self, call: Call, watch: Watch, cause: str | None) -> None:
         """Refuses a function that keeps needing new programs, and names what has changed this time."""
+        name = call.name
+        given = call.given
         description = dict(watch.search.describe(self._followed))
         if self._traces[given.signature] >= MOST_TRACES:
             changed = (path for path, each in description.items() if self._last_traced.get(path) != each)
@@ -111,29 +167,24 @@ class Calls:
             )
         if given.signature not in self._traces and len(self._traces) >= MOST_SIGNATURES:
             raise NotCompiled(
-                f"{name} cannot be compiled: its arguments have had {MOST_SIGNATURES} different shapes, types "
-                "or texts, and each needs a program. Pad them to one shape."
+                f"{name} cannot be compiled: its arguments have had {MOST_SIGNATURES} different shapes, "
+                "types or texts, and each needs a program. Pad them to one shape."
             )
         self._traces[given.signature] += 1
-        self._last_traced = description
 
 
-def _device(watch: Watch, given: Arguments) -> torch.device:
-    """Returns the device of a tensor that is not on the CPU, or else the CPU."""
-    for each in (*given.data, *(place.value for place in watch.search.tensors)):
-        if isinstance(each, torch.Tensor) and not each.is_cpu:
-            return each.device
-    return torch.device("cpu")
+def _remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    """Stores a value, and drops the oldest one if there are too many."""
+    table.pop(key, None)
+    table[key] = value
+    if len(table) > KEPT_OWNERS:
+        del table[next(iter(table))]
 
 
-def _eagerly(function: Callable[..., Any], args: Any, kwargs: Any, device: torch.device | None = None) -> Any:
+def _eagerly(function: Callable[..., Any], args: Any, kwargs: Any, device: torch.device | None) -> Any:
     def converted(leaf: Any) -> Any:
         return arguments.as_tensor(leaf).to(device) if type(leaf) is np.ndarray else leaf
 
     if any(type(each) is np.ndarray for each in Arguments(args, kwargs).data):
         args, kwargs = arguments.rebuilt((args, kwargs), converted, [])
     return function(*args, **kwargs)
-
-
-def _is_method_of(function: Callable[..., Any], value: Any) -> bool:
-    return hasattr(type(value), getattr(function, "__name__", ""))

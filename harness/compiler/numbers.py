@@ -257,14 +257,16 @@ def _with_numbers(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> An
     if base in CLAMPS and first.is_floating_point() and kwargs.keys() <= {"min", "max"}:
         found = _clamp(first, **dict(zip(CLAMPS[base], rest, strict=False)), **kwargs)
         return first.copy_(found) if name.endswith("_") and found is not NotImplemented else found
-    if base in ("add", "sub") and kwargs.keys() == {"alpha"} and isinstance(rest[0], Tensor):
-        if rest[0].dtype == first.dtype and rest[0].shape == first.shape:
-            return func(first, rest[0] * _beside(first, kwargs["alpha"]))
-    elif base in TAKE_TENSORS and len(rest) == 1 and not kwargs:
+    if base in TAKE_TENSORS and len(rest) == 1 and not kwargs:
         return func(first, _beside(first, rest[0], is_division="div" in base))
-    elif base == "lerp" and len(rest) == 2 and not kwargs and isinstance(rest[0], Tensor):
-        if not (torch.is_grad_enabled() and (first.requires_grad or rest[0].requires_grad)):
-            return func(first, rest[0], _beside(first, rest[1]))
+    if not (rest and isinstance(rest[0], Tensor) and rest[0].dtype == first.dtype):
+        return NotImplemented
+    second = rest[0]
+    if base in ("add", "sub") and kwargs.keys() == {"alpha"} and second.shape == first.shape:
+        return func(first, second * _beside(first, kwargs["alpha"]))
+    learns = torch.is_grad_enabled() and (first.requires_grad or second.requires_grad)
+    if base == "lerp" and len(rest) == 2 and not kwargs and not learns:
+        return func(first, second, _beside(first, rest[1]))
     return NotImplemented
 
 

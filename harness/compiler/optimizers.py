@@ -113,6 +113,8 @@ class Steps:
 
     @contextmanager
     def replacing(self) -> Iterator[None]:
+        others = dict(hooks._global_optimizer_post_hooks)  # `announce` calls these after each run.
+        hooks._global_optimizer_post_hooks.clear()
         before = hooks.register_optimizer_step_pre_hook(self._before)
         after = hooks.register_optimizer_step_post_hook(self._after)
         try:
@@ -120,6 +122,7 @@ class Steps:
         finally:
             before.remove()
             after.remove()
+            hooks._global_optimizer_post_hooks.update(others)
             for optimizer, groups in self._groups.items():
                 optimizer.param_groups = groups
 
@@ -132,9 +135,8 @@ class Steps:
             return
         if any([*args[1:], *kwargs.values()]):
             raise self._recorder.refuse(f"{name}.step with a closure", "Call the closure before the step.")
-        if optimizer._optimizer_step_pre_hooks or any(
-            each["differentiable"] for each in optimizer.param_groups
-        ):
+        has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        if has_hooks or any(each["differentiable"] for each in optimizer.param_groups):
             raise self._recorder.refuse(
                 f"{name} with a hook, or with differentiable=True,", "Step it outside."
             )

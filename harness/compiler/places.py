@@ -1,7 +1,8 @@
 """Finds all the Python state that a function may read: attributes, items, closures and globals.
 
-A program is used only while that state is as it was for the trace. An attribute counts if any code that the
-function reaches has its name, so the search finds too much and not too little.
+A program is used only while that state is as it was for the trace. An attribute counts if any code that a
+trace has run has its name, so the search finds too much and not too little. Before a trace, nobody knows
+which code will run. A wide search then goes by all the code that the function reaches.
 """
 
 import enum
@@ -10,9 +11,10 @@ import inspect
 import io
 import random
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import (
+    CodeType,
     FunctionType,
     MappingProxyType,
     MemberDescriptorType,
@@ -115,7 +117,7 @@ def contents(value: Any) -> Hashable:
 class Search:
     """One pass over all that some roots reach. `search` repeats it until it has met no new name."""
 
-    def __init__(self, roots: dict[str, Any], names: set[str]) -> None:
+    def __init__(self, roots: dict[str, Any], names: set[str], has_run: Callable[[CodeType], bool]) -> None:
         self.places: list[Place] = []
         self.containers: list[tuple[str, Any]] = []  # the dicts and lists that a function may change
         self.sized: list[Any] = []  # those whose length counts
@@ -124,6 +126,7 @@ class Search:
         self.objects: list[tuple[str, Any]] = []
         self.numbers: dict[int, int] = {}  # each object's number among those, by its id
         self._names = names
+        self._has_run = has_run
         self._waiting: deque[tuple[str, Any]] = deque()
         self._opened: set[Hashable] = set()
         for name, root in roots.items():
@@ -203,6 +206,8 @@ class Search:
         code = function.__code__
         self.facts.append((path, code))
         is_users = not sources.is_library(function.__globals__.get("__name__"))
+        if is_users and not self._has_run(code):
+            return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             place = Place(f"{name} (in {code.co_name})", cell, "cell_contents", is_attribute=True)
             if (is_users or callable(place.get())) and self._is_new(id(cell)):
@@ -211,8 +216,6 @@ class Search:
             return
         names = sources.names_in(code)
         self._names |= names.attributes
-        if names.is_open and "site-packages" not in code.co_filename:
-            self._names.add("*")
         self._add_globals(function.__globals__, names.globals)
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
@@ -327,13 +330,21 @@ class Search:
         return is_new
 
 
-def search(roots: dict[str, Any], names: set[str]) -> Search:
-    """Returns all that the roots reach. It adds to `names` the attributes that their code has."""
+def search(roots: dict[str, Any], run: set[CodeType], *, is_wide: bool = False) -> Search:
+    """Returns all that the roots lead to by the names in the code that has `run`, or if wide in any code."""
+    names = {name for code in run for name in sources.names_in(code).attributes}
+    if is_open(run):
+        names.add("*")
     while True:
         known = len(names)
-        found = Search(roots, names)
+        found = Search(roots, names, lambda code: is_wide or code in run)
         if len(names) == known:
             return found
+
+
+def is_open(run: set[CodeType]) -> bool:
+    """Says whether this code may read any attribute, whatever its name."""
+    return any(sources.names_in(code).is_open for code in run)
 
 
 class _Identity:

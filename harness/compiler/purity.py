@@ -4,7 +4,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -33,10 +33,22 @@ REFUSED = {
 
 
 @contextmanager
-def refusing_effects(recorder: Recorder, search: places.Search) -> Iterator[None]:
-    """Watches the calls of functions in C, and compares the states of NumPy's generators afterwards."""
+def refusing_effects(recorder: Recorder, search: places.Search, run: set[CodeType]) -> Iterator[None]:
+    """Watches the calls of functions in C, and compares the states of NumPy's generators afterwards.
+
+    `run` gets the user's code that runs meanwhile.
+    """
+
+    imports = 0  # What a module does when it is first imported is no part of the function.
 
     def on_event(frame: FrameType, event: str, function: Any) -> None:
+        nonlocal imports
+        if frame.f_code.co_name == "_find_and_load" and event in ("call", "return"):
+            imports += 1 if event == "call" else -1
+        if imports:
+            return
+        if event == "call" and not sources.is_library(frame.f_globals.get("__name__")):
+            run.add(frame.f_code)
         if event != "c_call":
             return
         owner = function.__module__ or function.__qualname__.partition(".")[0]
@@ -63,13 +75,13 @@ def refusing_effects(recorder: Recorder, search: places.Search) -> Iterator[None
 
 
 def _is_users_call(frame: FrameType | None, owner: str) -> bool:
-    """Says whether the user's code makes this call, and not torch, an import or a warning."""
+    """Says whether the user's code makes this call, and not torch or a warning."""
     if owner == "Tensor":
         return bool(frame and not sources.is_library(frame.f_globals.get("__name__")))
     is_direct = True
     while frame:
         module = str(frame.f_globals.get("__name__"))
-        if module.startswith(("importlib", "warnings", "harness.compiler.optimizers")):
+        if module in ("warnings", "harness.compiler.optimizers"):
             return False
         if module.startswith("torch") and is_direct and owner != "Generator":
             return False

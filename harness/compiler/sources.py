@@ -12,6 +12,7 @@ from harness.errors import Refused
 
 # What these keep in their own globals and classes does not change what a function of tensors computes.
 LIBRARIES = frozenset({"torch", "numpy", "pydantic", "pydantic_core", "typing_extensions"})
+OWN_PACKAGES = ("harness.compiler.", "harness.kernels.", "harness.util.")
 GLOBAL_ACCESSES = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")
 REFLECTIONS = frozenset({"vars", "__dict__", "attrgetter", "asdict", "astuple", "model_dump"})
 
@@ -25,7 +26,7 @@ def is_library(module: str | None) -> bool:
     package = str(module).partition(".")[0]
     if package in sys.stdlib_module_names:
         return _is_pythons_own(package)
-    return package in LIBRARIES or f"{module}.".startswith("harness.compiler.")
+    return package in LIBRARIES or f"{module}.".startswith(OWN_PACKAGES)
 
 
 def _is_pythons_own(package: str) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,10 @@ class Trace:
         self._renames: dict[Buffer, Buffer] = {}
         self._expected_states: list[tuple[np.ndarray, np.ndarray]] = []
 
-    def build(self, function: Callable[..., Any], args: Any, kwargs: Any, memory: Memory) -> Traced:
+    def build(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, memory: Memory, run: set[CodeType]
+    ) -> Traced:
+        """Returns the program for this call. `run` gets the user's code that the trace runs."""
         recorder = self._recorder
         for number, place in enumerate(self._search.tensors):
             tensor = place.value
@@ -60,7 +64,7 @@ class Trace:
         with self._undoing() as snapshot:
             with ExitStack() as stack:
                 stack.enter_context(_without_onednn())
-                stack.enter_context(purity.refusing_effects(recorder, self._search))
+                stack.enter_context(purity.refusing_effects(recorder, self._search, run))
                 stack.enter_context(self._optimizers.replacing())
                 stack.enter_context(recorder)
                 stack.enter_context(self._numbers)

@@ -127,6 +127,7 @@ CASES = {
     "a property": (lambda self, x: x * self.doubled, set_rate),
     "a method": (lambda self, x: self.scaled(x), set_rate),
     "a name that is worked out": (lambda self, x: x * getattr(self, "etar"[::-1]), set_rate),
+    "a tensor by such a name": (lambda self, x: x + getattr(self, "naem"[::-1]).add_(1), nothing),
     "a number in math": (lambda self, x: x * math.exp(self.rate) * np.sqrt(self.rate), set_rate_rarely),
     "a number in a loss": (lambda self, x: functional.huber_loss(x, -x, delta=self.rate), set_rate_rarely),
     "a number's type": (lambda self, x: x * self.rate * isinstance(self.rate, float), set_rate),
@@ -225,6 +226,32 @@ def test_steady_calls_trace_nothing_whatever_else_changes(monkeypatch):
         learner.table = [step] * step
         fast(learner, X)
     assert learner.count == 18
+
+
+def test_state_that_only_code_which_never_runs_would_read_may_change_freely():
+    class Agent:
+        def __init__(self):
+            self.history = []
+
+        def sum(self):
+            return self.history, vars(self)
+
+        @compiled
+        def update(self, x):
+            return x.sum()
+
+    agent = Agent()
+    for step in range(MANY):
+        agent.history.append(step)
+        assert agent.update(X + step) == (X + step).sum()
+
+
+def test_a_call_in_inference_mode_leaves_the_others_whole():
+    fast = compiled(lambda x, scale: x * scale + 0 * torch.rand(2))
+    with torch.inference_mode():
+        assert torch.equal(fast(X, 2), X * 2)
+    with torch.no_grad():
+        assert torch.equal(fast(X, 3), X * 3)
 
 
 def test_each_instance_has_its_own_state():
