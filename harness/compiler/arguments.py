@@ -27,12 +27,12 @@ class Arguments:
 
     def _add(self, value: Any) -> None:
         kind = type(value)
-        if kind is np.ndarray:
+        if kind is np.ndarray or (kind is Tensor and value.is_cpu and not value.requires_grad):
             self.data.append(value)
             self._marks.append((value.shape, value.dtype))
         elif is_data(value):
             self.data.append(value)
-            self._marks.append((value.shape, value.dtype, value.requires_grad, value.is_cpu, value.layout))
+            self._marks.append((value.shape, value.dtype, value.requires_grad, value.device))
         elif kind in NUMBERS:
             self.numbers.append(value)
             self._marks.append(kind)

@@ -4,6 +4,7 @@ import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
+from threading import current_thread, main_thread
 
 import numpy as np
 
@@ -51,7 +52,7 @@ class Assembled(Program):
 
     def run_checked(self, thread_count: int = 1) -> int:
         """Runs the program, and returns the number of the requirement that failed, or 0."""
-        if thread_count > 1:
+        if thread_count > 1 and current_thread() is main_thread():
             threads.pool(thread_count - 1).run(self)
         else:
             self.run()
@@ -76,7 +77,7 @@ class Assembled(Program):
         out = self._array(step.out)
         reads = [self._array(view) for view in step.reads]
         if step.kind == "product":
-            self.product(reads[0], reads[1], out, *reads[2:])
+            self.product(reads[0], reads[1], out, *reads[2:], adds=any(step.numbers))
             return
         kind = "double" if (reads[0] if step.kind.endswith("along") else out).itemsize == 8 else "float"
         kernel = f"{step.kind}_{kind}"

@@ -13,6 +13,7 @@ from harness.compiler.steps import Unsupported
 aten = torch.ops.aten
 RULES = Rules()
 WRITE_THEIR_ARGUMENTS = ("native_batch_norm", "_native_batch_norm_legit")  # the running statistics
+LEAST_LOG = -100  # in torch's binary cross entropy
 NO_REDUCTION, MEAN, SUM = range(3)
 
 
@@ -207,6 +208,15 @@ RULES["mse_loss"] = lambda _, x, target, reduction=MEAN: _reduced((x - target).s
 @RULES.of("mse_loss_backward")
 def _mse_backward(_: Primitives, gradient: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
     return (x - target) * (2 / x.numel() if reduction == MEAN else 2) * gradient
+
+
+@RULES.of("binary_cross_entropy")
+def _binary_cross_entropy(
+    own: Primitives, x: Tensor, target: Tensor, weight: Any = None, reduction: int = MEAN
+) -> Tensor:
+    own.require((x >= 0) & (x <= 1), RuntimeError, "A probability is not between 0 and 1")
+    losses = (target - 1) * (-x).log1p().clamp(min=LEAST_LOG) - target * x.log().clamp(min=LEAST_LOG)
+    return _reduced(_affine(losses, weight, None), reduction)
 
 
 def _standardize(own: Primitives, x: Tensor, dims: list[int], epsilon: float) -> tuple[Tensor, ...]:

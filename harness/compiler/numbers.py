@@ -148,7 +148,8 @@ class Followed(Number):
     def tensor(self, dtype: torch.dtype) -> Tensor:
         if dtype not in self._tensors:
             if not dtype.is_floating_point:
-                self.numbers.guards.append((self.path, lambda values: type(self.formula(values)), self.kind))
+                formula = self.formula
+                self.numbers.guards.append((self.path, lambda values: type(formula(values)), self.kind))
             with self.numbers.recorder.paused():
                 self._tensors[dtype] = torch.tensor(self.value, dtype=dtype)
                 self.numbers.recorder.adopt(self._tensors[dtype])

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from harness.compiler.assembly import Assembled, own_memory
 from harness.compiler.steps import MOST_NODES, Buffer, Elementwise, Node, Step, View, load
@@ -53,6 +54,17 @@ class Fusion:
             if isinstance(step, Elementwise):
                 for view in dict.fromkeys(step.reads):
                     self._fuse(place, view)
+            else:
+                self.steps[place] = replace(
+                    step, reads=tuple(self._original(each, place) for each in step.reads)
+                )
+
+    def _original(self, view: View, place: int) -> View:
+        """Returns the view of what a buffer is a plain copy of, or else the view itself."""
+        made = self._expression_for(view, place)
+        if not (made and made.name == "load" and made.view and made.view.axes == view.axes):
+            return view
+        return made.view if made.view.buffer.dtype == view.buffer.dtype else view
 
     def _fuse(self, place: int, view: View) -> None:
         step = self.steps[place]

@@ -196,4 +196,6 @@ def elementwise(out: View, expression: Node) -> Elementwise:
     step = Elementwise(out.permuted(order).flat(), out.count, expression.with_loads(laid_out))
     if any(len(view.axes) > MOST_AXES for view in views_of(step)):
         raise Unsupported(f"with more than {MOST_AXES} axes")
+    if len(step.nodes) > MOST_NODES:
+        raise Unsupported("on these types")
     return step

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from harness.compiler import agreement, arguments, effects, lowering, optimizers, passes, places, purity
 from harness.compiler.arguments import Arguments
@@ -64,6 +65,7 @@ class Trace:
         with self._undoing() as snapshot:
             with ExitStack() as stack:
                 stack.enter_context(_without_onednn())
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
                 stack.enter_context(purity.refusing_effects(recorder, self._search, run))
                 stack.enter_context(self._optimizers.replacing())
                 stack.enter_context(recorder)

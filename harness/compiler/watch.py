@@ -37,7 +37,9 @@ class Watch:
         self.followed = search.followed_places(followed)
         self.addresses = self._all_addresses()
         self._kinds = [places.number_kind(place.value) for place in self.followed]
-        self._sizes = list(map(len, search.sized))
+        self._empty = [each for each in search.sized if not each]
+        self._filled = [each for each in search.sized if each]
+        self._sizes = list(map(len, self._filled))
         self._contents = [
             (value, places.contents(value))
             for _, value in search.objects
@@ -54,7 +56,7 @@ class Watch:
 
     def numbers(self) -> list[object] | None:
         """Returns the values of the followed numbers, or None if anything else has changed."""
-        if list(map(len, self.search.sized)) != self._sizes:
+        if any(self._empty) or list(map(len, self._filled)) != self._sizes:
             return None
         try:
             values = self._reader.read()

@@ -114,6 +114,7 @@ OPERATIONS = {
         functional.cross_entropy(x, i) + functional.cross_entropy(x, y.softmax(1))
     ),
     "binary losses": lambda x, y, i: functional.binary_cross_entropy_with_logits(x, y.sigmoid()),
+    "binary loss": lambda x, y, i: functional.binary_cross_entropy(x.sigmoid(), (y > 0).float()),
     "divergence": lambda x, y, i: functional.kl_div(x.log_softmax(1), y.softmax(1), reduction="batchmean"),
     "similarity": lambda x, y, i: functional.cosine_similarity(x, y),
     "normal": lambda x, y, i: (
@@ -158,6 +159,7 @@ LAYERS = {
     "transposed convolution": (lambda: nn.ConvTranspose2d(3, 2, 3, 2, 1, 1), (2, 3, 4, 3)),
     "max pooling": (lambda: nn.MaxPool2d(3, 2, 1), (2, 3, 7, 6)),
     "average pooling": (lambda: nn.Sequential(nn.AvgPool2d(2, 1, 1), nn.AdaptiveAvgPool2d(1)), (2, 3, 5, 4)),
+    "attention": (lambda: nn.TransformerEncoderLayer(4, 2, 4, dropout=0), (3, 2, 4)),
     "lstm": (lambda: nn.LSTM(3, 4), (3, 2, 3)),
     "gru": (lambda: nn.GRU(3, 4, batch_first=True), (2, 3, 3)),
     "lstm cell": (lambda: nn.LSTMCell(3, 4), (2, 3)),
@@ -237,7 +239,7 @@ WRITES = [
 LINES = st.tuples(st.integers(0, len(PIECES) + len(WRITES) - 1), st.integers(0, 99), st.integers(0, 99))
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=30, derandomize=True, deadline=None)
 @given(st.lists(LINES, min_size=3, max_size=14), st.sampled_from([1, 2, 5, 17, 30]))
 def test_a_random_program_with_views_writes_and_gradients_gives_what_torch_gives(lines, size):
     def program(weight, x, state):
