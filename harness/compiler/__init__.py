@@ -5,13 +5,12 @@ Importing this does not import torch.
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, TypeVar
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def compiled(function: Callable[P, T]) -> Callable[P, T]:
+def compiled(function: Callable[..., T]) -> Callable[..., T]:
     """Makes a function or a method run in our kernels, with its backward passes and optimizer steps.
 
     It takes tensors, arrays and numbers, also in tuples, lists and dicts. Arrays arrive as tensors.
@@ -22,7 +21,7 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
 
     # A checkpoint finds what the function reaches through this closure, so it must be a plain function.
     @functools.wraps(function, updated=())
-    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+    def call(*arguments: Any, **keywords: Any) -> T:
         return calls.call(function, arguments, keywords)
 
     return call

@@ -1,7 +1,7 @@
 """Takes a call's arguments apart, and puts them together again round other values."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ class Arguments:
         self.data: list[Tensor | np.ndarray] = []
         self.numbers: list[Any] = []
         self.objects: list[Any] = []  # They are searched for state, as `self` is.
-        self._marks: list[Hashable] = [torch.is_grad_enabled(), torch.get_default_dtype(), len(args), *kwargs]
+        self._marks: list[Any] = [torch.is_grad_enabled(), torch.get_default_dtype(), len(args), *kwargs]
         self._marks += torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
         for each in (*args, *kwargs.values()):
             self._add(each)

@@ -4,7 +4,6 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import torch
 from harness.compiler import arguments, places
 from harness.compiler.arguments import Arguments
 from harness.compiler.programs import Traced
-from harness.compiler.sources import NotCompiled
+from harness.compiler.sources import Code, NotCompiled
 from harness.compiler.tracing import Trace
 from harness.compiler.watch import Watch
 from harness.kernels.program import Memory
@@ -55,7 +54,7 @@ class Calls:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._memory = Memory()
-        self._run: set[CodeType] = set()  # the user's code that the traces have run
+        self._run: Code = {}  # the user's code that the traces have run
         self._followed: set[str] = set()  # the paths of the numbers that were seen to change
         self._programs: dict[tuple[Hashable, Description], list[Traced]] = defaultdict(list)
         self._watches: dict[Hashable, list[Watched]] = {}

@@ -48,13 +48,14 @@ class Window:
         pictures = patches.new_zeros(len(patches), *padded, patches.shape[-1])
         places = self._cut(pictures)[tuple(slice(count) for count in patches.shape)]
         # A piece of the window that is no wider than the stride does not overlap itself.
-        pieces = []
+        pieces: list[list[Any]] = []
         for size, stride, dilation in zip(self.size, self.stride, self.dilation, strict=True):
             width = max(1, stride // dilation)
             pieces.append([slice(start, start + width) for start in range(0, size, width)])
         for piece in itertools.product(*pieces):
             places[..., *piece, :].add_(patches[..., *piece, :])
-        return pictures[:, *(slice(at, at + side) for side, at in zip(sides, self.padding, strict=True))]
+        inside = [slice(at, at + side) for side, at in zip(sides, self.padding, strict=True)]
+        return pictures[(slice(None), *inside)]
 
     def _cut(self, pictures: Tensor) -> Tensor:
         counts = []

@@ -46,7 +46,7 @@ class Snapshot:
         self._flags = [place.value.requires_grad for place in search.tensors]
         self._copies = [_copy(container) for _, container in search.containers]
         self._contents = [
-            (path, value, value.copy())
+            (path, value, places.contents(value))
             for path, value in search.objects
             if isinstance(value, places.CONTENTS)
         ]
@@ -55,9 +55,7 @@ class Snapshot:
         """Returns each assignment since then with its value, and the paths of all other changes."""
         search = self._search
         assigned: list[tuple[Target, Any]] = []
-        others = [
-            path for path, value, copy in self._contents if places.contents(value) != places.contents(copy)
-        ]
+        others = [path for path, value, copy in self._contents if places.contents(value) != copy]
         for number, before in self._attributes.items():
             place = search.places[number]
             if place.get() is not before:
@@ -78,7 +76,7 @@ class Snapshot:
                 if value is before.get(key, MISSING) or (isinstance(key, str) and key.startswith("__")):
                     continue
                 if isinstance(key, places.CONSTANTS):
-                    assigned.append((Target(f"{path}.{key}", number, key), value))
+                    assigned.append((Target(f"{path}.{key!s}", number, key), value))
                 elif id(key) in search.numbers:
                     assigned.append((Target(path, number, search.numbers[id(key)], True), value))
                 else:

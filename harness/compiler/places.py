@@ -5,13 +5,16 @@ trace has run has its name, so the search finds too much and not too little. Bef
 which code will run. A wide search then goes by all the code that the function reaches.
 """
 
+import array
 import enum
 import functools
 import inspect
 import io
 import random
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+import sys
+import weakref
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import (
     CodeType,
@@ -27,19 +30,20 @@ import numpy as np
 import torch
 
 from harness.compiler import sources
-from harness.compiler.sources import NotCompiled
+from harness.compiler.sources import Code, NotCompiled
 
 MOST_PLACES = 50_000
 NUMBERS = (int, float, np.float64, np.float32, np.int64, np.int32)
 CONSTANTS = (type(None), bool, str, bytes, range, np.generic, enum.Enum, torch.dtype, torch.device, *NUMBERS)
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-CONTENTS = (np.ndarray, set, bytearray)  # These change in place, and are compared whole.
+CONTENTS = (np.ndarray, set, bytearray, array.array)  # These change in place, and are compared whole.
 MODULE_STATE = ("training", "_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 UNREAD_BY_MODULES = frozenset(vars(torch.nn.Module())).difference(MODULE_STATE)
 OPTIMIZER_STATE = ("param_groups", "state", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 # Python calls the other special methods without their names standing in the code.
 UNCALLED = frozenset({"__init__", "__new__", "__repr__", "__str__", "__del__", "__init_subclass__"})
+ALWAYS_READ = ("__wrapped__", "__pydantic_extra__", "__pydantic_private__")
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "unset"})()
 
 
@@ -72,14 +76,14 @@ class Place:
             self.owner[self.key] = value
 
 
-def number_kind(value: Any) -> Hashable:
+def number_kind(value: Any) -> Any:
     """Returns the type of a number, the types in a tuple of numbers, or None for anything else."""
     if type(value) is tuple and value and all(type(each) in NUMBERS for each in value):
         return tuple(map(type, value))
     return type(value) if type(value) in NUMBERS else None
 
 
-def describe_constant(value: Any) -> Hashable:
+def describe_constant(value: Any) -> Any:
     """Returns what is equal for equal constants, even for a NaN."""
     return type(value), repr(value)
 
@@ -117,7 +121,7 @@ def contents(value: Any) -> Hashable:
 class Search:
     """One pass over all that some roots reach. `search` repeats it until it has met no new name."""
 
-    def __init__(self, roots: dict[str, Any], names: set[str], has_run: Callable[[CodeType], bool]) -> None:
+    def __init__(self, roots: dict[str, Any], names: set[str], run: Code, is_wide: bool) -> None:
         self.places: list[Place] = []
         self.containers: list[tuple[str, Any]] = []  # the dicts and lists that a function may change
         self.sized: list[Any] = []  # those whose length counts
@@ -126,13 +130,16 @@ class Search:
         self.objects: list[tuple[str, Any]] = []
         self.numbers: dict[int, int] = {}  # each object's number among those, by its id
         self._names = names
-        self._has_run = has_run
+        self._run = run
+        self._is_wide = is_wide
         self._waiting: deque[tuple[str, Any]] = deque()
         self._opened: set[Hashable] = set()
         for name, root in roots.items():
             self._add(Place(name, (root,), 0, is_attribute=False))
-        while self._waiting:
-            self._open(*self._waiting.popleft())
+        self._open_all()
+        for code, namespace in run.items():  # A library may have called it, from a table of its own.
+            self._open_code(code, namespace)
+        self._open_all()
 
     def describe(self, followed: set[str]) -> tuple[tuple[str, Hashable], ...]:
         """Returns what must be equal for a program to hold. Of a followed number, that is only its type."""
@@ -143,7 +150,7 @@ class Search:
     def followed_places(self, followed: set[str]) -> list[Place]:
         return [place for place in self.places if _is_followed(place, followed)]
 
-    def _describe(self, place: Place, followed: set[str]) -> Hashable:
+    def _describe(self, place: Place, followed: set[str]) -> Any:
         value = place.value
         if _is_followed(place, followed):
             return number_kind(value)
@@ -173,12 +180,20 @@ class Search:
             self.objects.append((path, value))
             self._waiting.append((path, value))
 
+    def _open_all(self) -> None:
+        while self._waiting:
+            self._open(*self._waiting.popleft())
+
     def _open(self, path: str, value: Any) -> None:
         kind = type(value)
         if issubclass(kind, torch.Tensor):
             self._open_tensor(path, value)
         elif issubclass(kind, CONTENTS):
             self.facts.append((path, contents(value)))
+        elif kind is weakref.ref:
+            self._add(Place(f"{path}()", (value(),), 0, is_attribute=False))
+        elif kind in weakref.ProxyTypes:
+            self._add(Place(f"{path}()", (value.__repr__.__self__,), 0, is_attribute=False))
         elif kind is FunctionType:
             self._open_function(path, value)
         elif issubclass(kind, type):
@@ -201,12 +216,14 @@ class Search:
         for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
             if getattr(tensor, name):
                 self._add(Place(f"{path}.{name}", tensor, name, is_attribute=True))
+        if self._named(vars(tensor)):
+            self._add_attributes(path, vars(tensor), self._named(vars(tensor)))
 
     def _open_function(self, path: str, function: FunctionType) -> None:
         code = function.__code__
         self.facts.append((path, code))
         is_users = not sources.is_library(function.__globals__.get("__name__"))
-        if is_users and not self._has_run(code):
+        if is_users and not (self._is_wide or code in self._run):
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             place = Place(f"{name} (in {code.co_name})", cell, "cell_contents", is_attribute=True)
@@ -214,14 +231,21 @@ class Search:
                 self._add(place)
         if not is_users:
             return
-        names = sources.names_in(code)
-        self._names |= names.attributes
-        self._add_globals(function.__globals__, names.globals)
+        self._open_code(code, function.__globals__)
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 self._add(Place(f"{path}.{name}", function, name, is_attribute=True))
         if vars(function):
             self._add_attributes(path, vars(function), self._named(vars(function)))
+
+    def _open_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        names = sources.names_in(code)
+        self._names |= names.attributes
+        self._add_globals(namespace, names.globals)
+        for name in sorted(names.imports):
+            for module in (name, name.partition(".")[0], f"{namespace.get('__package__')}.{name}"):
+                if module in sys.modules:
+                    self._reach(module, sys.modules[module])
 
     def _add_globals(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         module = namespace.get("__name__")
@@ -236,6 +260,8 @@ class Search:
         for base in kind.__mro__:
             if sources.is_library(base.__module__):
                 continue
+            if self._is_new(base):
+                self.sized.append(vars(base))
             for name, member in vars(base).items():
                 is_special = name.startswith("__") and type(member) is FunctionType
                 is_called = is_special and (is_made or name not in UNCALLED)
@@ -285,7 +311,7 @@ class Search:
             return
         if bases == [torch.nn.Module]:
             names = [name for name in attributes if name in names or name in (*MODULE_STATE, "forward")]
-        elif bases:
+        elif bases or isinstance(value, UserDict | UserList | ChainMap):
             names = list(attributes)
         if torch.nn.Module in bases:
             names = [name for name in names if name not in UNREAD_BY_MODULES]
@@ -322,7 +348,7 @@ class Search:
             self._add(Place(inner, (getattr(value, name),), 0, is_attribute=False))
 
     def _named(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if name in self._names or name == "__wrapped__" or "*" in self._names]
+        return [name for name in names if name in self._names or name in ALWAYS_READ or "*" in self._names]
 
     def _is_new(self, key: Hashable) -> bool:
         is_new = key not in self._opened
@@ -330,19 +356,19 @@ class Search:
         return is_new
 
 
-def search(roots: dict[str, Any], run: set[CodeType], *, is_wide: bool = False) -> Search:
+def search(roots: dict[str, Any], run: Code, *, is_wide: bool = False) -> Search:
     """Returns all that the roots lead to by the names in the code that has `run`, or if wide in any code."""
     names = {name for code in run for name in sources.names_in(code).attributes}
     if is_open(run):
         names.add("*")
     while True:
         known = len(names)
-        found = Search(roots, names, lambda code: is_wide or code in run)
+        found = Search(roots, names, run, is_wide)
         if len(names) == known:
             return found
 
 
-def is_open(run: set[CodeType]) -> bool:
+def is_open(run: Code) -> bool:
     """Says whether this code may read any attribute, whatever its name."""
     return any(sources.names_in(code).is_open for code in run)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from harness.compiler import optimizers
 from harness.compiler.arguments import Arguments
@@ -42,12 +43,14 @@ class Traced:
     numbers: list[tuple[Formula, np.ndarray]]
     keys: list[tuple[int | None, Tensor]]  # None is torch's default generator.
     states: list[tuple[int, Buffer]]
+    written_states: list[int]
     results: list[Tensor]
     written_inputs: list[tuple[int, Tensor]]
     assignments: list[tuple[Target, Maker]]
     returned: Maker
     stepped: list[int]
     _addresses: list[int] = field(default_factory=list)
+    _written: list[Tensor] = field(default_factory=list)
 
     def failed_guard(self, numbers: Sequence[Any]) -> str | None:
         """Returns the name of a number that would send the function another way than it took, or None."""
@@ -62,6 +65,7 @@ class Traced:
             for number, buffer in self.states:
                 self.kernels.move(buffer, watch.addresses[number])
             self._addresses = watch.addresses
+            self._written = [search.tensors[number].value for number in self.written_states]
         for number, _, array in self.inputs:
             given = arguments.data[number]
             array[...] = given if type(given) is np.ndarray else given.numpy(force=True)  # type: ignore[union-attr]
@@ -71,6 +75,7 @@ class Traced:
             key.random_(generator=None if generator is None else search.objects[generator][1])
 
         fault = self.kernels.run_checked(torch.get_num_threads())
+        increment_version(self._written)  # A backward pass that needs their old values must fail.
         if fault:
             error, message = self.faults[fault]
             raise error(message)

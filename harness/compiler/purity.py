@@ -1,10 +1,12 @@
 """Refuses what a function does besides torch, and a program would not do again: draws, clocks and output."""
 
+import gc
 import random
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from torch.utils import _pytree
 
 from harness.compiler import places, sources
 from harness.compiler.recorder import BRANCH, Recorder
-from harness.compiler.sources import NotCompiled
+from harness.compiler.sources import Code, NotCompiled
 
 OUTSIDE = "It would happen only once. Do it outside the compiled function."
 DRAW_IN_TORCH = "Draw with torch, or draw outside the compiled function and pass the numbers in."
@@ -33,22 +35,25 @@ REFUSED = {
 
 
 @contextmanager
-def refusing_effects(recorder: Recorder, search: places.Search, run: set[CodeType]) -> Iterator[None]:
+def refusing_effects(recorder: Recorder, search: places.Search, run: Code) -> Iterator[None]:
     """Watches the calls of functions in C, and compares the states of NumPy's generators afterwards.
 
     `run` gets the user's code that runs meanwhile.
     """
 
-    imports = 0  # What a module does when it is first imported is no part of the function.
+    # What an import or a signal's handler does is no part of the function, and neither is a collection.
+    handlers = _signal_handlers()
+    interruptions = 0
 
     def on_event(frame: FrameType, event: str, function: Any) -> None:
-        nonlocal imports
-        if frame.f_code.co_name == "_find_and_load" and event in ("call", "return"):
-            imports += 1 if event == "call" else -1
-        if imports:
+        nonlocal interruptions
+        code = frame.f_code
+        if event in ("call", "return") and (code.co_name == "_find_and_load" or id(code) in handlers):
+            interruptions += 1 if event == "call" else -1
+        if interruptions:
             return
         if event == "call" and not sources.is_library(frame.f_globals.get("__name__")):
-            run.add(frame.f_code)
+            run[code] = frame.f_globals
         if event != "c_call":
             return
         owner = function.__module__ or function.__qualname__.partition(".")[0]
@@ -60,11 +65,15 @@ def refusing_effects(recorder: Recorder, search: places.Search, run: set[CodeTyp
     generators["numpy.random"] = np.random.mtrand._rand
     states = {path: _state(each) for path, each in generators.items()}
     profiler = sys.getprofile()
+    was_collecting = gc.isenabled()
+    gc.disable()
     sys.setprofile(on_event)
     try:
         yield
     finally:
         sys.setprofile(None)
+        if was_collecting:
+            gc.enable()
         if profiler and hasattr(profiler, "enable"):  # as cProfile's has, which is no function
             profiler.enable()
         else:
@@ -72,6 +81,13 @@ def refusing_effects(recorder: Recorder, search: places.Search, run: set[CodeTyp
     for path, generator in generators.items():
         if _state(generator) != states[path] and not recorder.refusal:
             raise NotCompiled(f"A draw from {path} cannot be compiled. {DRAW_IN_TORCH}")
+
+
+def _signal_handlers() -> set[int]:
+    """Returns the id of each handler's code."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    functions = [getattr(each, "func", each) for each in handlers]  # It may be a partial.
+    return {id(getattr(each, "__code__", None)) for each in functions}
 
 
 def _is_users_call(frame: FrameType | None, owner: str) -> bool:

@@ -119,6 +119,7 @@ class Recorder(TorchDispatchMode, Primitives):
 
     def uniform(self, shape: Any, dtype: torch.dtype, generator: torch.Generator | None) -> Tensor:
         generator = generator or torch.default_generator
+        generator = next((each for each in self.keys if is_same_generator(each, generator)), generator)
         with self.paused():
             if generator not in self.keys:
                 self.generator_states[generator] = generator.get_state()
@@ -330,7 +331,13 @@ def bytes_of(tensor: Tensor) -> np.ndarray:
     storage = tensor.untyped_storage()
     if not storage.nbytes():
         return np.empty(0, np.uint8)
-    return np.frombuffer((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()), np.uint8)
+    memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+    return np.frombuffer(memoryview(memory), np.uint8)
+
+
+def is_same_generator(a: Any, b: Any) -> bool:
+    """Says whether two are one generator, which some versions of torch pass on as another Python object."""
+    return isinstance(a, torch.Generator) and a._cdata == b._cdata  # type: ignore[attr-defined]
 
 
 def tensors_in(values: Any) -> list[Tensor]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import takewhile
 from types import CodeType
+from typing import Any
 
 from harness.errors import Refused
 
@@ -15,6 +16,8 @@ LIBRARIES = frozenset({"torch", "numpy", "pydantic", "pydantic_core", "typing_ex
 OWN_PACKAGES = ("harness.compiler.", "harness.kernels.", "harness.util.")
 GLOBAL_ACCESSES = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")
 REFLECTIONS = frozenset({"vars", "__dict__", "attrgetter", "asdict", "astuple", "model_dump"})
+
+Code = dict[CodeType, dict[str, Any]]  # each piece with its globals
 
 
 class NotCompiled(Refused):
@@ -54,6 +57,7 @@ class Names:
 
     attributes: frozenset[str]
     globals: frozenset[str]
+    imports: frozenset[str]
     is_open: bool  # It works out an attribute's name, so it may read any.
 
 
@@ -64,6 +68,9 @@ def names_in(code: CodeType) -> Names:
     attributes = {each.argval for each in instructions if each.opcode in dis.hasname} - own_globals
     attributes |= {each.argval for each in instructions if each.opname.endswith(("_ATTR", "_METHOD"))}
     attributes |= {each for each in code.co_consts if isinstance(each, str) and each.isidentifier()}
+    if "globals" in own_globals:
+        own_globals |= attributes
+    imports = {each.argval for each in instructions if each.opname in ("IMPORT_NAME", "IMPORT_FROM")}
     is_open = bool(REFLECTIONS.intersection(code.co_names))
     for place, each in enumerate(instructions):
         if each.opname in GLOBAL_ACCESSES and each.argval == "getattr":
@@ -73,8 +80,9 @@ def names_in(code: CodeType) -> Names:
             inner = names_in(constant)
             attributes |= inner.attributes
             own_globals |= inner.globals
+            imports |= inner.imports
             is_open |= inner.is_open
-    return Names(frozenset(attributes), frozenset(own_globals), is_open)
+    return Names(frozenset(attributes), frozenset(own_globals), frozenset(imports), is_open)
 
 
 def _has_constant_name(rest: list[dis.Instruction]) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,8 @@ from harness.compiler.assembly import Assembled
 from harness.compiler.effects import Snapshot, Target
 from harness.compiler.numbers import Followed, Item, Numbers, plain
 from harness.compiler.programs import Maker, Traced
-from harness.compiler.recorder import TYPES, Recorder
-from harness.compiler.sources import NotCompiled
+from harness.compiler.recorder import TYPES, Recorder, is_same_generator
+from harness.compiler.sources import Code, NotCompiled
 from harness.compiler.steps import Buffer, Unsupported, views_of
 from harness.compiler.watch import Watch
 from harness.kernels.program import Memory
@@ -46,10 +45,11 @@ class Trace:
             tuple[Tensor, Tensor]
         ] = []  # what the program writes, and what the trace gave for it
         self._renames: dict[Buffer, Buffer] = {}
+        self._written_states: list[int] = []
         self._expected_states: list[tuple[np.ndarray, np.ndarray]] = []
 
     def build(
-        self, function: Callable[..., Any], args: Any, kwargs: Any, memory: Memory, run: set[CodeType]
+        self, function: Callable[..., Any], args: Any, kwargs: Any, memory: Memory, run: Code
     ) -> Traced:
         """Returns the program for this call. `run` gets the user's code that the trace runs."""
         recorder = self._recorder
@@ -166,6 +166,7 @@ class Trace:
             numbers=self._numbers.inputs,
             keys=[(self._generator_number(each), key) for each, key in recorder.keys.items()],
             states=[(number, buffer) for buffer, number in self._states.items() if buffer in used],
+            written_states=self._written_states,
             results=self._results,
             written_inputs=written_inputs,
             assignments=assignments,
@@ -281,16 +282,17 @@ class Trace:
         return bool(storage and storage.is_written)
 
     def _note_states(self) -> None:
-        for place in self._search.tensors:
+        for number, place in enumerate(self._search.tensors):
             if places.has_memory(place.value) and self._is_written(place.value):
+                self._written_states.append(number)
                 array = place.value.numpy(force=True)
                 self._expected_states.append((array, array.copy()))
 
     def _generator_number(self, generator: torch.Generator) -> int | None:
-        if generator._cdata == torch.default_generator._cdata:
+        if is_same_generator(generator, torch.default_generator):
             return None
         for number, (_, each) in enumerate(self._search.objects):
-            if isinstance(each, torch.Generator) and each._cdata == generator._cdata:
+            if is_same_generator(each, generator):
                 return number
         raise self._refusal(
             "it draws from a generator that it makes itself", "Make that outside the function."

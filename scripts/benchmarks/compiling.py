@@ -46,5 +46,5 @@ def compiling(bench: Bench) -> None:
         for size, (width, rows) in SIZES.items():
             eager, ours = time_update(name, width, rows, bench.repeats).values()
             print(
-                f"{name}, {size}: {eager * 1e6:,.0f} µs eager, {ours * 1e6:,.0f} µs compiled, {eager / ours:.1f} times"
+                f"{name}, {size}: {eager * 1e6:,.0f} µs eager, and {eager / ours:.1f} times as fast compiled"
             )

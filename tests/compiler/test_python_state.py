@@ -1,12 +1,16 @@
 """Python's state is followed, traced again or refused by name, and never frozen."""
 
+import collections
 import copy
 import dataclasses
 import itertools
 import math
 import random
+import signal
+import sys
 import time
-from types import SimpleNamespace
+import weakref
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -41,6 +45,9 @@ class Learner:
         self.last = None
         self.table = {"scale": [1.0]}
         self.options = Options()
+        self.weak = weakref.proxy(self)
+        self.wrapped = collections.UserDict(scale=1.0)
+        self.net[0].bias.scale = 1.0
         self.array = np.ones(2, np.float32)
 
     @property
@@ -125,6 +132,15 @@ CASES = {
     "a weight": (lambda self, x: x.lerp(x * x, self.rate).add(x, alpha=self.rate), set_rate),
     "a deviation": (lambda self, x: torch.distributions.Normal(x, self.rate).entropy(), set_rate),
     "a property": (lambda self, x: x * self.doubled, set_rate),
+    "a weak reference": (lambda self, x: x * self.weak.rate, set_rate),
+    "a UserDict": (
+        lambda self, x: x * self.wrapped["scale"],
+        lambda self, step: self.wrapped.update(scale=step),
+    ),
+    "a tensor's attribute": (
+        lambda self, x: x * self.net[0].bias.scale,
+        lambda self, step: setattr(self.net[0].bias, "scale", step),
+    ),
     "a method": (lambda self, x: self.scaled(x), set_rate),
     "a name that is worked out": (lambda self, x: x * getattr(self, "etar"[::-1]), set_rate),
     "a tensor by such a name": (lambda self, x: x + getattr(self, "naem"[::-1]).add_(1), nothing),
@@ -252,6 +268,45 @@ def test_a_call_in_inference_mode_leaves_the_others_whole():
         assert torch.equal(fast(X, 2), X * 2)
     with torch.no_grad():
         assert torch.equal(fast(X, 3), X * 3)
+
+
+def test_a_signals_handler_that_runs_during_a_trace_is_no_part_of_the_function():
+    times = []
+    before = signal.signal(signal.SIGINT, lambda *_: times.append(time.time()))
+    try:
+        assert torch.equal(compiled(lambda x: signal.raise_signal(signal.SIGINT) or x + 1)(X), X + 1)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert times
+
+
+def test_a_value_that_the_function_imports_is_followed(monkeypatch):
+    def scaled(x):
+        from own_settings import SCALE
+
+        return x * SCALE
+
+    module = ModuleType("own_settings")
+    monkeypatch.setitem(sys.modules, "own_settings", module)
+    fast = compiled(scaled)
+    for step in range(4):
+        module.SCALE = step
+        assert torch.equal(fast(X), X * step)
+
+
+def test_a_backward_pass_outside_fails_once_a_program_has_changed_its_weights():
+    weight = nn.Parameter(torch.ones(2))
+
+    @compiled
+    @torch.no_grad()
+    def halve():
+        weight.mul_(0.5)
+
+    halve()
+    loss = weight.square().sum()
+    halve()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_each_instance_has_its_own_state():
