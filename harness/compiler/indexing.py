@@ -152,6 +152,8 @@ def _slice_backward(_: Primitives, gradient: Tensor, shape: list[int], *where: i
 
 @RULES.of("flip")
 def _flip(own: Primitives, x: Tensor, dims: list[int]) -> Tensor:
+    if not x.ndim:
+        return x
     strides = _strides(x.shape)
     last = sum((x.shape[dim] - 1) * strides[dim] for dim in dims)
     for dim in dims:

@@ -99,7 +99,7 @@ def value(operand: View | float, dtype: np.dtype) -> Value:
     if dtype == BOOL:
         operand = bool(operand)
     elif dtype.kind != "f":
-        operand = int(operand)
+        operand = np.array(int(operand)).astype(dtype).item()  # It overflows as in torch.
     return Value(Node("constant", dtype in DOUBLES, value=float(operand)), dtype)
 
 
@@ -220,6 +220,7 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "bitwise_xor": _logical("ne"),
     "bitwise_not": _logical("eq"),
 }
+MAY_OVERFLOW = ("add", "sub", "rsub", "mul", "pow", "div", "floor_divide", "remainder", "fmod")
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
@@ -227,11 +228,11 @@ def formula(name: str, out: View, dtype: np.dtype, arguments: Sequence[Any], key
     """Returns the step of an elementwise operation that computes in `dtype`."""
     if name == "round" and keywords:
         raise Unsupported("with decimals")
-    if name in COMPARISONS and dtype.kind in "iu":
-        dtype = LONG  # A number may lie outside the range of the tensor's type.
     wide = np.dtype(np.int32) if dtype == np.int16 else dtype  # A float cannot hold a product of two.
-    operands = [None if each is None else value(each, wide) for each in arguments]
+    operands = [None if each is None else value(each, dtype).held_as(wide) for each in arguments]
     found = FORMULAS[name](*operands, **keywords)
+    if dtype.kind in "iu" and name in MAY_OVERFLOW:
+        found = found.apply("exact")
     if name not in COMPARISONS:
         found = found.apply("ne", 0) if dtype == BOOL and name == "add" else found.wrapped(dtype)
     return [elementwise(out, found.held_as(out.buffer.dtype).node)]

@@ -274,7 +274,7 @@ def _with_numbers(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> An
 def _beside(tensor: Tensor, number: Any, *, is_division: bool = False) -> Tensor:
     """Returns a number as a tensor of the type that torch would give it beside this one."""
     dtype = torch.result_type(tensor, 0.0 if is_division else number.__class__(0))
-    return _as_tensor(number, dtype if dtype.is_floating_point else torch.int64)
+    return _as_tensor(number, dtype if dtype.is_floating_point else torch.int64).to(dtype)
 
 
 def _as_tensor(number: Any, dtype: torch.dtype) -> Tensor:

@@ -50,22 +50,40 @@ def _average(moment: Tensor, values: Tensor, kept: Any) -> Tensor:
     return moment.copy_(hardshrink(moment * kept + values * (1 - kept), TINY))
 
 
-def _adam(parameter: Tensor, group: Group, state: State, *, is_decoupled: bool = False) -> None:
+def _adam_moments(parameter: Tensor, group: Group, state: State, is_decoupled: bool) -> tuple[Tensor, Tensor]:
+    """Decays the parameter or its gradient, and returns the new means of the gradient and of its square."""
     is_decoupled = is_decoupled or group.get("decoupled_weight_decay", False)
     gradient = _gradient(parameter, group, decays=not is_decoupled)
-    step = _count_step(state).double()
+    if is_decoupled and group["weight_decay"]:
+        parameter.mul_(1 - group["lr"] * group["weight_decay"])
     first, second = group["betas"]
     mean = _average(_moment(state, "exp_avg", parameter), gradient, first)
-    square = _average(_moment(state, "exp_avg_sq", parameter), gradient * gradient, second)
+    return mean, _average(_moment(state, "exp_avg_sq", parameter), gradient * gradient, second)
+
+
+def _corrections(group: Group, step: Tensor) -> list[Tensor]:
+    return [1 - torch.as_tensor(beta, dtype=torch.float64) ** step for beta in group["betas"]]
+
+
+def _adam(parameter: Tensor, group: Group, state: State, *, is_decoupled: bool = False) -> None:
+    first, second = _corrections(group, _count_step(state).double())
+    mean, square = _adam_moments(parameter, group, state, is_decoupled)
     if group["amsgrad"]:
         square = _moment(state, "max_exp_avg_sq", parameter).clamp_min_(square)
-    corrections = [1 - torch.as_tensor(beta, dtype=torch.float64) ** step for beta in (first, second)]
-    size = (corrections[0].reciprocal() * group["lr"]).to(parameter.dtype)
-    change = mean * size / (square.sqrt() * corrections[1].rsqrt().to(parameter.dtype) + group["eps"])
-    if is_decoupled and group["weight_decay"]:
-        parameter.copy_(parameter * (1 - group["lr"] * group["weight_decay"]) - change)
-    else:
-        parameter.sub_(change)
+    size = (first.reciprocal() * group["lr"]).to(parameter.dtype)
+    parameter.sub_(mean * size / (square.sqrt() * second.rsqrt().to(parameter.dtype) + group["eps"]))
+
+
+def _radam(parameter: Tensor, group: Group, state: State) -> None:
+    step = _count_step(state).double()
+    first, second = _corrections(group, step)
+    mean, square = _adam_moments(parameter, group, state, is_decoupled=False)
+    # These are the lengths of the average of squares: in the limit, and now.
+    limit = 2 / (1 - torch.as_tensor(group["betas"][1], dtype=torch.float64)) - 1
+    length = limit - 2 * step * (1 - second) / second
+    rectifier = ((length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length) * second).sqrt()
+    factor = torch.where(length > 5, rectifier.to(parameter.dtype) / (square.sqrt() + group["eps"]), 1)
+    parameter.sub_(mean * (first.reciprocal() * group["lr"]).to(parameter.dtype) * factor)
 
 
 def _rmsprop(parameter: Tensor, group: Group, state: State) -> None:
@@ -98,6 +116,7 @@ def _sgd(parameter: Tensor, group: Group, state: State) -> None:
 STEPS: dict[type, Callable[[Tensor, Group, State], None]] = {
     torch.optim.Adam: _adam,
     torch.optim.AdamW: lambda *arguments: _adam(*arguments, is_decoupled=True),
+    torch.optim.RAdam: _radam,
     torch.optim.RMSprop: _rmsprop,
     torch.optim.SGD: _sgd,
 }

@@ -31,7 +31,7 @@ TYPES = {getattr(torch, name): np.dtype(name) for name in TYPE_NAMES}
 DECOMPOSITIONS = decompositions.RULES | indexing.RULES | convolutions.RULES
 UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_same_size")
 SHAPED_BY_VALUES = ("nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive", "bincount")
-TOO_LARGE = "A compiled function holds integers only below 2**53, and one was larger or was made from a NaN."
+TOO_LARGE = "An integer in a compiled function has reached 2**53, or comes from a NaN or a division by zero."
 REWRITE = "Write it with other operations, or do it outside the compiled function."
 BRANCH = "Python would go on with this call's value for good. Use torch.where, or return the tensor."
 

@@ -74,7 +74,7 @@ def names_in(code: CodeType) -> Names:
     is_open = bool(REFLECTIONS.intersection(code.co_names))
     for place, each in enumerate(instructions):
         if each.opname in GLOBAL_ACCESSES and each.argval == "getattr":
-            is_open |= not _has_constant_name(instructions[place + 2 :])
+            is_open |= not _has_constant_name(instructions[place + 1 :])
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             inner = names_in(constant)
@@ -86,7 +86,11 @@ def names_in(code: CodeType) -> Names:
 
 
 def _has_constant_name(rest: list[dis.Instruction]) -> bool:
-    """Says whether a call of `getattr`, whose first variable is loaded, goes on with a plain string."""
-    names = [each.opname for each in rest if each.opname != "LOAD_ATTR"]
-    constants = len(list(takewhile("LOAD_CONST".__eq__, names)))  # The second is a default.
-    return constants in (1, 2) and names[constants] in ("PRECALL", "CALL")
+    """Says whether a call of `getattr` goes on with one variable, its attributes, and a plain string."""
+    variable, *others = [each for each in rest if each.opname != "LOAD_ATTR"]
+    constants = len(list(takewhile(lambda each: each.opname == "LOAD_CONST", others)))  # with any default
+    if constants == len(others):
+        return False
+    call = others[constants]
+    is_whole_call = call.opname in ("PRECALL", "CALL") and call.arg == 1 + constants
+    return isinstance(variable.argval, str) and constants > 0 and is_whole_call

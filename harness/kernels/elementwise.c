@@ -106,6 +106,16 @@ EXPORTED void elementwise(const struct elementwise *p, i64 task) {
         FOR_EACH(i, block->count) ((T *)out)[i] = value;                 \
         return out;                                                      \
     }                                                                    \
+    /* Of integers: a larger one may have been rounded, and an infinity is from a division by zero. */ \
+    INLINE void require_exact_##T(const T *values, const struct block *block) { \
+        int fails = 0;                                                   \
+        for (i64 i = 0; i < block->count; i++) fails |= !(absolute(values[i]) < (T)0x1p53); \
+        if (fails) *block->fault = TOO_LARGE;                            \
+    }                                                                    \
+    INSTRUCTION(exact_##T) {                                             \
+        require_exact_##T(block->values[p->a], block);                   \
+        return same_##T(p, block, out);                                  \
+    }                                                                    \
     INSTRUCTION(require_##T) {                                           \
         const T *holds = block->values[p->a];                            \
         int fails = 0;                                                   \
@@ -147,12 +157,6 @@ INSTRUCTION(position_double) {
         }                                                                                    \
     }
 
-INLINE void require_exact(const double *values, const struct block *block) {
-    int fails = 0;
-    for (i64 i = 0; i < block->count; i++) fails |= !(absolute(values[i]) < 0x1p53);
-    if (fails) *block->fault = TOO_LARGE;
-}
-
 /* `S` is the array's type, and `T` the register's. */
 #define ACCESSES(name, S, T, is_long)                                                        \
     INSTRUCTION(load_##name) {                                                               \
@@ -168,7 +172,7 @@ INLINE void require_exact(const double *values, const struct block *block) {
                 else if (step == 0) { T value = from[at]; FOR_EACH(i, run) to[done + i] = value; } \
                 else for (i64 i = 0; i < run; i++) to[done + i] = from[at + i * step])       \
         }                                                                                    \
-        if (is_long) require_exact(out, block);                                              \
+        if (is_long) require_exact_double(out, block);                                       \
         return out;                                                                          \
     }                                                                                        \
     INSTRUCTION(take_##name) {                                                               \
@@ -176,13 +180,13 @@ INLINE void require_exact(const double *values, const struct block *block) {
         const S *from = (const S *)p->memory;                                                \
         if (*block->fault) return out;                                                       \
         for (i64 i = 0, n = block->count; i < n; i++) ((T *)out)[i] = from[(i64)offsets[i]]; \
-        if (is_long) require_exact(out, block);                                              \
+        if (is_long) require_exact_double(out, block);                                       \
         return out;                                                                          \
     }                                                                                        \
     INSTRUCTION(store_##name) {                                                              \
         const T *from = block->values[p->a];                                                 \
         S *to = (S *)p->memory;                                                              \
-        if (is_long) require_exact(block->values[p->a], block);                              \
+        if (is_long) require_exact_double(block->values[p->a], block);                       \
         if (*block->fault) return out;                                                       \
         if (!p->axes) {                                                                      \
             to += block->start;                                                              \

@@ -48,6 +48,7 @@ OPTIMIZERS = {
     "adam": lambda each: optim.Adam(each, 0.01),
     "fused adam": lambda each: optim.Adam(each, 0.01, fused=True, weight_decay=0.1, amsgrad=True),
     "adamw": lambda each: optim.AdamW([{"params": each[:1], "lr": 0.1}, {"params": each[1:]}], maximize=True),
+    "radam": lambda each: optim.RAdam(each, 0.05, weight_decay=0.1, decoupled_weight_decay=True),
     "rmsprop": lambda each: optim.RMSprop(each, momentum=0.5, centered=True, weight_decay=0.1),
     "sgd": lambda each: optim.SGD(each, 0.1),
     "nesterov": lambda each: optim.SGD(each, 0.1, momentum=0.9, nesterov=True),

@@ -82,6 +82,7 @@ OPERATIONS = {
     "doubles": lambda x, y, i: ((x.double().exp() + 1).log().tanh() * y).sum(0).float(),
     "integers": lambda x, y, i: (i * 3 - 7) // 2 + i % 3 + (x[:, 0] * 5).long() + i**2 + (i / 2).int(),
     "bytes": lambda x, y, i: ((i * 40).byte() * 3 + 7).float() / 255 + (i > 2) + i.short() * 20000,
+    "numbers beyond a byte": lambda x, y, i: ((i * 40).byte() < 300) + (i * 20).char() // 300,
     "sums": lambda x, y, i: x.sum(0) + x.mean(1, True) + y.sum() + y.T.sum(1) + (x > 0).sum() + x.cumsum(1),
     "sums of blocks": lambda x, y, i: (x[:, None] * y[:, :, None]).sum((0, 2)),
     "products along": lambda x, y, i: x.detach().prod(0),

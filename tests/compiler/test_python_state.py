@@ -462,8 +462,8 @@ def test_a_distribution_checks_its_values_at_every_call():
 
 
 def test_an_integer_that_a_double_cannot_hold_is_refused():
-    fast = compiled(lambda x: x * 3)
-    assert fast(torch.tensor(2**50 + 1)) == 3 * (2**50 + 1)
+    fast = compiled(lambda x: x * 3 % 1000)
+    assert fast(torch.tensor(2**50 + 1)) == 3 * (2**50 + 1) % 1000
     with pytest.raises(Refused, match=r"2\*\*53"):
         fast(torch.tensor(2**52 + 1))
 
