@@ -1,0 +1,32 @@
+"""Runs a function of tensors, written in plain torch, as one program of the kernels. See docs/compiled.md.
+
+`calls` finds the program for a call. `places` lists the Python state on which that depends, and `watch`
+checks it. Where no program holds, `tracing` runs the function under `recorder`, which gets each operation
+from torch's dispatcher. `decompositions` and its kin write large operations with small ones,
+and `lowering` turns those into `steps`. `passes` fuses the steps, and `assembly` gives them memory.
+
+Importing this does not import torch.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def compiled(function: Callable[..., T]) -> Callable[..., T]:
+    """Makes a function or a method run in our kernels, with its backward passes and optimizer steps.
+
+    It takes tensors, arrays and numbers, also in tuples, lists and dicts. Arrays arrive as tensors.
+    """
+    from harness.compiler.calls import Calls
+
+    calls = Calls()
+
+    # A checkpoint finds what the function reaches through this closure, so it must be a plain function.
+    @functools.wraps(function, updated=())
+    def call(*arguments: Any, **keywords: Any) -> T:
+        return calls.call(function, arguments, keywords)
+
+    return call
