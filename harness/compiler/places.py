@@ -12,6 +12,7 @@ import inspect
 import io
 import random
 import sys
+import threading
 import weakref
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -44,6 +45,11 @@ OPTIMIZER_STATE = ("param_groups", "state", "_optimizer_step_pre_hooks", "_optim
 # Python calls the other special methods without their names standing in the code.
 UNCALLED = frozenset({"__init__", "__new__", "__repr__", "__str__", "__del__", "__init_subclass__"})
 ALWAYS_READ = ("__wrapped__", "__pydantic_extra__", "__pydantic_private__")
+# The objects of these modules of Python's own keep their state where no search finds it.
+WITH_HIDDEN_STATE = frozenset(
+    {"configparser", "contextvars", "ctypes", "mmap", "multiprocessing", "queue", "thread", "threading"}
+)
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "unset"})()
 
 
@@ -207,6 +213,12 @@ class Search:
             raise NotCompiled(
                 f"{path} is an iterator, which cannot be compiled. Advance it outside the function."
             )
+        elif _has_hidden_state(kind):
+            if not self._is_wide:  # Only code that never runs may lead a wide search here.
+                raise NotCompiled(
+                    f"{path} is a {kind.__name__}, whose changes a program would not see. Read it outside "
+                    "the function, and pass its value in."
+                )
         elif not (issubclass(kind, (*GENERATORS, torch.Generator)) or _is_compilers(kind)):
             self._open_object(path, value)
 
@@ -388,6 +400,12 @@ class _Identity:
 
 def _is_followed(place: Place, followed: set[str]) -> bool:
     return place.path in followed and place.can_be_set and bool(number_kind(place.value))
+
+
+def _has_hidden_state(kind: type) -> bool:
+    packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+    is_known = any(sources.is_library(each) and each.lstrip("_") in WITH_HIDDEN_STATE for each in packages)
+    return kind is memoryview or (is_known and not issubclass(kind, LOCKS))
 
 
 def _is_compilers(kind: type) -> bool:

@@ -1,6 +1,7 @@
 """Refuses what a function does besides torch, and a program would not do again: draws, clocks and output."""
 
 import gc
+import os
 import random
 import signal
 import sys
@@ -18,6 +19,7 @@ from harness.compiler.sources import Code, NotCompiled
 
 OUTSIDE = "It would happen only once. Do it outside the compiled function."
 DRAW_IN_TORCH = "Draw with torch, or draw outside the compiled function and pass the numbers in."
+READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
 # Each function in C by its module or class, and its name. None stands for all of them.
 REFUSED = {
     "time": (None, OUTSIDE),
@@ -26,8 +28,8 @@ REFUSED = {
     "io": ({"open"}, OUTSIDE),
     "_io": ({"open"}, OUTSIDE),
     "TextIOWrapper": ({"write", "read", "readline"}, OUTSIDE),
-    "posix": ({"urandom"}, DRAW_IN_TORCH),
-    "nt": ({"urandom"}, DRAW_IN_TORCH),
+    "posix": (None, OUTSIDE),
+    "nt": (None, OUTSIDE),
     "Random": (None, DRAW_IN_TORCH),
     "Generator": ({"manual_seed", "seed", "set_state", "get_state"}, OUTSIDE),
     "Tensor": ({"numpy", "tolist"}, BRANCH),
@@ -54,6 +56,8 @@ def refusing_effects(recorder: Recorder, search: places.Search, run: Code) -> It
             return
         if event == "call" and not sources.is_library(frame.f_globals.get("__name__")):
             run[code] = frame.f_globals
+        if event == "call" and code is READS_ENVIRONMENT and _is_users_call(frame, "os"):
+            recorder.refuse("os.environ", OUTSIDE)
         if event != "c_call":
             return
         owner = function.__module__ or function.__qualname__.partition(".")[0]

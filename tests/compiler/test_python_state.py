@@ -2,9 +2,12 @@
 
 import collections
 import copy
+import ctypes
 import dataclasses
 import itertools
 import math
+import os
+import queue
 import random
 import signal
 import sys
@@ -367,6 +370,8 @@ def keeps_a_distribution(self, x):
 
 GENERATOR = np.random.default_rng(0)
 COUNTER = itertools.count()
+QUEUE = queue.Queue()
+SHARED = ctypes.c_double(2)
 REFUSED = {
     "branch": (lambda self, x: x if x.sum() > 0 else -x, r"value in Python.*test_python_state.py:\d+"),
     "branch on an item": (
@@ -387,6 +392,10 @@ REFUSED = {
     "a new generator": (lambda self, x: x * np.random.default_rng().normal(), "urandom"),
     "a seed": (lambda self, x: torch.manual_seed(0) and x, "manual_seed"),
     "clock": (lambda self, x: x * time.time(), r"time.time\(\)"),
+    "environment": (lambda self, x: x * len(os.getenv("HOME", "")), r"os\.environ.*test_python_state.py:\d+"),
+    "file": (lambda self, x: x * os.access(".", os.R_OK), r"access\(\)"),
+    "queue": (lambda self, x: x * QUEUE.qsize(), "QUEUE is a Queue"),
+    "shared value": (lambda self, x: x * SHARED.value, "SHARED is a c_double"),
     "print": (lambda self, x: print("once"), r"print\(\)"),
     "iterator": (lambda self, x: x * next(COUNTER), "COUNTER is an iterator"),
     "append": (lambda self, x: self.table["scale"].append(x), r"changes .*table\['scale'\] in place"),
