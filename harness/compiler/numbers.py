@@ -85,6 +85,16 @@ class Number:
             raise AttributeError(name)
         return getattr(self.plain(), name)
 
+    def __copy__(self) -> "Number":
+        return self
+
+    def __deepcopy__(self, _: Any) -> "Number":
+        """Returns this very number, as a float does. A copy would take the whole trace with it."""
+        return self
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        return self.kind, (self.plain(),)
+
     def __bool__(self) -> bool:
         return bool(plain(self.apply(operator.ne, self, 0)))
 

@@ -10,7 +10,9 @@ import enum
 import functools
 import inspect
 import io
+import operator
 import random
+import re
 import sys
 import threading
 import weakref
@@ -142,6 +144,8 @@ class Search:
         self._opened: set[Hashable] = set()
         for name, root in roots.items():
             self._add(Place(name, (root,), 0, is_attribute=False))
+        for name in MODULE_HOOKS:
+            self._reach(f"torch's global{name}", getattr(torch.nn.modules.module, f"_global{name}"))
         self._open_all()
         for code, namespace in run.items():  # A library may have called it, from a table of its own.
             self._open_code(code, namespace)
@@ -223,10 +227,11 @@ class Search:
             self._open_object(path, value)
 
     def _open_tensor(self, path: str, tensor: torch.Tensor) -> None:
-        if tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
+        can_learn = tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
+        if can_learn:
             self._add(Place(f"{path}.grad", tensor, "grad", is_attribute=True))
         for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-            if getattr(tensor, name):
+            if can_learn or getattr(tensor, name):
                 self._add(Place(f"{path}.{name}", tensor, name, is_attribute=True))
         if self._named(vars(tensor)):
             self._add_attributes(path, vars(tensor), self._named(vars(tensor)))
@@ -301,7 +306,12 @@ class Search:
             self._reach_parts(path, value, "func", "args", "keywords")
         elif kind is functools.cached_property:
             self._reach_parts(path, value, "func")
+        elif kind in (operator.attrgetter, operator.methodcaller):
+            self.facts.append((path, _Identity(value)))
+            self._names.update(re.findall(r"\w+", repr(value)))  # Only its text tells which names it reads.
         elif inspect.isbuiltin(value):
+            if value in (getattr, hasattr):  # It may be called with any name.
+                self._names.add("*")
             self.facts.append((path, value))
             self._reach_parts(path, value, "__self__")
         elif not (kind.__dictoffset__ or hasattr(kind, "__slots__")):

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from harness.compiler import optimizers
+from harness.compiler import aliases, optimizers
 from harness.compiler.arguments import Arguments
 from harness.compiler.assembly import Assembled
 from harness.compiler.effects import Target
 from harness.compiler.numbers import Formula
 from harness.compiler.places import Search
 from harness.compiler.recorder import Fault
+from harness.compiler.sources import NotCompiled
 from harness.compiler.steps import Buffer
 from harness.compiler.watch import Watch
 
@@ -36,6 +37,7 @@ Maker = Callable[[Run], Any]
 class Traced:
     """Arguments, tensors and other objects go by their numbers, so it holds for any like set of them."""
 
+    name: str  # of the function
     kernels: Assembled
     faults: list[Fault]
     guards: list[tuple[str, Formula, Any]]
@@ -50,7 +52,7 @@ class Traced:
     returned: Maker
     stepped: list[int]
     _addresses: list[int] = field(default_factory=list)
-    _written: list[Tensor] = field(default_factory=list)
+    _written: aliases.Written = field(default_factory=lambda: aliases.Written([]))
 
     def failed_guard(self, numbers: Sequence[Any]) -> str | None:
         """Returns the name of a number that would send the function another way than it took, or None."""
@@ -65,7 +67,8 @@ class Traced:
             for number, buffer in self.states:
                 self.kernels.move(buffer, watch.addresses[number])
             self._addresses = watch.addresses
-            self._written = [search.tensors[number].value for number in self.written_states]
+            self._written = aliases.Written([search.tensors[number].value for number in self.written_states])
+        self._require_own_arguments(search, arguments)
         for number, _, array in self.inputs:
             given = arguments.data[number]
             array[...] = given if type(given) is np.ndarray else given.numpy(force=True)  # type: ignore[union-attr]
@@ -75,7 +78,7 @@ class Traced:
             key.random_(generator=None if generator is None else search.objects[generator][1])
 
         fault = self.kernels.run_checked(torch.get_num_threads())
-        increment_version(self._written)  # A backward pass that needs their old values must fail.
+        increment_version(self._written.tensors)  # A backward pass that needs their old values must fail.
         if fault:
             error, message = self.faults[fault]
             raise error(message)
@@ -88,3 +91,14 @@ class Traced:
         if self.stepped:
             optimizers.announce([search.objects[number][1] for number in self.stepped])
         return self.returned(run)
+
+    def _require_own_arguments(self, search: Search, arguments: Arguments) -> None:
+        is_shared = self._written.overlaps(arguments.data)
+        for number, _ in self.written_inputs:
+            states = [place.value for place in search.tensors]
+            is_shared = is_shared or aliases.has_second_name(number, arguments.data, states)
+        if is_shared:
+            raise NotCompiled(
+                f"{self.name} cannot be compiled: it writes to memory that an argument shares with another "
+                "tensor. Pass a clone."
+            )

@@ -140,7 +140,6 @@ class Trace:
         assigned, others = snapshot.changes()
         if others:
             raise self._refusal(f"it changes {others[0]} in place", effects.OUTSIDE)
-        self._require_own_arguments()
         make_returned = self._maker(returned, "it returns")
         assignments = []
         for target, value in assigned:
@@ -159,6 +158,7 @@ class Trace:
             (number, own, own.numpy()) for number, (own, buffer) in enumerate(self._inputs) if buffer in used
         ]
         return Traced(
+            name=self._name,
             kernels=Assembled(steps, memory),
             faults=recorder.faults,
             guards=self._numbers.guards,
@@ -257,25 +257,6 @@ class Trace:
             return False
         self._traced.append((old, new.detach().clone()))
         return True
-
-    def _require_own_arguments(self) -> None:
-        """Refuses a write that a second name for the same memory would see, since each argument is copied."""
-        given = [
-            arguments.as_tensor(each) if isinstance(each, np.ndarray) else each for each in self._given.data
-        ]
-        states = [place.value for place in self._search.tensors if places.has_memory(place.value)]
-        pairs = [(state, each) for state in states if self._is_written(state) for each in given]
-        for number, (own, _) in enumerate(self._inputs):
-            if self._is_written(own):
-                pairs += [(given[number], each) for each in (*given[:number], *given[number + 1 :], *states)]
-        if any(
-            np.may_share_memory(a.numpy(force=True), b.numpy(force=True))
-            for a, b in pairs
-            if b.dtype in TYPES
-        ):
-            raise self._refusal(
-                "it writes to memory that an argument shares with another tensor", "Pass a clone."
-            )
 
     def _is_written(self, tensor: Tensor) -> bool:
         storage = self._recorder.storage(tensor)

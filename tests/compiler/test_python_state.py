@@ -6,6 +6,7 @@ import ctypes
 import dataclasses
 import itertools
 import math
+import operator
 import os
 import queue
 import random
@@ -487,3 +488,66 @@ def test_a_program_that_disagrees_with_its_trace_is_refused(monkeypatch):
     monkeypatch.setattr(passes, "optimize", lambda steps, results: steps[1:])
     with pytest.raises(Refused, match="does not give what its trace gave"):
         compiled(lambda x: x.tanh() + 1)(X)
+
+
+@pytest.mark.parametrize("second", [lambda x: x, lambda x: x.t(), lambda x: x.numpy()])
+def test_an_argument_that_shares_written_memory_is_refused_at_any_call(second):
+    kept = torch.zeros(2, 2)
+    writes_an_argument = compiled(lambda first, other: first.mul_(2) + other)
+    writes_state = compiled(lambda other: kept.add_(1) + other)
+    writes_an_argument(torch.ones(2, 2), second(torch.ones(2, 2)))
+    writes_state(second(torch.ones(2, 2)))
+    given = torch.ones(2, 2)
+    with pytest.raises(Refused, match="Pass a clone"):
+        writes_an_argument(given, second(given))
+    with pytest.raises(Refused, match="Pass a clone"):
+        writes_state(second(kept))
+    assert given.tolist() == [[1, 1], [1, 1]]
+    assert kept.tolist() == [[1, 1], [1, 1]]
+
+
+def turn_gradient(weight):
+    weight.grad.neg_()
+
+
+@pytest.mark.parametrize(
+    "add_hook",
+    [
+        lambda net: net.weight.register_hook(lambda gradient: -gradient),
+        lambda net: net.weight.register_post_accumulate_grad_hook(turn_gradient),
+        lambda net: torch.nn.modules.module.register_module_forward_hook(lambda _, __, out: -out),
+    ],
+)
+def test_a_hook_that_is_added_later_takes_effect(add_hook):
+    net = torch.nn.Linear(1, 1)
+
+    @compiled
+    def slope(x):
+        net.zero_grad()
+        net(x).sum().backward()
+        return net.weight.grad.clone()
+
+    assert [slope(torch.ones(1)).item() for _ in range(3)] == [1, 1, 1]
+    with add_hook(net):
+        assert slope(torch.ones(1)).item() == -1
+    assert slope(torch.ones(1)).item() == 1
+
+
+GET_RATE = operator.attrgetter("rate")
+GET_ANY = getattr
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda self: GET_RATE(self),
+        lambda self: GET_ANY(self, "RATE".lower()),
+        lambda self: copy.deepcopy(self.rate),
+    ],
+)
+def test_a_number_is_followed_however_it_is_read(read):
+    learner = Learner()
+    function = compiled(lambda self, x: x * read(self))
+    for rate in (1.0, 2.0, 3.0):
+        learner.rate = rate
+        assert function(learner, torch.ones(1)).item() == rate

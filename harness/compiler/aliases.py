@@ -1,0 +1,53 @@
+"""Finds an argument that shares memory with what a program writes.
+
+A program works on copies of its arguments, so it would not see that write, where torch does.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from torch import Tensor
+
+from harness.compiler import places
+from harness.compiler.recorder import TYPES
+
+
+class Written:
+    """The tensors of the state that a program writes."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+        bounds = sorted(byte_bounds(_as_array(each)) for each in tensors)
+        self._starts = [start for start, _ in bounds]
+        self._ends = list(accumulate((end for _, end in bounds), max))  # of all that start no later
+
+    def overlaps(self, given: Sequence[Any]) -> bool:
+        """Says whether any of these arguments may lie in their memory. It is quick enough for each call."""
+        if not self.tensors:
+            return False
+        for each in given:
+            if type(each) is not np.ndarray and each.is_contiguous():
+                start = each.data_ptr()
+                end = start + each.nbytes
+            else:
+                start, end = byte_bounds(_as_array(each))
+            before_end = bisect_left(self._starts, end)
+            if before_end and self._ends[before_end - 1] > start and end > start:
+                return True
+        return False
+
+
+def has_second_name(number: int, given: Sequence[Any], states: Sequence[Tensor]) -> bool:
+    """Says whether the argument of this number may share memory with another, or with the state."""
+    readable = [each for each in states if places.has_memory(each) and each.dtype in TYPES]
+    others = [*given[:number], *given[number + 1 :], *readable]
+    own = _as_array(given[number])
+    return any(np.may_share_memory(own, _as_array(each)) for each in others)
+
+
+def _as_array(value: Any) -> np.ndarray:
+    return value if type(value) is np.ndarray else value.numpy(force=True)
