@@ -1,5 +1,6 @@
 """SUMO's default task: its bare steps, and the shipped config beside fixed-time lights."""
 
+import importlib
 import itertools
 import os
 import statistics
@@ -38,6 +39,7 @@ def action(step: int) -> int:
 def bare_steps(count: int) -> float:
     """Returns the seconds for so many steps of sumo-rl's own env at its fastest: on libsumo, with no info."""
     os.environ["LIBSUMO_AS_TRACI"] = "quiet"
+    importlib.import_module("traci")  # It becomes libsumo only if it is imported before that.
     examples = packages.examples("*.xml")
     env = packages.sumo_rl().SumoEnvironment(
         str(examples[TASK.net]),
