@@ -19,6 +19,7 @@ from harness.envs.simulators.sumo import TrafficLight, controller, packages
 from harness.envs.simulators.sumo.settings import Settings
 from harness.envs.simulators.sumo.simulation import SumoFailed
 from harness.errors import CannotMakeEnv
+from tests.inprocess import Trainer
 from tests.restarts import restarted, unbroken
 from tests.support import QUICK
 
@@ -256,3 +257,14 @@ def test_a_restart_in_the_middle_of_several_envs_episodes_changes_nothing(tmp_pa
     assert again.result == whole.result
     assert again.sent("inexact") == []
     assert b"info/system_total_waiting_time" in whole.folder.metrics.read_bytes()
+
+
+def test_the_only_training_env_needs_no_child_and_evaluation_gets_one(tmp_path):
+    overrides = [*QUICK, "env=sumo", "env.kwargs.episode_seconds=100", "train.steps=50", "env.isolate=true"]
+    children = set(psutil.Process().children())
+    trainer = Trainer(tmp_path, *overrides)
+    trainer.pool.prepare()
+    assert set(psutil.Process().children()) == children
+    assert trainer.parts.evaluator.play(1, 100)[1] == 20
+    assert len(set(psutil.Process().children()) - children) == 1
+    trainer.pool.close()

@@ -56,7 +56,8 @@ class FoundState:
         self._ignored = config.ignore_state
         self.process = process
         self._places = [] if config.is_preset else _places_to_search(self._layers, config)
-        self.searches = bool(self._places)
+        self._function_modules = _function_modules(self._layers[-1], config)
+        self.searches = bool(self._places or self._function_modules)
         self.attributes: Attributes | None = None
         self.first_seed: int | None = None
         self.early_calls: list[bytes] = []
@@ -71,7 +72,7 @@ class FoundState:
             self.first_seed = seed
             self.attributes = Attributes(self._layers, self._places, self._ignored)
             if self.searches and not self.process.shared:
-                self.process.shared = SharedState(self._layers, self._ignored)
+                self.process.shared = SharedState(self._layers, self._function_modules, self._ignored)
 
     def note_call(self, subject: str, call: bytes) -> None:
         self.current = None
@@ -97,6 +98,13 @@ class FoundState:
 def _holder_of_state(layer: Any) -> Any:
     """Returns a layer, or the user's object if the layer is one of ours that only plays that."""
     return layer.holder_of_state if hasattr(type(layer), "holder_of_state") else layer
+
+
+def _function_modules(env: Any, config: EnvConfig) -> list[str]:
+    """Returns the modules of the user's functions that one of our envs calls, such as a reward's."""
+    names = [config.kwargs.get(key) for key in getattr(type(env), "FUNCTION_ARGUMENTS", ())]
+    modules = [name.partition(":")[0] for name in names if isinstance(name, str) and ":" in name]
+    return [module for module in modules if module.partition(".")[0] != "harness"]
 
 
 def _places_to_search(layers: list[Any], config: EnvConfig) -> list[int]:

@@ -31,8 +31,8 @@ MATTERS = "harness: changes an episode: "
 class SharedState:
     """The shared state of one process. Its names are `module:name` and `module:Class.name`."""
 
-    def __init__(self, layers: Sequence[Any], ignored: Sequence[str]) -> None:
-        self._owners = dict(_owners(layers))
+    def __init__(self, layers: Sequence[Any], modules: Sequence[str], ignored: Sequence[str]) -> None:
+        self._owners = dict(_owners(layers, modules))
         self._ignored = ignored
         self._changed: set[str] = set()
         self._copies = {prefix: dict(vars(owner)) for prefix, owner in self._owners.items()}
@@ -125,11 +125,11 @@ def _exaggerated(value: Any, depth: int) -> Any:
     return value
 
 
-def _owners(layers: Sequence[Any]) -> Iterator[tuple[str, Any]]:
-    """Yields the modules that define the layers, the user's modules that those use, and all their classes."""
+def _owners(layers: Sequence[Any], given: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    """Yields the layers' modules and the given ones, the user's that those use, and all their classes."""
     kinds = [kind for layer in layers for kind in type(layer).__mro__ if not is_gymnasiums(kind)]
     kinds = [kind for kind in kinds if package_of(kind) not in {"harness", *sys.stdlib_module_names}]
-    modules = {kind.__module__ for kind in kinds} & sys.modules.keys()
+    modules = {*given, *(kind.__module__ for kind in kinds)} & sys.modules.keys()
     for module in list(modules):
         for value in vars(sys.modules[module]).values():
             if isinstance(value, types.ModuleType):

@@ -11,9 +11,17 @@ from harness.envs.transport.children import Child
 
 
 class IsolatedHost(EnvHost):
+    """A run's only training env has this very process, which spares each of its steps a round trip.
+
+    Under a script it gets a child too, since the script may make a copy of its own.
+    """
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._children: dict[int, Child] = {}
+        self._single = config.but(env={"isolate": False})
+        is_alone = config.train.total_envs == 1 and not config.agent.own_loop
+        self._first = EnvHost(self._single) if is_alone else None
 
     def describe(self, slot: int, host: int = 0) -> Any:
         return self._call("describe", slot, host)
@@ -55,20 +63,28 @@ class IsolatedHost(EnvHost):
         return Outcome(*self._call("step", slot, action))
 
     def step_many(self, slots: np.ndarray, actions: np.ndarray) -> Outcomes:
+        if self._first and slots.tolist() == [0]:
+            return self._first.step_many(slots, actions)
         for slot, action in zip(slots.tolist(), actions, strict=True):
             self._children[slot].request("step", slot, action)
         return Outcomes.of([Outcome(*self._children[slot].result()) for slot in slots.tolist()])
 
     def drop(self, slot: int) -> None:
-        if slot in self._children:
+        if self._first and slot == 0:
+            self._first.drop(slot)
+        elif slot in self._children:
             self._children.pop(slot).close()
 
     def close(self) -> None:
         for slot in list(self._children):
             self.drop(slot)
+        if self._first:
+            self._first.close()
 
     def _call(self, method: str, slot: int, *arguments: Any) -> Any:
+        if self._first and slot == 0:
+            return getattr(self._first, method)(slot, *arguments)
         if slot not in self._children:
-            self._children[slot] = Child(self._config.but(env={"isolate": False}))
+            self._children[slot] = Child(self._single)
         self._children[slot].request(method, slot, *arguments)
         return self._children[slot].result()

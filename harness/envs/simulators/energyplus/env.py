@@ -23,6 +23,8 @@ class EnergyPlus(gymnasium.Env[np.ndarray, np.ndarray]):
     An observation has the variables, then the meters, then the clock. An action has each actuator's value.
     """
 
+    FUNCTION_ARGUMENTS = ("reward",)
+
     def __init__(
         self,
         *,

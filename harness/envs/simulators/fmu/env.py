@@ -36,6 +36,8 @@ class Values(dict[str, Any]):
 class Fmu(gymnasium.Env[np.ndarray, Any]):
     """Sets an FMU's inputs, simulates one step, and observes its outputs. docs/fmu.md has the arguments."""
 
+    FUNCTION_ARGUMENTS = ("reward", "end")
+
     def __init__(
         self,
         fmu: str | None = None,

@@ -21,6 +21,8 @@ class TrafficLight(gymnasium.Env[Any, Any]):
     A process can have one such env open at a time, since libsumo holds one simulation.
     """
 
+    FUNCTION_ARGUMENTS = ("reward", "observation_class")
+
     def __init__(self, **kwargs: Any) -> None:
         given = settings.checked(kwargs)
         self._task = Task(given, given.sumo_options(), given.reward_function(), given.observer())
@@ -72,6 +74,12 @@ class TrafficLight(gymnasium.Env[Any, Any]):
         self.episode = None
         if episode:
             episode.simulation.close()
+
+    def get_state(self) -> None:
+        """Says that nothing outlives an episode."""
+
+    def set_state(self, state: None) -> None:
+        """Does nothing, as `get_state` gives nothing."""
 
     def _signal_for_spaces(self) -> Any:
         """Loads the files once, and returns the light as an agent would control it."""
