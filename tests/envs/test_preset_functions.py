@@ -8,14 +8,14 @@ from tests.support import ENVS
 PPO = ["agent=ppo", "agent.hidden=[8]", "eval.every_steps=0", f"env.code={ENVS}"]
 TASKS = {
     "fmu": ["env=fmu", "env.kwargs.episode_seconds=100"],
-    "sumo": ["env=sumo", "env.kwargs.episode_seconds=250"],
+    "sumo": ["env=sumo", "env.kwargs.episode_seconds=250", "train.envs=2", "env.isolate=true"],
 }
 
 
 @pytest.mark.parametrize("task", TASKS)
 def test_a_restart_that_loses_a_rewards_global_says_so(tmp_path, task):
     overrides = [*PPO, *TASKS[task], "env.kwargs.reward=kept_rewards:counting"]
-    (inexact,) = restarted(tmp_path, overrides, 200).sent("inexact")
+    (inexact,) = restarted(tmp_path, overrides, 240).sent("inexact")
     assert "kept_rewards.calls" in inexact["reason"]
 
 

@@ -31,7 +31,6 @@ class Episode:
     def __init__(self, task: Task, seed: int) -> None:
         settings = task.settings
         self._settings = settings
-        self._constants = arguments.package("traci.constants", "sumo")
         self._green_from_s = settings.start_seconds
         self.sim_step = float(settings.start_seconds)
         self.begin_time = settings.start_seconds
@@ -47,8 +46,6 @@ class Episode:
             self.signal = self._make_signal(task)
             self.ts_ids = [self.signal.id]
             self.traffic_signals = {self.signal.id: self.signal}
-            wanted = [self._constants.VAR_SPEED, self._constants.VAR_WAITING_TIME]
-            self.sumo.simulation.subscribeContext("", self._constants.CMD_GET_VEHICLE_VARIABLE, 0, wanted)
 
     @property
     def is_over(self) -> bool:
@@ -67,9 +64,9 @@ class Episode:
 
     def info(self) -> dict[str, float]:
         """Returns sumo-rl's figures for the whole net, and the number of vehicles that find no room in it."""
-        vehicles = self.sumo.simulation.getContextSubscriptionResults("").values()
-        speeds = [vehicle[self._constants.VAR_SPEED] for vehicle in vehicles]
-        waiting_s = sum(vehicle[self._constants.VAR_WAITING_TIME] for vehicle in vehicles)
+        vehicles = self.sumo.vehicle.getIDList()
+        speeds = list(map(self.sumo.vehicle.getSpeed, vehicles))
+        waiting_s = sum(map(self.sumo.vehicle.getWaitingTime, vehicles))
         count = max(1, len(speeds))
         return {
             "step": self.sim_step,
