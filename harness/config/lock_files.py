@@ -69,10 +69,9 @@ def require_installed(lock: Lock) -> None:
     """Raises Refused if this Python has one of the lock's packages in another version."""
     others = []
     for name, versions in lock.versions.items():
-        with suppress(importlib.metadata.PackageNotFoundError):
-            installed = importlib.metadata.version(name)
-            if not {installed, installed.partition("+")[0]} & set(versions):
-                others.append(f"{name} {installed} in place of {' or '.join(versions)}")
+        for version in installed(name):
+            if not {version, version.partition("+")[0]} & set(versions):
+                others.append(f"{name} {version} in place of {' or '.join(versions)}")
     if others:
         raise Refused(
             f"The script has a {lock.name}, and this Python has {', '.join(others):.600}. Name an "

@@ -7,6 +7,7 @@ import platform
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -97,12 +98,18 @@ def _file_name(level: str, flags: list[str]) -> str:
     return f"{level}-{assets.digest(inputs)}{suffix}"
 
 
-def _compile(flags: list[str], path: Path) -> None:
-    command = [sys.executable, "-m", "ziglang", "cc", *flags, *map(str, sorted(FOLDER.glob("*.c")))]
-    caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(path.parent))
-    done = subprocess.run([*command, "-o", path], env=os.environ | caches, capture_output=True, text=True)
+def run_compiler(arguments: Sequence[str | Path], cache: Path, failure: str) -> None:
+    """Runs the C compiler with its cache in that folder. If it fails, the refusal begins with `failure`."""
+    command = [sys.executable, "-m", "ziglang", "cc", *arguments]
+    caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(cache))
+    done = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True)
     if done.returncode:
-        raise Refused(f"The harness's kernels could not be compiled:\n{done.stderr[-1000:]}")
+        raise Refused(f"{failure}:\n{done.stderr[-1000:]}")
+
+
+def _compile(flags: list[str], path: Path) -> None:
+    sources = sorted(FOLDER.glob("*.c"))
+    run_compiler([*flags, *sources, "-o", path], path.parent, "The harness's kernels could not be compiled")
 
 
 if __name__ == "__main__":  # For an image, which may later run on any CPU of its kind.

@@ -1,8 +1,6 @@
 """Compiles a written C file, and plays it. The compiler comes in the `ziglang` package."""
 
 import ctypes
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -11,11 +9,13 @@ import numpy as np
 import torch
 
 from harness.errors import Refused
+from harness.kernels.library import run_compiler
 from harness.rl.c_export.function import FAILURES
 from harness.rl.c_export.source import NAME, Signature
 from harness.rl.export_check import Arrays, Play
 
 FLAGS = ["-std=c99", "-O2", "-g0", "-fPIC", "-ffp-contract=off", "-fno-stack-protector"]
+NOT_COMPILED = "The policy's C could not be compiled for its check"
 
 
 def read(path: Path, signature: Signature) -> Play:
@@ -44,19 +44,10 @@ def _load(path: Path) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         compiled = Path(scratch, "policy.o")
         library = Path(scratch, "policy.dll" if sys.platform == "win32" else "policy.so")
-        _zig(scratch, *FLAGS, "-c", "-x", "c", path, "-o", compiled)
+        run_compiler([*FLAGS, "-c", "-x", "c", path, "-o", compiled], Path(scratch), NOT_COMPILED)
         linking = ["-shared", "-s"]
-        if (
-            sys.platform == "linux"
-        ):  # Python has the math library loaded, and zig takes seconds to make its own.
+        if sys.platform == "linux":
+            # Python has the math library loaded, and zig takes seconds to make its own.
             linking.append("-nostdlib")
-        _zig(scratch, *linking, compiled, "-o", library)
+        run_compiler([*linking, compiled, "-o", library], Path(scratch), NOT_COMPILED)
         return ctypes.CDLL(str(library))
-
-
-def _zig(cache: str, *arguments: str | Path) -> None:
-    caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), cache)
-    command = [sys.executable, "-m", "ziglang", "cc", *arguments]
-    done = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True)
-    if done.returncode:
-        raise Refused(f"The policy's C could not be compiled for its check:\n{done.stderr[-1000:]}")
