@@ -1,4 +1,4 @@
-"""Watches the state on an env's classes and in its modules' globals.
+"""Watches the state on an env's classes, in its modules' globals, and in their functions.
 
 All copies in a process share it, so no restart can give it back. `trial.py` tries whether it changes an
 episode at all.
@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import types
-from collections.abc import Iterator, MutableSequence, Sequence
+from collections.abc import Iterator, Mapping, MutableSequence, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -35,7 +35,7 @@ class SharedState:
         self._owners = dict(_owners(layers, modules))
         self._ignored = ignored
         self._changed: set[str] = set()
-        self._copies = {prefix: dict(vars(owner)) for prefix, owner in self._owners.items()}
+        self._copies = {prefix: dict(_variables(owner)) for prefix, owner in self._owners.items()}
         self._watches = {
             (prefix, name): Watch(value, ())
             for prefix, values in self._copies.items()
@@ -47,7 +47,7 @@ class SharedState:
         """Returns the names of all that has changed since this was made."""
         for prefix, owner in self._owners.items():
             first = self._copies[prefix]
-            for name, value in vars(owner).items():
+            for name, value in _variables(owner).items():
                 if first.get(name, ...) is not value and _is_data(name, value):
                     self._changed.add(prefix + name)
         for (prefix, name), watch in list(self._watches.items()):
@@ -126,7 +126,7 @@ def _exaggerated(value: Any, depth: int) -> Any:
 
 
 def _owners(layers: Sequence[Any], given: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    """Yields the layers' modules and the given ones, the user's that those use, and all their classes."""
+    """Yields the layers' modules and the given ones, the user's that those use, and what they define."""
     kinds = [kind for layer in layers for kind in type(layer).__mro__ if not is_gymnasiums(kind)]
     kinds = [kind for kind in kinds if package_of(kind) not in {"harness", *sys.stdlib_module_names}]
     modules = {*given, *(kind.__module__ for kind in kinds)} & sys.modules.keys()
@@ -145,6 +145,23 @@ def _owners(layers: Sequence[Any], given: Sequence[str]) -> Iterator[tuple[str, 
         for value in vars(sys.modules[module]).values():
             if isinstance(value, type) and value.__module__ == module:
                 yield f"{name_of(value)}.", value
+        if not is_installed(module):
+            for name, value in vars(sys.modules[module]).items():
+                if isinstance(value, types.FunctionType) and value.__module__ == module:
+                    yield f"{module}:{name}.", value
+
+
+def _variables(owner: Any) -> Mapping[str, Any]:
+    """Returns what an owner holds. A function also keeps values in its defaults and in its closure."""
+    if not isinstance(owner, types.FunctionType):
+        return vars(owner)
+    found = vars(owner) | (owner.__kwdefaults__ or {})
+    arguments = owner.__code__.co_varnames[: owner.__code__.co_argcount]
+    found.update(zip(reversed(arguments), reversed(owner.__defaults__ or ()), strict=False))
+    for name, cell in zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable has no value yet.
+            found[name] = cell.cell_contents
+    return found
 
 
 def _is_data(name: str, value: Any) -> bool:
