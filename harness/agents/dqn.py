@@ -17,7 +17,8 @@ from harness.agents.distributions import masked
 from harness.agents.encoders import AnyObservation
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
-from harness.agents.updates.dqn import CompiledDqn, TorchDqn
+from harness.agents.updates.compiled_dqn import CompiledDqn
+from harness.agents.updates.dqn import TorchDqn
 from harness.config.agents import DqnConfig
 from harness.config.values import due, value_at
 from harness.envs.spec import mask_of

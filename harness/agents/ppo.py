@@ -24,7 +24,8 @@ from harness.agents.learners import with_networks
 from harness.agents.ppo_networks import Catalog
 from harness.agents.recurrent import Recurrent
 from harness.agents.rollouts import Columns, Rollout, discounted, sequences, standardized
-from harness.agents.updates.ppo import CompiledPpo, PpoUpdates, TorchPpo
+from harness.agents.updates.compiled_ppo import CompiledPpo
+from harness.agents.updates.ppo import PpoUpdates, TorchPpo
 from harness.config.agents import PpoConfig
 from harness.config.values import due, value_at
 from harness.envs.spec import mask_of

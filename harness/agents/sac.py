@@ -15,7 +15,8 @@ from harness.agents.distributions import OwnDistribution
 from harness.agents.encoders import AnyObservation, WithAction
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
-from harness.agents.updates.sac import CompiledSac, TorchSac
+from harness.agents.updates.compiled_sac import CompiledSac
+from harness.agents.updates.sac import TorchSac
 from harness.config.agents import SacConfig
 from harness.errors import Refused
 from harness.replay.observations import Observation

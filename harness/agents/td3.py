@@ -18,7 +18,8 @@ from harness.agents.adam import Adam
 from harness.agents.encoders import AnyObservation, WithAction
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
-from harness.agents.updates.td3 import CompiledTd3, TorchTd3
+from harness.agents.updates.compiled_td3 import CompiledTd3
+from harness.agents.updates.td3 import TorchTd3
 from harness.config.agents import Td3Config
 from harness.config.values import value_at
 from harness.replay.observations import Observation
