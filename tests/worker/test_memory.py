@@ -26,9 +26,10 @@ for _ in range(4):
         for each in orders:
             os.close(each)
         while order := os.read(reader, 1):
-            if order == b"n":
+            if order in b"nf":
                 new = mmap.mmap(-1, 100 * 2**20, mmap.MAP_PRIVATE)
-            fill(inherited if order == b"c" else shared if order == b"s" else new)
+            if order != b"f":
+                fill(inherited if order == b"c" else shared if order == b"s" else new)
             print(flush=True)
         os._exit(0)
 print(flush=True)
@@ -116,6 +117,28 @@ def test_forks_that_end_during_a_count_add_nothing(forks, monkeypatch):
     monkeypatch.setattr(memory, "_sizes", sizes)
     assert forks.mebibytes(now_s=0) < 211
     assert forks.mebibytes(now_s=0) == about(191)
+
+
+@pytest.mark.parametrize(("before", "during", "after_mib"), [("new", "free", 191), ("free", "new", 591)])
+def test_memory_that_comes_or_goes_during_a_count_moves_no_share(
+    forks, monkeypatch, before, during, after_mib
+):
+    real = memory._sizes
+
+    def sizes(pid, table):
+        found = real(pid, table)
+        if table == "smaps_rollup":
+            counted.append(pid)
+            if len(counted) == len(forks.processes):
+                for _ in range(4):
+                    forks.do(during)
+        return found
+
+    counted = []
+    for _ in range(4):
+        forks.do(before)
+    monkeypatch.setattr(memory, "_sizes", sizes)
+    assert forks.mebibytes(now_s=0) == about(after_mib)
 
 
 def test_processes_that_share_nothing_are_never_walked(forks, counts):

@@ -13,7 +13,7 @@ import psutil
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 V1_NO_LIMIT = 2**62
-_SIZE_LINE = re.compile(rb"\n(Rss\w+|Pss_\w+|VmRSS|VmHWM|VmSize):\s+(\d+)")
+_SIZE_LINE = re.compile(rb"\n(Rss\w+|Pss_\w+|Anonymous|VmRSS|VmHWM|VmSize):\s+(\d+)")
 FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/PID/stat
 COUNTING_SHARE = 0.1  # of the time, at most, goes to counting the same processes' pages again
 SPARE_COUNTING_SHARE = 0.005  # the same, for a trainer and its spare, whose common pages soon settle
@@ -170,8 +170,9 @@ class SharedPages:
         self._counting_s = time.thread_time() - started_s
         # Again, since a process that ended meanwhile has left its share to those counted after it.
         sizes = _sizes_of_each(pids, "status")
+        # All three are from one table, or memory that came or went between two would pass for shared.
         self._beyond_anon = {
-            pid: share[b"Pss_Anon"] + share[b"Pss_Shmem"] - sizes[pid][b"RssAnon"]
+            pid: share[b"Pss_Anon"] + share[b"Pss_Shmem"] - share[b"Anonymous"]
             for pid, share in shares.items()
             if pid in sizes
         }
