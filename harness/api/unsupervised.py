@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 
+from harness.compiler import store
 from harness.config import compose, overrides, scripts, secret_settings, variables
 from harness.config.compose import Sources
 from harness.config.folders import Folders
@@ -32,7 +33,7 @@ from harness.host.supervise.record_updater import RecordUpdater
 from harness.host.supervise.supervisor import Ending
 from harness.host.supervise.worker import without_secrets
 from harness.job import script_job, seeding
-from harness.storage import inputs, locks, record
+from harness.storage import inputs, locks, programs, record
 from harness.storage.folder import RunFolder
 from harness.storage.journal import Journal
 from harness.util import closed_ray, durable
@@ -76,6 +77,7 @@ class Session:
             command=scripts.command(config),
             expects_checkpoint=self.record.checkpoint_step > 0,
             is_mended=self.record.has_new_code,
+            programs_key=programs.key_for(folder),
         )
         self.link = Link(task, scratch, self._report)
 
@@ -92,6 +94,7 @@ class Session:
 
     def close(self, error: BaseException | None) -> Ending:
         """Notes how the run ended, and returns that."""
+        store.use(None)
         if isinstance(error, Stopped | KeyboardInterrupt):
             ending = Ending("stopped", f"Go on with: {self._go_on()}", interrupted=True)
         elif error:

@@ -4,6 +4,7 @@
 checks it. Where no program holds, `tracing` runs the function under `recorder`, which gets each operation
 from torch's dispatcher. `decompositions` and its kin write large operations with small ones,
 and `lowering` turns those into `steps`. `passes` fuses the steps, and `assembly` gives them memory.
+`stored` keeps the result for later processes, by `fingerprints` and `encoding`, in the run's `store`.
 
 Importing this does not import torch.
 """

@@ -1,7 +1,7 @@
 """Takes a call's arguments apart, and puts them together again round other values."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ class Arguments:
         self.data: list[Tensor | np.ndarray] = []
         self.numbers: list[Any] = []
         self.objects: list[Any] = []  # They are searched for state, as `self` is.
+        self.classes: list[type] = []  # of the containers. The function may call their methods.
         self._marks: list[Any] = [torch.is_grad_enabled(), torch.get_default_dtype(), len(args), *kwargs]
         self._marks += torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
         for each in (*args, *kwargs.values()):
@@ -45,6 +46,7 @@ class Arguments:
                 self._marks.append(object)
                 return
             self._marks.append((kind, *items))
+            self.classes.append(kind)
             for each in items.values():
                 self._add(each)
 
@@ -67,21 +69,15 @@ def items_of(value: Any) -> dict[Any, Any] | None:
     return None
 
 
-def maker_of(container: Any) -> Callable[[list[Any]], Any]:
-    """Returns a function that makes such a container from a list of its values."""
-    kind = type(container)
-    if issubclass(kind, list | tuple):
-        return getattr(kind, "_make", kind)
-    keys = list(items_of(container) or ())
+def container(kind: type, keys: Iterable[Any], values: list[Any]) -> Any:
+    """Makes a container of which `items_of` gives these keys and values."""
     if kind is dict:
-        return lambda values: dict(zip(keys, values, strict=True))
-
-    def make(values: list[Any]) -> Any:
-        made = object.__new__(kind)
-        vars(made).update(zip(keys, values, strict=True))
-        return made
-
-    return make
+        return dict(zip(keys, values, strict=True))
+    if issubclass(kind, list | tuple):
+        return getattr(kind, "_make", kind)(values)
+    made: Any = object.__new__(kind)
+    vars(made).update(zip(keys, values, strict=True))
+    return made
 
 
 def rebuilt(value: Any, change: Callable[[Any], Any], made: list[Any]) -> Any:
@@ -89,9 +85,8 @@ def rebuilt(value: Any, change: Callable[[Any], Any], made: list[Any]) -> Any:
     items = items_of(value)
     if items is None:
         return change(value)
-    container = maker_of(value)([rebuilt(each, change, made) for each in items.values()])
-    made.append(container)
-    return container
+    made.append(container(type(value), items, [rebuilt(each, change, made) for each in items.values()]))
+    return made[-1]
 
 
 def as_tensor(array: np.ndarray) -> Tensor:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.compiler import arguments, places
+from harness.compiler import arguments, places, sources, stored
 from harness.compiler.arguments import Arguments
-from harness.compiler.programs import Traced
+from harness.compiler.programs import Blueprint, Traced
 from harness.compiler.sources import Code, NotCompiled
 from harness.compiler.tracing import Trace
 from harness.compiler.watch import Watch
@@ -43,6 +43,9 @@ class Call:
         for place, each in enumerate(self.given.objects):
             is_self = not place and hasattr(type(each), getattr(self.function, "__name__", ""))
             roots["self" if is_self else f"argument {place + 1}"] = each
+        for place, each in enumerate(dict.fromkeys(self.given.classes)):
+            if not sources.is_library(each.__module__):
+                roots[f"class {place + 1} of its arguments"] = each
         return roots
 
     def values(self, watch: Watch) -> list[Any]:
@@ -57,6 +60,7 @@ class Calls:
         self._run: Code = {}  # the user's code that the traces have run
         self._followed: set[str] = set()  # the paths of the numbers that were seen to change
         self._programs: dict[tuple[Hashable, Description], list[Traced]] = defaultdict(list)
+        self._stored = stored.Programs()
         self._watches: dict[Hashable, list[Watched]] = {}
         self._traces: Counter[Hashable] = Counter()
         self._last_traced: dict[str, Hashable] = {}
@@ -78,7 +82,7 @@ class Calls:
                     continue
                 values += given.numbers
                 for program in programs:
-                    if not program.failed_guard(values):
+                    if not program.blueprint.failed_guard(values):
                         if place:
                             watches.insert(0, watches.pop(place))
                         return program.run(watch, given, values)
@@ -89,7 +93,7 @@ class Calls:
         values = call.values(watch)
         cause = None
         for program in programs:
-            cause = program.failed_guard(values)
+            cause = program.blueprint.failed_guard(values)
             if not cause:
                 self._keep(call, watch, programs)
                 return program.run(watch, call.given, values)
@@ -99,28 +103,62 @@ class Calls:
             if isinstance(each, torch.Tensor) and not each.is_cpu:
                 _remember(self._elsewhere, call.given.key, each)
                 return _eagerly(call.function, call.args, call.kwargs, each.device)
+        loaded = self._load(call, wide.search)
+        if loaded:
+            watch, program = loaded
+            return program.run(watch, call.given, call.values(watch))
         self._count_trace(call, watch, cause)
+        return self._trace_and_run(call, wide)
+
+    def _load(self, call: Call, wide: places.Search) -> tuple[Watch, Traced] | None:
+        """Returns a program that an earlier process has stored for this very state, or None."""
+        for found in self._stored.matching(call.function, call.given.signature, call.roots(), wide):
+            watch = Watch(found.search, found.followed)
+            values = call.values(watch)
+            programs = self._programs[call.given.signature, found.description]
+            program = next((each for each in programs if not each.blueprint.failed_guard(values)), None)
+            if not program:
+                blueprint = found.blueprint()
+                if not blueprint or blueprint.failed_guard(values):
+                    continue
+                program = Traced(blueprint, found.search, self._memory)
+                programs.append(program)
+            self._run.update(found.run)
+            self._followed.update(found.followed)
+            self._last_traced = dict(found.description)
+            self._keep(call, watch, programs)
+            return watch, program
+        return None
+
+    def _trace_and_run(self, call: Call, wide: Watch) -> Any:
         was_open = places.is_open(self._run)
         try:
-            trace, program = self._trace(call, wide)
+            trace, blueprint = self._trace(call, wide)
         except NotCompiled:
             if places.is_open(self._run) == was_open:
                 raise
             wide = self._wide_watch(call)  # It may have lacked an attribute whose name the code works out.
-            trace, program = self._trace(call, wide)
+            trace, blueprint = self._trace(call, wide)
         watch, programs = self._watch(call)
-        if watch.search.describe(self._followed) != wide.search.describe(self._followed):
-            trace, program = self._trace(call, watch)
-        self._last_traced = dict(watch.search.describe(self._followed))
+        description = watch.search.describe(self._followed)
+        if description != wide.search.describe(self._followed):
+            trace, blueprint = self._trace(call, watch)
+        self._last_traced = dict(description)
+        draft = self._stored.draft(
+            call.function, call.given.signature, call.roots(), self._run, self._followed, blueprint
+        )
+        program = Traced(blueprint, watch.search, self._memory)
         returned = program.run(watch, call.given, call.values(watch))
-        trace.check()
+        trace.check(program)
         programs.append(program)
         self._keep(call, watch, programs)
+        if draft:
+            draft.write()
         return returned
 
-    def _trace(self, call: Call, watch: Watch) -> tuple[Trace, Traced]:
+    def _trace(self, call: Call, watch: Watch) -> tuple[Trace, Blueprint]:
         values = call.values(watch)
-        building = call.function, call.args, call.kwargs, self._memory, self._run
+        building = call.function, call.args, call.kwargs, self._run
         try:
             trace = Trace(call.name, watch, call.given, values, follows=True)
             return trace, trace.build(*building)

@@ -16,10 +16,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
+from harness.compiler.formulas import Applied, Fixed, Formula, Read
 from harness.compiler.places import NUMBERS
 from harness.compiler.recorder import BRANCH, Recorder
-
-Formula = Callable[[Sequence[Any]], Any]  # It takes the values of all the followed numbers.
 
 ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -144,11 +143,9 @@ class Followed(Number):
 
     @staticmethod
     def combine(numbers: "Numbers", operation: Callable[..., Any], operands: Sequence[Any]) -> Any:
-        formulas = [each.formula if type(each) is Followed else _constant(each) for each in operands]
+        formulas = [each.formula if type(each) is Followed else Fixed(each) for each in operands]
         paths = dict.fromkeys(each.path for each in operands if type(each) is Followed)
-        made = Followed(
-            numbers, " or ".join(paths), lambda values: operation(*[each(values) for each in formulas])
-        )
+        made = Followed(numbers, " or ".join(paths), Applied(operation, tuple(formulas)))
         return made.plain() if made.kind in (bool, np.bool_) else made
 
     def plain(self) -> Any:
@@ -158,12 +155,11 @@ class Followed(Number):
     def tensor(self, dtype: torch.dtype) -> Tensor:
         if dtype not in self._tensors:
             if not dtype.is_floating_point:
-                formula = self.formula
-                self.numbers.guards.append((self.path, lambda values: type(formula(values)), self.kind))
+                self.numbers.guards.append((self.path, Applied(type, (self.formula,)), self.kind))
             with self.numbers.recorder.paused():
                 self._tensors[dtype] = torch.tensor(self.value, dtype=dtype)
                 self.numbers.recorder.adopt(self._tensors[dtype])
-                self.numbers.inputs.append((self.formula, self._tensors[dtype].numpy()))
+                self.numbers.inputs.append((self.formula, self._tensors[dtype]))
         return self._tensors[dtype]
 
 
@@ -200,14 +196,14 @@ class Numbers(TorchFunctionMode):
         self.recorder = recorder
         self.values = values
         self.guards: list[tuple[str, Formula, Any]] = []  # what each formula gave, and must give again
-        self.inputs: list[tuple[Formula, np.ndarray]] = []  # where the program reads each formula's value
+        self.inputs: list[tuple[Formula, Tensor]] = []  # where the program reads each formula's value
         self.has_gone_backward = False
 
     def follow(self, path: str, place: int) -> Any:
         """Returns what stands for one of the values, which is a number or a tuple of them."""
         if type(self.values[place]) is not tuple:
-            return Followed(self, path, operator.itemgetter(place))
-        return tuple(Followed(self, path, _entry(place, at)) for at in range(len(self.values[place])))
+            return Followed(self, path, Read(place))
+        return tuple(Followed(self, path, Read(place, at)) for at in range(len(self.values[place])))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -315,11 +311,3 @@ def _has_gradient_at_a_bound() -> bool:
 def _is_validation() -> bool:
     """Says whether the code that asks for a tensor's truth is a distribution's check of its values."""
     return sys._getframe(2).f_globals.get("__name__") == "torch.distributions.distribution"
-
-
-def _constant(value: Any) -> Formula:
-    return lambda _: value
-
-
-def _entry(place: int, at: int) -> Formula:
-    return lambda values: values[place][at]

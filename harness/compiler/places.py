@@ -31,6 +31,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributions import Distribution
 
 from harness.compiler import sources
 from harness.compiler.sources import Code, NotCompiled
@@ -50,6 +51,10 @@ ALWAYS_READ = ("__wrapped__", "__pydantic_extra__", "__pydantic_private__")
 # The objects of these modules of Python's own keep their state where no search finds it.
 WITH_HIDDEN_STATE = frozenset(
     {"configparser", "contextvars", "ctypes", "mmap", "multiprocessing", "queue", "thread", "threading"}
+)
+# A search finds all that the objects of these packages hold, as far as it can change a tensor.
+SEARCHED_WHOLE = frozenset(
+    {"abc", "argparse", "builtins", "collections", "logging", "pydantic", "torch", "types", "typing"}
 )
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "unset"})()
@@ -146,6 +151,7 @@ class Search:
             self._add(Place(name, (root,), 0, is_attribute=False))
         for name in MODULE_HOOKS:
             self._reach(f"torch's global{name}", getattr(torch.nn.modules.module, f"_global{name}"))
+        self._add(Place("torch's validate_args", Distribution, "_validate_args", is_attribute=True))
         self._open_all()
         for code, namespace in run.items():  # A library may have called it, from a table of its own.
             self._open_code(code, namespace)
@@ -280,7 +286,7 @@ class Search:
             if self._is_new(base):
                 self.sized.append(vars(base))
             for name, member in vars(base).items():
-                is_special = name.startswith("__") and type(member) is FunctionType
+                is_special = name.startswith("__") and type(member) in (FunctionType, staticmethod)
                 is_called = is_special and (is_made or name not in UNCALLED)
                 is_named = name in self._names or ("*" in self._names and not name.startswith("_"))
                 is_implied = name in ("forward", "backward", "setup_context") or _overrides_torch(base, name)
@@ -307,15 +313,15 @@ class Search:
         elif kind is functools.cached_property:
             self._reach_parts(path, value, "func")
         elif kind in (operator.attrgetter, operator.methodcaller):
-            self.facts.append((path, _Identity(value)))
+            self.facts.append((path, Identity(value)))
             self._names.update(re.findall(r"\w+", repr(value)))  # Only its text tells which names it reads.
         elif inspect.isbuiltin(value):
             if value in (getattr, hasattr):  # It may be called with any name.
                 self._names.add("*")
             self.facts.append((path, value))
             self._reach_parts(path, value, "__self__")
-        elif not (kind.__dictoffset__ or hasattr(kind, "__slots__")):
-            self.facts.append((path, _Identity(value)))
+        elif _is_opaque(kind):
+            self.facts.append((path, Identity(value)))
         for base in kind.__mro__:
             if vars(base).get("__slots__"):
                 slots = [name for name, each in vars(base).items() if type(each) is MemberDescriptorType]
@@ -354,6 +360,8 @@ class Search:
         self.facts.append((f"the length of {path}", len(items)))
         keys = list(items) if isinstance(items, dict | MappingProxyType) else range(len(items))
         owner_path, _, name = path.rpartition(".")
+        if name.startswith("param_groups[") and isinstance(items, dict):
+            keys = sorted(items, key=str)  # An optimizer's load_state_dict puts them in another order.
         for number, key in enumerate(keys):
             if name in MODULE_STATE:
                 inner = f"{owner_path}.{key}"
@@ -395,14 +403,14 @@ def is_open(run: Code) -> bool:
     return any(sources.names_in(code).is_open for code in run)
 
 
-class _Identity:
+class Identity:
     """Is equal only for the very same object, which it keeps alive."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+        return isinstance(other, Identity) and other.value is self.value
 
     def __hash__(self) -> int:
         return id(self.value)
@@ -416,6 +424,18 @@ def _has_hidden_state(kind: type) -> bool:
     packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
     is_known = any(sources.is_library(each) and each.lstrip("_") in WITH_HIDDEN_STATE for each in packages)
     return kind is memoryview or (is_known and not issubclass(kind, LOCKS))
+
+
+def _is_opaque(kind: type) -> bool:
+    """Says whether its objects may hold what a search does not find: in C, or under a library's own names."""
+    if not (kind.__dictoffset__ or hasattr(kind, "__slots__")):
+        return True
+    for base in kind.__mro__:
+        package = str(base.__module__).partition(".")[0]
+        is_in_c = inspect.isbuiltin(vars(base).get("__new__"))
+        if (is_in_c or sources.is_library(base.__module__)) and package not in SEARCHED_WHOLE:
+            return True
+    return False
 
 
 def _is_compilers(kind: type) -> bool:

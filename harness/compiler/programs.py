@@ -1,58 +1,48 @@
-"""A traced function that is ready to run: what goes into its kernels, and what comes out of them."""
+"""A traced function: what goes into its kernels, and what comes out of them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from harness.compiler import aliases, optimizers
 from harness.compiler.arguments import Arguments
-from harness.compiler.assembly import Assembled
+from harness.compiler.assembly import Assembled, Bytes
 from harness.compiler.effects import Target
-from harness.compiler.numbers import Formula
+from harness.compiler.formulas import Formula, Maker, Run
 from harness.compiler.places import Search
-from harness.compiler.recorder import Fault
+from harness.compiler.recorder import Fault, bytes_of
 from harness.compiler.sources import NotCompiled
-from harness.compiler.steps import Buffer
+from harness.compiler.steps import Buffer, Step, View
 from harness.compiler.watch import Watch
+from harness.kernels.program import ALIGNMENT, Memory, aligned
 
 
 @dataclass
-class Run:
-    """What one call's values are made from."""
+class Blueprint:
+    """All that a trace has found, as plain data. Only its constants have memory.
 
-    numbers: Sequence[Any]
-    search: Search
-    tensors: list[Tensor]  # a new copy of each result
-
-
-Maker = Callable[[Run], Any]
-
-
-@dataclass
-class Traced:
-    """Arguments, tensors and other objects go by their numbers, so it holds for any like set of them."""
+    Arguments, tensors and other objects go by their numbers, so it holds for any like set of them.
+    """
 
     name: str  # of the function
-    kernels: Assembled
+    steps: list[Step]
     faults: list[Fault]
     guards: list[tuple[str, Formula, Any]]
-    inputs: list[tuple[int, Tensor, np.ndarray]]  # an argument's number, and where it is copied to
-    numbers: list[tuple[Formula, np.ndarray]]
-    keys: list[tuple[int | None, Tensor]]  # None is torch's default generator.
+    inputs: list[tuple[int, View]]  # an argument's number, and where it is copied to
+    numbers: list[tuple[Formula, View]]
+    keys: list[tuple[int | None, View]]  # None is torch's default generator.
     states: list[tuple[int, Buffer]]
     written_states: list[int]
-    results: list[Tensor]
-    written_inputs: list[tuple[int, Tensor]]
+    results: list[View]
+    items: list[View]
+    written_inputs: list[tuple[int, View]]
     assignments: list[tuple[Target, Maker]]
     returned: Maker
     stepped: list[int]
-    _addresses: list[int] = field(default_factory=list)
-    _written: aliases.Written = field(default_factory=lambda: aliases.Written([]))
 
     def failed_guard(self, numbers: Sequence[Any]) -> str | None:
         """Returns the name of a number that would send the function another way than it took, or None."""
@@ -61,44 +51,89 @@ class Traced:
                 return path
         return None
 
+    def fits(self, search: Search) -> bool:
+        """Says whether each tensor of the state lies in as much memory as it did for the trace."""
+        return all(
+            search.tensors[number].value.untyped_storage().nbytes() == buffer.size_bytes
+            for number, buffer in self.states
+        )
+
+
+class Traced:
+    """A blueprint with its memory and its kernels, which is ready to run."""
+
+    def __init__(self, blueprint: Blueprint, search: Search, memory: Memory) -> None:
+        self.blueprint = blueprint
+        self._bytes: Bytes = {
+            buffer: bytes_of(search.tensors[number].value) for number, buffer in blueprint.states
+        }
+        self._inputs = [(number, self.array(view)) for number, view in blueprint.inputs]
+        self._numbers = [(formula, self.array(view)) for formula, view in blueprint.numbers]
+        self._keys = [(number, self._tensor(view)) for number, view in blueprint.keys]
+        self._results = list(map(self._tensor, blueprint.results))
+        self._items = list(map(self.array, blueprint.items))
+        self._written_inputs = [(number, self._tensor(view)) for number, view in blueprint.written_inputs]
+        self._kernels = Assembled(blueprint.steps, memory, self._bytes)
+        self._addresses: list[int] = []
+        self._written = aliases.Written([])
+
+    def array(self, view: View) -> np.ndarray:
+        """Returns the memory through which Python hands the kernels a value, or takes one from them."""
+        buffer = view.buffer
+        if buffer not in self._bytes:
+            block = aligned(np.zeros(buffer.size_bytes + ALIGNMENT, np.uint8))
+            self._bytes[buffer] = block[: buffer.size_bytes]
+        size = buffer.dtype.itemsize
+        strides = [stride * size for _, stride in view.axes]
+        return np.ndarray(view.shape, buffer.dtype, self._bytes[buffer], view.offset * size, strides)
+
     def run(self, watch: Watch, arguments: Arguments, numbers: Sequence[Any]) -> Any:
+        blueprint = self.blueprint
         search = watch.search
         if watch.addresses is not self._addresses:
-            for number, buffer in self.states:
-                self.kernels.move(buffer, watch.addresses[number])
-            self._addresses = watch.addresses
-            self._written = aliases.Written([search.tensors[number].value for number in self.written_states])
+            self._move_to(watch)
         self._require_own_arguments(search, arguments)
-        for number, _, array in self.inputs:
+        for number, array in self._inputs:
             given = arguments.data[number]
             array[...] = given if type(given) is np.ndarray else given.numpy(force=True)  # type: ignore[union-attr]
-        for formula, array in self.numbers:
+        for formula, array in self._numbers:
             array[...] = formula(numbers)
-        for generator, key in self.keys:
+        for generator, key in self._keys:
             key.random_(generator=None if generator is None else search.objects[generator][1])
 
-        fault = self.kernels.run_checked(torch.get_num_threads())
+        fault = self._kernels.run_checked(torch.get_num_threads())
         increment_version(self._written.tensors)  # A backward pass that needs their old values must fail.
         if fault:
-            error, message = self.faults[fault]
+            error, message = blueprint.faults[fault]
             raise error(message)
 
-        for number, values in self.written_inputs:
+        for number, values in self._written_inputs:
             torch.as_tensor(arguments.data[number]).detach().copy_(values)
-        run = Run(numbers, search, [each.clone() for each in self.results])
-        for target, make in self.assignments:
+        run = Run(numbers, search, [each.clone() for each in self._results], self._items)
+        for target, make in blueprint.assignments:
             target.set(search, make(run))
-        if self.stepped:
-            optimizers.announce([search.objects[number][1] for number in self.stepped])
-        return self.returned(run)
+        if blueprint.stepped:
+            optimizers.announce([search.objects[number][1] for number in blueprint.stepped])
+        return blueprint.returned(run)
+
+    def _tensor(self, view: View) -> torch.Tensor:
+        return torch.from_numpy(self.array(view))
+
+    def _move_to(self, watch: Watch) -> None:
+        """Makes the kernels work on the tensors that this watch has."""
+        for number, buffer in self.blueprint.states:
+            self._kernels.move(buffer, watch.addresses[number])
+        self._addresses = watch.addresses
+        tensors = watch.search.tensors
+        self._written = aliases.Written([tensors[number].value for number in self.blueprint.written_states])
 
     def _require_own_arguments(self, search: Search, arguments: Arguments) -> None:
         is_shared = self._written.overlaps(arguments.data)
-        for number, _ in self.written_inputs:
+        for number, _ in self._written_inputs:
             states = [place.value for place in search.tensors]
             is_shared = is_shared or aliases.has_second_name(number, arguments.data, states)
         if is_shared:
             raise NotCompiled(
-                f"{self.name} cannot be compiled: it writes to memory that an argument shares with another "
-                "tensor. Pass a clone."
+                f"{self.blueprint.name} cannot be compiled: it writes to memory that an argument shares with "
+                "another tensor. Pass a clone."
             )

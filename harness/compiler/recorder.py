@@ -52,6 +52,7 @@ class Recorder(TorchDispatchMode, Primitives):
         super().__init__()
         self.steps: list[Step] = []
         self.faults: list[Fault] = [(Refused, ""), (Refused, TOO_LARGE)]
+        self.adopted: list[Buffer] = []
         self.keys: dict[torch.Generator, Tensor] = {}  # for each generator that is drawn on
         self.generator_states: dict[torch.Generator, Tensor] = {}
         self.overwritten: list[tuple[np.ndarray, np.ndarray]] = []  # the bytes of each state, and a copy
@@ -92,6 +93,7 @@ class Recorder(TorchDispatchMode, Primitives):
         buffer = self._new_buffer(tensor)
         buffer.is_state = is_state
         buffer.memory = bytes_of(tensor)
+        self.adopted.append(buffer)
         return buffer
 
     def storage(self, tensor: Tensor) -> Storage | None:

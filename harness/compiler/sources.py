@@ -29,6 +29,8 @@ def is_library(module: str | None) -> bool:
     package = str(module).partition(".")[0]
     if package in sys.stdlib_module_names:
         return _is_pythons_own(package)
+    if package.startswith("namedtuple_"):  # Python has written that code itself.
+        return True
     return package in LIBRARIES or f"{module}.".startswith(OWN_PACKAGES)
 
 

@@ -9,17 +9,26 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from harness.compiler import agreement, arguments, effects, lowering, optimizers, passes, places, purity
+from harness.compiler import (
+    agreement,
+    arguments,
+    effects,
+    formulas,
+    lowering,
+    optimizers,
+    passes,
+    places,
+    purity,
+)
 from harness.compiler.arguments import Arguments
-from harness.compiler.assembly import Assembled
 from harness.compiler.effects import Snapshot, Target
+from harness.compiler.formulas import Maker
 from harness.compiler.numbers import Followed, Item, Numbers, plain
-from harness.compiler.programs import Maker, Traced
+from harness.compiler.programs import Blueprint, Traced
 from harness.compiler.recorder import TYPES, Recorder, is_same_generator
 from harness.compiler.sources import Code, NotCompiled
-from harness.compiler.steps import Buffer, Unsupported, views_of
+from harness.compiler.steps import Buffer, Unsupported, View, views_of
 from harness.compiler.watch import Watch
-from harness.kernels.program import Memory
 
 
 class Trace:
@@ -37,20 +46,18 @@ class Trace:
         self._numbers = Numbers(self._recorder, values)
         self._optimizers = optimizers.Steps(self._recorder)
         self._states: dict[Buffer, int] = {}  # with the number of a tensor that has it
-        self._inputs: list[tuple[Tensor, Buffer]] = []
+        self._inputs: list[tuple[Tensor, View]] = []
         self._numbers_met = len(watch.followed)
-        self._results: list[Tensor] = []
+        self._results: list[View] = []
+        self._items: list[View] = []
         self._result_numbers: dict[int, int] = {}  # by the id of the traced tensor
-        self._traced: list[
-            tuple[Tensor, Tensor]
-        ] = []  # what the program writes, and what the trace gave for it
+        self._outputs: list[tuple[View, Tensor]] = []  # where the program writes, and what the trace gave
+        self._gradients: list[tuple[Tensor, Tensor]] = []  # the same for each that is written over the last
         self._renames: dict[Buffer, Buffer] = {}
         self._written_states: list[int] = []
         self._expected_states: list[tuple[np.ndarray, np.ndarray]] = []
 
-    def build(
-        self, function: Callable[..., Any], args: Any, kwargs: Any, memory: Memory, run: Code
-    ) -> Traced:
+    def build(self, function: Callable[..., Any], args: Any, kwargs: Any, run: Code) -> Blueprint:
         """Returns the program for this call. `run` gets the user's code that the trace runs."""
         recorder = self._recorder
         for number, place in enumerate(self._search.tensors):
@@ -77,15 +84,16 @@ class Trace:
                 if list(map(id, (arguments.items_of(container) or {}).values())) != list(map(id, before)):
                     raise self._refusal("it changes a dict or a list among its arguments", effects.OUTSIDE)
             try:
-                return self._program(returned, snapshot, memory)
+                return self._blueprint(returned, snapshot)
             except Unsupported as error:
                 raise self._refusal(
                     f"it gives a tensor {error}", "Give one of torch's usual types."
                 ) from None
 
-    def check(self) -> None:
+    def check(self, program: Traced) -> None:
         """Refuses the program unless its first run has given the very bits that the trace gave."""
-        pairs = [(found.numpy(force=True), expected.numpy(force=True)) for found, expected in self._traced]
+        pairs = [(program.array(view), expected.numpy()) for view, expected in self._outputs]
+        pairs += [(found.numpy(force=True), expected.numpy()) for found, expected in self._gradients]
         for found, expected in [*pairs, *self._expected_states]:
             if not np.array_equal(found, expected, equal_nan=True):
                 raise self._refusal("its program does not give what its trace gave", agreement.BUG)
@@ -110,7 +118,8 @@ class Trace:
             )
         with torch.inference_mode(False):
             own = tensor.detach().clone(memory_format=torch.contiguous_format)
-        self._inputs.append((own, self._recorder.adopt(own)))
+        self._recorder.adopt(own)
+        self._inputs.append((own, self._recorder.view(own)))
         return own.detach()  # The function may change this one's shape in place.
 
     def _number(self, path: str, place: int) -> Any:
@@ -135,7 +144,7 @@ class Trace:
             for generator, state in recorder.generator_states.items():
                 generator.set_state(state)
 
-    def _program(self, returned: Any, snapshot: Snapshot, memory: Memory) -> Traced:
+    def _blueprint(self, returned: Any, snapshot: Snapshot) -> Blueprint:
         recorder = self._recorder
         assigned, others = snapshot.changes()
         if others:
@@ -151,23 +160,27 @@ class Trace:
                 written_inputs.append((number, self._copy_out(tensor)))
         self._note_states()
 
-        kept = {recorder.adopt(holder) for holder, _ in self._traced}
+        outputs = [view for view, _ in self._outputs]
+        kept = {view.buffer for view in outputs} | {recorder.adopt(old) for old, _ in self._gradients}
         steps = passes.optimize(passes.renamed(recorder.steps, self._renames), kept)
         used = {view.buffer for step in steps for view in views_of(step)}
-        inputs = [
-            (number, own, own.numpy()) for number, (own, buffer) in enumerate(self._inputs) if buffer in used
-        ]
-        return Traced(
+        inputs = [(number, view) for number, (_, view) in enumerate(self._inputs) if view.buffer in used]
+        numbers = [(formula, recorder.view(tensor)) for formula, tensor in self._numbers.inputs]
+        keys = [(self._generator_number(each), recorder.view(key)) for each, key in recorder.keys.items()]
+        for buffer in recorder.adopted:
+            buffer.memory = None  # That was torch's, and may soon be gone.
+        return Blueprint(
             name=self._name,
-            kernels=Assembled(steps, memory),
+            steps=steps,
             faults=recorder.faults,
             guards=self._numbers.guards,
             inputs=inputs,
-            numbers=self._numbers.inputs,
-            keys=[(self._generator_number(each), key) for each, key in recorder.keys.items()],
+            numbers=numbers,
+            keys=keys,
             states=[(number, buffer) for buffer, number in self._states.items() if buffer in used],
             written_states=self._written_states,
             results=self._results,
+            items=self._items,
             written_inputs=written_inputs,
             assignments=assignments,
             returned=make_returned,
@@ -182,26 +195,23 @@ class Trace:
         """Returns what makes this value anew after each run."""
         kind = type(value)
         if kind is Followed:
-            formula = value.formula
-            return lambda run: formula(run.numbers)
+            return formulas.NumberMaker(value.formula)
         if kind is Item:
-            array = self._copy_out(value.held).numpy()
-            return lambda _: array.item()
+            self._items.append(self._copy_out(value.held))
+            return formulas.ItemMaker(len(self._items) - 1)
         if issubclass(kind, Tensor):
             return self._tensor_maker(value, what, is_stored=is_stored)
         if issubclass(kind, places.CONSTANTS):
-            return lambda _: value
+            return formulas.Fixed(value)
         if id(value) in self._search.numbers:
-            number = self._search.numbers[id(value)]
-            return lambda run: run.search.objects[number][1]
+            return formulas.ObjectMaker(self._search.numbers[id(value)])
         items = arguments.items_of(value)
         if items is None:
             raise self._refusal(
                 f"{what} a {kind.__name__}", "Use tensors and numbers, in tuples, lists or dicts."
             )
-        make = arguments.maker_of(value)
         makers = [self._maker(each, what, is_stored=is_stored) for each in items.values()]
-        return lambda run: make([each(run) for each in makers])
+        return formulas.ContainerMaker(kind, tuple(items), tuple(makers))
 
     def _tensor_maker(self, tensor: Tensor, what: str, *, is_stored: bool) -> Maker:
         if is_stored and self._recorder.view(tensor).buffer.is_state:
@@ -212,19 +222,19 @@ class Trace:
         if id(tensor) not in self._result_numbers:
             self._result_numbers[id(tensor)] = len(self._results)
             self._results.append(self._copy_out(tensor))
-        number = self._result_numbers[id(tensor)]
-        return lambda run: run.tensors[number]
+        return formulas.TensorMaker(self._result_numbers[id(tensor)])
 
-    def _copy_out(self, tensor: Tensor) -> Tensor:
+    def _copy_out(self, tensor: Tensor) -> View:
         """Adds the step that copies a tensor to where Python finds it after a run, and returns that."""
         recorder = self._recorder
         source = recorder.view(tensor)
         holder = torch.empty_like(tensor, requires_grad=False)
         recorder.adopt(holder)
+        out = recorder.view(holder)
         if source.count:
-            recorder.steps += lowering.copy(recorder.view(holder), source)
-        self._traced.append((holder, tensor.detach().clone()))
-        return holder
+            recorder.steps += lowering.copy(out, source)
+        self._outputs.append((out, tensor.detach().clone()))
+        return out
 
     def _is_over_old_gradient(self, target: Target, new: Any) -> bool:
         """Has a new gradient written where the last one was, if that can be, and says whether it can."""
@@ -255,7 +265,7 @@ class Trace:
             recorder.steps += lowering.copy(out, source)
         else:
             return False
-        self._traced.append((old, new.detach().clone()))
+        self._gradients.append((old, new.detach().clone()))
         return True
 
     def _is_written(self, tensor: Tensor) -> bool:

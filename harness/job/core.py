@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import wrapt
 
+from harness.compiler import store
 from harness.config import schema
 from harness.config.values import due
 from harness.job import seeding
@@ -27,6 +28,7 @@ from harness.job.tracking import TrackedPart, Weights
 from harness.job.trail import Trail
 from harness.storage.checkpoints import ARCHIVE, Checkpoints, summarize
 from harness.storage.folder import RunFolder
+from harness.storage.programs import PROGRAMS_BYTES
 from harness.worker import portable, provenance
 from harness.worker.protocol import messages
 from harness.worker.protocol.heartbeat import Phase
@@ -57,6 +59,8 @@ class Job:
         self.folder = RunFolder(Path(task.folder))
         self.seed = config.seed
         self.settings = Settings(getattr(config.agent, "settings", {}))
+        if task.programs_key:
+            store.use(store.Store(self.folder.programs, task.programs_key.encode(), PROGRAMS_BYTES))
 
         # 1. Register the parts. The status follows what is tracked, whose saving may add an inexact reason.
         self.status = Status(link, config.train.steps)

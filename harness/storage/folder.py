@@ -188,6 +188,10 @@ class RunFolder(Folder):
     def trail(self) -> Path:
         return self.spare / "trail"
 
+    @property
+    def programs(self) -> Path:
+        return self.spare / "programs"
+
     def code_version(self, sha256: str) -> Path:
         """Returns where one version of the archive is kept, once the run has had a code update."""
         return self.spare / f"code-{sha256[:12]}.zip"

@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 
 from bootstrap import ROOT
+from driver import Run
 from harness import api
 from tests import restarts
 from tests.support import ENVS
@@ -21,6 +22,27 @@ def test_a_compiled_agent_learns_and_a_kill_and_evaluations_change_no_bit(tmp_pa
     assert killed.result[:2] == whole.result[:2]
     assert whole.parts.agent.updates == restarts.STEPS
     assert whole.parts.evaluator.run(0).mean_return > 16
+
+
+@pytest.mark.slow
+def test_a_killed_trainer_and_a_resumed_run_trace_nothing_again(tmp_path):
+    job = [*COUNTING, "agent.target=counted_traces:Counting", f"env.code={ENVS}", "runtime=local"]
+    job += ["checkpoint.every_steps=500", "eval.every_steps=0", "replay.capacity=1000"]
+    whole = Run(tmp_path / "whole", *job, "train.steps=3000").start()
+    assert whole.wait() == 0, whole.output
+    broken = Run(tmp_path / "broken", *job, "train.steps=2500").start()
+    try:
+        broken.until(lambda: any(each["step"] >= 500 for each in broken.events("checkpoint")), every_s=0.01)
+        broken.job("trainer").kill()
+        assert broken.wait() == 0, broken.output
+        assert broken.resume("train.steps=3000").wait() == 0, broken.output
+    finally:
+        broken.end()
+    traces = [(run.path / "run.log").read_text().count("tracing ") for run in (whole, broken)]
+    assert len(broken.events("resume")) == 2
+    assert traces[0] > 0
+    assert traces[1] == traces[0]
+    assert broken.result == whole.result
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from harness.host.plan.footprint import Footprint
 from harness.host.supervise.policy import Caps
 from harness.replay.layout import Field
 from harness.storage.journal import LOG_BYTES, RESERVE_BYTES
+from harness.storage.programs import PROGRAMS_BYTES
 from harness.util.units import GIB, MIB, exact_bytes, round_up, show_bytes
 
 # On the memory that the probe measured. Leaks are left out.
@@ -330,7 +331,7 @@ def _disk_bytes(config: Config, footprint: Footprint, capacity: int) -> int:
     inputs = footprint.input_bytes
     if isinstance(config.agent, ScriptConfig):  # Its code is also unpacked into work/.
         inputs *= 2
-    return int(replay + checkpoints + records + inputs)
+    return int(replay + checkpoints + records + inputs + PROGRAMS_BYTES)
 
 
 def _snapshots(config: Config) -> int:

@@ -20,6 +20,7 @@ from harness.host.supervise.signals import Stops, on_stop_signals
 from harness.host.supervise.work_folder import WorkFolder
 from harness.host.supervise.worker import Standby
 from harness.host.supervise.worker_group import WorkerGroup
+from harness.storage import programs
 from harness.storage.folder import RunFolder
 from harness.storage.journal import Journal
 from harness.storage.memory_log import MemoryLog
@@ -126,6 +127,7 @@ class Supervisor:
             cut_episodes=decision.cut_episodes,
             check_replay=self._suspects_replay,
             is_mended=self._record.has_new_code,
+            programs_key=programs.key_for(self._folder),
             stop_at=self._stop_at,
             evaluated=self._eval_retries.notes,
         )

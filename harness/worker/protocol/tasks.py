@@ -46,6 +46,7 @@ class TrainerTask(PoolTask):
     checkpoints_at: list[int] = field(default_factory=list)  # steps that the restart policy asks for
     check_replay: bool = False  # all of it
     is_mended: bool = False  # the code is newer than the checkpoint
+    programs_key: str = ""  # seals the run's compiled programs. With none, they are not stored.
 
     @property
     def role(self) -> str:
