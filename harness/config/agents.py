@@ -44,6 +44,11 @@ class Trainee(Section):
     # Its name in tables and figures. Every agent has this key, so no file in conf/ does.
     label: Annotated[Text | None, Fact.RESUMABLE, Fact.HOST_ONLY, Fact.SAME_FOOTPRINT, Fact.TEXT] = None
 
+    @property
+    def is_all_ours(self) -> bool:
+        """Says whether the agent has none of the user's code."""
+        return False
+
 
 class ShippedConfig(Trainee):
     """The settings of an agent in harness/agents/NAME.py, which `agent=NAME` chooses."""
@@ -53,6 +58,10 @@ class ShippedConfig(Trainee):
     @property
     def target(self) -> str:
         return f"harness.agents:{self.name.capitalize()}"
+
+    @property
+    def is_all_ours(self) -> bool:
+        return True
 
 
 class PlainConfig(ShippedConfig):
@@ -85,6 +94,10 @@ class BuiltInConfig(ShippedConfig):
     layer_norm: bool
     orthogonal_init: bool
     noise_correlation: Annotated[Share, Field(lt=1)]
+
+    @property
+    def is_all_ours(self) -> bool:
+        return not (self.module or self.learner)
 
 
 def why_not_compiled(settings: BuiltInConfig, gpus: int) -> str | None:
@@ -148,6 +161,30 @@ class Td3Config(OffPolicyConfig):
     target_noise: Annotated[Weight, Fact.SAME_FOOTPRINT]
     target_noise_clip: Annotated[Weight, Fact.SAME_FOOTPRINT]
     critic_hidden: CriticLayers
+
+
+class Td7Config(PlainConfig):
+    name: Literal["td7"]
+    lr: Annotated[Schedule[Amount], Fact.SAME_FOOTPRINT]
+    gamma: Annotated[Share, Fact.SAME_FOOTPRINT]
+    batch_size: BatchSize
+    width: Annotated[Positive, Field(le=2**13)]
+    embedding_size: Annotated[Positive, Field(le=2**13)]
+    learning_starts: Annotated[Count, Fact.SAME_FOOTPRINT]
+    update_every_steps: Annotated[Positive, Fact.SAME_FOOTPRINT]
+    updates_at_once: Annotated[Positive, Field(le=10**6), Fact.SAME_FOOTPRINT]
+    policy_delay: Positive
+    target_every_updates: Annotated[Positive, Fact.SAME_FOOTPRINT]
+    exploration_noise: Annotated[Schedule[Weight], Fact.SAME_FOOTPRINT]
+    target_noise: Annotated[Weight, Fact.SAME_FOOTPRINT]
+    target_noise_clip: Annotated[Weight, Fact.SAME_FOOTPRINT]
+    priority_alpha: Annotated[Share, Fact.SAME_FOOTPRINT]
+    huber_threshold: Annotated[Amount, Fact.SAME_FOOTPRINT]
+    imitation: Auto[Schedule[Weight]]
+    policy_checkpoints: Annotated[bool, Fact.SAME_FOOTPRINT]
+    assessed_episodes: Annotated[Positive, Field(le=10**4), Fact.SAME_FOOTPRINT]
+    assess_more_after_updates: Annotated[Count, Fact.SAME_FOOTPRINT]
+    max_assessed_steps: Annotated[Positive, Fact.SAME_FOOTPRINT]
 
 
 class PpoConfig(BuiltInConfig):
@@ -236,7 +273,9 @@ class RllibConfig(Trainee):
     max_capacity: MaxCapacity
 
 
-AgentConfig = DqnConfig | PpoConfig | SacConfig | Td3Config | CustomConfig | ScriptConfig | RllibConfig
+AgentConfig = (
+    DqnConfig | PpoConfig | SacConfig | Td3Config | Td7Config | CustomConfig | ScriptConfig | RllibConfig
+)
 # Each of those by its `name`.
 KINDS: dict[str, type[Trainee]] = {
     get_args(kind.model_fields["name"].annotation)[0]: kind for kind in get_args(AgentConfig)

@@ -5,7 +5,16 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from harness.config import defaults, problems
-from harness.config.agents import BuiltInConfig, DqnConfig, OffPolicyConfig, PpoConfig, SacConfig, Trainee
+from harness.config.agents import (
+    BuiltInConfig,
+    DqnConfig,
+    OffPolicyConfig,
+    PpoConfig,
+    SacConfig,
+    ShippedConfig,
+    Td7Config,
+    Trainee,
+)
 from harness.config.schema import Config
 
 PRIORITY_KEYS = ("priority_alpha", "priority_beta")
@@ -17,13 +26,17 @@ PLAYING_KEYS = (
     "exploration_noise",
     "epsilon",
     "temperature",
+    "policy_checkpoints",
 )
+ASSESSMENT_KEYS = ("assessed_episodes", "assess_more_after_updates", "max_assessed_steps")
 
 
 def check(settings: Trainee, config: Config, prefix: str = "agent.") -> None:
     """Raises Refused if a key is set that the other settings leave without effect."""
     if isinstance(settings, BuiltInConfig):
         problems.refuse(_problems(settings, config, prefix))
+    if isinstance(settings, Td7Config):
+        problems.refuse(_set_in_vain(settings, _idle_in_td7(settings, config, prefix), prefix))
 
 
 def _problems(settings: BuiltInConfig, config: Config, prefix: str) -> Iterator[str]:
@@ -69,7 +82,7 @@ def idle_keys(settings: Trainee, *, has_images: bool, has_vectors: bool) -> dict
     return _idle_on_env(settings, has_images, has_vectors) | _idle_priorities(settings)
 
 
-def _set_in_vain(settings: BuiltInConfig, idle: Iterable[tuple[str, str]], prefix: str) -> Iterator[str]:
+def _set_in_vain(settings: ShippedConfig, idle: Iterable[tuple[str, str]], prefix: str) -> Iterator[str]:
     """Yields a problem for each of these idle keys that does not have its default."""
     for key, reason in idle:
         value = settings.model_dump(mode="json", include={key})[key]
@@ -77,7 +90,7 @@ def _set_in_vain(settings: BuiltInConfig, idle: Iterable[tuple[str, str]], prefi
             yield f"{prefix}{key}={value} would do nothing, since {reason}."
 
 
-def _default(settings: BuiltInConfig, key: str) -> Any:
+def _default(settings: ShippedConfig, key: str) -> Any:
     field = type(settings).model_fields[key]
     if field.is_required():
         return defaults.of_agent(settings.name)[key]
@@ -103,6 +116,26 @@ def _idle_priorities(settings: Trainee) -> dict[str, str]:
     return {}
 
 
+def _idle_by_data(settings: ShippedConfig, config: Config) -> Iterator[tuple[str, str]]:
+    """Yields each key that has no effect with only given data, or with none, and why."""
+    if config.train.offline:
+        for key in PLAYING_KEYS:
+            if hasattr(settings, key):
+                yield key, "train.offline=true plays no training episode, and takes one update at each step"
+    has_data = config.train.demonstrator or config.replay.start_from
+    if getattr(settings, "imitation", None) and not has_data:
+        yield "imitation", "neither train.demonstrator nor replay.start_from is set"
+
+
+def _idle_in_td7(settings: Td7Config, config: Config, prefix: str) -> Iterator[tuple[str, str]]:
+    yield from _idle_by_data(settings, config)
+    for key in ASSESSMENT_KEYS:
+        if config.train.offline:
+            yield key, "train.offline=true plays no episode to assess"
+        elif not settings.policy_checkpoints:
+            yield key, f"{prefix}policy_checkpoints is false"
+
+
 def _idle_by_settings(settings: BuiltInConfig, config: Config, prefix: str) -> Iterator[tuple[str, str]]:
     """Yields each key that has no effect, and why."""
     if not settings.head_hidden:
@@ -111,13 +144,8 @@ def _idle_by_settings(settings: BuiltInConfig, config: Config, prefix: str) -> I
         yield "epsilon", f"{prefix}temperature is set"
     if isinstance(settings, OffPolicyConfig) and not settings.hindsight:
         yield "hindsight_share", f"{prefix}hindsight is not set"
-    if isinstance(settings, OffPolicyConfig) and config.train.offline:
-        for key in PLAYING_KEYS:
-            if hasattr(settings, key):
-                yield key, "train.offline=true plays no training episode, and takes one update at each step"
-    has_data = config.train.demonstrator or config.replay.start_from
-    if getattr(settings, "imitation", None) and not has_data:
-        yield "imitation", "neither train.demonstrator nor replay.start_from is set"
+    if isinstance(settings, OffPolicyConfig):
+        yield from _idle_by_data(settings, config)
     if isinstance(settings, SacConfig) and not settings.learn_alpha:
         yield "target_entropy", f"{prefix}learn_alpha is false"
     if not isinstance(settings, PpoConfig):

@@ -16,6 +16,7 @@ from harness.config.agents import (
     KINDS,
     AgentConfig,
     BuiltInConfig,
+    PlainConfig,
     RllibConfig,
     ScriptConfig,
     why_not_compiled,
@@ -537,7 +538,9 @@ class Config(Section):
     @property
     def is_portable(self) -> bool:
         """Says whether any x86-64 CPU gives the same weights. `auto` is true where that is nearly free."""
-        return self.is_compiled if self.train.portable is None else self.train.portable
+        if self.train.portable is not None:
+            return self.train.portable
+        return self.is_compiled or (isinstance(self.agent, PlainConfig) and not self.budget.gpus)
 
     @property
     def eval_every_steps(self) -> int:
@@ -564,16 +567,15 @@ class Config(Section):
     def logs_own_names(self) -> bool:
         """Says whether a user's code may add columns to metrics.csv that the probe has not seen."""
         is_built_in = isinstance(self.agent, BuiltInConfig) and not self.agent.learner
-        return bool(self.callbacks) or not (is_built_in or isinstance(self.agent, RllibConfig))
+        return bool(self.callbacks) or not (is_built_in or isinstance(self.agent, PlainConfig | RllibConfig))
 
     @property
     def has_foreign_code(self) -> bool:
         """Says whether training runs code that is not ours, which may have state that a checkpoint misses."""
-        is_built_in = isinstance(self.agent, BuiltInConfig) and not (self.agent.module or self.agent.learner)
         are_ours = all(str(each["_target_"]).startswith("harness.") for each in self.callbacks)
         if self.train.demonstrator and not self.train.demonstrator.startswith("harness."):
             return True
-        return not (is_built_in and are_ours and self.env.is_preset)
+        return not (self.agent.is_all_ours and are_ours and self.env.is_preset)
 
     def plain(self) -> dict[str, Any]:
         """Returns the values as JSON holds them."""

@@ -132,9 +132,11 @@ class Replay:
 
     def prioritize(self, batch: Batch, errors: Any) -> None:
         """Sets the priorities of a sampled `batch` from its TD `errors`."""
-        if not isinstance(self._sampler, Prioritized):
-            raise Refused("This replay has no priorities. Ask for them with priorities=(alpha, beta).")
-        self._sampler.update(batch.numbers, as_array(errors).reshape(batch.numbers.shape))
+        self._prioritized().update(batch.numbers, as_array(errors).reshape(batch.numbers.shape))
+
+    def refresh_highest_priority(self) -> None:
+        """Gives new transitions the highest priority that any has now, in place of the highest so far."""
+        self._prioritized().refresh_highest()
 
     def attach(self, **columns: Any) -> None:
         """Gives the values of `columns` for the envs' next step, by name, with one row for each env."""
@@ -143,6 +145,11 @@ class Replay:
     def save(self) -> State:
         sampler = {"rng": self._rng.bit_generator.state, "attached": self.attached, **self._sampler.save()}
         return {"replay": self._store.save(), "sampler": sampler}
+
+    def _prioritized(self) -> Prioritized:
+        if not isinstance(self._sampler, Prioritized):
+            raise Refused("This replay has no priorities. Ask for them with priorities=(alpha, beta).")
+        return self._sampler
 
     @cached_property
     def _relabeller(self) -> Relabeller:

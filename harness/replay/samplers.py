@@ -129,6 +129,10 @@ class Prioritized(Uniform):
         self._tree.set(numbers % self._slots, priorities)
         self._highest = max(self._highest, priorities.item(priorities.argmax()))
 
+    def refresh_highest(self) -> None:
+        if self._seen:
+            self._highest = self._tree.leaves[: self._seen].max().item()
+
     def save(self) -> State:
         leaves = self._tree.leaves[: min(self._seen, self._slots)]
         return {"priorities": leaves, "highest": self._highest, "seen": self._seen}

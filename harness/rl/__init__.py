@@ -1,6 +1,8 @@
 """The agent interface in plain torch, callbacks, and the loop that runs them. See docs/own-agent.md."""
 
+from harness.config.values import Schedule, due, value_at
 from harness.envs.episodes import EndedEpisode
+from harness.errors import Refused
 from harness.job import Batch, Column, Hindsight, Replay, compiled
 from harness.job.collector import Transition
 from harness.replay.observations import Observation
@@ -17,11 +19,15 @@ __all__ = [
     "Hindsight",
     "Metrics",
     "Observation",
+    "Refused",
     "Replay",
+    "Schedule",
     "Settings",
     "Setup",
     "StopAtReturn",
     "StopWithoutImprovement",
     "Transition",
     "compiled",
+    "due",
+    "value_at",
 ]

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 import numpy as np
 import torch
 
-from harness.config.agents import CustomConfig, ShippedConfig
+from harness.config import defaults, effects
+from harness.config.agents import CustomConfig, PlainConfig, ShippedConfig
 from harness.config.checking import validate_as
 from harness.config.schema import Config
 from harness.config.values import Section
@@ -121,6 +122,9 @@ class Agent(Stateful, ABC):
         """
         return transition.rewards
 
+    def observe(self, transition: Transition) -> None:
+        """Is told of each step of all the envs once it is stored, and before `learn` gets that step."""
+
     def begin_episodes(self, envs: np.ndarray) -> None:
         """Clears a recurrent agent's state for the numbers in `envs`, before their episodes' first steps."""
         self.recurrent_state = self.recurrent_state.index_fill(0, torch.tensor(envs, device=self.device), 0)
@@ -132,6 +136,8 @@ class Agent(Stateful, ABC):
     @classmethod
     def default_settings(cls) -> dict[str, Any]:
         """Returns values for the fields of `Settings` that have no default of their own."""
+        if issubclass(cls.Settings, PlainConfig):
+            return defaults.of_agent(get_args(cls.Settings.model_fields["name"].annotation)[0])
         return {}
 
     def describe_updates(self) -> str:
@@ -334,6 +340,8 @@ def make(config: Config, spec: Spec) -> Agent:
     if inspect.isabstract(kind):
         raise Refused(f"{named} must define {', '.join(sorted(kind.__abstractmethods__))}.")
     settings = _settings(kind, config.agent) if isinstance(config.agent, CustomConfig) else config.agent
+    if isinstance(config.agent, CustomConfig) and isinstance(settings, PlainConfig):
+        effects.check(settings, config, "agent.settings.")
     agent = kind(Setup(config, spec, settings))
     if not hasattr(agent, "features"):
         raise Refused(f"{named} must call super().__init__(setup) first.")
@@ -375,7 +383,7 @@ def _settings(kind: type[Agent], config: CustomConfig) -> Section:
     if not (isinstance(kind.Settings, type) and issubclass(kind.Settings, Section)):
         raise Refused(f"{kind.__name__}.Settings must be a subclass of harness.rl.Settings.")
     lacking = {name for name, field in kind.Settings.model_fields.items() if field.is_required()}
-    defaults = {name: value for name, value in kind.default_settings().items() if name in lacking}
-    if "max_capacity" in defaults and "max_capacity" in config.settings:
+    usual = {name: value for name, value in kind.default_settings().items() if name in lacking}
+    if "max_capacity" in usual and "max_capacity" in config.settings:
         raise Refused("The plan reads agent.max_capacity. Set that in place of agent.settings.max_capacity.")
-    return validate_as(kind.Settings, defaults | config.settings, "agent.settings.")
+    return validate_as(kind.Settings, usual | config.settings, "agent.settings.")

@@ -44,6 +44,7 @@ class Loop:
         self.contest = Contest(config, run.folder, run.link.task.code, run.status, agent, self.evaluator)
         self._status = run.status  # Its `step` is an attribute, and so quicker to read than the job's.
         self._own_rewards = agent.rewards if agents.overrides(agent, "rewards") else None
+        self._observes = agents.overrides(agent, "observe")
         self._callbacks = [callbacks.make(entry, run, agent) for entry in config.callbacks]
         # Drawn and not yet taken, so that a run can be saved while it waits for its envs.
         self._chosen: dict[str, Any] = {"actions": None, "columns": {}}
@@ -163,6 +164,8 @@ class Loop:
         transition = self.collector.step(actions, chosen["columns"], self._own_rewards)
         chosen["actions"] = None
         chosen["columns"] = {}
+        if self._observes:
+            self.agent.observe(transition)
         if self._callbacks:
             self._tell(Callback.on_step, transition)
             for episode in transition.ended:

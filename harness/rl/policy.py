@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 from harness.config import DEFINITIONS_MODULE
-from harness.config.agents import BuiltInConfig
 from harness.config.schema import Config
 from harness.envs import code
 from harness.envs.checks import masks
@@ -130,8 +129,7 @@ def _nested(parts: dict[tuple[Any, ...], Any]) -> Any:
 @contextmanager
 def own_code(config: Config, folder: RunFolder) -> Iterator[None]:
     """Lets the run's modules stand in for any of the same names: the caller's, or another run's."""
-    agent = config.agent
-    if isinstance(agent, BuiltInConfig) and not (agent.module or agent.learner):
+    if config.agent.is_all_ours:
         yield
         return
     names = {DEFINITIONS_MODULE}

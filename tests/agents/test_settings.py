@@ -132,7 +132,7 @@ def test_every_agent_explores_smoothly_when_asked(tmp_path, agent, env):
         ("agent.learning_rate=1", "Use agent.lr."),
         ("learning_rate=1", "Use agent.lr."),
         ("agent.gradient_steps=1", "Use agent.updates_at_once."),
-        ("agent=ppo agent.gradient_steps=1", "Only agent=dqn, sac, td3 has one like it."),
+        ("agent=ppo agent.gradient_steps=1", "Only agent=dqn, sac, td3, td7 has one like it."),
         ("agent=ppo agent.n_steps=1", "Use agent.rollout_steps"),
         ("agent=sac agent.ent_coef=1", "Use agent.initial_alpha, with agent.learn_alpha=false"),
         ("agent=ppo agent.ent_coef=1", "Use agent.entropy_coeff."),

@@ -26,6 +26,9 @@ CONTINUOUS = [
     *NORMALIZED,
 ]
 PPO = ["agent=ppo", "agent.rollout_steps=96", "agent.epochs=2", "agent.entropy_coeff=[[0,0.1],[600,0]]"]
+TD7 = ["agent=td7", "env=pendulum", "env.kwargs.max_episode_steps=20", "replay.capacity=150"]
+TD7 += ["agent.width=8", "agent.embedding_size=8", "agent.batch_size=8", "agent.learning_starts=30"]
+TD7 += ["agent.target_every_updates=25"]
 CASES = {
     "dqn": [*QUICK, "env=cartpole", "replay.capacity=150", *NORMALIZED],
     "dqn on pictures": [
@@ -65,6 +68,7 @@ CASES = {
     ],
     "sac": ["agent=sac", *CONTINUOUS, "agent.prioritized=true"],
     "td3": ["agent=td3", *CONTINUOUS, "agent.policy_delay=3"],
+    "td7": [*TD7, "train.envs=2", "agent.assess_more_after_updates=100", "agent.assessed_episodes=3"],
     "global random streams": [*QUICK, "env=gym", "env.id=shapes:GlobalRandom", "train.envs=2"],
     "lasting env state": [*QUICK, "env=gym", "env.id=shapes:SavedCurriculum"],
     "noise while acting": [*QUICK, "env=cartpole", "agent.module=own_classes:Noisy", "agent.epsilon=0"],

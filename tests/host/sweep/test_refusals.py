@@ -24,7 +24,7 @@ def test_hydras_grammar_expands_and_text_needs_no_quotes():
     jobs = expand("env.id=a:A-v0,b/B-v1", "budget.memory=2 GiB, 4g", "seed=range(1,3)", "run.root=x,y [z]")
     assert len(jobs) == 8
     assert jobs[-1] == ["env.id=b/B-v1", "budget.memory=4g", "seed=2", "run.root='x,y [z]'"]
-    assert expand("agent=glob(*,exclude=[rllib,sac])") == [["agent=dqn"], ["agent=ppo"], ["agent=td3"]]
+    assert expand("agent=glob(*,exclude=[rllib,sac,td7])") == [["agent=dqn"], ["agent=ppo"], ["agent=td3"]]
 
 
 def test_an_experiment_may_hold_its_own_sweep(tmp_path):
