@@ -20,7 +20,7 @@ from harness.agents.off_policy import OffPolicy
 from harness.agents.updates.compiled_dqn import CompiledDqn
 from harness.agents.updates.dqn import TorchDqn
 from harness.config.agents import DqnConfig
-from harness.config.values import due, value_at
+from harness.config.values import due, next_due, value_at
 from harness.envs.spec import mask_of
 from harness.errors import Refused
 from harness.job import Batch, Replay
@@ -116,6 +116,9 @@ class Dqn(OffPolicy):
         if self.has_masks:
             columns["new_action_mask"] = self._output_mask(mask_of(batch.next_observations)).copy()
         return columns
+
+    def next_learning_step(self, replay: Replay, step: int) -> int:
+        return min(super().next_learning_step(replay, step), next_due(step, self.settings.target_every_steps))
 
     def learn(self, replay: Replay, steps: range) -> Iterator[Metrics]:
         yield from super().learn(replay, steps)

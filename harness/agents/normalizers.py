@@ -1,5 +1,7 @@
 """Keeps the statistics of observations and returns up with the store, which holds both as they came."""
 
+import sys
+
 import numpy as np
 
 from harness.config.agents import BuiltInConfig
@@ -15,10 +17,18 @@ class Normalizers:
         self._moments = Moments(())  # of the returns
         self._returns = [0.0] * envs  # each env's discounted return so far
         self._seen = 0
+        self._is_on = bool(features.moments or settings.normalize_rewards)
+
+    def steps_until_due(self, replay: Replay, at_least: int) -> int:
+        """Returns how many more transitions it takes until `catch_up` may do anything."""
+        if not self._is_on:
+            return sys.maxsize
+        _, end = replay.window
+        return max(1, self._seen + at_least - end)
 
     def catch_up(self, replay: Replay, at_least: int = 1) -> None:
         """Takes in the transitions that it has not seen, once there are that many."""
-        if not (self._features.moments or self._settings.normalize_rewards):
+        if not self._is_on:
             return
         first, end = replay.window
         if end - self._seen < at_least:

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.agents.base import BuiltIn
 from harness.config.agents import OffPolicyConfig
-from harness.config.values import due, value_at
+from harness.config.values import due, next_due, value_at
 from harness.job import Batch, Hindsight, Replay
 from harness.replay.observations import Observation
 from harness.replay.samplers import Prioritized, Uniform
@@ -64,6 +64,12 @@ class OffPolicy(BuiltIn):
     def action_columns(self, batch: Batch) -> dict[str, np.ndarray]:
         """Returns what a batch in RLlib's form has of its actions."""
         return {"actions": batch.actions}
+
+    def next_learning_step(self, replay: Replay, step: int) -> int:
+        if self._meets_users_code:
+            return step + 1
+        update_step = next_due(max(step, self.settings.learning_starts - 1), self.settings.update_every_steps)
+        return min(update_step, step + self.normalizers.steps_until_due(replay, NORMALIZE_EVERY_STEPS))
 
     def learn(self, replay: Replay, steps: range) -> Iterator[Metrics]:
         step = steps[-1]

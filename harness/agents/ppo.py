@@ -27,7 +27,7 @@ from harness.agents.rollouts import Columns, Rollout, discounted, sequences, sta
 from harness.agents.updates.compiled_ppo import CompiledPpo
 from harness.agents.updates.ppo import PpoUpdates, TorchPpo
 from harness.config.agents import PpoConfig
-from harness.config.values import due, value_at
+from harness.config.values import due, next_due, value_at
 from harness.envs.spec import mask_of
 from harness.errors import Refused
 from harness.job import Batch, Column, Replay
@@ -92,6 +92,9 @@ class Ppo(BuiltIn):
 
     def steps_between_long_updates(self) -> int:
         return self._steps
+
+    def next_learning_step(self, replay: Replay, step: int) -> int:
+        return step + 1 if self._meets_users_code else next_due(step, self._steps)
 
     def explore(self, observations: Observation, step: int) -> Any:
         columns: dict[str, Any] = {}

@@ -99,3 +99,8 @@ def value_at(schedule: float | list[tuple[int, float]], step: int) -> float:
 def due(steps: range, every_steps: int) -> int:
     """Returns how many multiples of `every_steps` are among the steps."""
     return (steps.stop - 1) // every_steps - (steps.start - 1) // every_steps
+
+
+def next_due(step: int, every_steps: int) -> int:
+    """Returns the first multiple of `every_steps` after this step."""
+    return step - step % every_steps + every_steps

@@ -127,9 +127,12 @@ class EpisodePool(EnvPool):
     def _request_step(self, host: int, actions: np.ndarray) -> None:
         self._clients[host].request("step_many", self._slots, actions)
 
-    def _receive_step(self, host: int, all_actions: np.ndarray) -> Outcomes:
+    def _result(self, host: int) -> Outcomes:
         reply = self._clients[host].result()  # Over a wire, it is a plain tuple.
-        outcomes = reply if type(reply) is Outcomes else Outcomes(*reply)
+        return reply if type(reply) is Outcomes else Outcomes(*reply)
+
+    def _receive_step(self, host: int, all_actions: np.ndarray) -> Outcomes:
+        outcomes = self._result(host)
         if outcomes.failures:
             for slot, failure in sorted(outcomes.failures.items()):
                 env = host * self._per_host + slot

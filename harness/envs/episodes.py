@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.envs.outcomes import Outcomes, digest, first_digests, rows_of
+from harness.envs.outcomes import Outcome, Outcomes, digest, first_digests, rows_of
 from harness.envs.saved_states import SavedState
 from harness.envs.spec import Spec
 from harness.replay.observations import Observation
@@ -81,22 +81,30 @@ class Episodes:
 
         No Python runs for each env: `map` loops in C, and a deque of length 0 only uses it up.
         """
+        if len(actions) == 1:
+            self.advance_alone(actions, outcomes.row(0))
+            return
+        self._returns = list(map(add, self._returns, outcomes.scores.tolist()))
+        self.digests = outcomes.digests(self.digests)
+        deque(map(bytearray.extend, self._actions, rows_of(actions)), 0)
         self.steps += 1
-        if len(actions) == 1:  # This does the same as the other branch, in a third of the time.
-            reward = outcomes.rewards.item()
-            self._returns[0] += reward if outcomes.own_rewards is None else outcomes.own_rewards.item()
-            terminated = outcomes.terminated.item()
-            truncated = outcomes.truncated.item()
-            self.digests[0] = digest(outcomes.observations, reward, terminated, truncated, self.digests[0])
-            self._actions[0] += actions.tobytes()
-        else:
-            self._returns = list(map(add, self._returns, outcomes.scores.tolist()))
-            self.digests = outcomes.digests(self.digests)
-            deque(map(bytearray.extend, self._actions, rows_of(actions)), 0)
         if self.steps % DROP_EVERY_STEPS == 0:
-            are_too_long = map(lt, self._actions_starts, repeat(self.steps - self._limit))
-            self._too_long.update(compress(count(), are_too_long))
-            deque(map(bytearray.clear, map(self._actions.__getitem__, self._too_long)), 0)
+            self._drop_long_actions()
+
+    def advance_alone(self, actions: np.ndarray, outcome: Outcome) -> None:
+        """Does what `advance` does for one env, in a third of the time."""
+        observation, reward, terminated, truncated, _, _, _, own_reward, _ = outcome
+        self._returns[0] += reward if own_reward is None else own_reward
+        self.digests[0] = digest(observation, reward, terminated, truncated, self.digests[0])
+        self._actions[0] += actions.tobytes()
+        self.steps += 1
+        if self.steps % DROP_EVERY_STEPS == 0:
+            self._drop_long_actions()
+
+    def _drop_long_actions(self) -> None:
+        are_too_long = map(lt, self._actions_starts, repeat(self.steps - self._limit))
+        self._too_long.update(compress(count(), are_too_long))
+        deque(map(bytearray.clear, map(self._actions.__getitem__, self._too_long)), 0)
 
     def end(self, env: int, carry: Any) -> EndedEpisode:
         ended = EndedEpisode(env, self._returns[env], self.steps - self._starts[env])
@@ -165,6 +173,7 @@ class Stacks:
     """Each env's newest frames, oldest first. An episode's first frame stands in for those before it."""
 
     def __init__(self, spec: Spec, envs: int, depth: int) -> None:
+        self._depth = depth
         self.observations = {
             name: np.zeros((envs, depth, *part.shape), part.dtype) for name, part in spec.observation.items()
         }
@@ -179,11 +188,21 @@ class Stacks:
         self.observations = {}
         for name, stacks in before.items():
             newest = observations[name][:, None]
-            if stacks.shape[1] > 1:
+            if self._depth > 1:
                 self.observations[name] = np.concatenate([stacks[:, 1:], newest], 1)
             else:
                 self.observations[name] = newest
         return before
+
+    def push_alone(self, observation: Observation) -> None:
+        """Does what `push_all` does, for the observation of the only env."""
+        stacks = {}
+        for name, part in observation.items():
+            stacks[name] = part[None, None]
+        if self._depth > 1:
+            for name, older in self.observations.items():
+                stacks[name] = np.concatenate([older[:, 1:], stacks[name]], 1)
+        self.observations = stacks
 
     def begin(self, envs: np.ndarray, observations: Observation) -> None:
         """Fills the stacks of these envs with the first frames of their episodes."""
@@ -202,6 +221,6 @@ class Stacks:
     def push(self, envs: np.ndarray, observations: Observation) -> None:
         """Adds a frame for each of these envs, in place."""
         for name, stacks in self.observations.items():
-            if stacks.shape[1] > 1:
+            if self._depth > 1:
                 stacks[envs, :-1] = stacks[envs, 1:]
             stacks[envs, -1] = observations[name]

@@ -187,6 +187,11 @@ class EnvHost:
         except Exception as error:
             return self._failed(slot, error)
 
+    def step_alone(self, action: np.ndarray) -> Outcome:
+        """Takes a whole step of a host that trains in one env."""
+        self._process.steps += 1
+        return self.step(0, action)
+
     def reset_many(self, slots: np.ndarray, episode_seeds: np.ndarray, carries: list[Any]) -> Resets:
         """Resets these slots in turn. It stops at a failure, since that moves the seeds of the rest."""
         done = []

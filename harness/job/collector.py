@@ -10,6 +10,7 @@ import numpy as np
 
 from harness.config.schema import NO_ENV, Config
 from harness.envs.episodes import EndedEpisode
+from harness.envs.lone_pool import LonePool
 from harness.envs.outcomes import Numbers, Outcomes
 from harness.envs.pool import NOT_THE_SAME, EnvPool
 from harness.envs.saving_pool import SavingPool
@@ -182,6 +183,33 @@ class Collector:
             self.began(*begun, again=False)
         return transition
 
+    @cached_property
+    def can_step_alone(self) -> bool:
+        """Says whether `step_alone` may be used. Ask once the store is open."""
+        if not isinstance(self.pool, LonePool) or not self._store or self._config.record.is_on:
+            return False
+        layout = self._store.layout
+        return not (layout.columns or layout.frame_dtype.itemsize or self._config.train.demonstrator)
+
+    def step_alone(self, actions: np.ndarray) -> bool:
+        """Does what `step` does, with no batch and no `Transition`, and says whether it could.
+
+        If not, `step` must follow with the same actions. Otherwise the global streams may be the env's.
+        """
+        pool: Any = self.pool
+        store: Any = self._store
+        outcome = None if store.wants_beginnings else pool.step_alone(actions)
+        if outcome is None:
+            return False
+        self._status.advance_alone()
+        reward = outcome.reward
+        if self._clips:
+            reward = min(max(reward, -1.0), 1.0)
+        store.add_alone(actions, reward, outcome.observation)
+        if outcome.info:
+            self._metrics.add({f"info/{key}": number for key, number in outcome.info.items()})
+        return True
+
     # The pool calls the next six, as its listener.
 
     def began(self, envs: np.ndarray, numbers: Sequence[int], seen: Observation, *, again: bool) -> None:
@@ -313,8 +341,15 @@ def _newest(stacks: Observation) -> Observation:
 
 
 def open_pool(config: Config, link: Link[PoolTask]) -> EnvPool:
-    kind = SavingPool if config.env.seeds_each_episode else VectorPool
-    pool = kind(config, open_hosts(config, link), link)
+    hosts = open_hosts(config, link)
+    first = hosts[0]
+    pool: EnvPool
+    if not config.env.seeds_each_episode:
+        pool = VectorPool(config, hosts, link)
+    elif config.train.total_envs == 1 and type(first) is LocalClient and not config.env.vector:
+        pool = LonePool(config, [first], link)
+    else:
+        pool = SavingPool(config, hosts, link)
     if config.evaluates_apart:
         open_host = partial(served_clients.open_host, config, link, config.train.hosts)
         pool.evaluation_client = served_clients.OnDemand(open_host)

@@ -15,7 +15,7 @@ import wrapt
 
 from harness.compiler import store
 from harness.config import schema
-from harness.config.values import due
+from harness.config.values import due, next_due
 from harness.job import seeding
 from harness.job.metrics import Metrics
 from harness.job.parts import Parts
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from harness.job.vector import Envs
 
 PROGRESS_EVERY_S = 0.5
+QUIET_S = 0.01  # at most, from one look at all that may be due to the next
 LEFT_ITS_LOOP = "The script ended before train.steps."
 
 
@@ -163,7 +164,7 @@ class Job:
 
     def finish(self, reason: str = "Its own code ended it.") -> None:
         """Ends the run as done, after this turn. The first `reason` that is given goes into run.json."""
-        self.status.end_reason = self.status.end_reason or str(reason)
+        self.status.finish(str(reason))
 
     def beat(self) -> None:
         """Gives a sign of life, for code that may go train.timeout_s with no env step, log or update."""
@@ -293,8 +294,13 @@ class Job:
     def _between_turns(self) -> bool:
         """Writes what is due after a turn, and says whether another follows."""
         status = self.status
-        saver = self.saver
         step = status.step
+        if status.is_quiet():
+            status.turn_step = step
+            self.metrics.reported_step = step
+            return True
+        saver = self.saver
+        status.quiet_until_step = 0
         steps = range(status.turn_step + 1, step + 1)
         status.turn_step = step
         status.is_in_turn = False
@@ -324,7 +330,25 @@ class Job:
             self._progress_due = now + PROGRESS_EVERY_S
         self.link.heartbeat.beat(Phase.WORKING)
         self._turn_began = time.monotonic()
+        status.quiet_until_step = self._next_due_step()
+        status.quiet_until_s = self._turn_began + QUIET_S
         return True
+
+    def _next_due_step(self) -> int:
+        """Returns the first step after which there may be anything to do, but for what the clock brings."""
+        if self.probe or self.trail.is_dense or self.saver.watches_each_turn:
+            return 0
+        config = self.config
+        step = self.status.step
+        intervals = (
+            config.train.log_every_steps,
+            config.eval_every_steps,
+            config.checkpoint.every_steps,
+            config.checkpoint.snapshot_every_steps,
+        )
+        steps = [next_due(step, every_steps) for every_steps in intervals if every_steps]
+        steps += [self.status.total_steps, self.link.task.stop_at, self.trail.next_compared_step]
+        return min((each for each in steps if each > step), default=0)
 
     def _follow_trail(self, now: float) -> None:
         """Leaves a mark on the trail, or compares with the mark that an earlier process left here."""

@@ -78,6 +78,13 @@ class Saver:
         self._stop_seen_at: float | None = None
         self._scouting_until = 0.0
 
+    @property
+    def watches_each_turn(self) -> bool:
+        """Whether a checkpoint may be due before a turn, for a reason that no fixed step tells."""
+        status = self._status
+        is_foreseen = self._long_turns.is_foreseen(status.step)
+        return bool(status.reason_to_save) or self._timing.awaits_failure or is_foreseen
+
     def save(self, reason: str, *, draft: bool = False) -> int:
         """Writes a checkpoint, and returns its size. Returns 0 if there is nothing new to save.
 

@@ -1,6 +1,7 @@
 """Where a job stands: its step, whether it is inside a turn, and what has been said of its result."""
 
 from collections.abc import Callable
+from time import monotonic
 
 import numpy as np
 
@@ -29,6 +30,9 @@ class Status(Part):
         self.end_reason: str | None = None
         self.inexact_reasons: list[str] = []
         self.reason_to_save: str | None = None  # after this turn
+        # The first step and the first time at which something may be due between two turns.
+        self.quiet_until_step = 0
+        self.quiet_until_s = 0.0
         self.on_stop_in_turn: Callable[[], None] = lambda: None
         self._link = link
         self._configured_steps = total_steps
@@ -45,6 +49,20 @@ class Status(Part):
         self.step += int(steps)
         self.was_counted = True
         self._link.heartbeat.set_step(self.step)
+
+    def advance_alone(self) -> None:
+        """Counts one step of the harness's own loop, which needs none of the checks of `advance`."""
+        self.step += 1
+        self._link.heartbeat.set_step(self.step)
+
+    def is_quiet(self) -> bool:
+        """Says whether nothing is due after this step, so that the work between two turns may be left out."""
+        return self.step < self.quiet_until_step and monotonic() < self.quiet_until_s and not self._link.stop_asked
+
+    def finish(self, reason: str) -> None:
+        """Ends the run after this turn. The first reason counts."""
+        self.end_reason = self.end_reason or reason
+        self.quiet_until_step = 0
 
     def beat(self) -> None:
         """Gives a sign of life. Inside a turn, it may raise Stopped."""
@@ -65,6 +83,7 @@ class Status(Part):
     def save_soon(self, reason: str) -> None:
         """Asks for a checkpoint after this turn."""
         self.reason_to_save = self.reason_to_save or reason
+        self.quiet_until_step = 0
 
     def require_setup(self, method: str) -> None:
         """Refuses a call of `run.<method>()` once the loop has begun."""

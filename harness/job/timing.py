@@ -19,6 +19,11 @@ class CheckpointTiming:
         self._wanted = sorted(step for step in link.task.checkpoints_at if step > start_step)
         self._saved_at = time.monotonic()
 
+    @property
+    def awaits_failure(self) -> bool:
+        """Whether the run has yet to come to a step at which it failed."""
+        return bool(self._wanted)
+
     def saved(self) -> None:
         self._saved_at = time.monotonic()
 
@@ -65,6 +70,10 @@ class LongTurns:
             gap = end - self._last
             self._last = end
             self._next = end + gap
+
+    def is_foreseen(self, step: int) -> bool:
+        """Says whether a long turn is expected after this step."""
+        return step < self._next
 
     def is_next(self, step: int, turn_steps: int) -> bool:
         """Says whether the turn after this step may be long, if it takes `turn_steps`."""

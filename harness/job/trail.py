@@ -63,6 +63,11 @@ class Trail:
         return bool(self._expected)
 
     @property
+    def next_compared_step(self) -> int:
+        """The step of the next mark that an earlier process has left, or 0."""
+        return self._expected[0]["step"] if self._expected else 0
+
+    @property
     def restarted_counters(self) -> list[str]:
         """The variables that move as they did the first time, and from another value."""
         differences = self._differences.items()

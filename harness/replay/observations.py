@@ -20,9 +20,9 @@ class ObservationLog:
         self._parts: list[tuple[Rows | Frames, tuple[str, ...]]] = []
         names = layout.vector_dtype.names
         if names:
-            vectors = Rows(folder, f"{prefix}vectors", layout.vector_dtype, sizes.vectors, layout.envs)
-            self.logs.append(vectors)
-            self._parts.append((vectors, names))
+            self.vectors = Rows(folder, f"{prefix}vectors", layout.vector_dtype, sizes.vectors, layout.envs)
+            self.logs.append(self.vectors)
+            self._parts.append((self.vectors, names))
         names = layout.frame_dtype.names
         if names:
             self._frames = Frames(folder, prefix, layout, sizes)
@@ -33,6 +33,13 @@ class ObservationLog:
         """Adds observations. Each part has `count` rows, and no more than there are envs."""
         for log, names in self._parts:
             log.append(count, [observations[name] for name in names])
+
+    def append_alone(self, observation: Observation) -> None:
+        """Adds one observation that has no frame. Its parts must have the layout's dtypes."""
+        record = b""
+        for name in self._names:
+            record += observation[name].tobytes()
+        self.vectors.append_packed(record)
 
     def read(self, numbers: np.ndarray) -> Observation:
         found: Observation = dict.fromkeys(self._names, numbers)  # This only fixes the order of the keys.

@@ -83,6 +83,7 @@ class Rows:
         self._tail_rows = max(1, TAIL_BYTES // self._format.bytes)
         tail_bytes = (self._tail_rows + at_once - 1) * self._format.bytes
         self._tail = self._format.words(np.zeros(tail_bytes, np.uint8))
+        self._tail_bytes = self._tail.data.cast("B")
         self._columns = [self._format.records(self._tail)[name] for name in dtype.names or ()]
         self._log = _Log(
             tail=self._tail.ctypes.data,
@@ -103,6 +104,15 @@ class Rows:
             column[places] = values
         self.count += count
         if at + count >= self._tail_rows:
+            self.flush()
+
+    def append_packed(self, record: bytes) -> None:
+        """Adds one record, given as its bytes."""
+        at = self.count - self._written
+        start = at * self._format.bytes
+        self._tail_bytes[start : start + len(record)] = record
+        self.count += 1
+        if at + 1 >= self._tail_rows:
             self.flush()
 
     def read(self, numbers: np.ndarray) -> np.ndarray:

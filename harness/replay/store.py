@@ -5,6 +5,7 @@ what was seen after them. A third has each episode's first observation. `save` n
 copies none of it. Files are only appended to, repaired, cut back to a saved state, or released when too old.
 """
 
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ IDLE = -1  # in place of the episode, for a step that an env spent on its reset
 MOST_PICKS = 200
 NEXT_AGE = bytes([*range(1, 256), 255])  # a table for bytes.translate, which adds 1 up to 255
 FAN_OUT = 8  # of the search for an episode's end
+_PACK_STEP = struct.Struct("<qfB?").pack  # the fields of `Layout.step_dtype` before the action
 
 T = TypeVar("T")
 Segment = tuple[Rows | Frames, int]  # a log, and the number of one of its segments
@@ -114,6 +116,16 @@ class Store:
         self._seen.append(observations, len(self._ages))
         self._age_bytes[:] = self._age_bytes.translate(NEXT_AGE)
         self.wants_beginnings = False
+
+    def add_alone(self, actions: np.ndarray, reward: float, observation: Observation) -> None:
+        """Does what `add` does for a step that ends no episode, in a store with one env and no frames or columns.
+
+        The arrays must have the layout's dtypes.
+        """
+        ages = self._age_bytes
+        self._steps.append_packed(_PACK_STEP(self._episodes.item(), reward, ages[0], False) + actions.tobytes())
+        self._seen.append_alone(observation)
+        ages[0] = NEXT_AGE[ages[0]]
 
     def read(self, numbers: np.ndarray, n_step: int, gamma: float) -> Batch:
         """Returns these transitions, with returns over `n_step` steps. It repairs any damage it meets."""

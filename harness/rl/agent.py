@@ -148,6 +148,13 @@ class Agent(Stateful, ABC):
         """Returns the env steps from one long update to the next, for an agent with a `capacity`."""
         return self.capacity or 0
 
+    def next_learning_step(self, replay: Replay, step: int) -> int:
+        """Returns the first step after this one at which `learn` may have anything to do.
+
+        Until then, `explore` may find the global random streams to be an env's, and must not draw on them.
+        """
+        return step + 1
+
     def wait_for_update(self) -> None:
         """Returns once no update is running behind, so that other code may touch the weights."""
 

@@ -136,6 +136,11 @@ class StopWithoutImprovement(Callback):
             self.run.finish(f"{self.misses} evaluations in a row did not improve on {shown}.")
 
 
+def overrides(callback: Callback, hook: str) -> bool:
+    """Says whether a callback has code of its own for the hook of this name."""
+    return hook in vars(callback) or getattr(type(callback), hook) is not getattr(Callback, hook)
+
+
 def make(entry: dict[str, Any], run: Job, agent: Agent) -> Callback:
     """Returns the callback that an entry of the config's `callbacks` describes."""
     arguments = dict(entry)

@@ -1,4 +1,4 @@
-"""The training loop, as a client of the job. Nothing in it reads a clock or depends on a checkpoint."""
+"""The training loop, as a client of the job. No result depends on a clock or on a checkpoint."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -20,6 +20,7 @@ from harness.rl.callbacks import Callback
 from harness.rl.demonstrator import Demonstrator
 from harness.rl.evaluation import Evaluator
 from harness.storage import policies, score_columns, scoring
+from harness.util import streams
 from harness.worker.protocol import messages
 from harness.worker.protocol.link import Stopped
 
@@ -55,6 +56,7 @@ class Loop:
         self._is_offline = config.train.offline and not run.probe  # The probe has no data.
         self._demonstrator: Demonstrator | None = None
 
+
         run.track(agent=agent, chosen=self._chosen)
         self._take_given_steps()
         if config.train.init_from and not run.is_resumed:
@@ -71,15 +73,19 @@ class Loop:
         if self._callbacks:
             run.tracked.restore_reached()
         self._tell(Callback.on_start)
+        is_watched = self._own_rewards or any(callbacks.overrides(each, "on_step") for each in self._callbacks)
+        self._plays_alone = self.collector.can_step_alone and not (self._overlaps or is_watched)
 
     def train(self) -> None:
         run = self.run
+        status = self._status
         run.begin()
         try:
             self._evaluate_if_due()  # A stop may have cut one short.
             for _ in run.steps():
                 self.take_turn()
-                self._evaluate_if_due()
+                if status.step >= status.quiet_until_step:
+                    self._evaluate_if_due()
             self._offer_final_policy()
         except (Stopped, EnvFault) as ending:
             if not self._is_learning:  # Hindsight calls the env between two updates.
@@ -92,7 +98,7 @@ class Loop:
         """Takes one step in every env, and lets the agent learn.
 
         Under train.overlap, the agent learns from the step before while the envs take this one. Under
-        train.offline, it only learns.
+        train.offline, it only learns. One env that nothing watches may take a whole stretch of steps.
         """
         agent = self.agent
         step = self._status.step
@@ -101,6 +107,10 @@ class Loop:
             self.report(agent.learn(self.replay, range(step + 1, step + 2)))
             return
         actions = self._choose(agent.explore)
+        if self._plays_alone:
+            step = self._play_stretch(actions)
+            self.report(agent.learn(self.replay, range(step, step + 1)))
+            return
         if not self._overlaps:
             self._take(actions)
             self.report(agent.learn(self.replay, range(step + 1, self._status.step + 1)))
@@ -159,6 +169,28 @@ class Loop:
             self._chosen["columns"] = {name: as_array(column) for name, column in columns.items()}
         return self.collector.checked(actions)
 
+    def _play_stretch(self, actions: np.ndarray) -> int:
+        """Plays the only env until the agent learns, the episode ends or the job has something to do.
+
+        Returns the step that it has reached. Each step is whole before the next begins.
+        """
+        status = self._status
+        chosen = self._chosen
+        step_alone = self.collector.step_alone
+        explore = self.agent.explore
+        last_step = self.agent.next_learning_step(self.replay, status.step)
+        try:
+            while not chosen["columns"] and step_alone(actions):
+                chosen["actions"] = None
+                if status.step >= last_step or not status.is_quiet():
+                    return status.step
+                actions = self._explore(explore)
+                chosen["actions"] = actions
+        finally:
+            streams.OWN.enter()
+        self._take(actions)
+        return status.step
+
     def _take(self, actions: Any) -> None:
         chosen = self._chosen
         transition = self.collector.step(actions, chosen["columns"], self._own_rewards)
@@ -175,13 +207,16 @@ class Loop:
         """Runs the agent's updates, and logs the metrics of each. An empty dict is only a sign of life."""
         if isinstance(updates, dict):
             raise Refused("An agent's learn() must yield each update's metrics, and this one returned them.")
+        run = self.run
         self._is_learning = True
         for metrics in updates or ():
-            self.run.log(metrics)
-            if metrics:
-                self.run.updated()
-                if self._callbacks:
-                    self._tell(Callback.on_update, metrics)
+            if not metrics:
+                run.beat()
+                continue
+            run.metrics.add(metrics)
+            run.updated()
+            if self._callbacks:
+                self._tell(Callback.on_update, metrics)
         self._is_learning = False
 
     def _evaluate_if_due(self) -> None:
@@ -236,6 +271,6 @@ class Loop:
         """Calls a hook of `Callback` on each callback. One that overrides it finds no update under way."""
         name = hook.__name__
         for callback in self._callbacks:
-            if getattr(type(callback), name) is not hook:
+            if callbacks.overrides(callback, name):
                 self.agent.wait_for_update()
             getattr(callback, name)(*arguments)

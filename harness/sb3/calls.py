@@ -143,7 +143,7 @@ class Calls:
             run.status.save_soon("a callback ended sb3.learn()")
         self._end_turn()
         if turns.was_stopped and not self._is_over:
-            run.status.end_reason = BY_A_CALLBACK
+            run.finish(BY_A_CALLBACK)
 
     def _pass(self, saved: SavedModel, restore: Any, options: dict[str, Any]) -> None:
         """Sets the model and the callbacks up as `learn` does, restores them, and trains nothing."""

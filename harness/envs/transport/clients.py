@@ -5,7 +5,10 @@ A call is made in two halves, so that several hosts can work at once.
 
 from typing import Any, Protocol
 
+import numpy as np
+
 from harness.config.schema import Config
+from harness.envs.outcomes import Outcome
 from harness.envs.transport.children import Child, ChildEnded, unwrap
 from harness.envs.transport.wire import Channel
 from harness.errors import Corrupt
@@ -17,6 +20,9 @@ from harness.worker.protocol.tasks import Task
 
 STARTS = ("describe", "open_camera", "find_mask", "find_harmless", "restore_found", "send_whole_info")
 RESETS = ("reset", "reset_many", "reset_all", "restore")
+# Looking a member up in its enum takes longer than the beat itself.
+IN_ENV = Phase.ENV
+WORKING = Phase.WORKING
 
 
 class RunnerDied(BaseException):
@@ -85,6 +91,13 @@ class LocalClient:
         result = getattr(self._host, method)(*arguments)
         self._heartbeat.beat(Phase.WORKING)
         return result
+
+    def step_alone(self, action: np.ndarray) -> Outcome:
+        """Steps the host's only env, as a call of `step_many` would."""
+        self._heartbeat.beat(IN_ENV)
+        outcome = self._host.step_alone(action)
+        self._heartbeat.beat(WORKING)
+        return outcome
 
     def replace(self, loss: Lost) -> None:
         raise loss
