@@ -16,6 +16,7 @@ from harness.agents.initial_weights import make_orthogonal
 from harness.agents.learners import Loss
 from harness.agents.noise import Noise
 from harness.agents.normalizers import Normalizers
+from harness.agents.updates.actor import Actor
 from harness.agents.updates.base import TorchUpdates, Updates
 from harness.agents.updates.choice import Choice
 from harness.agents.updates.compiled import CompiledUpdates
@@ -49,6 +50,7 @@ class BuiltIn(Agent):
     DEFAULTS: ClassVar[str]  # its file in conf/agent/
     TORCH_UPDATES: ClassVar[type[TorchUpdates]]
     COMPILED_UPDATES: ClassVar[type[CompiledUpdates] | None] = None
+    UPDATES_DRAW: ClassVar[bool] = True  # on torch's stream
 
     optimizers: dict[str, Adam]
 
@@ -81,7 +83,7 @@ class BuiltIn(Agent):
         is_users_class = type(self).__module__.partition(".")[0] != "harness"
         self._meets_users_code = is_users_class or _names_users_code(config, settings)
         self._has_modes = bool(settings.module)  # Only a user's module can have dropout or batch norm.
-        self._may_change = self._is_subclass or bool(config.callbacks)
+        self._may_change = self._is_subclass or _names_users_callback(config)
 
         self._updates_choice = Choice(config)
         self.threads = config.train.threads
@@ -112,7 +114,7 @@ class BuiltIn(Agent):
         Those that a user's subclass adds afterwards are saved as any agent's are.
         """
         self._updates_choice.note_parts(self)
-        self.leave_out(*vars(self), "updater", "_changes")
+        self.leave_out(*vars(self), "updater", "_changes", "_actor", "_chooser")
 
     @cached_property
     def updater(self) -> Updates:
@@ -143,8 +145,24 @@ class BuiltIn(Agent):
         """Returns the best actions for `explore`. An agent that lags uses its copy of the weights."""
         if not self._needs_no_tensors:
             return self.exploit(observations)
-        outputs = self.updater.outputs(self.inputs(observations), exploring=True)
-        return self.best_actions(outputs, mask_of(observations))
+        return self.best_actions(self.outputs_in_play(observations), mask_of(observations))
+
+    def outputs_in_play(self, observations: Observation) -> np.ndarray:
+        """Returns the actor's outputs for `explore`. They hold until the next call."""
+        if self._actor:
+            return self._actor(observations)
+        return self.updater.outputs(self.inputs(observations), exploring=True)
+
+    def make_actor(self) -> Actor | None:
+        """Returns a program for all the envs' observations, if only our own code touches the networks."""
+        is_plain = self._needs_no_tensors and not (self.lags or self._may_change)
+        if is_plain and self.features.is_one_vector and isinstance(self.updater, CompiledUpdates):
+            return self.updater.make_actor(self.features, self.envs)
+        return None
+
+    @cached_property
+    def _actor(self) -> Actor | None:
+        return self.make_actor()
 
     @contextmanager
     def acting(self) -> Iterator[None]:
@@ -158,7 +176,9 @@ class BuiltIn(Agent):
 
     def seed_torch(self) -> None:
         """Seeds torch before each update, so that its stream holds no state for a checkpoint to miss."""
-        devices.seed(self.device, self.sampling.bit_generator.random_raw() >> 1)
+        seed = self.sampling.bit_generator.random_raw() >> 1
+        if self.UPDATES_DRAW or self._meets_users_code:
+            devices.seed(self.device, seed)
 
     def inputs(self, observations: Observation) -> Inputs:
         """Returns the networks' inputs, after catching up with what the user's code has done to them."""
@@ -300,8 +320,10 @@ class BuiltIn(Agent):
 
 def _names_users_code(config: Config, settings: Any) -> bool:
     """Says whether the run has a module, a learner or a callback that is not ours."""
-    if settings.module or settings.learner:
-        return True
+    return bool(settings.module or settings.learner) or _names_users_callback(config)
+
+
+def _names_users_callback(config: Config) -> bool:
     return any(not str(each["_target_"]).startswith("harness.") for each in config.callbacks)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import reduce
+from functools import cached_property, reduce
 from operator import and_
 from typing import Any
 
@@ -17,6 +17,7 @@ from harness.agents.distributions import masked
 from harness.agents.encoders import AnyObservation
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
+from harness.agents.updates.actor import Actor
 from harness.agents.updates.compiled_dqn import CompiledDqn
 from harness.agents.updates.dqn import TorchDqn
 from harness.config.agents import DqnConfig
@@ -44,6 +45,7 @@ class Dqn(OffPolicy):
     DEFAULTS = "dqn"
     TORCH_UPDATES = TorchDqn
     COMPILED_UPDATES = CompiledDqn
+    UPDATES_DRAW = False
     METRICS = ("loss", "q_mean", "q_max", "td_error", "grad_norm", "epsilon")
     ACTION_KINDS = ("discrete", "multi_discrete")
 
@@ -95,6 +97,19 @@ class Dqn(OffPolicy):
             return drawn
         return np.where(is_random, drawn, self.exploit_in_play(observations))
 
+    def exploit_in_play(self, observations: Observation) -> np.ndarray:
+        if self._chooser:
+            return self._chooser(observations).copy()
+        return super().exploit_in_play(observations)
+
+    @cached_property
+    def _chooser(self) -> Actor | None:
+        """A program that ends with the best actions, if each is one output that no mask forbids."""
+        actor = self.make_actor() if self._draws_plainly else None
+        if actor:
+            actor.choose(self.actions, None, has_masks=False)
+        return actor
+
     def best_actions(self, outputs: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
         if mask is not None:
             outputs = np.where(self._output_mask(mask), outputs, -np.inf)
@@ -134,7 +149,7 @@ class Dqn(OffPolicy):
 
     def _softmax(self, observations: Observation, temperature: float) -> np.ndarray:
         """Draws from the softmax of the allowed Q-values: the highest, once Gumbel noise is added."""
-        q_values = self.updater.outputs(self.inputs(observations), exploring=True)
+        q_values = self.outputs_in_play(observations)
         noise = self.noise.held(self.exploration.gumbel(size=q_values.shape), "gumbel")
         return self.best_actions(q_values + temperature * noise, mask_of(observations))
 

@@ -10,6 +10,7 @@ much likelier those make its action than the copy did.
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from harness.agents.learners import with_networks
 from harness.agents.ppo_networks import Catalog
 from harness.agents.recurrent import Recurrent
 from harness.agents.rollouts import Columns, Rollout, discounted, sequences, standardized
+from harness.agents.updates.actor import Actor
 from harness.agents.updates.compiled_ppo import CompiledPpo
 from harness.agents.updates.ppo import PpoUpdates, TorchPpo
 from harness.config.agents import PpoConfig
@@ -35,11 +37,13 @@ from harness.replay.observations import Observation
 from harness.rl.agent import Metrics, Setup
 from harness.rl.features import Inputs
 from harness.util.trees import State
-from harness.util.units import round_up
+from harness.util.units import MIB, round_up
 
 # Besides the logits: values, advantages, flags and the shuffled order, with their temporaries.
 COLUMN_BYTES = 64
 LOGIT_BYTES = 2 * 4  # two copies of a float
+INPUT_COPIES = 4  # of floats, while a whole rollout's observations are normalized
+MOST_HELD_BYTES = 32 * MIB
 REHEARSED_BATCHES = 4
 MOST_LOG_WEIGHT = 1.0  # for an action that older weights chose
 KL_MARGIN = 1.5  # on the target, as in Stable-Baselines3
@@ -54,6 +58,7 @@ class Ppo(BuiltIn):
     DEFAULTS = "ppo"
     TORCH_UPDATES = TorchPpo
     COMPILED_UPDATES = CompiledPpo
+    UPDATES_DRAW = False
     METRICS = (
         "policy_loss",
         "value_loss",
@@ -77,6 +82,8 @@ class Ppo(BuiltIn):
         self.optimizers = {"all": Adam(self.module.parameters(), settings.grad_clip, settings.adam_eps)}
         logits = sum(self.actions.choices) + 2 * self.actions.numbers
         self.heap_bytes_per_transition = COLUMN_BYTES + LOGIT_BYTES * logits
+        self._held_bytes_each = self._bytes_to_hold(setup)
+        self.heap_bytes_per_transition += self._held_bytes_each
         if self.lags:
             self.columns = {"logits": Column((logits,))}
         catalogs_distribution = getattr(self.module.catalog, "usual_distribution", TorchCategorical)
@@ -97,6 +104,8 @@ class Ppo(BuiltIn):
         return step + 1 if self._meets_users_code else next_due(step, self._steps)
 
     def explore(self, observations: Observation, step: int) -> Any:
+        if self._chooser:
+            return self._chooser(observations).copy()
         columns: dict[str, Any] = {}
         if self._own_distribution:
             outputs, columns = self._step_module(observations)
@@ -106,7 +115,7 @@ class Ppo(BuiltIn):
             outputs, columns = self._step_module(observations)
             logits = outputs.numpy(force=True).copy()
         else:
-            logits = self.updater.outputs(self.inputs(observations), exploring=True)
+            logits = self.outputs_in_play(observations)
 
         # A row has each choice's logit, then each number's mean, and then each number's log deviation.
         choices = sum(self.actions.choices)
@@ -170,6 +179,25 @@ class Ppo(BuiltIn):
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self._rollout = Rollout(**state["rollout"]) if state["rollout"] else None
+
+    def _bytes_to_hold(self, setup: Setup) -> int:
+        """Returns the memory that `_held_columns` takes for a transition, or 0 if the rollout is not held."""
+        features = self.features
+        if self.lags or self._may_change or not self._needs_no_tensors or features.scales:
+            return 0
+        layout = setup.spec.layout(setup.config, self._steps)
+        read_bytes = layout.step_dtype.itemsize + 2 * layout.frame_stack * layout.vector_dtype.itemsize
+        held_bytes = read_bytes + INPUT_COPIES * 4 * sum(map(math.prod, features.shapes.values()))
+        is_small = not layout.frame_dtype.itemsize and held_bytes * self._steps <= MOST_HELD_BYTES
+        return held_bytes if is_small else 0
+
+    @cached_property
+    def _chooser(self) -> Actor | None:
+        """A program that does all of `explore`, for choices that are drawn afresh at each step."""
+        actor = None if self.actions.numbers or self.settings.noise_correlation else self.make_actor()
+        if actor:
+            actor.choose(self.actions, self.exploration, has_masks=self.has_masks)
+        return actor
 
     def _set_log_std(self) -> None:
         head = getattr(self.module, "pi", None)
@@ -251,17 +279,20 @@ class Ppo(BuiltIn):
 
     def _fit_rollout(self, replay: Replay, share: float, step: int) -> Iterator[Metrics]:
         """Fits minibatches until this share of the rollout's updates is done."""
+        held = self._held_columns(replay, self._rollout) if self._rollout and self._held_bytes_each else None
         while self._rollout and self._rollout.done < share * self._rollout.updates:
             rollout = self._rollout
-            numbers, columns = rollout.next_batch(self.sampling)
+            rows = rollout.next_rows(self.sampling)
             if rollout.done >= rollout.updates:
                 self._rollout = None
-            stored = replay.read(numbers)
+            batch = {name: column.take(rows, 0) for name, column in (held or rollout.columns).items()}
             if self.settings.normalize_advantages == "minibatch":
-                columns["advantages"] = standardized(columns["advantages"]) * columns.pop("lag_weights", 1)
-            batch = self.tensors(self._stored_columns(stored) | columns | {"actions": stored.actions})
+                batch["advantages"] = standardized(batch["advantages"]) * batch.pop("lag_weights", 1)
             self.seed_torch()
-            batch["obs"] = self.inputs(stored.observations)
+            if not held:
+                stored = replay.read(rollout.numbers[rows])
+                batch = self.tensors(self._stored_columns(stored) | batch | {"actions": stored.actions})
+                batch["obs"] = self.inputs(stored.observations)
             metrics = self.fit(batch, step)
             # If the agent lags, a rollout's first metrics are those of the last one's last update.
             is_of_this_rollout = rollout.done > 1 or not self.lags
@@ -269,6 +300,12 @@ class Ppo(BuiltIn):
             if target_kl and is_of_this_rollout and metrics.get("kl", 0) > KL_MARGIN * target_kl:
                 self._rollout = None
             yield metrics
+
+    def _held_columns(self, replay: Replay, rollout: Rollout) -> Columns:
+        """Returns all that an update takes, for the whole rollout, so that no minibatch reads the replay."""
+        stored = replay.read(rollout.numbers)
+        given = {"actions": stored.actions, "obs": self.inputs(stored.observations)}
+        return self._stored_columns(stored) | rollout.columns | given
 
     def _old_columns(self, replay: Replay, numbers: np.ndarray) -> Columns:
         """Returns these transitions' rewards and flags, and what the weights make of them before learning."""

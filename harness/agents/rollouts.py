@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from harness.kernels.program import Program
+
 Columns = dict[str, np.ndarray]
 
 
@@ -23,8 +25,8 @@ class Rollout:
     def updates(self) -> int:
         return self.epochs * -(-len(self.kept) // self.batch_size)
 
-    def next_batch(self, rng: np.random.Generator) -> tuple[np.ndarray, Columns]:
-        """Returns the next minibatch's transition numbers and columns. Sizes differ by at most one."""
+    def next_rows(self, rng: np.random.Generator) -> np.ndarray:
+        """Returns the rows of the next minibatch. Sizes differ by at most one."""
         count = self.updates // self.epochs
         place = self.done % count
         if place == 0:
@@ -33,9 +35,8 @@ class Rollout:
         start = place * size + min(place, longer_batches)
         if place < longer_batches:
             size += 1
-        rows = self.order[start : start + size]
         self.done += 1
-        return self.numbers[rows], {name: column.take(rows, 0) for name, column in self.columns.items()}
+        return self.order[start : start + size]
 
     def _shuffled(self, rng: np.random.Generator) -> np.ndarray:
         """Returns an order of the kept rows. Those of a sequence stay together, and in their order."""
@@ -60,7 +61,8 @@ def standardized(values: np.ndarray, kept: np.ndarray | slice = slice(None)) -> 
 
 def discounted(values: np.ndarray, begins: np.ndarray, decay: float) -> np.ndarray:
     """Returns each step's value plus its episode's later ones, decayed. Rows are steps, and columns envs."""
-    sums = values.copy()
-    for row in reversed(range(len(sums) - 1)):
-        sums[row] += decay * sums[row + 1] * ~begins[row + 1]
+    sums = values.astype(np.float32, order="C")
+    program = Program()
+    program.add("discount", sums, np.ascontiguousarray(begins, bool), sums.size, sums.shape[1], float(decay))
+    program.run()
     return sums

@@ -81,7 +81,7 @@ class Sac(OffPolicy):
             with self.acting():
                 outputs = self.module._forward_exploration({"obs": self.features(observations)})
                 return self._own_distribution.draw(outputs["action_dist_inputs"]).numpy(force=True)
-        logits = self.updater.outputs(self.inputs(observations), exploring=True)
+        logits = self.outputs_in_play(observations)
         (size,) = self.actions.shape
         mean = logits[:, :size]
         # This is `np.clip`, which takes longer on so few numbers.

@@ -2,13 +2,14 @@
 
 from collections import deque
 from dataclasses import dataclass
+from functools import reduce
 from itertools import compress, count, repeat
 from operator import add, lt
 from typing import Any
 
 import numpy as np
 
-from harness.envs.outcomes import Outcome, Outcomes, digest, first_digests, rows_of
+from harness.envs.outcomes import Outcome, Outcomes, Stretch, digest, first_digests, rows_of, stretch_digest
 from harness.envs.saved_states import SavedState
 from harness.envs.spec import Spec
 from harness.replay.observations import Observation
@@ -99,6 +100,15 @@ class Episodes:
         self._actions[0] += actions.tobytes()
         self.steps += 1
         if self.steps % DROP_EVERY_STEPS == 0:
+            self._drop_long_actions()
+
+    def advance_by(self, stretch: Stretch) -> None:
+        """Adds a stretch of steps of the only env."""
+        self._returns[0] = reduce(add, stretch.rewards, self._returns[0])
+        self.digests[0] = stretch_digest(stretch, self.digests[0])
+        self._actions[0] += b"".join(stretch.taken)
+        self.steps += len(stretch.seen)
+        if self.steps % DROP_EVERY_STEPS < len(stretch.seen):
             self._drop_long_actions()
 
     def _drop_long_actions(self) -> None:
@@ -203,6 +213,11 @@ class Stacks:
             for name, older in self.observations.items():
                 stacks[name] = np.concatenate([older[:, 1:], stacks[name]], 1)
         self.observations = stacks
+
+    def put_alone(self, content: bytes) -> None:
+        """Replaces the only frame of the only env, which is one array, by these bytes."""
+        ((name, older),) = self.observations.items()
+        self.observations = {name: np.ndarray(older.shape, older.dtype, bytearray(content))}
 
     def begin(self, envs: np.ndarray, observations: Observation) -> None:
         """Fills the stacks of these envs with the first frames of their episodes."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from harness.config.schema import Config, EnvConfig
-from harness.envs import calls
+from harness.envs import calls, stretches
 from harness.envs.checks.checked import CheckedEnv
 from harness.envs.goals import Judgement
 from harness.envs.lasting import shared
@@ -17,7 +17,7 @@ from harness.envs.lasting.found import Process
 from harness.envs.lasting.restoring import Restorer
 from harness.envs.lasting.under_way import CannotSave, EpisodeUnderWay, can_save
 from harness.envs.making import Place
-from harness.envs.outcomes import Outcome, Outcomes, stacked
+from harness.envs.outcomes import Outcome, Outcomes, Stretch, stacked
 from harness.envs.stepping import Stepping
 from harness.envs.wrapping.watching import Watch
 from harness.errors import EnvFault
@@ -191,6 +191,21 @@ class EnvHost:
         """Takes a whole step of a host that trains in one env."""
         self._process.steps += 1
         return self.step(0, action)
+
+    def can_play(self) -> bool:
+        """Says whether the first env gives one array and a reward, and nothing else that is read."""
+        env = self._envs[0]
+        return len(env.spec.observation) == 1 and not (env.infos or env.meter or env.sends_whole_info)
+
+    def play(self, stretch: Stretch) -> Outcome | None:
+        """Fills a stretch of the first env. Returns the outcome of a further step that ends it, or fails."""
+        own_streams = None if self._shared_streams else self._streams[0]
+        try:
+            return stretches.play(self._envs[0], own_streams, stretch)
+        except Exception as error:
+            if stretch.actions is None:  # The error is the agent's.
+                raise
+            return self._failed(0, error)
 
     def reset_many(self, slots: np.ndarray, episode_seeds: np.ndarray, carries: list[Any]) -> Resets:
         """Resets these slots in turn. It stops at a failure, since that moves the seeds of the rest."""

@@ -4,7 +4,8 @@ All of this runs at every step, so a loop over the envs is a `map`, which runs i
 """
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import compress, repeat
 from typing import Any, NamedTuple
@@ -173,6 +174,21 @@ class Outcomes(NamedTuple):
         return self.numbers[key]
 
 
+@dataclass(slots=True)
+class Stretch:
+    """Steps within one episode of an env whose observation is one array: what is asked for, and what came."""
+
+    explore: Callable[[Observation, int], np.ndarray]  # It gives checked actions, and keeps no observation.
+    beat: Callable[[int], None]  # It is told the run's step before each step of the env.
+    steps: range  # of the run, at which an action may be taken
+    until_s: float  # by the monotonic clock, after which no further action is chosen
+    actions: np.ndarray | None  # chosen, and not yet among those `taken`
+
+    taken: list[bytes] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    seen: list[bytes] = field(default_factory=list)
+
+
 class VectorStep(NamedTuple):
     """One step of envs that reset themselves."""
 
@@ -218,6 +234,13 @@ def digest(observation: Observation, reward: float, terminated: bool, truncated:
             running = xxh3_64_intdigest(np.ascontiguousarray(part).data, running)
         else:
             running = xxh3_64_intdigest(part.tobytes(), running)
+    return running
+
+
+def stretch_digest(stretch: Stretch, running: int) -> int:
+    """Adds each step of a stretch to a running hash, as `digest` would."""
+    for seen, reward in zip(stretch.seen, stretch.rewards, strict=True):
+        running = xxh3_64_intdigest(seen, xxh3_64_intdigest(_PACK(reward, False, False), running))
     return running
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from harness.config.schema import NO_ENV, Config
 from harness.envs.episodes import EndedEpisode
 from harness.envs.lone_pool import LonePool
-from harness.envs.outcomes import Numbers, Outcomes
+from harness.envs.outcomes import Numbers, Outcomes, Stretch
 from harness.envs.pool import NOT_THE_SAME, EnvPool
 from harness.envs.saving_pool import SavingPool
 from harness.envs.spec import MASK
@@ -201,14 +201,32 @@ class Collector:
         outcome = None if store.wants_beginnings else pool.step_alone(actions)
         if outcome is None:
             return False
-        self._status.advance_alone()
-        reward = outcome.reward
-        if self._clips:
-            reward = min(max(reward, -1.0), 1.0)
-        store.add_alone(actions, reward, outcome.observation)
+        seen = b"".join([outcome.observation[name].tobytes() for name in store.layout.observation])
+        self._keep_alone([actions.tobytes()], [outcome.reward], [seen])
         if outcome.info:
             self._metrics.add({f"info/{key}": number for key, number in outcome.info.items()})
         return True
+
+    def longest_stretch(self) -> float:
+        """Returns how many steps `play` may take from here, if the collector `can_step_alone`."""
+        pool: Any = self.pool
+        store: Any = self._store
+        return 0 if store.wants_beginnings else pool.most_steps()
+
+    def play(self, stretch: Stretch) -> None:
+        """Takes a stretch of steps, each as `step_alone` would. `step` must finish any actions that it keeps."""
+        pool: Any = self.pool
+        try:
+            pool.play(stretch)
+        finally:
+            self._keep_alone(stretch.taken, stretch.rewards, stretch.seen)
+
+    def _keep_alone(self, actions: list[bytes], rewards: list[float], seen: list[bytes]) -> None:
+        assert self._store
+        if self._clips:
+            rewards = [min(max(reward, -1.0), 1.0) for reward in rewards]
+        self._status.advance(len(rewards))
+        self._store.add_alone(actions, rewards, seen)
 
     # The pool calls the next six, as its listener.
 

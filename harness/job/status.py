@@ -50,14 +50,13 @@ class Status(Part):
         self.was_counted = True
         self._link.heartbeat.set_step(self.step)
 
-    def advance_alone(self) -> None:
-        """Counts one step of the harness's own loop, which needs none of the checks of `advance`."""
-        self.step += 1
-        self._link.heartbeat.set_step(self.step)
-
     def is_quiet(self) -> bool:
         """Says whether nothing is due after this step, so that the work between two turns may be left out."""
-        return self.step < self.quiet_until_step and monotonic() < self.quiet_until_s and not self._link.stop_asked
+        return (
+            self.step < self.quiet_until_step
+            and monotonic() < self.quiet_until_s
+            and not self._link.stop_asked
+        )
 
     def finish(self, reason: str) -> None:
         """Ends the run after this turn. The first reason counts."""

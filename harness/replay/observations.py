@@ -16,7 +16,8 @@ class ObservationLog:
     def __init__(self, folder: Path, prefix: str, layout: Layout, sizes: Sizes) -> None:
         self.logs: list[Rows | Frames] = []
         self._names = list(layout.observation)
-        self._frames = None
+        self.vectors: Rows | None = None
+        self.frames: Frames | None = None
         self._parts: list[tuple[Rows | Frames, tuple[str, ...]]] = []
         names = layout.vector_dtype.names
         if names:
@@ -25,21 +26,14 @@ class ObservationLog:
             self._parts.append((self.vectors, names))
         names = layout.frame_dtype.names
         if names:
-            self._frames = Frames(folder, prefix, layout, sizes)
-            self.logs += [self._frames.index, self._frames]
-            self._parts.append((self._frames, names))
+            self.frames = Frames(folder, prefix, layout, sizes)
+            self.logs += [self.frames.index, self.frames]
+            self._parts.append((self.frames, names))
 
     def append(self, observations: Observation, count: int) -> None:
         """Adds observations. Each part has `count` rows, and no more than there are envs."""
         for log, names in self._parts:
             log.append(count, [observations[name] for name in names])
-
-    def append_alone(self, observation: Observation) -> None:
-        """Adds one observation that has no frame. Its parts must have the layout's dtypes."""
-        record = b""
-        for name in self._names:
-            record += observation[name].tobytes()
-        self.vectors.append_packed(record)
 
     def read(self, numbers: np.ndarray) -> Observation:
         found: Observation = dict.fromkeys(self._names, numbers)  # This only fixes the order of the keys.
@@ -55,6 +49,6 @@ class ObservationLog:
 
     def observations_in(self, log: Rows | Frames, records: Span) -> Span:
         """Returns the observations that these records of one of its logs hold."""
-        if self._frames and log in (self._frames, self._frames.index):
-            return self._frames.records_in(records)
+        if self.frames and log in (self.frames, self.frames.index):
+            return self.frames.records_in(records)
         return records

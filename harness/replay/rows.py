@@ -84,6 +84,7 @@ class Rows:
         tail_bytes = (self._tail_rows + at_once - 1) * self._format.bytes
         self._tail = self._format.words(np.zeros(tail_bytes, np.uint8))
         self._tail_bytes = self._tail.data.cast("B")
+        self._gap = bytes(self._format.bytes - dtype.itemsize)  # from a record's end to the next row
         self._columns = [self._format.records(self._tail)[name] for name in dtype.names or ()]
         self._log = _Log(
             tail=self._tail.ctypes.data,
@@ -94,6 +95,7 @@ class Rows:
             block=self._block,
             per_segment=per_segment,
         )
+        self.address = ctypes.addressof(self._log)
         self.close()
 
     def append(self, count: int, columns: Iterable[Any]) -> None:
@@ -106,14 +108,19 @@ class Rows:
         if at + count >= self._tail_rows:
             self.flush()
 
-    def append_packed(self, record: bytes) -> None:
-        """Adds one record, given as its bytes."""
-        at = self.count - self._written
-        start = at * self._format.bytes
-        self._tail_bytes[start : start + len(record)] = record
-        self.count += 1
-        if at + 1 >= self._tail_rows:
+    def append_packed(self, records: list[bytes]) -> None:
+        """Adds records, each given as its bytes."""
+        while records:
+            at = self.count - self._written
+            fitting = records[: self._tail_rows - at]
+            content = self._gap.join(fitting)
+            start = at * self._format.bytes
+            self._tail_bytes[start : start + len(content)] = content
+            self.count += len(fitting)
+            if at + len(fitting) < self._tail_rows:
+                return
             self.flush()
+            records = records[len(fitting) :]
 
     def read(self, numbers: np.ndarray) -> np.ndarray:
         """Returns the records with these numbers, in the same shape."""
@@ -126,6 +133,11 @@ class Rows:
         """Returns the records as they are, and which of them are bad."""
         records, bad = self._gather(numbers)
         return records, np.frombuffer(bad or bytes(len(numbers)), bool)
+
+    def describe(self) -> None:
+        """Brings the `struct log` at `address` up to date, for a kernel that reads."""
+        self._log.written = self._written
+        self._log.count = self.count
 
     def flush(self) -> None:
         """Writes the tail to the files."""
@@ -201,13 +213,11 @@ class Rows:
 
     def _gather(self, numbers: np.ndarray) -> tuple[np.ndarray, bytes | None]:
         """Returns the records, and a flag for each if any is bad. Files are mapped when first needed."""
-        log = self._log
-        log.written = self._written
-        log.count = self.count
+        self.describe()
         count = numbers.size
         wanted = numbers.astype(np.int64, copy=False).tobytes()  # ctypes takes bytes faster than an array.
         rows = np.empty(count * self._format.bytes + count + 1, np.uint8)  # The flags come last.
-        arguments = (log, wanted, count, ctypes.c_ubyte.from_buffer(rows.data))
+        arguments = (self._log, wanted, count, ctypes.c_ubyte.from_buffer(rows.data))
         bad = _kernel()(*arguments)
         if bad < 0:
             raise IndexError(f"The replay's {self.files.log} does not have all these records.")

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from harness.kernels import draws
 from harness.replay.damage import Span
 from harness.util.trees import State
 from harness.util.units import round_up
@@ -85,7 +86,9 @@ class Uniform:
 
     def draw(self, window: Span, size: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns transition numbers, and the weights that undo the draw's bias."""
-        return self._rng.integers(*window, size), np.ones(size, np.float32)
+        weights = np.empty(size, np.float32)
+        weights.fill(1)  # These two lines take half the time of `np.ones`.
+        return draws.integers(self._rng, *window, size), weights
 
     def update(self, numbers: np.ndarray, errors: np.ndarray) -> None:
         """Does nothing, since TD errors do not move a uniform draw."""

@@ -18,6 +18,7 @@ from harness.replay.frames import Frames
 from harness.replay.layout import Layout, row_bytes
 from harness.replay.observations import Observation, ObservationLog
 from harness.replay.rows import ROW_SALT, Rows
+from harness.replay.transitions import Reader
 from harness.util import durable
 from harness.util.trees import State
 
@@ -75,6 +76,7 @@ class Store:
         self._firsts = ObservationLog(folder, "first-", layout, layout.first_sizes)
         self._logs = {log.files.log: log for log in (self._steps, *self._seen.logs, *self._firsts.logs)}
         self._gone = {name: Spans() for name in self._logs}  # the records behind `lost`
+        self._readers: dict[int, Reader] = {}  # by their n_step
         self._begun = 0  # how many episodes have begun
         self._episodes = np.zeros(layout.envs, np.int64)  # the number of each env's episode
         # The steps that each episode has taken, as two views of one buffer. Bytes count up faster than NumPy.
@@ -117,15 +119,21 @@ class Store:
         self._age_bytes[:] = self._age_bytes.translate(NEXT_AGE)
         self.wants_beginnings = False
 
-    def add_alone(self, actions: np.ndarray, reward: float, observation: Observation) -> None:
-        """Does what `add` does for a step that ends no episode, in a store with one env and no frames or columns.
+    def add_alone(self, actions: list[bytes], rewards: list[float], seen: list[bytes]) -> None:
+        """Does what `add` does for steps that end no episode, with one env and no frames or columns.
 
-        The arrays must have the layout's dtypes.
+        Each action and each observation is given as the bytes of its record.
         """
-        ages = self._age_bytes
-        self._steps.append_packed(_PACK_STEP(self._episodes.item(), reward, ages[0], False) + actions.tobytes())
-        self._seen.append_alone(observation)
-        ages[0] = NEXT_AGE[ages[0]]
+        assert self._seen.vectors
+        episode = self._episodes.item()
+        age = self._age_bytes[0]
+        steps = []
+        for action, reward in zip(actions, rewards, strict=True):
+            steps.append(_PACK_STEP(episode, reward, age, False) + action)
+            age = NEXT_AGE[age]
+        self._steps.append_packed(steps)
+        self._seen.vectors.append_packed(seen)
+        self._age_bytes[0] = age
 
     def read(self, numbers: np.ndarray, n_step: int, gamma: float) -> Batch:
         """Returns these transitions, with returns over `n_step` steps. It repairs any damage it meets."""
@@ -284,87 +292,29 @@ class Store:
             numbers = self._intact(numbers)
         if self.has_idle:
             numbers = self._active(numbers)
-        first, returns, n_steps, terminated = self._look_ahead(numbers, n_step, gamma)
-        records = numbers - self._origin if self._origin else numbers
-        begins = first["age"] == 0
-        if self.layout.frame_stack == 1 and not self.layout.frame_dtype.itemsize:
-            observations, next_observations = self._pairs(records, first, begins, n_steps)
-        else:
-            observations, next_observations = self._stacks(records, first, n_steps if n_step > 1 else None)
+        records = numbers
+        lost = self.lost.spans
+        if self._origin:
+            records = numbers - self._origin
+            lost = [(start - self._origin, stop - self._origin) for start, stop in lost]
+        if n_step not in self._readers:
+            self._readers[n_step] = Reader(self.layout, self._steps, self._seen, self._firsts, n_step)
+        found = self._readers[n_step].read(records, lost)
+        returns = found.rewards
+        if n_step > 1:
+            returns = (returns * gamma ** np.arange(n_step)).sum(axis=1).astype(np.float32)
         return Batch(
-            observations=observations,
-            actions=first["action"].copy(),
-            rewards=returns,
-            n_steps=n_steps,
-            terminated=terminated,
-            next_observations=next_observations,
-            begins_episode=begins,
-            episodes=first["episode"].copy(),
-            columns={name: first[f"+{name}"].copy() for name in self.layout.columns},
-            numbers=numbers,
+            found.observations,
+            found.actions,
+            returns,
+            found.n_steps,
+            found.terminated,
+            found.next_observations,
+            found.begins_episode,
+            found.episodes,
+            found.columns,
+            numbers,
         )
-
-    def _pairs(
-        self, records: np.ndarray, steps: np.ndarray, begins: np.ndarray, n_steps: np.ndarray
-    ) -> tuple[Observation, Observation]:
-        """Returns what `_stacks` would for vectors that are not stacked, with half as many calls to NumPy."""
-        envs = len(self._ages)
-        size = len(records)
-        beginning = begins.nonzero()[0]
-        before = records - envs
-        wanted = np.concatenate([before, before + n_steps * envs])
-        wanted[beginning] = records[beginning]  # Any record that exists will do, since it is replaced below.
-        both = self._seen.read(wanted[:, None])
-        if len(beginning):
-            for name, part in self._firsts.read(steps["episode"][beginning]).items():
-                both[name][beginning, 0] = part
-        observations = {name: both[name][:size] for name in both}
-        next_observations = {name: both[name][size:] for name in both}
-        return observations, next_observations
-
-    def _stacks(
-        self, records: np.ndarray, steps: np.ndarray, n_steps: np.ndarray | None
-    ) -> tuple[Observation, Observation]:
-        """Returns the frame stacks before and after each transition. `n_steps` is None for single steps.
-
-        Frames are counted from the one that was acted on. After one step, two stacks share all but one.
-        """
-        depth = self.layout.frame_stack
-        ages = steps["age"].astype(np.int64)[:, None]
-        if n_steps is None:
-            frames = np.arange(1 - depth, 2)
-        else:
-            stack = np.zeros_like(ages) + np.arange(1 - depth, 1)
-            frames = np.concatenate([stack, stack + n_steps[:, None]], axis=1)
-        is_first = frames <= -ages
-        wanted = records[:, None] + (frames - 1) * len(self._ages)
-        places = is_first.nonzero()
-        rows = places[0]
-        if len(rows):
-            wanted[places] = records[rows]  # Any record that exists will do, since it is replaced below.
-        both = self._seen.read(wanted)
-        if len(rows):
-            for name, part in self._firsts.read(steps["episode"][rows]).items():
-                both[name][places] = part
-        observations = {name: both[name][:, :depth] for name in both}
-        next_observations = {name: both[name][:, -depth:] for name in both}
-        return observations, next_observations
-
-    def _look_ahead(self, numbers: np.ndarray, n_step: int, gamma: float) -> tuple[np.ndarray, ...]:
-        """Returns each transition's record, and the return, length and termination of its n steps."""
-        if n_step == 1:
-            first = self._steps.read(numbers - self._origin)
-            return first, first["reward"].copy(), np.ones(len(numbers), np.int64), first["terminated"].copy()
-        ahead = np.arange(n_step)
-        later = numbers[:, None] + ahead * len(self._ages)
-        is_there = later < self.window[1]
-        if self.lost.spans:
-            is_there &= ~self.lost.has(later)
-        steps = self._steps.read(np.where(is_there, later, numbers[:, None]) - self._origin)
-        unbroken = np.logical_and.accumulate(is_there & (steps["episode"] == steps["episode"][:, :1]), 1)
-        returns = (steps["reward"] * unbroken * gamma**ahead).sum(axis=1).astype(np.float32)
-        terminated = (steps["terminated"] & unbroken).any(axis=1)
-        return steps[:, 0], returns, unbroken.sum(axis=1), terminated
 
     def _intact(self, numbers: np.ndarray) -> np.ndarray:
         """Replaces each lost transition by one from the rest of the window."""

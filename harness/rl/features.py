@@ -27,6 +27,8 @@ class Moments:
     """A running mean and variance."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
+        self._mean = np.empty(shape, np.float32)
+        self._factor = np.empty(shape, np.float32)
         self.load({"count": np.zeros(()), "mean": np.zeros(shape), "variance": np.ones(shape)})
 
     def add(self, values: np.ndarray) -> None:
@@ -45,7 +47,7 @@ class Moments:
         return np.minimum(np.maximum(values * self._factor, -CLIP), CLIP)
 
     def as_affine(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns what `standardize` subtracts, and then multiplies by."""
+        """Returns what `standardize` subtracts, and then multiplies by. Both change in place."""
         return self._mean, self._factor
 
     def save(self) -> dict[str, np.ndarray]:
@@ -53,8 +55,8 @@ class Moments:
 
     def load(self, state: dict[str, np.ndarray]) -> None:
         self._state = {name: np.asarray(value) for name, value in state.items()}
-        self._mean = self._state["mean"].astype(np.float32)
-        self._factor = np.asarray(1 / np.sqrt(self._state["variance"] + 1e-8), np.float32)
+        self._mean[...] = self._state["mean"]
+        self._factor[...] = 1 / np.sqrt(self._state["variance"] + 1e-8)
 
 
 VECTOR = "vector"
@@ -94,7 +96,7 @@ class Features:
         self.space: spaces.Space[Any] = spaces.Dict(boxes) if len(boxes) > 1 else boxes[self._names[0]]
         self.is_one_vector = not self._images
         self.moments = Moments(shapes[VECTOR]) if normalize and self._vectors else None
-        self._plain_vector = _plain_vector(spec)
+        self.unscaled_part = None if self.scales else _unscaled_part(spec)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -142,11 +144,20 @@ class Features:
 
     def for_kernels(self, observations: Observation) -> Inputs:
         """Returns the same input as a call does, except that the vector stays an array."""
-        if self._plain_vector is None:
+        if self.unscaled_part is None:
             return self._inputs(observations, for_kernels=True)
-        stacks = observations[self._plain_vector]
-        vector = stacks.reshape(len(stacks), -1)
+        stacks = observations[self.unscaled_part]
+        vector = stacks.reshape(len(stacks), -1).astype(np.float32, copy=False)
         return self.moments.standardize(vector) if self.moments else vector
+
+    def stack_shape(self, name: str) -> tuple[int, ...]:
+        """Returns the shape of one env's frame stack of this part."""
+        return self._frame_stack, *self._parts[name].shape
+
+    def measured_vector(self, observations: Observation) -> np.ndarray:
+        """Returns what `vector` does, once the scales have taken in these observations."""
+        self._measure(observations)
+        return self.vector(observations)
 
     def vector(self, observations: Observation) -> np.ndarray:
         """Returns all parts but the images as one vector, before any normalization."""
@@ -173,11 +184,14 @@ class Features:
             )
         return {name: array.astype(np.int64) if part.categories else array}
 
-    def _inputs(self, observations: Observation, *, for_kernels: bool) -> Inputs:
-        inputs: list[Any] = []
+    def _measure(self, observations: Observation) -> None:
         if self.is_measuring:
             for name, scale in self.scales.items():
                 scale.measure(observations[name])
+
+    def _inputs(self, observations: Observation, *, for_kernels: bool) -> Inputs:
+        inputs: list[Any] = []
+        self._measure(observations)
         for name, shape in self._images.items():
             inputs.append(_scaled_image(observations[name], shape, self.scales[name], self._device))
         if self._vectors:
@@ -188,12 +202,12 @@ class Features:
         return inputs[0] if len(inputs) == 1 else dict(zip(self._names, inputs, strict=True))
 
 
-def _plain_vector(spec: Spec) -> str | None:
-    """Returns the name of the observation's only part, if that is float32 and a network takes it as it is."""
+def _unscaled_part(spec: Spec) -> str | None:
+    """Returns the name of the observation's only part, if that has floats and a network takes it as it is."""
     (name, part), *others = spec.inputs.items()
     if others or part.image or part.categories:
         return None
-    return name if part.dtype == "float32" and part.scale == 1 else None
+    return name if part.dtype.startswith("float") and part.scale == 1 else None
 
 
 def _require_known_channels(spec: Spec) -> None:

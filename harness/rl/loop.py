@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from harness.config.values import due
+from harness.envs.outcomes import Stretch
 from harness.errors import EnvFault, Refused
 from harness.job import Job
 from harness.job.replay import as_array
@@ -56,7 +57,6 @@ class Loop:
         self._is_offline = config.train.offline and not run.probe  # The probe has no data.
         self._demonstrator: Demonstrator | None = None
 
-
         run.track(agent=agent, chosen=self._chosen)
         self._take_given_steps()
         if config.train.init_from and not run.is_resumed:
@@ -73,8 +73,13 @@ class Loop:
         if self._callbacks:
             run.tracked.restore_reached()
         self._tell(Callback.on_start)
-        is_watched = self._own_rewards or any(callbacks.overrides(each, "on_step") for each in self._callbacks)
-        self._plays_alone = self.collector.can_step_alone and not (self._overlaps or is_watched)
+        is_watched = self._own_rewards or any(
+            callbacks.overrides(each, "on_step") for each in self._callbacks
+        )
+        self._can_play_alone = self.collector.can_step_alone and not (self._overlaps or is_watched)
+        self._explore_in_stretch: Explore = partial(self._explore, agent.explore)
+        if self._acts_in_kernels and agent.actions.kind == "discrete":  # The kernels can choose no other action.
+            self._explore_in_stretch = agent.explore
 
     def train(self) -> None:
         run = self.run
@@ -107,8 +112,9 @@ class Loop:
             self.report(agent.learn(self.replay, range(step + 1, step + 2)))
             return
         actions = self._choose(agent.explore)
-        if self._plays_alone:
-            step = self._play_stretch(actions)
+        if self._can_play_alone:
+            self._play_alone(actions)
+            step = self._status.step
             self.report(agent.learn(self.replay, range(step, step + 1)))
             return
         if not self._overlaps:
@@ -150,46 +156,59 @@ class Loop:
             beginning = self.replay.beginning()
             if len(beginning):
                 self.agent.begin_episodes(beginning)
-        if self._demonstrator and self._status.step < self._demonstrator.steps:
-            chosen["actions"] = self._demonstrator.play(partial(self._explore, explore))
+        step = self._status.step
+        if self._demonstrator and step < self._demonstrator.steps:
+            chosen["actions"] = self._demonstrator.play(lambda: self._explore(explore, pool.observations, step))
         else:
-            chosen["actions"] = self._explore(explore)
+            chosen["actions"] = self._explore(explore, pool.observations, step)
         return chosen["actions"]
 
-    def _explore(self, explore: Explore) -> np.ndarray:
+    def _explore(self, explore: Explore, observations: Observation, step: int) -> np.ndarray:
         """Returns the agent's checked actions, and keeps the columns that come with them."""
-        pool = self.collector.pool
         if self._acts_in_kernels:  # Turning gradients off would take a twentieth of a cheap step.
-            actions = explore(pool.observations, self._status.step)
+            actions = explore(observations, step)
         else:
             with torch.no_grad():
-                actions = explore(pool.observations, self._status.step)
+                actions = explore(observations, step)
         if isinstance(actions, tuple):
             actions, columns = actions
             self._chosen["columns"] = {name: as_array(column) for name, column in columns.items()}
         return self.collector.checked(actions)
 
-    def _play_stretch(self, actions: np.ndarray) -> int:
-        """Plays the only env until the agent learns, the episode ends or the job has something to do.
-
-        Returns the step that it has reached. Each step is whole before the next begins.
-        """
+    def _play_alone(self, actions: np.ndarray) -> None:
+        """Plays the only env until the agent learns, the episode ends or the job has something to do."""
         status = self._status
-        chosen = self._chosen
-        step_alone = self.collector.step_alone
-        explore = self.agent.explore
-        last_step = self.agent.next_learning_step(self.replay, status.step)
+        last_step = min(self.agent.next_learning_step(self.replay, status.step), status.quiet_until_step)
+        count = min(last_step - status.step, self.collector.longest_stretch()) if last_step > status.step + 1 else 0
         try:
-            while not chosen["columns"] and step_alone(actions):
-                chosen["actions"] = None
-                if status.step >= last_step or not status.is_quiet():
-                    return status.step
-                actions = self._explore(explore)
-                chosen["actions"] = actions
+            if count:
+                self._play_stretch(actions, int(count))
+            else:
+                self._play_singly(actions, last_step)
         finally:
             streams.OWN.enter()
-        self._take(actions)
-        return status.step
+        if self._chosen["actions"] is not None:
+            self._take(self._chosen["actions"])
+
+    def _play_stretch(self, actions: np.ndarray, count: int) -> None:
+        status = self._status
+        steps = range(status.step, status.step + count)
+        beat = self.run.link.heartbeat.beat_in_env
+        stretch = Stretch(self._explore_in_stretch, beat, steps, status.quiet_until_s, actions)
+        try:
+            self.collector.play(stretch)
+        finally:
+            self._chosen["actions"] = stretch.actions
+
+    def _play_singly(self, actions: np.ndarray, last_step: int) -> None:
+        status = self._status
+        chosen = self._chosen
+        while not chosen["columns"] and self.collector.step_alone(actions):
+            chosen["actions"] = None
+            if status.step >= last_step or not status.is_quiet():
+                return
+            actions = self._explore(self.agent.explore, self.collector.pool.observations, status.step)
+            chosen["actions"] = actions
 
     def _take(self, actions: Any) -> None:
         chosen = self._chosen

@@ -10,12 +10,13 @@ import torch
 
 from harness.agents.adam import require_finite
 from harness.agents.changes import Changes
+from harness.agents.updates.actor import Actor
 from harness.agents.updates.base import AgentParts, Result, Updates
 from harness.agents.updates.graph import Graph, Numbers, ObservationNodes, own_numbers
 from harness.agents.updates.optimizer_step import OptimizerStep
 from harness.kernels import library, threads
 from harness.kernels.program import Memory
-from harness.rl.features import Inputs
+from harness.rl.features import Features, Inputs
 from harness.util.trees import State
 
 KEPT_PROGRAMS = 16
@@ -89,6 +90,10 @@ class CompiledUpdates(Updates):
             self._pool.run(graph)
             graph.unbind()
         return graph.outputs["outputs"]
+
+    def make_actor(self, features: Features, envs: int) -> Actor:
+        """Returns a quicker way to the `outputs` for these envs, if the agent does not lag."""
+        return Actor(features, envs, self.build_outputs, self._pool)
 
     def follow(self, changes: Changes) -> None:
         changes.require_same_layers()

@@ -39,6 +39,12 @@ class ActionWriter:
             return int(action) + self._first
         return self._arrays(action, ())
 
+    def write_only(self, actions: np.ndarray) -> Any:
+        """Returns what `write` would for the only row of a batch."""
+        if self._first is not None:
+            return actions.item() + self._first
+        return self._arrays(actions, ())
+
     def write_each(self, actions: np.ndarray) -> list[Any]:
         """Returns what `write` would for each row."""
         batch = self.write_batch(actions)
@@ -82,7 +88,8 @@ class ActionWriter:
             scaled = self._middle + self._half_width * actions
             if np.dtype(space.dtype).kind != "f":
                 scaled = np.rint(scaled)
-            return np.asarray(np.clip(scaled, space.low, space.high), space.dtype)
+            # This is `np.clip`, which takes longer on so few numbers.
+            return np.asarray(np.minimum(np.maximum(scaled, space.low), space.high), space.dtype)
         return (actions + getattr(space, "start", 0)).astype(space.dtype)
 
 
@@ -125,6 +132,9 @@ class NestedWriter:
     def write(self, action: np.ndarray) -> Any:
         parts = (writer.write(part[0, ...]) for writer, part in self._split(action[None]))
         return _nested(self._space, parts)
+
+    def write_only(self, actions: np.ndarray) -> Any:
+        return self.write(actions[0])
 
     def write_each(self, actions: np.ndarray) -> list[Any]:
         columns = [writer.write_each(part) for writer, part in self._split(actions)]

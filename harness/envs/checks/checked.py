@@ -169,7 +169,7 @@ class CheckedEnv:
             self._whole_games.before_reset()
         observation, info = self._reset(seed=seed)
         self.found.note_reset(seed)
-        seen = self._read(observation, "reset")
+        seen = self.read(observation, "reset")
         if self.masks:
             seen[MASK] = self.masks.read(observation, info)[0]
         return seen
@@ -195,13 +195,20 @@ class CheckedEnv:
             terminated = self._whole_games.is_over()
         carry = self.end_episode() if terminated or truncated else None
         numbers = self.infos.read(info) if self.infos else None
-        seen = self._read(observation, "step", parts)
+        seen = self.read(observation, "step", parts)
         if self.masks:
             seen[MASK] = self.masks.read(observation, info, terminated or truncated)[0]
         reward = checked_reward(reward)
         own_reward = checked_reward(self.meter.take()) if self.meter else None
         whole_info = calls.plain_values(info) if self.sends_whole_info else None
         return Outcome(seen, reward, terminated, truncated, carry, numbers, None, own_reward, whole_info)
+
+    def read(self, observation: Any, method: str, parts: Sequence[Any] | None = None) -> Observation:
+        """Returns a checked copy of an observation that the env's `method` gave."""
+        try:
+            return self.observations.check(parts) if parts else self.observations.read(observation)
+        except EnvFault as fault:
+            raise bad_value(method, fault) from fault
 
     def frames_per_s(self) -> int | None:
         """Returns the env's frame rate, or None for an env that draws no pictures."""
@@ -249,12 +256,6 @@ class CheckedEnv:
                 raise CannotMakeEnv(masks.UNDECIDED)
             self._mask_source = self._mask_source or masks.IN_INFO
         return observation, info
-
-    def _read(self, observation: Any, method: str, parts: Sequence[Any] | None = None) -> Observation:
-        try:
-            return self.observations.check(parts) if parts else self.observations.read(observation)
-        except EnvFault as fault:
-            raise bad_value(method, fault) from fault
 
 
 def checked_reset(

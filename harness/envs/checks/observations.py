@@ -105,17 +105,17 @@ class ObservationReader:
         if not self.parts:
             exception = ", but for what is left out" if walk.met else ""
             raise EnvFault(f"The env's observation space is empty{exception}.")
-        self._small_vector = None  # the shape and dtype of an observation that needs only the quick check
+        self.small_vector = None  # the shape and dtype of an observation that needs only the quick check
         is_small = (
             isinstance(space, spaces.Box) and len(space.shape) == 1 and space.shape[0] <= MAX_SMALL_VECTOR
         )
         if is_small and not (walk.met or config.clip_observations):
-            self._small_vector = (space.shape, space.dtype)
+            self.small_vector = (space.shape, space.dtype)
 
     def read(self, observation: Any) -> Observation:
         # The usual case, at a third of the cost: Python sums a few numbers sooner than NumPy checks them.
         is_usual = (
-            type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._small_vector
+            type(observation) is np.ndarray and (observation.shape, observation.dtype) == self.small_vector
         )
         if is_usual and math.isfinite(sum(observation.tolist())):
             return {"observation": observation.copy()}

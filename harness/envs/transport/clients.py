@@ -5,10 +5,7 @@ A call is made in two halves, so that several hosts can work at once.
 
 from typing import Any, Protocol
 
-import numpy as np
-
 from harness.config.schema import Config
-from harness.envs.outcomes import Outcome
 from harness.envs.transport.children import Child, ChildEnded, unwrap
 from harness.envs.transport.wire import Channel
 from harness.errors import Corrupt
@@ -20,9 +17,6 @@ from harness.worker.protocol.tasks import Task
 
 STARTS = ("describe", "open_camera", "find_mask", "find_harmless", "restore_found", "send_whole_info")
 RESETS = ("reset", "reset_many", "reset_all", "restore")
-# Looking a member up in its enum takes longer than the beat itself.
-IN_ENV = Phase.ENV
-WORKING = Phase.WORKING
 
 
 class RunnerDied(BaseException):
@@ -78,7 +72,7 @@ class LocalClient:
         # A trainer with a sidecar never needs the env's imports.
         from harness.envs.transport.serving import make_host
 
-        self._host = make_host(config)
+        self.host = make_host(config)
         self._heartbeat = link.heartbeat
         self._patience = Patience()
 
@@ -88,23 +82,16 @@ class LocalClient:
     def result(self) -> Any:
         method, arguments = self._call
         self._heartbeat.beat(self._patience.phase(method))
-        result = getattr(self._host, method)(*arguments)
+        result = getattr(self.host, method)(*arguments)
         self._heartbeat.beat(Phase.WORKING)
         return result
-
-    def step_alone(self, action: np.ndarray) -> Outcome:
-        """Steps the host's only env, as a call of `step_many` would."""
-        self._heartbeat.beat(IN_ENV)
-        outcome = self._host.step_alone(action)
-        self._heartbeat.beat(WORKING)
-        return outcome
 
     def replace(self, loss: Lost) -> None:
         raise loss
 
     def close(self) -> None:
         self._heartbeat.beat(Phase.ENV)
-        self._host.close()
+        self.host.close()
 
 
 class RunnerClient:

@@ -18,6 +18,9 @@ class Phase(IntEnum):
     CLOSING = 6  # after the last turn, where a user's code may take any time
 
 
+_IN_ENV = Phase.ENV.value  # Looking it up in the enum takes longer than a beat.
+
+
 class Heartbeat:
     def __init__(self, scratch: Path, *, create: bool = False) -> None:
         path = scratch / "pulse"
@@ -29,6 +32,13 @@ class Heartbeat:
     def beat(self, phase: Phase) -> None:
         self._cells[1] += 1
         self._cells[2] = phase
+
+    def beat_in_env(self, step: int) -> None:
+        """Notes that the env takes the step after this one."""
+        cells = self._cells
+        cells[0] = step
+        cells[1] += 1
+        cells[2] = _IN_ENV
 
     def set_step(self, step: int) -> None:
         self._cells[0] = step

@@ -1,0 +1,44 @@
+"""NumPy's own distributions as C functions, which give a Generator's numbers without its Python."""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.random import _generator
+
+
+def gumbel_address() -> int:
+    """Returns the address of the function that draws one number for `Generator.gumbel`."""
+    return ctypes.cast(_library().random_gumbel, ctypes.c_void_p).value or 0
+
+
+def address_of(rng: np.random.Generator) -> int:
+    """Returns what those functions take for a generator. It holds as long as that lives, whatever its state."""
+    return rng.bit_generator.ctypes.bit_generator.value or 0
+
+
+def integers(rng: np.random.Generator, low: int, high: int, size: int) -> np.ndarray:
+    """Returns what `rng.integers` would, in a fraction of the time."""
+    if low >= high:
+        raise ValueError(f"There is no integer from {low} up to {high}.")
+    drawn = np.empty(size, np.int64)
+    if size:
+        generator = rng.bit_generator.ctypes.bit_generator
+        _fill()(generator, low, high - low - 1, size, False, ctypes.c_int64.from_buffer(drawn.data))
+    return drawn
+
+
+@cache
+def _library() -> ctypes.PyDLL:
+    return ctypes.PyDLL(_generator.__file__)
+
+
+@cache
+def _fill() -> Any:
+    fill = _library().random_bounded_uint64_fill
+    word = ctypes.c_uint64
+    target = ctypes.POINTER(ctypes.c_int64)
+    fill.argtypes = [ctypes.c_void_p, word, word, ctypes.c_ssize_t, ctypes.c_bool, target]
+    fill.restype = None
+    return fill
