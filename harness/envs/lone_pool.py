@@ -46,7 +46,7 @@ class LonePool(SavingPool):
         return max(0, self._saving.due_step - self._episodes.steps - 1)
 
     def play(self, stretch: Stretch) -> None:
-        """Takes a stretch of steps as `step_alone` would. If it still has actions, `step` must finish those."""
+        """Takes a stretch of steps as `step_alone` would. `step` must finish any actions that it keeps."""
         try:
             outcome = self._host.play(stretch)
         finally:

@@ -37,7 +37,9 @@ def play(env: CheckedEnv, streams: Streams | None, stretch: Stretch) -> Outcome 
             observation, reward, terminated, truncated, _ = result
             if terminated or truncated:
                 return env.outcome(result)
-            is_usual = type(observation) is np.ndarray and observation.dtype is dtype and observation.shape == shape
+            is_usual = (
+                type(observation) is np.ndarray and observation.dtype is dtype and observation.shape == shape
+            )
             if not (is_usual and math.isfinite(sum(observation.tolist()))):
                 observation = env.read(observation, "step")[name]
             if not (type(reward) is float and abs(reward) <= FLOAT32_MAX):

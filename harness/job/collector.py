@@ -214,7 +214,7 @@ class Collector:
         return 0 if store.wants_beginnings else pool.most_steps()
 
     def play(self, stretch: Stretch) -> None:
-        """Takes a stretch of steps, each as `step_alone` would. `step` must finish any actions that it keeps."""
+        """Takes a stretch of steps as `step_alone` would. `step` must finish any actions that it keeps."""
         pool: Any = self.pool
         try:
             pool.play(stretch)

@@ -336,7 +336,7 @@ class Job:
 
     def _next_due_step(self) -> int:
         """Returns the first step after which there may be anything to do, but for what the clock brings."""
-        if self.probe or self.trail.is_dense or self.saver.watches_each_turn:
+        if self.probe or self.trail.is_dense:
             return 0
         config = self.config
         step = self.status.step
@@ -348,7 +348,7 @@ class Job:
         )
         steps = [next_due(step, every_steps) for every_steps in intervals if every_steps]
         steps += [self.status.total_steps, self.link.task.stop_at, self.trail.next_compared_step]
-        return min((each for each in steps if each > step), default=0)
+        return int(min([self.saver.watched_from, *(each for each in steps if each > step)]))
 
     def _follow_trail(self, now: float) -> None:
         """Leaves a mark on the trail, or compares with the mark that an earlier process left here."""

@@ -79,11 +79,12 @@ class Saver:
         self._scouting_until = 0.0
 
     @property
-    def watches_each_turn(self) -> bool:
-        """Whether a checkpoint may be due before a turn, for a reason that no fixed step tells."""
+    def watched_from(self) -> float:
+        """The step from which a checkpoint may be due before any turn, and not only by its schedule."""
         status = self._status
-        is_foreseen = self._long_turns.is_foreseen(status.step)
-        return bool(status.reason_to_save) or self._timing.awaits_failure or is_foreseen
+        if status.reason_to_save or self._held or self._timing.awaits_failure:
+            return status.step
+        return self._long_turns.watched_from(status.step, self._config.train.total_envs)
 
     def save(self, reason: str, *, draft: bool = False) -> int:
         """Writes a checkpoint, and returns its size. Returns 0 if there is nothing new to save.
@@ -147,7 +148,7 @@ class Saver:
         if reason:
             status.reason_to_save = None
             self.save(reason)
-        elif self._long_turns.is_next(status.step, len(last_steps)) and status.step != self._saved_step:
+        elif self._is_long_turn_next(len(last_steps)) and status.step != self._saved_step:
             self._held = self._draft("stop")
             self._checkpoints.hold(status.step)
 
@@ -180,6 +181,11 @@ class Saver:
         if self.is_sealed or self._saved_step == turn_step:
             self.is_sealed = True
             raise Stopped
+
+    def _is_long_turn_next(self, turn_steps: int) -> bool:
+        step = self._status.step
+        is_near = step >= self._long_turns.watched_from(step, self._config.train.total_envs)
+        return is_near and self._long_turns.is_next(step, turn_steps)
 
     def _should_scout(self) -> bool:
         if not self._config.has_foreign_code or not self._saved_step or self._status.inexact_reasons:

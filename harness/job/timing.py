@@ -1,5 +1,6 @@
 """When a trainer takes a checkpoint, and why."""
 
+import math
 import time
 
 from harness.config.schema import Config
@@ -71,9 +72,11 @@ class LongTurns:
             self._last = end
             self._next = end + gap
 
-    def is_foreseen(self, step: int) -> bool:
-        """Says whether a long turn is expected after this step."""
-        return step < self._next
+    def watched_from(self, step: int, turn_steps: int) -> float:
+        """Returns the step from which `is_next` may hold. An expected update's turn takes `turn_steps`."""
+        if step >= self._next:
+            return math.inf
+        return self._next - turn_steps if self._every_steps else step
 
     def is_next(self, step: int, turn_steps: int) -> bool:
         """Says whether the turn after this step may be long, if it takes `turn_steps`."""

@@ -14,7 +14,7 @@ def gumbel_address() -> int:
 
 
 def address_of(rng: np.random.Generator) -> int:
-    """Returns what those functions take for a generator. It holds as long as that lives, whatever its state."""
+    """Returns what those functions take for a generator. It holds for as long as that lives."""
     return rng.bit_generator.ctypes.bit_generator.value or 0
 
 

@@ -34,7 +34,7 @@ class Found(NamedTuple):
 
 
 class Reader:
-    """Reads transitions of `n_step` steps. The kernel `transitions` writes all their arrays into one block."""
+    """Reads transitions of `n_step` steps. The kernel `transitions` writes their arrays into one block."""
 
     def __init__(
         self, layout: Layout, steps: Rows, seen: ObservationLog, firsts: ObservationLog, n_step: int

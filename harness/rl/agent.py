@@ -151,7 +151,7 @@ class Agent(Stateful, ABC):
     def next_learning_step(self, replay: Replay, step: int) -> int:
         """Returns the first step after this one at which `learn` may have anything to do.
 
-        Until then, `explore` may find the global random streams to be an env's, and must not draw on them.
+        Until then, `explore` must keep no observation, and must not draw on the global random streams.
         """
         return step + 1
 

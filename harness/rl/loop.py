@@ -78,7 +78,9 @@ class Loop:
         )
         self._can_play_alone = self.collector.can_step_alone and not (self._overlaps or is_watched)
         self._explore_in_stretch: Explore = partial(self._explore, agent.explore)
-        if self._acts_in_kernels and agent.actions.kind == "discrete":  # The kernels can choose no other action.
+        if (
+            self._acts_in_kernels and agent.actions.kind == "discrete"
+        ):  # The kernels can choose no other action.
             self._explore_in_stretch = agent.explore
 
     def train(self) -> None:
@@ -158,7 +160,9 @@ class Loop:
                 self.agent.begin_episodes(beginning)
         step = self._status.step
         if self._demonstrator and step < self._demonstrator.steps:
-            chosen["actions"] = self._demonstrator.play(lambda: self._explore(explore, pool.observations, step))
+            chosen["actions"] = self._demonstrator.play(
+                lambda: self._explore(explore, pool.observations, step)
+            )
         else:
             chosen["actions"] = self._explore(explore, pool.observations, step)
         return chosen["actions"]
@@ -179,7 +183,11 @@ class Loop:
         """Plays the only env until the agent learns, the episode ends or the job has something to do."""
         status = self._status
         last_step = min(self.agent.next_learning_step(self.replay, status.step), status.quiet_until_step)
-        count = min(last_step - status.step, self.collector.longest_stretch()) if last_step > status.step + 1 else 0
+        count = (
+            min(last_step - status.step, self.collector.longest_stretch())
+            if last_step > status.step + 1
+            else 0
+        )
         try:
             if count:
                 self._play_stretch(actions, int(count))
