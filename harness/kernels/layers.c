@@ -1,31 +1,17 @@
 /* What a layer does besides its product. A gradient is that of the loss, with respect to an array. */
 
-#include "numbers.h"
+#include "activations.h"
 
-struct activation {
-    float *values, *gradients;
+struct activated {
+    i64 activation;
+    const float *outputs;
+    float *values;
     i64 count;
 };
 
-/* Adding zero keeps the compiler from a masked store, which takes AMD's CPUs five times as long. */
-EXPORTED void relu_forward(const struct activation *p, i64 task) {
-    float *x = p->values;
-    FOR_CHUNK(i, p->count) x[i] = (x[i] < 0 ? 0 : x[i]) + 0.0f;
-}
-
-EXPORTED void relu_backward(const struct activation *p, i64 task) {
-    float *restrict y = p->values, *restrict gradients = p->gradients;
-    FOR_CHUNK(i, p->count) gradients[i] = (y[i] <= 0 ? 0 : gradients[i]) + 0.0f;
-}
-
-EXPORTED void tanh_forward(const struct activation *p, i64 task) {
-    float *x = p->values;
-    FOR_CHUNK(i, p->count) x[i] = hyperbolic_tangent(x[i]);
-}
-
-EXPORTED void tanh_backward(const struct activation *p, i64 task) {
-    float *restrict y = p->values, *restrict gradients = p->gradients;
-    FOR_CHUNK(i, p->count) gradients[i] *= 1 - y[i] * y[i];
+EXPORTED void activation(const struct activated *p, i64 task) {
+    i64 first = task * CHUNK;
+    activate(p->activation, p->values + first, p->outputs ? p->outputs + first : 0, least(CHUNK, p->count - first));
 }
 
 struct fill {
@@ -83,20 +69,19 @@ struct column_sums {
     float *sums;
 };
 
+/* Each column is one chain, so the more of them run side by side, the faster. */
+#define SUM_COLUMNS(width)                                                                   \
+    for (; j + width <= c.columns; j += width) {                                             \
+        typedef float many __attribute__((vector_size(4 * width), aligned(4)));              \
+        many sum = {0};                                                                      \
+        for (i64 i = 0; i < c.rows; i++) sum += *(const many *)(c.values + i * c.row_step + j); \
+        *(many *)(c.sums + j) = sum;                                                         \
+    }
+
 EXPORTED void column_sums(const struct column_sums *p, i64 task) {
-    typedef float sixteen __attribute__((vector_size(64), aligned(4)));
     struct column_sums c = *p;
     i64 j = 0;
-    for (; j + 16 <= c.columns; j += 16) {
-        sixteen sum = {0};
-        for (i64 i = 0; i < c.rows; i++) sum += *(const sixteen *)(c.values + i * c.row_step + j);
-        *(sixteen *)(c.sums + j) = sum;
-    }
-    for (; j < c.columns; j++) {
-        float sum = 0;
-        for (i64 i = 0; i < c.rows; i++) sum += c.values[i * c.row_step + j];
-        c.sums[j] = sum;
-    }
+    SUM_COLUMNS(64) SUM_COLUMNS(32) SUM_COLUMNS(16) SUM_COLUMNS(4) SUM_COLUMNS(2) SUM_COLUMNS(1)
 }
 
 /* Of a[j] * b[j], or of a[j] alone. Sixteen sums run side by side, whatever the CPU's own width. */

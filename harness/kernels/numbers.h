@@ -9,8 +9,10 @@ typedef long long i64;
 
 #ifdef _WIN32
 #define EXPORTED __declspec(dllexport)
+#define HIDDEN
 #else
 #define EXPORTED __attribute__((visibility("default")))
+#define HIDDEN __attribute__((visibility("hidden")))
 #endif
 #define INLINE static inline __attribute__((always_inline))
 

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import struct
+from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
@@ -16,9 +17,9 @@ ALIGNMENT = 64  # as torch's own
 WORD_BYTES = 8  # of each field of a kernel's struct
 FLOAT_BYTES = 4
 
-# A product's task is whole tiles and panels. Smaller ones would copy panels more often, or waste claims.
-TILE_ROWS = 6
-PANEL_COLUMNS = 32
+# A product's task is whole runs and panels. Smaller ones would copy panels more often, or waste claims.
+PANEL_COLUMNS = 64
+TASK_COLUMNS = 128
 TASK_ROWS = 240
 LEAST_TASK_ROWS = 48
 LEAST_TASK_PRODUCTS = 2**18
@@ -30,7 +31,28 @@ MOST_PARTS = 16
 LEAST_PART_INNER = 512
 PANEL_DEPTH = 256
 
+RUN = 8  # numbers side by side, which the kernels load as one vector
+MOST_THIN_ROWS = 4
+
 Argument = np.ndarray | float | None
+
+
+class Activation(IntEnum):
+    """As in activations.h."""
+
+    NONE = 0
+    RELU = 1
+    TANH = 2
+    RELU_BACKWARD = 3
+    TANH_BACKWARD = 4
+
+
+class Runs(IntEnum):
+    """Along which axis a matrix has runs of numbers side by side, as in product.h."""
+
+    NONE = 0
+    INNER = 1
+    ROWS = 2
 
 
 class Memory:
@@ -53,6 +75,8 @@ class Program:
         self._buffers_taken = 0
         self._words: list[int] = []  # the fields of all the kernels' structs
         self._steps: list[tuple[int, int, int]] = []  # a kernel's address, its first word, and its tasks
+        self._wholes: dict[int, int] = {}  # for some steps, a kernel that does all their tasks as one
+        self._open_result: np.ndarray | None = None  # of the last step, if it can still take an activation
         # The words hold only addresses, so these keep the arrays alive.
         self._kept: dict[int, np.ndarray] = {}
         self._bound: dict[int, np.ndarray] = {}
@@ -91,8 +115,8 @@ class Program:
         There an array is a pointer, None is a null pointer, any float is a double, and an integer is an i64.
         """
         words = [_as_word(each) for each in arguments]
-        address = ctypes.cast(getattr(library.load(), kernel), ctypes.c_void_p).value
-        self._steps.append((address or 0, len(self._words), tasks))
+        self._open_result = None
+        self._steps.append((_kernel_address(kernel), len(self._words), tasks))
         self._words += words
         for each in arguments:
             if isinstance(each, np.ndarray):
@@ -115,11 +139,39 @@ class Program:
 
         The last axis of `c` is dense, and its others are the first axes of `a`.
         """
-        operands = self._operands(a, b, c, bias, adds)
-        rows, inner, columns = operands[-3:]
-        task_rows, task_columns = _task_shape(rows, inner, columns)
-        tasks = _divide_up(rows, task_rows) * _divide_up(columns, task_columns)
-        self.add("product", *operands, task_rows, task_columns, tasks=tasks)
+        if a.ndim == 2 and _is_thin(a, b):
+            self._thin_product(a, b, c, bias, adds=adds, is_transposed=False)
+        elif a.ndim == 2 and _is_thin(b.T, a.T):
+            self._thin_product(a, b, c, bias, adds=adds, is_transposed=True)
+        else:
+            operands = self._operands(a, b, c, bias, adds)
+            rows, inner, columns = operands[-3:]
+            task_rows, task_columns = _task_shape(rows, inner, columns)
+            tasks = _divide_up(rows, task_rows) * _divide_up(columns, task_columns)
+            self.add("product", *operands, task_rows, task_columns, tasks=tasks)
+            self._wholes[len(self._steps) - 1] = _kernel_address("whole_product")
+        self._open_result = c
+
+    def activate(self, activation: Activation, values: np.ndarray, outputs: np.ndarray | None = None) -> None:
+        """Appends an activation of dense values, in place. A product that has just made them does it too.
+
+        A backward pass takes the gradients as `values`, and needs the activation's own `outputs`.
+        """
+        if not self.has_just_made(values):
+            self.add_each("activation", values.size, activation, outputs, values, values.size)
+            return
+        _, first, _ = self._steps[-1]
+        self._words[first : first + 2] = activation, _as_word(outputs)  # Each product's struct begins so.
+        if outputs is not None:
+            self._kept[id(outputs)] = outputs
+        self._open_result = None
+
+    def has_just_made(self, values: np.ndarray) -> bool:
+        """Says whether these dense values are the result of the last step, a product with no activation."""
+        made = self._open_result
+        if made is None or not made.flags.c_contiguous:
+            return False
+        return made.ctypes.data == values.ctypes.data and made.size == values.size
 
     def long_product(self, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
         """Appends c = a b, for a small, dense `c`. Each task takes a part of the inner axis."""
@@ -128,7 +180,7 @@ class Program:
         operands = self._operands(a, b, parts[0], None, False)
         rows, _, columns = operands[-3:]
         wanted_blocks = max(1, round(rows / TASK_ROWS))
-        task_rows = round_up(_divide_up(rows, wanted_blocks), TILE_ROWS)
+        task_rows = round_up(_divide_up(rows, wanted_blocks), RUN)
         blocks = _divide_up(rows, task_rows)
         tasks = len(parts) * blocks
         self.add("parted_product", part_inner, blocks, *operands, task_rows, columns, tasks=tasks)
@@ -152,19 +204,64 @@ class Program:
         self.add("column_sums", matrix, steps(matrix)[0], *matrix.shape, sums)
 
     def run(self) -> None:
-        self._run(self.address)
+        self._run(self._whole_address)
 
     @cached_property
     def address(self) -> ctypes.c_void_p:
-        """Returns the address of the program's steps. Nothing can be added afterwards."""
+        """Returns the address of the program's steps, for threads. Nothing can be added afterwards."""
+        return self._lay_out(self._steps)
+
+    @cached_property
+    def _whole_address(self) -> ctypes.c_void_p:
+        """Returns the address of the same steps for one thread, to which larger tasks are faster."""
+        whole_steps = list(self._steps)
+        for place, kernel in self._wholes.items():
+            _, first, tasks = whole_steps[place]
+            whole_steps[place] = kernel, first, min(tasks, 1)
+        return self._lay_out(whole_steps)
+
+    def _lay_out(self, listed: list[tuple[int, int, int]]) -> ctypes.c_void_p:
         start = self._arguments.ctypes.data
-        rows = [(kernel, start + WORD_BYTES * first, tasks) for kernel, first, tasks in self._steps]
+        rows = [(kernel, start + WORD_BYTES * first, tasks) for kernel, first, tasks in listed]
         rows.append((0, 0, 0))  # A step with no kernel ends the program.
         return np.array(rows, np.int64).ctypes.data_as(ctypes.c_void_p)
 
     @cached_property
     def _arguments(self) -> np.ndarray:
         return np.array(self._words, np.int64)
+
+    def _thin_product(
+        self,
+        a: np.ndarray,
+        b: np.ndarray,
+        c: np.ndarray,
+        bias: np.ndarray | None,
+        *,
+        adds: bool,
+        is_transposed: bool,
+    ) -> None:
+        """Appends a product with few rows, or one with few columns as its transpose."""
+        rows, inner = a.shape
+        columns = b.shape[1]
+        assert (len(b), *c.shape) == (inner, rows, columns)
+        self.products += rows * inner * columns
+        if adds:
+            start = c, steps(c)
+        elif bias is None:
+            start = np.zeros(1, np.float32), (0, 0)
+        else:
+            start = bias, (0, 1)
+        operands = [(a, steps(a)), (b, steps(b)), (c, steps(c)), start]
+        if is_transposed:
+            operands[:2] = operands[1], operands[0]
+            operands = [(array, own_steps[::-1]) for array, own_steps in operands]
+            rows, columns = columns, rows
+        fields: list[Argument] = [Activation.NONE, None]
+        for array, own_steps in operands:
+            fields += [array, *own_steps]
+        task_columns = round_up(_divide_up(LEAST_TASK_PRODUCTS, rows * inner), PANEL_COLUMNS)
+        tasks = _divide_up(columns, task_columns)
+        self.add("thin_product", *fields, rows, inner, columns, task_columns, tasks=tasks)
 
     def _operands(
         self, a: np.ndarray, b: np.ndarray, c: np.ndarray, bias: np.ndarray | None, adds: bool
@@ -179,7 +276,8 @@ class Program:
         assert (len(c_rows), len(a_inner), c.shape[-1]) == (rows, inner, columns)
         assert c.strides[-1] == FLOAT_BYTES or columns == 1
         self.products += rows * inner * columns
-        return a, a_rows, a_inner, b, *steps(b), c, c_rows, bias, adds, rows, inner, columns
+        of_a = a, a_rows, a_inner, _runs(a_rows, a_inner)
+        return Activation.NONE, None, *of_a, b, *steps(b), c, c_rows, bias, adds, rows, inner, columns
 
     def _table(self, array: np.ndarray, axes: slice) -> np.ndarray:
         """Returns the offset of each entry along these axes."""
@@ -211,6 +309,23 @@ def _divide_up(total: int, divisor: int) -> int:
     return -(-total // divisor)
 
 
+def _kernel_address(name: str) -> int:
+    return ctypes.cast(getattr(library.load(), name), ctypes.c_void_p).value or 0
+
+
+def _is_thin(a: np.ndarray, b: np.ndarray) -> bool:
+    """Says whether the kernel `thin_product` suits two matrices."""
+    return 0 < len(a) <= MOST_THIN_ROWS and len(b) > 0 and b.shape[1] >= RUN and 1 in steps(b)
+
+
+def _runs(row_offsets: np.ndarray, inner_offsets: np.ndarray) -> Runs:
+    for runs, offsets in ((Runs.INNER, inner_offsets), (Runs.ROWS, row_offsets)):
+        whole = offsets[: len(offsets) // RUN * RUN].reshape(-1, RUN)
+        if whole.size and (np.diff(whole) == 1).all():
+            return runs
+    return Runs.NONE
+
+
 def _as_word(argument: Argument) -> int:
     if argument is None:
         return 0
@@ -225,10 +340,12 @@ def _as_word(argument: Argument) -> int:
 
 def _task_shape(rows: int, inner: int, columns: int) -> tuple[int, int]:
     """Returns the rows and the columns of one task of a product."""
-    panels = _divide_up(columns, PANEL_COLUMNS)
-    blocks_for_enough_tasks = min(rows // LEAST_TASK_ROWS, ENOUGH_TASKS // panels)
-    blocks = max(round(rows / TASK_ROWS), blocks_for_enough_tasks, 1)
-    blocks = max(1, min(blocks, rows * inner * columns // LEAST_TASK_PRODUCTS))
-    task_rows = round_up(_divide_up(rows, blocks), TILE_ROWS)
+    most_tasks = max(1, rows * inner * columns // LEAST_TASK_PRODUCTS)
+    blocks_for_enough_tasks = min(rows // LEAST_TASK_ROWS, ENOUGH_TASKS // _divide_up(columns, TASK_COLUMNS))
+    blocks = min(max(round(rows / TASK_ROWS), blocks_for_enough_tasks, 1), most_tasks)
+    task_rows = round_up(_divide_up(rows, blocks), RUN)
+    has_enough_tasks = blocks * _divide_up(columns, TASK_COLUMNS) >= ENOUGH_TASKS
     least_columns = max(_divide_up(LEAST_TASK_PRODUCTS, task_rows * inner), columns * blocks // MOST_TASKS)
-    return task_rows, round_up(min(least_columns, columns), PANEL_COLUMNS)
+    return task_rows, round_up(
+        min(least_columns, columns), TASK_COLUMNS if has_enough_tasks else PANEL_COLUMNS
+    )

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from harness.errors import Refused
 from harness.kernels import library, pictures, threads
-from harness.kernels.program import Program
+from harness.kernels.program import Activation, Program
 
 SIDES = st.integers(1, 70) | st.sampled_from([128, 257, 530])
 
@@ -121,7 +121,7 @@ def test_tanh_is_within_a_few_roundings_and_keeps_what_is_no_number():
     values = np.concatenate([given, -given])
     program = Program()
     expected = np.tanh(values.astype(float))
-    program.add_each("tanh_forward", values.size, values, None, values.size)
+    program.activate(Activation.TANH, values)
     program.run()
     np.testing.assert_allclose(values, expected, rtol=4e-7)
 

@@ -14,10 +14,11 @@ from harness.agents.distributions import FORBIDDEN
 from harness.agents.encoders import Joined, WithAction
 from harness.errors import Refused
 from harness.job.replay import as_array
-from harness.kernels.program import Memory, Program, steps
+from harness.kernels.program import Activation, Memory, Program, steps
 
-# Each has the kernels NAME_forward and NAME_backward.
 ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "tanh"}
+FORWARD = {"relu": Activation.RELU, "tanh": Activation.TANH}
+BACKWARD = {"relu": Activation.RELU_BACKWARD, "tanh": Activation.TANH_BACKWARD}
 # The containers of these packages only run their layers in order. Any other may do what it likes with them.
 OWN_PACKAGES = ("ray.rllib.core.models.", "harness.agents.")
 
@@ -25,6 +26,7 @@ OWN_PACKAGES = ("ray.rllib.core.models.", "harness.agents.")
 Numbers = Callable[[torch.Tensor], np.ndarray]
 Padding = tuple[int, int, int, int]  # left, right, top and bottom, as in torch
 NO_PADDING = (0, 0, 0, 0)
+MOST_JOINED_COLUMNS = 32  # Up to here, copying inputs costs less than a second pass over the output.
 
 
 def own_numbers(tensor: torch.Tensor) -> np.ndarray:
@@ -74,6 +76,7 @@ class Graph(Program):
         # Each input's name in the batch, its name among an observation's parts, and its array.
         self.inputs: list[tuple[str, str, np.ndarray]] = []
         self._nodes: dict[object, Node] = {}
+        self._joined: dict[tuple[Node, ...], np.ndarray] = {}
         # A batch of padded pictures is large, so all of one shape take turns in one array.
         self._padded_arrays: dict[tuple[int, ...], np.ndarray] = {}
         self._padded_last: dict[tuple[int, ...], tuple[Node, Padding]] = {}
@@ -166,8 +169,8 @@ class Graph(Program):
                 self.long_product(patches, flat, transposed)
                 self.copy(transposed.reshape(weight_gradient.shape[::-1]).T, weight_gradient)
             else:
-                for each, columns in _with_columns(node.inputs):
-                    self.product(flat.T, each.values.reshape(self.rows, -1), weight_gradient[:, columns])
+                for matrix, columns in self._matrices(node.inputs):
+                    self.product(flat.T, matrix, weight_gradient[:, columns])
 
     def gradient_at(self, wanted: Node, gradients: Gradients) -> np.ndarray:
         """Adds the backward pass from these outputs to an earlier node. No parameter's gradient changes."""
@@ -189,7 +192,7 @@ class Graph(Program):
             norm_fields = standardized, factors, self.weights(block.norm.weight), *values.shape
             self.add("layer_norm", *norm_fields, values, self.weights(block.norm.bias), float(block.norm.eps))
         if block.activation:
-            self.add_each(f"{block.activation}_forward", values.size, values, None, values.size)
+            self.activate(FORWARD[block.activation], values)
         node = Node(values, block.layer, block.activation, inputs, block.norm, norm_fields, block.padding)
         self._nodes[key] = node
         return node
@@ -225,10 +228,21 @@ class Graph(Program):
             self.product(patches, weight.T, values, bias)
             return values
         values = self.empty(self.rows, len(weight))
-        for each, columns in _with_columns(inputs):
-            flat = each.values.reshape(self.rows, -1)
+        for flat, columns in self._matrices(inputs):
             self.product(flat, weight[:, columns].T, values, bias, adds=columns.start > 0)
         return values
+
+    def _matrices(self, inputs: tuple[Node, ...]) -> list[tuple[np.ndarray, slice]]:
+        """Returns a linear layer's inputs with their columns of its weight. Narrow ones are joined."""
+        parts = [(each.values.reshape(self.rows, -1), columns) for each, columns in _with_columns(inputs)]
+        width = parts[-1][1].stop
+        if len(parts) == 1 or width > MOST_JOINED_COLUMNS:
+            return parts
+        if inputs not in self._joined:
+            self._joined[inputs] = self.empty(self.rows, width)
+            for flat, columns in parts:
+                self.copy(flat, self._joined[inputs][:, columns])
+        return [(self._joined[inputs], slice(0, width))]
 
     def _backpropagate(
         self,
@@ -246,8 +260,7 @@ class Graph(Program):
                 continue
             gradient = gradients[node]
             if node.activation:
-                kernel = f"{node.activation}_backward"
-                self.add_each(kernel, gradient.size, node.values, gradient, gradient.size)
+                self.activate(BACKWARD[node.activation], gradient, node.values)
             if node.norm:
                 gain_gradient = parameter_gradients(node.norm.weight) if parameter_gradients else None
                 bias_gradient = parameter_gradients(node.norm.bias) if parameter_gradients else None
