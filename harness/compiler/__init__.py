@@ -1,9 +1,9 @@
 """Runs a function of tensors, written in plain torch, as one program of the kernels. See docs/compiled.md.
 
 `calls` finds the program for a call. `places` lists the Python state on which that depends, and `watch`
-checks it. Where no program holds, `tracing` runs the function under `recorder`, which gets each operation
-from torch's dispatcher. `decompositions` and its kin write large operations with small ones,
-and `lowering` turns those into `steps`. `passes` fuses the steps, and `assembly` gives them memory.
+checks it, with `words` as a shortcut. Where no program holds, `tracing` runs the function under `recorder`,
+which gets each operation from torch's dispatcher. `decompositions` and its kin write large operations with
+small ones, and `lowering` turns those into `steps`. `passes` fuses them, and `assembly` gives them memory.
 `stored` keeps the result for later processes, by `fingerprints` and `encoding`, in the run's `store`.
 
 Importing this does not import torch.

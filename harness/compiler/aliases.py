@@ -3,6 +3,7 @@
 A program works on copies of its arguments, so it would not see that write, where torch does.
 """
 
+import ctypes
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate
@@ -20,18 +21,16 @@ class Written:
     """The tensors of the state that a program writes."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self.tensors = tensors
-        bounds = sorted(byte_bounds(_as_array(each)) for each in tensors)
+        self.tensors = list({id(each): each for each in tensors}.values())
+        bounds = sorted(byte_bounds(_as_array(each)) for each in self.tensors)
         self._starts = [start for start, _ in bounds]
         self._ends = list(accumulate((end for _, end in bounds), max))  # of all that start no later
 
     def overlaps(self, given: Sequence[Any]) -> bool:
         """Says whether any of these arguments may lie in their memory. It is quick enough for each call."""
-        if not self.tensors:
-            return False
         for each in given:
-            if type(each) is not np.ndarray and each.is_contiguous():
-                start = each.data_ptr()
+            start = _start_if_dense(each)
+            if start:
                 end = start + each.nbytes
             else:
                 start, end = byte_bounds(_as_array(each))
@@ -39,6 +38,16 @@ class Written:
             if before_end and self._ends[before_end - 1] > start and end > start:
                 return True
         return False
+
+
+def _start_if_dense(value: Any) -> int:
+    """Returns the address of a dense tensor or array, or else 0. NumPy's own ways take longer."""
+    if type(value) is not np.ndarray:
+        return value.data_ptr() if value.is_contiguous() else 0
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(value))  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # It is strided, read-only or empty.
+        return 0
 
 
 def has_second_name(number: int, given: Sequence[Any], states: Sequence[Tensor]) -> bool:

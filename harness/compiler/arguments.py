@@ -1,7 +1,7 @@
 """Takes a call's arguments apart, and puts them together again round other values."""
 
-import dataclasses
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,41 +14,56 @@ from harness.compiler.places import CONSTANTS, NUMBERS
 class Arguments:
     """The leaves of a call's arguments by their kinds, and in `signature` all else about them."""
 
+    __slots__ = ("classes", "data", "key", "numbers", "objects", "signature")
+
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.data: list[Tensor | np.ndarray] = []
         self.numbers: list[Any] = []
         self.objects: list[Any] = []  # They are searched for state, as `self` is.
         self.classes: list[type] = []  # of the containers. The function may call their methods.
-        self._marks: list[Any] = [torch.is_grad_enabled(), torch.get_default_dtype(), len(args), *kwargs]
-        self._marks += torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
-        for each in (*args, *kwargs.values()):
-            self._add(each)
-        self.signature = tuple(self._marks)
+        marks = [
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"),  # The first is quicker.
+            torch.get_default_dtype(),
+            len(args),
+        ]
+        self._add(args, marks)
+        if kwargs:
+            marks += kwargs
+            self._add(kwargs.values(), marks)
+        self.signature = tuple(marks)
         self.key = self.signature, *map(id, self.objects)
 
-    def _add(self, value: Any) -> None:
-        kind = type(value)
-        if kind is np.ndarray or (kind is Tensor and value.is_cpu and not value.requires_grad):
-            self.data.append(value)
-            self._marks.append((value.shape, value.dtype))
-        elif is_data(value):
-            self.data.append(value)
-            self._marks.append((value.shape, value.dtype, value.requires_grad, value.device))
-        elif kind in NUMBERS:
-            self.numbers.append(value)
-            self._marks.append(kind)
-        elif issubclass(kind, CONSTANTS):
-            self._marks.append((kind, value))
-        else:
-            items = items_of(value)
-            if items is None:
+    def _add(self, values: Iterable[Any], marks: list[Any]) -> None:
+        for value in values:
+            kind: Any = type(value)
+            if kind is np.ndarray or (kind is Tensor and value.is_cpu and not value.requires_grad):
+                self.data.append(value)
+                marks.append((value.shape, value.dtype))
+            elif kind is Tensor and is_data(value):
+                self.data.append(value)
+                marks.append((value.shape, value.dtype, value.requires_grad, value.device))
+            elif _is_object(kind):
                 self.objects.append(value)
-                self._marks.append(object)
-                return
-            self._marks.append((kind, *items))
-            self.classes.append(kind)
-            for each in items.values():
-                self._add(each)
+                marks.append(object)
+            elif kind in NUMBERS:
+                self.numbers.append(value)
+                marks.append(kind)
+            elif issubclass(kind, CONSTANTS):
+                marks.append((kind, value))
+            else:
+                items = items_of(value)
+                assert items is not None
+                marks.append((kind, *items))
+                self.classes.append(kind)
+                self._add(items.values(), marks)
+
+
+@lru_cache(maxsize=256)
+def _is_object(kind: Any) -> bool:
+    """Says whether an argument of this class is state: no constant, and no container of arguments."""
+    return not (issubclass(kind, CONSTANTS) or _is_sequence(kind) or kind is dict or _is_frozen(kind))
 
 
 def is_data(value: Any) -> bool:
@@ -62,11 +77,9 @@ def items_of(value: Any) -> dict[Any, Any] | None:
     kind = type(value)
     if kind is dict:
         return value
-    if kind is list or kind is tuple or (issubclass(kind, tuple) and _is_record(kind)):
+    if _is_sequence(kind):
         return dict(enumerate(value))
-    if dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen:  # type: ignore[attr-defined]
-        return getattr(value, "__dict__", None)
-    return None
+    return vars(value) if _is_frozen(kind) else None
 
 
 def container(kind: type, keys: Iterable[Any], values: list[Any]) -> Any:
@@ -94,5 +107,16 @@ def as_tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(np.require(array, requirements=["W", "C"]))
 
 
-def _is_record(kind: type) -> bool:
-    return hasattr(kind, "_fields") or kind is torch.Size or kind.__module__ == "torch.return_types"
+def _is_sequence(kind: type) -> bool:
+    if kind is list or kind is tuple or kind is torch.Size:
+        return True
+    return issubclass(kind, tuple) and (hasattr(kind, "_fields") or kind.__module__ == "torch.return_types")
+
+
+def _is_frozen(kind: Any) -> bool:
+    """Says whether this is a frozen dataclass whose objects have a dict."""
+    return (
+        bool(kind.__dictoffset__)
+        and hasattr(kind, "__dataclass_params__")
+        and kind.__dataclass_params__.frozen
+    )

@@ -67,7 +67,7 @@ class Traced:
         self._bytes: Bytes = {
             buffer: bytes_of(search.tensors[number].value) for number, buffer in blueprint.states
         }
-        self._inputs = [(number, self.array(view)) for number, view in blueprint.inputs]
+        self._inputs = [(number, self.array(view), self._tensor(view)) for number, view in blueprint.inputs]
         self._numbers = [(formula, self.array(view)) for formula, view in blueprint.numbers]
         self._keys = [(number, self._tensor(view)) for number, view in blueprint.keys]
         self._results = list(map(self._tensor, blueprint.results))
@@ -92,24 +92,31 @@ class Traced:
         search = watch.search
         if watch.addresses is not self._addresses:
             self._move_to(watch)
-        self._require_own_arguments(search, arguments)
-        for number, array in self._inputs:
-            given = arguments.data[number]
-            array[...] = given if type(given) is np.ndarray else given.numpy(force=True)  # type: ignore[union-attr]
+        data = arguments.data
+        written = self._written.tensors
+        if written or self._written_inputs:
+            self._require_own_arguments(search, arguments)
+        for number, array, tensor in self._inputs:
+            given = data[number]
+            if type(given) is np.ndarray:
+                array[...] = given
+            else:
+                tensor.copy_(given)  # type: ignore[arg-type]
         for formula, array in self._numbers:
             array[...] = formula(numbers)
         for generator, key in self._keys:
             key.random_(generator=None if generator is None else search.objects[generator][1])
 
         fault = self._kernels.run_checked(torch.get_num_threads())
-        increment_version(self._written.tensors)  # A backward pass that needs their old values must fail.
+        if written:
+            increment_version(written)  # A backward pass that needs their old values must fail.
         if fault:
             error, message = blueprint.faults[fault]
             raise error(message)
 
         for number, values in self._written_inputs:
-            torch.as_tensor(arguments.data[number]).detach().copy_(values)
-        run = Run(numbers, search, [each.clone() for each in self._results], self._items)
+            torch.as_tensor(data[number]).detach().copy_(values)
+        run = Run(numbers, search, list(map(torch.Tensor.clone, self._results)), self._items)
         for target, make in blueprint.assignments:
             target.set(search, make(run))
         if blueprint.stepped:

@@ -1,15 +1,15 @@
 """Checks at each call, in a few microseconds, that the state which a search has found is still the same."""
 
 from itertools import compress
-from operator import attrgetter, getitem, is_, is_not
+from operator import getitem, is_, is_not
 
 import torch
 
-from harness.compiler import places
+from harness.compiler import places, words
 from harness.compiler.places import Place, Search
+from harness.compiler.words import Words
 
-_address = torch.Tensor.data_ptr
-_needs_gradient = attrgetter("requires_grad")
+CALLS_BETWEEN_COPIES = 4096  # An object that has changed only once gets back among the words.
 
 
 class Reader:
@@ -30,6 +30,7 @@ class Watch:
     """Another tensor of the same layout may take a tensor's place, and a followed number may change.
 
     The search's places then have the new tensors, and `addresses` becomes a new list.
+    What `Words` vouches for is not read.
     """
 
     def __init__(self, search: Search, followed: set[str]) -> None:
@@ -37,9 +38,7 @@ class Watch:
         self.followed = search.followed_places(followed)
         self.addresses = self._all_addresses()
         self._kinds = [places.number_kind(place.value) for place in self.followed]
-        self._empty = [each for each in search.sized if not each]
-        self._filled = [each for each in search.sized if each]
-        self._sizes = list(map(len, self._filled))
+        self._sized = [(each, len(each)) for each in search.sized]
         self._contents = [
             (value, places.contents(value))
             for _, value in search.objects
@@ -48,26 +47,26 @@ class Watch:
         changing = [place for place in search.places if not isinstance(place.owner, tuple)]
         self._unset = [place for place in changing if place.value is places.MISSING]
         apart = {*self.followed, *self._unset}
-        self._reader = Reader([place for place in changing if place not in apart])
-        self._values = [place.value for place in self._reader.places]
+        self._fixed = [place for place in changing if place not in apart]
         self._layouts = {place: places.layout(place.value) for place in search.tensors}
+        self._marks = {place: _marks(place.value) for place in search.tensors}
         self._sharing = places.sharing([place.value for place in search.tensors])
-        self._note_tensors()
+        self._words = Words([])
+        self._calls_to_copy = 1
+        self._choose_what_is_read()
 
     def numbers(self) -> list[object] | None:
         """Returns the values of the followed numbers, or None if anything else has changed."""
-        if any(self._empty) or list(map(len, self._filled)) != self._sizes:
+        if not self._words.are_same():
+            self._words.drop_changed()
+            self._choose_what_is_read()
+        if list(map(len, self._containers)) != self._sizes:
             return None
         try:
             values = self._reader.read()
-            numbers = [place.get() for place in self.followed]
         except (LookupError, AttributeError, ValueError):
             return None
-        if list(map(places.number_kind, numbers)) != self._kinds:
-            return None
-        if list(map(_needs_gradient, self._tensors)) != self._needs_gradients:
-            return None
-        if list(map(_address, self._tensors)) != self._addresses:
+        if self._tensors and list(map(_marks, self._tensors)) != self._tensor_marks:
             return None
         if not all(map(is_, values, self._values)) and not self._take_over(values):
             return None
@@ -77,7 +76,38 @@ class Watch:
         for place in self._unset:
             if place.get() is not places.MISSING:
                 return None
-        return numbers
+        self._calls_to_copy -= 1
+        if not self._calls_to_copy:
+            self._copy_words()
+        return self._followed_numbers() if self.followed else []
+
+    def _followed_numbers(self) -> list[object] | None:
+        try:
+            numbers = [place.get() for place in self.followed]
+        except LookupError:
+            return None
+        return numbers if list(map(places.number_kind, numbers)) == self._kinds else None
+
+    def _copy_words(self) -> None:
+        """Copies the words of a state that has just been found the same."""
+        owners = [place.owner for place in self._fixed if not place.is_attribute]
+        tensors = [place.value for place in self.search.tensors]
+        self._words = Words([*owners, *self.search.sized, *tensors])
+        self._calls_to_copy = CALLS_BETWEEN_COPIES
+        self._choose_what_is_read()
+
+    def _choose_what_is_read(self) -> None:
+        covered = self._words.covered
+        self._containers = [each for each, _ in self._sized if id(each) not in covered]
+        self._sizes = [size for each, size in self._sized if id(each) not in covered]
+        self._reader = Reader([place for place in self._fixed if not _is_covered(place, covered)])
+        self._values = [place.value for place in self._reader.places]
+        # A tensor in a place that is read may be replaced by one that the words know nothing of.
+        read = {place for place in self._reader.places if _can_be_replaced(place.value)}
+        self._tensor_places = [
+            place for place in self.search.tensors if place in read or id(place.value) not in covered
+        ]
+        self._note_tensors()
 
     def _take_over(self, values: list[object]) -> bool:
         """Accepts these values, if they differ only by equal constants and by tensors of the same layout."""
@@ -89,9 +119,7 @@ class Watch:
             if type(value) is not type(place.value):
                 return False
             if isinstance(value, torch.Tensor):
-                if value.requires_grad or isinstance(value, torch.nn.Parameter):  # It has places of its own.
-                    return False
-                if places.layout(value) != self._layouts[place]:
+                if not _can_be_replaced(value) or places.layout(value) != self._layouts[place]:
                     return False
                 tensors[place] = value
             elif not (isinstance(value, places.CONSTANTS) and repr(value) == repr(place.value)):
@@ -104,6 +132,7 @@ class Watch:
                 return False
             for place, tensor in tensors.items():
                 place.value = tensor
+                self._marks[place] = _marks(tensor)
             self.addresses = self._all_addresses()
             self._note_tensors()
         self._values = values
@@ -114,7 +143,29 @@ class Watch:
         return [each.untyped_storage().data_ptr() if places.has_memory(each) else 0 for each in tensors]
 
     def _note_tensors(self) -> None:
-        distinct = {id(place.value): place.value for place in self.search.tensors}
-        self._tensors = list(filter(places.has_memory, distinct.values()))
-        self._addresses = list(map(_address, self._tensors))
-        self._needs_gradients = list(map(_needs_gradient, self._tensors))
+        distinct = {id(place.value): place for place in self._tensor_places}
+        self._tensors = [place.value for place in distinct.values()]
+        self._tensor_marks = [self._marks[place] for place in distinct.values()]
+
+
+def _marks(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Returns what can change in a tensor while it stays the same object."""
+    try:
+        return tensor.data_ptr(), tensor.requires_grad, tensor.shape, tensor.stride(), tensor.dtype
+    except (RuntimeError, ValueError):  # It is lazy or sparse.
+        return ()
+
+
+def _can_be_replaced(value: object) -> bool:
+    """Says whether this is a tensor with no places of its own."""
+    return isinstance(value, torch.Tensor) and not (
+        value.requires_grad or isinstance(value, torch.nn.Parameter)
+    )
+
+
+def _is_covered(place: Place, covered: set[int]) -> bool:
+    if place.is_attribute and not (
+        isinstance(place.owner, torch.Tensor) and place.key in words.TENSOR_ATTRIBUTES
+    ):
+        return False
+    return id(place.owner) in covered
