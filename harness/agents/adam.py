@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from harness.compiler.primitives import is_tracing
 from harness.errors import Diverged
 from harness.util.trees import State
 
@@ -49,6 +50,7 @@ class Adam:
         # The fused step wants a count for each parameter, and all are the same tensor.
         self._counts = [self.values[0].new_zeros(())] * len(self.values)
         self.updates = 0
+        self._traced = torch.zeros(2)  # the traced steps that `catch_up` has yet to count, and the last norm
 
     def minimize(self, loss: torch.Tensor, lr: float) -> float:
         """Takes one step down a loss, for all that is not frozen. Returns the gradient's unclipped norm."""
@@ -61,9 +63,19 @@ class Adam:
             if gradient.stride() != value.stride():
                 gradient = torch.empty_like(value).copy_(gradient)
             gradients.append(gradient)
+        if is_tracing():
+            return self._traced_step(gradients, lr).item()
         norm = self._clip(gradients)
         self._step(gradients, lr)
         return norm
+
+    def catch_up(self) -> None:
+        """Counts the steps that a compiled function has taken, and raises Diverged if they have."""
+        steps, norm = self._traced.tolist()
+        if steps:
+            self._traced.zero_()
+            self.updates += int(steps)
+            require_finite(norm)
 
     def count_update(self, lr: float) -> tuple[float, float]:
         """Counts a step that a kernel takes. Returns its size, and a factor for the squares' roots."""
@@ -81,6 +93,27 @@ class Adam:
         for tensor, array in zip(self.means + self.squares + self._counts, state["tensors"], strict=True):
             tensor.copy_(torch.from_numpy(array))
         self.updates = state["updates"]
+
+    def _traced_step(self, gradients: list[torch.Tensor], lr: float) -> torch.Tensor:
+        """Clips and steps with no branch on a value. Returns the gradient's norm."""
+        from harness.compiler import optimizers  # Most runs trace nothing, and need not import it.
+
+        vectors = [each.as_strided((each.numel(),), (1,)) for each in gradients]
+        groups = self.groups or [list(range(len(gradients)))]
+        squares = [sum(vectors[place].dot(vectors[place]) for place in places) for places in groups]
+        betas = FIXED["beta1"], FIXED["beta2"]
+        rates = optimizers.adam_rates(self._counts[0].add_(1), lr, betas, torch.float32)
+        for places, square in zip(groups, squares, strict=True):
+            factor = (self.clip / (torch.as_tensor(square).sqrt() + NORM_EPSILON)).clamp(max=1)
+            for place in places:
+                if self.parameters[place].requires_grad:
+                    gradient = gradients[place] * factor if self.clip < math.inf else gradients[place]
+                    mean, square = optimizers.adam_moments(
+                        self.means[place], self.squares[place], gradient, betas
+                    )
+                    optimizers.adam_move(self.values[place], mean, square, rates, self.eps)
+        self._traced[0].add_(1)
+        return self._traced[1].copy_(torch.as_tensor(sum(squares)).sqrt())
 
     def _clip(self, gradients: list[torch.Tensor]) -> float:
         """Clips the gradients in place, and returns the norm that they had."""

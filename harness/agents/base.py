@@ -1,7 +1,6 @@
 """What DQN, PPO, SAC and TD3 share: an RLlib module and loss, behind the public agent interface."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -17,7 +16,7 @@ from harness.agents.learners import Loss
 from harness.agents.noise import Noise
 from harness.agents.normalizers import Normalizers
 from harness.agents.updates.actor import Actor
-from harness.agents.updates.base import TorchUpdates, Updates
+from harness.agents.updates.base import TorchUpdates, Updates, acting
 from harness.agents.updates.choice import Choice
 from harness.agents.updates.compiled import CompiledUpdates
 from harness.config import defaults, effects, model_keys
@@ -82,10 +81,11 @@ class BuiltIn(Agent):
 
         is_users_class = type(self).__module__.partition(".")[0] != "harness"
         self._meets_users_code = is_users_class or _names_users_code(config, settings)
-        self._has_modes = bool(settings.module)  # Only a user's module can have dropout or batch norm.
         self._may_change = self._is_subclass or _names_users_callback(config)
 
+        self._compiled_key = "agent.settings.compiled" if self._is_subclass else "agent.compiled"
         self._updates_choice = Choice(config)
+        self.traces = self._updates_choice.make_traces(settings, self._compiled_key)
         self.threads = config.train.threads
         # These two need compiled updates and no subclass, which is what `is_compiled` says. A subclass's
         # code could not be kept from an update that runs while the envs step, and its `fit` gets tensors.
@@ -131,11 +131,11 @@ class BuiltIn(Agent):
             self.updater.wait()
 
     def best_actions(self, outputs: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-        """Returns what `greedy` would, from the compiled actor's outputs. Only compiled updates need it."""
+        """Returns what `greedy` would, from the outputs of the updater's actor."""
         raise NotImplementedError
 
     def exploit(self, observations: Observation) -> np.ndarray:
-        if self.updater.IS_COMPILED and type(self).greedy.__module__.startswith("harness."):
+        if self.updater.IS_COMPILED and not self._is_users("greedy"):
             outputs = self.updater.outputs(self.inputs(observations), exploring=False)
             return self.best_actions(outputs, mask_of(observations))
         with self.acting():
@@ -143,7 +143,7 @@ class BuiltIn(Agent):
 
     def exploit_in_play(self, observations: Observation) -> np.ndarray:
         """Returns the best actions for `explore`. An agent that lags uses its copy of the weights."""
-        if not self._needs_no_tensors:
+        if not self._needs_no_tensors and any(map(self._is_users, ("exploit", "decide", "greedy"))):
             return self.exploit(observations)
         return self.best_actions(self.outputs_in_play(observations), mask_of(observations))
 
@@ -164,15 +164,9 @@ class BuiltIn(Agent):
     def _actor(self) -> Actor | None:
         return self.make_actor()
 
-    @contextmanager
-    def acting(self) -> Iterator[None]:
+    def acting(self) -> AbstractContextManager[None]:
         """Turns gradients off, and puts a user's module into `eval()` mode."""
-        if self._has_modes:
-            self.module.eval()
-        with torch.no_grad():
-            yield
-        if self._has_modes:
-            self.module.train()
+        return acting(self.module, self.settings)
 
     def seed_torch(self) -> None:
         """Seeds torch before each update, so that its stream holds no state for a checkpoint to miss."""
@@ -242,6 +236,7 @@ class BuiltIn(Agent):
     def state_dict(self) -> State:
         return {
             "behind": self.updater.save() if self.lags else {},
+            "refusals": self.traces.refusals,
             "attributes": super().state_dict(),
             "weights": self.trained_arrays(),
             "targets": self._module_arrays(targets=True),
@@ -261,6 +256,7 @@ class BuiltIn(Agent):
             )
         if self.lags:
             self.updater.load(state["behind"])
+        self.traces.refusals = dict(state["refusals"])
         super().load_state_dict(state["attributes"])
         arrays = state["weights"] | state["targets"]
         for name in state["buffers"]:
@@ -275,6 +271,9 @@ class BuiltIn(Agent):
         self.exploration.bit_generator.state = state["exploration"]
         self.noise.last = state["noise"]
         self.sampling.bit_generator.state = state["sampling"]
+
+    def _is_users(self, method: str) -> bool:
+        return not getattr(self, method).__module__.startswith("harness.")
 
     def _shape_networks(self, seed: int) -> None:
         """Applies the settings that RLlib's catalog knows nothing of."""
@@ -292,8 +291,7 @@ class BuiltIn(Agent):
 
     @cached_property
     def _changes(self) -> Changes:
-        key = "agent.settings.compiled" if self._is_subclass else "agent.compiled"
-        return Changes(self.module, self.optimizers.values(), key)
+        return Changes(self.module, self.optimizers.values(), self._compiled_key)
 
     def _buffer_names(self) -> list[str]:
         """Returns the stored buffers' names. Training may add one, which a new process has yet to make."""

@@ -10,6 +10,7 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.rl_module.apis import TargetNetworkAPI
 from ray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
 
+from harness.compiler.primitives import is_tracing
 from harness.config.agents import BuiltInConfig
 from harness.config.frozen import flatten
 from harness.envs.code import find
@@ -88,6 +89,12 @@ class Loss:
         self.logged.users.clear()
         return found
 
+    def forget(self) -> None:
+        """Drops the tensors that the last loss has left behind, which a program would have to make anew."""
+        self.logged.clear()
+        if hasattr(self.learner, "_temp_losses"):  # SAC's has them.
+            self.learner._temp_losses.clear()
+
     def target_names(self) -> set[str]:
         """Returns the names in the module's `state_dict` that only a target network has."""
         if not isinstance(self.module, TargetNetworkAPI):
@@ -104,11 +111,17 @@ class Loss:
     @torch.no_grad()
     def move_targets(self, tau: float = 1.0) -> None:
         """Moves each target network by this share of the way to its online one."""
-        if not self._pairs:
+        pairs = self._pairs
+        if not pairs:
             online_networks, target_networks = zip(*self.module.get_target_network_pairs(), strict=True)
-            self._pairs = _float_tensors(online_networks), _float_tensors(target_networks)
-        online, target = self._pairs
-        torch._foreach_lerp_(target, online, tau)
+            pairs = _float_tensors(online_networks), _float_tensors(target_networks)
+        online, target = pairs
+        if is_tracing():  # Only so can a program follow a share that changes.
+            for follower, leader in zip(target, online, strict=True):
+                follower.lerp_(leader, tau)
+        else:
+            self._pairs = pairs
+            torch._foreach_lerp_(target, online, tau)
 
 
 def _float_tensors(networks: Iterable[torch.nn.Module]) -> list[torch.Tensor]:

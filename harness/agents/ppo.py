@@ -26,8 +26,9 @@ from harness.agents.ppo_networks import Catalog
 from harness.agents.recurrent import Recurrent
 from harness.agents.rollouts import Columns, Rollout, discounted, sequences, standardized
 from harness.agents.updates.actor import Actor
+from harness.agents.updates.base import act
 from harness.agents.updates.compiled_ppo import CompiledPpo
-from harness.agents.updates.ppo import PpoUpdates, TorchPpo
+from harness.agents.updates.ppo import PpoUpdates, TorchPpo, run_module
 from harness.config.agents import PpoConfig
 from harness.config.values import due, next_due, value_at
 from harness.envs.spec import mask_of
@@ -108,12 +109,11 @@ class Ppo(BuiltIn):
             return self._chooser(observations).copy()
         columns: dict[str, Any] = {}
         if self._own_distribution:
-            outputs, columns = self._step_module(observations)
-            drawn = self._own_distribution.draw(masked(outputs, self.features.mask(observations)))
+            drawn, columns = self._step_module(observations)
             return (drawn, columns) if columns else drawn.numpy(force=True)
         if self.recurrent_size:
             outputs, columns = self._step_module(observations)
-            logits = outputs.numpy(force=True).copy()
+            logits = outputs.numpy(force=True)
         else:
             logits = self.outputs_in_play(observations)
 
@@ -217,19 +217,15 @@ class Ppo(BuiltIn):
         self.columns = {"state_in": Column((encoder.actor_size + encoder.critic_size,))}
 
     def _step_module(self, observations: Observation) -> tuple[torch.Tensor, dict[str, Any]]:
-        """Runs the module, and carries its state on. Returns the logits and the columns to store."""
-        forward = self.module._forward_inference
-        if self._own_distribution:
-            forward = self.module._forward_exploration
-        columns = {}
-        if self.recurrent_size:
-            columns["state_in"] = torch.cat([self.recurrent_state, self.critic_state], dim=1)
-        with self.acting():
-            outputs = forward({"obs": self.features(observations), **columns})
-        if self.recurrent_size:
-            self.recurrent_state = outputs["state_out"][:, : self.recurrent_size].clone()
-            self.critic_state = outputs["state_out"][:, self.recurrent_size :].clone()
-        return outputs["action_dist_inputs"], columns
+        """Runs the module, and carries its state on. Returns its logits or own draw, and the columns."""
+        states = [self.recurrent_state, self.critic_state] if self.recurrent_size else []
+        own = self._own_distribution
+        mask = self.features.mask(observations) if own else None
+        found, state_in, states = act(self, run_module, self.features(observations), states, mask, own)
+        if not self.recurrent_size:
+            return found, {}
+        self.recurrent_state, self.critic_state = states
+        return found, {"state_in": state_in}
 
     def _modes(self, logits: torch.Tensor) -> torch.Tensor:
         """Returns the likeliest choice of each group, and then the numbers' means."""

@@ -15,8 +15,9 @@ from harness.agents.distributions import OwnDistribution
 from harness.agents.encoders import AnyObservation, WithAction
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
+from harness.agents.updates.base import act
 from harness.agents.updates.compiled_sac import CompiledSac
-from harness.agents.updates.sac import TorchSac
+from harness.agents.updates.sac import TorchSac, draw
 from harness.config.agents import SacConfig
 from harness.errors import Refused
 from harness.replay.observations import Observation
@@ -78,9 +79,7 @@ class Sac(OffPolicy):
 
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
         if self._own_distribution:
-            with self.acting():
-                outputs = self.module._forward_exploration({"obs": self.features(observations)})
-                return self._own_distribution.draw(outputs["action_dist_inputs"]).numpy(force=True)
+            return act(self, draw, self.features(observations), self._own_distribution).numpy(force=True)
         logits = self.outputs_in_play(observations)
         (size,) = self.actions.shape
         mean = logits[:, :size]

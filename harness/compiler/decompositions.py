@@ -80,7 +80,7 @@ def _baddbmm(
 
 
 RULES["mv"] = lambda _, matrix, vector: (matrix * vector).sum(1)
-RULES["dot"] = lambda _, a, b: (a * b).sum()
+RULES["dot"] = lambda own, a, b: own.sum_of_squares(a, None, False) if a is b else (a * b).sum()
 RULES["addcmul"] = lambda _, x, a, b, value=1: x + a * value * b
 RULES["addcdiv"] = lambda _, x, a, b, value=1: x + a * value / b
 RULES["stack"] = lambda _, parts, dim=0: torch.cat([each.unsqueeze(dim) for each in parts], dim)

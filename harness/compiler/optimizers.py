@@ -50,33 +50,49 @@ def _average(moment: Tensor, values: Tensor, kept: Any) -> Tensor:
     return moment.copy_(hardshrink(moment * kept + values * (1 - kept), TINY))
 
 
+def adam_moments(mean: Tensor, square: Tensor, gradient: Tensor, betas: Any) -> tuple[Tensor, Tensor]:
+    """Moves the means of the gradient and of its square in place, and returns them."""
+    return _average(mean, gradient, betas[0]), _average(square, gradient * gradient, betas[1])
+
+
+def adam_rates(step: Tensor, lr: Any, betas: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Returns the size of this step, and a factor for the squares' roots."""
+    first, second = _corrections(betas, step.double())
+    return (first.reciprocal() * lr).to(dtype), second.rsqrt().to(dtype)
+
+
+def adam_move(
+    parameter: Tensor, mean: Tensor, square: Tensor, rates: tuple[Tensor, Tensor], eps: Any
+) -> None:
+    size, correction = rates
+    parameter.sub_(mean * size / (square.sqrt() * correction + eps))
+
+
 def _adam_moments(parameter: Tensor, group: Group, state: State, is_decoupled: bool) -> tuple[Tensor, Tensor]:
     """Decays the parameter or its gradient, and returns the new means of the gradient and of its square."""
     is_decoupled = is_decoupled or group.get("decoupled_weight_decay", False)
     gradient = _gradient(parameter, group, decays=not is_decoupled)
     if is_decoupled and group["weight_decay"]:
         parameter.mul_(1 - group["lr"] * group["weight_decay"])
-    first, second = group["betas"]
-    mean = _average(_moment(state, "exp_avg", parameter), gradient, first)
-    return mean, _average(_moment(state, "exp_avg_sq", parameter), gradient * gradient, second)
+    moments = _moment(state, "exp_avg", parameter), _moment(state, "exp_avg_sq", parameter)
+    return adam_moments(*moments, gradient, group["betas"])
 
 
-def _corrections(group: Group, step: Tensor) -> list[Tensor]:
-    return [1 - torch.as_tensor(beta, dtype=torch.float64) ** step for beta in group["betas"]]
+def _corrections(betas: Any, step: Tensor) -> list[Tensor]:
+    return [1 - torch.as_tensor(beta, dtype=torch.float64) ** step for beta in betas]
 
 
 def _adam(parameter: Tensor, group: Group, state: State, *, is_decoupled: bool = False) -> None:
-    first, second = _corrections(group, _count_step(state).double())
+    rates = adam_rates(_count_step(state), group["lr"], group["betas"], parameter.dtype)
     mean, square = _adam_moments(parameter, group, state, is_decoupled)
     if group["amsgrad"]:
         square = _moment(state, "max_exp_avg_sq", parameter).clamp_min_(square)
-    size = (first.reciprocal() * group["lr"]).to(parameter.dtype)
-    parameter.sub_(mean * size / (square.sqrt() * second.rsqrt().to(parameter.dtype) + group["eps"]))
+    adam_move(parameter, mean, square, rates, group["eps"])
 
 
 def _radam(parameter: Tensor, group: Group, state: State) -> None:
     step = _count_step(state).double()
-    first, second = _corrections(group, step)
+    first, second = _corrections(group["betas"], step)
     mean, square = _adam_moments(parameter, group, state, is_decoupled=False)
     # These are the lengths of the average of squares: in the limit, and now.
     limit = 2 / (1 - torch.as_tensor(group["betas"][1], dtype=torch.float64)) - 1

@@ -57,6 +57,8 @@ SEARCHED_WHOLE = frozenset(
     {"abc", "argparse", "builtins", "collections", "logging", "pydantic", "torch", "types", "typing"}
 )
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
+# The globals of these packages lead to half of Python, so only code of theirs that has run is followed there.
+FAR_REACHING = ("ray.", "gymnasium.", "harness.config.")
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "unset"})()
 
 
@@ -247,6 +249,9 @@ class Search:
         self.facts.append((path, code))
         is_users = not sources.is_library(function.__globals__.get("__name__"))
         if is_users and not (self._is_wide or code in self._run):
+            return
+        if code not in self._run and str(function.__globals__.get("__name__")).startswith(FAR_REACHING):
+            self._names |= sources.names_in(code).attributes
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             place = Place(f"{name} (in {code.co_name})", cell, "cell_contents", is_attribute=True)

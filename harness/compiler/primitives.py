@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 Rule = Callable[..., Any]  # It takes the primitives, and then an operation's arguments.
 
@@ -39,6 +40,11 @@ class Primitives:
     def put(self, x: Tensor, offsets: Tensor, values: Tensor, adds: bool) -> Tensor:
         """Returns `x` with values at these offsets, which must be known to lie within it."""
         return self.lowered("put", lambda: x.put(offsets, values, adds), x, offsets, values, adds)
+
+
+def is_tracing() -> bool:
+    """Says whether a trace is recording, for code that is written otherwise for eager torch."""
+    return isinstance(_get_current_dispatch_mode(), Primitives)
 
 
 class Rules(dict[str, Rule]):

@@ -86,7 +86,13 @@ def _from_2(state: State) -> State:
 
 
 def _from_3(state: State) -> State:
-    """Adds the saved states of long episodes, of which an older run has none and takes none."""
+    """Adds the saved states of long episodes, of which an older run has none and takes none.
+
+    Updates in torch were not compiled then, and stay so.
+    """
+    for node in list(_dicts_in(state["tracked"].get("agent"))):
+        if node.keys() >= BUILT_IN_AGENT_KEYS:
+            node["refusals"] = dict.fromkeys(("learning", "acting"), "the run began so")
     pool = state.get("envs", {})
     if "episodes" in pool:
         pool["saving"] = {"every_steps": 0, "has_passed": False, "problem": None}

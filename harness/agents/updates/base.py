@@ -1,8 +1,10 @@
 """What an agent asks of its updates, and what the updates in torch share."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -10,11 +12,13 @@ import torch
 from harness.agents.adam import Adam
 from harness.agents.changes import Changes
 from harness.agents.learners import Loss
+from harness.agents.updates.traces import ACTING, LEARNING, Traces
 from harness.replay.observations import Observation
 from harness.rl.agent import Metrics
 from harness.rl.features import Features, Inputs
 from harness.util.trees import State
 
+T = TypeVar("T")
 Result = tuple[Metrics, np.ndarray]  # with each row's TD error, where there is one
 
 
@@ -35,8 +39,7 @@ class AgentParts(Protocol):
     has_masks: bool
     lags: bool
     threads: int
-
-    def acting(self) -> AbstractContextManager[None]: ...
+    traces: Traces
 
     def inputs(self, observations: Observation) -> Inputs: ...
 
@@ -82,32 +85,76 @@ class Updates(ABC):
         raise NotImplementedError
 
 
+@dataclass(frozen=True)
+class Learning:
+    """All of an agent that an update in torch may read, and so all that the compiler has to watch."""
+
+    module: Any
+    loss: Loss
+    optimizers: dict[str, Adam]
+    settings: Any
+    own_metrics: tuple[str, ...]
+
+    def conclude(self, metrics: Metrics) -> tuple[Metrics, torch.Tensor | None]:
+        """Ends an update. Returns its metrics with a user's own, and any TD errors for the priorities."""
+        is_prioritized = getattr(self.settings, "prioritized", False)
+        td_errors = self.loss.logged["td_error"] if is_prioritized else None
+        self.loss.forget()
+        return metrics | self.loss.users_numbers(self.own_metrics), td_errors
+
+
 class TorchUpdates(Updates):
-    """Updates through RLlib's module and loss. A subclass has `fit`.
+    """Updates through RLlib's module and loss, which `traces` compiles if it can. A subclass has `fit`.
 
     The agent's parts are read at each call, since the user's code may replace them at any time.
     """
 
     IS_COMPILED = False
 
-    def __init__(self, agent: AgentParts, why_not_compiled: str) -> None:
+    def __init__(self, agent: AgentParts) -> None:
         self.agent = agent
-        self._why_not_compiled = why_not_compiled
 
     def describe(self) -> str:
-        return f"RLlib's module and loss in torch, since {self._why_not_compiled}"
+        return self.agent.traces.describe()
 
     def outputs(self, inputs: Inputs, *, exploring: bool) -> np.ndarray:
-        """Returns the inputs of the action distribution. An agent with none acts through its `greedy`."""
-        with self.agent.acting():
-            outputs = self.agent.module._forward_inference({"obs": inputs})
-        return outputs["action_dist_inputs"].numpy(force=True).copy()
+        return act(self.agent, self.actor_outputs, inputs).numpy(force=True)
+
+    @staticmethod
+    def actor_outputs(module: Any, inputs: Inputs) -> torch.Tensor:
+        """Returns the inputs of the action distribution."""
+        return module._forward_inference({"obs": inputs})["action_dist_inputs"].clone()
 
     def follow(self, changes: Changes) -> None:
-        """Does nothing, since torch runs the layers as they are."""
+        """Does nothing, since torch runs the layers as they are, and the compiler watches them."""
 
-    def td_errors(self) -> np.ndarray:
-        """Returns each row's TD error in the last loss, if the replay is prioritized."""
-        if not self.agent.settings.prioritized:
-            return np.empty(0)
-        return self.agent.loss.logged["td_error"].numpy(force=True)
+    def learn(self, update: Callable[..., Any], *arguments: Any) -> Result:
+        """Calls a function of `Learning` and these arguments, which ends with `conclude`."""
+        agent = self.agent
+        parts = Learning(agent.module, agent.loss, agent.optimizers, agent.settings, agent.METRICS)
+        metrics, td_errors = agent.traces.call(LEARNING, update, parts, *arguments)
+        for optimizer in agent.optimizers.values():
+            optimizer.catch_up()
+        return metrics, np.empty(0) if td_errors is None else td_errors.numpy(force=True)
+
+
+@contextmanager
+def acting(module: Any, settings: Any) -> Iterator[None]:
+    """Turns gradients off, and puts a user's module into `eval()` mode."""
+    has_modes = bool(settings.module)  # Only a user's module can have dropout or batch norm.
+    if has_modes:
+        module.eval()
+    with torch.no_grad():
+        yield
+    if has_modes:
+        module.train()
+
+
+def act(agent: AgentParts, function: Callable[..., T], *arguments: Any, purpose: str = ACTING) -> T:
+    """Calls a function of the agent's module and these arguments, as it is called to act."""
+    return agent.traces.call(purpose, _act, function, agent.module, agent.settings, *arguments)
+
+
+def _act(function: Callable[..., T], module: Any, settings: Any, *arguments: Any) -> T:
+    with acting(module, settings):
+        return function(module, *arguments)

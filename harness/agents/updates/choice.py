@@ -10,7 +10,8 @@ from inspect import isfunction, ismethod
 
 from harness.agents.updates.base import AgentParts, TorchUpdates, Updates
 from harness.agents.updates.compiled import CompiledUpdates
-from harness.config.agents import OffPolicyConfig, why_not_compiled
+from harness.agents.updates.traces import Traces
+from harness.config.agents import BuiltInConfig, OffPolicyConfig, why_not_compiled
 from harness.config.schema import Config
 from harness.errors import Refused
 from harness.worker import provenance
@@ -38,9 +39,14 @@ class Choice:
         reason = reason or f"{type(agent).__name__} has no compiled updates"
         if self._config.is_compiled:  # The host and the loop have counted on it.
             raise Refused(f"The updates cannot be compiled, since {reason}. Set agent.compiled=false.")
-        if agent.settings.compiled is True:
-            raise Refused(f"The updates cannot be compiled, since {reason}. Set agent.compiled=auto.")
-        return in_torch(agent, reason)
+        return in_torch(agent)
+
+    def make_traces(self, settings: BuiltInConfig, key: str) -> Traces:
+        """Returns what runs the agent's functions in torch. `key` names its setting `compiled`."""
+        reason = why_not_traced(settings, self._config.budget.gpus)
+        if reason and settings.compiled is True:
+            raise Refused(f"The updates cannot be compiled, since {reason}. Set {key}=auto.")
+        return Traces(reason, key if settings.compiled is True else None)
 
     def _why_not_compiled(self, agent: AgentParts) -> str | None:
         reason = why_not_compiled(agent.settings, self._config.budget.gpus)
@@ -51,6 +57,15 @@ class Choice:
         if _parts(agent) != self._parts_as_made:
             return f"{type(agent).__name__} has changed its networks, loss or optimizers"
         return None
+
+
+def why_not_traced(settings: BuiltInConfig, gpus: int) -> str | None:
+    """Returns what keeps the updates in torch from the compiler, or None."""
+    if settings.compiled is False:
+        return "agent.compiled is false"
+    if settings.compiled is None:
+        return "the run began so"
+    return "the run is on a GPU" if gpus else None
 
 
 def _can_keep_its_arithmetic(agent: AgentParts) -> bool:

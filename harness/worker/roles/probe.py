@@ -103,6 +103,7 @@ def _measure(loop: "Loop", probe: Probe) -> None:
     update_s, act_s = _time_updates(loop)
     probe.found["step_s"] = collect_s + act_s / agent.envs
     probe.found["update_s"] = update_s
+    probe.found["updates"] = agent.describe_updates()  # The compiler has seen them only now.
 
 
 def _time_steps(loop: "Loop") -> float:
