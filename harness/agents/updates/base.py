@@ -25,7 +25,7 @@ Result = tuple[Metrics, np.ndarray]  # with each row's TD error, where there is 
 class AgentParts(Protocol):
     """What updates use of their agent."""
 
-    METRICS: ClassVar[tuple[str, ...]]
+    METRICS: ClassVar[Any]  # a tuple of names
 
     settings: Any
     actions: Any
