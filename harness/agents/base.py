@@ -236,7 +236,7 @@ class BuiltIn(Agent):
     def state_dict(self) -> State:
         return {
             "behind": self.updater.save() if self.lags else {},
-            "refusals": self.traces.refusals,
+            "traces": self.traces.save(),
             "attributes": super().state_dict(),
             "weights": self.trained_arrays(),
             "targets": self._module_arrays(targets=True),
@@ -256,7 +256,7 @@ class BuiltIn(Agent):
             )
         if self.lags:
             self.updater.load(state["behind"])
-        self.traces.refusals = dict(state["refusals"])
+        self.traces.load(state["traces"])
         super().load_state_dict(state["attributes"])
         arrays = state["weights"] | state["targets"]
         for name in state["buffers"]:

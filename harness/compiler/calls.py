@@ -11,6 +11,7 @@ import torch
 
 from harness.compiler import arguments, places, sources, stored
 from harness.compiler.arguments import Arguments
+from harness.compiler.history import History
 from harness.compiler.programs import Blueprint, Traced
 from harness.compiler.sources import Code, NotCompiled
 from harness.compiler.tracing import Trace
@@ -18,6 +19,7 @@ from harness.compiler.watch import Watch
 from harness.kernels.program import Memory
 
 MOST_TRACES = 24  # for arguments of the same shapes
+MOST_TRACES_WITH_HISTORY = 256  # for what a history does not see
 MOST_SIGNATURES = 64
 KEPT_WATCHES = 8  # for each set of objects among the arguments
 KEPT_OWNERS = 256
@@ -54,7 +56,13 @@ class Call:
 
 
 class Calls:
-    def __init__(self) -> None:
+    """An owner who can also call the function eagerly gives a `history`, and sees there when to do so.
+
+    Any error of a trace then becomes a refusal. A refused call has changed nothing.
+    """
+
+    def __init__(self, history: History | None = None) -> None:
+        self._history = history
         self._lock = threading.RLock()
         self._memory = Memory()
         self._run: Code = {}  # the user's code that the traces have run
@@ -113,6 +121,8 @@ class Calls:
     def _load(self, call: Call, wide: places.Search) -> tuple[Watch, Traced] | None:
         """Returns a program that an earlier process has stored for this very state, or None."""
         for found in self._stored.matching(call.function, call.given.signature, call.roots(), wide):
+            if self._history and not self._history.changed <= found.followed:
+                continue
             watch = Watch(found.search, found.followed)
             values = call.values(watch)
             programs = self._programs[call.given.signature, found.description]
@@ -127,6 +137,7 @@ class Calls:
             self._followed.update(found.followed)
             self._last_traced = dict(found.description)
             self._keep(call, watch, programs)
+            self._note(call, watch, program.blueprint)
             return watch, program
         return None
 
@@ -144,19 +155,32 @@ class Calls:
         if description != wide.search.describe(self._followed):
             trace, blueprint = self._trace(call, watch)
         self._last_traced = dict(description)
+        self._note(call, watch, blueprint)
         draft = self._stored.draft(
             call.function, call.given.signature, call.roots(), self._run, self._followed, blueprint
         )
         program = Traced(blueprint, watch.search, self._memory)
-        returned = program.run(watch, call.given, call.values(watch))
-        trace.check(program)
+        with trace.checking(program):
+            returned = program.run(watch, call.given, call.values(watch))
         programs.append(program)
         self._keep(call, watch, programs)
         if draft:
             draft.write()
         return returned
 
+    def _note(self, call: Call, watch: Watch, blueprint: Blueprint) -> None:
+        if self._history:
+            self._history.note_program(call.given.signature, watch.search, blueprint)
+
     def _trace(self, call: Call, watch: Watch) -> tuple[Trace, Blueprint]:
+        try:
+            return self._trace_with_numbers(call, watch)
+        except Exception as error:
+            if not self._history or isinstance(error, NotCompiled | MemoryError):
+                raise
+            raise NotCompiled(f"{call.name} cannot be compiled: its trace has raised {error!r}.") from error
+
+    def _trace_with_numbers(self, call: Call, watch: Watch) -> tuple[Trace, Blueprint]:
         values = call.values(watch)
         building = call.function, call.args, call.kwargs, self._run
         try:
@@ -177,7 +201,11 @@ class Calls:
         return Watch(search, self._followed), self._programs[call.given.signature, description]
 
     def _wide_watch(self, call: Call) -> Watch:
-        return Watch(places.search(call.roots(), self._run, is_wide=True), self._followed)
+        search = places.search(call.roots(), self._run, is_wide=True)
+        if self._history:
+            self._history.note_numbers(search)
+            self._followed |= self._history.changed
+        return Watch(search, self._followed)
 
     def _keep(self, call: Call, watch: Watch, programs: list[Traced]) -> None:
         older = self._watches.get(call.given.key, [])[: KEPT_WATCHES - 1]
@@ -195,10 +223,11 @@ class Calls:
         name = call.name
         given = call.given
         description = dict(watch.search.describe(self._followed))
-        if self._traces[given.signature] >= MOST_TRACES:
+        most = MOST_TRACES_WITH_HISTORY if self._history else MOST_TRACES
+        if self._traces[given.signature] >= most:
             changed = (path for path, each in description.items() if self._last_traced.get(path) != each)
             raise NotCompiled(
-                f"{name} cannot be compiled: it was traced {MOST_TRACES} times, and "
+                f"{name} cannot be compiled: it was traced {most} times, and "
                 f"{cause or next(changed, 'its state')} has changed again. Work out what depends on that "
                 "outside the function, and pass it in as a tensor."
             )

@@ -1,9 +1,13 @@
 """Finds what a trace has changed in Python's state, and undoes it."""
 
+import copy
+import random
 from dataclasses import dataclass
 from operator import is_
 from types import MappingProxyType
 from typing import Any
+
+import numpy as np
 
 from harness.compiler import places
 from harness.compiler.places import MISSING, Search
@@ -50,12 +54,17 @@ class Snapshot:
             for path, value in search.objects
             if isinstance(value, places.CONTENTS)
         ]
+        self._generators = [
+            (value, copy.deepcopy(value))
+            for _, value in search.objects
+            if isinstance(value, places.GENERATORS) and not isinstance(value, random.SystemRandom)
+        ]
 
     def changes(self) -> tuple[list[tuple[Target, Any]], list[str]]:
         """Returns each assignment since then with its value, and the paths of all other changes."""
         search = self._search
         assigned: list[tuple[Target, Any]] = []
-        others = [path for path, value, copy in self._contents if places.contents(value) != copy]
+        others = [path for path, value, then in self._contents if places.contents(value) != then]
         for number, before in self._attributes.items():
             place = search.places[number]
             if place.get() is not before:
@@ -84,6 +93,11 @@ class Snapshot:
         return assigned, others
 
     def restore(self) -> None:
+        for generator, twin in self._generators:
+            _take_state(generator, twin)
+        for _, value, then in self._contents:
+            if places.contents(value) != then:
+                _take_contents(value, then)
         for place, flag in zip(self._search.tensors, self._flags, strict=True):
             if place.value.requires_grad != flag:
                 place.value.requires_grad_(flag)
@@ -105,6 +119,28 @@ class Snapshot:
             else:
                 container.clear()
                 container.extend(before.values())
+
+
+def _take_state(generator: Any, twin: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = twin.bit_generator.state
+    elif isinstance(generator, random.Random):
+        generator.setstate(twin.getstate())
+    else:
+        generator.set_state(twin.get_state(False))
+
+
+def _take_contents(value: Any, contents: Any) -> None:
+    """Puts back what `places.contents` gave."""
+    if isinstance(value, np.ndarray):
+        shape, dtype, content = contents
+        if not dtype.hasobject:
+            value[...] = np.frombuffer(content, dtype).reshape(shape)
+    elif isinstance(value, set):
+        value.clear()
+        value.update(contents)
+    else:
+        value[:] = contents if isinstance(value, bytearray) else type(value)(value.typecode, contents)
 
 
 def _copy(container: Any) -> dict[Any, Any]:

@@ -37,6 +37,7 @@ from harness.compiler import sources
 from harness.compiler.sources import Code, NotCompiled
 
 MOST_PLACES = 50_000
+ARGUMENT = "a number among its arguments"  # in the place of a path
 NUMBERS = (int, float, np.float64, np.float32, np.int64, np.int32)
 CONSTANTS = (type(None), bool, str, bytes, range, np.generic, enum.Enum, torch.dtype, torch.device, *NUMBERS)
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)

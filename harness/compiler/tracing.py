@@ -29,6 +29,7 @@ from harness.compiler.recorder import TYPES, Recorder, is_same_generator
 from harness.compiler.sources import Code, NotCompiled
 from harness.compiler.steps import Buffer, Unsupported, View, views_of
 from harness.compiler.watch import Watch
+from harness.util import streams
 
 
 class Trace:
@@ -90,19 +91,23 @@ class Trace:
                     f"it gives a tensor {error}", "Give one of torch's usual types."
                 ) from None
 
-    def check(self, program: Traced) -> None:
-        """Refuses the program unless its first run has given the very bits that the trace gave."""
+    @contextmanager
+    def checking(self, program: Traced) -> Iterator[None]:
+        """Refuses the program, and undoes its first run, unless that gives the very bits of the trace."""
+        before = Snapshot(self._search)
+        yield
         pairs = [(program.array(view), expected.numpy()) for view, expected in self._outputs]
         pairs += [(found.numpy(force=True), expected.numpy()) for found, expected in self._gradients]
         for found, expected in [*pairs, *self._expected_states]:
             if not np.array_equal(found, expected, equal_nan=True):
+                self._undo(before)
                 raise self._refusal("its program does not give what its trace gave", agreement.BUG)
 
     def _stand_in(self, leaf: Any) -> Any:
         """Returns what the function is given for one leaf of its arguments."""
         if type(leaf) in places.NUMBERS:
             self._numbers_met += 1
-            return self._number("a number among its arguments", self._numbers_met - 1)
+            return self._number(places.ARGUMENT, self._numbers_met - 1)
         if not arguments.is_data(leaf):
             return leaf
         if isinstance(leaf, np.ndarray) and leaf.dtype not in TYPES.values():
@@ -131,18 +136,21 @@ class Trace:
     @contextmanager
     def _undoing(self) -> Iterator[Snapshot]:
         """Puts the followed numbers in their places, and afterwards all state back as it was."""
-        recorder = self._recorder
         before = Snapshot(self._search)
         try:
             for number, place in enumerate(self._watch.followed):
                 place.set(self._number(place.path, number))
-            yield Snapshot(self._search)
+            with streams.borrowed():
+                yield Snapshot(self._search)
         finally:
-            before.restore()
-            for memory, copy in recorder.overwritten:
-                memory[:] = copy
-            for generator, state in recorder.generator_states.items():
-                generator.set_state(state)
+            self._undo(before)
+
+    def _undo(self, before: Snapshot) -> None:
+        before.restore()
+        for memory, copy in self._recorder.overwritten:
+            memory[:] = copy
+        for generator, state in self._recorder.generator_states.items():
+            generator.set_state(state)
 
     def _blueprint(self, returned: Any, snapshot: Snapshot) -> Blueprint:
         recorder = self._recorder

@@ -92,7 +92,8 @@ def _from_3(state: State) -> State:
     """
     for node in list(_dicts_in(state["tracked"].get("agent"))):
         if node.keys() >= BUILT_IN_AGENT_KEYS:
-            node["refusals"] = dict.fromkeys(("learning", "acting"), "the run began so")
+            refusals = dict.fromkeys(("learning", "acting"), "the run began so")
+            node["traces"] = {"refusals": refusals, "histories": {}}
     pool = state.get("envs", {})
     if "episodes" in pool:
         pool["saving"] = {"every_steps": 0, "has_passed": False, "problem": None}

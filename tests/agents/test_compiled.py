@@ -110,22 +110,15 @@ def test_neither_the_vector_width_nor_the_threads_move_a_weight(tmp_path, monkey
     ("overrides", "words"),
     [
         ([], "compiled for"),
-        (["agent.activation=elu"], "RLlib.*since agent.activation is elu"),
-        (["agent.learner=own_classes:Indifferent"], "RLlib.*since agent.learner is your own"),
-        (
-            ["agent=custom", "agent.target=own_agents:HookedDqn"],
-            "RLlib.*since HookedDqn has changed its networks",
-        ),
+        (["agent.activation=elu"], "traced from RLlib"),
+        (["agent.learner=own_classes:Indifferent"], "traced from RLlib"),
+        (["agent.compiled=false"], "RLlib.*since agent.compiled is false"),
+        (["agent=custom", "agent.target=own_agents:HookedDqn"], "traced from RLlib"),
         (["agent=custom", "agent.target=harness.agents:Dqn"], "compiled for"),
     ],
 )
 def test_a_run_says_which_path_it_takes_and_why(tmp_path, overrides, words):
     assert re.match(words, Trainer(tmp_path, "env=cartpole", *overrides).parts.updates)
-
-
-def test_a_run_that_must_be_compiled_and_cannot_be_is_refused(tmp_path):
-    with pytest.raises(Refused, match=r"cannot be compiled, since agent\.activation is silu"):
-        Trainer(tmp_path, "env=cartpole", "agent.compiled=true", "agent.activation=silu")
 
 
 def test_an_agent_with_no_compiled_updates_says_what_to_set_and_then_trains_in_torch(tmp_path, monkeypatch):

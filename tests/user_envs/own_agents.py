@@ -148,6 +148,20 @@ class Hooking(rl.Callback):
         self.agent.module.af.register_forward_hook(lambda *seen: 2 * seen[-1])
 
 
+class Branching(rl.Callback):
+    """From step 16 on, the network branches on a value, which no program can."""
+
+    def on_start(self):
+        self.is_on = getattr(self, "is_on", False)
+        self.agent.module.af.register_forward_hook(self.hook)
+
+    def hook(self, _, __, output):
+        return output / 2 if self.is_on and output.sum() > 0 else output
+
+    def on_step(self, transition):
+        self.is_on = self.run.step >= 16
+
+
 class FrozenDqn(Dqn):
     def __init__(self, setup):
         super().__init__(setup)

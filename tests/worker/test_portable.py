@@ -79,7 +79,7 @@ def test_the_variables_reach_a_worker_and_a_debugged_run(tmp_path, plain_environ
     assert run.wait() == 0, run.output + debugged.stderr
     assert debugged.returncode == 0, run.output + debugged.stderr
     assert "Portable: it gives the same weights" in run.output
-    assert "Updates: RLlib's module and loss in torch, since agent.activation is elu" in run.output
+    assert "Updates: traced from RLlib's module and loss" in run.output
     assert Run(tmp_path / "debugged").result == run.result
 
 

@@ -132,7 +132,7 @@ class TorchUpdates(Updates):
         """Calls a function of `Learning` and these arguments, which ends with `conclude`."""
         agent = self.agent
         parts = Learning(agent.module, agent.loss, agent.optimizers, agent.settings, agent.METRICS)
-        metrics, td_errors = agent.traces.call(LEARNING, update, parts, *arguments)
+        metrics, td_errors = agent.traces.call(LEARNING, "the update", update, parts, *arguments)
         for optimizer in agent.optimizers.values():
             optimizer.catch_up()
         return metrics, np.empty(0) if td_errors is None else td_errors.numpy(force=True)
@@ -152,7 +152,8 @@ def acting(module: Any, settings: Any) -> Iterator[None]:
 
 def act(agent: AgentParts, function: Callable[..., T], *arguments: Any, purpose: str = ACTING) -> T:
     """Calls a function of the agent's module and these arguments, as it is called to act."""
-    return agent.traces.call(purpose, _act, function, agent.module, agent.settings, *arguments)
+    name = function.__name__
+    return agent.traces.call(purpose, name, _act, function, agent.module, agent.settings, *arguments)
 
 
 def _act(function: Callable[..., T], module: Any, settings: Any, *arguments: Any) -> T:

@@ -3,14 +3,20 @@
 from typing import Any
 
 import torch
+from ray.rllib.core import DEFAULT_MODULE_ID
 
 from harness.agents.distributions import OwnDistribution
 from harness.agents.updates import imitation
-from harness.agents.updates.base import Learning, Result, TorchUpdates
+from harness.agents.updates.base import AgentParts, Learning, Result, TorchUpdates
 from harness.rl.features import Inputs
 
 
 class TorchSac(TorchUpdates):
+    def __init__(self, agent: AgentParts) -> None:
+        super().__init__(agent)
+        # RLlib makes this when it is first read, and the update would then be traced once more.
+        agent.loss.learner.target_entropy[DEFAULT_MODULE_ID]
+
     def fit(self, batch: dict[str, Any], lr: float) -> Result:
         return self.learn(update, batch, lr)
 
