@@ -59,7 +59,7 @@ SEARCHED_WHOLE = frozenset(
 )
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 # The globals of these packages lead to half of Python, so only code of theirs that has run is followed there.
-FAR_REACHING = ("ray.", "gymnasium.", "harness.config.")
+FAR_REACHING = re.compile(r"(ray|gymnasium|harness)\.(?!agents\.)")
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "unset"})()
 
 
@@ -251,7 +251,11 @@ class Search:
         is_users = not sources.is_library(function.__globals__.get("__name__"))
         if is_users and not (self._is_wide or code in self._run):
             return
-        if code not in self._run and str(function.__globals__.get("__name__")).startswith(FAR_REACHING):
+        if (
+            is_users
+            and code not in self._run
+            and FAR_REACHING.match(str(function.__globals__.get("__name__")))
+        ):
             self._names |= sources.names_in(code).attributes
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

@@ -65,7 +65,7 @@ def test_a_refusal_in_the_middle_of_a_run_comes_at_the_same_step_after_a_restart
 
 def test_diverging_fails(tmp_path):
     with pytest.raises(Diverged, match=r"lower agent\.lr"):
-        Trainer(tmp_path, *DQN, "agent.lr=1e30").train()
+        Trainer(tmp_path, *DQN, "agent=td3", "env=pendulum", "agent.lr=1e30").train()
 
 
 class Annealed:

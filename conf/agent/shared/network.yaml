@@ -16,7 +16,7 @@ head_activation: relu # what follows each of those
 layer_norm: false # in each layer of `hidden`, and in `conv_hidden`
 orthogonal_init: false # begin with orthogonal weights
 
-compiled: auto # updates in the harness's own kernels; auto is true for the default networks on a CPU
+compiled: auto # updates in the harness's own kernels; auto is true on a CPU, unless the compiler refuses your code
 
 module: null # your own RLModule, as my_module:MyModule, found through env.code
 learner: null # your own Learner, whose loss is used
