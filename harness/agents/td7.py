@@ -1,6 +1,8 @@
 """TD7 (Fujimoto et al. 2023, "For SALE"), in plain torch on the public interface."""
 
 import copy
+import math
+import zlib
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -85,7 +87,8 @@ class Td7(rl.Agent):
             tuple[int, float]
         ] = []  # the env and the return of episodes that `learn` has not seen
         self.assessment = Assessment()
-        self.task = repr((config.env.kwargs, config.env.reset_options))
+        # A fork that changes the env replaces this, and the checkpoint's return then counts no longer.
+        self.task = zlib.crc32(repr((config.env.kwargs, config.env.reset_options)).encode())
 
         self.is_offline = config.train.offline
         self.demonstrated_steps = config.train.demonstrator_steps if config.train.demonstrator else 0
@@ -166,6 +169,11 @@ class Td7(rl.Agent):
             imitation,
             moves_actor=self.updates % settings.policy_delay == 0,
         )
+        if not math.isfinite(metrics["critic_loss"]):
+            raise rl.Diverged(
+                f"Learning diverged: the critics' loss is {metrics['critic_loss']}. "
+                "Try a lower agent.lr, or smaller rewards and observations."
+            )
         replay.prioritize(batch, priorities)
 
         if self.updates % settings.target_every_updates == 0:

@@ -22,12 +22,12 @@ class Assessment:
     def __init__(self) -> None:
         self.best_return: float | None = None  # of the checkpoint's worst episode
         self.episodes = 1
-        self.task = ""
+        self.task = 0
         self.returns: list[float] = []
         self.envs: list[int] = []  # those whose present episodes count
         self.waited_steps = 0
 
-    def set_terms(self, episodes: int, task: str) -> None:
+    def set_terms(self, episodes: int, task: int) -> None:
         """Sets how many episodes an assessment has. A return in another `task` is no mark for this one."""
         if task != self.task:
             self.give_up()

@@ -2,7 +2,7 @@
 
 from harness.config.values import Schedule, due, value_at
 from harness.envs.episodes import EndedEpisode
-from harness.errors import Refused
+from harness.errors import Diverged, Refused
 from harness.job import Batch, Column, Hindsight, Replay, compiled
 from harness.job.collector import Transition
 from harness.replay.observations import Observation
@@ -14,6 +14,7 @@ __all__ = [
     "Batch",
     "Callback",
     "Column",
+    "Diverged",
     "EndedEpisode",
     "Evaluation",
     "Hindsight",

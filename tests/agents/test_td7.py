@@ -6,13 +6,15 @@ import sys
 import numpy as np
 import pytest
 import torch
+from controllers import Heater
 from torch.nn.functional import elu, relu
 
 from harness.agents import Td7
 from harness.agents.td7_assessment import Assessment, Verdict
 from harness.config.compose import compose
-from harness.errors import Refused
+from harness.errors import Diverged, Refused
 from harness.rl import agent as agents
+from tests.given.runs import heater_episodes, write_dataset
 from tests.inprocess import Trainer
 
 SMALL = ["agent.width=12", "agent.embedding_size=10", "agent.batch_size=16", "agent.learning_starts=20"]
@@ -199,7 +201,7 @@ def test_without_an_assessment_it_plays_the_newest_policy(tmp_path, override):
 def assessed(episodes, best_return):
     """Returns an assessment in which env 0 has just begun an episode."""
     assessment = Assessment()
-    assessment.set_terms(episodes, "")
+    assessment.set_terms(episodes, 0)
     assessment.best_return = best_return
     assessment.follow([(0, -99.0)], 10)
     return assessment
@@ -224,14 +226,14 @@ def test_an_assessment_counts_the_first_episodes_to_begin_and_keeps_their_worst(
 @pytest.mark.parametrize(("mark", "lowered"), [(100.0, 90), (-100.0, -110)])
 def test_the_mark_drops_once_when_assessments_get_longer(mark, lowered):
     assessment = assessed(1, mark)
-    assessment.set_terms(20, "")
-    assessment.set_terms(20, "")
+    assessment.set_terms(20, 0)
+    assessment.set_terms(20, 0)
     assert assessment.best_return == lowered
 
 
 def test_a_mark_does_not_hold_for_another_task():
     assessment = assessed(1, 5.0)
-    assessment.set_terms(1, "harder")
+    assessment.set_terms(1, 1)
     assert assessment.best_return is None
 
 
@@ -259,6 +261,36 @@ def test_a_new_run_takes_the_range_of_values_from_a_policy_and_no_counter(tmp_pa
 def test_a_setting_that_would_do_nothing_is_refused(overrides, message):
     with pytest.raises(Refused, match=message):
         compose(["agent=td7", "env=pendulum", *overrides])
+
+
+@pytest.mark.usefixtures("untraced")
+def test_offline_it_imitates_and_plays_the_newest_policy(tmp_path):
+    data = write_dataset(tmp_path / "data", heater_episodes(), Heater())
+    offline = ["agent=td7", *SMALL[:-1], "env=gym", "env.id=controllers:Heater", data, "train.offline=true"]
+    agent = Trainer(tmp_path / "run", *offline, "train.steps=6").train().parts.agent
+    states = torch.randn(4, 2)
+    assert agent.imitation == 0.1
+    assert agent.updates == 6
+    assert torch.equal(agent.greedy(states), agent.actor(states, agent.fixed_encoder.state(states)))
+
+
+@pytest.mark.usefixtures("untraced")
+def test_divergence_is_named(tmp_path):
+    with pytest.raises(Diverged, match=r"lower agent\.lr"):
+        Trainer(tmp_path, *TD7, "agent.lr=1e20", "train.steps=40").train()
+
+
+def test_new_transitions_get_the_highest_present_priority_after_a_refresh(tmp_path):
+    trainer = Trainer(tmp_path, *TD7, "agent.priority_alpha=1", "train.steps=2")
+    replay = trainer.parts.replay
+    turns = trainer.run.steps()
+    next(turns)
+    trainer.parts.take_turn()
+    replay.prioritize(replay.sample(1), [900.0])
+    replay.prioritize(replay.sample(1), [3.0])
+    replay.refresh_highest_priority()
+    trainer.parts.take_turn()
+    assert replay.sample(100).numbers.sum() == 50
 
 
 def test_pictures_are_refused(tmp_path):

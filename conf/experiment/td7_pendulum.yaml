@@ -1,5 +1,5 @@
 # @package _global_
-# TD7 on Pendulum. See docs/presets.md.
+# A small TD7 on Pendulum. See docs/td7.md.
 defaults:
   - override /agent: td7
   - override /env: pendulum
