@@ -11,7 +11,7 @@ import numpy as np
 from harness.compiler.steps import Buffer, Call, Elementwise, Node, Step, View, views_of
 from harness.kernels import library, threads
 from harness.kernels.library import CHUNK
-from harness.kernels.program import ALIGNMENT, Argument, Memory, Program, aligned
+from harness.kernels.program import ALIGNMENT, Activation, Argument, Memory, Program, aligned
 from harness.util.units import round_up
 
 Bytes = dict[Buffer, np.ndarray]
@@ -77,7 +77,11 @@ class Assembled(Program):
         out = self._array(step.out)
         reads = [self._array(view) for view in step.reads]
         if step.kind == "product":
-            self.product(reads[0], reads[1], out, *reads[2:], adds=any(step.numbers))
+            activation = Activation(*step.numbers or [0])
+            outputs = reads.pop() if activation.is_backward else None
+            self.product(reads[0], reads[1], out, *reads[2:])
+            if activation:
+                self.activate(activation, out, outputs)
             return
         kind = "double" if (reads[0] if step.kind.endswith("along") else out).itemsize == 8 else "float"
         kernel = f"{step.kind}_{kind}"

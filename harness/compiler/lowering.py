@@ -23,7 +23,6 @@ BOOL = np.dtype(bool)
 FLOAT = np.dtype(np.float32)
 DOUBLE = np.dtype(np.float64)
 LONG = np.dtype(np.int64)
-FEW_COLUMNS = 4
 
 
 class Value:
@@ -300,12 +299,6 @@ def _product(out: View, a: View, b: View, *bias: View) -> list[Step]:
         raise Unsupported(f"in {out.buffer.dtype}")
     if not a.count:
         return copy(out, bias[0] if bias else 0)
-    if len(a.axes) == 2 and b.shape[1] <= FEW_COLUMNS < a.shape[0]:
-        # The kernel's vectors run along a row, so the transposed product is faster. Its bits are the same.
-        turned = temporary(out.shape[::-1], FLOAT)
-        start = copy(turned.permuted((1, 0)), bias[0]) if bias else []
-        product = Call("product", turned, (b.permuted((1, 0)), a.permuted((1, 0))), (bool(bias),))
-        return [*start, product, *copy(out, turned.permuted((1, 0)))]
     steps: list[Step] = []
     reads = a, b, *(_as_dense(each, FLOAT, steps) for each in bias)
     return steps + _through_dense(out, FLOAT, lambda made: [Call("product", made, reads)])

@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from harness.compiler.activations import fuse_activations
 from harness.compiler.assembly import Assembled, own_memory
 from harness.compiler.steps import MOST_NODES, Buffer, Elementwise, Node, Step, View, load
 
 
 def optimize(steps: Sequence[Step], results: Collection[Buffer]) -> list[Step]:
     """Returns steps that leave the same in `results` and in the user's state."""
-    steps = without_unused(steps, results)
+    steps = fuse_activations(without_unused(steps, results), results)
     steps = without_unused(Fusion(steps, results).steps, results)
     return _without_constant_steps(steps)
 

@@ -46,6 +46,10 @@ class Activation(IntEnum):
     RELU_BACKWARD = 3
     TANH_BACKWARD = 4
 
+    @property
+    def is_backward(self) -> bool:
+        return self in (Activation.RELU_BACKWARD, Activation.TANH_BACKWARD)
+
 
 class Runs(IntEnum):
     """Along which axis a matrix has runs of numbers side by side, as in product.h."""
