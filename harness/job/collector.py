@@ -1,5 +1,6 @@
 """Takes each step of the envs to the store, the metrics and the recordings."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -44,7 +45,9 @@ LOST_STATE = (
     "in env.ignore_state."
 )
 DEMONSTRATOR_RETURN = "demonstrator/return"
+FLOAT32 = np.dtype(np.float32)
 INT64 = np.dtype(np.int64)
+MOST_LISTED = 128
 
 
 @dataclass(slots=True)
@@ -110,13 +113,16 @@ class Collector:
 
     def _in_form(self, given: Any) -> np.ndarray:
         spec = self.pool.spec.actions
-        is_int64 = type(given) is np.ndarray and given.dtype is INT64
-        if is_int64 and spec.kind == "discrete" and given.shape == (self._envs,):
-            chosen = given.tolist()  # In this, the usual case, a list's min and max are quicker than NumPy's.
-            if min(chosen) >= 0 and max(chosen) < spec.choices[0]:
+        wanted = (self._envs, *spec.shape)
+        if type(given) is np.ndarray and given.shape == wanted and given.size <= MOST_LISTED:
+            # In the usual cases, a list is quicker to check than an array.
+            values = given.ravel().tolist()
+            if given.dtype is INT64 and spec.kind == "discrete":
+                if min(values) >= 0 and max(values) < spec.choices[0]:
+                    return given.copy()
+            elif given.dtype is FLOAT32 and spec.dtype == "float32" and not spec.choices and math.isfinite(sum(values)):
                 return given.copy()
         actions = as_array(given)
-        wanted = (self._envs, *spec.shape)
         if actions.shape != wanted:
             if actions.shape[:1] != wanted[:1] or actions.size != np.prod(wanted):
                 raise Refused(

@@ -20,6 +20,7 @@ from harness.rl.features import Features, Inputs
 from harness.util.trees import State
 
 KEPT_PROGRAMS = 16
+NO_ERRORS = np.empty(0, np.float32)
 
 # Returns the program for a number of rows and a variant, and builds it at the first such call.
 Programs = Callable[..., Graph]
@@ -45,6 +46,7 @@ class CompiledUpdates(Updates):
         self._pool = threads.pool(agent.threads if agent.lags else agent.threads - 1)
         self._running: Graph | None = None
         self._result = _no_result()
+        self._noises: dict[object, tuple[torch.Tensor, np.ndarray]] = {}
 
         self._copies: dict[torch.Tensor, np.ndarray] = {}  # of the actor's parameters, to play the envs
         if agent.lags:
@@ -106,7 +108,7 @@ class CompiledUpdates(Updates):
         if graph:
             self._pool.finish()
             self._running = None
-            self._collect(graph)
+            self._result = self._result_of(graph)
 
     def publish(self) -> None:
         self.wait()
@@ -122,6 +124,16 @@ class CompiledUpdates(Updates):
         for copy, saved in zip(self._copies.values(), state["played"], strict=True):
             copy[:] = saved
         self._result = state["result"]
+
+    def noise(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """Returns what `torch.randn` would. It holds until the next call for this name."""
+        key = name, shape
+        if key not in self._noises:
+            tensor = torch.empty(shape)
+            self._noises[key] = tensor, tensor.numpy()
+        tensor, array = self._noises[key]
+        tensor.normal_()
+        return array
 
     def observation(self, graph: Graph, name: str) -> ObservationNodes:
         """Adds the batch's observation of this name to the graph's inputs."""
@@ -150,12 +162,11 @@ class CompiledUpdates(Updates):
         graph.feed(batch)
         for name in optimizers:
             self.optimizer_steps[name].prepare(lr)
-        if self.lags:
-            self._pool.begin(graph)
-            self._running = graph
-        else:
+        if not self.lags:
             self._pool.run(graph)
-            self._collect(graph)
+            return self._result_of(graph)
+        self._pool.begin(graph)
+        self._running = graph
         result = self._result
         self._result = _no_result()
         return result
@@ -174,13 +185,13 @@ class CompiledUpdates(Updates):
             td_errors,
         )
 
-    def _collect(self, graph: Graph) -> None:
+    def _result_of(self, graph: Graph) -> Result:
         """Reads the result of an update that has ended."""
         graph.unbind()
         for step in self.optimizer_steps.values():
             require_finite(step.norm.item())
         metrics = {name: output.item() for name, output in graph.outputs.items() if name != "td_errors"}
-        self._result = metrics, np.array(graph.outputs.get("td_errors", ()), np.float32)
+        return metrics, graph.outputs.get("td_errors", NO_ERRORS).copy()
 
     def _build_acting(self, graph: Graph) -> None:
         graph.outputs["outputs"] = self.build_outputs(graph, self.observation(graph, "obs"))

@@ -38,7 +38,7 @@ class CompiledSac(CompiledUpdates):
         return self._logits(graph, observation).values
 
     def fit(self, batch: dict[str, Any], lr: float) -> Result:
-        noises = {name: torch.randn(batch["actions"].shape) for name in ("noise", "next_noise")}
+        noises = {name: self.noise(name, batch["actions"].shape) for name in ("noise", "next_noise")}
         return self.update(batch | noises, lr, ["all"], imitation.COLUMN in batch)
 
     def build_update(self, graph: Graph, *variant: Any) -> None:

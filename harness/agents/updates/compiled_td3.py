@@ -23,7 +23,7 @@ class CompiledTd3(CompiledUpdates):
         number = self.optimizer_steps["critics"].optimizer.updates + 1
         moves_actor = number % self.settings.policy_delay == 0
         optimizers = ["critics", "actor"] if moves_actor else ["critics"]
-        noise = torch.randn(batch["actions"].shape)
+        noise = self.noise("noise", batch["actions"].shape)
         return self.update(batch | {"noise": noise}, lr, optimizers, moves_actor, imitation.COLUMN in batch)
 
     def build_update(self, graph: Graph, *variant: Any) -> None:
