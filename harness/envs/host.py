@@ -225,7 +225,7 @@ class EnvHost:
         numbers = slots.tolist()
         if len(numbers) == 1:
             return Outcomes.of_one(self.step(numbers[0], actions[0]))
-        if self._envs[numbers[0]].masks or self._sends_whole_info:  # Each takes calls of its own.
+        if self._sends_whole_info:  # Each takes calls of its own.
             return Outcomes.of(list(map(self.step, numbers, actions)))
         envs = list(map(self._envs.__getitem__, numbers))
         env_streams = None if self._shared_streams else list(map(self._streams.__getitem__, numbers))

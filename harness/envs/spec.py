@@ -80,14 +80,17 @@ class Actions(Field):
         """Says, for each row of `actions` and each group of choices, whether `mask` allows the choice."""
         return mask[np.arange(len(mask))[:, None], self.chosen(actions) + self.firsts]
 
+    def are_all_allowed(self, actions: np.ndarray, mask: np.ndarray) -> bool:
+        """Says whether `mask` allows every choice in `actions`."""
+        if len(actions) == 1 and self.kind == "discrete":
+            return mask.item(int(actions.item()))
+        return bool(self.are_allowed(actions, mask).all())
+
     def require_allowed(self, actions: np.ndarray, stacks: Observation) -> None:
         """Refuses `actions` if the mask in the observations `stacks` forbids any of them."""
         mask = mask_of(stacks)
-        if mask is None:
-            return
-        allowed = self.are_allowed(actions, mask).all(1)
-        if not allowed.all():
-            row = allowed.argmin()
+        if mask is not None and not self.are_all_allowed(actions, mask):
+            row = self.are_allowed(actions, mask).all(1).argmin()
             raise Refused(
                 f"The action {actions[row].tolist()} was chosen under the mask "
                 f"{mask[row].astype(int).tolist()!s:.200}, which forbids it. An agent gets its masks from "

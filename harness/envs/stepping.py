@@ -1,7 +1,7 @@
 """Steps many envs so that no Python code runs for each env but the env's own.
 
 The envs are called by a chain of iterators that are written in C, and the results are checked as arrays. Only
-a batch that fails this is read env by env, to name the fault.
+a batch that fails this is read env by env, to name the fault. A mask takes one call of Python for each env.
 """
 
 import sys
@@ -12,11 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from harness.envs.checks import masks
 from harness.envs.checks.checked import FLOAT32_MAX, CheckedEnv, checked_reward, explained
 from harness.envs.outcomes import Outcome, Outcomes
+from harness.envs.spec import MASK
 from harness.util import streams
 from harness.util.streams import Streams
 
+_MASKS = attrgetter("masks")
 _STEP = attrgetter("env.step")
 _TAKE = attrgetter("meter.take")
 
@@ -37,11 +40,14 @@ class Stepping:
         self._envs = envs
         self._streams = env_streams
         self._fail = fail
+        self._masks: list[Any] = list(map(_MASKS, envs)) if envs[0].masks else []
         self._results: list[Any] = []  # what each env's step() returned
-        self._taken: list[Any] = []  # for each env: None, then copies of its observation's parts and its info
+        self._taken: list[Any] = []  # for each env: None, then copies of its parts, its mask and its info
         self._failed: dict[int, Outcome] = {}
 
     def run(self, actions: np.ndarray) -> Outcomes:
+        if self._masks:
+            actions = masks.allowed_in_each(self._masks, actions)
         env_actions = self._envs[0].actions.write_each(actions)
         count = len(env_actions)
         while len(self._taken) < count:
@@ -69,8 +75,8 @@ class Stepping:
         paths = self._envs[0].observations.paths
         has_info = bool(self._envs[0].infos)
         results = map(call, map(_STEP, self._envs[row:]), actions[row:])
-        # One branch keeps the whole results, one picks each part of the observation, and one the info.
-        whole, *branches = tee(results, 1 + len(paths) + has_info)
+        # One branch keeps the whole results, one picks each part of the observation, the mask and the info.
+        whole, *branches = tee(results, 1 + len(paths) + bool(self._masks) + has_info)
         columns: list[Iterator[Any]] = [map(self._results.append, whole)]
         for path, branch in zip(paths, branches, strict=False):
             for key in (0, *path):
@@ -78,6 +84,8 @@ class Stepping:
             if self._streams:  # A preset's envs share no buffer.
                 branch = map(np.array, branch)
             columns.append(branch)
+        if self._masks:
+            columns.append(map(masks.MaskReader.take, self._masks[row:], branches[len(paths)]))
         if has_info:
             columns.append(map(dict, map(itemgetter(4), branches[-1])))
         calls = zip(*columns, strict=False)
@@ -101,6 +109,7 @@ class Stepping:
             _, *parts = zip(*self._taken, strict=True)
             _, rewards, terminated, truncated, _ = zip(*self._results, strict=True)
             numbers = env.infos.read_each(parts.pop()) if env.infos else {}
+            taken_masks = parts.pop() if self._masks else ()
             outcomes = Outcomes(
                 env.observations.check(parts, (count,)),
                 np.array(rewards, float).reshape(count),
@@ -110,6 +119,9 @@ class Stepping:
                 {},
                 {},
             )
+            if self._masks:
+                is_over = outcomes.terminated | outcomes.truncated
+                outcomes.observations[MASK] = masks.accept_each(self._masks, taken_masks, is_over)
         except MemoryError:
             raise
         except Exception:

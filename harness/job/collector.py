@@ -120,7 +120,12 @@ class Collector:
             if given.dtype is INT64 and spec.kind == "discrete":
                 if min(values) >= 0 and max(values) < spec.choices[0]:
                     return given.copy()
-            elif given.dtype is FLOAT32 and spec.dtype == "float32" and not spec.choices and math.isfinite(sum(values)):
+            elif (
+                given.dtype is FLOAT32
+                and spec.dtype == "float32"
+                and not spec.choices
+                and math.isfinite(sum(values))
+            ):
                 return given.copy()
         actions = as_array(given)
         if actions.shape != wanted:

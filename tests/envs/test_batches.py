@@ -18,6 +18,7 @@ from tests.inprocess import RecordingLink, Start
 
 SCRIPT = ["agent=script", "agent.path=mine.py", "train.steps=1000000"]
 FRUGAL = ["env=gym", "env.id=awkward:Frugal", "env.info_keys=[left,odd]", "env.frame_stack=2"]
+MASKED = ["env=gym", "env.id=games:Strict", "env.action_mask=true"]
 
 
 def lines_outside_the_env(work):
@@ -74,6 +75,9 @@ def test_no_python_runs_for_each_env_but_the_env(tmp_path, is_script):
         ["env=gym", "env.id=awkward:Growing"],
         ["env=gym", "env.id=awkward:Reporting", "env.info_keys=[array,tensor,pair,won]"],
         ["env=gym", "env.id=FrozenLake-v1"],
+        [*MASKED, "env.kwargs={source:info,does:one}"],
+        [*MASKED, "env.kwargs={source:observation,does:mixed}"],
+        [*MASKED, "env.kwargs={source:method,does:mixed,grouped:true}"],
     ],
     ids=lambda env: env[:2][-1],
 )
@@ -110,6 +114,17 @@ def test_a_fault_in_a_batch_is_named_as_in_one_env(env, message):
     for slot in range(2):
         host.describe(slot)
         host.reset(slot, 200 * slot, None)
+    with pytest.raises(EnvFault, match=message):
+        host.step_many(np.arange(2), np.zeros(2, int))
+
+
+@pytest.mark.parametrize(("flaw", "message"), [("short", "must have"), ("empty", "nothing to choose")])
+def test_a_bad_mask_in_a_batch_is_named_as_in_one_env(flaw, message):
+    host = EnvHost(compose([*MASKED, "train.envs=2"]))
+    for slot in range(2):
+        host.describe(slot)
+        host.reset(slot, slot, None)
+    host._envs[1].env.flaw = flaw
     with pytest.raises(EnvFault, match=message):
         host.step_many(np.arange(2), np.zeros(2, int))
 

@@ -184,7 +184,10 @@ class CheckedEnv:
         return self.outcome(result)
 
     def outcome(self, result: Any, parts: Sequence[Any] | None = None) -> Outcome:
-        """Checks what the env's step() returned. `parts` are copies that were taken of its observation's."""
+        """Checks what the env's step() returned.
+
+        `parts` are copies that were taken of its observation's parts, and last of any mask.
+        """
         try:
             observation, reward, terminated, truncated, info = result
         except ValueError as error:
@@ -195,8 +198,10 @@ class CheckedEnv:
             terminated = self._whole_games.is_over()
         carry = self.end_episode() if terminated or truncated else None
         numbers = self.infos.read(info) if self.infos else None
-        seen = self.read(observation, "step", parts)
-        if self.masks:
+        seen = self.read(observation, "step", parts[:-1] if parts and self.masks else parts)
+        if self.masks and parts:
+            seen[MASK] = self.masks.accept(parts[-1], terminated or truncated)[0]
+        elif self.masks:
             seen[MASK] = self.masks.read(observation, info, terminated or truncated)[0]
         reward = checked_reward(reward)
         own_reward = checked_reward(self.meter.take()) if self.meter else None

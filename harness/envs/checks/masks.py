@@ -1,8 +1,10 @@
 """Reads action masks from wherever an env gives them, and checks them."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
-from operator import getitem
+from itertools import repeat
+from operator import attrgetter, getitem
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ NO_MASK = (
     f"env.action_mask is true, and the env gives no mask. It needs a method {IN_METHOD}, or "
     f"{IN_OBSERVATION}, or {IN_INFO} from both reset() and step()."
 )
+_NOW = attrgetter("now")
 
 
 def source_of(env: Any, space: spaces.Space[Any]) -> str:
@@ -58,16 +61,25 @@ class MaskReader:
 
         Where an episode is over, a mask that is missing or empty allows everything.
         """
-        rows = self._count or 1
+        return self.accept(self._take(observation, info), is_over)
+
+    def take(self, result: Any) -> Any:
+        """Returns a copy of the mask of one env's step, as a row, for `accept` or `accept_each`."""
+        observation, _, _, _, info = result
+        given = self._take(observation, info)
+        if given is None or isinstance(given, Exception):
+            return given
         try:
-            given = self._method() if self.source == IN_METHOD else self._find(observation, info)
-        except Exception:
+            return _flat(given, self._paths, 1).copy()
+        except (LookupError, TypeError, ValueError):  # The check will name it.
+            return given
+
+    def accept(self, given: Any, is_over: Any) -> np.ndarray:
+        """Checks what the env gave, or the error that it raised, and returns it as the next step's mask."""
+        rows = self._count or 1
+        if given is None or isinstance(given, Exception):
             if not np.all(is_over):
-                raise
-            given = None
-        if given is None:
-            if not np.all(is_over):
-                raise EnvFault(NO_MASK)
+                raise given or EnvFault(NO_MASK)
             given = np.ones((rows, self.size))
         self.now = self._checked(given, rows, is_over)
         return self.now
@@ -85,15 +97,13 @@ class MaskReader:
         Only an action that was meant for another episode needs that: in a trial, or after a failure has cut
         its own short.
         """
-        if self.now is None:
-            return actions
-        are_allowed = self._actions.are_allowed(actions, self.now)
-        if are_allowed.all():
-            return actions
-        flat = actions.reshape(len(actions), -1).copy()
-        first = self._actions.best(self.now).reshape(are_allowed.shape)
-        flat[:, : first.shape[1]][~are_allowed] = first[~are_allowed]
-        return flat.reshape(actions.shape)
+        return actions if self.now is None else _allowed(self._actions, actions, self.now)
+
+    def _take(self, observation: Any, info: Any) -> Any:
+        try:
+            return self._method() if self.source == IN_METHOD else self._find(observation, info)
+        except Exception as error:
+            return error
 
     def _find(self, observation: Any, info: Any) -> Any:
         holder = observation if self.source == IN_OBSERVATION else info
@@ -101,6 +111,22 @@ class MaskReader:
 
     def _checked(self, given: Any, rows: int, is_over: Any) -> np.ndarray:
         return checked(given, self._actions, self._paths, rows, is_over, f"The env's {self.source}")
+
+
+def allowed_in_each(readers: Sequence[Any], actions: np.ndarray) -> np.ndarray:
+    """Does what `allowed` does for each env's reader, at once."""
+    masks = np.concatenate(list(map(_NOW, readers)))
+    return _allowed(readers[0]._actions, actions, masks)
+
+
+def accept_each(readers: Sequence[Any], taken: Sequence[Any], is_over: np.ndarray) -> np.ndarray:
+    """Does what `accept` does for each env's reader, at once. Its errors do not say which env is at fault."""
+    rows = list(taken)
+    for row in is_over.nonzero()[0].tolist():
+        rows[row] = readers[row].accept(rows[row], is_over=True)
+    masks = readers[0]._checked(np.concatenate(rows), len(rows), is_over)
+    deque(map(setattr, readers, repeat("now"), masks.copy()[:, None]), 0)
+    return masks
 
 
 def checked(
@@ -112,6 +138,11 @@ def checked(
     what: str = "The mask",
 ) -> np.ndarray:
     """Returns a mask as one checked array of flags. `paths` lead to the choices of a Dict action."""
+    is_usual = rows == 1 and type(given) is np.ndarray and given.dtype.char in "?bB"
+    if is_usual and actions.choices == given.shape:  # Bytes are quicker to check than an array.
+        content = given.tobytes()
+        if 1 in content and not content.translate(None, b"\0\1"):
+            return np.ndarray((1, len(content)), bool, bytearray(content))
     try:
         flags = _flat(given, paths, rows)
         mask = flags.astype(bool)
@@ -132,6 +163,16 @@ def checked(
             )
         mask |= np.repeat(~has_one, actions.choices, axis=1)
     return mask
+
+
+def _allowed(spec: Actions, actions: np.ndarray, masks: np.ndarray) -> np.ndarray:
+    if spec.are_all_allowed(actions, masks):
+        return actions
+    are_allowed = spec.are_allowed(actions, masks)
+    flat = actions.reshape(len(actions), -1).copy()
+    first = spec.best(masks).reshape(are_allowed.shape)
+    flat[:, : first.shape[1]][~are_allowed] = first[~are_allowed]
+    return flat.reshape(actions.shape)
 
 
 def _masks_of_copies(copies: list[Any], paths: Sequence[Any]) -> np.ndarray:
