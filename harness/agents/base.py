@@ -114,7 +114,7 @@ class BuiltIn(Agent):
         Those that a user's subclass adds afterwards are saved as any agent's are.
         """
         self._updates_choice.note_parts(self)
-        self.leave_out(*vars(self), "updater", "_changes", "_actor", "_chooser")
+        self.leave_out(*vars(self), "updater", "_changes", "_actor", "_evaluation_actor", "_chooser")
 
     @cached_property
     def updater(self) -> Updates:
@@ -135,6 +135,8 @@ class BuiltIn(Agent):
         raise NotImplementedError
 
     def exploit(self, observations: Observation) -> np.ndarray:
+        if self._evaluation_actor and len(next(iter(observations.values()))) == 1:
+            return self.best_actions(self._evaluation_actor(observations), mask_of(observations))
         if self.updater.IS_COMPILED and not self._is_users("greedy"):
             outputs = self.updater.outputs(self.inputs(observations), exploring=False)
             return self.best_actions(outputs, mask_of(observations))
@@ -153,16 +155,20 @@ class BuiltIn(Agent):
             return self._actor(observations)
         return self.updater.outputs(self.inputs(observations), exploring=True)
 
-    def make_actor(self) -> Actor | None:
-        """Returns a program for all the envs' observations, if only our own code touches the networks."""
+    def make_actor(self, rows: int) -> Actor | None:
+        """Returns a program for so many observations, if only our own code touches the networks."""
         is_plain = self._needs_no_tensors and not (self.lags or self._may_change)
         if is_plain and self.features.is_one_vector and isinstance(self.updater, CompiledUpdates):
-            return self.updater.make_actor(self.features, self.envs)
+            return self.updater.make_actor(self.features, rows)
         return None
 
     @cached_property
     def _actor(self) -> Actor | None:
-        return self.make_actor()
+        return self.make_actor(self.envs)
+
+    @cached_property
+    def _evaluation_actor(self) -> Actor | None:
+        return self.make_actor(1)
 
     def acting(self) -> AbstractContextManager[None]:
         """Turns gradients off, and puts a user's module into `eval()` mode."""

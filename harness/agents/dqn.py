@@ -105,7 +105,7 @@ class Dqn(OffPolicy):
     @cached_property
     def _chooser(self) -> Actor | None:
         """A program that ends with the best actions, if each is one output that no mask forbids."""
-        actor = self.make_actor() if self._draws_plainly else None
+        actor = self.make_actor(self.envs) if self._draws_plainly else None
         if actor:
             actor.choose(self.actions, None, has_masks=False)
         return actor

@@ -194,7 +194,9 @@ class Ppo(BuiltIn):
     @cached_property
     def _chooser(self) -> Actor | None:
         """A program that does all of `explore`, for choices that are drawn afresh at each step."""
-        actor = None if self.actions.numbers or self.settings.noise_correlation else self.make_actor()
+        actor = (
+            None if self.actions.numbers or self.settings.noise_correlation else self.make_actor(self.envs)
+        )
         if actor:
             actor.choose(self.actions, self.exploration, has_masks=self.has_masks)
         return actor

@@ -1,21 +1,22 @@
 """Chooses which transitions of a store's window to learn from, and with what weights."""
 
+import ctypes
+from functools import cache
+from typing import Any
+
 import numpy as np
 
-from harness.kernels import draws
+from harness.kernels import draws, library
 from harness.replay.damage import Span
 from harness.util.trees import State
 from harness.util.units import round_up
 
-WIDTH = 32
-BITS = np.array(WIDTH.bit_length() - 1)  # As an array, which NumPy takes sooner than an int.
-ALMOST_ALL = 1 - 1e-12  # Rounding must not step outside a node.
+WIDTH = 32  # as in kernels/priorities.c
 MAX_TOP_NODES = 8192  # Up to here, summing a whole level costs less than one more step down.
 # The leaves and the nodes above them. A save or a load copies neither.
 PEAK_BYTES_PER_SLOT = 5
 MIN_ERROR = 1e-6  # It is added to each TD error, so that no transition has a priority of zero.
 # Bulk work is done in pieces, so that it needs little memory.
-NODES_AT_ONCE = 4096
 SLOTS_AT_ONCE = 2**16
 
 
@@ -29,51 +30,49 @@ class Priorities:
         self._levels: list[np.ndarray] = [np.zeros((round_up(slots, WIDTH) // WIDTH, WIDTH), np.float32)]
         while self._levels[-1].size > MAX_TOP_NODES:
             self._levels.append(np.zeros((round_up(len(self._levels[-1]), WIDTH) // WIDTH, WIDTH)))
-        self._flat = [level.reshape(-1) for level in self._levels]
-        self.leaves = self._flat[0]
+        self.leaves = self._levels[0].reshape(-1)
+        self._ends = np.empty(self._levels[-1].size)
+        # The fields of a `struct tree`.
+        words = [self._ends.ctypes.data, len(self._ends), len(self._levels)]
+        self._tree = np.array(words + [level.ctypes.data for level in self._levels], np.int64).tobytes()
 
     def set(self, slots: np.ndarray, priorities: np.ndarray | float) -> None:
+        """Sets the priorities of these slots, none of which is negative."""
         self.leaves[slots] = priorities
-        parents = slots >> BITS
-        if len(slots) > 8 * WIDTH:
-            parents = np.unique(parents)
-        self._sum_up(parents)
+        self._sum_up(slots)
 
     def load(self, leaves: np.ndarray) -> None:
         self.leaves[: len(leaves)] = leaves
-        nodes = round_up(len(leaves), WIDTH) // WIDTH
-        for start in range(0, nodes, NODES_AT_ONCE):
-            self._sum_up(np.arange(start, min(nodes, start + NODES_AT_ONCE)))
+        for start in range(0, len(leaves), SLOTS_AT_ONCE):
+            self._sum_up(np.arange(start, min(len(leaves), start + SLOTS_AT_ONCE), WIDTH))
 
     def find(self, shares: np.ndarray) -> np.ndarray:
         """Returns the slot at each share, from 0 up to 1, of the total priority.
 
         It is never one of priority zero.
         """
-        top = self._flat[-1]
-        ends = _running_sums(top)
-        mass = np.minimum(shares, ALMOST_ALL) * ends[-1]
-        nodes = ends.searchsorted(mass, "right")
-        mass += top.take(nodes) - ends.take(nodes)
-        for level in self._levels[-2::-1]:
-            children = level.take(nodes, 0)
-            ends = _running_sums(children)
-            mass = np.minimum(np.maximum(mass, 0.0), ends[:, -1] * ALMOST_ALL)
-            child = (ends > mass[:, None]).argmax(axis=1)
-            nodes = nodes << BITS | child
-            if level is not self._levels[0]:
-                child += np.arange(0, children.size, WIDTH)
-                mass += children.take(child) - ends.take(child)
-        return nodes
+        slots = np.empty(len(shares), np.int64)
+        if len(slots):
+            given = shares.astype(np.float64, copy=False).tobytes()
+            _find_leaves()(self._tree, given, len(slots), ctypes.c_int64.from_buffer(slots.data))
+        return slots
 
-    def _sum_up(self, nodes: np.ndarray) -> None:
-        for below, above in zip(self._levels, self._flat[1:], strict=False):
-            above[nodes] = np.add.reduce(below.take(nodes, 0).astype(np.float64, copy=False), 1)
-            nodes = nodes >> BITS
+    def _sum_up(self, slots: np.ndarray) -> None:
+        _sum_up()(self._tree, slots.astype(np.int64, copy=False).tobytes(), slots.size)
 
 
-def _running_sums(values: np.ndarray) -> np.ndarray:
-    return np.add.accumulate(values.astype(np.float64, copy=False), -1)
+@cache
+def _find_leaves() -> Any:
+    kernel = library.load().find_leaves
+    kernel.argtypes = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64)]
+    return kernel
+
+
+@cache
+def _sum_up() -> Any:
+    kernel = library.load().sum_up
+    kernel.argtypes = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64]
+    return kernel
 
 
 class Uniform:

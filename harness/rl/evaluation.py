@@ -114,15 +114,19 @@ class Evaluator:
                 watch(observation)
             rewards = array("d")
             actions = self._agent.actions
+            dtype = np.dtype(actions.dtype)
+            shape = (1, *actions.shape)
             state = None
             has_ended = False
             while len(rewards) < max_steps and not has_ended:
                 self._link.check_stop()
                 action, state = self._agent.play(self._stacks.observations, state)
-                action = action.astype(actions.dtype).reshape(1, *actions.shape)
+                action = action.astype(dtype).reshape(shape)
                 actions.require_allowed(action, self._stacks.observations)
-                outcome = Outcome(*self._call("step", action[0, ...]))
-                self._stacks.push_all(stacked([outcome.observation]))
+                outcome = self._call("step", action[0, ...])
+                if type(outcome) is not Outcome:  # Over a wire, it is a plain tuple.
+                    outcome = Outcome(*outcome)
+                self._stacks.push_alone({name: part.copy() for name, part in outcome.observation.items()})
                 if watch:
                     watch(outcome.observation)
                 rewards.append(outcome.score)

@@ -27,7 +27,7 @@ def own(name, *more):
 
 def take_the_plain_way(monkeypatch):
     monkeypatch.setattr(Collector, "can_step_alone", False)
-    monkeypatch.setattr(BuiltIn, "make_actor", lambda _: None)
+    monkeypatch.setattr(BuiltIn, "make_actor", lambda *_: None)
     monkeypatch.setattr(ppo, "MOST_HELD_BYTES", 0)
     monkeypatch.setattr(core, "QUIET_S", 0)
 

@@ -1,4 +1,4 @@
-"""A program that takes the training envs' observations all the way to the actor's outputs or to choices."""
+"""A program that takes observations all the way to the actor's outputs or to choices."""
 
 from collections.abc import Callable
 from typing import Any
