@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from harness.agents.base import BuiltIn
+from harness.agents.kept_batch import KeptBatch
 from harness.config.agents import OffPolicyConfig
 from harness.config.values import due, next_due, value_at
 from harness.job import Batch, Hindsight, Replay
@@ -39,6 +40,8 @@ class OffPolicy(BuiltIn):
             self._imitation = OFFLINE_IMITATION if self._is_offline else 0.0
         self.heap_bytes_per_transition = self._sampler.HEAP_BYTES_EACH
         self._drawn = np.empty(0, np.int64)  # for an update that lags, and whose TD errors are still to come
+        self._kept: KeptBatch | None = None
+        self._keeps_batch = self._takes_values_as_stored(setup)
 
     @abstractmethod
     def noisy_actions(self, observations: Observation, step: int) -> np.ndarray:
@@ -95,9 +98,35 @@ class OffPolicy(BuiltIn):
         self._sampler.load(state["sampler"])
         self._drawn = state["drawn"]
 
+    def _takes_values_as_stored(self, setup: Setup) -> bool:
+        """Says whether an update takes uniform draws from the replay with nothing done to them."""
+        settings = self.settings
+        part = self.features.unscaled_part
+        if not (part and self._needs_no_tensors) or self.lags or self._may_change:
+            return False
+        field = setup.spec.observation[part]
+        has_plain_arrays = field.dtype == "float32" and not field.is_frame and not self.has_masks
+        has_plain_draws = settings.n_step == 1 and not (settings.prioritized or settings.hindsight)
+        is_normalized = settings.normalize_observations or settings.normalize_rewards
+        is_combined = self.actions.kind == "multi_discrete"
+        return has_plain_arrays and has_plain_draws and not (is_normalized or is_combined or self._imitation)
+
+    def _keep_batch(self, replay: Replay) -> KeptBatch:
+        assert self.features.unscaled_part
+        return KeptBatch(replay, self.sampling, self.settings.batch_size, self.features.unscaled_part)
+
     def _update(self, replay: Replay, step: int, *, is_last: bool) -> Metrics:
         """Draws a batch and fits it. `is_last` says that the envs are played next."""
-        numbers, weights = self._sampler.draw(replay.window, self.settings.batch_size)
+        if self._keeps_batch:
+            self._kept = self._kept or self._keep_batch(replay)
+            if self._kept.draw():
+                self.seed_torch()
+                metrics, _ = self.fit(self._kept.columns, step)
+                return metrics
+            numbers = self._kept.numbers
+            weights = self._kept.columns["weights"]
+        else:
+            numbers, weights = self._sampler.draw(replay.window, self.settings.batch_size)
         batch = replay.read(numbers, self.settings.n_step, self.settings.gamma, self._hindsight)
         columns = {
             **self.action_columns(batch),

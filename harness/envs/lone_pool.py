@@ -1,6 +1,7 @@
 """The pool for one env in the trainer's own process, whose ordinary steps need no batch."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -41,7 +42,7 @@ class LonePool(SavingPool):
 
     def most_steps(self) -> float:
         """Returns how many steps `play` may take from here. It is 0 for an env that takes no stretches."""
-        if self._config.env.frame_stack > 1 or not self._host.can_play():
+        if not self._takes_stretches:
             return 0
         return max(0, self._saving.due_step - self._episodes.steps - 1)
 
@@ -56,6 +57,10 @@ class LonePool(SavingPool):
         self._link.heartbeat.beat(Phase.WORKING)
         if outcome:
             self._hold(outcome)
+
+    @cached_property
+    def _takes_stretches(self) -> bool:
+        return self._config.env.frame_stack == 1 and self._host.can_play()
 
     def _hold(self, outcome: Outcome) -> None:
         """Keeps the outcome of a step that has been taken, for `step` to receive."""

@@ -53,7 +53,7 @@ class Replay:
         self.given = 0  # The transitions below this number are those of given data and of a demonstrator.
         self.convert: Callable[[Batch], Batch] = lambda batch: batch
         self.attached: dict[str, Any] = {}
-        self._store = store
+        self.store = store
         self._pool = pool
         self._config = config
         self._rng = seeds.generator(config.seed, seeds.Stream.REPLAY)
@@ -70,12 +70,12 @@ class Replay:
 
     def __len__(self) -> int:
         first, end = self.window
-        return end - first - self._store.lost.count(self.window)
+        return end - first - self.store.lost.count(self.window)
 
     @property
     def window(self) -> Span:
         """The number of the oldest transition, and of the next to come."""
-        return self._store.window
+        return self.store.window
 
     def sample(
         self, size: int, n_step: int = 1, gamma: float | None = None, hindsight: Hindsight | None = None
@@ -89,7 +89,7 @@ class Replay:
             raise Refused("The replay is empty. Sample it once the envs have taken a step.")
         numbers, weights = self._sampler.draw(self.window, size)
         batch = self.read(numbers, n_step, gamma, hindsight)
-        if self._store.has_idle:
+        if self.store.has_idle:
             idle = numbers[batch.numbers != numbers]
             if len(idle):
                 self._sampler.update(idle, np.zeros(len(idle)))  # No TD error of their own will ever come.
@@ -117,18 +117,18 @@ class Replay:
             )
         if n_step > 1 and gamma is None:
             raise Refused(f"n_step={n_step} needs gamma, to discount the rewards with.")
-        batch = self._store.read(numbers, n_step, 1.0 if gamma is None else gamma)
+        batch = self.store.read(numbers, n_step, 1.0 if gamma is None else gamma)
         if hindsight:
             batch = self._relabeller.relabel(batch, hindsight)
         return self.convert(batch)
 
     def beginning(self) -> np.ndarray:
         """Returns the envs whose next step is an episode's first."""
-        return self._store.beginning()
+        return self.store.beginning()
 
     def beat(self) -> None:
         """Gives a sign of life, for code that reads much of the replay at once."""
-        self._store.beat()
+        self.store.beat()
 
     def prioritize(self, batch: Batch, errors: Any) -> None:
         """Sets the priorities of a sampled `batch` from its TD `errors`."""
@@ -144,7 +144,7 @@ class Replay:
 
     def save(self) -> State:
         sampler = {"rng": self._rng.bit_generator.state, "attached": self.attached, **self._sampler.save()}
-        return {"replay": self._store.save(), "sampler": sampler}
+        return {"replay": self.store.save(), "sampler": sampler}
 
     def _prioritized(self) -> Prioritized:
         if not isinstance(self._sampler, Prioritized):
@@ -157,7 +157,7 @@ class Replay:
             raise Refused(
                 "Hindsight asks the env for rewards between its steps, so it takes no train.overlap."
             )
-        return Relabeller(self._store, self._pool, self._rng, self._config.env)
+        return Relabeller(self.store, self._pool, self._rng, self._config.env)
 
 
 def as_array(value: Any) -> np.ndarray:

@@ -1,6 +1,7 @@
 """NumPy's own distributions as C functions, which give a Generator's numbers without its Python."""
 
 import ctypes
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -20,13 +21,24 @@ def address_of(rng: np.random.Generator) -> int:
 
 def integers(rng: np.random.Generator, low: int, high: int, size: int) -> np.ndarray:
     """Returns what `rng.integers` would, in a fraction of the time."""
-    if low >= high:
-        raise ValueError(f"There is no integer from {low} up to {high}.")
     drawn = np.empty(size, np.int64)
     if size:
-        generator = rng.bit_generator.ctypes.bit_generator
-        _fill()(generator, low, high - low - 1, size, False, ctypes.c_int64.from_buffer(drawn.data))
+        integers_into(rng, drawn)(low, high)
     return drawn
+
+
+def integers_into(rng: np.random.Generator, drawn: np.ndarray) -> Callable[[int, int], None]:
+    """Returns a function that fills this vector of int64 as `rng.integers(low, high)` would."""
+    fill = _fill()
+    size = len(drawn)
+    target = ctypes.c_int64.from_buffer(drawn.data)
+
+    def draw(low: int, high: int) -> None:
+        if low >= high:
+            raise ValueError(f"There is no integer from {low} up to {high}.")
+        fill(rng.bit_generator.ctypes.bit_generator, low, high - low - 1, size, False, target)
+
+    return draw
 
 
 @cache

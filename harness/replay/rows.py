@@ -95,7 +95,7 @@ class Rows:
             block=self._block,
             per_segment=per_segment,
         )
-        self.address = ctypes.addressof(self._log)
+        self.address = ctypes.addressof(self._log)  # for a kernel that reads
         self.close()
 
     def append(self, count: int, columns: Iterable[Any]) -> None:
@@ -105,6 +105,7 @@ class Rows:
         for column, values in zip(self._columns, columns, strict=True):
             column[places] = values
         self.count += count
+        self._log.count = self.count
         if at + count >= self._tail_rows:
             self.flush()
 
@@ -117,6 +118,7 @@ class Rows:
             start = at * self._format.bytes
             self._tail_bytes[start : start + len(content)] = content
             self.count += len(fitting)
+            self._log.count = self.count
             if at + len(fitting) < self._tail_rows:
                 return
             self.flush()
@@ -134,11 +136,6 @@ class Rows:
         records, bad = self._gather(numbers)
         return records, np.frombuffer(bad or bytes(len(numbers)), bool)
 
-    def describe(self) -> None:
-        """Brings the `struct log` at `address` up to date, for a kernel that reads."""
-        self._log.written = self._written
-        self._log.count = self.count
-
     def flush(self) -> None:
         """Writes the tail to the files."""
         per_segment = self.files.per_segment
@@ -153,6 +150,7 @@ class Rows:
             pieces = ((lane, words[lanes == lane].view(np.uint8).ravel()) for lane in range(LANES))
             self.files.append(segment, ((lane, piece) for lane, piece in pieces if len(piece)))
             self._written += len(numbers)
+            self._log.written = self._written
             self._unmap(segment)
 
     def check(self, segment: int, near: int | None = None, *, repair: bool) -> Iterator[Damage | None]:
@@ -181,6 +179,7 @@ class Rows:
 
     def load(self, state: State) -> None:
         self.count = self._written = state["count"]
+        self._log.count = self._log.written = self.count
         self.files.load(state["files"])
         self.close()
 
@@ -213,7 +212,6 @@ class Rows:
 
     def _gather(self, numbers: np.ndarray) -> tuple[np.ndarray, bytes | None]:
         """Returns the records, and a flag for each if any is bad. Files are mapped when first needed."""
-        self.describe()
         count = numbers.size
         wanted = numbers.astype(np.int64, copy=False).tobytes()  # ctypes takes bytes faster than an array.
         rows = np.empty(count * self._format.bytes + count + 1, np.uint8)  # The flags come last.

@@ -18,7 +18,7 @@ from harness.replay.frames import Frames
 from harness.replay.layout import Layout, row_bytes
 from harness.replay.observations import Observation, ObservationLog
 from harness.replay.rows import ROW_SALT, Rows
-from harness.replay.transitions import Reader
+from harness.replay.transitions import Kept, Reader
 from harness.util import durable
 from harness.util.trees import State
 
@@ -139,6 +139,14 @@ class Store:
         """Returns these transitions, with returns over `n_step` steps. It repairs any damage it meets."""
         numbers = numbers.astype(np.int64, casting="same_kind", copy=False)
         return self._repairing(self._read, numbers, n_step, gamma)
+
+    def keep(self, count: int) -> Kept:
+        """Returns room for so many single steps, which `fill` reads, in a store that has no frames."""
+        return self._reader(1).keep(count)
+
+    def fill(self, kept: Kept) -> bool:
+        """Reads `kept.records`, which lie in the window. Returns False where only `read` can."""
+        return not (self.lost.spans or self.has_idle or self._origin or kept.read())
 
     def steps_left(self, batch: Batch) -> np.ndarray:
         """Returns how many later steps of each transition's episode are stored."""
@@ -297,9 +305,7 @@ class Store:
         if self._origin:
             records = numbers - self._origin
             lost = [(start - self._origin, stop - self._origin) for start, stop in lost]
-        if n_step not in self._readers:
-            self._readers[n_step] = Reader(self.layout, self._steps, self._seen, self._firsts, n_step)
-        found = self._readers[n_step].read(records, lost)
+        found = self._reader(n_step).read(records, lost)
         returns = found.rewards
         if n_step > 1:
             returns = (returns * gamma ** np.arange(n_step)).sum(axis=1).astype(np.float32)
@@ -315,6 +321,11 @@ class Store:
             found.columns,
             numbers,
         )
+
+    def _reader(self, n_step: int) -> Reader:
+        if n_step not in self._readers:
+            self._readers[n_step] = Reader(self.layout, self._steps, self._seen, self._firsts, n_step)
+        return self._readers[n_step]
 
     def _intact(self, numbers: np.ndarray) -> np.ndarray:
         """Replaces each lost transition by one from the rest of the window."""

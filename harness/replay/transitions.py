@@ -2,8 +2,8 @@
 
 import ctypes
 import math
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,14 @@ class Found(NamedTuple):
     columns: dict[str, np.ndarray]
     observations: Observation
     next_observations: Observation
+
+
+class Kept(NamedTuple):
+    """Transitions whose arrays stay in place."""
+
+    records: np.ndarray
+    found: Found
+    read: Callable[[], int]  # It fills `found` from `records`, and returns 0 if it could read them all.
 
 
 class Reader:
@@ -71,8 +79,6 @@ class Reader:
         count = len(records)
         size, places = self._places.get(count) or self._place(count)
         block = np.empty(size, np.uint8)
-        for log in self._logs:
-            log.describe()
         spans = np.array(lost, np.int64).tobytes() if lost else None
         arguments = self._reading, records.tobytes(), count, spans, len(lost), _BYTE.from_buffer(block.data)
         missed = _kernel()(*arguments)
@@ -80,7 +86,18 @@ class Reader:
             record, place = divmod(missed, 4)
             self._logs[place - 1].read(np.array([record]))  # This maps its file, or finds the damage.
             missed = _kernel()(*arguments)
+        return self._found(records, block, places)
 
+    def keep(self, count: int) -> Kept:
+        """Returns arrays for so many transitions that have no frames, which can be read again and again."""
+        size, places = self._place(count)
+        block = np.zeros(size, np.uint8)
+        records = np.zeros(count, np.int64)
+        numbers = records.ctypes.data_as(ctypes.c_char_p)
+        read = partial(_kernel(), self._reading, numbers, count, None, 0, _BYTE.from_buffer(block.data))
+        return Kept(records, self._found(records, block, places), read)
+
+    def _found(self, records: np.ndarray, block: np.ndarray, places: list[Any]) -> Found:
         rewards, n_steps, terminated, begins, episodes, actions, *rest = [
             np.ndarray(shape, dtype, block, start) for shape, dtype, start in places
         ]

@@ -183,13 +183,11 @@ class Loop:
         """Plays the only env until the agent learns, the episode ends or the job has something to do."""
         status = self._status
         last_step = min(self.agent.next_learning_step(self.replay, status.step), status.quiet_until_step)
-        count = (
-            min(last_step - status.step, self.collector.longest_stretch())
-            if last_step > status.step + 1
-            else 0
-        )
+        count: float = last_step - status.step
+        if count > 1:
+            count = min(count, self.collector.longest_stretch())
         try:
-            if count:
+            if count > 1:
                 self._play_stretch(actions, int(count))
             else:
                 self._play_singly(actions, last_step)

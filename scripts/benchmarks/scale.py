@@ -97,7 +97,7 @@ def _filled(path: Path, capacity: int) -> Loop:
     trainer = make_loop(
         compose([*DQN[:2], f"replay.capacity={capacity}", "agent.normalize_observations=false"]), path
     )
-    store = trainer.replay._store
+    store = trainer.replay.store
     for number, observation in enumerate(np.random.default_rng(0).normal(0, 0.1, (capacity, 4))):
         if number % 200 == 0:
             store.begin(0, {"observation": observation})

@@ -1,10 +1,11 @@
-"""Stretches, acting in kernels and held rollouts give what single steps of a batch give."""
+"""Stretches, acting in kernels, kept batches and held rollouts give what single steps of a batch give."""
 
 import numpy as np
 import pytest
 
 from harness.agents import ppo
 from harness.agents.base import BuiltIn
+from harness.agents.off_policy import OffPolicy
 from harness.envs import stretches
 from harness.errors import EnvFault
 from harness.job import core
@@ -17,6 +18,7 @@ RUN = ["train.steps=330", "train.log_every_steps=70", "checkpoint.every_steps=11
 PPO = ["agent=ppo", "agent.rollout_steps=100", "agent.batch_size=32", "agent.epochs=2"]
 DQN = ["agent=dqn", "agent.learning_starts=41", "agent.update_every_steps=7", "agent.target_every_steps=30"]
 SAC = ["agent=sac", "agent.learning_starts=250", "agent.update_every_steps=3", "agent.batch_size=8"]
+PLAIN_DRAWS = ["agent.n_step=1", "agent.prioritized=false", "agent.normalize_observations=false"]
 CARTPOLE = ["env=cartpole"]
 BUGGY = ["env=gym", "env.id=awkward:Buggy"]
 
@@ -28,6 +30,7 @@ def own(name, *more):
 def take_the_plain_way(monkeypatch):
     monkeypatch.setattr(Collector, "can_step_alone", False)
     monkeypatch.setattr(BuiltIn, "make_actor", lambda *_: None)
+    monkeypatch.setattr(OffPolicy, "_takes_values_as_stored", lambda *_: False)
     monkeypatch.setattr(ppo, "MOST_HELD_BYTES", 0)
     monkeypatch.setattr(core, "QUIET_S", 0)
 
@@ -84,7 +87,8 @@ def lengths(monkeypatch):
         ),
         ([*DQN, *CARTPOLE, "env.frame_stack=3", "env.wrappers=[awkward.Tally]"], False),
         ([*DQN, *own("shapes:Spaced", "env.info_keys=[left]")], False),
-        ([*SAC, *own("shapes:Steer")], True),
+        ([*DQN, *CARTPOLE, *PLAIN_DRAWS], True),
+        ([*SAC, *own("shapes:Steer"), *PLAIN_DRAWS], True),
     ],
     ids=lambda each: " ".join(each[:1] + each[4:])[:60] if isinstance(each, list) else "",
 )
