@@ -31,6 +31,8 @@ PPO = ["agent=ppo", "agent.rollout_steps=96", "agent.batch_size=32", "agent.epoc
 PICTURES = ["env=carla_stub", "env.kwargs.size=36", "agent.conv_hidden=64", "agent.batch_size=16"]
 SELDOM = "agent.update_every_steps=24"  # An emulated update on pictures takes seconds.
 STEERED = [*OFF_POLICY, *PICTURES, SELDOM, "env.kwargs.continuous=true"]
+OWN_SAC = ["agent=custom", "agent.target=sac:Sac", f"env.code={ROOT / 'examples'}"]
+OWN_SAC += ["agent.settings.width=64", "agent.settings.batch_size=32", "agent.settings.random_steps=96"]
 WORKLOADS = {
     "dqn": [*DQN, "env=cartpole"],
     "ppo": [*PPO, "env=cartpole"],
@@ -41,6 +43,7 @@ WORKLOADS = {
     "ppo-pictures": [*PPO, *PICTURES, "agent.epochs=1"],
     "sac-pictures": ["agent=sac", *STEERED],
     "td3-pictures": ["agent=td3", *STEERED],
+    "own-sac": [*OWN_SAC, "env=pendulum", "replay.capacity=1000"],
 }
 
 

@@ -1,6 +1,10 @@
-"""Updates in plain torch, as a user would write them: SAC, CrossQ, C51 and PQN."""
+"""Updates in plain torch, as a user would write them: SAC, CrossQ, C51, PQN, IQN and a recurrent A2C.
+
+The last three show what the compiler does for code that it was not tuned on. So do not tune it on them.
+"""
 
 import copy
+import math
 from typing import Any
 
 import torch
@@ -13,6 +17,9 @@ CHOICES = 4
 ATOMS = 51
 GAMMA = 0.99
 TAU = 0.005
+QUANTILES = 8
+COSINES = 64
+SEQUENCE_STEPS = 4
 
 
 def mlp(inputs: int, width: int, outputs: int, norm: Any = None) -> nn.Sequential:
@@ -159,4 +166,88 @@ class Pqn(Learner):
         return {"loss": loss.item()}
 
 
-LEARNERS: dict[str, Any] = {"sac": Sac, "crossq": CrossQ, "c51": C51, "pqn": Pqn}
+class QuantileNetwork(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.torso = nn.Sequential(nn.Linear(OBSERVATIONS, width), nn.ReLU())
+        self.embedding = nn.Sequential(nn.Linear(COSINES, width), nn.ReLU())
+        self.head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, CHOICES))
+        self.frequencies = math.pi * torch.arange(1, COSINES + 1)
+
+    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each action's return at random quantiles, and those quantiles."""
+        quantiles = torch.rand(len(obs), QUANTILES, 1)
+        embedded = self.embedding(torch.cos(quantiles * self.frequencies))
+        return self.head(self.torso(obs)[:, None] * embedded), quantiles
+
+
+class Iqn(Learner):
+    is_discrete = True
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.net = QuantileNetwork(width)
+        self.target = copy.deepcopy(self.net)
+        self.optimizer = torch.optim.Adam(self.net.parameters(), 3e-4)
+
+    def update(self, obs: Tensor, actions: Tensor, rewards: Tensor, next_obs: Tensor, ends: Tensor) -> Any:
+        rows = torch.arange(len(obs))
+        with torch.no_grad():
+            later, _ = self.target(next_obs)
+            best = later[rows, :, later.mean(1).argmax(1)]
+            goal = rewards[:, None] + GAMMA * (1 - ends[:, None]) * best
+        returns, quantiles = self.net(obs)
+        errors = goal[:, None, :] - returns[rows, :, actions][:, :, None]
+        huber = functional.huber_loss(errors, torch.zeros_like(errors), reduction="none")
+        loss = ((quantiles - (errors.detach() < 0).float()).abs() * huber).sum(1).mean()
+        descend(self.optimizer, loss)
+        return {"loss": loss.item()}
+
+
+class RecurrentA2c(Learner):
+    """It reads the batch's rows as sequences, side by side."""
+
+    is_discrete = True
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.torso = nn.Sequential(nn.Linear(OBSERVATIONS, width), nn.Tanh())
+        self.cell = nn.GRUCell(width, width)
+        self.actor = nn.Linear(width, CHOICES)
+        self.critic = nn.Linear(width, 1)
+        self.optimizer = torch.optim.Adam(self.parameters(), 3e-4)
+
+    def update(self, obs: Tensor, actions: Tensor, rewards: Tensor, next_obs: Tensor, ends: Tensor) -> Any:
+        inputs = self.torso(obs).unflatten(0, (SEQUENCE_STEPS, -1))
+        goes_on = 1 - ends.view(SEQUENCE_STEPS, -1, 1)
+        state = torch.zeros_like(inputs[0])
+        states = []
+        for step in range(SEQUENCE_STEPS):
+            states.append(self.cell(inputs[step], state))
+            state = states[-1] * goes_on[step]
+        with torch.no_grad():
+            later = self.critic(self.cell(self.torso(next_obs[-len(state) :]), state))
+            returns = []
+            for step in reversed(range(SEQUENCE_STEPS)):
+                later = rewards.view(SEQUENCE_STEPS, -1, 1)[step] + GAMMA * goes_on[step] * later
+                returns.insert(0, later)
+        outputs = torch.cat(states)
+        advantages = (torch.cat(returns) - self.critic(outputs)).squeeze(1)
+        policy = torch.distributions.Categorical(logits=self.actor(outputs))
+        actor_loss = -(policy.log_prob(actions) * advantages.detach() + 0.01 * policy.entropy()).mean()
+        loss = actor_loss + 0.5 * advantages.square().mean()
+        self.optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.parameters(), 0.5)
+        self.optimizer.step()
+        return {"loss": loss.item()}
+
+
+LEARNERS: dict[str, Any] = {
+    "sac": Sac,
+    "crossq": CrossQ,
+    "c51": C51,
+    "pqn": Pqn,
+    "iqn": Iqn,
+    "recurrent_a2c": RecurrentA2c,
+}

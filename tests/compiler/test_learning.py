@@ -85,7 +85,7 @@ def test_a_schedule_of_the_momentum_is_followed():
     torch.testing.assert_close(ours.net.state_dict(), theirs.net.state_dict(), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["c51", "pqn"])
+@pytest.mark.parametrize("name", ["c51", "pqn", "recurrent_a2c"])
 def test_an_update_without_draws_learns_as_in_torch(name):
     torch.manual_seed(0)
     ours = updates.LEARNERS[name](16)
