@@ -16,9 +16,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
+from harness.compiler import selections
 from harness.compiler.formulas import Applied, Fixed, Formula, Read
 from harness.compiler.places import NUMBERS
-from harness.compiler.recorder import BRANCH, Recorder
+from harness.compiler.recorder import BRANCH, REWRITE, Recorder
+from harness.compiler.selections import Selection
 
 ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -39,6 +41,8 @@ TAKE_TENSORS = {
 TAKE_TENSORS |= {"iadd", "isub", "imul", "idiv", "itruediv"}
 CLAMPS = {"clamp": ("min", "max"), "clip": ("min", "max"), "clamp_min": ("min",), "clamp_max": ("max",)}
 LEAVE_TORCH = ("numpy", "tolist", "__array__", "__dlpack__", "__float__", "__int__", "__index__", "__bool__")
+CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor", "new")
+READ_VALUES = ("apply_", "map_", "map2_", "_pad_packed_sequence")
 ITEM_USES = (
     "The result of .item() may be returned, stored, and used in sums and products. Keep it as a tensor."
 )
@@ -63,7 +67,7 @@ class Number:
 
     def apply(self, operation: Callable[..., Any], *operands: Any) -> Any:
         if not all(isinstance(each, (Number, bool, *NUMBERS)) for each in operands):
-            if any(isinstance(each, Tensor) for each in operands):
+            if any(isinstance(each, Tensor | Selection) for each in operands):
                 return NotImplemented
             return operation(*map(plain, operands))
         if any(type(each) is Item for each in operands):
@@ -198,6 +202,7 @@ class Numbers(TorchFunctionMode):
         self.guards: list[tuple[str, Formula, Any]] = []  # what each formula gave, and must give again
         self.inputs: list[tuple[Formula, Tensor]] = []  # where the program reads each formula's value
         self.has_gone_backward = False
+        self._batches_seen: Tensor | None = None  # by a batch normalization with no momentum, which is next
 
     def follow(self, path: str, place: int) -> Any:
         """Returns what stands for one of the values, which is a number or a tuple of them."""
@@ -215,6 +220,11 @@ class Numbers(TorchFunctionMode):
         if name == "__bool__" and _is_validation():
             self.recorder.require(args[0], ValueError, INVALID)
             return True
+        if name == "__float__" and _caller() == "torch.nn.modules.batchnorm":
+            self._batches_seen = args[0]
+            return 1.0
+        if name == "batch_norm" and self._batches_seen is not None:
+            return self._averaging_batch_norm(func, *args, **kwargs)
         if name in LEAVE_TORCH:
             raise self.recorder.refuse(f"Reading a tensor's value in Python ({name.strip('_')})", BRANCH)
         if name == "__set__" and func.__self__.__name__ == "data":
@@ -222,12 +232,13 @@ class Numbers(TorchFunctionMode):
         if name in ("backward", "grad"):
             self.has_gone_backward = True
         leaves = _pytree.tree_leaves((args, kwargs))
-        if name in ("tensor", "as_tensor", "asarray", "new_tensor"):
-            data = args[-1] if args else kwargs.get("data")
-            if isinstance(data, list | tuple) and any(
-                isinstance(each, Tensor) for each in _pytree.tree_leaves(data)
-            ):
-                raise self.recorder.refuse(f"torch.{name} of a list of tensors", "Use torch.stack.")
+        selection = next((each for each in leaves if type(each) is Selection), None)
+        if selection is not None:
+            with self:
+                return selection.apply(name, func, args, kwargs)
+        if name == "__getitem__" and selections.is_mask(args[1], args[0]):
+            return selections.select(self.recorder, *args)
+        self._refuse_unseen_reads(name, args, kwargs)
         if any(issubclass(type(each), Number) for each in leaves):
             found = _with_numbers(func, name, args, kwargs)
             if found is not NotImplemented:
@@ -236,6 +247,31 @@ class Numbers(TorchFunctionMode):
         if name == "one_hot":
             return self._one_hot(*args, **kwargs)
         return func(*args, **kwargs)
+
+    def _refuse_unseen_reads(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        """Refuses the calls in which torch reads a tensor's values out of the recorder's sight."""
+        given = [*args, *kwargs.values()]
+        if name in CONSTRUCTORS and any(map(_holds_tensors, given)):
+            raise self.recorder.refuse(f"torch.{name} of a list of tensors", "Use torch.stack.")
+        is_indexed = name in ("__getitem__", "__setitem__") and isinstance(args[1], list | tuple)
+        if is_indexed and any(map(_holds_tensors, [*args[1], *args[2:]])):
+            raise self.recorder.refuse("An index that is a list of tensors", "Use torch.stack.")
+        splits_by_tensor = name == "tensor_split" and sum(isinstance(each, Tensor) for each in given) > 1
+        if splits_by_tensor or name in READ_VALUES:
+            raise self.recorder.refuse(f"{name}, which reads a tensor's values,", REWRITE)
+
+    def _averaging_batch_norm(
+        self, func: Any, x: Tensor, mean: Tensor, variance: Tensor, **rest: Any
+    ) -> Tensor:
+        """Takes this batch's own statistics, by a momentum of one, and weighs them by the batches seen."""
+        assert self._batches_seen is not None
+        share = self._batches_seen.to(mean.dtype).reciprocal()
+        self._batches_seen = None
+        own = torch.zeros_like(mean), torch.zeros_like(variance)
+        found = func(x, *own, **rest)
+        mean.lerp_(own[0], share)
+        variance.lerp_(own[1], share)
+        return found
 
     def _one_hot(self, index: Tensor, num_classes: int = -1) -> Tensor:
         """Stands in for torch's, which reads the indices in order to check them."""
@@ -308,6 +344,21 @@ def _has_gradient_at_a_bound() -> bool:
         return bool(torch.autograd.grad(x.clamp(0, 1), x)[0])
 
 
+def _holds_tensors(value: Any) -> bool:
+    """Says whether this is a list, or any other sequence, with a tensor somewhere in it."""
+    if not issubclass(type(value), Sequence) or isinstance(value, str | bytes | range):
+        return False
+    return any(issubclass(type(each), Tensor) or _holds_tensors(each) for each in value)
+
+
+def _caller() -> str:
+    """Returns the module whose code has called the function of torch's that is at hand."""
+    return sys._getframe(2).f_globals.get("__name__", "")
+
+
 def _is_validation() -> bool:
     """Says whether the code that asks for a tensor's truth is a distribution's check of its values."""
-    return sys._getframe(2).f_globals.get("__name__") == "torch.distributions.distribution"
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__") == "torch.distributions.constraints":
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") == "torch.distributions.distribution"

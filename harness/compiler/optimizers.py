@@ -102,6 +102,57 @@ def _radam(parameter: Tensor, group: Group, state: State) -> None:
     parameter.sub_(mean * (first.reciprocal() * group["lr"]).to(parameter.dtype) * factor)
 
 
+def _nadam(parameter: Tensor, group: Group, state: State) -> None:
+    step = _count_step(state).double()
+    if "mu_product" not in state:
+        state["mu_product"] = torch.ones(())
+    is_decoupled = group["decoupled_weight_decay"]
+    gradient = _gradient(parameter, group, decays=not is_decoupled)
+    mean, square = _adam_moments(parameter, group, state, is_decoupled)
+    now, later = [
+        (1 - 0.96 ** (each * group["momentum_decay"]) / 2) * group["betas"][0] for each in (step, step + 1)
+    ]
+    product = state["mu_product"].mul_(now).double()
+    change = gradient * ((1 - now) / (1 - product)).to(parameter.dtype)
+    change = change + mean * (later / (1 - product * later)).to(parameter.dtype)
+    adam_move(
+        parameter,
+        change,
+        square,
+        adam_rates(step, group["lr"], (0.0, group["betas"][1]), parameter.dtype),
+        group["eps"],
+    )
+
+
+def _adamax(parameter: Tensor, group: Group, state: State) -> None:
+    gradient = _gradient(parameter, group)
+    size, _ = adam_rates(_count_step(state), group["lr"], group["betas"], parameter.dtype)
+    mean = _average(_moment(state, "exp_avg", parameter), gradient, group["betas"][0])
+    largest = _moment(state, "exp_inf", parameter)
+    largest.copy_(torch.maximum(largest * group["betas"][1], gradient.abs() + group["eps"]))
+    parameter.sub_(mean * size / largest)
+
+
+def _adagrad(parameter: Tensor, group: Group, state: State) -> None:
+    gradient = _gradient(parameter, group)
+    slowing = (_count_step(state).double() - 1) * group["lr_decay"] + 1
+    if "sum" not in state:
+        state["sum"] = torch.zeros_like(parameter) + group["initial_accumulator_value"]
+    squares = state["sum"].add_(gradient * gradient)
+    size = (slowing.reciprocal() * group["lr"]).to(parameter.dtype)
+    parameter.sub_(gradient * size / (squares.sqrt() + group["eps"]))
+
+
+def _adadelta(parameter: Tensor, group: Group, state: State) -> None:
+    gradient = _gradient(parameter, group)
+    _count_step(state)
+    square = _average(_moment(state, "square_avg", parameter), gradient * gradient, group["rho"])
+    changes = _moment(state, "acc_delta", parameter)
+    change = (changes + group["eps"]).sqrt() / (square + group["eps"]).sqrt() * gradient
+    _average(changes, change * change, group["rho"])
+    parameter.sub_(change * group["lr"])
+
+
 def _rmsprop(parameter: Tensor, group: Group, state: State) -> None:
     gradient = _gradient(parameter, group)
     _count_step(state)
@@ -132,6 +183,10 @@ def _sgd(parameter: Tensor, group: Group, state: State) -> None:
 STEPS: dict[type, Callable[[Tensor, Group, State], None]] = {
     torch.optim.Adam: _adam,
     torch.optim.AdamW: lambda *arguments: _adam(*arguments, is_decoupled=True),
+    torch.optim.Adadelta: _adadelta,
+    torch.optim.Adagrad: _adagrad,
+    torch.optim.Adamax: _adamax,
+    torch.optim.NAdam: _nadam,
     torch.optim.RAdam: _radam,
     torch.optim.RMSprop: _rmsprop,
     torch.optim.SGD: _sgd,

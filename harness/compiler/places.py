@@ -32,6 +32,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.distributions import Distribution
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 from harness.compiler import sources
 from harness.compiler.sources import Code, NotCompiled
@@ -154,6 +155,7 @@ class Search:
             self._add(Place(name, (root,), 0, is_attribute=False))
         for name in MODULE_HOOKS:
             self._reach(f"torch's global{name}", getattr(torch.nn.modules.module, f"_global{name}"))
+        self._reach("torch's global optimizer hooks", _global_optimizer_pre_hooks)
         self._add(Place("torch's validate_args", Distribution, "_validate_args", is_attribute=True))
         self._open_all()
         for code, namespace in run.items():  # A library may have called it, from a table of its own.

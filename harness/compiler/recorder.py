@@ -19,7 +19,17 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness.compiler import agreement, convolutions, decompositions, draws, indexing, lowering, sources
+from harness.compiler import (
+    agreement,
+    convolutions,
+    decompositions,
+    draws,
+    gammas,
+    indexing,
+    lowering,
+    sources,
+    triangles,
+)
 from harness.compiler.assembly import Assembled, Bytes, own_memory
 from harness.compiler.primitives import Primitives
 from harness.compiler.sources import NotCompiled
@@ -28,7 +38,7 @@ from harness.errors import Refused
 
 TYPE_NAMES = ("float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
 TYPES = {getattr(torch, name): np.dtype(name) for name in TYPE_NAMES}
-DECOMPOSITIONS = decompositions.RULES | indexing.RULES | convolutions.RULES
+DECOMPOSITIONS = decompositions.RULES | indexing.RULES | convolutions.RULES | gammas.RULES | triangles.RULES
 UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_same_size")
 SHAPED_BY_VALUES = ("nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive", "bincount")
 TOO_LARGE = "An integer in a compiled function has reached 2**53, or comes from a NaN or a division by zero."
@@ -170,6 +180,8 @@ class Recorder(TorchDispatchMode, Primitives):
             raise self.refuse("Reading a tensor's value in Python", BRANCH)
         if name in SHAPED_BY_VALUES:
             raise Unsupported("(whose shape depends on the values)")
+        if name == "_linalg_check_errors":  # Our factorization has stopped at any already.
+            return None
         if name == "lift_fresh":
             return self._constant(args[0])
         if name in draws.RULES:

@@ -26,6 +26,7 @@ from harness.compiler.formulas import Maker
 from harness.compiler.numbers import Followed, Item, Numbers, plain
 from harness.compiler.programs import Blueprint, Traced
 from harness.compiler.recorder import TYPES, Recorder, is_same_generator
+from harness.compiler.selections import Selection
 from harness.compiler.sources import Code, NotCompiled
 from harness.compiler.steps import Buffer, Unsupported, View, views_of
 from harness.compiler.watch import Watch
@@ -204,6 +205,8 @@ class Trace:
         kind = type(value)
         if kind is Followed:
             return formulas.NumberMaker(value.formula)
+        if kind is Selection:
+            raise value.refusal
         if kind is Item:
             self._items.append(self._copy_out(value.held))
             return formulas.ItemMaker(len(self._items) - 1)

@@ -1,6 +1,7 @@
 """Checks at each call, in a few microseconds, that the state which a search has found is still the same."""
 
-from itertools import compress
+from collections import Counter
+from itertools import chain, compress
 from operator import getitem, is_, is_not
 
 import torch
@@ -48,6 +49,11 @@ class Watch:
         self._unset = [place for place in changing if place.value is places.MISSING]
         apart = {*self.followed, *self._unset}
         self._fixed = [place for place in changing if place not in apart]
+        counts = Counter(id(place.owner) for place in changing)
+        read_whole = [
+            each for each in search.sized if isinstance(each, dict) and 1 < len(each) == counts[id(each)]
+        ]
+        self._orders = [(each, list(each)) for each in read_whole]
         self._layouts = {place: places.layout(place.value) for place in search.tensors}
         self._marks = {place: _marks(place.value) for place in search.tensors}
         self._sharing = places.sharing([place.value for place in search.tensors])
@@ -61,6 +67,8 @@ class Watch:
             self._words.drop_changed()
             self._choose_what_is_read()
         if list(map(len, self._containers)) != self._sizes:
+            return None
+        if self._dicts and not all(map(is_, chain.from_iterable(self._dicts), self._keys)):
             return None
         try:
             values = self._reader.read()
@@ -100,6 +108,8 @@ class Watch:
         covered = self._words.covered
         self._containers = [each for each, _ in self._sized if id(each) not in covered]
         self._sizes = [size for each, size in self._sized if id(each) not in covered]
+        self._dicts = [each for each, _ in self._orders if id(each) not in covered]
+        self._keys = [key for each, keys in self._orders if id(each) not in covered for key in keys]
         self._reader = Reader([place for place in self._fixed if not _is_covered(place, covered)])
         self._values = [place.value for place in self._reader.places]
         # A tensor in a place that is read may be replaced by one that the words know nothing of.

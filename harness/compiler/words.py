@@ -96,6 +96,8 @@ class TensorOffsets:
 def _addresses(value: Any) -> list[list[int]]:
     """Returns an object's words in each level, or no level if they would not tell all."""
     version = _dict_version_offset()
+    if type(value) is OrderedDict and len(value) > 1:  # A new order leaves its number as it is.
+        return []
     if type(value) in DICTS and version:
         return [[id(value) + version]]
     if type(value) not in TENSORS or value.layout != torch.strided or not value.is_cpu:

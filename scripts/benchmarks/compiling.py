@@ -1,6 +1,7 @@
 """Times a user's updates under `job.compiled` beside torch's own ways, and a user's SAC beside ours."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +21,7 @@ Work = Callable[[], Any]
 SIZES = {"small": (64, 100), "wide": (256, 256)}  # the layers' width, and the batch's rows
 WARM_UP_CALLS = 5
 ROUND_S = 0.2
+TRIAL_ROUNDS = 3  # that choose among the ways
 # These spare torch.compile breaks in its graph, wherever this release of torch has them.
 FEWER_BREAKS = {"capture_scalar_outputs": True, "allow_rnn": True}
 # Each way of calling torch.compile: its settings, the options of its back end, and if optimizers are fused.
@@ -37,14 +39,13 @@ def compiling(bench: Bench, *names: str) -> None:
     row("update", "size", "µs compiled", "µs eager", "µs by torch.compile", "its way", "ratio to the better")
     for name in names or LEARNERS:
         for size, (width, rows) in SIZES.items():
-            ways = _ways(name, width, rows)
-            found = bench.interleave({way: partial(_microseconds_each, work) for way, work in ways.items()})
-            fastest_first = sorted(found, key=lambda way: statistics.median(found[way]))
-            eager = next(way for way in fastest_first if way.startswith("eager"))
-            theirs = next(way for way in fastest_first if way in TORCH_COMPILES)
-            better = next(way for way in fastest_first if way != "ours")
-            times = [spread(found[way]) for way in ("ours", eager, theirs)]
-            row(name, size, *times, theirs, ratio(found[better], found["ours"]))
+            warm = partial(_warmed_up, name, width, rows)
+            eager = min((warm(_unchecked, is_fused=each) for each in (False, True)), key=_least_microseconds)
+            way = _best_torch_compile(warm)
+            ways = {"ours": warm(compiled), "eager": eager, "theirs": _by_torch_compile(warm, way)}
+            found = bench.interleave({key: partial(_microseconds_each, work) for key, work in ways.items()})
+            better = min(found["eager"], found["theirs"], key=statistics.median)
+            row(name, size, *map(spread, found.values()), way, ratio(better, found["ours"]))
 
 
 def own_sac(bench: Bench) -> None:
@@ -75,48 +76,38 @@ def _as_users(overrides: list[str]) -> list[str]:
     return found
 
 
-def _ways(name: str, width: int, rows: int) -> dict[str, Work]:
-    """Returns each way to take this update, warmed up. Only ours checks the values of distributions."""
+def _warmed_up(name: str, width: int, rows: int, wrap: Callable[..., Any], *, is_fused: bool = False) -> Work:
+    torch.manual_seed(0)
+    learner = LEARNERS[name](width)
+    for each in vars(learner).values():
+        if is_fused and isinstance(each, torch.optim.Optimizer):
+            each.param_groups[0]["fused"] = True
+    work = partial(wrap(learner.update), *learner.batch(rows))
+    for _ in range(WARM_UP_CALLS):
+        work()
+    return work
 
-    def warm(wrap: Callable[[Any], Any], *, is_fused: bool = False) -> Work:
-        torch.manual_seed(0)
-        learner = LEARNERS[name](width)
-        for each in vars(learner).values():
-            if is_fused and isinstance(each, torch.optim.Optimizer):
-                each.param_groups[0]["fused"] = True
-        work = partial(wrap(learner.update), *learner.batch(rows))
-        for _ in range(WARM_UP_CALLS):
-            work()
-        return work
 
-    ways = {"ours": warm(compiled)}
-    ways["eager"] = warm(_unchecked)
-    ways["eager with fused optimizers"] = warm(_unchecked, is_fused=True)
-    torch.compiler.reset()
-    for way, (settings, options, is_fused) in TORCH_COMPILES.items():
+def _best_torch_compile(warm: Callable[..., Work]) -> str:
+    times = {}
+    for way in TORCH_COMPILES:
         try:
-            ways[way] = warm(partial(_by_torch_compile, settings, options), is_fused=is_fused)
+            times[way] = _least_microseconds(_by_torch_compile(warm, way))
         except RuntimeError as error:
-            print(f"torch.compile {way} fails on {name}: {str(error).splitlines()[0]}", flush=True)
-    return ways
+            print(f"torch.compile {way} fails: {str(error).splitlines()[0]}", file=sys.stderr)
+        else:
+            print(f"torch.compile {way} takes {times[way]:,.0f} µs", file=sys.stderr)
+    return min(times, key=times.__getitem__)
 
 
-def _by_torch_compile(settings: dict[str, bool], options: dict[str, Any], update: Work) -> Work:
+def _by_torch_compile(warm: Callable[..., Work], way: str) -> Work:
+    """Compiles an update anew. That ends each earlier one, whose graphs it would otherwise take over."""
+    settings, options, is_fused = TORCH_COMPILES[way]
+    torch.compiler.reset()
     config = torch._dynamo.config
-    known = {name: value for name, value in settings.items() if hasattr(config, name)}
-    config.cache_size_limit = 64  # The ways share their functions, and past this limit they run eagerly.
-    fast = _unchecked(torch.compile(update, dynamic=False, options=options))
-    calls = 0
-
-    def call(*arguments: Any) -> Any:
-        nonlocal calls
-        calls += 1
-        if calls > WARM_UP_CALLS:  # The settings count only while it compiles, and changing them takes time.
-            return fast(*arguments)
-        with config.patch(known):
-            return fast(*arguments)
-
-    return call
+    with config.patch({name: value for name, value in settings.items() if hasattr(config, name)}):
+        fast = partial(torch.compile, dynamic=False, options=options)
+        return warm(lambda update: _unchecked(fast(update)), is_fused=is_fused)
 
 
 def _unchecked(update: Work) -> Work:
@@ -130,6 +121,10 @@ def _unchecked(update: Work) -> Work:
             torch.distributions.Distribution.set_default_validate_args(True)
 
     return call
+
+
+def _least_microseconds(work: Work) -> float:
+    return min(_microseconds_each(work) for _ in range(TRIAL_ROUNDS))
 
 
 def _microseconds_each(work: Work) -> float:

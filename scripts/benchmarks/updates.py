@@ -227,7 +227,7 @@ class RecurrentA2c(Learner):
             state = states[-1] * goes_on[step]
         with torch.no_grad():
             later = self.critic(self.cell(self.torso(next_obs[-len(state) :]), state))
-            returns = []
+            returns: list[Tensor] = []
             for step in reversed(range(SEQUENCE_STEPS)):
                 later = rewards.view(SEQUENCE_STEPS, -1, 1)[step] + GAMMA * goes_on[step] * later
                 returns.insert(0, later)

@@ -49,6 +49,11 @@ OPTIMIZERS = {
     "fused adam": lambda each: optim.Adam(each, 0.01, fused=True, weight_decay=0.1, amsgrad=True),
     "adamw": lambda each: optim.AdamW([{"params": each[:1], "lr": 0.1}, {"params": each[1:]}], maximize=True),
     "radam": lambda each: optim.RAdam(each, 0.05, weight_decay=0.1, decoupled_weight_decay=True),
+    "nadam": lambda each: optim.NAdam(each, 0.01, weight_decay=0.1, momentum_decay=0.1),
+    "nadamw": lambda each: optim.NAdam(each, 0.01, weight_decay=0.1, decoupled_weight_decay=True),
+    "adamax": lambda each: optim.Adamax(each, 0.01, weight_decay=0.1),
+    "adagrad": lambda each: optim.Adagrad(each, 0.1, lr_decay=0.1, initial_accumulator_value=0.1),
+    "adadelta": lambda each: optim.Adadelta(each, 0.5, eps=1e-3, weight_decay=0.1),
     "rmsprop": lambda each: optim.RMSprop(each, momentum=0.5, centered=True, weight_decay=0.1),
     "sgd": lambda each: optim.SGD(each, 0.1),
     "nesterov": lambda each: optim.SGD(each, 0.1, momentum=0.9, nesterov=True),
@@ -173,6 +178,14 @@ DRAWS = {
     "normal": lambda: distributions.Normal(torch.ones(COUNT), 3).sample(),
     "reparameterized": lambda: distributions.Normal(torch.ones(COUNT), 3).rsample(),
     "exponential": lambda: distributions.Exponential(torch.full((COUNT,), 2.0)).sample(),
+    "gamma": lambda: distributions.Gamma(torch.ones(COUNT), 2).sample(),
+    "beta": lambda: distributions.Beta(torch.full((COUNT,), 3.0), 1.5).sample(),
+    "beta below one": lambda: distributions.Beta(torch.full((COUNT,), 0.3), 0.6).sample(),
+    "multivariate normal": lambda: (
+        distributions.MultivariateNormal(torch.ones(2), torch.tensor([[2.0, 1], [1, 3]]))
+        .sample((COUNT,))
+        .prod(1)
+    ),
     "bernoulli": lambda: distributions.Bernoulli(torch.full((COUNT,), 0.3)).sample(),
     "categorical": lambda: distributions.Categorical(WEIGHTS.expand(COUNT, 4)).sample(),
     "with replacement": lambda: WEIGHTS.multinomial(COUNT, True),

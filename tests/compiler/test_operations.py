@@ -53,6 +53,21 @@ def masked(x, y):
     return z
 
 
+def standardized_where(x, mask):
+    x[mask] -= x[mask].mean()
+    x[mask] = x[mask] / x[mask].std()
+    return x
+
+
+def beta(x, y):
+    return distributions.Beta(x.exp(), y.exp())
+
+
+def joint(x, y, **spread):
+    normal = distributions.MultivariateNormal(x, **spread)
+    return normal.log_prob(y) + normal.entropy()
+
+
 def put(x, y, i):
     z = x.clone()
     z[torch.arange(5), i] = y[:, 0]
@@ -134,6 +149,16 @@ OPERATIONS = {
     "squashed normal": lambda x, y, i: distributions.TransformedDistribution(
         distributions.Independent(distributions.Normal(x, 1), 1), distributions.TanhTransform()
     ).log_prob(y.tanh() * 0.9),
+    "gamma functions": lambda x, y, i: (x * 3).lgamma() + (y * 3).digamma() + (y * 3).exp().lgamma(),
+    "beta": lambda x, y, i: beta(x, y).log_prob((x * y).sigmoid()) + beta(x, y).entropy(),
+    "beta kl": lambda x, y, i: distributions.kl_divergence(beta(x, y), beta(y, x)),
+    "diagonal normal": lambda x, y, i: joint(x, y, covariance_matrix=y.exp().diag_embed()),
+    "full normal": lambda x, y, i: joint(x, y, covariance_matrix=y.T @ y / 5 + torch.eye(6)),
+    "triangular normal": lambda x, y, i: joint(x, y, scale_tril=(y.T @ x / 9).tril(-1) + y[0].exp().diag()),
+    "masked means": lambda x, y, i: x[y > 0].mean() + x[i > 1].std() + torch.sum(x[y < 0].exp() * y[0, 0]),
+    "masked NaNs": lambda x, y, i: (1 - x[x > 0].log() / y[x > 0].abs().clamp(min=0.1)).sum(),
+    "masked losses": lambda x, y, i: functional.mse_loss(x[i > 1], y[i > 1]) + x[y > 9].sum(),
+    "masked writes": lambda x, y, i: standardized_where(x.clone(), y > 0),
     "no entries": lambda x, y, i: torch.cat([x[:0] * 2, y]) + x[:0].sum(),
 }
 
@@ -147,6 +172,7 @@ def test_an_operation_gives_what_torch_gives(name):
 
 
 LAYERS = {
+    "averaging batch norm": (lambda: nn.BatchNorm1d(3, momentum=None), (6, 3)),
     "linear": (lambda: nn.Linear(5, 3), (4, 2, 5)),
     "layer norm": (lambda: nn.LayerNorm(20), (4, 3, 20)),
     "rms norm": (lambda: nn.RMSNorm(5), (4, 5)),

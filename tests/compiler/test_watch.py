@@ -1,6 +1,7 @@
 """The comparison of words notices all that the plain reading of the state notices."""
 
 import sys
+from collections import OrderedDict
 from types import SimpleNamespace
 
 import pytest
@@ -14,11 +15,17 @@ from harness.compiler.watch import Watch
 def make_state():
     net = nn.Sequential(nn.Linear(2, 2))
     net[0].weight.grad = torch.zeros(2, 2)
-    return SimpleNamespace(net=net, square=torch.zeros(2, 2), row=torch.zeros(2, 2)[0], table={"a": 1})
+    return SimpleNamespace(
+        net=net,
+        square=torch.zeros(2, 2),
+        row=torch.zeros(2, 2)[0],
+        table={"a": 1, "z": 1},
+        queue=OrderedDict(a=1, z=1),
+    )
 
 
 def reads(state):
-    return state.net, state.square, state.row, state.table
+    return state.net, state.square, state.row, state.table, state.queue
 
 
 def watching(state):
@@ -35,6 +42,8 @@ CHANGES = {
     "an item": lambda state: state.table.update(a=2),
     "a new key": lambda state: state.table.update(b=2),
     "a lost key": lambda state: state.table.clear(),
+    "another order": lambda state: state.table.update(a=state.table.pop("a")),
+    "a moved key": lambda state: state.queue.move_to_end("a"),
     "a mode": lambda state: state.net.eval(),
     "a layer": lambda state: state.net.append(nn.ReLU()),
     "a module's hook": lambda state: state.net.register_forward_hook(print),
