@@ -12,6 +12,7 @@ from bootstrap import ROOT, VENV, become, install, offer_base_image
 
 AGENTS = ("dqn", "ppo", "sac", "td3")
 WORKLOADS = ("cartpole", "ppo", "ppo_many", "sac", "sac_small", "td3", "pixels")
+FEATURES = ("masks", "hindsight", "recurrent", "sidecar")
 COMPARED = ("energyplus", "fmu", "sumo")  # These have no published mark, but an obvious controller.
 TUNED = [path.stem.removeprefix("tuned_") for path in sorted(ROOT.glob("conf/experiment/tuned_*.yaml"))]
 PRESETS = [name for name in TUNED if not name.endswith(COMPARED)]
@@ -34,6 +35,8 @@ BENCHMARKS = {
     "offline": ["given", "offline", "td3", "sac"],
     "pictures": ["tasks", "pictures"],
     "compiling": ["compiling", "compiling"],
+    **{name: ["features", name] for name in ("features", "commands")},
+    **{f"features-{name}": ["features", "features", name] for name in FEATURES},
     "replay": ["replay", "replay"],
     **{name: ["starting", name] for name in ("starting", "recovery")},
     **{name: ["checking", name] for name in ("start", "trail")},

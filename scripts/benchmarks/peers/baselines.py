@@ -25,7 +25,7 @@ def make_envs(config: Config, *, isolated: bool = False) -> Any:
 
 
 def has_images(envs: Any) -> bool:
-    return len(envs.observation_space.shape) == 3
+    return len(envs.observation_space.shape or ()) == 3
 
 
 def make_model(library: Any, config: Config, envs: Any, **policy: Any) -> Any:
