@@ -12,11 +12,13 @@ from gymnasium import spaces
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
 
+from harness.agents import shifts
 from harness.agents.adam import Adam
 from harness.agents.distributions import masked
 from harness.agents.encoders import AnyObservation
 from harness.agents.learners import with_networks
 from harness.agents.off_policy import OffPolicy
+from harness.agents.quantiles import QuantileCatalog, QuantileConfig
 from harness.agents.updates.actor import Actor
 from harness.agents.updates.compiled_dqn import CompiledDqn
 from harness.agents.updates.dqn import TorchDqn
@@ -53,8 +55,14 @@ class Dqn(OffPolicy):
 
     def __init__(self, setup: Setup) -> None:
         settings = setup.settings
-        rllib = DQNConfig().training(double_q=settings.double, dueling=settings.dueling)
-        super().__init__(setup, with_networks(rllib, Catalog, settings))
+        if settings.quantiles:
+            rllib = with_networks(QuantileConfig(), QuantileCatalog, settings, quantiles=settings.quantiles)
+        else:
+            rllib = with_networks(DQNConfig(), Catalog, settings)
+        super().__init__(setup, rllib.training(double_q=settings.double, dueling=settings.dueling))
+        if settings.random_shifts:
+            prefix = "agent.settings." if self._is_subclass else "agent."
+            shifts.require_pictures(self.features, settings.random_shifts, f"{prefix}random_shifts")
         self.optimizers = {"q": Adam(self.module.parameters(), settings.grad_clip, settings.adam_eps)}
         # For multi-discrete actions: each output's choices, and their columns in a mask.
         self._combinations = np.array(list(np.ndindex(self.actions.choices)))
@@ -142,6 +150,11 @@ class Dqn(OffPolicy):
             self.loss.move_targets()
 
     def fit(self, batch: dict[str, Any], step: int) -> tuple[Metrics, np.ndarray]:
+        if self.settings.random_shifts:
+            batch = batch | {
+                name: shifts.shifted(batch[name], self.settings.random_shifts, self.sampling)
+                for name in ("obs", "new_obs")
+            }
         metrics, td_errors = self.updater.fit(batch, value_at(self.settings.lr, step))
         if self.settings.temperature is not None:
             return metrics | {"temperature": value_at(self.settings.temperature, step)}, td_errors

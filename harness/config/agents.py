@@ -113,6 +113,8 @@ def why_not_compiled(settings: BuiltInConfig, gpus: int) -> str | None:
     for key in ("activation", "head_activation"):
         if getattr(settings, key) not in ("relu", "tanh"):
             return f"agent.{key} is {getattr(settings, key)}, and not relu or tanh"
+    if getattr(settings, "quantiles", None):
+        return "agent.quantiles changes the heads and the loss"
     if getattr(settings, "recurrent", None):
         return "the networks are recurrent"
     if gpus:
@@ -140,6 +142,8 @@ class DqnConfig(OffPolicyConfig):
     dueling: bool
     epsilon: Annotated[Schedule[Share], Fact.SAME_FOOTPRINT]
     temperature: Option[Schedule[Amount]]
+    quantiles: Option[Annotated[Positive, Field(le=256)]]
+    random_shifts: Count
 
 
 class SacConfig(OffPolicyConfig):

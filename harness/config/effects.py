@@ -43,6 +43,11 @@ def _problems(settings: BuiltInConfig, config: Config, prefix: str) -> Iterator[
     yield from _set_in_vain(settings, _idle_by_settings(settings, config, prefix), prefix)
     if settings.conv_hidden is None and not isinstance(settings, DqnConfig | PpoConfig):
         yield f"{prefix}conv_hidden needs a size, since the critics join an action to that layer."
+    if isinstance(settings, DqnConfig) and settings.quantiles and not settings.is_all_ours:
+        yield (
+            f"{prefix}quantiles has a module and a loss of its own, so it takes neither {prefix}module nor "
+            f"{prefix}learner."
+        )
     if isinstance(settings, OffPolicyConfig) and settings.hindsight and config.train.overlap:
         yield f"{prefix}hindsight asks the env for rewards between its steps, so it takes no train.overlap."
 

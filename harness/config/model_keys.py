@@ -25,7 +25,7 @@ OBEYED = {
 }
 # These only say what holds anyway.
 HARMLESS = (("use_lstm", False), ("twin_q", True), ("num_atoms", 1))
-OURS = {"double_q": "double", "head_fcnet_hiddens": "head_hidden"}
+OURS = {"double_q": "double", "head_fcnet_hiddens": "head_hidden", "num_atoms": "quantiles"}
 RLLIBS = ("fcnet_", "head_fcnet_", "conv_", "fusionnet_", "lstm_", "use_lstm", "use_attention", "max_seq_len")
 
 

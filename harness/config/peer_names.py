@@ -44,6 +44,8 @@ ANSWERS = {
         "exploration_fraction exploration_initial_eps exploration_final_eps start_e end_e"
     ),
     "agent.double": "double_q",
+    "agent.quantiles": "n_quantiles num_atoms n_atoms",
+    "agent.random_shifts": "image_pad",
     "agent.prioritized": "prioritized_replay",
     "agent.hindsight": "goal_selection_strategy replay_buffer_class replay_buffer_kwargs her",
     "agent.hindsight_share, which for n sampled goals is n / (n + 1)": "n_sampled_goal",

@@ -38,6 +38,17 @@ CASES = {
         "replay.capacity=150",
         "agent.batch_size=4",
     ],
+    "dqn with quantiles and shifts": [
+        *QUICK,
+        "env=gym",
+        "env.id=games:Strict",
+        "env.kwargs={picture: true, does: several}",
+        "env.action_mask=true",
+        "env.frame_stack=2",
+        "agent.conv_hidden=8",
+        "agent.quantiles=4",
+        "agent.random_shifts=1",
+    ],
     "dqn on two threads": [
         *QUICK,
         "env=cartpole",

@@ -23,13 +23,17 @@ def update(parts: Learning, batch: dict[str, Any], lr: float) -> Any:
     module = parts.module
     next_inputs = {"obs": batch["new_obs"]}
     with torch.no_grad():
-        outputs = {"qf_target_next_preds": module.forward_target(next_inputs)["qf_preds"]}
+        target = module.forward_target(next_inputs)
+        outputs = {"qf_target_next_preds": target["qf_preds"]}
         ranking = "qf_target_next_preds"  # the Q-values that choose the next action
         if parts.settings.double:
             ranking = "qf_next_preds"
             outputs[ranking] = module.compute_q_values(next_inputs)["qf_preds"]
         outputs[ranking] = masked(outputs[ranking], batch.get("new_action_mask"))
-    outputs["qf_preds"] = module.compute_q_values({"obs": batch["obs"]})["qf_preds"]
+    online = module.compute_q_values({"obs": batch["obs"]})
+    outputs["qf_preds"] = online["qf_preds"]
+    if parts.settings.quantiles:
+        outputs |= {"quantiles": online["quantiles"], "next_quantiles": target["quantiles"]}
     loss = parts.loss(batch, outputs)
     grad_norm = parts.optimizers["q"].minimize(loss, lr)
     metrics = {"grad_norm": grad_norm, "loss": loss.item()}

@@ -27,6 +27,8 @@ CASES = {
     "ppo-continuous": ["agent=ppo", "env=pendulum", "env.leave_out=0", "env.clip_observations=0.5"],
     "sac": ["agent=sac", *SPACED, "env.kwargs={sees: channels_first, does: matrix}"],
     "td3": ["agent=td3", "env=pendulum", "agent.normalize_observations=true"],
+    "td7": ["agent=td7", "env=pendulum", "agent.width=8", "agent.embedding_size=8"],
+    "dqn-quantiles": ["agent=dqn", "env=cartpole", "agent.hidden=[8]", "agent.quantiles=4"],
 }
 WITHOUT_HARNESS = """
 import pathlib, sys

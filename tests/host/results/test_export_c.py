@@ -32,6 +32,8 @@ CASES = {
     "own distribution": ["agent=sac", "env=pendulum", "agent.module=own_parts:OffsetSac"],
     "sac": ["agent=sac", *SPACED, "env.kwargs={sees: channels_first, does: matrix}"],
     "td3": ["agent=td3", "env=pendulum", "agent.normalize_observations=true", "env.clip_observations=0.5"],
+    "td7": ["agent=td7", "env=pendulum", "agent.width=8", "agent.embedding_size=8"],
+    "quantiles": ["agent=dqn", *MASKED, "agent.hidden=[8]", "agent.quantiles=4"],
     "own agent": ["agent=custom", "agent.target=score_agents:FlipsLate", "env=gym", "env.id=score_envs:Sign"],
 }
 AWKWARD = ["*/ int broken; /*", "ends in a backslash\\", "trigraph??/", "two\nlines", "größe", "%s {0}"]
