@@ -34,6 +34,8 @@ BENCHMARKS = {
     "demonstrations": ["given", "demonstrations"],
     "offline": ["given", "offline", "td3", "sac"],
     "pictures": ["tasks", "pictures"],
+    "dqn-options": ["tasks", "dqn_options"],
+    "td7": ["tasks", "td7"],
     "compiling": ["compiling", "compiling"],
     **{name: ["features", name] for name in ("features", "commands")},
     **{f"features-{name}": ["features", "features", name] for name in FEATURES},

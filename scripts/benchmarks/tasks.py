@@ -27,6 +27,16 @@ MARKS = {
     "sac": ("pendulum", 20_000, -200),
     "td3": ("pendulum", 20_000, -200),
 }
+HALF_OF_MAIN_STEPS = 10_000
+DQN_OPTIONS = (
+    [],
+    ["agent.quantiles=32"],
+    ["agent.random_shifts=1"],
+    ["agent.quantiles=32", "agent.random_shifts=1"],
+)
+TD7_MARK = 15_031  # its paper's mean return on HalfCheetah-v4 after 300,000 steps
+TD7_TOLERANCE = 0.1
+TD7_TIMEOUT_S = 24 * 3600
 OTHERS_ENVS = {
     "Pong": ["agent=dqn", "env=atari"],
     "highway-env": ["agent=ppo", "env=gym", "env.id=highway_env:highway-fast-v0", "env.pip=[highway-env]"],
@@ -53,6 +63,24 @@ def pictures(bench: Bench) -> None:
         means, steps = over_seeds(bench, bench.repeats, *preset, episodes=DRIVING_EPISODES)
         print(f"{agent}, {steps:,} steps: {', '.join(f'{each:.0f}' for each in means)} m", flush=True)
     _print_baselines(continuous=True)
+
+
+def dqn_options(bench: Bench) -> None:
+    """Scores DQN with quantiles and shifts, and without, after half of the main job's steps."""
+    job = "agent=dqn", "env=carla_stub", f"train.steps={HALF_OF_MAIN_STEPS}", "eval.every_steps=0"
+    for options in DQN_OPTIONS:
+        means, _ = over_seeds(bench, bench.repeats, *job, *options, episodes=DRIVING_EPISODES)
+        print(f"{' '.join(options) or 'plain'}: {', '.join(f'{each:.0f}' for each in means)} m", flush=True)
+
+
+def td7(bench: Bench) -> None:
+    """Trains TD7 on HalfCheetah with one seed, which takes hours, and compares it with its paper."""
+    with bench.run("+experiment=td7_halfcheetah") as run:
+        run.wait(TD7_TIMEOUT_S)
+        steps = finish(run).record["steps"]
+        mean = _evaluate(run, 20)
+    verdict = "at the mark" if mean >= (1 - TD7_TOLERANCE) * TD7_MARK else "MISSED"
+    print(f"td7, {steps:,} steps: {mean:,.0f}, or {mean / TD7_MARK:.0%} of {TD7_MARK:,}; {verdict}")
 
 
 def learning(bench: Bench, agent: str, *overrides: str) -> None:
