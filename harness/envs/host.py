@@ -187,6 +187,10 @@ class EnvHost:
         except Exception as error:
             return self._failed(slot, error)
 
+    def holder_of_only_env(self) -> "EnvHost":
+        """Returns the host whose `step_alone` and `play` reach the only env of our own loop."""
+        return self
+
     def step_alone(self, action: np.ndarray) -> Outcome:
         """Takes a whole step of a host that trains in one env."""
         self._process.steps += 1

@@ -1,4 +1,4 @@
-"""The pool for one env in the trainer's own process, whose ordinary steps need no batch."""
+"""The pool for the one env of our own loop in the trainer's process, whose ordinary steps need no batch."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -19,7 +19,7 @@ class LonePool(SavingPool):
 
     def __init__(self, config: Config, clients: Sequence[LocalClient], link: Link[PoolTask]) -> None:
         super().__init__(config, clients, link)
-        self._host = clients[0].host
+        self._host = clients[0].host.holder_of_only_env()
         self._received: Outcome | None = None
 
     def step_alone(self, actions: np.ndarray) -> Outcome | None:

@@ -372,10 +372,11 @@ def _newest(stacks: Observation) -> Observation:
 def open_pool(config: Config, link: Link[PoolTask]) -> EnvPool:
     hosts = open_hosts(config, link)
     first = hosts[0]
+    is_alone = config.train.total_envs == 1 and not (config.env.vector or config.agent.own_loop)
     pool: EnvPool
     if not config.env.seeds_each_episode:
         pool = VectorPool(config, hosts, link)
-    elif config.train.total_envs == 1 and type(first) is LocalClient and not config.env.vector:
+    elif is_alone and type(first) is LocalClient:
         pool = LonePool(config, [first], link)
     else:
         pool = SavingPool(config, hosts, link)

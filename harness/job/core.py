@@ -332,6 +332,8 @@ class Job:
         self._turn_began = time.monotonic()
         status.quiet_until_step = self._next_due_step()
         status.quiet_until_s = self._turn_began + QUIET_S
+        if not status.inexact_reasons:
+            status.quiet_until_s = min(status.quiet_until_s, self.trail.next_mark_s)
         return True
 
     def _next_due_step(self) -> int:

@@ -112,6 +112,7 @@ class Saver:
         if not draft:
             self._drop_old()
             self._timing.saved()
+        status.quiet_until_step = 0  # The trail needs a mark after the next turn.
         status.beat()
         return written.bytes
 

@@ -68,6 +68,11 @@ class Trail:
         return self._expected[0]["step"] if self._expected else 0
 
     @property
+    def next_mark_s(self) -> float:
+        """The time from which `after_turn` leaves a mark."""
+        return math.inf if self._expected else self._due
+
+    @property
     def restarted_counters(self) -> list[str]:
         """The variables that move as they did the first time, and from another value."""
         differences = self._differences.items()

@@ -73,14 +73,9 @@ class Loop:
         if self._callbacks:
             run.tracked.restore_reached()
         self._tell(Callback.on_start)
-        is_watched = self._own_rewards or any(
-            callbacks.overrides(each, "on_step") for each in self._callbacks
-        )
-        self._can_play_alone = self.collector.can_step_alone and not (self._overlaps or is_watched)
+        self._can_play_alone = self.collector.can_step_alone and not (self._overlaps or self._is_watched())
         self._explore_in_stretch: Explore = partial(self._explore, agent.explore)
-        if (
-            self._acts_in_kernels and agent.actions.kind == "discrete"
-        ):  # The kernels can choose no other action.
+        if self._acts_in_kernels and agent.actions.kind == "discrete":  # Its choices need no check.
             self._explore_in_stretch = agent.explore
 
     def train(self) -> None:
@@ -146,6 +141,11 @@ class Loop:
         if run.config.train.demonstrator:
             self._demonstrator = Demonstrator(run, self.replay)
             run.track(demonstrator=self._demonstrator.controllers)
+
+    def _is_watched(self) -> bool:
+        """Says whether any code is given each step's `Transition`."""
+        has_hook = any(callbacks.overrides(each, "on_step") for each in self._callbacks)
+        return has_hook or self._observes or self._own_rewards is not None
 
     def _choose(self, explore: Explore) -> Any:
         """Returns the next actions: those that were drawn before a stop, or else new ones."""

@@ -37,7 +37,7 @@ def test_a_random_map_follows_the_seed_and_a_generator_that_is_kept_stays_each_c
     for seed in (1, 2):
         pool = Trainer(tmp_path / str(seed), "env=gym", *CASES["a random map"], f"seed={seed}").pool
         pool.call_first("describe")
-        maps.append(pool._clients[0]._host._envs[0].env.unwrapped.desc.tobytes())
+        maps.append(pool._clients[0].host._envs[0].env.unwrapped.desc.tobytes())
     config = compose(["env=gym", "env.id=awkward:OwnNoise"]).env
     assert maps[0] != maps[1]
     assert make(config).noise.random() != make(config).noise.random()

@@ -1,5 +1,7 @@
 """Stretches, acting in kernels, kept batches and held rollouts give what single steps of a batch give."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from harness.envs import stretches
 from harness.errors import EnvFault
 from harness.job import core
 from harness.job.collector import Collector
+from harness.job.trail import Trail
 from harness.kernels import draws
 from harness.util import trees
 from tests.inprocess import Trainer
@@ -57,6 +60,7 @@ def lengths(monkeypatch):
 
     monkeypatch.setattr(stretches, "play", counted)
     monkeypatch.setattr(core, "QUIET_S", 1000)
+    monkeypatch.setattr(Trail, "next_mark_s", math.inf)
     return found
 
 
@@ -73,6 +77,7 @@ def lengths(monkeypatch):
         ([*PPO, *own("shapes:Spaced", "+env.kwargs.does=multi_discrete")], True),
         ([*PPO, *BUGGY, "env.skip_failing_episodes=true", "+env.kwargs.how=bad_value"], True),
         ([*PPO, *own("awkward:Growing", "env.save_state_every_steps=4")], True),
+        ([*PPO, *own("awkward:Growing", "env.isolate=true")], True),
         ([*PPO, *own("games:Strict", "env.action_mask=true")], False),
         ([*PPO, *CARTPOLE, "train.envs=3", "env.frame_stack=2"], False),
         ([*DQN, *CARTPOLE, "agent.normalize_observations=true", "agent.normalize_rewards=true"], True),
@@ -126,6 +131,13 @@ def test_a_stretch_checks_each_step(tmp_path, lengths, env, message):
     with pytest.raises(EnvFault, match=message):
         Trainer(tmp_path, *PPO, *env, *RUN).train()
     assert lengths == [0]
+
+
+def test_an_agent_that_observes_is_given_every_step(tmp_path, monkeypatch):
+    observed = []
+    monkeypatch.setattr(ppo.Ppo, "observe", lambda _, transition: observed.append(transition), raising=False)
+    Trainer(tmp_path, *PPO, *CARTPOLE, *RUN).train()
+    assert len(observed) == 330
 
 
 @pytest.mark.parametrize("high", [8, 50_000, 2**32, 2**40])

@@ -69,6 +69,10 @@ class IsolatedHost(EnvHost):
             self._children[slot].request("step", slot, action)
         return Outcomes.of([Outcome(*self._children[slot].result()) for slot in slots.tolist()])
 
+    def holder_of_only_env(self) -> EnvHost:
+        assert self._first
+        return self._first
+
     def drop(self, slot: int) -> None:
         if self._first and slot == 0:
             self._first.drop(slot)

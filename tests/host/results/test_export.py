@@ -52,7 +52,7 @@ for path in sorted(pathlib.Path(sys.argv[1]).glob("*.npz")):
 def play(trainer):
     """Plays one evaluation episode, and returns the observations and actions as the env saw them."""
     trainer.parts.evaluator.make_env()
-    env = trainer.pool._clients[0]._host._envs[1].env
+    env = trainer.pool._clients[0].host._envs[1].env
     seen = []
     taken = []
     reset = env.reset
