@@ -36,19 +36,20 @@ class Adam:
         groups: Mapping[torch.Tensor, str] | None = None,
     ) -> None:
         """`groups` names each parameter's group, if each group is to be clipped by its own norm."""
-        self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        # These are tuples, since the compiler would have to check each entry of a list at each call.
+        self.parameters = tuple(parameter for parameter in parameters if parameter.requires_grad)
         places: dict[str, list[int]] = {}
         if groups:
             for place, parameter in enumerate(self.parameters):
                 places.setdefault(groups[parameter], []).append(place)
-        self.groups = list(places.values())
-        self.values = [parameter.detach() for parameter in self.parameters]
+        self.groups = tuple(map(tuple, places.values()))
+        self.values = tuple(parameter.detach() for parameter in self.parameters)
         self.clip = clip or math.inf
         self.eps = eps
-        self.means = [torch.zeros_like(value) for value in self.values]
-        self.squares = [torch.zeros_like(value) for value in self.values]
+        self.means = tuple(map(torch.zeros_like, self.values))
+        self.squares = tuple(map(torch.zeros_like, self.values))
         # The fused step wants a count for each parameter, and all are the same tensor.
-        self._counts = [self.values[0].new_zeros(())] * len(self.values)
+        self._counts = (self.values[0].new_zeros(()),) * len(self.values)
         self.updates = 0
         self._traced = torch.zeros(2)  # the traced steps that `catch_up` has yet to count, and the last norm
 
@@ -99,7 +100,7 @@ class Adam:
         from harness.compiler import optimizers  # Most runs trace nothing, and need not import it.
 
         vectors = [each.as_strided((each.numel(),), (1,)) for each in gradients]
-        groups = self.groups or [list(range(len(gradients)))]
+        groups = self.groups or (tuple(range(len(gradients))),)
         squares = [sum(vectors[place].dot(vectors[place]) for place in places) for places in groups]
         betas = FIXED["beta1"], FIXED["beta2"]
         rates = optimizers.adam_rates(self._counts[0].add_(1), lr, betas, torch.float32)

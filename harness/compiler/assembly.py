@@ -83,6 +83,9 @@ class Assembled(Program):
             if activation:
                 self.activate(activation, out, outputs)
             return
+        if step.kind == "adam":
+            self.add_each("adam_steps", out.size, self.fault, out.size, out, *reads)
+            return
         kind = "double" if (reads[0] if step.kind.endswith("along") else out).itemsize == 8 else "float"
         kernel = f"{step.kind}_{kind}"
         if step.kind == "draw":

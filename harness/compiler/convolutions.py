@@ -78,8 +78,8 @@ def _first(x: Tensor) -> Tensor:
     return x.movedim(-1, 1)
 
 
-def _forward(own: Primitives, window: Window, x: Tensor, weight: Tensor) -> Tensor:
-    return _first(own.product(window.patches(_last(x)), _last(weight).flatten(1).T, window.rank + 1))
+def _forward(own: Primitives, window: Window, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+    return _first(own.product(window.patches(_last(x)), _last(weight).flatten(1).T, window.rank + 1, *bias))
 
 
 def _at_input(window: Window, gradient: Tensor, weight: Tensor, sides: Sequence[int]) -> Tensor:
@@ -116,6 +116,8 @@ def _convolution(
     groups: int,
 ) -> Tensor:
     window = _window(weight, stride, padding, dilation)
+    if bias is not None and groups == 1 and not is_transposed:
+        return _forward(own, window, x, weight, bias)
     pairs = zip(x.chunk(groups, 1), weight.chunk(groups), strict=True)
     if is_transposed:
         sides = []

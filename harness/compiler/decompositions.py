@@ -108,6 +108,80 @@ RULES["_is_all_true"] = lambda _, x: x.all()
 RULES["_is_any_true"] = lambda _, x: x.any()
 
 
+# Torch has rules for these too, but they take a second to import.
+RULES["isposinf"] = lambda _, x: x == math.inf
+RULES["isneginf"] = lambda _, x: x == -math.inf
+RULES["nansum"] = lambda _, x, dim=None, keepdim=False, dtype=None: x.where(x == x, 0).sum(
+    dim, keepdim, dtype=dtype
+)
+RULES["leaky_relu"] = lambda _, x, slope=0.01: x.where(x > 0, x * slope)
+RULES["leaky_relu_backward"] = lambda _, gradient, x, slope, __: gradient.where(x > 0, gradient * slope)
+RULES["softplus"] = lambda _, x, beta=1, limit=20: x.where(x * beta > limit, (x * beta).exp().log1p() / beta)
+
+
+@RULES.of("softplus_backward")
+def _softplus_backward(_: Primitives, gradient: Tensor, x: Tensor, beta: float, limit: float) -> Tensor:
+    return gradient.where(x * beta > limit, gradient * (x * beta).sigmoid())
+
+
+@RULES.of("silu_backward")
+def _silu_backward(_: Primitives, gradient: Tensor, x: Tensor) -> Tensor:
+    gate = x.sigmoid()
+    return gradient * gate * (x * (1 - gate) + 1)
+
+
+@RULES.of("elu")
+def _elu(_: Primitives, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    return _times(x.where(x > 0, _times(_times(x, input_scale).expm1(), alpha)), scale)
+
+
+@RULES.of("elu_backward")
+def _elu_backward(
+    _: Primitives,
+    gradient: Tensor,
+    alpha: float,
+    scale: float,
+    input_scale: float,
+    is_result: bool,
+    x: Tensor,
+) -> Tensor:
+    below = x + alpha * scale if is_result else _times(_times(x, input_scale).exp(), alpha * scale)
+    return _times(gradient, scale).where(x > 0, gradient * _times(below, input_scale))
+
+
+@RULES.of("gelu")
+def _gelu(_: Primitives, x: Tensor, *, approximate: str = "none") -> Tensor:
+    if approximate != "none":
+        return torchs_own(aten.gelu.default)(x, approximate=approximate)
+    return x * _normal_below(x)
+
+
+@RULES.of("gelu_backward")
+def _gelu_backward(_: Primitives, gradient: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
+    if approximate != "none":
+        return torchs_own(aten.gelu_backward.default)(gradient, x, approximate=approximate)
+    return gradient * (_normal_below(x) + x * (x * x * -0.5).exp() * (1 / math.sqrt(math.tau)))
+
+
+def _normal_below(x: Tensor) -> Tensor:
+    """Returns the probability that a standard normal draw is below x."""
+    return ((x * math.sqrt(0.5)).erf() + 1) * 0.5
+
+
+@RULES.of("nan_to_num")
+def _nan_to_num(_: Primitives, x: Tensor, nan: Any = None, high: Any = None, low: Any = None) -> Tensor:
+    if not x.is_floating_point():
+        return x
+    most = torch.finfo(x.dtype).max
+    found = x.masked_fill(x.isnan(), nan or 0)
+    found = found.masked_fill(x.isposinf(), most if high is None else high)
+    return found.masked_fill(x.isneginf(), -most if low is None else low)
+
+
+def _times(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
 def _of_type(number: Tensor | float, like: Tensor) -> Tensor:
     return number.to(like.dtype) if isinstance(number, Tensor) else like.new_full((), number)
 
@@ -208,6 +282,19 @@ RULES["mse_loss"] = lambda _, x, target, reduction=MEAN: _reduced((x - target).s
 @RULES.of("mse_loss_backward")
 def _mse_backward(_: Primitives, gradient: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
     return (x - target) * (2 / x.numel() if reduction == MEAN else 2) * gradient
+
+
+@RULES.of("huber_loss")
+def _huber(_: Primitives, x: Tensor, target: Tensor, reduction: int = MEAN, delta: float = 1) -> Tensor:
+    size = (x - target).abs()
+    return _reduced(torch.where(size < delta, size * size * 0.5, (size - delta / 2) * delta), reduction)
+
+
+@RULES.of("huber_loss_backward")
+def _huber_backward(
+    _: Primitives, gradient: Tensor, x: Tensor, target: Tensor, reduction: int, delta: float
+) -> Tensor:
+    return _times((x - target).clamp(-delta, delta) * gradient, 1 / x.numel() if reduction == MEAN else 1)
 
 
 @RULES.of("binary_cross_entropy")

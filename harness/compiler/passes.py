@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from harness.compiler.activations import fuse_activations
+from harness.compiler.adam_steps import fuse_adam
 from harness.compiler.assembly import Assembled, own_memory
 from harness.compiler.steps import MOST_NODES, Buffer, Elementwise, Node, Step, View, load
 
@@ -14,7 +15,7 @@ def optimize(steps: Sequence[Step], results: Collection[Buffer]) -> list[Step]:
     """Returns steps that leave the same in `results` and in the user's state."""
     steps = fuse_activations(without_unused(steps, results), results)
     steps = without_unused(Fusion(steps, results).steps, results)
-    return _without_constant_steps(steps)
+    return fuse_adam(_without_constant_steps(steps), results)
 
 
 def without_unused(steps: Sequence[Step], results: Collection[Buffer]) -> list[Step]:

@@ -26,9 +26,9 @@ class Primitives:
     def sum_of_squares(self, x: Tensor, dims: Any, keepdim: bool) -> Tensor:
         return self.lowered("squares", lambda: (x * x).sum(dims, keepdim), x, dims)
 
-    def product(self, a: Tensor, b: Tensor, inner_axes: int) -> Tensor:
+    def product(self, a: Tensor, b: Tensor, inner_axes: int, *bias: Tensor) -> Tensor:
         """Returns the product of a matrix `b` and a view `a`, whose last `inner_axes` count as one."""
-        return self.lowered("mm", lambda: a.flatten(-inner_axes) @ b, a, b)
+        return self.lowered("mm", lambda: sum(bias, a.flatten(-inner_axes) @ b), a, b, *bias)
 
     def argsort(self, x: Tensor, dim: int) -> Tensor:
         return self.lowered("argsort", lambda: x.argsort(dim=dim, stable=True), x, dim)

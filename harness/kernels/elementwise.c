@@ -206,3 +206,32 @@ ACCESSES(int8, signed char, float, 0)
 ACCESSES(int16, short, float, 0)
 ACCESSES(int32, int, double, 0)
 ACCESSES(int64, i64, double, 1)
+
+/* The three steps of harness/compiler/adam_steps.py in one pass, with the very same roundings. */
+struct adam_steps {
+    const i64 *fault;
+    i64 count;
+    float *values, *means, *squares;
+    const float *gradients, *factor;
+    struct {
+        const float *kept, *share, *tiny;
+    } first, second;
+    const float *size, *correction, *epsilon;
+};
+
+EXPORTED void adam_steps(const struct adam_steps *p, i64 task) {
+    float *restrict values = p->values, *restrict means = p->means, *restrict squares = p->squares;
+    const float *restrict gradients = p->gradients;
+    float factor = *p->factor, size = *p->size, correction = *p->correction, epsilon = *p->epsilon;
+    float first_kept = *p->first.kept, first_share = *p->first.share, first_tiny = *p->first.tiny;
+    float second_kept = *p->second.kept, second_share = *p->second.share, second_tiny = *p->second.tiny;
+    if (*p->fault) return;
+    FOR_CHUNK(i, p->count) {
+        float gradient = gradients[i] * factor;
+        float mean = means[i] * first_kept + gradient * first_share;
+        float square = squares[i] * second_kept + gradient * gradient * second_share;
+        means[i] = mean = absolute(mean) <= first_tiny ? 0 : mean;
+        squares[i] = square = absolute(square) <= second_tiny ? 0 : square;
+        values[i] -= mean * size / (__builtin_sqrtf(square) * correction + epsilon);
+    }
+}

@@ -68,18 +68,25 @@ INLINE double log_double(double x) {
     return LOG_OR_LIMIT(x, found);
 }
 
-/* Near zero, each divides out the rounding error of the number that is near one. */
+/* Near zero, it divides out the rounding error of the number that is near one. */
 #define NEAR_ZERO(T)                                                                   \
     INLINE T log1p_##T(T x) {                                                          \
         T u = 1 + x;                                                                   \
         return u == 1 || u == INFINITE ? x : log_##T(u) * (x / (u - 1));               \
-    }                                                                                  \
-    INLINE T expm1_##T(T x) {                                                          \
-        T u = exp_##T(x);                                                              \
-        return u == 1 ? x : absolute(x) > 1 ? u - 1 : (u - 1) * (x / log_##T(u));      \
     }
 NEAR_ZERO(float)
 NEAR_ZERO(double)
+
+INLINE double expm1_double(double x) {
+    double u = exp_double(x);
+    return u == 1 ? x : absolute(x) > 1 ? u - 1 : (u - 1) * (x / log_double(u));
+}
+
+/* The last unit before the overflow has no power of two, and is taken as a factor. */
+INLINE float expm1_float(float x) {
+    float power, rest = exp_rest(clamp(x > 88 ? x - 1 : x, -20, 88), &power);
+    return multiply_add(power, rest, power - 1) * (x > 88 ? 2.71828183f : 1);
+}
 
 INLINE float tanh_float(float x) { return hyperbolic_tangent(x); }
 
@@ -103,10 +110,13 @@ INLINE double power(double x, double y) {
     return y == 0 || x == 1 ? 1 : x < 0 ? of_negative : size;
 }
 
-/* Its series has only positive terms. Beyond 4, the function is 1 to a float's precision. */
-INLINE double error_function(double x) {
-    double within = x < -4 ? -4 : x > 4 ? 4 : x, square = within * within, series = 1;
+/* Taylor's series near zero, and beyond that formula 7.1.26 of Abramowitz and Stegun, which is off by 1.5e-7. */
+INLINE float error_function(float x) {
+    float square = x * x, near = 1.0f / -1320;
+    const float terms[] = {1.0f / 216, 1.0f / -42, 1.0f / 10, 1.0f / -3, 1};
+    const float factors[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f, 0};
+    float t = 1 / multiply_add(absolute(x), 0.3275911f, 1.0f), tail = 1.061405429f;
 #pragma clang loop unroll(full)
-    for (int k = 95; k > 1; k -= 2) series = multiply_add(series, square * (2.0 / k), 1.0);
-    return 1.1283791670955126 * within * series * exp_double(-square);
+    for (int k = 0; k < 5; k++) near = multiply_add(near, square, terms[k]), tail = multiply_add(tail, t, factors[k]);
+    return square < 0.25f ? 1.12837917f * x * near : __builtin_copysignf(1 - tail * exponential(-square), x);
 }

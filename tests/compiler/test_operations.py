@@ -80,6 +80,13 @@ ACTIVATIONS = (
 OPERATIONS = {
     **{name: lambda x, y, i, name=name: getattr(functional, name)(x * 3) for name in ACTIVATIONS.split()},
     "gelu by tanh": lambda x, y, i: functional.gelu(x, approximate="tanh"),
+    "activations with settings": lambda x, y, i: (
+        functional.softplus(9 * x, 2, 5) + functional.elu(y * 1, 0.5, inplace=True) + (3 * x).erf()
+    ),
+    "numbers for NaNs": lambda x, y, i: (
+        x.where(y > 0, (y.detach() * 2).round() / 0).nan_to_num(1, 2, 3) + y.where(x > 0, math.nan).nansum(0)
+    ),
+    "mean Huber loss": lambda x, y, i: functional.huber_loss(x, y, delta=0.7),
     "arithmetic": lambda x, y, i: (1 - x) * y / (2 + y.abs()) + 3 / (1 + x * x) - torch.add(x, y, alpha=0.3),
     "exponentials": lambda x, y, i: (
         x.exp() + y.expm1() + x.abs().log() + y.abs().log1p() + x.sigmoid() * y.tanh()
