@@ -19,6 +19,14 @@ typedef unsigned long long u64;
 typedef float four __attribute__((vector_size(16), aligned(4)));
 typedef float eight __attribute__((vector_size(32), aligned(4)));
 
+/* Hides how a value came about, where the compiler would use that to choose slower instructions. */
+#define OPAQUE(variable) __asm__("" : "+r"(variable))
+#ifdef __AVX2__
+#define OPAQUE_VECTOR(variable) __asm__("" : "+v"(variable))
+#else
+#define OPAQUE_VECTOR(variable)
+#endif
+
 /* Along which axis of `a` each eight entries, counted from the first, lie side by side. */
 enum runs { NO_RUNS, INNER_RUNS, ROW_RUNS };
 
@@ -40,14 +48,20 @@ struct product {
     i64 adds, rows, inner, columns, task_rows, task_columns;
 };
 
+enum { BLOCK_ROWS = 256 }; /* at most */
+
 /* Some rows and columns of c, and the piece of the inner axis that is to be added to them. */
 struct block {
     i64 top, bottom, left, right, front, back;
+    const i64 *b_rows; /* Null, or the row of b for each place of the inner axis. Those rows must be dense. */
 };
 
 HIDDEN void dense_block(const struct product *p, struct block block);
-/* Does the first columns of a block if that is faster than `dense_block`, and returns where they end. */
-HIDDEN i64 sparse_block(const struct product *p, struct block block);
+/* Two ways to skip the zeros of `a`. A cost is a share of the time of `dense_block`. */
+HIDDEN float sparse_cost(const struct product *p, struct block block, float density);
+HIDDEN void sparse_block(const struct product *p, struct block block);
+/* Does nothing and returns false unless it costs less than that. */
+HIDDEN int pruned_block(const struct product *p, struct block block, float cost_to_beat);
 
 /* Four columns of eight rows, each column as one vector. */
 INLINE void turn_rows(const float *const *from, i64 offset, eight *columns) {
@@ -55,10 +69,9 @@ INLINE void turn_rows(const float *const *from, i64 offset, eight *columns) {
     for (int i = 0; i < 4; i++) {
         four low = *(const four *)(from[i] + offset), high = *(const four *)(from[i + 4] + offset);
         eight highs = __builtin_shufflevector(high, high, 0, 1, 2, 3, 0, 1, 2, 3);
-#ifdef __AVX2__
-        __asm__("" : "+x"(highs)); /* A blend of two loads leaves the few units that shuffle to the rest. */
-#endif
-        eight lows = __builtin_shufflevector(low, low, 0, 1, 2, 3, -1, -1, -1, -1);
+        eight lows = __builtin_shufflevector(low, (four){0}, 0, 1, 2, 3, 4, 5, 6, 7);
+        OPAQUE_VECTOR(lows); /* A blend of two loads leaves the few units that shuffle to the rest. */
+        OPAQUE_VECTOR(highs);
         rows[i] = __builtin_shufflevector(lows, highs, 0, 1, 2, 3, 12, 13, 14, 15);
     }
     for (int i = 0; i < 4; i += 2) {
@@ -71,11 +84,7 @@ INLINE void turn_rows(const float *const *from, i64 offset, eight *columns) {
     }
 }
 
-/* Hides how a number or an address came about. The compiler would keep each that follows from it in a register
-   of its own, and run out of those. */
-#define OPAQUE(variable) __asm__("" : "+r"(variable))
-
-/* The same, of rows that are `step` apart. */
+/* The same, of rows that are `step` apart. Four registers address all, where the compiler would take eight. */
 INLINE void turn_four(const float *from, i64 step, eight *columns) {
     const char *low = (const char *)from, *high = low + 16 * step;
     i64 one = 4 * step, three = 12 * step;
@@ -83,24 +92,29 @@ INLINE void turn_four(const float *from, i64 step, eight *columns) {
     OPAQUE(high);
     OPAQUE(one);
     OPAQUE(three);
-    const void *rows[8] = {low, low + one, low + 2 * one, low + three, high, high + one, high + 2 * one, high + three};
-    turn_rows((const float **)rows, 0, columns);
+    const i64 offsets[4] = {0, one, 2 * one, three};
+    const float *rows[8];
+    for (int i = 0; i < 8; i++) rows[i] = (const float *)((i < 4 ? low : high) + offsets[i % 4]);
+    turn_rows(rows, 0, columns);
 }
 
-/* Copies a piece of b into rows of `panel_width` numbers, filled up with zeros. It may write three rows more.
-   It returns false if a number is not finite, and may do so if one is huge. */
-INLINE int pack(const struct product *p, i64 front, i64 depth, i64 left, i64 width, float *restrict panel,
-                i64 panel_width) {
+INLINE i64 b_row(struct block block, i64 k) { return block.b_rows ? block.b_rows[block.front + k] : block.front + k; }
+
+/* Copies a block's piece of b, from the column `left` on, into rows of `panel_width` numbers, filled up with zeros.
+   It may write three rows more. It returns false if a number is not finite, and may do so if one is huge. */
+INLINE int pack(const struct product *p, struct block block, i64 left, float *restrict panel, i64 panel_width) {
+    i64 front = block.front, depth = block.back - front, width = least(panel_width, block.right - left);
     i64 down = p->b_inner_step, across = p->b_column_step, j = 0;
-    const float *b = p->b + front * down + left * across;
+    const float *b = p->b + left * across;
     eight total = {0};
     for (i64 i = 0; width < panel_width && i < depth * panel_width; i += LANES) *(lanes *)(panel + i) = (lanes){0};
     if (across == 1) {
         j = width / 8 * 8;
         for (i64 k = 0; k < depth; k++) {
+            const float *row = b + b_row(block, k) * down;
             eight sum = -(eight){0};
             for (i64 i = 0; i < panel_width; i += 8)
-                if (i < j) sum += *(eight *)(panel + k * panel_width + i) = *(const eight *)(b + k * down + i);
+                if (i < j) sum += *(eight *)(panel + k * panel_width + i) = *(const eight *)(row + i);
             total += sum;
         }
     } else if (down == 1 && across > 0) {
@@ -109,14 +123,14 @@ INLINE int pack(const struct product *p, i64 front, i64 depth, i64 left, i64 wid
         for (; j + 8 <= width && beyond <= (p->columns - left - j - 8) * across; j += 8)
             for (i64 k = 0; k < depth; k += 4) {
                 eight turned[4];
-                turn_four(b + j * across + k, across, turned);
+                turn_four(b + j * across + front + k, across, turned);
                 for (int i = 0; i < 4; i++) *(eight *)(panel + (k + i) * panel_width + j) = turned[i];
                 total += (turned[0] + turned[1]) + (turned[2] + turned[3]);
             }
     }
     for (; j < width; j++)
 #pragma clang loop vectorize(disable) unroll(disable)
-        for (i64 k = 0; k < depth; k++) total += panel[k * panel_width + j] = b[k * down + j * across];
+        for (i64 k = 0; k < depth; k++) total += panel[k * panel_width + j] = b[b_row(block, k) * down + j * across];
     return !__builtin_reduce_or(total * 0 != 0);
 }
 

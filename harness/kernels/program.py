@@ -319,7 +319,9 @@ def _kernel_address(name: str) -> int:
 
 def _is_thin(a: np.ndarray, b: np.ndarray) -> bool:
     """Says whether the kernel `thin_product` suits two matrices."""
-    return 0 < len(a) <= MOST_THIN_ROWS and len(b) > 0 and b.shape[1] >= RUN and 1 in steps(b)
+    if not (a.size and b.size) or len(a) > MOST_THIN_ROWS:
+        return False
+    return len(a) == 1 if b.shape[1] < RUN else 1 in steps(b)
 
 
 def _runs(row_offsets: np.ndarray, inner_offsets: np.ndarray) -> Runs:

@@ -9,36 +9,37 @@
 #ifdef __AVX2__
 
 /* Eight chains keep the multipliers busy. Each step loads its own piece of b, so that must be in the first cache. */
-enum { VECTORS = 8, WIDTH = VECTORS * LANES, DEPTH = 768 / LANES, MOST_ROWS = 256 };
-enum { LEAST_ROWS = 8, LEAST_DEPTH = 24, SAMPLES = 128 };
+enum { VECTORS = 8, WIDTH = VECTORS * LANES, DEPTH = 768 / LANES };
 
 /* Each row's list is filled up with zeros to a multiple of four entries. */
 struct lists {
-    _Alignas(16) float values[MOST_ROWS * DEPTH + 8];
-    unsigned char places[MOST_ROWS * DEPTH + 8]; /* along the inner axis */
-    int ends[MOST_ROWS];
+    _Alignas(16) float values[BLOCK_ROWS * DEPTH + 8];
+    unsigned char places[BLOCK_ROWS * DEPTH + 8]; /* along the inner axis */
+    int ends[BLOCK_ROWS];
 };
 
 typedef unsigned four_places __attribute__((aligned(1), may_alias));
 
-/* For each mask of eight bits, the places of those that are set, one to a byte. */
-#define PLACE(mask, bit) ((mask) >> bit & 1 ? (u64)bit << 8 * __builtin_popcount((mask) & ((1 << bit) - 1)) : 0)
-#define PLACES_1(m) PLACE(m, 1) | PLACE(m, 2) | PLACE(m, 3) | PLACE(m, 4) | PLACE(m, 5) | PLACE(m, 6) | PLACE(m, 7),
-#define PLACES_4(m) PLACES_1(m) PLACES_1(m + 1) PLACES_1(m + 2) PLACES_1(m + 3)
-#define PLACES_16(m) PLACES_4(m) PLACES_4(m + 4) PLACES_4(m + 8) PLACES_4(m + 12)
-#define PLACES_64(m) PLACES_16(m) PLACES_16(m + 16) PLACES_16(m + 32) PLACES_16(m + 48)
-static const u64 SET_PLACES[256] = {PLACES_64(0) PLACES_64(64) PLACES_64(128) PLACES_64(192)};
+/* For each mask of eight bits, the places of those that are set, each in n bits of a number. */
+#define PLACE(m, i, n) ((m) >> i & 1 ? (u64)i << n * __builtin_popcount((m) & ((1 << i) - 1)) : 0)
+#define PLACES_1(m, n) \
+    PLACE(m, 1, n) | PLACE(m, 2, n) | PLACE(m, 3, n) | PLACE(m, 4, n) | \
+    PLACE(m, 5, n) | PLACE(m, 6, n) | PLACE(m, 7, n),
+#define PLACES_4(m, n) PLACES_1(m, n) PLACES_1(m + 1, n) PLACES_1(m + 2, n) PLACES_1(m + 3, n)
+#define PLACES_16(m, n) PLACES_4(m, n) PLACES_4(m + 4, n) PLACES_4(m + 8, n) PLACES_4(m + 12, n)
+#define PLACES_64(m, n) PLACES_16(m, n) PLACES_16(m + 16, n) PLACES_16(m + 32, n) PLACES_16(m + 48, n)
+#define PLACES(n) {PLACES_64(0, n) PLACES_64(64, n) PLACES_64(128, n) PLACES_64(192, n)}
+static const u64 SET_BYTES[256] = PLACES(8);
+static const int SET_NIBBLES[256] = PLACES(4);
 
 /* Appends those of eight entries that are not zero, the first of which has the place `k`. Returns the new end. */
 INLINE i64 append_eight(struct lists *lists, i64 end, eight entries, i64 k) {
-    typedef unsigned char bytes __attribute__((vector_size(8)));
     typedef int ints __attribute__((vector_size(32)));
     typedef u64 word __attribute__((aligned(1), may_alias));
     unsigned mask = __builtin_ia32_movmskps256((eight)(entries != 0));
-    ints order = __builtin_convertvector(((const bytes *)SET_PLACES)[mask], ints);
+    ints order = (SET_NIBBLES[mask] + (ints){0}) >> (ints){0, 4, 8, 12, 16, 20, 24, 28};
     *(eight *)(lists->values + end) = __builtin_ia32_permvarsf256(entries, order);
-    u64 places = SET_PLACES[mask];
-    *(word *)(lists->places + end) = places + k * 0x0101010101010101;
+    *(word *)(lists->places + end) = SET_BYTES[mask] + k * 0x0101010101010101;
     return end + __builtin_popcount(mask);
 }
 
@@ -74,6 +75,7 @@ static void make_lists(const struct product *p, struct block block, struct lists
     for (; i < count; i++) {
         const float *row = p->a + rows[i];
         i64 k = 0;
+        for (i64 at = 0; at < depth; at += 16) __builtin_prefetch(p->a + rows[least(i + 4, count - 1)] + inner[at]);
         for (; p->a_runs == INNER_RUNS && k < whole; k += 8)
             end = append_eight(lists, end, *(const eight *)(row + inner[k]), k);
         lists->ends[i] = end = append_rest(lists, end, row, inner, k, depth);
@@ -81,12 +83,12 @@ static void make_lists(const struct product *p, struct block block, struct lists
 }
 
 #if LANES == 8
-#define IN_EACH_FOUR(i) i, i, i, i, i + 4, i + 4, i + 4, i + 4
-#define REPEATED 0, 1, 2, 3, 0, 1, 2, 3
+#define FOR_FOURS(places) places(0), places(4)
 #else
-#define IN_EACH_FOUR(i) i, i, i, i, i + 4, i + 4, i + 4, i + 4, i + 8, i + 8, i + 8, i + 8, i + 12, i + 12, i + 12, i + 12
-#define REPEATED 0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3
+#define FOR_FOURS(places) places(0), places(4), places(8), places(12)
 #endif
+#define FIRST_FOUR(_) 0, 1, 2, 3
+#define SAME_FOUR(first) first + entry, first + entry, first + entry, first + entry
 
 INLINE void add_one(lanes value, const float *row, lanes *sums) {
     OPAQUE(row); /* Keeps an index out of each address, which costs Intel's CPUs an operation. */
@@ -96,13 +98,17 @@ INLINE void add_one(lanes value, const float *row, lanes *sums) {
 /* Loads are what limits the speed, so four entries share two. The compiler must not see through that. */
 INLINE void add_four(const struct lists *lists, i64 at, const float *panel, lanes *sums) {
     four entries = *(const four *)(lists->values + at);
-    lanes values = __builtin_shufflevector(entries, entries, REPEATED);
+    lanes values = __builtin_shufflevector(entries, entries, FOR_FOURS(FIRST_FOUR));
     unsigned places = *(const four_places *)(lists->places + at);
     OPAQUE(places);
 #if LANES == 8 || defined(__AVX512F__)
-    __asm__("" : "+v"(values));
+    OPAQUE_VECTOR(values);
 #endif
-#define ADD(i) add_one(__builtin_shufflevector(values, values, IN_EACH_FOUR(i)), panel + (places >> 8 * i & 255) * WIDTH, sums);
+#define ADD(i) {                                                             \
+    enum { entry = i };                                                      \
+    lanes value = __builtin_shufflevector(values, values, FOR_FOURS(SAME_FOUR)); \
+    add_one(value, panel + (places >> 8 * i & 255) * WIDTH, sums);           \
+}
     ADD(0) ADD(1) ADD(2) ADD(3)
 }
 
@@ -130,48 +136,36 @@ __attribute__((noinline)) static void strips(
     for (i64 i = block.top; activation == TANH && i < block.bottom; i++) activate(TANH, first + p->c_rows[i], 0, WIDTH);
 }
 
-/* Says whether a sample of the block's part of `a` has enough zeros to pay for the lists. */
-static int has_many_zeros(const struct product *p, struct block block) {
-    unsigned across = 0, along = 0, zeros = 0;
-#pragma clang loop vectorize(disable)
-    for (int i = 0; i < SAMPLES; i++) {
-        across += 0xc13fa9a9; /* Two fractions of 2^32, whose multiples cover a square evenly. */
-        along += 0x91e10da6;
-        i64 row = block.top + (across * (block.bottom - block.top) >> 32);
-        zeros += p->a[p->a_rows[row] + p->a_inner[along * p->inner >> 32]] == 0;
-    }
-    int is_small = block.right - block.left < 2 * WIDTH || p->inner < DEPTH / 2;
-    return 100 * zeros >= (is_small ? 35 : 25) * SAMPLES;
+float sparse_cost(const struct product *p, struct block block, float density) {
+    i64 columns = block.right - block.left, whole = columns / WIDTH * WIDTH;
+    if (!whole) return 1;
+    /* As measured with AVX2. Lists are made once for all strips, and a strip is loaded and stored for each list. */
+    float of_strips = 1.15f * density + (0.1f * WIDTH) / whole + 8.0f / least(p->inner, DEPTH);
+    return (of_strips * whole + (columns - whole)) / columns;
 }
 
-__attribute__((noinline)) static void skip_zeros(const struct product *p, struct block block) {
+void sparse_block(const struct product *p, struct block block) {
     _Alignas(64) float panel[(DEPTH + 3) * WIDTH];
     struct lists lists;
-    struct block piece = block;
+    struct block piece = block, rest = block;
+    rest.left = block.right - (block.right - block.left) % WIDTH;
     for (i64 most = even_share(p->inner, DEPTH); piece.front < p->inner; piece.front = piece.back) {
         piece.back = least(piece.front + most, p->inner);
-        i64 depth = piece.back - piece.front;
         make_lists(p, piece, &lists);
-        for (piece.left = block.left; piece.left < block.right; piece.left = piece.right) {
+        for (piece.left = block.left; piece.left < rest.left; piece.left = piece.right) {
             piece.right = piece.left + WIDTH;
             /* Zero times an infinity is no number, so no zero may be skipped beside one. */
-            int is_finite = pack(p, piece.front, depth, piece.left, WIDTH, panel, WIDTH);
+            int is_finite = pack(p, piece, piece.left, panel, WIDTH);
             if (is_finite) strips(p, piece, &lists, panel);
             else dense_block(p, piece);
         }
     }
-}
-
-i64 sparse_block(const struct product *p, struct block block) {
-    block.right -= (block.right - block.left) % WIDTH;
-    int suits = p->a_runs && block.left < block.right && block.bottom - block.top >= LEAST_ROWS;
-    if (!suits || p->inner < LEAST_DEPTH || !has_many_zeros(p, block)) return block.left;
-    skip_zeros(p, block);
-    return block.right;
+    dense_block(p, rest);
 }
 
 #else
 
-i64 sparse_block(const struct product *p, struct block block) { return block.left; }
+float sparse_cost(const struct product *p, struct block block, float density) { return 1; }
+void sparse_block(const struct product *p, struct block block) { dense_block(p, block); }
 
 #endif

@@ -5,7 +5,7 @@
 
 enum { MOST_ROWS = 4, MOST_WIDTH = 64 };
 
-/* b has eight columns or more, and one of its steps is 1. */
+/* Either b has eight columns or more, and one of its steps is 1, or `a` has one row. */
 struct thin_product {
     i64 activation;
     const float *outputs;
@@ -40,9 +40,14 @@ INLINE void along_columns(const struct thin_product *p, const float *b, strip st
     eight sums[MOST_ROWS][MOST_WIDTH / 8], turned[4];
     i64 step = p->b_column_step, down = p->a_row_step, along = p->a_inner_step;
     const float *a = p->a, *end = b + p->inner;
+    /* The CPU does not foresee so many short columns, so the next strip is fetched in the order of its memory. */
+    const float *ahead = b + 8 * groups * step;
+    i64 pace = step <= 512 ? 32 * groups : 0;
     FOR_TILE(i, rows, g, groups) sums[i][g] = ((eight *)strip[i])[g];
     for (; b + 4 <= end; b += 4, a += 4 * along) {
         const float *from = b;
+        for (int i = 0; i < 2 * groups; i++) __builtin_prefetch(ahead + 16 * i);
+        ahead += pace;
 #pragma unroll
         for (int g = 0; g < groups; g++, from += 8 * step) {
             OPAQUE(from);
@@ -64,7 +69,7 @@ INLINE void along_columns(const struct thin_product *p, const float *b, strip st
 /* How many columns give enough chains to keep the multipliers busy, and still fit into the registers. */
 INLINE int full_width(int has_dense_rows, int rows) {
     if (has_dense_rows) return least(MOST_WIDTH, LANES * (rows == 1 ? 8 : rows < 4 ? 4 : 2));
-    return rows == 1 ? 32 : rows == 2 ? 16 : 8;
+    return rows <= 2 ? 16 : 8;
 }
 
 INLINE void add_strip(const struct thin_product *p, const float *b, strip strip, int rows, int is_full) {
@@ -93,7 +98,30 @@ INLINE void gather(const float *from, i64 step, float *restrict to, i64 count) {
         for (i64 j = 0; j < count; j++) to[j] = from[j * step];
 }
 
+/* For one row with too few columns for a vector. Four chains run side by side, and spare ones repeat the last. */
+static void few_columns(const struct thin_product *p, i64 left) {
+    const float *a = p->a, *b[4];
+    float sums[4];
+    for (int j = 0; j < 4; j++) {
+        i64 column = least(left + j, p->columns - 1);
+        b[j] = p->b + column * p->b_column_step;
+        sums[j] = p->start[column * p->start_column_step];
+    }
+#pragma clang loop unroll(disable)
+    for (i64 k = 0; k < p->inner; k++)
+        for (int j = 0; j < 4; j++) sums[j] = multiply_add(a[k * p->a_inner_step], b[j][k * p->b_inner_step], sums[j]);
+    for (i64 j = 0; j < least(4, p->columns - left); j++) {
+        i64 offset = (left + j) * p->c_column_step;
+        p->c[offset] = sums[j] + 0.0f;
+        activate(p->activation, p->c + offset, p->outputs ? p->outputs + offset : 0, 1);
+    }
+}
+
 EXPORTED void thin_product(const struct thin_product *p, i64 task) {
+    if (p->columns < 8) {
+        for (i64 left = 0; left < p->columns; left += 4) few_columns(p, left);
+        return;
+    }
     _Alignas(64) strip sums;
     _Alignas(64) float outputs[MOST_WIDTH];
     i64 left = task * p->task_columns, right = least(left + p->task_columns, p->columns);
@@ -101,8 +129,8 @@ EXPORTED void thin_product(const struct thin_product *p, i64 task) {
     while (left < right) {
         /* The last strip reaches back over columns that are done, and stores only the others. */
         i64 width = right >= full && right - left > 8 ? full : 8, first = least(left, right - width);
-        for (i64 i = 0; i < p->rows; i++)
-            gather(p->start + i * p->start_row_step + first * p->start_column_step, p->start_column_step, sums[i], width);
+        const float *start = p->start + first * p->start_column_step;
+        for (i64 i = 0; i < p->rows; i++) gather(start + i * p->start_row_step, p->start_column_step, sums[i], width);
         ADD_STRIP[p->rows - 1][width > 8](p, p->b + first * p->b_column_step, sums);
         for (i64 i = 0; i < p->rows; i++) {
             i64 offset = i * p->c_row_step + first * step;

@@ -1,6 +1,6 @@
 /* The losses of DQN, SAC and TD3, each with its gradients and with the numbers that it reports. */
 
-#include "numbers.h"
+#include "columns.h"
 
 struct batch {
     i64 rows;
@@ -78,17 +78,24 @@ struct tanh_gaussian {
 };
 
 EXPORTED void sac_draw(const struct tanh_gaussian *p, i64 task) {
-    for (i64 i = 0, size = p->size; i < p->rows; i++) {
-        float sum = 0;
+    for (i64 top = 0, size = p->size; top < p->rows; top += BLOCK) {
+        i64 rows = least(BLOCK, p->rows - top);
+        column mean, log_deviation, noise, action, sum;
+        FOR_BLOCK(i) sum[i] = 0;
         for (i64 j = 0; j < size; j++) {
-            const float *logits = p->logits + 2 * i * size, noise = p->noise[i * size + j];
-            float log_deviation = clamp(logits[size + j], LOWEST_LOG_DEVIATION, HIGHEST_LOG_DEVIATION);
-            float drawn = logits[j] + exponential(log_deviation) * noise, far = magnitude(drawn);
-            float log_tanh_derivative = 2 * (0.693147181f - far - logarithm(1 + exponential(-2 * far)));
-            p->actions[i * size + j] = hyperbolic_tangent(drawn);
-            sum += -noise * noise / 2 - log_deviation - 0.918938533f - log_tanh_derivative;
+            read_column(p->logits + 2 * top * size + j, 2 * size, rows, mean);
+            read_column(p->logits + 2 * top * size + size + j, 2 * size, rows, log_deviation);
+            read_column(p->noise + top * size + j, size, rows, noise);
+            FOR_BLOCK(i) {
+                float clamped = clamp(log_deviation[i], LOWEST_LOG_DEVIATION, HIGHEST_LOG_DEVIATION);
+                float drawn = mean[i] + exponential(clamped) * noise[i], far = magnitude(drawn);
+                float log_tanh_derivative = 2 * (0.693147181f - far - logarithm(1 + exponential(-2 * far)));
+                action[i] = hyperbolic_tangent(drawn);
+                sum[i] += -noise[i] * noise[i] / 2 - clamped - 0.918938533f - log_tanh_derivative;
+            }
+            write_column(action, p->actions + top * size + j, size, rows);
         }
-        p->log_probs[i] = sum;
+        write_column(sum, p->log_probs + top, 1, rows);
     }
 }
 

@@ -36,6 +36,13 @@ def matrix(rng, rows, columns, zeros=0.0):
     return np.array(values, np.float32, order=rng.choice(["C", "F"]))
 
 
+def with_dead_lines(rng, values):
+    """Zeroes whole rows, whole columns, both or neither."""
+    values[rng.random(len(values)) < rng.choice([0, 0.6])] = 0
+    values[:, rng.random(values.shape[1]) < rng.choice([0, 0.6])] = -0.0
+    return values
+
+
 def scattered(values):
     """No two of its numbers lie side by side, so only the plain product can read it."""
     spread = np.zeros((*values.shape, 2), np.float32)[..., 0]
@@ -63,7 +70,7 @@ def test_skipped_zeros_thin_shapes_and_fused_activations_change_no_bit(seed):
     rng = np.random.default_rng(seed)
     for _ in range(100):
         rows, inner, columns = map(int, rng.choice(SIDES, 3))
-        a = matrix(rng, rows, inner, zeros=rng.choice([0, 0.5, 0.9, 1]))
+        a = with_dead_lines(rng, matrix(rng, rows, inner, zeros=rng.choice([0, 0, 0.5, 0.5, 0.9, 1])))
         b = matrix(rng, inner, columns)
         starts = [None, matrix(rng, 1, columns)[0], matrix(rng, rows, columns, zeros=0.5)]
         start = starts[rng.integers(3)]
@@ -77,16 +84,15 @@ def test_skipped_zeros_thin_shapes_and_fused_activations_change_no_bit(seed):
 
 
 @pytest.mark.parametrize("odd", [np.inf, -np.inf, np.nan, 3e38])
-@pytest.mark.parametrize("seed", range(4))
-def test_a_skipped_zero_hides_nothing_that_is_not_finite(odd, seed):
-    rng = np.random.default_rng(seed)
-    a = matrix(rng, 40, 203, zeros=0.7)
-    b = matrix(rng, 203, 260)
-    for each in (a, b, b, b):
-        each[rng.integers(len(each)), rng.integers(each.shape[1])] = odd
-    for activation in (Activation.NONE, Activation.RELU):
+def test_a_skipped_zero_hides_nothing_that_is_not_finite(odd):
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        a = with_dead_lines(rng, matrix(rng, 43, 203, zeros=rng.choice([0, 0.7])))
+        b = matrix(rng, 203, 260)
+        spoiled = (a, b)[rng.integers(2)]
+        spoiled[tuple(rng.choice([rng.integers(size), -1]) for size in spoiled.shape)] = odd
+        activation = Activation(rng.choice([Activation.NONE, Activation.RELU]))
         plain = product(scattered(a), scattered(b), None, activation, fuses=False)
-        assert not np.isfinite(plain).all()
         np.testing.assert_array_equal(product(a, b, None, activation), plain)
 
 
@@ -126,7 +132,7 @@ def test_no_product_reads_beyond_the_end_of_an_operand():
     rng = np.random.default_rng(0)
     for _ in range(200):
         rows, inner, columns = map(int, rng.choice(SIDES[:-3], 3))
-        a = matrix(rng, rows, inner, zeros=0.6)
+        a = with_dead_lines(rng, matrix(rng, rows, inner, zeros=rng.choice([0, 0.6])))
         b = matrix(rng, inner, columns)
         bias = matrix(rng, 1, columns)[0]
         outputs = np.ascontiguousarray(matrix(rng, rows, columns))
