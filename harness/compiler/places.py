@@ -58,6 +58,7 @@ WITH_HIDDEN_STATE = frozenset(
 SEARCHED_WHOLE = frozenset(
     {"abc", "argparse", "builtins", "collections", "logging", "pydantic", "torch", "types", "typing"}
 )
+FIELD = type(inspect.Attribute.name)  # of any named tuple
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 # The globals of these packages lead to half of Python, so only code of theirs that has run is followed there.
 FAR_REACHING = re.compile(r"(ray|gymnasium|harness)\.(?!agents\.)")
@@ -324,6 +325,8 @@ class Search:
             self._reach_parts(path, value, "func", "args", "keywords")
         elif kind is functools.cached_property:
             self._reach_parts(path, value, "func")
+        elif kind is FIELD:
+            self.facts.append((path, value.__reduce__()[1][0]))  # That is its place in the tuple.
         elif kind in (operator.attrgetter, operator.methodcaller):
             self.facts.append((path, Identity(value)))
             self._names.update(re.findall(r"\w+", repr(value)))  # Only its text tells which names it reads.

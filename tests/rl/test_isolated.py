@@ -23,7 +23,7 @@ class Always(DefaultDQNTorchRLModule):
 
 
 def test_a_loss_that_draws_on_numpy_does_not_move_the_envs_stream(tmp_path):
-    overrides = [*QUICK, "env=gym", "env.id=shapes:GlobalRandom", "train.steps=150"]
+    overrides = [*QUICK, "env=gym", "env.id=shapes:GlobalRandom", "train.steps=150", "agent.compiled=false"]
     runs = [
         Trainer(tmp_path / name, *overrides, f"agent.learner={learner}").train()
         for name, learner in (("a", "own_parts:Drawing"), ("b", "own_parts:DQNTorchLearner"))
