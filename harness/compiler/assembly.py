@@ -90,7 +90,7 @@ class Assembled(Program):
         kernel = f"{step.kind}_{kind}"
         if step.kind == "draw":
             self.add_each(kernel, out.size, reads[0], out, out.size, *step.numbers)
-        elif step.kind == "scatter":
+        elif step.kind in ("scatter", "gather"):
             self.add(kernel, self.fault, reads[0], reads[1], out, reads[0].size, *step.numbers)
         else:
             outer, length, inner = step.numbers

@@ -12,6 +12,7 @@ from harness.compiler.steps import Unsupported
 
 RULES = Rules()
 BREAK_TIES_FREELY = ("topk", "sort")
+LEAST_ROW = 4
 OUT_OF_RANGE = "An index is out of range for an axis of {} entries"
 BY_MASK = "with a mask of booleans (whose shape depends on the values; torch.where has a fixed one)"
 
@@ -62,6 +63,19 @@ def _index_offsets(
     return rest + chosen.reshape((*chosen.shape, *[1] * (len(others) - before)))
 
 
+def _are_rows(x: Tensor, indices: Sequence[Tensor | None]) -> bool:
+    """Says whether these indices choose whole rows, which a kernel can move at once."""
+    first, *others = indices
+    is_wide = x.dtype == torch.float32 and math.prod(x.shape[1:]) >= LEAST_ROW
+    return is_wide and first is not None and first.numel() > 0 and not others
+
+
+def _index(own: Primitives, x: Tensor, indices: Any, *, wraps: bool = True) -> Tensor:
+    if _are_rows(x, indices):
+        return own.take_rows(x, _checked(own, indices[0], len(x), wraps=wraps))
+    return own.take(x, _index_offsets(own, x, indices, wraps=wraps))
+
+
 def _along(x: Tensor, dim: int, index: Tensor) -> list[Tensor | None]:
     if not x.ndim:
         raise Unsupported("on a tensor with no axes")
@@ -84,8 +98,8 @@ def _scatter(own: Primitives, x: Tensor, dim: int, index: Tensor, values: Any, a
 
 RULES["take"] = lambda own, x, index: own.take(x, _checked(own, index, x.numel(), wraps=True))
 RULES["gather"] = lambda own, x, dim, index, **_: own.take(x, _gather_offsets(own, x, dim, index))
-RULES["index"] = lambda own, x, indices: own.take(x, _index_offsets(own, x, indices))
-RULES["embedding"] = lambda own, x, index, *_: own.take(x, _index_offsets(own, x, [index], wraps=False))
+RULES["index"] = _index
+RULES["embedding"] = lambda own, x, index, *_: _index(own, x, [index], wraps=False)
 RULES["scatter_add"] = lambda own, x, dim, index, values: _scatter(own, x, dim, index, values, True)
 
 
@@ -100,7 +114,7 @@ def _scatter_over(
 
 @RULES.of("index_select")
 def _index_select(own: Primitives, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return own.take(x, _index_offsets(own, x, _along(x, dim, index), wraps=False))
+    return _index(own, x, _along(x, dim, index), wraps=False)
 
 
 @RULES.of("index_add")
@@ -123,6 +137,8 @@ def _index_put(
     mask = indices[0]
     if len(indices) == 1 and mask.dtype == torch.bool and values.numel() == 1 and not accumulate:
         return torch.where(mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim)), values.reshape(()), x)
+    if accumulate and _are_rows(x, indices) and values.shape == (*indices[0].shape, *x.shape[1:]):
+        return own.add_to_rows(x, _checked(own, indices[0], len(x), wraps=True), values)
     return _put(own, x, _index_offsets(own, x, indices), values, accumulate)
 
 

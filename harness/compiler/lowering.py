@@ -364,13 +364,22 @@ def _take(out: View, source: View, offsets: View) -> list[Step]:
     return [*steps, elementwise(out, taken)]
 
 
+def _take_rows(out: View, source: View, rows: View) -> list[Step]:
+    steps: list[Step] = []
+    reads = _as_dense(rows, LONG, steps), _as_dense(source, FLOAT, steps)
+    numbers = out.count // rows.count, False
+    return steps + _through_dense(out, FLOAT, lambda made: [Call("gather", made, reads, numbers)])
+
+
 def _put(out: View, source: View, offsets: View, values: View, accumulate: bool = False) -> list[Step]:
+    """Puts single values, or whole rows if there are more values than offsets."""
     dtype = FLOAT if out.buffer.dtype == FLOAT else DOUBLE
+    width = values.count // max(offsets.count, 1)
     steps: list[Step] = []
     reads = _as_dense(offsets, LONG, steps), _as_dense(values, dtype, steps)
 
     def scatter(made: View) -> list[Step]:
-        return [*copy(made, source), Call("scatter", made, reads, (accumulate,))]
+        return [*copy(made, source), Call("scatter", made, reads, (width, accumulate))]
 
     return steps + _through_dense(out, dtype, scatter)
 
@@ -401,5 +410,6 @@ RULES: dict[str, Callable[..., list[Step]]] = {
     "squares": _reduction("squares"),
     "argsort": _reduction("argsort"),
     "take": _take,
+    "take_rows": _take_rows,
     "put": _put,
 }

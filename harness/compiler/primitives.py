@@ -41,6 +41,14 @@ class Primitives:
         """Returns `x` with values at these offsets, which must be known to lie within it."""
         return self.lowered("put", lambda: x.put(offsets, values, adds), x, offsets, values, adds)
 
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """Returns these rows of a tensor of floats, which must be known to lie within it."""
+        return self.lowered("take_rows", lambda: x[rows], x, rows)
+
+    def add_to_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+        """Returns `x` with values added to these rows, which must be known to lie within it."""
+        return self.lowered("put", lambda: x.index_put((rows,), values, True), x, rows, values, True)
+
 
 def is_tracing() -> bool:
     """Says whether a trace is recording, for code that is written otherwise for eager torch."""

@@ -1,4 +1,4 @@
-/* Kernels that go along the middle axis of a dense array, and those that scatter and draw. */
+/* Kernels that go along the middle axis of a dense array, and those that scatter, gather and draw. */
 
 #include "functions.h"
 
@@ -63,11 +63,12 @@ enum { PIECE = 4096 }; /* A long row is summed in pieces, which keeps its roundi
 /* As in torch, a NaN is greater than any number. */
 #define IS_ABOVE(a, b) ((a) > (b) || ((a) != (a) && (b) == (b)))
 
-struct scatter {
+/* Each offset counts rows of `width` numbers. They are rows of `to` for a scatter, and of `values` for a gather. */
+struct by_offsets {
     const i64 *fault, *offsets;
     const void *values;
     void *to;
-    i64 count, adds;
+    i64 count, width, adds;
 };
 
 /* Each number is a hash of a key, of the draw's own number and of its position. */
@@ -128,11 +129,21 @@ INLINE u64 mixed(u64 x) {
             }                                                                                \
         }                                                                                    \
     }                                                                                        \
-    EXPORTED void scatter_##T(const struct scatter *p, i64 task) {                           \
+    EXPORTED void scatter_##T(const struct by_offsets *p, i64 task) {                        \
         if (*p->fault) return;                                                               \
-        for (i64 i = 0; i < p->count; i++) {                                                 \
-            T *to = (T *)p->to + p->offsets[i], value = ((const T *)p->values)[i];           \
-            *to = p->adds ? *to + value : value;                                             \
+        for (i64 i = 0, width = p->width, adds = p->adds; i < p->count; i++) {               \
+            T *restrict to = (T *)p->to + p->offsets[i] * width;                             \
+            const T *restrict values = (const T *)p->values + i * width;                     \
+            if (width == 1) *to = adds ? *to + *values : *values;                            \
+            else for (i64 j = 0; j < width; j++) to[j] = adds ? to[j] + values[j] : values[j]; \
+        }                                                                                    \
+    }                                                                                        \
+    EXPORTED void gather_##T(const struct by_offsets *p, i64 task) {                         \
+        if (*p->fault) return;                                                               \
+        for (i64 i = 0, width = p->width; i < p->count; i++) {                               \
+            const T *values = (const T *)p->values + p->offsets[i] * width;                  \
+            _Pragma("clang loop vectorize(assume_safety)")                                   \
+            for (i64 j = 0; j < width; j++) ((T *)p->to)[i * width + j] = values[j];         \
         }                                                                                    \
     }                                                                                        \
     /* Uniform between 0 and 1, and never either. */                                         \

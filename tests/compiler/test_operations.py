@@ -127,6 +127,9 @@ OPERATIONS = {
     "padding": lambda x, y, i: functional.pad(x, (1, -2, 0, 1), value=2),
     "gather": lambda x, y, i: x.gather(1, i[:, None]) + y.index_select(1, i) + functional.embedding(i, y.T),
     "index": lambda x, y, i: x[range(5), i] + y[:, i - 6][0] + x.view(5, 2, 3)[i % 5, :, i % 3].T,
+    "rows": lambda x, y, i: (
+        x[i % 5 - 2] + y.T[:, 1:][i.view(1, 5), None].sum() + x.T[i].sum(0)[:, None] * y[i // 3]
+    ),
     "scatter": lambda x, y, i: x.scatter_add(1, i[:, None], y[:, :1]) + x.scatter(1, i[:, None], 2.0),
     "index add": lambda x, y, i: x.index_add(1, i, y[:, :5]) + x.index_fill(1, i, 2),
     "one hot": lambda x, y, i: functional.one_hot(i, 6) * x,
