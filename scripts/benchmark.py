@@ -13,6 +13,7 @@ from bootstrap import ROOT, VENV, become, install, offer_base_image
 AGENTS = ("dqn", "ppo", "sac", "td3")
 WORKLOADS = ("cartpole", "ppo", "ppo_many", "sac", "sac_small", "td3", "pixels")
 FEATURES = ("masks", "hindsight", "recurrent", "sidecar")
+UPDATES = ("sac", "crossq", "c51", "pqn", "iqn", "recurrent_a2c")
 COMPARED = ("energyplus", "fmu", "sumo")  # These have no published mark, but an obvious controller.
 TUNED = [path.stem.removeprefix("tuned_") for path in sorted(ROOT.glob("conf/experiment/tuned_*.yaml"))]
 PRESETS = [name for name in TUNED if not name.endswith(COMPARED)]
@@ -37,6 +38,8 @@ BENCHMARKS = {
     "dqn-options": ["tasks", "dqn_options"],
     "td7": ["tasks", "td7"],
     "compiling": ["compiling", "compiling"],
+    **{f"compiling-{name}": ["compiling", "compiling", name] for name in UPDATES},
+    "own-sac": ["compiling", "own_sac"],
     **{name: ["features", name] for name in ("features", "commands")},
     **{f"features-{name}": ["features", "features", name] for name in FEATURES},
     "replay": ["replay", "replay"],

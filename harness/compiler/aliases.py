@@ -22,28 +22,27 @@ class Written:
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self.tensors = list({id(each): each for each in tensors}.values())
-        bounds = sorted(byte_bounds(_as_array(each)) for each in self.tensors)
+        bounds = sorted(byte_bounds(as_array(each)) for each in self.tensors)
         self._starts = [start for start, _ in bounds]
         self._ends = list(accumulate((end for _, end in bounds), max))  # of all that start no later
 
-    def overlaps(self, given: Sequence[Any]) -> bool:
-        """Says whether any of these arguments may lie in their memory. It is quick enough for each call."""
-        for each in given:
-            start = _start_if_dense(each)
+    def overlaps(self, given: Sequence[Any], starts: Sequence[int]) -> bool:
+        """Says whether any of these arguments may lie in their memory. `start_if_dense` gives the starts."""
+        for each, start in zip(given, starts, strict=True):
             if start:
                 end = start + each.nbytes
             else:
-                start, end = byte_bounds(_as_array(each))
+                start, end = byte_bounds(as_array(each))
             before_end = bisect_left(self._starts, end)
             if before_end and self._ends[before_end - 1] > start and end > start:
                 return True
         return False
 
 
-def _start_if_dense(value: Any) -> int:
+def start_if_dense(value: Any) -> int:
     """Returns the address of a dense tensor or array, or else 0. NumPy's own ways take longer."""
     if type(value) is not np.ndarray:
-        return value.data_ptr() if value.is_contiguous() else 0
+        return value.data_ptr() if value.is_contiguous() and not value.is_neg() else 0
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(value))  # type: ignore[arg-type]
     except (TypeError, ValueError):  # It is strided, read-only or empty.
@@ -54,9 +53,9 @@ def has_second_name(number: int, given: Sequence[Any], states: Sequence[Tensor])
     """Says whether the argument of this number may share memory with another, or with the state."""
     readable = [each for each in states if places.has_memory(each) and each.dtype in TYPES]
     others = [*given[:number], *given[number + 1 :], *readable]
-    own = _as_array(given[number])
-    return any(np.may_share_memory(own, _as_array(each)) for each in others)
+    own = as_array(given[number])
+    return any(np.may_share_memory(own, as_array(each)) for each in others)
 
 
-def _as_array(value: Any) -> np.ndarray:
+def as_array(value: Any) -> np.ndarray:
     return value if type(value) is np.ndarray else value.numpy(force=True)

@@ -1,6 +1,7 @@
 """A traced function: what goes into its kernels, and what comes out of them."""
 
 from collections.abc import Sequence
+from ctypes import memmove
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,7 +68,8 @@ class Traced:
         self._bytes: Bytes = {
             buffer: bytes_of(search.tensors[number].value) for number, buffer in blueprint.states
         }
-        self._inputs = [(number, self.array(view), self._tensor(view)) for number, view in blueprint.inputs]
+        inputs = [(number, self.array(view)) for number, view in blueprint.inputs]
+        self._inputs = [(number, array, array.ctypes.data, array.nbytes) for number, array in inputs]
         self._numbers = [(formula, self.array(view)) for formula, view in blueprint.numbers]
         self._keys = [(number, self._tensor(view)) for number, view in blueprint.keys]
         self._results = list(map(self._tensor, blueprint.results))
@@ -94,18 +96,26 @@ class Traced:
             self._move_to(watch)
         data = arguments.data
         written = self._written.tensors
-        if written or self._written_inputs:
-            self._require_own_arguments(search, arguments)
-        for number, array, tensor in self._inputs:
-            given = data[number]
-            if type(given) is np.ndarray:
-                array[...] = given
+        starts = list(map(aliases.start_if_dense, data))
+        if (written and self._written.overlaps(data, starts)) or (
+            self._written_inputs and self._shares(search, data)
+        ):
+            raise NotCompiled(
+                f"{blueprint.name} cannot be compiled: it writes to memory that an argument shares with "
+                "another tensor. Pass a clone."
+            )
+        for number, array, address, size_bytes in self._inputs:
+            if starts[number]:  # Between two runs the caches are cold, and torch's own copy is then slow.
+                memmove(address, starts[number], size_bytes)
             else:
-                tensor.copy_(given)  # type: ignore[arg-type]
+                array[...] = aliases.as_array(data[number])
         for formula, array in self._numbers:
             array[...] = formula(numbers)
         for generator, key in self._keys:
-            key.random_(generator=None if generator is None else search.objects[generator][1])
+            if generator is None:
+                key.random_()
+            else:
+                key.random_(generator=search.objects[generator][1])
 
         fault = self._kernels.run_checked(torch.get_num_threads())
         if written:
@@ -134,13 +144,7 @@ class Traced:
         tensors = watch.search.tensors
         self._written = aliases.Written([tensors[number].value for number in self.blueprint.written_states])
 
-    def _require_own_arguments(self, search: Search, arguments: Arguments) -> None:
-        is_shared = self._written.overlaps(arguments.data)
-        for number, _ in self._written_inputs:
-            states = [place.value for place in search.tensors]
-            is_shared = is_shared or aliases.has_second_name(number, arguments.data, states)
-        if is_shared:
-            raise NotCompiled(
-                f"{self.blueprint.name} cannot be compiled: it writes to memory that an argument shares with "
-                "another tensor. Pass a clone."
-            )
+    def _shares(self, search: Search, data: Sequence[Any]) -> bool:
+        """Says whether an argument that the function writes may share memory with another tensor."""
+        states = [place.value for place in search.tensors]
+        return any(aliases.has_second_name(number, data, states) for number, _ in self._written_inputs)

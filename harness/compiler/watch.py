@@ -66,7 +66,7 @@ class Watch:
         if not self._words.are_same():
             self._words.drop_changed()
             self._choose_what_is_read()
-        if list(map(len, self._containers)) != self._sizes:
+        if self._containers and list(map(len, self._containers)) != self._sizes:
             return None
         if self._dicts and not all(map(is_, chain.from_iterable(self._dicts), self._keys)):
             return None

@@ -114,20 +114,20 @@ class Collector:
     def _in_form(self, given: Any) -> np.ndarray:
         spec = self.pool.spec.actions
         wanted = (self._envs, *spec.shape)
-        if type(given) is np.ndarray and given.shape == wanted and given.size <= MOST_LISTED:
+        actions = given if type(given) is np.ndarray else as_array(given)
+        if actions.shape == wanted and actions.size <= MOST_LISTED:
             # In the usual cases, a list is quicker to check than an array.
-            values = given.ravel().tolist()
-            if given.dtype is INT64 and spec.kind == "discrete":
+            values = actions.ravel().tolist()
+            if actions.dtype is INT64 and spec.kind == "discrete":
                 if min(values) >= 0 and max(values) < spec.choices[0]:
-                    return given.copy()
+                    return actions.copy()
             elif (
-                given.dtype is FLOAT32
+                actions.dtype is FLOAT32
                 and spec.dtype == "float32"
                 and not spec.choices
                 and math.isfinite(sum(values))
             ):
-                return given.copy()
-        actions = as_array(given)
+                return actions.copy()
         if actions.shape != wanted:
             if actions.shape[:1] != wanted[:1] or actions.size != np.prod(wanted):
                 raise Refused(

@@ -1,7 +1,7 @@
 """The replay store as training code reads it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -93,7 +93,8 @@ class Replay:
             idle = numbers[batch.numbers != numbers]
             if len(idle):
                 self._sampler.update(idle, np.zeros(len(idle)))  # No TD error of their own will ever come.
-        return replace(batch, weights=weights)
+        vars(batch)["weights"] = weights  # Nobody else has this batch, and `replace` is slow.
+        return batch
 
     def latest(self, count: int) -> Batch:
         """Returns the newest `count` transitions, oldest first."""

@@ -74,6 +74,7 @@ class Features:
     def __init__(self, spec: Spec, frame_stack: int, normalize: bool, device: torch.device = CPU) -> None:
         _require_known_channels(spec)
         self._device = device
+        self._is_on_cpu = device == CPU
         self._parts = spec.inputs
         self._frame_stack = frame_stack
         self._images = {name: part.image for name, part in spec.observation.items() if part.image}
@@ -109,6 +110,8 @@ class Features:
         """Gives the network's input for a batch. An observation of one part may come as a bare array."""
         if not isinstance(observations, dict):
             observations = self._from_array(observations)
+        if self.unscaled_part is not None and self._is_on_cpu:  # The usual case is quicker this way.
+            return torch.from_numpy(self.for_kernels(observations)).clone()
         return self._inputs(observations, for_kernels=False)
 
     def save_scales(self) -> State:
