@@ -62,6 +62,7 @@ INLINE void categorical(const float *logits, i64 count, const int *actions, stru
 INLINE void gaussian(const struct policy *p, const float *logits, const float *actions, struct terms *restrict t,
                      float *gradients) {
     double limit = p->limit;
+    float entropy_weight = t->entropy_weight;
     for (i64 j = 0; j < p->size; j++) {
         column mean, log_deviation, action, mean_gradient, deviation_gradient;
         read_column(logits + j, t->width, t->rows, mean);
@@ -71,7 +72,7 @@ INLINE void gaussian(const struct policy *p, const float *logits, const float *a
             float precision = exponential(-log_deviation[i]), z = (action[i] - mean[i]) * precision;
             t->log_prob[i] += -z * z / 2 - log_deviation[i] - 0.918938533f;
             t->entropy[i] += log_deviation[i] + 1.418938533f;
-            float within_limit = t->log_prob_weight[i] * (z * z - 1) + t->entropy_weight;
+            float within_limit = t->log_prob_weight[i] * (z * z - 1) + entropy_weight;
             mean_gradient[i] = t->log_prob_weight[i] * z * precision;
             deviation_gradient[i] = magnitude(log_deviation[i]) >= limit ? 0 : within_limit;
         }
