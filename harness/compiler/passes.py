@@ -52,6 +52,7 @@ class Fusion:
         for place, step in enumerate(steps):
             for view in step.reads:
                 self._readers[view.buffer].add(place)
+        self._tables = _tables(steps, self._writers)
         for place, step in enumerate(steps):
             if isinstance(step, Elementwise):
                 for view in dict.fromkeys(step.reads):
@@ -104,7 +105,7 @@ class Fusion:
             if made.view.is_dense:
                 return load(View(made.view.buffer, made.view.offset + view.offset, view.axes))
         is_only_use = self._readers[buffer] == {place} and buffer not in self._results
-        return made if is_only_use and view.is_whole else None
+        return made if is_only_use and view.is_whole and buffer not in self._tables else None
 
     def _is_written(self, buffer: Buffer, after: int, before: int) -> bool:
         writers = self._writers[buffer]
@@ -118,6 +119,21 @@ def _writers(steps: Sequence[Step]) -> dict[Buffer, list[int]]:
         if step.out:
             writers[step.out.buffer].append(place)
     return writers
+
+
+def _tables(steps: Sequence[Step], writers: dict[Buffer, list[int]]) -> set[Buffer]:
+    """Returns the buffers that follow from positions and constants alone, and are best worked out once."""
+    fixed: set[Buffer] = set()
+    tables: set[Buffer] = set()
+    for step in steps:
+        if not (isinstance(step, Elementwise) and step.out and len(writers[step.out.buffer]) == 1):
+            continue
+        reads = {view.buffer for view in step.reads}
+        if reads <= fixed and not step.out.buffer.is_state:
+            fixed.add(step.out.buffer)
+            if reads & tables or any(node.name == "position" for node in step.nodes):
+                tables.add(step.out.buffer)
+    return tables
 
 
 def _without_constant_steps(steps: Sequence[Step]) -> list[Step]:

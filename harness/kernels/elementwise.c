@@ -6,7 +6,7 @@
 
 #include "functions.h"
 
-enum { BLOCK = 512, REGISTERS = 32, MOST_AXES = 12, TOO_LARGE = 1 };
+enum { BLOCK = 512, REGISTERS = 32, MOST_AXES = 12, TOO_LARGE = 1, SHORT_ROW = 8 };
 
 struct axis {
     i64 size, step;
@@ -157,6 +157,16 @@ INSTRUCTION(position_double) {
         }                                                                                    \
     }
 
+/* Goes through a block of a matrix with short rows column by column. `i` counts in the block, and `at` in the array. */
+#define HAS_SHORT_ROWS (p->axis_count == 2 && p->axes[0].size < SHORT_ROW)
+#define FOR_COLUMNS(body)                                                                    \
+    i64 size = p->axes[0].size, step = p->axes[0].step, down = p->axes[1].step, count = block->count; \
+    i64 row = block->start / size, column = block->start % size;                             \
+    for (i64 first = 0; first < size; first++) {                                             \
+        for (i64 i = first, at = row * down + column * step; i < count; i += size, at += down) body; \
+        if (++column == size) column = 0, row++;                                             \
+    }
+
 /* `S` is the array's type, and `T` the register's. */
 #define ACCESSES(name, S, T, is_long)                                                        \
     INSTRUCTION(load_##name) {                                                               \
@@ -166,6 +176,8 @@ INSTRUCTION(position_double) {
         if (!p->axes) {                                                                      \
             from += block->start;                                                            \
             FOR_EACH(i, block->count) to[i] = from[i];                                       \
+        } else if (HAS_SHORT_ROWS) {                                                         \
+            FOR_COLUMNS(to[i] = from[at])                                                    \
         } else {                                                                             \
             FOR_RUNS(                                                                        \
                 if (step == 1) { FOR_EACH(i, run) to[done + i] = from[at + i]; }             \
@@ -191,6 +203,8 @@ INSTRUCTION(position_double) {
         if (!p->axes) {                                                                      \
             to += block->start;                                                              \
             FOR_EACH(i, block->count) to[i] = from[i];                                       \
+        } else if (HAS_SHORT_ROWS) {                                                         \
+            FOR_COLUMNS(to[at] = from[i])                                                    \
         } else {                                                                             \
             FOR_RUNS(                                                                        \
                 if (step == 1) { FOR_EACH(i, run) to[at + i] = from[done + i]; }             \

@@ -33,6 +33,14 @@ struct along {
     }                                                                                        \
     EXPORTED void name##_along_##T(const struct along *p, i64 task) {                        \
         i64 length = p->length, inner = p->inner;                                            \
+        if (inner == 1 && length < SHORT_ROW) { /* The chains of many rows then run side by side. */ \
+            const T *restrict from = p->from;                                                \
+            T *restrict to = p->to;                                                          \
+            FOR_OUTER(o) to[o] = first;                                                      \
+            for (i64 k = 0; k < length; k++)                                                 \
+                FOR_OUTER(o) to[o] = name##_join_##T(to[o], name##_term_##T(from[o * length + k])); \
+            return;                                                                          \
+        }                                                                                    \
         FOR_OUTER(o) {                                                                       \
             const T *restrict from = (const T *)p->from + o * length * inner;                \
             T *restrict to = (T *)p->to + o * inner;                                         \
@@ -58,6 +66,7 @@ struct along {
         }                                                                                    \
     }
 
+enum { SHORT_ROW = 8 };
 enum { PIECE = 4096 }; /* A long row is summed in pieces, which keeps its rounding error small. */
 
 /* As in torch, a NaN is greater than any number. */

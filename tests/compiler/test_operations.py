@@ -204,6 +204,15 @@ LAYERS = {
 }
 
 
+@pytest.mark.parametrize("width", [2, 3, 7, 8])
+def test_short_rows_are_right_across_blocks_and_tasks(width):
+    def function(x):
+        return torch.cat([x - x.amax(1, True), x.sum(1, True), x.T.contiguous().T], dim=1)
+
+    x = torch.randint(99, (9001, width)).float()
+    assert torch.equal(compiled(function)(x), function(x))
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_gives_the_outputs_gradients_and_statistics_that_torch_gives(name):
     def output(layer, x):
