@@ -13,10 +13,10 @@ from harness.compiler import arguments, places, sources, stored
 from harness.compiler.arguments import Arguments
 from harness.compiler.history import History
 from harness.compiler.programs import Blueprint, Traced
+from harness.compiler.scratch import Scratch
 from harness.compiler.sources import Code, NotCompiled
 from harness.compiler.tracing import Trace
 from harness.compiler.watch import Watch
-from harness.kernels.program import Memory
 
 MOST_TRACES = 24  # for arguments of the same shapes
 MOST_TRACES_WITH_HISTORY = 256  # for what a history does not see
@@ -64,7 +64,7 @@ class Calls:
     def __init__(self, history: History | None = None) -> None:
         self._history = history
         self._lock = threading.RLock()
-        self._memory = Memory()
+        self._memory = Scratch()
         self._run: Code = {}  # the user's code that the traces have run
         self._followed: set[str] = set()  # the paths of the numbers that were seen to change
         self._programs: dict[tuple[Hashable, Description], list[Traced]] = defaultdict(list)
@@ -142,6 +142,7 @@ class Calls:
         return None
 
     def _trace_and_run(self, call: Call, wide: Watch) -> Any:
+        self._memory.release()
         was_open = places.is_open(self._run)
         try:
             trace, blueprint = self._trace(call, wide)

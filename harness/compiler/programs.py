@@ -68,6 +68,8 @@ class Traced:
         self._bytes: Bytes = {
             buffer: bytes_of(search.tensors[number].value) for number, buffer in blueprint.states
         }
+        for place, (_, view) in enumerate(blueprint.inputs, 1):  # Each call copies them anew.
+            self._bytes[view.buffer] = memory.take(place, view.buffer.size_bytes)
         inputs = [(number, self.array(view)) for number, view in blueprint.inputs]
         self._inputs = [(number, array, array.ctypes.data, array.nbytes) for number, array in inputs]
         self._numbers = [(formula, self.array(view)) for formula, view in blueprint.numbers]

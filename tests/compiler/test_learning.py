@@ -30,6 +30,17 @@ class Regression:
         return {"loss": loss.item(), "norm": norm}
 
 
+def test_programs_of_many_sizes_share_their_memory_and_still_give_their_own_results():
+    def function(x):
+        wide = torch.cat([x, x * 2], dim=1)
+        return (wide - wide.amax(0)).cumsum(0)[:, :200].cumsum(1).amax(1) + x[:, 0]
+
+    fast = compiled(function)
+    for rows in (1000, 999, 1100, 1000, 2000, 1100):
+        x = torch.randint(9, (rows, 300)).float()
+        assert torch.equal(fast(x), function(x))
+
+
 class Lion(optim.Optimizer):
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.01})
