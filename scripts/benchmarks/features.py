@@ -7,6 +7,7 @@ from itertools import count
 
 from benchmarks import cores
 from benchmarks.bench import Bench, finish, python, ratio, row, spread
+from benchmarks.peers.turns import Turn
 from bootstrap import ROOT
 
 PPO = ["+experiment=bench_ppo"]
@@ -57,9 +58,11 @@ def features(bench: Bench, *names: str) -> None:
         for size, (steps, given) in FEATURES[name].items():
             overrides = [*given, f"train.steps={3 * steps}", f"checkpoint.every_steps={steps}"]
             with cores.peer("sb3_features", 1, *overrides, *bench.overrides) as take_turn:
-                found = bench.interleave(
-                    {"ours": partial(cores.time_run, bench, 1, *overrides), "sb3": take_turn}
-                )
+                contenders: dict[str, Callable[[], Turn]] = {
+                    "ours": partial(cores.time_run, bench, 1, *overrides),
+                    "sb3": take_turn,
+                }
+                found = bench.interleave(contenders)
             ours, theirs = ([turn.per_cpu_s for turn in turns] for turns in found.values())
             row(name, size, spread(ours), spread(theirs), ratio(ours, theirs))
 

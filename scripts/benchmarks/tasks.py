@@ -28,7 +28,7 @@ MARKS = {
     "td3": ("pendulum", 20_000, -200),
 }
 HALF_OF_MAIN_STEPS = 10_000
-DQN_OPTIONS = (
+DQN_OPTIONS: tuple[list[str], ...] = (
     [],
     ["agent.quantiles=32"],
     ["agent.random_shifts=1"],

@@ -169,8 +169,8 @@ def _allowed(spec: Actions, actions: np.ndarray, masks: np.ndarray) -> np.ndarra
     if spec.are_all_allowed(actions, masks):
         return actions
     are_allowed = spec.are_allowed(actions, masks)
-    flat = actions.reshape(len(actions), -1).copy()
-    first = spec.best(masks).reshape(are_allowed.shape)
+    flat: np.ndarray = actions.reshape(len(actions), -1).copy()
+    first: np.ndarray = spec.best(masks).reshape(are_allowed.shape)
     flat[:, : first.shape[1]][~are_allowed] = first[~are_allowed]
     return flat.reshape(actions.shape)
 
