@@ -1,13 +1,16 @@
 """Times a user's updates under `job.compiled` beside torch's own ways, and a user's SAC beside ours."""
 
+import math
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.utils import parameters_to_vector
 
 from benchmarks import cores
 from benchmarks.bench import Bench, ratio, row, spread
@@ -16,11 +19,10 @@ from bootstrap import ROOT
 from harness.config.compose import compose
 from harness.job import compiled
 
-Work = Callable[[], Any]
-
 SIZES = {"small": (64, 100), "wide": (256, 256)}  # the layers' width, and the batch's rows
 WARM_UP_CALLS = 5
 ROUND_S = 0.2
+SAME_DISTANCE = 0.2  # The ways draw other numbers, so their weights move only about as far.
 TRIAL_ROUNDS = 3  # that choose among the ways
 # These spare torch.compile breaks in its graph, wherever this release of torch has them.
 FEWER_BREAKS = {"capture_scalar_outputs": True, "allow_rnn": True}
@@ -28,9 +30,18 @@ FEWER_BREAKS = {"capture_scalar_outputs": True, "allow_rnn": True}
 TORCH_COMPILES: dict[str, tuple[dict[str, bool], dict[str, bool], bool]] = {
     "as it comes": ({}, {}, False),
     "with C++ wrappers": (FEWER_BREAKS, {"cpp_wrapper": True}, False),
-    "with the backward pass": (FEWER_BREAKS | {"trace_autograd_ops": True}, {"cpp_wrapper": True}, False),
-    "with fused optimizers": (FEWER_BREAKS, {"cpp_wrapper": True}, True),
+    "with the backward pass": (FEWER_BREAKS | {"trace_autograd_ops": True}, {}, False),
+    "with compiled autograd": (FEWER_BREAKS | {"compiled_autograd": True}, {}, False),
+    "with fused optimizers": (FEWER_BREAKS, {}, True),
 }
+
+
+@dataclass(frozen=True)
+class Warm:
+    """An update that has been called a few times, and how far its weights have moved in those."""
+
+    work: Callable[[], Any]
+    distance: float
 
 
 def compiling(bench: Bench, *names: str) -> None:
@@ -41,7 +52,7 @@ def compiling(bench: Bench, *names: str) -> None:
         for size, (width, rows) in SIZES.items():
             warm = partial(_warmed_up, name, width, rows)
             eager = min((warm(_unchecked, is_fused=each) for each in (False, True)), key=_least_microseconds)
-            way = _best_torch_compile(warm)
+            way = _best_torch_compile(warm, eager)
             ways = {"ours": warm(compiled), "eager": eager, "theirs": _by_torch_compile(warm, way)}
             found = bench.interleave({key: partial(_microseconds_each, work) for key, work in ways.items()})
             better = min(found["eager"], found["theirs"], key=statistics.median)
@@ -76,31 +87,38 @@ def _as_users(overrides: list[str]) -> list[str]:
     return found
 
 
-def _warmed_up(name: str, width: int, rows: int, wrap: Callable[..., Any], *, is_fused: bool = False) -> Work:
+def _warmed_up(name: str, width: int, rows: int, wrap: Callable[..., Any], *, is_fused: bool = False) -> Warm:
     torch.manual_seed(0)
     learner = LEARNERS[name](width)
     for each in vars(learner).values():
         if is_fused and isinstance(each, torch.optim.Optimizer):
             each.param_groups[0]["fused"] = True
+    start = parameters_to_vector(learner.parameters()).detach()
     work = partial(wrap(learner.update), *learner.batch(rows))
     for _ in range(WARM_UP_CALLS):
         work()
-    return work
+    return Warm(work, (parameters_to_vector(learner.parameters()).detach() - start).norm().item())
 
 
-def _best_torch_compile(warm: Callable[..., Work]) -> str:
+def _best_torch_compile(warm: Callable[..., Warm], eager: Warm) -> str:
+    """Returns the fastest way that learns. One that traces the backward pass may silently lose the step."""
     times = {}
     for way in TORCH_COMPILES:
         try:
-            times[way] = _least_microseconds(_by_torch_compile(warm, way))
+            theirs = _by_torch_compile(warm, way)
         except RuntimeError as error:
             print(f"torch.compile {way} fails: {str(error).splitlines()[0]}", file=sys.stderr)
-        else:
+            continue
+        if math.isclose(theirs.distance, eager.distance, rel_tol=SAME_DISTANCE):
+            times[way] = _least_microseconds(theirs)
             print(f"torch.compile {way} takes {times[way]:,.0f} µs", file=sys.stderr)
+        else:
+            share = theirs.distance / eager.distance
+            print(f"torch.compile {way} moves the weights {share:.2f} as far as torch", file=sys.stderr)
     return min(times, key=times.__getitem__)
 
 
-def _by_torch_compile(warm: Callable[..., Work], way: str) -> Work:
+def _by_torch_compile(warm: Callable[..., Warm], way: str) -> Warm:
     """Compiles an update anew. That ends each earlier one, whose graphs it would otherwise take over."""
     settings, options, is_fused = TORCH_COMPILES[way]
     torch.compiler.reset()
@@ -110,7 +128,7 @@ def _by_torch_compile(warm: Callable[..., Work], way: str) -> Work:
         return warm(lambda update: _unchecked(fast(update)), is_fused=is_fused)
 
 
-def _unchecked(update: Work) -> Work:
+def _unchecked(update: Callable[..., Any]) -> Callable[..., Any]:
     """Turns the checks of distributions off for each call, since they break torch.compile's graph."""
 
     def call(*arguments: Any) -> Any:
@@ -123,14 +141,14 @@ def _unchecked(update: Work) -> Work:
     return call
 
 
-def _least_microseconds(work: Work) -> float:
-    return min(_microseconds_each(work) for _ in range(TRIAL_ROUNDS))
+def _least_microseconds(update: Warm) -> float:
+    return min(_microseconds_each(update) for _ in range(TRIAL_ROUNDS))
 
 
-def _microseconds_each(work: Work) -> float:
+def _microseconds_each(update: Warm) -> float:
     began = time.process_time()
     calls = 0
     while time.process_time() - began < ROUND_S:
-        work()
+        update.work()
         calls += 1
     return 1e6 * (time.process_time() - began) / calls
