@@ -121,8 +121,8 @@ class Calls:
     def _load(self, call: Call, wide: places.Search) -> tuple[Watch, Traced] | None:
         """Returns a program that an earlier process has stored for this very state, or None."""
         for found in self._stored.matching(call.function, call.given.signature, call.roots(), wide):
-            if self._history and not self._history.changed <= found.followed:
-                continue
+            if self._history and found.search.followed_places(self._history.changed - found.followed):
+                continue  # It takes a number for a constant that has since changed.
             watch = Watch(found.search, found.followed)
             values = call.values(watch)
             programs = self._programs[call.given.signature, found.description]
