@@ -21,7 +21,7 @@ train:
   runners: 0 # processes that step envs in parallel
   threads: 1 # threads for learning; another number gives other weights, unless the updates are compiled
   overlap: false # step the envs while the agent learns; see docs/speed.md
-  portable: auto # the same weights on any x86-64 CPU with AVX2; auto is true where the updates are compiled
+  portable: auto # the same weights on any x86-64 CPU with AVX2; auto is true for the default networks on a CPU
   mix_seeds: true # mix the run's seed into a constant with which your code seeds itself
   init_from: null # weights to start from: RUN, RUN@STEP, a checkpoint's folder or a snapshot's file
   demonstrator: null # your controller, as module:function or module:Class, to play the first steps; see docs/data.md

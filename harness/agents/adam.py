@@ -64,7 +64,7 @@ class Adam:
             if gradient.stride() != value.stride():
                 gradient = torch.empty_like(value).copy_(gradient)
             gradients.append(gradient)
-        if is_tracing():
+        if is_tracing() and type(self) is Adam:  # A subclass may clip or step in a way of its own.
             return self._traced_step(gradients, lr).item()
         norm = self._clip(gradients)
         self._step(gradients, lr)

@@ -5,6 +5,7 @@ checks it, with `words` as a shortcut. Where no program holds, `tracing` runs th
 which gets each operation from torch's dispatcher. `decompositions` and its kin write large operations with
 small ones, and `lowering` turns those into `steps`. `passes` fuses them, and `assembly` gives them memory.
 `stored` keeps the result for later processes, by `fingerprints` and `encoding`, in the run's `store`.
+`history` tells an owner that can do without the compiler when it should.
 
 Importing this does not import torch.
 """

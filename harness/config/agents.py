@@ -101,7 +101,7 @@ class BuiltInConfig(ShippedConfig):
 
 
 def why_not_compiled(settings: BuiltInConfig, gpus: int) -> str | None:
-    """Returns what in the config rules out compiled updates, or None."""
+    """Returns what in the config rules out the updates that are laid out by hand, or None."""
     if settings.compiled is False:
         return "agent.compiled is false"
     if settings.module:

@@ -443,7 +443,7 @@ class Config(Section):
         if self.train.overlap and not (self.is_compiled or self.env.sidecar or self.train.runners):
             yield (
                 "train.overlap=true needs the envs in another process, unless the agent is dqn, ppo, sac or "
-                "td3 itself, with compiled updates. Set env.sidecar=true or train.runners=1"
+                "td3 itself, with the default networks. Set env.sidecar=true or train.runners=1"
             )
         if self.env.one_hot is not None and self.agent.uses_env_spaces:
             yield (
@@ -529,7 +529,7 @@ class Config(Section):
 
     @property
     def is_compiled(self) -> bool:
-        """Says whether one of our four agents, as it is, updates in our own kernels."""
+        """Says whether one of our four agents, as it is, has updates that are laid out by hand."""
         agent = self.agent
         if not isinstance(agent, BuiltInConfig) or agent.compiled is None:
             return False

@@ -1,9 +1,9 @@
-"""The one place that decides whether an agent's updates are compiled.
+"""The one place that decides whether an agent's updates are laid out by hand, traced, or in torch.
 
-The host must know that before any agent is made, and without torch. So all that the config alone tells is in
-the pure function `why_not_compiled`, which `Config.is_compiled` calls too. The two differ only for a user's
-subclass and for a run from before `agent.compiled`: the host counts on neither being compiled, and here
-either may turn out to be.
+The host must know the first before any agent is made, and without torch. So all that the config alone tells
+is in the pure function `why_not_compiled`, which `Config.is_compiled` calls too. The two differ only for a
+user's subclass and for a run from before `agent.compiled`: the host counts on neither being laid out by hand,
+and here either may turn out to be.
 """
 
 from inspect import isfunction, ismethod
