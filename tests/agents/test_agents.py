@@ -39,6 +39,7 @@ def test_updates_match_those_of_rllibs_own_learner(tmp_path, agent_name, env, cl
     overrides = [
         *more,
         f"agent.activation={activation}",
+        f"agent.compiled={activation != 'elu'}",  # A traced update draws other numbers than RLlib.
         f"agent={agent_name}",
         f"env={env}",
         f"agent.lr={LR}",
@@ -82,7 +83,7 @@ def test_td3_clips_its_actor_apart_from_its_critics_and_moves_its_targets_by_tau
         f"lr={LR} tau={TAU} grad_clip=0.001 policy_delay=1 hidden=[8,8] activation={activation}".split()
     )
     overrides = ["agent=td3", "env=pendulum", *(f"agent.{each}" for each in settings)]
-    trainer = Trainer(tmp_path, *overrides)
+    trainer = Trainer(tmp_path, *overrides, f"agent.compiled={activation != 'elu'}")
     agent = trainer.parts.agent
     plain = agents.make(trainer.config, trainer.spec)
     module = plain.module

@@ -47,7 +47,8 @@ def test_an_agent_acts_from_its_modules_own_distribution(tmp_path, agent_name, t
 
 @pytest.mark.parametrize("does", ["discrete", "multi_discrete", "box"])
 def test_a_module_with_the_usual_distribution_draws_as_the_default_one(tmp_path, does):
-    trainer = Trainer(tmp_path, *PPO, "env=gym", "env.id=shapes:Spaced", f"env.kwargs.does={does}")
+    env = ["env=gym", "env.id=shapes:Spaced", f"env.kwargs.does={does}", "train.envs=50"]
+    trainer = Trainer(tmp_path, *PPO, *env)
     own = agents.make(trainer.config.but(agent={"module": "own_parts:PlainPpo"}), trainer.spec)
     seen = {"observation": np.zeros((50, 1, 2), np.float32)}
     np.testing.assert_allclose(own.explore(seen, 0), trainer.parts.agent.explore(seen, 0), atol=1e-5)
