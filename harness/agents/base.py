@@ -85,7 +85,7 @@ class BuiltIn(Agent):
 
         self._compiled_key = "agent.settings.compiled" if self._is_subclass else "agent.compiled"
         self._updates_choice = Choice(config)
-        self.traces = self._updates_choice.make_traces(settings, self._compiled_key)
+        self.update_traces = self._updates_choice.make_traces(settings, self._compiled_key)
         self.threads = config.train.threads
         # These two need compiled updates and no subclass, which is what `is_compiled` says. A subclass's
         # code could not be kept from an update that runs while the envs step, and its `fit` gets tensors.
@@ -114,7 +114,14 @@ class BuiltIn(Agent):
         Those that a user's subclass adds afterwards are saved as any agent's are.
         """
         self._updates_choice.note_parts(self)
-        self.leave_out(*vars(self), "updater", "_changes", "_actor", "_evaluation_actor", "_chooser")
+        self.leave_out(
+            *vars(self),
+            "updater",
+            "_changes",
+            "_exploring_program",
+            "_evaluating_program",
+            "_choosing_program",
+        )
 
     @cached_property
     def updater(self) -> Updates:
@@ -135,8 +142,8 @@ class BuiltIn(Agent):
         raise NotImplementedError
 
     def exploit(self, observations: Observation) -> np.ndarray:
-        if self._evaluation_actor and len(next(iter(observations.values()))) == 1:
-            return self.best_actions(self._evaluation_actor(observations), mask_of(observations))
+        if self._evaluating_program and len(next(iter(observations.values()))) == 1:
+            return self.best_actions(self._evaluating_program(observations), mask_of(observations))
         if self.updater.IS_COMPILED and not self._is_users("greedy"):
             outputs = self.updater.outputs(self.inputs(observations), exploring=False)
             return self.best_actions(outputs, mask_of(observations))
@@ -151,11 +158,11 @@ class BuiltIn(Agent):
 
     def outputs_in_play(self, observations: Observation) -> np.ndarray:
         """Returns the actor's outputs for `explore`. They hold until the next call."""
-        if self._actor:
-            return self._actor(observations)
+        if self._exploring_program:
+            return self._exploring_program(observations)
         return self.updater.outputs(self.inputs(observations), exploring=True)
 
-    def make_actor(self, rows: int) -> Actor | None:
+    def _make_acting_program(self, rows: int) -> Actor | None:
         """Returns a program for so many observations, if only our own code touches the networks."""
         is_plain = self._needs_no_tensors and not (self.lags or self._may_change)
         if is_plain and self.features.is_one_vector and isinstance(self.updater, CompiledUpdates):
@@ -163,12 +170,12 @@ class BuiltIn(Agent):
         return None
 
     @cached_property
-    def _actor(self) -> Actor | None:
-        return self.make_actor(self.envs)
+    def _exploring_program(self) -> Actor | None:
+        return self._make_acting_program(self.envs)
 
     @cached_property
-    def _evaluation_actor(self) -> Actor | None:
-        return self.make_actor(1)
+    def _evaluating_program(self) -> Actor | None:
+        return self._make_acting_program(1)
 
     def acting(self) -> AbstractContextManager[None]:
         """Turns gradients off, and puts a user's module into `eval()` mode."""
@@ -242,7 +249,7 @@ class BuiltIn(Agent):
     def state_dict(self) -> State:
         return {
             "behind": self.updater.save() if self.lags else {},
-            "traces": self.traces.save(),
+            "traces": self.update_traces.save(),
             "attributes": super().state_dict(),
             "weights": self.trained_arrays(),
             "targets": self._module_arrays(targets=True),
@@ -262,7 +269,7 @@ class BuiltIn(Agent):
             )
         if self.lags:
             self.updater.load(state["behind"])
-        self.traces.load(state["traces"])
+        self.update_traces.load(state["traces"])
         super().load_state_dict(state["attributes"])
         arrays = state["weights"] | state["targets"]
         for name in state["buffers"]:

@@ -106,14 +106,14 @@ class Dqn(OffPolicy):
         return np.where(is_random, drawn, self.exploit_in_play(observations))
 
     def exploit_in_play(self, observations: Observation) -> np.ndarray:
-        if self._chooser:
-            return self._chooser(observations).copy()
+        if self._choosing_program:
+            return self._choosing_program(observations).copy()
         return super().exploit_in_play(observations)
 
     @cached_property
-    def _chooser(self) -> Actor | None:
+    def _choosing_program(self) -> Actor | None:
         """A program that ends with the best actions, if each is one output that no mask forbids."""
-        actor = self.make_actor(self.envs) if self._draws_plainly else None
+        actor = self._make_acting_program(self.envs) if self._draws_plainly else None
         if actor:
             actor.choose(self.actions, None, has_masks=False)
         return actor

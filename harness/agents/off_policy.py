@@ -40,7 +40,7 @@ class OffPolicy(BuiltIn):
             self._imitation = OFFLINE_IMITATION if self._is_offline else 0.0
         self.heap_bytes_per_transition = self._sampler.HEAP_BYTES_EACH
         self._drawn = np.empty(0, np.int64)  # for an update that lags, and whose TD errors are still to come
-        self._kept: KeptBatch | None = None
+        self._kept_batch: KeptBatch | None = None
         self._keeps_batch = self._takes_values_as_stored(setup)
 
     @abstractmethod
@@ -118,13 +118,13 @@ class OffPolicy(BuiltIn):
     def _update(self, replay: Replay, step: int, *, is_last: bool) -> Metrics:
         """Draws a batch and fits it. `is_last` says that the envs are played next."""
         if self._keeps_batch:
-            self._kept = self._kept or self._keep_batch(replay)
-            if self._kept.draw():
+            self._kept_batch = self._kept_batch or self._keep_batch(replay)
+            if self._kept_batch.draw():
                 self.seed_torch()
-                metrics, _ = self.fit(self._kept.columns, step)
+                metrics, _ = self.fit(self._kept_batch.columns, step)
                 return metrics
-            numbers = self._kept.numbers
-            weights = self._kept.columns["weights"]
+            numbers = self._kept_batch.numbers
+            weights = self._kept_batch.columns["weights"]
         else:
             numbers, weights = self._sampler.draw(replay.window, self.settings.batch_size)
         batch = replay.read(numbers, self.settings.n_step, self.settings.gamma, self._hindsight)

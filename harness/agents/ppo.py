@@ -105,8 +105,8 @@ class Ppo(BuiltIn):
         return step + 1 if self._meets_users_code else next_due(step, self._steps)
 
     def explore(self, observations: Observation, step: int) -> Any:
-        if self._chooser:
-            return self._chooser(observations).copy()
+        if self._choosing_program:
+            return self._choosing_program(observations).copy()
         columns: dict[str, Any] = {}
         if self._own_distribution:
             drawn, columns = self._step_module(observations)
@@ -192,10 +192,12 @@ class Ppo(BuiltIn):
         return held_bytes if is_small else 0
 
     @cached_property
-    def _chooser(self) -> Actor | None:
+    def _choosing_program(self) -> Actor | None:
         """A program that does all of `explore`, for choices that are drawn afresh at each step."""
         actor = (
-            None if self.actions.numbers or self.settings.noise_correlation else self.make_actor(self.envs)
+            None
+            if self.actions.numbers or self.settings.noise_correlation
+            else self._make_acting_program(self.envs)
         )
         if actor:
             actor.choose(self.actions, self.exploration, has_masks=self.has_masks)

@@ -110,7 +110,7 @@ class Td7(rl.Agent):
         noise = rl.value_at(self.settings.exploration_noise, step)
         return self.noisy_actions(self.features(observations), noise)
 
-    def observe(self, transition: rl.Transition) -> None:
+    def after_transition(self, transition: rl.Transition) -> None:
         self.ended += [(episode.env, episode.total_reward) for episode in transition.ended]
 
     def learn(self, replay: rl.Replay, steps: range) -> Iterator[rl.Metrics]:

@@ -12,7 +12,7 @@ import numpy as np
 from harness.config.schema import NO_ENV, Config
 from harness.envs.episodes import EndedEpisode
 from harness.envs.lone_pool import LonePool
-from harness.envs.outcomes import Numbers, Outcomes, Stretch
+from harness.envs.outcomes import Numbers, Outcomes
 from harness.envs.pool import NOT_THE_SAME, EnvPool
 from harness.envs.saving_pool import SavingPool
 from harness.envs.spec import MASK
@@ -20,6 +20,7 @@ from harness.envs.transport import served_clients
 from harness.envs.transport.clients import HostClient, LocalClient, RunnerClient, SidecarClient
 from harness.envs.vector.pool import VectorPool
 from harness.errors import Refused
+from harness.job.lone_collector import LoneCollector
 from harness.job.metrics import Metrics
 from harness.job.probe import Probe
 from harness.job.recorder import Recorder
@@ -115,19 +116,8 @@ class Collector:
         spec = self.pool.spec.actions
         wanted = (self._envs, *spec.shape)
         actions = given if type(given) is np.ndarray else as_array(given)
-        if actions.shape == wanted and actions.size <= MOST_LISTED:
-            # In the usual cases, a list is quicker to check than an array.
-            values = actions.ravel().tolist()
-            if actions.dtype is INT64 and spec.kind == "discrete":
-                if min(values) >= 0 and max(values) < spec.choices[0]:
-                    return actions.copy()
-            elif (
-                actions.dtype is FLOAT32
-                and spec.dtype == "float32"
-                and not spec.choices
-                and math.isfinite(sum(values))
-            ):
-                return actions.copy()
+        if actions.shape == wanted and actions.size <= MOST_LISTED and self._are_plainly_good(actions):
+            return actions.copy()
         if actions.shape != wanted:
             if actions.shape[:1] != wanted[:1] or actions.size != np.prod(wanted):
                 raise Refused(
@@ -144,6 +134,15 @@ class Collector:
         if not is_good:
             raise Refused(f"The actions are {actions.tolist()!s:.200}, and the env takes {spec.space}.")
         return stored
+
+    def _are_plainly_good(self, actions: np.ndarray) -> bool:
+        """Checks a few actions of the usual kinds as a list, which is quicker than NumPy's checks."""
+        spec = self.pool.spec.actions
+        values = actions.ravel().tolist()
+        if spec.kind == "discrete":
+            return actions.dtype is INT64 and min(values) >= 0 and max(values) < spec.choices[0]
+        are_floats = actions.dtype is FLOAT32 and spec.dtype == "float32"
+        return are_floats and not spec.choices and math.isfinite(sum(values))
 
     def send(self, actions: np.ndarray) -> None:
         """Lets the envs begin on the actions that the next `step` is given. See `EnvPool.send`."""
@@ -194,50 +193,15 @@ class Collector:
             self.began(*begun, again=False)
         return transition
 
-    @cached_property
-    def can_step_alone(self) -> bool:
-        """Says whether `step_alone` may be used. Ask once the store is open."""
-        if not isinstance(self.pool, LonePool) or not self._store or self._config.record.is_on:
-            return False
+    def for_lone_steps(self) -> LoneCollector | None:
+        """Returns a quicker way to take most steps, if this run has one. Ask once the store is open."""
+        config = self._config
+        if not isinstance(self.pool, LonePool) or not self._store:
+            return None
         layout = self._store.layout
-        return not (layout.columns or layout.frame_dtype.itemsize or self._config.train.demonstrator)
-
-    def step_alone(self, actions: np.ndarray) -> bool:
-        """Does what `step` does, with no batch and no `Transition`, and says whether it could.
-
-        If not, `step` must follow with the same actions. Otherwise the global streams may be the env's.
-        """
-        pool: Any = self.pool
-        store: Any = self._store
-        outcome = None if store.wants_beginnings else pool.step_alone(actions)
-        if outcome is None:
-            return False
-        seen = b"".join([outcome.observation[name].tobytes() for name in store.layout.observation])
-        self._keep_alone([actions.tobytes()], [outcome.reward], [seen])
-        if outcome.info:
-            self._metrics.add({f"info/{key}": number for key, number in outcome.info.items()})
-        return True
-
-    def longest_stretch(self) -> float:
-        """Returns how many steps `play` may take from here, if the collector `can_step_alone`."""
-        pool: Any = self.pool
-        store: Any = self._store
-        return 0 if store.wants_beginnings else pool.most_steps()
-
-    def play(self, stretch: Stretch) -> None:
-        """Takes a stretch of steps as `step_alone` would. `step` must finish any actions that it keeps."""
-        pool: Any = self.pool
-        try:
-            pool.play(stretch)
-        finally:
-            self._keep_alone(stretch.taken, stretch.rewards, stretch.seen)
-
-    def _keep_alone(self, actions: list[bytes], rewards: list[float], seen: list[bytes]) -> None:
-        assert self._store
-        if self._clips:
-            rewards = [min(max(reward, -1.0), 1.0) for reward in rewards]
-        self._status.advance(len(rewards))
-        self._store.add_alone(actions, rewards, seen)
+        if layout.columns or layout.frame_dtype.itemsize or config.train.demonstrator or config.record.is_on:
+            return None
+        return LoneCollector(self.pool, self._store, self._status, self._metrics, self._clips)
 
     # The pool calls the next six, as its listener.
 

@@ -122,7 +122,7 @@ class Agent(Stateful, ABC):
         """
         return transition.rewards
 
-    def observe(self, transition: Transition) -> None:
+    def after_transition(self, transition: Transition) -> None:
         """Is told of each step of all the envs once it is stored, and before `learn` gets that step."""
 
     def begin_episodes(self, envs: np.ndarray) -> None:

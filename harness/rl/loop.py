@@ -11,6 +11,7 @@ from harness.config.values import due
 from harness.envs.outcomes import Stretch
 from harness.errors import EnvFault, Refused
 from harness.job import Job
+from harness.job.lone_collector import LoneCollector
 from harness.job.replay import as_array
 from harness.replay.observations import Observation
 from harness.rl import agent as agents
@@ -46,7 +47,7 @@ class Loop:
         self.contest = Contest(config, run.folder, run.link.task.code, run.status, agent, self.evaluator)
         self._status = run.status  # Its `step` is an attribute, and so quicker to read than the job's.
         self._own_rewards = agent.rewards if agents.overrides(agent, "rewards") else None
-        self._observes = agents.overrides(agent, "observe")
+        self._observes = agents.overrides(agent, "after_transition")
         self._callbacks = [callbacks.make(entry, run, agent) for entry in config.callbacks]
         # Drawn and not yet taken, so that a run can be saved while it waits for its envs.
         self._chosen: dict[str, Any] = {"actions": None, "columns": {}}
@@ -73,7 +74,7 @@ class Loop:
         if self._callbacks:
             run.tracked.restore_reached()
         self._tell(Callback.on_start)
-        self._can_play_alone = self.collector.can_step_alone and not (self._overlaps or self._is_watched())
+        self._lone = None if self._overlaps or self._is_watched() else self.collector.for_lone_steps()
         self._explore_in_stretch: Explore = partial(self._explore, agent.explore)
         if self._acts_in_kernels and agent.actions.kind == "discrete":  # Its choices need no check.
             self._explore_in_stretch = agent.explore
@@ -109,8 +110,8 @@ class Loop:
             self.report(agent.learn(self.replay, range(step + 1, step + 2)))
             return
         actions = self._choose(agent.explore)
-        if self._can_play_alone:
-            self._play_alone(actions)
+        if self._lone:
+            self._play_alone(self._lone, actions)
             step = self._status.step
             self.report(agent.learn(self.replay, range(step, step + 1)))
             return
@@ -179,37 +180,37 @@ class Loop:
             self._chosen["columns"] = {name: as_array(column) for name, column in columns.items()}
         return self.collector.checked(actions)
 
-    def _play_alone(self, actions: np.ndarray) -> None:
+    def _play_alone(self, lone: LoneCollector, actions: np.ndarray) -> None:
         """Plays the only env until the agent learns, the episode ends or the job has something to do."""
         status = self._status
         last_step = min(self.agent.next_learning_step(self.replay, status.step), status.quiet_until_step)
         count: float = last_step - status.step
         if count > 1:
-            count = min(count, self.collector.longest_stretch())
+            count = min(count, lone.longest_stretch())
         try:
             if count > 1:
-                self._play_stretch(actions, int(count))
+                self._play_stretch(lone, actions, int(count))
             else:
-                self._play_singly(actions, last_step)
+                self._play_singly(lone, actions, last_step)
         finally:
             streams.OWN.enter()
         if self._chosen["actions"] is not None:
             self._take(self._chosen["actions"])
 
-    def _play_stretch(self, actions: np.ndarray, count: int) -> None:
+    def _play_stretch(self, lone: LoneCollector, actions: np.ndarray, count: int) -> None:
         status = self._status
         steps = range(status.step, status.step + count)
         beat = self.run.link.heartbeat.beat_in_env
         stretch = Stretch(self._explore_in_stretch, beat, steps, status.quiet_until_s, actions)
         try:
-            self.collector.play(stretch)
+            lone.play(stretch)
         finally:
             self._chosen["actions"] = stretch.actions
 
-    def _play_singly(self, actions: np.ndarray, last_step: int) -> None:
+    def _play_singly(self, lone: LoneCollector, actions: np.ndarray, last_step: int) -> None:
         status = self._status
         chosen = self._chosen
-        while not chosen["columns"] and self.collector.step_alone(actions):
+        while not chosen["columns"] and lone.step(actions):
             chosen["actions"] = None
             if status.step >= last_step or not status.is_quiet():
                 return
@@ -222,7 +223,7 @@ class Loop:
         chosen["actions"] = None
         chosen["columns"] = {}
         if self._observes:
-            self.agent.observe(transition)
+            self.agent.after_transition(transition)
         if self._callbacks:
             self._tell(Callback.on_step, transition)
             for episode in transition.ended:

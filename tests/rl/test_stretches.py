@@ -31,8 +31,8 @@ def own(name, *more):
 
 
 def take_the_plain_way(monkeypatch):
-    monkeypatch.setattr(Collector, "can_step_alone", False)
-    monkeypatch.setattr(BuiltIn, "make_actor", lambda *_: None)
+    monkeypatch.setattr(Collector, "for_lone_steps", lambda _: None)
+    monkeypatch.setattr(BuiltIn, "_make_acting_program", lambda *_: None)
     monkeypatch.setattr(OffPolicy, "_takes_values_as_stored", lambda *_: False)
     monkeypatch.setattr(ppo, "MOST_HELD_BYTES", 0)
     monkeypatch.setattr(core, "QUIET_S", 0)
@@ -135,7 +135,9 @@ def test_a_stretch_checks_each_step(tmp_path, lengths, env, message):
 
 def test_an_agent_that_observes_is_given_every_step(tmp_path, monkeypatch):
     observed = []
-    monkeypatch.setattr(ppo.Ppo, "observe", lambda _, transition: observed.append(transition), raising=False)
+    monkeypatch.setattr(
+        ppo.Ppo, "after_transition", lambda _, transition: observed.append(transition), raising=False
+    )
     Trainer(tmp_path, *PPO, *CARTPOLE, *RUN).train()
     assert len(observed) == 330
 

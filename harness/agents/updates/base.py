@@ -39,7 +39,7 @@ class AgentParts(Protocol):
     has_masks: bool
     lags: bool
     threads: int
-    traces: Traces
+    update_traces: Traces
 
     def inputs(self, observations: Observation) -> Inputs: ...
 
@@ -104,7 +104,7 @@ class Learning:
 
 
 class TorchUpdates(Updates):
-    """Updates through RLlib's module and loss, which `traces` compiles if it can. A subclass has `fit`.
+    """Updates through RLlib's module and loss, which are compiled if they can be. A subclass has `fit`.
 
     The agent's parts are read at each call, since the user's code may replace them at any time.
     """
@@ -115,7 +115,7 @@ class TorchUpdates(Updates):
         self.agent = agent
 
     def describe(self) -> str:
-        return self.agent.traces.describe()
+        return self.agent.update_traces.describe()
 
     def outputs(self, inputs: Inputs, *, exploring: bool) -> np.ndarray:
         return act(self.agent, self.actor_outputs, inputs).numpy(force=True)
@@ -132,7 +132,7 @@ class TorchUpdates(Updates):
         """Calls a function of `Learning` and these arguments, which ends with `conclude`."""
         agent = self.agent
         parts = Learning(agent.module, agent.loss, agent.optimizers, agent.settings, agent.METRICS)
-        metrics, td_errors = agent.traces.call(LEARNING, "the update", update, parts, *arguments)
+        metrics, td_errors = agent.update_traces.call(LEARNING, "the update", update, parts, *arguments)
         for optimizer in agent.optimizers.values():
             optimizer.catch_up()
         return metrics, np.empty(0) if td_errors is None else td_errors.numpy(force=True)
@@ -153,7 +153,7 @@ def acting(module: Any, settings: Any) -> Iterator[None]:
 def act(agent: AgentParts, function: Callable[..., T], *arguments: Any, purpose: str = ACTING) -> T:
     """Calls a function of the agent's module and these arguments, as it is called to act."""
     name = function.__name__
-    return agent.traces.call(purpose, name, _act, function, agent.module, agent.settings, *arguments)
+    return agent.update_traces.call(purpose, name, _act, function, agent.module, agent.settings, *arguments)
 
 
 def _act(function: Callable[..., T], module: Any, settings: Any, *arguments: Any) -> T:

@@ -46,7 +46,7 @@ class TorchPpo(TorchUpdates, PpoUpdates):
         self._entropy_coeff._curr_value = entropy_coeff
         agent.loss.learner.entropy_coeff_schedulers_per_module[DEFAULT_MODULE_ID] = self._entropy_coeff
         agent.loss.config.clip_param = clip
-        if "sequences" in batch and agent.traces.is_compiled(LEARNING):
+        if "sequences" in batch and agent.update_traces.is_compiled(LEARNING):
             batch = batch | {"lanes": pack(batch["sequences"], agent.settings.sequence_steps)}
         metrics, _ = self.learn(update, batch, lr, clip)
         return metrics
