@@ -27,13 +27,13 @@ MARKS = {
     "sac": ("pendulum", 20_000, -200),
     "td3": ("pendulum", 20_000, -200),
 }
-HALF_OF_MAIN_STEPS = 10_000
-DQN_OPTIONS: tuple[list[str], ...] = (
-    [],
-    ["agent.quantiles=32"],
-    ["agent.random_shifts=1"],
-    ["agent.quantiles=32", "agent.random_shifts=1"],
-)
+# What each row turns off in the preset dqn_driving.
+DQN_OPTIONS: dict[str, list[str]] = {
+    "quantiles and shifts": [],
+    "quantiles": ["agent.random_shifts=0"],
+    "shifts": ["agent.quantiles=null"],
+    "neither": ["agent.quantiles=null", "agent.random_shifts=0"],
+}
 TD7_MARK = 15_031  # its paper's mean return on HalfCheetah-v4 after 300,000 steps
 TD7_TOLERANCE = 0.1
 TD7_TIMEOUT_S = 24 * 3600
@@ -67,10 +67,10 @@ def pictures(bench: Bench) -> None:
 
 def dqn_options(bench: Bench) -> None:
     """Scores DQN with quantiles and shifts, and without, after half of the main job's steps."""
-    job = "agent=dqn", "env=carla_stub", f"train.steps={HALF_OF_MAIN_STEPS}", "eval.every_steps=0"
-    for options in DQN_OPTIONS:
-        means, _ = over_seeds(bench, bench.repeats, *job, *options, episodes=DRIVING_EPISODES)
-        print(f"{' '.join(options) or 'plain'}: {', '.join(f'{each:.0f}' for each in means)} m", flush=True)
+    preset = "+experiment=dqn_driving", "eval.every_steps=0"
+    for name, overrides in DQN_OPTIONS.items():
+        means, steps = over_seeds(bench, bench.repeats, *preset, *overrides, episodes=DRIVING_EPISODES)
+        print(f"{name}, {steps:,} steps: {', '.join(f'{each:.0f}' for each in means)} m", flush=True)
 
 
 def td7(bench: Bench) -> None:
