@@ -5,6 +5,9 @@ defaults:
   - override /env: gym
   - override /budget: small
 
+agent:
+  learning_starts: 25000
+  policy_checkpoints: true
 env:
   id: HalfCheetah-v4
   pip: [mujoco==4.2.0, imageio==2.39.0]

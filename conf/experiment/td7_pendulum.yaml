@@ -10,7 +10,6 @@ agent:
   embedding_size: 64
   batch_size: 128
   lr: 0.001
-  learning_starts: 1000
   target_every_updates: 50
 train:
   steps: 12000

@@ -20,6 +20,7 @@ from tests.inprocess import Trainer
 SMALL = ["agent.width=12", "agent.embedding_size=10", "agent.batch_size=16", "agent.learning_starts=20"]
 PENDULUM = ["env=pendulum", "env.kwargs.max_episode_steps=10", "eval.every_steps=0"]
 TD7 = ["agent=td7", *SMALL, *PENDULUM]
+CHECKPOINTS = "agent.policy_checkpoints=true"
 LR = 0.01
 GAMMA = 0.9
 
@@ -172,7 +173,7 @@ def with_ends_and_small_rewards(batch):
 
 @pytest.mark.usefixtures("untraced")
 def test_it_learns_between_episodes_and_plays_the_policy_of_the_best_one(tmp_path):
-    trainer = Trainer(tmp_path, *TD7, "agent.target_every_updates=15", "train.steps=120")
+    trainer = Trainer(tmp_path, *TD7, CHECKPOINTS, "agent.target_every_updates=15", "train.steps=120")
     agent = trainer.parts.agent
     states = torch.randn(4, 3)
     played = []
@@ -190,9 +191,9 @@ def test_it_learns_between_episodes_and_plays_the_policy_of_the_best_one(tmp_pat
 
 
 @pytest.mark.usefixtures("untraced")
-@pytest.mark.parametrize("override", ["agent.policy_checkpoints=false", "agent.max_assessed_steps=3"])
-def test_without_an_assessment_it_plays_the_newest_policy(tmp_path, override):
-    agent = Trainer(tmp_path, *TD7, override, "train.steps=28").train().parts.agent
+@pytest.mark.parametrize("overrides", [[], [CHECKPOINTS, "agent.max_assessed_steps=3"]])
+def test_without_an_assessment_it_plays_the_newest_policy(tmp_path, overrides):
+    agent = Trainer(tmp_path, *TD7, *overrides, "train.steps=28").train().parts.agent
     states = torch.randn(4, 3)
     assert agent.updates == 9
     assert torch.equal(agent.greedy(states), agent.actor(states, agent.fixed_encoder.state(states)))
@@ -239,7 +240,7 @@ def test_a_mark_does_not_hold_for_another_task():
 
 @pytest.mark.usefixtures("untraced")
 def test_a_new_run_takes_the_range_of_values_from_a_policy_and_no_counter(tmp_path):
-    trainer = Trainer(tmp_path, *TD7, "agent.target_every_updates=5", "train.steps=40").train()
+    trainer = Trainer(tmp_path, *TD7, CHECKPOINTS, "agent.target_every_updates=5", "train.steps=40").train()
     trained = trainer.parts.agent
     new = agents.make(trainer.config, trainer.spec)
     new.train_from(trained.weights())
@@ -253,7 +254,7 @@ def test_a_new_run_takes_the_range_of_values_from_a_policy_and_no_counter(tmp_pa
     ("overrides", "message"),
     [
         (["agent.imitation=0.1"], "neither train.demonstrator nor"),
-        (["agent.policy_checkpoints=false", "agent.assessed_episodes=5"], "policy_checkpoints is false"),
+        (["agent.assessed_episodes=5"], "policy_checkpoints is false"),
         (["train.offline=true", "replay.start_from=data", "agent.max_assessed_steps=5"], "no episode"),
         (["train.offline=true", "replay.start_from=data", "agent.exploration_noise=0.3"], "no training"),
     ],
