@@ -27,7 +27,7 @@ PEERS = {
     "pixels": ("sb3", "sbx", "bare"),
 }
 # Steps, and steps between checkpoints, where a config's own would be timed too briefly or too long.
-LENGTHS = {"cartpole": (48000, 16000), "pixels": (1200, 600), "ppo": (61440, 20480), "td3": (2000, 1000)}
+LENGTHS = {"cartpole": (48000, 16000), "pixels": (1200, 600), "ppo": (143360, 20480), "td3": (2000, 1000)}
 RLLIB_WORKLOADS = ("cartpole", "ppo", "sac", "pixels")
 PORTABLE_WORKLOADS = ("cartpole", "ppo", "sac", "td3", "pixels")
 # Of the single-file PPO. The first checkpoint starts the clock, and they fall about as often as by default.
