@@ -62,7 +62,7 @@ def test_a_server_runs_under_its_own_cap_and_is_replaced_when_it_leaks_past_it(n
     run = new_run(
         "env=carla", f"env.code={FAKE}", *server, "train.steps=600", "budget.memory=1500MiB", "runtime=docker"
     )
-    run.start().until(lambda: run.events("start"))
+    run.start().until(lambda: run.events("start"), timeout_s=500)  # It first builds an image with carla.
     caps = sorted(container.attrs["HostConfig"]["Memory"] // 2**20 for container in run.containers())
     assert run.wait() == 0, run.output
     assert caps == [160, 256, 1084]
