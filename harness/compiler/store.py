@@ -12,6 +12,7 @@ from pathlib import Path
 
 from harness.errors import WriteFailed
 from harness.util import durable
+from harness.util.units import round_up
 
 SEAL_BYTES = 32
 BLOCK_BYTES = 4096
@@ -45,7 +46,7 @@ class Store:
     def write(self, topic: str, content: bytes) -> bool:
         """Adds a file in the place of the oldest ones that it has to, and says whether that could be done."""
         packed = zlib.compress(content)
-        room = self._most_bytes - _on_disk(SEAL_BYTES + len(packed))
+        room = self._most_bytes - round_up(SEAL_BYTES + len(packed), BLOCK_BYTES)
         if room < 0 or self._folder.is_symlink():  # No file outside the run may be deleted.
             return False
         try:
@@ -63,7 +64,7 @@ class Store:
             number = path.name.partition("-")[0]
             if number.isdecimal() and not path.suffix:
                 last = max(last, int(number))
-                room -= _on_disk(path.lstat().st_size)
+                room -= round_up(path.lstat().st_size, BLOCK_BYTES)
                 if room >= 0:
                     continue
             path.unlink()
@@ -82,7 +83,3 @@ def use(store: Store | None) -> None:
 def current() -> Store | None:
     """Returns the store, unless this process is a fork of the one that may write to the run."""
     return _current if _current and _current.process == os.getpid() else None
-
-
-def _on_disk(size_bytes: int) -> int:
-    return size_bytes + -size_bytes % BLOCK_BYTES
