@@ -19,7 +19,7 @@ OWN = f"env=gym env.code={ENVS}"
 EXAMPLES = f"env.code={ROOT / 'examples'}"
 SOON = "agent.learning_starts=100 agent.batch_size=32"
 SHORT = "agent.rollout_steps=128 agent.batch_size=64 agent.epochs=2"
-NESTED = f"{OWN} env.id=shapes:Spaced env.kwargs.sees=nested"
+NESTED = f"{OWN} env.id=shapes:Spaced env.kwargs.sees=nested env.ignore_state=[shapes.SPACES]"
 SCRIPT = f"agent=script agent.path=on_device.py env=cartpole env.code={ENVS}"
 # Each case's steps and overrides.
 CASES = {
@@ -50,12 +50,20 @@ CASES = {
     "sac": (400, f"agent=sac env=pendulum {SOON}"),
     "sac_pictures": (300, f"agent=sac env=carla_stub env.kwargs.continuous=true {SOON}"),
     "td3": (500, f"agent=td3 env=pendulum {SOON} agent.layer_norm=true agent.prioritized=true"),
+    "td7": (500, f"agent=td7 env=pendulum {SOON} agent.target_every_updates=50"),
+    "dqn_options": (500, f"agent=dqn env=carla_stub {SOON} agent.quantiles=11 agent.random_shifts=2"),
+    "sac_in_torch": (300, f"agent=sac env=pendulum {SOON} agent.compiled=false"),
+    "compiled_agent": (
+        500,
+        f"agent=custom agent.target=sac:Sac {EXAMPLES} env=pendulum agent.settings.random_steps=100",
+    ),
     "subclass": (
         1024,
         f"agent=custom agent.target=bonus:CuriousPpo {EXAMPLES} env=cartpole "
         + SHORT.replace("agent.", "agent.settings."),
     ),
     "script": (500, SCRIPT),
+    "script_with_a_default_device": (300, f"{SCRIPT} agent.settings.is_default=true"),
     "sb3": (400, f"agent=script agent.path=baselines.py {EXAMPLES} env=pendulum"),
 }
 
@@ -77,6 +85,7 @@ def test_a_killed_run_ends_with_the_same_weights(case, tmp_path):
 
     unbroken, killed = ((tmp_path / name / "metrics.csv").read_text() for name in ("unbroken", "killed"))
     assert killed == unbroken
+    assert "runs in torch from now on" not in (tmp_path / "killed" / "run.log").read_text()
     assert gpus.find()[0].name in (tmp_path / "killed" / "run.json").read_text()
     assert json.loads((tmp_path / "killed" / "run.json").read_text())["plan"]["predicted_gpu_bytes"] > 0
 

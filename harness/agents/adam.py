@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from harness.compiler.primitives import is_tracing
+from harness.compiler.primitives import is_tracing, is_tracing_for_gpu
 from harness.errors import Diverged
 from harness.util.trees import State
 
@@ -65,7 +65,10 @@ class Adam:
                 gradient = torch.empty_like(value).copy_(gradient)
             gradients.append(gradient)
         if is_tracing() and type(self) is Adam:  # A subclass may clip or step in a way of its own.
-            return self._traced_step(gradients, lr).item()
+            take_step = self._gpu_step if is_tracing_for_gpu() else self._traced_step
+            norm_tensor = take_step(gradients, lr)
+            self._traced[0].add_(1)
+            return self._traced[1].copy_(norm_tensor).item()
         norm = self._clip(gradients)
         self._step(gradients, lr)
         return norm
@@ -113,8 +116,32 @@ class Adam:
                         self.means[place], self.squares[place], gradient, betas
                     )
                     optimizers.adam_move(self.values[place], mean, square, rates, self.eps)
-        self._traced[0].add_(1)
-        return self._traced[1].copy_(torch.as_tensor(sum(squares)).sqrt())
+        return torch.as_tensor(sum(squares)).sqrt()
+
+    def _gpu_step(self, gradients: list[torch.Tensor], lr: float) -> torch.Tensor:
+        """Does the same with a few kernels that each take all parameters."""
+        from harness.compiler import optimizers
+
+        norms = torch._foreach_norm(gradients)
+        group_norms = []
+        for places in self.groups or (tuple(range(len(gradients))),):
+            group_norms.append(torch.stack([norms[place] for place in places]).norm())
+            if self.clip < math.inf:
+                factor = (self.clip / (group_norms[-1] + NORM_EPSILON)).clamp(max=1)
+                clipped = torch._foreach_mul([gradients[place] for place in places], factor)
+                for place, gradient in zip(places, clipped, strict=True):
+                    gradients[place] = gradient
+        self._counts[0].add_(1)
+        of_trained = self._of_trained(gradients)
+        if of_trained[0]:
+            optimizers.adam_at_once(of_trained, lr, is_decoupled=False, eps=self.eps, **FIXED)
+        return torch.stack(group_norms).norm() if len(group_norms) > 1 else group_norms[0]
+
+    def _of_trained(self, gradients: list[torch.Tensor]) -> list[Any]:
+        """Returns the lists of torch's fused step, without what is frozen. The empty one is for AMSGrad."""
+        is_trained = [each.requires_grad for each in self.parameters]
+        lists: Any = self.values, gradients, self.means, self.squares, [], self._counts
+        return [list(compress(each, is_trained)) for each in lists]
 
     def _clip(self, gradients: list[torch.Tensor]) -> float:
         """Clips the gradients in place, and returns the norm that they had."""
@@ -138,11 +165,8 @@ class Adam:
     def _step(self, gradients: list[torch.Tensor], lr: float) -> None:
         self.updates += 1
         self._counts[0].fill_(self.updates)
-        is_trained = [each.requires_grad for each in self.parameters]
-        if any(is_trained):
-            # The empty list is for AMSGrad.
-            lists: Any = self.values, gradients, self.means, self.squares, [], self._counts
-            of_trained = [list(compress(each, is_trained)) for each in lists]
+        of_trained = self._of_trained(gradients)
+        if of_trained[0]:
             torch._fused_adam_(*of_trained, lr=lr, eps=self.eps, **FIXED)
         if self.updates % FLUSH_EVERY == 0:
             for moment in self.means + self.squares:

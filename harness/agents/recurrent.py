@@ -27,7 +27,7 @@ def pack(sequences: torch.Tensor, most_steps: int) -> Lanes:
 
     No two lanes are then half empty, so twice the fewest lanes always do. Mostly a few more than those do.
     """
-    numbers = sequences.numpy()
+    numbers = sequences.numpy(force=True)
     is_first = np.concatenate([[True], numbers[1:] != numbers[:-1]])
     first_rows = np.flatnonzero(is_first)
     lengths = np.diff(first_rows, append=len(numbers))

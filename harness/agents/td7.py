@@ -98,7 +98,7 @@ class Td7(rl.Agent):
         self.leave_out("is_offline", "demonstrated_steps", "imitation")
 
     def describe_updates(self) -> str:
-        return "compiled" if self.device.type == "cpu" else "in torch, since the run is on a GPU"
+        return "compiled" if self.device.type == "cpu" else "traced, and run as CUDA graphs"
 
     def greedy(self, inputs: Tensor, *_: object, **__: object) -> Tensor:
         actions: Tensor = self.checkpoint(inputs)

@@ -22,7 +22,7 @@ class Written:
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self.tensors = list({id(each): each for each in tensors}.values())
-        bounds = sorted(byte_bounds(as_array(each)) for each in self.tensors)
+        bounds = sorted(map(_bounds, self.tensors))
         self._starts = [start for start, _ in bounds]
         self._ends = list(accumulate((end for _, end in bounds), max))  # of all that start no later
 
@@ -32,7 +32,7 @@ class Written:
             if start:
                 end = start + each.nbytes
             else:
-                start, end = byte_bounds(as_array(each))
+                start, end = _bounds(each)
             before_end = bisect_left(self._starts, end)
             if before_end and self._ends[before_end - 1] > start and end > start:
                 return True
@@ -53,9 +53,28 @@ def has_second_name(number: int, given: Sequence[Any], states: Sequence[Tensor])
     """Says whether the argument of this number may share memory with another, or with the state."""
     readable = [each for each in states if places.has_memory(each) and each.dtype in TYPES]
     others = [*given[:number], *given[number + 1 :], *readable]
-    own = as_array(given[number])
-    return any(np.may_share_memory(own, as_array(each)) for each in others)
+    start, end = _bounds(given[number])
+    return any(
+        max(start, other_start) < min(end, other_end) for other_start, other_end in map(_bounds, others)
+    )
+
+
+def is_on_cpu(value: Any) -> bool:
+    return type(value) is np.ndarray or value.is_cpu
 
 
 def as_array(value: Any) -> np.ndarray:
     return value if type(value) is np.ndarray else value.numpy(force=True)
+
+
+def _bounds(value: Any) -> tuple[int, int]:
+    """Returns the first address of an array or a tensor, and the one after its last.
+
+    CUDA gives a GPU's memory addresses that the CPU's does not have.
+    """
+    if type(value) is np.ndarray:
+        return byte_bounds(value) if value.size else (0, 0)
+    if not value.numel():
+        return 0, 0
+    last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+    return value.data_ptr(), value.data_ptr() + (last + 1) * value.itemsize

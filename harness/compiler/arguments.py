@@ -24,7 +24,7 @@ class Arguments:
         marks = [
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
-            torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"),  # The first is quicker.
+            torch._C._is_any_autocast_enabled() and tuple(map(torch.is_autocast_enabled, ("cpu", "cuda"))),
             torch.get_default_dtype(),
             len(args),
         ]

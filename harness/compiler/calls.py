@@ -11,8 +11,13 @@ import torch
 
 from harness.compiler import arguments, places, sources, stored
 from harness.compiler.arguments import Arguments
+from harness.compiler.gpu_programs import GpuProgram
+from harness.compiler.gpu_recorder import GpuRecorder
 from harness.compiler.history import History
-from harness.compiler.programs import Blueprint, Traced
+from harness.compiler.kernel_programs import KernelProgram
+from harness.compiler.kernel_recorder import KernelRecorder
+from harness.compiler.programs import Blueprint, Program
+from harness.compiler.recorder import Recorder, tensors_in
 from harness.compiler.scratch import Scratch
 from harness.compiler.sources import Code, NotCompiled
 from harness.compiler.tracing import Trace
@@ -25,7 +30,7 @@ KEPT_WATCHES = 8  # for each set of objects among the arguments
 KEPT_OWNERS = 256
 
 Description = tuple[tuple[str, Hashable], ...]
-Watched = tuple[Watch, list[Traced]]
+Watched = tuple[Watch, list[Program]]
 
 
 @dataclass
@@ -34,6 +39,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     given: Arguments
+    gpu: torch.device | None = None  # where its program runs, if not in the CPU's kernels
 
     @property
     def name(self) -> str:
@@ -54,6 +60,9 @@ class Call:
         """Returns the followed numbers, for a watch that was just made."""
         return [place.value for place in watch.followed] + self.given.numbers
 
+    def new_recorder(self) -> Recorder:
+        return GpuRecorder(self.gpu) if self.gpu else KernelRecorder()
+
 
 class Calls:
     """An owner who can also call the function eagerly gives a `history`, and sees there when to do so.
@@ -67,12 +76,12 @@ class Calls:
         self._memory = Scratch()
         self._run: Code = {}  # the user's code that the traces have run
         self._followed: set[str] = set()  # the paths of the numbers that were seen to change
-        self._programs: dict[tuple[Hashable, Description], list[Traced]] = defaultdict(list)
+        self._programs: dict[tuple[Hashable, Description], list[Program]] = defaultdict(list)
         self._stored = stored.Programs()
         self._watches: dict[Hashable, list[Watched]] = {}
         self._traces: Counter[Hashable] = Counter()
         self._last_traced: dict[str, Hashable] = {}
-        self._elsewhere: dict[Hashable, torch.Tensor] = {}  # for some calls, a tensor on another device
+        self._elsewhere: dict[Hashable, torch.Tensor] = {}  # for some calls, a tensor on an unknown device
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Another compiled function or an export may be tracing this one.
@@ -80,7 +89,7 @@ class Calls:
             return _eagerly(function, args, kwargs, None)
         given = Arguments(args, kwargs)
         elsewhere = self._elsewhere.get(given.key) if self._elsewhere else None
-        if elsewhere is not None and not elsewhere.is_cpu:
+        if elsewhere is not None and _is_elsewhere(elsewhere):
             return _eagerly(function, args, kwargs, elsewhere.device)
         with self._lock:
             watches = self._watches.get(given.key, [])
@@ -107,18 +116,19 @@ class Calls:
                 return program.run(watch, call.given, values)
 
         wide = self._wide_watch(call)
-        for each in (*(place.value for place in wide.search.tensors), *call.given.data):
-            if isinstance(each, torch.Tensor) and not each.is_cpu:
-                _remember(self._elsewhere, call.given.key, each)
-                return _eagerly(call.function, call.args, call.kwargs, each.device)
-        loaded = self._load(call, wide.search)
+        tensors = tensors_in([*call.given.data, *(place.value for place in wide.search.tensors)])
+        for each in filter(_is_elsewhere, tensors):
+            _remember(self._elsewhere, call.given.key, each)
+            return _eagerly(call.function, call.args, call.kwargs, each.device)
+        call.gpu = _gpu_of(tensors)
+        loaded = None if call.gpu else self._load(call, wide.search)
         if loaded:
             watch, program = loaded
             return program.run(watch, call.given, call.values(watch))
         self._count_trace(call, watch, cause)
         return self._trace_and_run(call, wide)
 
-    def _load(self, call: Call, wide: places.Search) -> tuple[Watch, Traced] | None:
+    def _load(self, call: Call, wide: places.Search) -> tuple[Watch, Program] | None:
         """Returns a program that an earlier process has stored for this very state, or None."""
         for found in self._stored.matching(call.function, call.given.signature, call.roots(), wide):
             if self._history and found.search.followed_places(self._history.changed - found.followed):
@@ -131,7 +141,7 @@ class Calls:
                 blueprint = found.blueprint()
                 if not blueprint or blueprint.failed_guard(values):
                     continue
-                program = Traced(blueprint, found.search, self._memory)
+                program = KernelProgram(blueprint, found.search, self._memory)
                 programs.append(program)
             self._run.update(found.run)
             self._followed.update(found.followed)
@@ -157,10 +167,15 @@ class Calls:
             trace, blueprint = self._trace(call, watch)
         self._last_traced = dict(description)
         self._note(call, watch, blueprint)
-        draft = self._stored.draft(
-            call.function, call.given.signature, call.roots(), self._run, self._followed, blueprint
-        )
-        program = Traced(blueprint, watch.search, self._memory)
+        program: Program
+        if call.gpu:
+            draft = None
+            program = GpuProgram(blueprint, call.gpu, call.given)
+        else:
+            draft = self._stored.draft(
+                call.function, call.given.signature, call.roots(), self._run, self._followed, blueprint
+            )
+            program = KernelProgram(blueprint, watch.search, self._memory)
         with trace.checking(program):
             returned = program.run(watch, call.given, call.values(watch))
         programs.append(program)
@@ -185,13 +200,13 @@ class Calls:
         values = call.values(watch)
         building = call.function, call.args, call.kwargs, self._run
         try:
-            trace = Trace(call.name, watch, call.given, values, follows=True)
+            trace = Trace(call.name, call.new_recorder(), watch, call.given, values, follows=True)
             return trace, trace.build(*building)
         except (TypeError, ValueError, AttributeError, RuntimeError):
             if not values:
                 raise
         # Some code takes only real numbers. If that was not the cause, the error comes again.
-        trace = Trace(call.name, watch, call.given, values, follows=False)
+        trace = Trace(call.name, call.new_recorder(), watch, call.given, values, follows=False)
         return trace, trace.build(*building)
 
     def _watch(self, call: Call) -> Watched:
@@ -208,7 +223,7 @@ class Calls:
             self._followed |= self._history.changed
         return Watch(search, self._followed)
 
-    def _keep(self, call: Call, watch: Watch, programs: list[Traced]) -> None:
+    def _keep(self, call: Call, watch: Watch, programs: list[Program]) -> None:
         older = self._watches.get(call.given.key, [])[: KEPT_WATCHES - 1]
         _remember(self._watches, call.given.key, [(watch, programs), *older])
 
@@ -238,6 +253,15 @@ class Calls:
                 "types or texts, and each needs a program. Pad them to one shape."
             )
         self._traces[given.signature] += 1
+
+
+def _is_elsewhere(tensor: torch.Tensor) -> bool:
+    """Says whether a tensor is on a device for which there are no programs."""
+    return not (tensor.is_cpu or tensor.is_cuda)
+
+
+def _gpu_of(tensors: list[torch.Tensor]) -> torch.device | None:
+    return next((each.device for each in tensors if each.is_cuda), None)
 
 
 def _remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:

@@ -5,7 +5,7 @@ Each step is held to the optimizer's own, which a copy of it takes. Any other op
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -40,10 +40,16 @@ def _moment(state: State, name: str, parameter: Tensor) -> Tensor:
     return state[name]
 
 
-def _count_step(state: State) -> Tensor:
+def _count(parameter: Tensor, group: Group, state: State) -> Tensor:
+    """Returns the count of a parameter's steps, which lies where torch would put it."""
     if "step" not in state:
-        state["step"] = torch.zeros(())
-    return state["step"].add_(1)
+        is_beside = group.get("fused") or group.get("capturable")
+        state["step"] = torch.zeros((), device=parameter.device if is_beside else "cpu")
+    return state["step"]
+
+
+def _count_step(parameter: Tensor, group: Group, state: State) -> Tensor:
+    return _count(parameter, group, state).add_(1)
 
 
 def _average(moment: Tensor, values: Tensor, kept: Any) -> Tensor:
@@ -83,15 +89,45 @@ def _corrections(betas: Any, step: Tensor) -> list[Tensor]:
 
 
 def _adam(parameter: Tensor, group: Group, state: State, *, is_decoupled: bool = False) -> None:
-    rates = adam_rates(_count_step(state), group["lr"], group["betas"], parameter.dtype)
+    rates = adam_rates(_count_step(parameter, group, state), group["lr"], group["betas"], parameter.dtype)
     mean, square = _adam_moments(parameter, group, state, is_decoupled)
     if group["amsgrad"]:
         square = _moment(state, "max_exp_avg_sq", parameter).clamp_min_(square)
     adam_move(parameter, mean, square, rates, group["eps"])
 
 
+def adam_at_once(
+    tensors: Sequence[Sequence[Tensor]], lr: Any, *, is_decoupled: bool, **settings: Any
+) -> None:
+    """Steps all parameters in one kernel of torch's, since on a GPU each kernel takes a while to start.
+
+    `tensors` has its lists: parameters, gradients, means, squares, any largest squares, and counts.
+    """
+    kernel: Any = torch._fused_adamw_ if is_decoupled else torch._fused_adam_
+    kernel(*tensors, lr=torch.as_tensor(lr, dtype=torch.float32), **settings)
+
+
+def _adam_on_gpu(optimizer: Optimizer, group: Group) -> None:
+    trained = [each for each in group["params"] if each.grad is not None]
+    for dtype in dict.fromkeys(each.dtype for each in trained):
+        parameters = [each for each in trained if each.dtype == dtype]
+        counts = [_count(each, group, optimizer.state[each]) for each in parameters]
+        torch._foreach_add_(counts, 1)
+        moments: dict[str, list[Tensor]] = {"exp_avg": [], "exp_avg_sq": [], "max_exp_avg_sq": []}
+        for name in moments if group["amsgrad"] else list(moments)[:2]:
+            moments[name] = [_moment(optimizer.state[each], name, each) for each in parameters]
+        adam_at_once(
+            [parameters, [each.grad for each in parameters], *moments.values(), counts],
+            group["lr"],
+            is_decoupled=type(optimizer) is torch.optim.AdamW or group.get("decoupled_weight_decay", False),
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            **{name: group[name] for name in ("weight_decay", "eps", "amsgrad", "maximize")},
+        )
+
+
 def _radam(parameter: Tensor, group: Group, state: State) -> None:
-    step = _count_step(state).double()
+    step = _count_step(parameter, group, state).double()
     first, second = _corrections(group["betas"], step)
     mean, square = _adam_moments(parameter, group, state, is_decoupled=False)
     # These are the lengths of the average of squares: in the limit, and now.
@@ -103,9 +139,9 @@ def _radam(parameter: Tensor, group: Group, state: State) -> None:
 
 
 def _nadam(parameter: Tensor, group: Group, state: State) -> None:
-    step = _count_step(state).double()
+    step = _count_step(parameter, group, state).double()
     if "mu_product" not in state:
-        state["mu_product"] = torch.ones(())
+        state["mu_product"] = torch.ones_like(state["step"])
     is_decoupled = group["decoupled_weight_decay"]
     gradient = _gradient(parameter, group, decays=not is_decoupled)
     mean, square = _adam_moments(parameter, group, state, is_decoupled)
@@ -126,7 +162,7 @@ def _nadam(parameter: Tensor, group: Group, state: State) -> None:
 
 def _adamax(parameter: Tensor, group: Group, state: State) -> None:
     gradient = _gradient(parameter, group)
-    size, _ = adam_rates(_count_step(state), group["lr"], group["betas"], parameter.dtype)
+    size, _ = adam_rates(_count_step(parameter, group, state), group["lr"], group["betas"], parameter.dtype)
     mean = _average(_moment(state, "exp_avg", parameter), gradient, group["betas"][0])
     largest = _moment(state, "exp_inf", parameter)
     largest.copy_(torch.maximum(largest * group["betas"][1], gradient.abs() + group["eps"]))
@@ -135,7 +171,7 @@ def _adamax(parameter: Tensor, group: Group, state: State) -> None:
 
 def _adagrad(parameter: Tensor, group: Group, state: State) -> None:
     gradient = _gradient(parameter, group)
-    slowing = (_count_step(state).double() - 1) * group["lr_decay"] + 1
+    slowing = (_count_step(parameter, group, state).double() - 1) * group["lr_decay"] + 1
     if "sum" not in state:
         state["sum"] = torch.zeros_like(parameter) + group["initial_accumulator_value"]
     squares = state["sum"].add_(gradient * gradient)
@@ -145,7 +181,7 @@ def _adagrad(parameter: Tensor, group: Group, state: State) -> None:
 
 def _adadelta(parameter: Tensor, group: Group, state: State) -> None:
     gradient = _gradient(parameter, group)
-    _count_step(state)
+    _count_step(parameter, group, state)
     square = _average(_moment(state, "square_avg", parameter), gradient * gradient, group["rho"])
     changes = _moment(state, "acc_delta", parameter)
     change = (changes + group["eps"]).sqrt() / (square + group["eps"]).sqrt() * gradient
@@ -155,7 +191,7 @@ def _adadelta(parameter: Tensor, group: Group, state: State) -> None:
 
 def _rmsprop(parameter: Tensor, group: Group, state: State) -> None:
     gradient = _gradient(parameter, group)
-    _count_step(state)
+    _count_step(parameter, group, state)
     square = _average(_moment(state, "square_avg", parameter), gradient * gradient, group["alpha"])
     if group["centered"]:
         mean = _average(_moment(state, "grad_avg", parameter), gradient, group["alpha"])
@@ -236,12 +272,7 @@ class Steps:
             twin.step()
         with torch.no_grad():
             for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    if parameter.grad is not None:
-                        has_state = type(optimizer) is not torch.optim.SGD or group["momentum"]
-                        STEPS[type(optimizer)](
-                            parameter, group, optimizer.state[parameter] if has_state else {}
-                        )
+                self._step(optimizer, group)
         with self._recorder.paused():
             for ours, theirs, start in zip(_parameters(optimizer), _parameters(twin), before, strict=True):
                 difference = agreement.difference_of_steps(
@@ -254,6 +285,15 @@ class Steps:
         # The optimizer's own step follows, and finds nothing to do.
         self._groups[optimizer] = optimizer.param_groups
         optimizer.param_groups = []
+
+    def _step(self, optimizer: Optimizer, group: Group) -> None:
+        if self._recorder.is_for_gpu and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):
+            _adam_on_gpu(optimizer, group)
+            return
+        has_state = type(optimizer) is not torch.optim.SGD or group["momentum"]
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                STEPS[type(optimizer)](parameter, group, optimizer.state[parameter] if has_state else {})
 
     def _after(self, optimizer: Optimizer, *_: Any) -> None:
         if optimizer in self._groups:

@@ -11,6 +11,8 @@ Rule = Callable[..., Any]  # It takes the primitives, and then an operation's ar
 
 
 class Primitives:
+    is_for_gpu = False
+
     def require(self, holds: Tensor, error: type[Exception], message: str) -> None:
         """Has the program stop and raise this error, unless every entry is true."""
         raise NotImplementedError
@@ -53,6 +55,12 @@ class Primitives:
 def is_tracing() -> bool:
     """Says whether a trace is recording, for code that is written otherwise for eager torch."""
     return isinstance(_get_current_dispatch_mode(), Primitives)
+
+
+def is_tracing_for_gpu() -> bool:
+    """Says whether a trace is recording in which each operation stays a kernel of its own."""
+    mode = _get_current_dispatch_mode()
+    return isinstance(mode, Primitives) and mode.is_for_gpu
 
 
 class Rules(dict[str, Rule]):

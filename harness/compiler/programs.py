@@ -1,25 +1,23 @@
-"""A traced function: what goes into its kernels, and what comes out of them."""
+"""A traced function: what goes into its steps, and what comes out of them."""
 
 from collections.abc import Sequence
-from ctypes import memmove
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from harness.compiler import aliases, optimizers
 from harness.compiler.arguments import Arguments
-from harness.compiler.assembly import Assembled, Bytes
 from harness.compiler.effects import Target
 from harness.compiler.formulas import Formula, Maker, Run
 from harness.compiler.places import Search
-from harness.compiler.recorder import Fault, bytes_of
+from harness.compiler.recorder import Fault
 from harness.compiler.sources import NotCompiled
-from harness.compiler.steps import Buffer, Step, View
+from harness.compiler.steps import Buffer, View
 from harness.compiler.watch import Watch
-from harness.kernels.program import ALIGNMENT, Memory, aligned
 
 
 @dataclass
@@ -30,12 +28,12 @@ class Blueprint:
     """
 
     name: str  # of the function
-    steps: list[Step]
+    steps: list[Any]  # in the form of the recorder that made them, as are the keys
     faults: list[Fault]
     guards: list[tuple[str, Formula, Any]]
     inputs: list[tuple[int, View]]  # an argument's number, and where it is copied to
     numbers: list[tuple[Formula, View]]
-    keys: list[tuple[int | None, View]]  # None is torch's default generator.
+    keys: list[tuple[int | None, Any]]  # None is torch's default generator.
     states: list[tuple[int, Buffer]]
     written_states: list[int]
     results: list[View]
@@ -60,36 +58,20 @@ class Blueprint:
         )
 
 
-class Traced:
-    """A blueprint with its memory and its kernels, which is ready to run."""
+class Program:
+    """A blueprint with its memory, which is ready to run. A subclass runs the steps."""
 
-    def __init__(self, blueprint: Blueprint, search: Search, memory: Memory) -> None:
+    def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint = blueprint
-        self._bytes: Bytes = {
-            buffer: bytes_of(search.tensors[number].value) for number, buffer in blueprint.states
-        }
-        for place, (_, view) in enumerate(blueprint.inputs, 1):  # Each call copies them anew.
-            self._bytes[view.buffer] = memory.take(place, view.buffer.size_bytes)
-        inputs = [(number, self.array(view)) for number, view in blueprint.inputs]
-        self._inputs = [(number, array, array.ctypes.data, array.nbytes) for number, array in inputs]
-        self._numbers = [(formula, self.array(view)) for formula, view in blueprint.numbers]
-        self._keys = [(number, self._tensor(view)) for number, view in blueprint.keys]
-        self._results = list(map(self._tensor, blueprint.results))
-        self._items = list(map(self.array, blueprint.items))
-        self._written_inputs = [(number, self._tensor(view)) for number, view in blueprint.written_inputs]
-        self._kernels = Assembled(blueprint.steps, memory, self._bytes)
+        self._results = list(map(self.tensor, blueprint.results))
+        self._items: list[np.ndarray] = [self.tensor(view).numpy() for view in blueprint.items]
+        self._written_inputs = [(number, self.tensor(view)) for number, view in blueprint.written_inputs]
         self._addresses: list[int] = []
         self._written = aliases.Written([])
 
-    def array(self, view: View) -> np.ndarray:
-        """Returns the memory through which Python hands the kernels a value, or takes one from them."""
-        buffer = view.buffer
-        if buffer not in self._bytes:
-            block = aligned(np.zeros(buffer.size_bytes + ALIGNMENT, np.uint8))
-            self._bytes[buffer] = block[: buffer.size_bytes]
-        size = buffer.dtype.itemsize
-        strides = [stride * size for _, stride in view.axes]
-        return np.ndarray(view.shape, buffer.dtype, self._bytes[buffer], view.offset * size, strides)
+    def tensor(self, view: View) -> Tensor:
+        """Returns the memory through which Python hands the steps a value, or takes one from them."""
+        raise NotImplementedError
 
     def run(self, watch: Watch, arguments: Arguments, numbers: Sequence[Any]) -> Any:
         blueprint = self.blueprint
@@ -106,20 +88,7 @@ class Traced:
                 f"{blueprint.name} cannot be compiled: it writes to memory that an argument shares with "
                 "another tensor. Pass a clone."
             )
-        for number, array, address, size_bytes in self._inputs:
-            if starts[number]:  # Between two runs the caches are cold, and torch's own copy is then slow.
-                memmove(address, starts[number], size_bytes)
-            else:
-                array[...] = aliases.as_array(data[number])
-        for formula, array in self._numbers:
-            array[...] = formula(numbers)
-        for generator, key in self._keys:
-            if generator is None:
-                key.random_()
-            else:
-                key.random_(generator=search.objects[generator][1])
-
-        fault = self._kernels.run_checked(torch.get_num_threads())
+        fault = self._run_steps(search, data, starts, numbers)
         if written:
             increment_version(written)  # A backward pass that needs their old values must fail.
         if fault:
@@ -127,7 +96,8 @@ class Traced:
             raise error(message)
 
         for number, values in self._written_inputs:
-            torch.as_tensor(data[number]).detach().copy_(values)
+            given = data[number]
+            (given.detach() if isinstance(given, Tensor) else torch.from_numpy(given)).copy_(values)
         run = Run(numbers, search, list(map(torch.Tensor.clone, self._results)), self._items)
         for target, make in blueprint.assignments:
             target.set(search, make(run))
@@ -135,13 +105,18 @@ class Traced:
             optimizers.announce([search.objects[number][1] for number in blueprint.stepped])
         return blueprint.returned(run)
 
-    def _tensor(self, view: View) -> torch.Tensor:
-        return torch.from_numpy(self.array(view))
+    def _run_steps(
+        self, search: Search, data: Sequence[Any], starts: Sequence[int], numbers: Sequence[Any]
+    ) -> int:
+        """Returns the number of the first fault, or 0. `starts` has the address of each dense argument."""
+        raise NotImplementedError
+
+    def _use_states_of(self, watch: Watch) -> None:
+        """Makes the steps work on the tensors that this watch has."""
+        raise NotImplementedError
 
     def _move_to(self, watch: Watch) -> None:
-        """Makes the kernels work on the tensors that this watch has."""
-        for number, buffer in self.blueprint.states:
-            self._kernels.move(buffer, watch.addresses[number])
+        self._use_states_of(watch)
         self._addresses = watch.addresses
         tensors = watch.search.tensors
         self._written = aliases.Written([tensors[number].value for number in self.blueprint.written_states])

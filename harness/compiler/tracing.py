@@ -14,9 +14,7 @@ from harness.compiler import (
     arguments,
     effects,
     formulas,
-    lowering,
     optimizers,
-    passes,
     places,
     purity,
 )
@@ -24,11 +22,11 @@ from harness.compiler.arguments import Arguments
 from harness.compiler.effects import Snapshot, Target
 from harness.compiler.formulas import Maker
 from harness.compiler.numbers import Followed, Item, Numbers, plain
-from harness.compiler.programs import Blueprint, Traced
+from harness.compiler.programs import Blueprint, Program
 from harness.compiler.recorder import TYPES, Recorder, is_same_generator
 from harness.compiler.selections import Selection
 from harness.compiler.sources import Code, NotCompiled
-from harness.compiler.steps import Buffer, Unsupported, View, views_of
+from harness.compiler.steps import Buffer, Unsupported, View
 from harness.compiler.watch import Watch
 from harness.util import streams
 
@@ -37,14 +35,21 @@ class Trace:
     """With `follows` false, the function gets its plain numbers, and the program holds only for those."""
 
     def __init__(
-        self, name: str, watch: Watch, given: Arguments, values: Sequence[Any], *, follows: bool
+        self,
+        name: str,
+        recorder: Recorder,
+        watch: Watch,
+        given: Arguments,
+        values: Sequence[Any],
+        *,
+        follows: bool,
     ) -> None:
         self._name = name
         self._watch = watch
         self._search = watch.search
         self._given = given
         self._follows = follows
-        self._recorder = Recorder()
+        self._recorder = recorder
         self._numbers = Numbers(self._recorder, values)
         self._optimizers = optimizers.Steps(self._recorder)
         self._states: dict[Buffer, int] = {}  # with the number of a tensor that has it
@@ -57,7 +62,7 @@ class Trace:
         self._gradients: list[tuple[Tensor, Tensor]] = []  # the same for each that is written over the last
         self._renames: dict[Buffer, Buffer] = {}
         self._written_states: list[int] = []
-        self._expected_states: list[tuple[np.ndarray, np.ndarray]] = []
+        self._expected_states: list[tuple[Tensor, Tensor]] = []  # each written one, with a copy
 
     def build(self, function: Callable[..., Any], args: Any, kwargs: Any, run: Code) -> Blueprint:
         """Returns the program for this call. `run` gets the user's code that the trace runs."""
@@ -66,14 +71,14 @@ class Trace:
             tensor = place.value
             if torch.nn.parameter.is_lazy(tensor):
                 raise self._refusal(f"{place.path} is lazy", "Give its layer an input before the first call.")
-            if places.has_memory(tensor) and tensor.dtype in TYPES:
+            if recorder.is_within_reach(tensor) and tensor.dtype in TYPES:
                 self._states.setdefault(recorder.adopt(tensor, is_state=True), number)
         containers: list[Any] = []
         args, kwargs = arguments.rebuilt((args, kwargs), self._stand_in, containers)
         contents = [list((arguments.items_of(each) or {}).values()) for each in containers]
         with self._undoing() as snapshot:
             with ExitStack() as stack:
-                stack.enter_context(_without_onednn())
+                stack.enter_context(recorder.torch_settings())
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
                 stack.enter_context(purity.refusing_effects(recorder, self._search, run))
                 stack.enter_context(self._optimizers.replacing())
@@ -93,14 +98,13 @@ class Trace:
                 ) from None
 
     @contextmanager
-    def checking(self, program: Traced) -> Iterator[None]:
+    def checking(self, program: Program) -> Iterator[None]:
         """Refuses the program, and undoes its first run, unless that gives the very bits of the trace."""
         before = Snapshot(self._search)
         yield
-        pairs = [(program.array(view), expected.numpy()) for view, expected in self._outputs]
-        pairs += [(found.numpy(force=True), expected.numpy()) for found, expected in self._gradients]
-        for found, expected in [*pairs, *self._expected_states]:
-            if not np.array_equal(found, expected, equal_nan=True):
+        outputs = [(program.tensor(view), expected) for view, expected in self._outputs]
+        for found, expected in [*outputs, *self._gradients, *self._expected_states]:
+            if not np.array_equal(found.numpy(force=True), expected.numpy(force=True), equal_nan=True):
                 self._undo(before)
                 raise self._refusal("its program does not give what its trace gave", agreement.BUG)
 
@@ -122,8 +126,9 @@ class Trace:
             raise self._refusal(
                 "an argument needs a gradient", "Detach it, or compute it inside the function."
             )
+        device = self._recorder.device if isinstance(leaf, np.ndarray) else tensor.device
         with torch.inference_mode(False):
-            own = tensor.detach().clone(memory_format=torch.contiguous_format)
+            own = tensor.detach().to(device).clone(memory_format=torch.contiguous_format)
         self._recorder.adopt(own)
         self._inputs.append((own, self._recorder.view(own)))
         return own.detach()  # The function may change this one's shape in place.
@@ -148,10 +153,7 @@ class Trace:
 
     def _undo(self, before: Snapshot) -> None:
         before.restore()
-        for memory, copy in self._recorder.overwritten:
-            memory[:] = copy
-        for generator, state in self._recorder.generator_states.items():
-            generator.set_state(state)
+        self._recorder.undo()
 
     def _blueprint(self, returned: Any, snapshot: Snapshot) -> Blueprint:
         recorder = self._recorder
@@ -171,13 +173,11 @@ class Trace:
 
         outputs = [view for view, _ in self._outputs]
         kept = {view.buffer for view in outputs} | {recorder.adopt(old) for old, _ in self._gradients}
-        steps = passes.optimize(passes.renamed(recorder.steps, self._renames), kept)
-        used = {view.buffer for step in steps for view in views_of(step)}
+        steps = recorder.finished_steps(self._renames, kept)
+        used = recorder.buffers_in(steps)
         inputs = [(number, view) for number, (_, view) in enumerate(self._inputs) if view.buffer in used]
         numbers = [(formula, recorder.view(tensor)) for formula, tensor in self._numbers.inputs]
-        keys = [(self._generator_number(each), recorder.view(key)) for each, key in recorder.keys.items()]
-        for buffer in recorder.adopted:
-            buffer.memory = None  # That was torch's, and may soon be gone.
+        keys = [(self._generator_number(each), key) for each, key in recorder.keys.items()]
         return Blueprint(
             name=self._name,
             steps=steps,
@@ -243,7 +243,7 @@ class Trace:
         recorder.adopt(holder)
         out = recorder.view(holder)
         if source.count:
-            recorder.steps += lowering.copy(out, source)
+            recorder.add_copy(out, source)
         self._outputs.append((out, tensor.detach().clone()))
         return out
 
@@ -268,12 +268,12 @@ class Trace:
         ]
         if source.buffer.is_state or len(holders) > 1 or not out.count:
             return False
-        is_free = all(view.buffer is not out.buffer for step in recorder.steps for view in views_of(step))
+        is_free = out.buffer not in recorder.buffers_in(recorder.steps)
         fits = source.buffer.count == out.count == out.buffer.count and source.buffer.memory is None
         if is_free and fits and source.buffer not in self._renames:
             self._renames[source.buffer] = out.buffer
         elif is_free:
-            recorder.steps += lowering.copy(out, source)
+            recorder.add_copy(out, source)
         else:
             return False
         self._gradients.append((old, new.detach().clone()))
@@ -287,8 +287,7 @@ class Trace:
         for number, place in enumerate(self._search.tensors):
             if places.has_memory(place.value) and self._is_written(place.value):
                 self._written_states.append(number)
-                array = place.value.numpy(force=True)
-                self._expected_states.append((array, array.copy()))
+                self._expected_states.append((place.value, place.value.detach().clone()))
 
     def _generator_number(self, generator: torch.Generator) -> int | None:
         if is_same_generator(generator, torch.default_generator):
@@ -302,14 +301,3 @@ class Trace:
 
     def _refusal(self, cause: str, remedy: str) -> NotCompiled:
         return NotCompiled(f"{self._name} cannot be compiled: {cause}. {remedy}")
-
-
-@contextmanager
-def _without_onednn() -> Iterator[None]:
-    """Has torch write a recurrent layer with products, and not call a library for the whole of it."""
-    was_enabled = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    try:
-        yield
-    finally:
-        torch._C._set_mkldnn_enabled(was_enabled)

@@ -100,7 +100,7 @@ def _addresses(value: Any) -> list[list[int]]:
         return []
     if type(value) in DICTS and version:
         return [[id(value) + version]]
-    if type(value) not in TENSORS or value.layout != torch.strided or not value.is_cpu:
+    if type(value) not in TENSORS or value.layout != torch.strided or not (value.is_cpu or value.is_cuda):
         return []
     at = _tensor_offsets()
     # A view needs a gradient whenever its base does, which its own words do not show.

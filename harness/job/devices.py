@@ -3,6 +3,7 @@
 import os
 
 import torch
+import torch.utils.deterministic
 
 from harness.errors import Refused
 
@@ -19,6 +20,7 @@ def prepare(gpus: int) -> torch.device:
             "`python -m harness doctor` checks the driver and Docker."
         )
     torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # That would double the kernels.
     torch.backends.cudnn.benchmark = False
     return torch.device("cuda", 0)
 
@@ -30,9 +32,7 @@ def seed(device: torch.device, value: int) -> None:
 
 
 def gpu_use() -> dict[str, int]:
-    """Returns the GPU memory that is in use, with the driver's share and other programs'.
-
-    Torch keeps what it once took, so this is the peak.
-    """
+    """Returns the most GPU memory that has been in use, with the driver's share and other programs'."""
     free, total = torch.cuda.mem_get_info()
-    return {"gpu_bytes": total - free, "gpu_total_bytes": total}
+    given_back = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+    return {"gpu_bytes": total - free + given_back, "gpu_total_bytes": total}

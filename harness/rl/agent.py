@@ -248,7 +248,9 @@ class Agent(Stateful, ABC):
         targets = self._attributes().tensors() | self._own_arrays(arrays)
         self._require_fit(arrays, targets, plain_state["slots"])
         for name in targets.keys() & arrays.keys():
-            torch.as_tensor(targets[name]).detach().copy_(as_tensor(arrays[name]))
+            target = targets[name]
+            own = target.detach() if isinstance(target, torch.Tensor) else torch.from_numpy(target)
+            own.copy_(as_tensor(arrays[name]))
 
     def train_from(self, weights: Weights) -> None:
         """Starts a new run from a policy. What acting does not read, such as a counter, begins anew."""

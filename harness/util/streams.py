@@ -168,9 +168,9 @@ def load(state: State) -> None:
     np.random.set_state(state["numpy"])
     if "torch" in state:
         torch = __import__("torch")
-        _torch_generator.set_state(torch.tensor(state["torch"]))
+        _torch_generator.set_state(torch.tensor(state["torch"], device="cpu"))
         if "cuda" in state and torch.cuda.is_available():
-            torch.cuda.set_rng_state(torch.tensor(state["cuda"]))
+            torch.cuda.set_rng_state(torch.tensor(state["cuda"], device="cpu"))
 
 
 @contextmanager

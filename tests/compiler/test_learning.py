@@ -74,7 +74,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_an_optimizer_under_a_schedule_learns_as_in_torch_and_keeps_its_own_state(name):
+def test_an_optimizer_under_a_schedule_learns_as_in_torch_and_keeps_its_own_state(any_device, name):
     ours = Regression(OPTIMIZERS[name], torch.float64)
     theirs = Regression(OPTIMIZERS[name], torch.float64)
     schedules = [optim.lr_scheduler.ExponentialLR(each.optimizer, 0.95) for each in (ours, theirs)]
@@ -102,7 +102,7 @@ def test_a_schedule_of_the_momentum_is_followed():
 
 
 @pytest.mark.parametrize("name", ["c51", "pqn", "recurrent_a2c"])
-def test_an_update_without_draws_learns_as_in_torch(name):
+def test_an_update_without_draws_learns_as_in_torch(any_device, name):
     torch.manual_seed(0)
     ours = updates.LEARNERS[name](16)
     theirs = copy.deepcopy(ours)
@@ -113,7 +113,7 @@ def test_an_update_without_draws_learns_as_in_torch(name):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-3, atol=1e-5)
 
 
-def test_a_copy_that_is_traced_anew_in_mid_run_goes_on_with_the_very_same_bits():
+def test_a_copy_that_is_traced_anew_in_mid_run_goes_on_with_the_very_same_bits(any_device):
     def train(learner, steps):
         update = compiled(learner.update)
         for step in steps:
@@ -132,7 +132,7 @@ def test_a_copy_that_is_traced_anew_in_mid_run_goes_on_with_the_very_same_bits()
     torch.testing.assert_close(halves.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
-def test_loading_a_state_between_two_calls_takes_effect():
+def test_loading_a_state_between_two_calls_takes_effect(any_device):
     learner = Regression(OPTIMIZERS["adam"])
     update = compiled(learner.update)
     batches = torch.randn(6, 8, 3)
@@ -146,7 +146,7 @@ def test_loading_a_state_between_two_calls_takes_effect():
     assert [update(x)["loss"] for x in batches[3:]] == first
 
 
-def test_gradients_add_up_over_calls_for_a_step_outside():
+def test_gradients_add_up_over_calls_for_a_step_outside(any_device):
     def backward(net, x):
         net(x).square().sum().backward()
 
@@ -207,7 +207,7 @@ DRAWS = {
 
 
 @pytest.mark.parametrize("name", DRAWS)
-def test_a_draw_has_torchs_distribution_and_is_new_at_each_call(name):
+def test_a_draw_has_torchs_distribution_and_is_new_at_each_call(any_program, name):
     torch.manual_seed(0)
     draw = compiled(DRAWS[name])
     first = draw()
@@ -219,7 +219,7 @@ def test_a_draw_has_torchs_distribution_and_is_new_at_each_call(name):
         assert abs((second <= edge).sum() - (expected <= edge).sum()) < 0.02 * COUNT
 
 
-def test_a_generator_of_the_users_decides_its_draws_and_leaves_torchs_own_alone():
+def test_a_generator_of_the_users_decides_its_draws_and_leaves_torchs_own_alone(any_program):
     generator = torch.Generator().manual_seed(1)
     draw = compiled(lambda: torch.randn(2, 3, generator=generator) - torch.randn(2, 3, generator=generator))
     before = torch.get_rng_state()

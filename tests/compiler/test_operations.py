@@ -174,7 +174,7 @@ OPERATIONS = {
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_an_operation_gives_what_torch_gives(name):
+def test_an_operation_gives_what_torch_gives(any_device, name):
     holds(
         with_gradients(OPERATIONS[name]),
         lambda: (torch.randn(5, 6), torch.randn(5, 6), torch.randint(6, (5,))),
@@ -214,7 +214,7 @@ def test_short_rows_are_right_across_blocks_and_tasks(width):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_layer_gives_the_outputs_gradients_and_statistics_that_torch_gives(name):
+def test_a_layer_gives_the_outputs_gradients_and_statistics_that_torch_gives(any_device, name):
     def output(layer, x):
         x = x.clone().requires_grad_()
         found = layer(x)
@@ -285,9 +285,9 @@ WRITES = [
 LINES = st.tuples(st.integers(0, len(PIECES) + len(WRITES) - 1), st.integers(0, 99), st.integers(0, 99))
 
 
-@settings(max_examples=30, derandomize=True, deadline=None)
+@settings(max_examples=30)
 @given(st.lists(LINES, min_size=3, max_size=14), st.sampled_from([1, 2, 5, 17, 30]))
-def test_a_random_program_with_views_writes_and_gradients_gives_what_torch_gives(lines, size):
+def test_a_random_program_with_views_writes_and_gradients_gives_what_torch_gives(any_device, lines, size):
     def program(weight, x, state):
         learned = [weight, x.clone()]
         plain = [state, x]

@@ -191,7 +191,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_state_that_changes_is_followed(name):
+def test_state_that_changes_is_followed(any_program, name):
     function, change = CASES[name]
     ours = Learner()
     theirs = Learner()
@@ -205,7 +205,7 @@ def test_state_that_changes_is_followed(name):
     assert ours.count == theirs.count
 
 
-def test_a_variable_of_a_closure_and_a_number_among_the_arguments_are_followed():
+def test_a_variable_of_a_closure_and_a_number_among_the_arguments_are_followed(any_program):
     total = 0
 
     @compiled
@@ -220,7 +220,7 @@ def test_a_variable_of_a_closure_and_a_number_among_the_arguments_are_followed()
     assert total == sum(range(MANY))
 
 
-def test_a_followed_number_gives_the_bits_of_a_constant_forwards_and_backwards():
+def test_a_followed_number_gives_the_bits_of_a_constant_forwards_and_backwards(any_device):
     def function(options, x):
         x = x.clone().requires_grad_()
         a = options.scale
@@ -266,7 +266,7 @@ def test_state_that_only_code_which_never_runs_would_read_may_change_freely():
         assert agent.update(X + step) == (X + step).sum()
 
 
-def test_a_call_in_inference_mode_leaves_the_others_whole():
+def test_a_call_in_inference_mode_leaves_the_others_whole(any_program):
     fast = compiled(lambda x, scale: x * scale + 0 * torch.rand(2))
     with torch.inference_mode():
         assert torch.equal(fast(X, 2), X * 2)
@@ -298,7 +298,7 @@ def test_a_value_that_the_function_imports_is_followed(monkeypatch):
         assert torch.equal(fast(X), X * step)
 
 
-def test_a_backward_pass_outside_fails_once_a_program_has_changed_its_weights():
+def test_a_backward_pass_outside_fails_once_a_program_has_changed_its_weights(any_program):
     weight = nn.Parameter(torch.ones(2))
 
     @compiled
@@ -313,7 +313,7 @@ def test_a_backward_pass_outside_fails_once_a_program_has_changed_its_weights():
         loss.backward()
 
 
-def test_each_instance_has_its_own_state():
+def test_each_instance_has_its_own_state(any_program):
     class Scaler:
         def __init__(self, scale):
             self.scale = torch.tensor(scale)
@@ -339,7 +339,7 @@ def test_results_are_the_callers_own_and_keep_their_containers():
     torch.testing.assert_close(first, {"sum": [X[0] + 1, None], "n": 3})
 
 
-def test_one_compiled_function_may_call_another():
+def test_one_compiled_function_may_call_another(any_program):
     inner = compiled(counts)
     outer = compiled(lambda learner, x: inner(learner, x)[0] + 1)
     learner = Learner()
@@ -452,7 +452,7 @@ def test_too_many_shapes_are_refused():
             fast(torch.ones(size))
 
 
-def test_an_argument_that_is_changed_or_needs_a_gradient_is_refused():
+def test_an_argument_that_is_changed_or_needs_a_gradient_is_refused(any_program):
     with pytest.raises(Refused, match="a dict or a list among its arguments"):
         compiled(lambda batch: batch.update(x=1))({"x": X})
     with pytest.raises(Refused, match="needs a gradient"):
@@ -473,7 +473,7 @@ def test_an_index_out_of_range_stops_a_later_call_before_it_writes(bad):
     assert fast(torch.tensor([-1])) == -2.5
 
 
-def test_a_distribution_checks_its_values_at_every_call():
+def test_a_distribution_checks_its_values_at_every_call(any_program):
     fast = compiled(lambda x: torch.distributions.Normal(x, 1).sample())
     fast(X)
     with pytest.raises(ValueError, match="NaN"):

@@ -5,9 +5,11 @@ from torch import nn
 
 from harness import job
 
-run = job.current(hoard_bytes=0)
+run = job.current(hoard_bytes=0, is_default=False)
 envs = run.envs()
 device = run.device
+if run.settings["is_default"]:
+    torch.set_default_device(device)
 net = nn.Sequential(nn.Linear(4, 32), nn.Dropout(0.2), nn.Linear(32, 2)).to(device)
 optimizer = torch.optim.Adam(net.parameters(), 1e-2)
 trace = torch.zeros(2, device=device)

@@ -43,10 +43,12 @@ class Choice:
 
     def make_traces(self, settings: BuiltInConfig, key: str) -> Traces:
         """Returns what runs the agent's functions in torch. `key` names its setting `compiled`."""
-        reason = why_not_traced(settings, self._config.budget.gpus)
+        reason = why_not_traced(settings)
         if reason and settings.compiled is True:
             raise Refused(f"The updates cannot be compiled, since {reason}. Set {key}=auto.")
-        return Traces(reason, key if settings.compiled is True else None)
+        return Traces(
+            reason, key if settings.compiled is True else None, is_on_gpu=bool(self._config.budget.gpus)
+        )
 
     def _why_not_compiled(self, agent: AgentParts) -> str | None:
         reason = why_not_compiled(agent.settings, self._config.budget.gpus)
@@ -59,13 +61,13 @@ class Choice:
         return None
 
 
-def why_not_traced(settings: BuiltInConfig, gpus: int) -> str | None:
+def why_not_traced(settings: BuiltInConfig) -> str | None:
     """Returns what keeps the updates in torch from the compiler, or None."""
     if settings.compiled is False:
         return "agent.compiled is false"
     if settings.compiled is None:
         return "the run began so"
-    return "the run is on a GPU" if gpus else None
+    return None
 
 
 def _can_keep_its_arithmetic(agent: AgentParts) -> bool:

@@ -26,10 +26,13 @@ class Traces:
     `why_eager` turns the compiler off. `required_by` names the setting, if one forbids running eagerly.
     """
 
-    def __init__(self, why_eager: str | None, required_by: str | None = None) -> None:
+    def __init__(
+        self, why_eager: str | None, required_by: str | None = None, *, is_on_gpu: bool = False
+    ) -> None:
         self.refusals: dict[str, str] = {}  # for learning and for acting
         self._why_eager = why_eager
         self._required_by = required_by
+        self._is_on_gpu = is_on_gpu
         self._calls: dict[str, Calls] = {}  # by the function's name
         self._histories: dict[str, History] = {}
 
@@ -61,7 +64,8 @@ class Traces:
             return f"{EAGER}, since {self._why_eager}"
         if not self.is_compiled(LEARNING):
             return f"{EAGER}, since {self.refusals[LEARNING]}"
-        traced = f"traced from RLlib's module and loss, and compiled for {library.instructions()}"
+        how = "run as CUDA graphs" if self._is_on_gpu else f"compiled for {library.instructions()}"
+        traced = f"traced from RLlib's module and loss, and {how}"
         if not self.is_compiled(ACTING):
             return f"{traced}. Acting is in torch, since {self.refusals[ACTING]}"
         return traced

@@ -154,7 +154,9 @@ def _is_handle_type(kind: type) -> bool:
 
 def own_access(value: Any) -> Access | None:
     """Returns an object's `state_dict` and `load_state_dict`, if it has both."""
-    with suppress(AttributeError, KeyError):  # A dict that offers its items as attributes raises KeyError.
+    with suppress(
+        Exception
+    ):  # For a name that it lacks, a dict of attributes or a client may raise anything.
         if callable(value.state_dict) and not isinstance(value, type):
             return Access(value.state_dict, value.load_state_dict)
     return None
