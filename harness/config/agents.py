@@ -73,10 +73,10 @@ class PlainConfig(ShippedConfig):
 class BuiltInConfig(ShippedConfig):
     """The settings that DQN, PPO, SAC and TD3 share."""
 
-    lr: Annotated[Schedule[Amount], Fact.SAME_FOOTPRINT]
-    gamma: Annotated[Share, Fact.SAME_FOOTPRINT]
-    batch_size: BatchSize
-    grad_clip: Annotated[Option[Amount], Fact.SAME_FOOTPRINT]
+    lr: Annotated[Schedule[Amount], Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
+    gamma: Annotated[Share, Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
+    batch_size: Annotated[BatchSize, Fact.NOT_IN_STATE]
+    grad_clip: Annotated[Option[Amount], Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
     normalize_observations: bool
     normalize_rewards: bool
     hidden: Annotated[list[Positive], Field(min_length=1), Fact.LIST]
@@ -90,7 +90,7 @@ class BuiltInConfig(ShippedConfig):
     model: OwnSettings
     # With None, a stored run is compiled only where the arithmetic that it began with is gone in any case.
     compiled: Literal["auto"] | bool | None
-    adam_eps: Annotated[Amount, Fact.SAME_FOOTPRINT]
+    adam_eps: Annotated[Amount, Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
     layer_norm: bool
     orthogonal_init: bool
     noise_correlation: Annotated[Share, Field(lt=1)]
@@ -123,24 +123,24 @@ def why_not_compiled(settings: BuiltInConfig, gpus: int) -> str | None:
 
 
 class OffPolicyConfig(BuiltInConfig):
-    learning_starts: Annotated[Count, Fact.SAME_FOOTPRINT]
-    update_every_steps: Annotated[Positive, Fact.SAME_FOOTPRINT]
-    n_step: Annotated[Positive, Field(le=100)]
+    learning_starts: Annotated[Count, Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
+    update_every_steps: Annotated[Positive, Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
+    n_step: Annotated[Positive, Field(le=100), Fact.NOT_IN_STATE]
     prioritized: bool
-    priority_alpha: Annotated[Share, Fact.SAME_FOOTPRINT]
-    priority_beta: Annotated[Share, Fact.SAME_FOOTPRINT]
+    priority_alpha: Annotated[Share, Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
+    priority_beta: Annotated[Share, Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
     max_capacity: MaxCapacity
-    updates_at_once: Annotated[Positive, Field(le=10**6), Fact.SAME_FOOTPRINT]
+    updates_at_once: Annotated[Positive, Field(le=10**6), Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
     hindsight: Option[Literal["future", "final"]]
-    hindsight_share: Annotated[Share, Field(gt=0), Fact.SAME_FOOTPRINT]
+    hindsight_share: Annotated[Share, Field(gt=0), Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
 
 
 class DqnConfig(OffPolicyConfig):
     name: Literal["dqn"]
-    target_every_steps: Annotated[Positive, Fact.SAME_FOOTPRINT]
+    target_every_steps: Annotated[Positive, Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
     double: bool
     dueling: bool
-    epsilon: Annotated[Schedule[Share], Fact.SAME_FOOTPRINT]
+    epsilon: Annotated[Schedule[Share], Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
     temperature: Option[Schedule[Amount]]
     quantiles: Option[Annotated[Positive, Field(le=256)]]
     random_shifts: Count
@@ -148,9 +148,9 @@ class DqnConfig(OffPolicyConfig):
 
 class SacConfig(OffPolicyConfig):
     name: Literal["sac"]
-    tau: Annotated[Share, Fact.SAME_FOOTPRINT]
+    tau: Annotated[Share, Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
     initial_alpha: Annotated[Amount, Fact.SAME_FOOTPRINT]
-    target_entropy: Annotated[float | None, Fact.SAME_FOOTPRINT]
+    target_entropy: Annotated[float | None, Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
     learn_alpha: bool
     imitation: Auto[Schedule[Weight]]
     critic_hidden: CriticLayers
@@ -158,12 +158,12 @@ class SacConfig(OffPolicyConfig):
 
 class Td3Config(OffPolicyConfig):
     name: Literal["td3"]
-    tau: Annotated[Share, Fact.SAME_FOOTPRINT]
-    policy_delay: Positive
+    tau: Annotated[Share, Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
+    policy_delay: Annotated[Positive, Fact.NOT_IN_STATE]
     imitation: Auto[Schedule[Weight]]
-    exploration_noise: Annotated[Schedule[Weight], Fact.SAME_FOOTPRINT]
-    target_noise: Annotated[Weight, Fact.SAME_FOOTPRINT]
-    target_noise_clip: Annotated[Weight, Fact.SAME_FOOTPRINT]
+    exploration_noise: Annotated[Schedule[Weight], Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
+    target_noise: Annotated[Weight, Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
+    target_noise_clip: Annotated[Weight, Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
     critic_hidden: CriticLayers
 
 
@@ -194,13 +194,13 @@ class Td7Config(PlainConfig):
 class PpoConfig(BuiltInConfig):
     name: Literal["ppo"]
     rollout_steps: Capacity
-    epochs: Annotated[Positive, Fact.SAME_FOOTPRINT]
-    gae_lambda: Annotated[Share, Fact.SAME_FOOTPRINT]
-    clip: Annotated[Schedule[Amount], Fact.SAME_FOOTPRINT]
-    value_coeff: Annotated[Weight, Fact.SAME_FOOTPRINT]
-    entropy_coeff: Annotated[Schedule[Weight], Fact.SAME_FOOTPRINT]
+    epochs: Annotated[Positive, Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
+    gae_lambda: Annotated[Share, Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
+    clip: Annotated[Schedule[Amount], Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
+    value_coeff: Annotated[Weight, Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
+    entropy_coeff: Annotated[Schedule[Weight], Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
     value_clip: Option[Amount]
-    target_kl: Annotated[Option[Amount], Fact.SAME_FOOTPRINT]
+    target_kl: Annotated[Option[Amount], Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
     normalize_advantages: Option[Literal["rollout", "minibatch"]]
     initial_log_std: Annotated[Number, Field(gt=-20, lt=20)]
     recurrent: Option[Literal["lstm", "gru"]]

@@ -20,6 +20,8 @@ class Fact(Enum):
     HOST_ONLY = auto()
     # It cannot move what the probe measures, so a sweep over it probes once.
     SAME_FOOTPRINT = auto()
+    # DQN, PPO, SAC and TD3 copy it into nothing that they save, so a fork leaves their state as it is.
+    NOT_IN_STATE = auto()
     # The replay or the saved episodes are laid out by it, so a fork cannot change it.
     FIXED_IN_FORK = auto()
     # A search may vary it. Trials share their caps, image, code and length.

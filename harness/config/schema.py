@@ -150,7 +150,7 @@ PRESET_WRAPPER = "gymnasium.wrappers.AtariPreprocessing"
 
 class EnvConfig(Section):
     id: Annotated[Text, Fact.FIXED_IN_FORK, Fact.TEXT]
-    kwargs: Annotated[Arguments, Fact.SEARCHABLE, Fact.OPEN, Fact.ARGUMENTS]
+    kwargs: Annotated[Arguments, Fact.NOT_IN_STATE, Fact.SEARCHABLE, Fact.OPEN, Fact.ARGUMENTS]
     wrappers: Annotated[
         Targets,
         BeforeValidator(literals.encoded),
@@ -182,7 +182,7 @@ class EnvConfig(Section):
     score: Literal["own", "wrapped"] | None  # None, in a stored run, is `own` in evaluation alone.
     units: Annotated[Literal["own", "wrapped"], Fact.FIXED_IN_FORK]
     action_mask: Annotated[Auto[bool], Fact.FIXED_IN_FORK]
-    reset_options: Annotated[Arguments, Fact.OPEN, Fact.ARGUMENTS]
+    reset_options: Annotated[Arguments, Fact.NOT_IN_STATE, Fact.OPEN, Fact.ARGUMENTS]
     leave_out: Annotated[list[Text], BeforeValidator(_as_texts), Fact.FIXED_IN_FORK, Fact.LIST]
     clip_observations: Annotated[
         Limits | dict[str, Limits] | None,
@@ -305,7 +305,7 @@ class TrainConfig(Section):
     runners: Annotated[Count, Field(le=64)]
     threads: Annotated[Positive, Field(le=1024)]
     init_from: Annotated[Text | None, Fact.SAME_FOOTPRINT, Fact.FIXED_IN_FORK, Fact.PATH, Fact.TEXT]
-    log_every_steps: Annotated[Positive, Fact.SAME_FOOTPRINT]
+    log_every_steps: Annotated[Positive, Fact.SAME_FOOTPRINT, Fact.NOT_IN_STATE]
     timeout_s: Annotated[Amount, Field(ge=1), Fact.RESUMABLE, Fact.SAME_FOOTPRINT]
     retries: Annotated[Positive, Fact.RESUMABLE, Fact.SAME_FOOTPRINT]
     overlap: Annotated[bool, Fact.FIXED_IN_FORK]

@@ -113,7 +113,7 @@ def measure(
     """Returns the footprint from the cache, or from a probe. `elsewhere` probes in this machine's place."""
     if getattr(config.agent, "uses_job", None) is False:  # It has no place at which a probe could end it.
         return unmeasured(inputs)
-    cached = assets.cache_dir() / "probes" / f"{_key(config, runtime, inputs)}.json"
+    cached = _cache_file(config, runtime, inputs)
     with suppress(OSError, ValueError):
         return Footprint.model_validate_json(cached.read_bytes())
 
@@ -122,10 +122,16 @@ def measure(
     else:
         say("Measuring the env and one update in a short probe.")
         footprint = _measure_here(config, runtime, inputs, turn)
-    with suppress(HarnessError, OSError):  # It is only measured again.
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        durable.replace(cached, footprint.model_dump_json().encode())
+    _store(cached, footprint)
     return footprint
+
+
+def remember(footprint: Footprint, settled: Config, runtime: Runtime, inputs: Inputs) -> None:
+    """Caches a footprint for the config that has taken its findings over, as a stored run's has."""
+    cached = _cache_file(settled, runtime, inputs)
+    with suppress(OSError):
+        if footprint.measured and not cached.exists():
+            _store(cached, footprint)
 
 
 def totals_to_try(config: Config, most_bytes: int) -> list[int]:
@@ -201,7 +207,7 @@ def _probe_once(
     config: Config, runtime: Runtime, folder: RunFolder, caps: Caps, turn: claims.Turn | None
 ) -> Footprint | dict[str, Any]:
     """Returns the footprint, or else only what the env needs: `isolate` or `why_no_evaluation`."""
-    with one_off.series(runtime, for_probe(config), folder, caps, turn.wait if turn else None) as ask:
+    with one_off.series(runtime, folder, caps, config.gpus, turn.wait if turn else None) as ask:
         answer = _first_answer(ask, config)
         if "isolate" in answer.fields or "why_no_evaluation" in answer.fields:
             return answer.fields
@@ -215,7 +221,7 @@ def _first_answer(ask: one_off.Ask, config: Config) -> one_off.Answer:
     """Returns what the probe's first process measures, even if that then fails in its rehearsal."""
     rehearses = config.has_foreign_code and not config.agent.inexact_reason
     try:
-        return ask(TrainerTask(probe=True, rehearsal="before" if rehearses else ""))
+        return ask(for_probe(config), TrainerTask(probe=True, rehearsal="before" if rehearses else ""))
     except one_off.OneOffFailed as error:
         is_trainers_oom = error.failure.cause == "oom" and error.failure.role == "trainer"
         if not error.measured or error.error == "Refused" or is_trainers_oom:
@@ -236,7 +242,7 @@ def _footprint_of(answer: one_off.Answer) -> Footprint:
 def _restart(footprint: Footprint, ask: one_off.Ask, config: Config) -> None:
     """Adds to the footprint what a second process finds, which goes on from the probe's checkpoint."""
     try:
-        found = ask(TrainerTask(probe=True, rehearsal="after")).fields
+        found = ask(for_probe(config), TrainerTask(probe=True, rehearsal="after")).fields
     except one_off.OneOffFailed as error:
         if _is_users(config) and error.failure.raised and not error.failure.in_env:
             cause = error.summary.rstrip(".")
@@ -315,6 +321,16 @@ def _remedy(failure: Failure) -> str:
             if failure.raised and failure.in_env:
                 return " If only a few episodes fail, env.skip_failing_episodes=true gets past them."
     return ""
+
+
+def _cache_file(config: Config, runtime: Runtime, inputs: Inputs) -> Path:
+    return assets.cache_dir() / "probes" / f"{_key(config, runtime, inputs)}.json"
+
+
+def _store(cached: Path, footprint: Footprint) -> None:
+    with suppress(HarnessError, OSError):  # It is only measured again.
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        durable.replace(cached, footprint.model_dump_json().encode())
 
 
 def _key(config: Config, runtime: Runtime, inputs: Inputs) -> str:

@@ -251,7 +251,10 @@ def plan_with(
 
     found = known or _measure(config, where, runtime, given, say, turn)
     server_room.require_our_envs(config, found)
-    config = _with_findings(config, found, say)
+    settled = _with_findings(config, found, say)
+    if not known and settled != config:
+        footprint.remember(found, settled, runtime, given)
+    config = settled
     if config.replay.start_from:
         data = loaded or given_data.survey(config, found, runtime, say, turn)
         found = found.model_copy(update={"data": data})

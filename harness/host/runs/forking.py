@@ -3,11 +3,12 @@
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from harness.config import frozen, keys, schema
-from harness.config.agents import RllibConfig
+from harness.config.agents import BuiltInConfig, RllibConfig
+from harness.config.facts import Fact
 from harness.config.schema import Config
 from harness.errors import Refused
 from harness.host.plan import env_files, gathering, location, planner
@@ -120,13 +121,13 @@ def plan(parent: RunFolder, config: Config, step: int | None, code: bytes | None
         parents_inputs[parent.code.name] = code_updates.version(parent, own.code_checksums[-1])
     config = config.but(env={"data": [str(folder) for folder in gathering.data_folders(config)]})
     config = env_files.located(config, given)
-    loaded = Footprint.model_validate(run.plan["footprint"]).data
+    parents_footprint = Footprint.model_validate(run.plan["footprint"])
+    loaded = parents_footprint.data
     where = location.choose(config)
     planned = planner.plan_with(config, where, choose.choose(config, say), given, say, loaded=loaded)
     _require_same_replay(state, planned)
 
-    changed = [key for key in frozen.differences(old, planned.config) if not keys.resume_may_change(key)]
-    if given != parents_inputs or any(not key.startswith(("seed", "run.")) for key in changed):
+    if given != parents_inputs or _may_move_state(old, parents_footprint, planned):
         state = _rebased(state, old, parents_inputs, planned, say)
     if config.seed != old.seed:
         state = rebasing.reseeded(state, config.seed)
@@ -169,6 +170,18 @@ def _require_same_replay(state: State, planned: Planned) -> None:
             )
 
 
+def _may_move_state(old: Config, parents_footprint: Footprint, planned: Planned) -> bool:
+    """Says whether the new settings may give another untrained state than the old ones."""
+    new = planned.config
+    changed = [key for key in frozen.differences(old, new) if not keys.resume_may_change(key)]
+    changed = [key for key in changed if not key.startswith(("seed", "run."))]
+    is_built_in = isinstance(new.agent, BuiltInConfig) and new.agent.is_all_ours
+    tracks_only_agent = not (new.callbacks or new.train.demonstrator)
+    if is_built_in and tracks_only_agent and parents_footprint.spec == planned.plan.footprint.spec:
+        changed = [key for key in changed if not keys.has(key, Fact.NOT_IN_STATE)]
+    return bool(changed)
+
+
 def _rebased(state: State, old: Config, old_inputs: inputs.Inputs, planned: Planned, say: Say) -> State:
     """Returns the checkpoint, changed as the new settings and code change an untrained state."""
     say("Finding what the new settings change in the checkpoint.")
@@ -178,8 +191,8 @@ def _rebased(state: State, old: Config, old_inputs: inputs.Inputs, planned: Plan
         env={"sidecar": new.env.sidecar, "isolate": new.env.isolate},
     )
     old = old.model_copy(update={"budget": new.budget, "runtime": new.runtime})
-    before = _untrained(old, replace(planned, inputs=old_inputs))
-    change = rebasing.Rebasing(before, _untrained(new, planned))
+    before, after = _untrained(planned, (old, old_inputs), (new, planned.inputs))
+    change = rebasing.Rebasing(before, after)
     for place, callback in enumerate(old.callbacks):
         is_kept = place < len(new.callbacks) and new.callbacks[place]["_target_"] == callback["_target_"]
         if not is_kept:
@@ -191,8 +204,16 @@ def _rebased(state: State, old: Config, old_inputs: inputs.Inputs, planned: Plan
     return state
 
 
-def _untrained(config: Config, planned: Planned) -> State:
-    """Returns the state that a trainer has under this config before its first step."""
-    with one_off.scratch_folder("fork", planned.inputs) as scratch:
-        one_off.run(planned.runtime, config, scratch, TrainerTask(only_begins=True), planned.plan.caps)
-        return Checkpoints(scratch).read(0)
+def _untrained(planned: Planned, *starts: tuple[Config, inputs.Inputs]) -> list[State]:
+    """Returns the state that a trainer has before its first step, under each config with its inputs."""
+    states = []
+    gpus = max(config.gpus for config, _ in starts)
+    with (
+        one_off.scratch_folder("fork", {}) as scratch,
+        one_off.series(planned.runtime, scratch, planned.plan.caps, gpus) as ask,
+    ):
+        for config, given in starts:
+            one_off.refill(scratch, given)
+            ask(config, TrainerTask(only_begins=True))
+            states.append(Checkpoints(scratch).read(0))
+    return states

@@ -23,7 +23,7 @@ from harness.storage.folder import RunFolder
 from harness.storage.journal import Log
 from harness.util import assets, durable, filesystems
 from harness.worker.protocol import messages
-from harness.worker.protocol.tasks import PoolTask
+from harness.worker.protocol.tasks import PoolTask, TrainerTask
 
 KEPT_LOGS = 20
 
@@ -35,7 +35,7 @@ class Answer:
 
 
 Tick = Callable[[], None]  # It is called several times a second, and may raise to end the work.
-Ask = Callable[[PoolTask], Answer]
+Ask = Callable[[Config, PoolTask], Answer]
 
 
 class OneOffFailed(HarnessError):
@@ -81,6 +81,20 @@ def scratch_folder(kind: str, given: inputs.Inputs) -> Iterator[RunFolder]:
         raise Refused(f"{error} Set HARNESS_CACHE to a folder that can be written.") from error
 
 
+def refill(folder: RunFolder, given: inputs.Inputs) -> None:
+    """Makes a scratch folder like a new one with these inputs. A container that has mounted it may stay."""
+    with durable.writing(folder.path):
+        for path in [*folder.path.iterdir(), *folder.spare.iterdir()]:
+            if path in (folder.log, folder.spare) or path.stem == folder.owner_lock.stem:
+                continue
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        folder.make_subfolders()
+    inputs.write(folder, given)
+
+
 def run(
     runtime: Runtime,
     config: Config,
@@ -91,22 +105,25 @@ def run(
     tick: Tick = lambda: None,
 ) -> Answer:
     """Has a worker do one task, and returns its answer. Raises OneOffFailed if there is none."""
-    with series(runtime, config, folder, caps, wait, tick) as ask:
-        return ask(task)
+    with series(runtime, folder, caps, config.gpus, wait, tick) as ask:
+        return ask(config, task)
 
 
 @contextmanager
 def series(
     runtime: Runtime,
-    config: Config,
     folder: RunFolder,
     caps: Caps,
+    gpus: int,
     wait: claims.Wait | None = None,
     tick: Tick = lambda: None,
 ) -> Iterator[Ask]:
-    """Gives a function that does as `run` does, for several tasks of one role under one claim."""
+    """Gives a function that does as `run` does, for several tasks of one role under one claim.
 
-    def ask(task: PoolTask) -> Answer:
+    A trainer's task leaves a spare, so that the next one imports nothing.
+    """
+
+    def ask(config: Config, task: PoolTask) -> Answer:
         retries = EvalRetries()  # Only a failure in an evaluation's episode is worth another try.
         while True:
             measured: list[Answer] = []
@@ -118,7 +135,7 @@ def series(
                 caps=caps,
                 claim=claim,
                 log=lambda _, text: log.write(text),
-                standby=standby if task.probe else None,
+                standby=standby if isinstance(task, TrainerTask) else None,
                 is_one_off=True,
             )
             with group:
@@ -137,7 +154,7 @@ def series(
                     failed.measured = measured[0]
                 raise failed
 
-    demand = claims.Demand(folder.name, caps.total_bytes, config.gpus)
+    demand = claims.Demand(folder.name, caps.total_bytes, gpus)
     with claims.hold(demand, runtime, wait) as claim, closing(Log(folder.log)) as log, Standby() as standby:
         yield ask
 

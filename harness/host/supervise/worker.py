@@ -40,6 +40,8 @@ class Worker:
         which then does this work under the same keeper. With an `obstacle`, it crashes of that unstarted.
         """
         self.cap_bytes = spec.cap_bytes
+        self._spec = spec
+        self._variables = launch.variables
         self.started = time.time()
         self.vitals = messages.Vitals()
         self.exit: messages.Exited | None = None
@@ -100,6 +102,10 @@ class Worker:
     @property
     def has_spare(self) -> bool:
         return bool(self.exit and self.exit.has_spare)
+
+    def suits(self, spec: WorkerSpec, launch: Launch) -> bool:
+        """Says whether its spare has the limits and the environment that a new worker would get."""
+        return replace(self._spec, cap_bytes=self.cap_bytes) == spec and self._variables == launch.variables
 
     @property
     def crash(self) -> messages.Crashed | None:
@@ -167,9 +173,9 @@ class Standby:
         else:
             worker.end()
 
-    def take(self, cap_bytes: int) -> Worker | None:
-        """Hands over the worker that was kept, if it has this cap."""
-        if self._worker and self._worker.cap_bytes != cap_bytes:
+    def take(self, spec: WorkerSpec, launch: Launch) -> Worker | None:
+        """Hands over the worker that was kept, if it suits this start."""
+        if self._worker and not self._worker.suits(spec, launch):
             self.end()
         worker = self._worker
         self._worker = None

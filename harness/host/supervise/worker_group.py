@@ -208,7 +208,7 @@ class WorkerGroup:
             turn_grace_s=TURN_GRACE_S if has_turns else 0,
             wants_spare=bool(self._standby),
         )
-        predecessor = self._standby.take(self._trainer_spec.cap_bytes) if self._standby else None
+        predecessor = self._standby.take(self._trainer_spec, launch) if self._standby else None
         return self._start(self._trainer_spec, launch, predecessor)
 
     def _hear_from_sim(self, worker: Worker, message: Report) -> None:

@@ -1,15 +1,25 @@
 import shutil
+from contextlib import suppress
 
+import numpy as np
 import pytest
 
+from bootstrap import ROOT
 from driver import Run
 from harness import api
-from harness.host.runs import rebasing
+from harness.config import frozen, keys
+from harness.config.compose import compose
+from harness.config.facts import Fact
+from harness.host.runs import forking, rebasing
+from harness.host.runtimes.containers import DockerRuntime
+from harness.host.runtimes.local import LocalRuntime
 from harness.storage import policies
 from harness.storage.folder import RunFolder
 from tests.api.test_stored_runs import ARCHIVES
 from tests.inprocess import Trainer
 from tests.support import CARTPOLE, ENVS, flip, harness
+
+HINDSIGHT = ["env.id=puzzles:BitFlip", "agent.hindsight=future"]
 
 
 def contents(folder):
@@ -47,6 +57,93 @@ def test_a_new_rate_reaches_the_users_optimizer_and_the_fork_reproduces_from_its
     again = api.reproduce(made.path, ["runtime=local"], yes=True)
     assert again.ending.state == "done"
     assert again.difference is None
+
+
+@pytest.fixture
+def starts(monkeypatch):
+    """The role of each container or process group that is started."""
+    roles = []
+
+    def counting(start):
+        def counted(runtime, spec):
+            roles.append(spec.role)
+            return start(runtime, spec)
+
+        return counted
+
+    for runtime in (LocalRuntime, DockerRuntime):
+        monkeypatch.setattr(runtime, "start", counting(runtime.start))
+    return roles
+
+
+def test_a_fork_with_another_rate_starts_only_its_trainer(trained, tmp_path, starts, monkeypatch):
+    changes = ["agent.lr=0.01", "train.steps=700", f"run.root={tmp_path}"]
+    quick = api.fork(trained, changes)
+    assert starts == ["trainer"]
+
+    monkeypatch.setattr(forking, "_may_move_state", lambda *_: True)
+    compared = api.fork(trained, changes)
+    assert Run(quick.path).result == Run(compared.path).result
+
+
+@pytest.mark.parametrize("runtime", ["local", pytest.param("docker", marks=pytest.mark.docker)])
+def test_one_worker_makes_both_untrained_states(tmp_path, starts, runtime):
+    sac = ["agent=sac", "env=pendulum", "agent.hidden=[8]", f"runtime={runtime}", f"run.root={tmp_path}"]
+    parent = api.train([*sac, "train.steps=10"])
+    starts.clear()
+    fork = api.fork(parent.path, ["agent.initial_alpha=0.25", "train.steps=20"])
+    assert starts == ["probe", "trainer"]
+    begun_so = api.train([*sac, "agent.initial_alpha=0.25", "train.steps=20"])  # No run has had an update.
+    ours, theirs = (policies.checkpoint_state(RunFolder(each.path))["tracked"] for each in (fork, begun_so))
+    np.testing.assert_equal(ours, theirs)
+
+
+def test_other_variables_get_another_worker(trained, tmp_path, starts):
+    api.fork(trained, ["env.variables.LEVEL=2", "train.steps=700", f"run.root={tmp_path}"])
+    assert starts == ["probe", "probe", "probe", "trainer"]
+
+
+def untrained(path, *overrides):
+    tracked = Trainer(path, *overrides).run.tracked
+    return tracked.untrained_state(tracked.end_setup())
+
+
+def another(value):
+    if isinstance(value, int):
+        return 2 * value or 1
+    if isinstance(value, float):
+        return value / 2 or 0.25
+    return 0.25  # for a schedule, or for what is off
+
+
+@pytest.mark.parametrize("way", ["train.overlap=false", "train.overlap=true", "agent.compiled=false"])
+@pytest.mark.parametrize(
+    "agent",
+    [
+        ["agent=dqn", "env=cartpole", "agent.prioritized=true"],
+        ["agent=dqn", "env=gym", f"env.code={ROOT / 'examples'}", *HINDSIGHT],
+        ["agent=ppo", "env=cartpole"],
+        ["agent=sac", "env=pendulum"],
+        ["agent=td3", "env=pendulum"],
+    ],
+    ids=["dqn", "hindsight", "ppo", "sac", "td3"],
+)
+def test_a_key_that_is_not_in_the_state_moves_no_untrained_state(tmp_path, monkeypatch, agent, way):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    if "agent.hindsight=future" in agent and way == "train.overlap=true":
+        pytest.skip("Hindsight takes no overlap.")
+    usual = [*agent, way, "agent.hidden=[8]"]
+    changes = []
+    for key, value in frozen.flatten(compose(usual).plain()).items():
+        if key.startswith(("agent.", "train.")) and keys.has(key, Fact.NOT_IN_STATE):
+            change = f"{key}={another(value)}"
+            with suppress(api.Refused):  # It would do nothing beside these settings.
+                compose([*usual, *changes, change])
+                changes.append(change)
+    assert len(changes) >= 10
+    before = untrained(tmp_path / "before", *usual)
+    after = untrained(tmp_path / "after", *usual, *changes)
+    np.testing.assert_equal(after, before)
 
 
 def test_forks_with_other_seeds_part_ways(trained, tmp_path):
