@@ -10,6 +10,7 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.rl_module.apis import TargetNetworkAPI
 from ray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
 
+from harness.agents import connectors
 from harness.compiler.primitives import is_tracing
 from harness.config.agents import BuiltInConfig
 from harness.config.frozen import flatten
@@ -54,7 +55,8 @@ class Loss:
         self.spaces = {DEFAULT_MODULE_ID: (observation_space, action_space)}
         self.config = config
         lean = config.copy(copy_frozen=False).learners(learner_class=WithoutOptimizers)
-        self.learner = lean.build_learner(spaces=self.spaces)
+        with connectors.built_quickly():
+            self.learner = lean.build_learner(spaces=self.spaces)
         self.learner.metrics = self.logged
         self.module = self.learner.module[DEFAULT_MODULE_ID]
         if self.module.is_stateful():

@@ -1,11 +1,13 @@
 """Our agents load less than `import ray.rllib` does, and whoever uses the rest finds it as usual."""
 
+import inspect
 import json
 import os
 import subprocess
 import sys
 
 from bootstrap import ROOT
+from tests.inprocess import Trainer
 
 TRAIN = """
 import json, pathlib, sys
@@ -81,3 +83,11 @@ def test_ray_is_the_same_whether_an_agent_is_imported_before_it_or_after(tmp_pat
     assert used_before == [[1, 1.5], False, "local", [1, 1], True]
     assert used_after == used_before
     assert kinds_after == kinds_before
+
+
+def test_an_agent_is_made_with_no_search_through_all_modules(tmp_path, monkeypatch):
+    Trainer(tmp_path / "importing", "agent=dqn", "env=cartpole")
+    monkeypatch.delattr(inspect, "stack")
+    learner = Trainer(tmp_path / "run", "agent=dqn", "env=cartpole").parts.agent.loss.learner
+    (first, *_) = learner._learner_connector.connectors
+    assert first._ctor_kwargs["as_learner_connector"]
