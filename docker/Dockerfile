@@ -52,5 +52,6 @@ FROM extras AS run
 COPY harness /opt/app/harness
 # A container cannot write bytecode. The imports add that of Python's own modules, which some bases lack.
 RUN cd /opt/app && /opt/venv/bin/python -m compileall -q harness \
-    && /opt/venv/bin/python -c "import harness.worker.keeper.main, harness.worker.main, harness.worker.roles.training; from harness.agents import Dqn"
+    && /opt/venv/bin/python -c "import harness.worker.keeper.main" \
+    && /opt/venv/bin/python -m harness.worker.bytecode
 RUN cd /opt/app && /opt/venv/bin/python -m harness.kernels.library

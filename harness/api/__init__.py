@@ -6,6 +6,8 @@ A refusal raises `Refused`. A run or sweep that fails or is stopped is a result,
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from harness.util import imports
+
 if TYPE_CHECKING:
     from harness.api.cleaning import clean as clean
     from harness.api.diagnosis import doctor as doctor
@@ -58,5 +60,6 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
-            return getattr(importlib.import_module(module), name)
+            with imports.without_collection():
+                return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

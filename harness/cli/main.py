@@ -10,6 +10,7 @@ from typing import NoReturn
 from harness.cli import grammar
 from harness.errors import HarnessError, Refused
 from harness.host.supervise.signals import interrupt, on_stop_signals
+from harness.util import imports
 from harness.worker import portable
 
 INTERRUPTED = 130
@@ -32,7 +33,8 @@ def main(arguments: Sequence[str]) -> int:
     try:
         with on_stop_signals(interrupt):
             name, options = grammar.parse(list(arguments))
-            from harness.cli import commands
+            with imports.without_collection():
+                from harness.cli import commands
 
             command = getattr(commands, FUNCTIONS.get(name, name))
             return command(options)

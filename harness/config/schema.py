@@ -572,10 +572,15 @@ class Config(Section):
     @property
     def has_foreign_code(self) -> bool:
         """Says whether training runs code that is not ours, which may have state that a checkpoint misses."""
+        return self.has_foreign_code_in_trainer or not self.env.is_preset
+
+    @property
+    def has_foreign_code_in_trainer(self) -> bool:
+        """Says whether any such code runs in the trainer's own process."""
         are_ours = all(str(each["_target_"]).startswith("harness.") for each in self.callbacks)
         if self.train.demonstrator and not self.train.demonstrator.startswith("harness."):
             return True
-        return not (self.agent.is_all_ours and are_ours and self.env.is_preset)
+        return not (self.agent.is_all_ours and are_ours and (self.env.is_preset or self.env.sidecar))
 
     def plain(self) -> dict[str, Any]:
         """Returns the values as JSON holds them."""

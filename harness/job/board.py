@@ -6,7 +6,7 @@ import time
 from harness.storage import tables
 from harness.storage.folder import RunFolder
 from harness.util import durable
-from harness.util.event_protos import Event, RecordWriter
+from harness.util.event_protos import Event, as_record
 
 
 class Board:
@@ -15,8 +15,8 @@ class Board:
         with durable.writing(self._folder):
             shutil.rmtree(self._folder, ignore_errors=True)
             self._folder.mkdir(exist_ok=True)
-            self._writer = RecordWriter(str(self._folder / f"events.out.tfevents.{int(time.time())}"))
-            self._writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+            self._file = (self._folder / f"events.out.tfevents.{int(time.time())}").open("wb")
+            self._file.write(as_record(Event(wall_time=time.time(), file_version="brain.Event:2")))
         for row in tables.numbers(folder, folder.metrics):
             step = int(row.pop("step"))
             self.add(step, row)
@@ -27,8 +27,8 @@ class Board:
         for name, value in metrics.items():
             event.summary.value.add(tag=name, simple_value=value)
         with durable.writing(self._folder):
-            self._writer.write(event.SerializeToString())
+            self._file.write(as_record(event))
 
     def flush(self) -> None:
         with durable.writing(self._folder):
-            self._writer._writer.flush()  # Its own flush would also wait for the disk.
+            self._file.flush()

@@ -22,6 +22,7 @@ DEFAULTS = (
     "runtime/auto.yaml",
 )
 DOCKER_DIR = _SHIPPED_IN / "docker"
+DIGEST_FILE = "source.digest"
 SCRIPT_VENV = "/opt/script"  # in an image that was built for a script's own packages
 
 
@@ -42,6 +43,12 @@ def source_files() -> dict[str, bytes]:
     return files
 
 
+def image_files() -> dict[str, bytes]:
+    """Returns the source files and their digest, which a worker then need not read them all for."""
+    files = source_files()
+    return files | {f"harness/{DIGEST_FILE}": digest(files).encode()}
+
+
 def digest(files: dict[str, bytes]) -> str:
     total = hashlib.sha256()
     for name in sorted(files):
@@ -51,4 +58,7 @@ def digest(files: dict[str, bytes]) -> str:
 
 @cache
 def source_digest() -> str:
+    in_image = PACKAGE_DIR / DIGEST_FILE
+    if in_image.exists():
+        return in_image.read_text()
     return digest(source_files())

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from harness.util import temporary
+from harness.util import imports, temporary
+from harness.worker import bytecode
 from harness.worker.protocol.link import Link, run_worker
 from harness.worker.protocol.tasks import (
     DatasetTask,
@@ -51,7 +52,8 @@ ROLES = {
 
 def main(role: Role, scratch: Path) -> NoReturn:
     os.environ[temporary.VARIABLE] = str(scratch)
-    work = role.load()
+    with imports.without_collection(), bytecode.used():
+        work = role.load()
     prepare: Callable[[Any], bool] | None = None
     if role.imports_agent:
         from harness.worker.roles.ahead import import_agent

@@ -62,7 +62,7 @@ def stages(config: Config, build: str) -> list[Stage]:
         announcement = f"Adding what the project requires to the image, once: {names:.200}."
         stage = _extras(added.requirements, [], env.include, announcement)
         wanted.append(replace(stage, remedy=REQUIREMENTS_REMEDY))
-    wanted.append(Stage("run", assets.source_files(), "Adding the harness's source to the image."))
+    wanted.append(Stage("run", assets.image_files(), "Adding the harness's source to the image."))
 
     texts = bodies("Dockerfile", labelled="run")
     found = []
