@@ -39,6 +39,7 @@ BENCHMARKS = {
     "td7": ["tasks", "td7"],
     "compiling": ["compiling", "compiling"],
     **{f"compiling-{name}": ["compiling", "compiling", name] for name in UPDATES},
+    "compiling-gpu": ["compiling", "on_gpu"],
     "own-sac": ["compiling", "own_sac"],
     **{name: ["features", name] for name in ("features", "commands")},
     **{f"features-{name}": ["features", "features", name] for name in FEATURES},

@@ -44,7 +44,7 @@ def _count(parameter: Tensor, group: Group, state: State) -> Tensor:
     """Returns the count of a parameter's steps, which lies where torch would put it."""
     if "step" not in state:
         is_beside = group.get("fused") or group.get("capturable")
-        state["step"] = torch.zeros((), device=parameter.device if is_beside else "cpu")
+        state["step"] = torch.zeros((), device=parameter.device if is_beside else None)
     return state["step"]
 
 

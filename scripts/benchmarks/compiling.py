@@ -33,7 +33,10 @@ TORCH_COMPILES: dict[str, tuple[dict[str, bool], dict[str, bool], bool]] = {
     "with the backward pass": (FEWER_BREAKS | {"trace_autograd_ops": True}, {}, False),
     "with compiled autograd": (FEWER_BREAKS | {"compiled_autograd": True}, {}, False),
     "with fused optimizers": (FEWER_BREAKS, {}, True),
+    "with CUDA graphs": ({}, {"triton.cudagraphs": True}, True),
 }
+WAYS = {"cpu": list(TORCH_COMPILES)[:-1], "cuda": list(TORCH_COMPILES)[-2:]}
+CLOCKS = {"cpu": time.process_time, "cuda": time.perf_counter}  # Each update ends by waiting for its loss.
 
 
 @dataclass(frozen=True)
@@ -42,17 +45,28 @@ class Warm:
 
     work: Callable[[], Any]
     distance: float
+    clock: Callable[[], float]
 
 
 def compiling(bench: Bench, *names: str) -> None:
-    """Times each update by CPU time on one core. Eager torch and torch.compile count at their best."""
+    """Times each update by CPU time on one core."""
+    _compare(bench, "cpu", names)
+
+
+def on_gpu(bench: Bench, *names: str) -> None:
+    """Times each update by the clock, with its networks and its batch on the GPU."""
+    _compare(bench, "cuda", names)
+
+
+def _compare(bench: Bench, device: str, names: tuple[str, ...]) -> None:
+    """Eager torch and torch.compile count at their best."""
     torch.set_num_threads(1)
     row("update", "size", "µs compiled", "µs eager", "µs by torch.compile", "its way", "ratio to the better")
     for name in names or LEARNERS:
         for size, (width, rows) in SIZES.items():
-            warm = partial(_warmed_up, name, width, rows)
+            warm = partial(_warmed_up, name, device, width, rows)
             eager = min((warm(_unchecked, is_fused=each) for each in (False, True)), key=_least_microseconds)
-            way = _best_torch_compile(warm, eager)
+            way = _best_torch_compile(warm, eager, WAYS[device])
             ways = {"ours": warm(compiled), "eager": eager, "theirs": _by_torch_compile(warm, way)}
             found = bench.interleave({key: partial(_microseconds_each, work) for key, work in ways.items()})
             better = min(found["eager"], found["theirs"], key=statistics.median)
@@ -87,27 +101,32 @@ def _as_users(overrides: list[str]) -> list[str]:
     return found
 
 
-def _warmed_up(name: str, width: int, rows: int, wrap: Callable[..., Any], *, is_fused: bool = False) -> Warm:
+def _warmed_up(
+    name: str, device: str, width: int, rows: int, wrap: Callable[..., Any], *, is_fused: bool = False
+) -> Warm:
     torch.manual_seed(0)
-    learner = LEARNERS[name](width)
+    with torch.device(device):
+        learner = LEARNERS[name](width)
+        batch = learner.batch(rows)
     for each in vars(learner).values():
         if is_fused and isinstance(each, torch.optim.Optimizer):
             each.param_groups[0]["fused"] = True
     start = parameters_to_vector(learner.parameters()).detach()
-    work = partial(wrap(learner.update), *learner.batch(rows))
+    work = partial(wrap(learner.update), *batch)
     for _ in range(WARM_UP_CALLS):
         work()
-    return Warm(work, (parameters_to_vector(learner.parameters()).detach() - start).norm().item())
+    moved = parameters_to_vector(learner.parameters()).detach() - start
+    return Warm(work, moved.norm().item(), CLOCKS[device])
 
 
-def _best_torch_compile(warm: Callable[..., Warm], eager: Warm) -> str:
+def _best_torch_compile(warm: Callable[..., Warm], eager: Warm, ways: list[str]) -> str:
     """Returns the fastest way that learns. One that traces the backward pass may silently lose the step."""
     times = {}
-    for way in TORCH_COMPILES:
+    for way in ways:
         try:
             theirs = _by_torch_compile(warm, way)
-        except RuntimeError as error:
-            print(f"torch.compile {way} fails: {str(error).splitlines()[0]}", file=sys.stderr)
+        except (AssertionError, RuntimeError) as error:
+            print(f"torch.compile {way} fails: {repr(error)[:200]}", file=sys.stderr)
             continue
         if math.isclose(theirs.distance, eager.distance, rel_tol=SAME_DISTANCE):
             times[way] = _least_microseconds(theirs)
@@ -146,9 +165,9 @@ def _least_microseconds(update: Warm) -> float:
 
 
 def _microseconds_each(update: Warm) -> float:
-    began = time.process_time()
+    began = update.clock()
     calls = 0
-    while time.process_time() - began < ROUND_S:
+    while update.clock() - began < ROUND_S:
         update.work()
         calls += 1
-    return 1e6 * (time.process_time() - began) / calls
+    return 1e6 * (update.clock() - began) / calls

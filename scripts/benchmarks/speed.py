@@ -39,7 +39,7 @@ MAIN_JOB = ["agent=dqn", "env=carla_stub", "train.steps=2200", "checkpoint.every
 TWO_CORES = ["train.overlap=true"]
 GPU_CORES = 4
 # Steps between checkpoints. Two such stretches are run, and the second is timed.
-GPU_STRETCHES = {"cartpole": 3000, "sac": 400, "pixels": 2000, "pong_ppo": 3072}
+GPU_STRETCHES = {"cartpole": 8000, "sac": 2000, "pixels": 2000, "pong_ppo": 4096}
 
 
 def speed(bench: Bench, *workloads: str) -> None:

@@ -131,7 +131,7 @@ class C51(Learner):
         self.optimizer = torch.optim.Adam(self.net.parameters(), 3e-4)
 
     def update(self, obs: Tensor, actions: Tensor, rewards: Tensor, next_obs: Tensor, ends: Tensor) -> Any:
-        rows = torch.arange(len(obs))
+        rows = torch.arange(len(obs), device=obs.device)
         with torch.no_grad():
             later = self.target(next_obs).view(-1, CHOICES, ATOMS).softmax(2)
             best = later[rows, (later * self.atoms).sum(2).argmax(1)]
@@ -176,7 +176,7 @@ class QuantileNetwork(nn.Module):
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each action's return at random quantiles, and those quantiles."""
-        quantiles = torch.rand(len(obs), QUANTILES, 1)
+        quantiles = torch.rand(len(obs), QUANTILES, 1, device=obs.device)
         embedded = self.embedding(torch.cos(quantiles * self.frequencies))
         return self.head(self.torso(obs)[:, None] * embedded), quantiles
 
@@ -191,7 +191,7 @@ class Iqn(Learner):
         self.optimizer = torch.optim.Adam(self.net.parameters(), 3e-4)
 
     def update(self, obs: Tensor, actions: Tensor, rewards: Tensor, next_obs: Tensor, ends: Tensor) -> Any:
-        rows = torch.arange(len(obs))
+        rows = torch.arange(len(obs), device=obs.device)
         with torch.no_grad():
             later, _ = self.target(next_obs)
             best = later[rows, :, later.mean(1).argmax(1)]
