@@ -106,6 +106,16 @@ def test_what_a_gpu_trained_plays_and_goes_on_without_one(tmp_path):
     assert moved.record.exact is False
 
 
+@pytest.mark.parametrize(
+    ("job", "steps", "mark"),
+    [("agent=sac env=pendulum", 10_000, -250), ("agent=ppo env=cartpole", 40_000, 400)],
+)
+def test_an_agent_learns_on_it(job, steps, mark, tmp_path):
+    run = api.train([*job.split(), *ON_GPU, f"train.steps={steps}", f"run.root={tmp_path}"]).path
+    assert "run as CUDA graphs" in (run / "run.json").read_text()
+    assert api.evaluate(run, episodes=20).mean_return > mark
+
+
 def test_an_rllib_algorithm_learns_on_it(tmp_path):
     overrides = ["agent=rllib", "agent.algorithm=PPO", "agent.config.train_batch_size_per_learner=256"]
     overrides += ["agent.config.num_epochs=2", "env=cartpole", "train.steps=512"]

@@ -21,7 +21,7 @@ class Arguments:
         self.numbers: list[Any] = []
         self.objects: list[Any] = []  # They are searched for state, as `self` is.
         self.classes: list[type] = []  # of the containers. The function may call their methods.
-        marks = [
+        marks: list[Any] = [
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
             torch._C._is_any_autocast_enabled() and tuple(map(torch.is_autocast_enabled, ("cpu", "cuda"))),

@@ -1,7 +1,7 @@
 """All that a trace for a GPU and its program ask of CUDA itself."""
 
+import gc
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from harness.compiler.steps import Unsupported
 
-# These share their memory, in which nothing lasts from one run to the next.
-_graphs: dict[torch.device, weakref.WeakSet[Any]] = {}
+# All graphs share the memory of the first, in which nothing lasts from one run to the next.
+_first_graphs: dict[torch.device, torch.cuda.CUDAGraph] = {}
 
 
 @contextmanager
@@ -87,26 +87,30 @@ def capture(
     graph = torch.cuda.CUDAGraph()
     for generator in generators:
         graph.register_generator_state(generator)
-    others = _graphs.setdefault(device, weakref.WeakSet())
-    neighbour = next(iter(others), None)
-    stream = _side_stream(device)
-    stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(stream):
-        rehearse()
-        stream.synchronize()
-        torch.cuda.empty_cache()  # A graph cannot use the memory that the trace and the rehearsal have left.
-        graph.capture_begin(neighbour.pool() if neighbour else None, capture_error_mode="thread_local")
+    first = _first_graphs.get(device)
+    rehearse()
+    torch.cuda.synchronize(device)
+    torch.cuda.empty_cache()  # A graph cannot use the memory that the trace and the rehearsal have left.
+    with torch.cuda.stream(_capturing_stream(device)):
+        was_collecting = gc.isenabled()
+        gc.disable()  # Freeing another graph would end the capture.
+        graph.capture_begin(first.pool() if first else None, capture_error_mode="thread_local")
         try:
             work()
         finally:
+            if was_collecting:
+                gc.enable()
             with warnings.catch_warnings(action="ignore"):  # Torch warns of a graph with no kernel.
                 graph.capture_end()
-    torch.cuda.current_stream(device).wait_stream(stream)
-    others.add(graph)
+    _first_graphs.setdefault(device, graph)
     return graph.replay
 
 
 @cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Returns the stream of all captures, which cannot be the default one. Each has its own workspace."""
+def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+    """Returns the stream of all captures, on which nothing else may run.
+
+    So cuBLAS takes this stream's workspace from the graphs' own memory. There it stays valid even once
+    torch.compile has had every workspace freed.
+    """
     return torch.cuda.Stream(device)

@@ -118,8 +118,8 @@ class GpuProgram(Program):
         if not self._graph or precisions != self._precisions:
             self._graph = self._capture()
             self._precisions = precisions
-        for number, own in self.blueprint.keys:
-            generator = torch.default_generator if number is None else search.objects[number][1]
+        for place, own in self.blueprint.keys:
+            generator = torch.default_generator if place is None else search.objects[place][1]
             own.manual_seed(gpu_steps.draw_key(generator))
         self._graph()
 
@@ -208,7 +208,8 @@ def _operate(step: Operation, memory: Memory) -> None:
 def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
     """Copies the second tensor of each pair to the first."""
     if pairs:
-        torch._foreach_copy_(*zip(*pairs, strict=True))
+        targets, sources = zip(*pairs, strict=True)
+        torch._foreach_copy_(targets, sources)
 
 
 def _dtype(buffer: Buffer) -> torch.dtype:

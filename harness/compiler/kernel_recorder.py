@@ -53,7 +53,7 @@ class KernelRecorder(Recorder):
         self.steps += lowering.copy(out, source)
 
     def finished_steps(self, renames: Mapping[Buffer, Buffer], kept: Collection[Buffer]) -> list[Step]:
-        steps = passes.optimize(passes.renamed(self.steps, renames), kept)
+        steps = passes.optimize(passes.renamed(self.steps, dict(renames)), kept)
         for buffer in self._adopted:
             buffer.memory = None  # That was torch's, and may soon be gone.
         return steps

@@ -3,7 +3,6 @@
 import os
 
 import torch
-import torch.utils.deterministic
 
 from harness.errors import Refused
 
@@ -20,7 +19,7 @@ def prepare(gpus: int) -> torch.device:
             "`python -m harness doctor` checks the driver and Docker."
         )
     torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # That would double the kernels.
+    torch._C._set_deterministic_fill_uninitialized_memory(False)  # That would double the kernels.
     torch.backends.cudnn.benchmark = False
     return torch.device("cuda", 0)
 

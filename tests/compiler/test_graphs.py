@@ -125,6 +125,16 @@ def test_a_change_of_the_products_precision_takes_effect(monkeypatch):
     assert torch.equal(square(x), x @ x)
 
 
+def test_a_graph_outlasts_the_freeing_of_workspaces_that_torch_compile_does():
+    ours = Regression(OPTIMIZERS["adam"])
+    theirs = Regression(OPTIMIZERS["adam"])
+    update = compiled(ours.update)
+    for x in torch.randn(6, 100, 3):
+        torch.testing.assert_close(update(x, 1.0), theirs.update(x, 1.0), rtol=1e-3, atol=1e-4)
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+
+
 def with_autocast(x):
     with torch.autocast("cuda"):
         return x @ x
