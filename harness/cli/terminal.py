@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,6 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from harness.cli import tables
+from harness.cli.pace import Pace
 from harness.host.supervise.progress import Progress
 from harness.storage import job_status
 from harness.storage.job_status import JobStatus
@@ -21,7 +21,6 @@ from harness.util.units import show_bytes, show_return
 
 REFRESH_S = 0.5
 PLAIN_LINE_S = 10.0
-RATE_WINDOW_S = 20.0
 PIPED_WIDTH = 200
 LINES_BESIDE_JOBS = 5
 
@@ -37,7 +36,7 @@ class Terminal:
         width = None if stream.isatty() else PIPED_WIDTH
         self._console = _Console(file=stream, markup=False, emoji=False, highlight=False, width=width)
         self._live: Live | None = None
-        self._marks: deque[tuple[float, int]] = deque()
+        self._pace = Pace()
         self._due = 0.0
         self._was_waiting = False
         self._states: dict[str, str] = {}
@@ -129,15 +128,10 @@ class Terminal:
         self._live.update(view, refresh=True)
 
     def _rate(self, progress: Progress, now: float) -> float | None:
-        """Returns the steps per second of late, or None until a second of training has been seen."""
         if not progress.training:
-            self._marks.clear()
+            self._pace.forget()
             return None
-        self._marks.append((now, progress.step))
-        while now - self._marks[0][0] > RATE_WINDOW_S:
-            self._marks.popleft()
-        then, step_then = self._marks[0]
-        return (progress.step - step_then) / (now - then) if now - then >= 1 else None
+        return self._pace.rate(now, progress.step)
 
     @contextmanager
     def _surviving(self) -> Iterator[None]:
