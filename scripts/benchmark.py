@@ -4,6 +4,7 @@ Further arguments of the form key=value go to every run.
 """
 
 import argparse
+import compileall
 import importlib
 import sys
 from pathlib import Path
@@ -71,6 +72,8 @@ def main() -> None:
 
     from benchmarks.bench import Bench
 
+    # The peers have their bytecode. Under PYTHONDONTWRITEBYTECODE, a checkout would have none.
+    compileall.compile_dir(ROOT / "harness", quiet=1)
     options.root.mkdir(parents=True, exist_ok=True)
     bench = Bench(options.root.resolve(), [word for word in options.what if "=" in word], options.repeats)
     for name in chosen:
