@@ -5,12 +5,12 @@ Run it once for each release. What is already in the work folder is kept, so it 
 
 import argparse
 import os
-import shutil
 import subprocess
 import sys
 import tarfile
 from pathlib import Path
 
+import archives
 from bootstrap import ROOT
 
 SOURCE = ["harness", "conf", "docker", "docs", "README.md", "hydra_plugins", "tests/inprocess.py"]
@@ -76,7 +76,7 @@ def _unpack(commit: str, source: Path) -> None:
     source.parent.mkdir(parents=True, exist_ok=True)
     archive = source.with_suffix(".tar")
     subprocess.run(["git", "archive", "--output", str(archive), commit, *SOURCE], cwd=ROOT, check=True)
-    shutil.unpack_archive(archive, source, filter="data")
+    archives.unpack(archive, source)
 
 
 def _without_leftovers(member: tarfile.TarInfo) -> tarfile.TarInfo | None:

@@ -1,7 +1,6 @@
 """What the checks of exactness cost: a start beside the first release's, and the trail beside training."""
 
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import archives
 from benchmarks.bench import Bench, ratio, row, spread
 from bootstrap import ROOT
 from harness.config.compose import compose
@@ -27,7 +27,7 @@ TRAILED = {"bench_cartpole": 15_000, "bench_ppo": 12_288, "bench_sac": 1500, "be
 def start(bench: Bench) -> None:
     row("a run of ten steps, with its probe", "seconds", "the first release's", "ratio")
     with tempfile.TemporaryDirectory(dir=bench.root) as folder:
-        shutil.unpack_archive(ROOT / "tests/data/release-1.tar.xz", folder, filter="data")
+        archives.unpack(ROOT / "tests/data/release-1.tar.xz", folder)
         release = Path(folder, "source", "docker")
         release.symlink_to(ROOT / "docker")
         for preset in PRESETS:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import archives
 from driver import Run
 from harness import api
 from harness.errors import HarnessError
@@ -21,7 +22,7 @@ ARCHIVES = sorted((Path(__file__).parent.parent / "data").glob("format-*.tar.xz"
 
 @pytest.fixture
 def stored(tmp_path, request):
-    shutil.unpack_archive(getattr(request, "param", ARCHIVES[0]), tmp_path, filter="data")
+    archives.unpack(getattr(request, "param", ARCHIVES[0]), tmp_path)
     run = Run(tmp_path / "stored")
     yield run
     run.end()

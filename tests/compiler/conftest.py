@@ -19,6 +19,7 @@ def _without_a_gpu(monkeypatch):
 
     monkeypatch.setattr(calls, "_gpu_of", lambda tensors: torch.device("cpu"))
     monkeypatch.setattr(cuda, "capture", capture)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # as it is in a trace
     monkeypatch.setattr(cuda, "refusing_waits", nullcontext)
     monkeypatch.setattr(cuda, "pinned_bytes", lambda size: torch.zeros(size, dtype=torch.uint8))
 

@@ -1,13 +1,12 @@
-import shutil
-
 import pytest
 
+import archives
 from bootstrap import ROOT
 
 
 def unpacked(number, folder):
     """Returns a folder with a release's `source`, and the `runs` that scripts/pin_release.py had it write."""
-    shutil.unpack_archive(ROOT / f"tests/data/release-{number}.tar.xz", folder, filter="data")
+    archives.unpack(ROOT / f"tests/data/release-{number}.tar.xz", folder)
     return folder
 
 

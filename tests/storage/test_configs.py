@@ -1,11 +1,11 @@
 """A stored config of any version opens under the strict schema, and goes on as it began."""
 
 import json
-import shutil
 
 import pytest
 import yaml
 
+import archives
 from bootstrap import ROOT
 from harness.config import defaults, frozen, keys, schema
 from harness.config.agents import KINDS
@@ -41,7 +41,7 @@ def of_version_1(config):
 
 @pytest.fixture
 def runs(tmp_path, request):
-    shutil.unpack_archive(ROOT / f"tests/data/release-{request.param}.tar.xz", tmp_path, filter="data")
+    archives.unpack(ROOT / f"tests/data/release-{request.param}.tar.xz", tmp_path)
     return tmp_path / "runs"
 
 

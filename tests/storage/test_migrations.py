@@ -1,10 +1,9 @@
 """A checkpoint of any format is read with every key that today's has."""
 
-import shutil
-
 import numpy as np
 import pytest
 
+import archives
 from bootstrap import ROOT
 from harness.storage import migrations, policies
 from harness.storage.folder import RunFolder
@@ -25,7 +24,7 @@ def bare_state(**parts):
 
 @pytest.mark.parametrize(("archive", "run", "agent"), STORED)
 def test_a_stored_checkpoint_has_all_keys_of_a_new_one(tmp_path, archive, run, agent):
-    shutil.unpack_archive(ROOT / f"tests/data/{archive}.tar.xz", tmp_path, filter="data")
+    archives.unpack(ROOT / f"tests/data/{archive}.tar.xz", tmp_path)
     old = policies.checkpoint_state(RunFolder(tmp_path / run))
     trainer = Trainer(tmp_path / "new", f"agent={agent}", "env=cartpole", "train.steps=5").train()
     new = policies.checkpoint_state(trainer.folder)

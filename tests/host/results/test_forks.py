@@ -4,6 +4,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
+import archives
 from bootstrap import ROOT
 from driver import Run
 from harness import api
@@ -154,7 +155,7 @@ def test_forks_with_other_seeds_part_ways(trained, tmp_path):
 
 @pytest.mark.slow
 def test_a_released_run_forks_to_what_it_resumes_to(tmp_path):
-    shutil.unpack_archive(ARCHIVES[0], tmp_path, filter="data")
+    archives.unpack(ARCHIVES[0], tmp_path)
     fork = api.fork(tmp_path / "stored", ["train.steps=250", "runtime=local"])
     resumed = api.resume(tmp_path / "stored", ["train.steps=250", "runtime=local"])
     assert fork.record.steps == 250

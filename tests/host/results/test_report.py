@@ -1,11 +1,11 @@
 import csv
-import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import archives
 from harness import api
 from harness.host.results import curves, figures, groups, leaks, report
 from harness.storage import job_status
@@ -84,7 +84,7 @@ def test_a_formula_stays_text_in_the_sweeps_table(tmp_path):
 
 
 def test_a_report_is_one_page_with_its_figures_and_overwrites_only_a_report(tmp_path):
-    shutil.unpack_archive(ARCHIVES[0], tmp_path, filter="data")
+    archives.unpack(ARCHIVES[0], tmp_path)
     for _ in range(2):
         page = api.report(tmp_path / "stored")
     assert {path.name for path in page.parent.iterdir()} >= {

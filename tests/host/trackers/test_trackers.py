@@ -3,7 +3,6 @@
 import csv
 import json
 import os
-import shutil
 import socket
 import struct
 import subprocess
@@ -14,6 +13,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+import archives
 from driver import Run, until
 from harness import api
 from harness.config.compose import compose
@@ -126,7 +126,7 @@ def test_through_kills_and_a_server_that_is_down_each_point_arrives_once(new_run
     assert server.points(sent, "loss") == expected
     assert offline_points(run, "loss") == expected
 
-    shutil.unpack_archive(ARCHIVES[0], tmp_path, filter="data")
+    archives.unpack(ARCHIVES[0], tmp_path)
     for _ in range(2):
         assert [each.problem for each in api.track(tmp_path / "stored", settings[:1])] == [None]
     _, past = server.runs()
@@ -136,7 +136,7 @@ def test_through_kills_and_a_server_that_is_down_each_point_arrives_once(new_run
 
 
 def test_sending_to_a_server_that_is_down_fails_with_the_cause(server, tmp_path):
-    shutil.unpack_archive(ARCHIVES[0], tmp_path, filter="data")
+    archives.unpack(ARCHIVES[0], tmp_path)
     done = harness("track", tmp_path / "stored", f"track.mlflow={server.url}")
     assert done.returncode == 1
     assert "Connection refused" in done.stdout
