@@ -8,6 +8,7 @@ for it is replaced. `sys.modules` never holds one, and only Ray's own modules ar
 import builtins
 import importlib
 import importlib.util
+import logging
 import pkgutil
 import sys
 from contextlib import suppress
@@ -56,6 +57,7 @@ class StandIn:
 
 def import_rllib() -> None:
     global _is_importing
+    logging.getLogger("ray._common.deprecation").addFilter(_is_for_the_user)
     if "ray.rllib" in sys.modules:
         return
     ray = vars(importlib.import_module("ray"))
@@ -72,6 +74,11 @@ def import_rllib() -> None:
             del ray["data"]
     for package in DEFERRED:
         wrapt.register_post_import_hook(partial(_replace_stand_ins, package), package)
+
+
+def _is_for_the_user(record: logging.LogRecord) -> bool:
+    """Drops the warning that RLlib gives of its own code whenever it makes a module."""
+    return "RLModule(config=[RLModuleConfig object])" not in record.getMessage()
 
 
 def _import(

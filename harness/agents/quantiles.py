@@ -1,4 +1,4 @@
-"""DQN's distributional head: quantiles of the return, as in QR-DQN (Dabney et al. 2018)."""
+"""DQN's distributional head: quantiles of the return, after QR-DQN (Dabney et al. 2018)."""
 
 from typing import Any
 
@@ -10,7 +10,6 @@ from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.core.models.base import ENCODER_OUT
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from torch import Tensor
-from torch.nn import functional
 
 from harness.agents.encoders import AnyObservation
 
@@ -63,15 +62,19 @@ class QuantileConfig(DQNConfig):
 
 
 def quantile_losses(quantiles: Tensor, goals: Tensor) -> Tensor:
-    """Returns each row's quantile Huber loss, over all pairs of a quantile and a goal.
+    """Returns each row's loss: a squared error for the quantiles' mean, and a pinball loss for their spread.
 
-    With one quantile that is plain DQN's loss, so `agent.grad_clip` means the same for both.
+    QR-DQN's one loss gives a wrong mean, by which the agent would act. It misses rare rewards, and its Huber
+    term weighs errors below 1 otherwise than larger ones.
     """
+    means = quantiles.mean(dim=1, keepdim=True)
     count = quantiles.shape[1]
     levels = (torch.arange(count, device=quantiles.device)[:, None] + 0.5) / count
-    predicted, wanted = torch.broadcast_tensors(quantiles[:, :, None], goals[:, None, :])
-    weights = 2 * torch.where(wanted < predicted, 1 - levels, levels)
-    return (weights * functional.huber_loss(predicted, wanted, reduction="none")).mean(dim=(1, 2))
+    around_a_fixed_mean = quantiles - means + means.detach()
+    errors = goals[:, None, :] - around_a_fixed_mean[:, :, None]
+    pinball = errors * torch.where(errors < 0, levels - 1, levels)
+    size = errors.detach().abs().mean()  # With this factor, both terms grow alike with the rewards.
+    return (goals.mean(dim=1) - means[:, 0]).square() / 2 + size * pinball.mean(dim=(1, 2))
 
 
 def _of_actions(quantiles: Tensor, actions: Tensor) -> Tensor:

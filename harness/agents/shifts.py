@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.envs.checks.pictures import MIN_IMAGE_SIDE
 from harness.errors import Refused
 from harness.rl.features import VECTOR, Features, Inputs
 
@@ -12,7 +13,10 @@ def require_pictures(features: Features, pixels: int, key: str) -> None:
     """Refuses shifts that have no picture to move, or that could move one wholly out of view."""
     sides = [min(shape[:2]) for name, shape in features.shapes.items() if name != VECTOR]
     if not sides:
-        raise Refused(f"{key}={pixels} would do nothing, since the env has no pictures. Leave it out.")
+        raise Refused(
+            f"{key}={pixels} would do nothing, since the env has no pictures. Only an array with sides of "
+            f"{MIN_IMAGE_SIDE} or more counts as one. Leave the key out."
+        )
     if pixels >= min(sides):
         raise Refused(f"{key}={pixels} must be less than a picture's shortest side, which is {min(sides)}.")
 

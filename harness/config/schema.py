@@ -441,9 +441,12 @@ class Config(Section):
         if self.agent.own_loop and self.train.overlap:
             yield f"{self.agent.own_loop}, so it takes no train.overlap"
         if self.train.overlap and not (self.is_compiled or self.env.sidecar or self.train.runners):
+            reason = "the agent is not dqn, ppo, sac or td3 itself"
+            if isinstance(self.agent, BuiltInConfig):
+                reason = why_not_compiled(self.agent, self.budget.gpus) or "the run began in torch"
             yield (
-                "train.overlap=true needs the envs in another process, unless the agent is dqn, ppo, sac or "
-                "td3 itself, with the default networks. Set env.sidecar=true or train.runners=1"
+                f"train.overlap=true needs the envs in another process, since {reason}. "
+                "Set env.sidecar=true or train.runners=1"
             )
         if self.env.one_hot is not None and self.agent.uses_env_spaces:
             yield (

@@ -38,7 +38,7 @@ class CheckpointTiming:
             return "near the memory cap"
         if self._wanted and self._wanted[0] < steps[-1] + len(steps):
             del self._wanted[0]
-            return "before the last failure"
+            return "in case the last failure comes again"
         return None
 
 

@@ -22,7 +22,8 @@ def plain_loss(agent, batch):
         online = module.compute_q_values({"obs": batch["new_obs"]})["quantiles"].numpy()
         target = module.forward_target({"obs": batch["new_obs"]})["quantiles"].numpy()
     count = agent.settings.quantiles
-    losses = []
+    pinballs = []
+    sizes = []
     td_errors = []
     for row, action in enumerate(batch["actions"].tolist()):
         ranks = (online if agent.settings.double else target)[row].mean(axis=1)
@@ -32,11 +33,12 @@ def plain_loss(agent, batch):
         total = 0
         for place, quantile in enumerate(now[row, action]):
             for error in goals - quantile:
-                huber = error**2 / 2 if abs(error) < 1 else abs(error) - 0.5
-                total += 2 * abs((2 * place + 1) / (2 * count) - (error < 0)) * huber
-        losses.append(batch["weights"][row].item() * total / count**2)
+                total += abs((2 * place + 1) / (2 * count) - (error < 0)) * abs(error)
+                sizes.append(abs(error))
         td_errors.append(abs(goals.mean() - now[row, action].mean()))
-    return np.mean(losses), td_errors
+        pinballs.append(total / count**2)
+    losses = np.square(td_errors) / 2 + np.mean(sizes) * np.array(pinballs)
+    return np.mean(batch["weights"].numpy() * losses), td_errors
 
 
 @pytest.mark.parametrize("more", [[], ["agent.double=false", "agent.dueling=false", "agent.compiled=false"]])
@@ -63,6 +65,23 @@ def test_quantiles_find_a_distribution_with_no_range_given(tmp_path):
     found = agent.module.compute_q_values({"obs": batch["obs"]})
     assert found["quantiles"][0, 0].tolist() == pytest.approx([-50, 50, 150, 250], abs=5)
     assert found["qf_preds"][0, 0].item() == pytest.approx(100, abs=5)
+
+
+@pytest.mark.parametrize("share", [0.02, 0.1])
+@pytest.mark.parametrize("reward", [1, 100])
+def test_the_mean_of_the_quantiles_is_right_for_a_rare_reward_of_any_size(tmp_path, reward, share):
+    settings = ["agent.quantiles=16", "agent.lr=[[0,0.02],[300,0.0001]]", "agent.compiled=false"]
+    agent = Trainer(tmp_path, *SMALL, "env=cartpole", *settings).parts.agent
+    batch = random_batch(agent, size=100)
+    batch |= {"obs": torch.ones(100, 4), "actions": torch.zeros(100).long(), "weights": torch.ones(100)}
+    batch |= {
+        "rewards": (torch.arange(100) < 100 * share) * float(reward),
+        "terminateds": torch.ones(100).bool(),
+    }
+    for step in range(300):
+        agent.fit(batch, step)
+    found = agent.module.compute_q_values({"obs": batch["obs"]})
+    assert found["qf_preds"][0, 0].item() == pytest.approx(reward * share, rel=0.02)
 
 
 def test_a_shift_is_a_crop_of_the_picture_with_its_edges_repeated():
