@@ -74,7 +74,7 @@ def check_all(config: Config) -> list[Check]:
             checks.append(Check("agent.image", "problem", "It cannot be used.", str(reason)))
     if is_local and torch_choice.installed():
         try:
-            torch_choice.require_here(config, SILENT.say)
+            torch_choice.check_here(config)
         except Refused as reason:
             checks.append(Check("torch", "problem", "This Python has another build.", str(reason)))
     if config.launcher.is_slurm:  # This machine's memory and GPUs are not the Slurm job's.

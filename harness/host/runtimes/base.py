@@ -62,13 +62,16 @@ class WorkerSpec:
     server: ServerProgram | None = None
     beside: Process | None = None  # whose loopback it shares
     gpus: tuple[str, ...] = ()  # by their UUIDs
+    trainers_gpus: tuple[str, ...] = ()  # which a sidecar may use too, if no container keeps it from them
     is_portable: bool = False
 
     @property
     def environment(self) -> dict[str, str]:
         variables = worker_environment(self.threads) | portable.variables(self.is_portable)
-        if self.gpus:  # WSL2 shows a container every GPU, whichever it was given.
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
+        # A local process sees every GPU, whichever the run has claimed, and so does a container under WSL2.
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus or self.trainers_gpus)
+        if self.gpus:  # Torch would compile some kernels with Triton, which needs a C compiler.
+            variables["TORCH_DISABLE_NATIVE_JIT"] = "1"
         return variables
 
 

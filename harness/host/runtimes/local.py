@@ -116,8 +116,8 @@ class LocalRuntime:
         variables = closed_ray.users_home() | spec.environment | {"PYTHONPATH": python_path}
         # The role and the name are only for `ps`.
         command = [sys.executable, *KEEPER_ARGUMENTS, spec.role, spec.folder.name]
-        if step and spec.gpus:  # Slurm sets a step's GPUs itself, so ours must come after.
-            command = ["env", f"CUDA_VISIBLE_DEVICES={','.join(spec.gpus)}", *command]
+        if step:  # Slurm sets a step's GPUs itself, so ours must come after.
+            command = ["env", f"CUDA_VISIBLE_DEVICES={variables['CUDA_VISIBLE_DEVICES']}", *command]
         temp = temp_folder()
         return LocalProcess(command, variables, temp, temp, step)
 

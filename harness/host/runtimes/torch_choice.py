@@ -72,12 +72,17 @@ def installed() -> str | None:
 
 
 def require_here(config: Config | None, say: Callable[[str], None]) -> None:
-    """Raises Refused unless this Python has the torch that work with no image needs."""
+    """Raises Refused unless this Python has, or can be given, the torch that work with no image needs."""
     installer = os.environ.get(INSTALLER_VARIABLE)
-    if not installed() and installer and config:
+    if installer and config and (not installed() or _cannot_use_the_gpu(config)):
         say("Installing torch into .venv, once, for a run without a container.")
         subprocess.run([sys.executable, installer, *candidates(config)], check=False)
         importlib.invalidate_caches()
+    check_here(config)
+
+
+def check_here(config: Config | None) -> None:
+    """Does the same, and installs nothing."""
     asked = config.runtime.torch if config and config.runtime.torch != "auto" else None
     command = f"python3 scripts/bootstrap.py {asked or ''}".strip()
     remedy = f"In a checkout, `{command}` installs it."
@@ -88,3 +93,17 @@ def require_here(config: Config | None, say: Callable[[str], None]) -> None:
         raise Refused(
             f"runtime.torch={asked}, and without an image it is this Python's {found} build. {remedy}"
         )
+    problem = _cannot_use_the_gpu(config) if config else None
+    if config and problem:
+        suited = candidates(config)[0]
+        raise Refused(
+            f"{problem} In a checkout, `python3 scripts/bootstrap.py {suited}` installs one that can."
+        )
+
+
+def _cannot_use_the_gpu(config: Config) -> str | None:
+    """Returns why the build in this Python will not do for a run that leaves the choice of a build to us."""
+    build = installed()
+    if not (build and config.budget.gpus and config.runtime.torch == "auto"):
+        return None
+    return objection(build, gpus.find())

@@ -237,6 +237,7 @@ class WorkerGroup:
             cap_bytes=self.caps.sim_bytes,
             beside=self.trainer.process,
             gpus=(),
+            trainers_gpus=self._trainer_spec.gpus,
         )
         address = self._users_server(wanted.index)
         obstacle = ""

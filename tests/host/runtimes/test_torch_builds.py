@@ -1,4 +1,4 @@
-"""No GPU is at hand, so nvidia-smi is a script that answers as NVIDIA documents it."""
+"""These need no GPU, since nvidia-smi is a script that answers as NVIDIA documents it."""
 
 import os
 import threading
@@ -119,6 +119,33 @@ def test_with_no_gpu_the_cpu_build_is_taken_where_it_can_be_had(tmp_path, monkey
 def test_a_build_that_this_python_lacks_is_refused_for_a_local_run():
     with pytest.raises(Refused, match=r"this Python's cuda13 build.*bootstrap\.py cuda12\.6"):
         api.plan(["runtime=local", "runtime.torch=cuda12.6"])
+
+
+def test_an_installed_build_that_cannot_use_the_gpu_is_replaced_or_named(cards, tmp_path, monkeypatch):
+    cards(driver="550.1", capability="7.0")
+    config = compose(["runtime=local", "budget.gpus=1"])
+    build = tmp_path / "build"
+    build.write_text("cpu")
+    monkeypatch.setattr(torch_choice, "installed", build.read_text)
+    monkeypatch.delenv(torch_choice.INSTALLER_VARIABLE, raising=False)
+    with pytest.raises(Refused, match=r"cpu build cannot use the One.*bootstrap\.py cuda12\.8"):
+        torch_choice.require_here(config, print)
+
+    (tmp_path / "install.py").write_text(f"import sys; open({str(build)!r}, 'w').write(sys.argv[1])")
+    monkeypatch.setenv(torch_choice.INSTALLER_VARIABLE, str(tmp_path / "install.py"))
+    torch_choice.require_here(config, print)
+    assert build.read_text() == "cuda12.8"
+
+
+def test_a_local_script_that_has_claimed_no_gpu_sees_none(cards, tmp_path, monkeypatch):
+    cards()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    (tmp_path / "code").mkdir()
+    look = "import os, pathlib; pathlib.Path('seen').write_text(os.environ['CUDA_VISIBLE_DEVICES'])"
+    (tmp_path / "code/look.py").write_text(look)
+    script = ["agent=script", "agent.path=look.py", f"env.code={tmp_path / 'code'}", "budget=small"]
+    run = api.train([*script, "runtime=local", f"run.root={tmp_path / 'runs'}"]).path
+    assert (run / "work/seen").read_text() == ""
 
 
 def test_pips_mirror_and_the_proxies_reach_uv(tmp_path, monkeypatch):
