@@ -38,12 +38,13 @@ class Report(BaseModel):
 
 
 def main() -> None:
-    order = Order.model_validate_json(sys.stdin.readline())
+    order = Order.model_validate_json(sys.stdin.buffer.readline())
     ended = threading.Event()
-    out = os.fdopen(os.dup(1), "w")
+    out = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # The trackers' libraries print too.
-    threading.Thread(target=_await_end, args=(ended, order.linger_s), daemon=True).start()
+    # On Windows, NumPy's import hangs for as long as another thread waits on the input.
     library = importlib.import_module(f"harness.host.trackers.to_{order.kind}")
+    threading.Thread(target=_await_end, args=(ended, order.linger_s), daemon=True).start()
     for path in order.runs:
         for report in _follow(RunFolder(path), library, order, ended):
             with suppress(OSError):

@@ -22,8 +22,7 @@ class Tracker:
         self._source = source
         client = MlflowClient(settings.mlflow)
         self._client = client
-        known = client.get_experiment_by_name(settings.project)
-        experiment = known.experiment_id if known else client.create_experiment(settings.project)
+        experiment = _experiment_id(client, settings.project)
         tags = {ID_TAG: source.id}
         if source.sweep:
             tags["harness.sweep"] = source.sweep
@@ -60,6 +59,18 @@ class Tracker:
         self._client.log_batch(self._id, tags=facts)
         if state != "running":
             self._client.set_terminated(self._id, STATES[state])
+
+
+def _experiment_id(client: MlflowClient, project: str) -> str:
+    """Finds or makes the project's experiment. A deleted one keeps its name, so the next gets a number."""
+    name = project
+    number = 1
+    known = client.get_experiment_by_name(name)
+    while known and known.lifecycle_stage == "deleted":
+        number += 1
+        name = f"{project}-{number}"
+        known = client.get_experiment_by_name(name)
+    return known.experiment_id if known else client.create_experiment(name)
 
 
 def _name(name: str) -> str:

@@ -134,6 +134,12 @@ def test_through_kills_and_a_server_that_is_down_each_point_arrives_once(new_run
     assert expected
     assert server.points(past, "loss") == expected
 
+    server.ask("experiments/delete", {"experiment_id": "1"})
+    for _ in range(2):
+        assert [each.problem for each in api.track(tmp_path / "stored", settings[:1])] == [None]
+    (anew,) = server.ask("runs/search", {"experiment_ids": ["2"]})["runs"]
+    assert server.points(anew, "loss") == expected
+
 
 def test_sending_to_a_server_that_is_down_fails_with_the_cause(server, tmp_path):
     archives.unpack(ARCHIVES[0], tmp_path)
