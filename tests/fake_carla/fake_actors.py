@@ -39,9 +39,12 @@ class Actor(Noted):
 class Vehicle(Actor):
     _control = carla.VehicleControl()
     _autopilot_m_s = None
+    _neutral_s = 2.0  # for which a new car's automatic gearbox ignores the throttle
 
     def apply_control(self, control):
         assert isinstance(control, carla.VehicleControl)
+        if control.manual_gear_shift and control.gear:
+            self._neutral_s = 0.0
         self._control = control
 
     def set_autopilot(self, enabled, tm_port):
@@ -55,7 +58,10 @@ class Vehicle(Actor):
             lane = self._world._map.get_waypoint(self._transform.location)
             self._transform = lane.next(self._autopilot_m_s * seconds)[0].transform
             return
-        ahead = self._transform.get_forward_vector() * self._control.throttle
+        throttle = self._control.throttle if self._neutral_s <= 0 else 0.0
+        if self._control.throttle:
+            self._neutral_s -= seconds
+        ahead = self._transform.get_forward_vector() * throttle
         aside = self._transform.get_right_vector() * self._control.steer
         self._velocity = (ahead + aside) * TOP_SPEED_M_S
         super()._advance(seconds)

@@ -62,7 +62,8 @@ class Core:
         self.hero.set_target_velocity(carla.Vector3D())
         self.hero.set_target_angular_velocity(carla.Vector3D())
         self.hero.set_transform(start)
-        self.hero.apply_control(carla.VehicleControl(brake=1.0))
+        # Left in neutral, a car ignores its throttle for two seconds. The first action shifts to automatic.
+        self.hero.apply_control(carla.VehicleControl(brake=1.0, manual_gear_shift=True, gear=1))
         self.world.reset_all_traffic_lights()
         self._tick()  # Only now is the hero's former place free.
         self._traffic.spawn(traffic_seed, start.location)
