@@ -1,6 +1,5 @@
 """All that a trace for a GPU and its program ask of CUDA itself."""
 
-import gc
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from harness.compiler.steps import Unsupported
+from harness.util.imports import without_collection
 
 # All graphs share the memory of the first, in which nothing lasts from one run to the next.
 _first_graphs: dict[torch.device, torch.cuda.CUDAGraph] = {}
@@ -91,15 +91,12 @@ def capture(
     rehearse()
     torch.cuda.synchronize(device)
     torch.cuda.empty_cache()  # A graph cannot use the memory that the trace and the rehearsal have left.
-    with torch.cuda.stream(_capturing_stream(device)):
-        was_collecting = gc.isenabled()
-        gc.disable()  # Freeing another graph would end the capture.
+    # A garbage collection might free another graph, which would end the capture.
+    with torch.cuda.stream(_capturing_stream(device)), without_collection():
         graph.capture_begin(first.pool() if first else None, capture_error_mode="thread_local")
         try:
             work()
         finally:
-            if was_collecting:
-                gc.enable()
             with warnings.catch_warnings(action="ignore"):  # Torch warns of a graph with no kernel.
                 graph.capture_end()
     _first_graphs.setdefault(device, graph)

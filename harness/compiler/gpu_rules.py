@@ -11,7 +11,8 @@ from harness.compiler.steps import Unsupported
 
 RULES = Rules(triangles.RULES)  # The libraries' own may wait for the GPU.
 
-# With a number, the next three round otherwise than with the tensor that stands for a followed number.
+# Division, `alpha` and `lerp` round differently for a Python number than for a tensor. A number that changes
+# becomes a tensor, so a constant must round as one too, or a restart would change the bits.
 
 
 @RULES.of("div")

@@ -1,6 +1,5 @@
 """Refuses what a function does besides torch, and a program would not do again: draws, clocks and output."""
 
-import gc
 import os
 import random
 import signal
@@ -16,6 +15,7 @@ from torch.utils import _pytree
 from harness.compiler import places, sources
 from harness.compiler.recorder import BRANCH, Recorder
 from harness.compiler.sources import Code, NotCompiled
+from harness.util.imports import without_collection
 
 OUTSIDE = "It would happen only once. Do it outside the compiled function."
 DRAW_IN_TORCH = "Draw with torch, or draw outside the compiled function and pass the numbers in."
@@ -69,19 +69,16 @@ def refusing_effects(recorder: Recorder, search: places.Search, run: Code) -> It
     generators["numpy.random"] = np.random.mtrand._rand
     states = {path: _state(each) for path, each in generators.items()}
     profiler = sys.getprofile()
-    was_collecting = gc.isenabled()
-    gc.disable()
-    sys.setprofile(on_event)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
-        if was_collecting:
-            gc.enable()
-        if profiler and hasattr(profiler, "enable"):  # as cProfile's has, which is no function
-            profiler.enable()
-        else:
-            sys.setprofile(profiler)
+    with without_collection():
+        sys.setprofile(on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+            if profiler and hasattr(profiler, "enable"):  # as cProfile's has, which is no function
+                profiler.enable()
+            else:
+                sys.setprofile(profiler)
     for path, generator in generators.items():
         if _state(generator) != states[path] and not recorder.refusal:
             raise NotCompiled(f"A draw from {path} cannot be compiled. {DRAW_IN_TORCH}")
